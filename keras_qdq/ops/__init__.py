@@ -1,0 +1,1 @@
+"""Differentiable quantize-and-dequantize ops."""

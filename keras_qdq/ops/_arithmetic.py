@@ -1,0 +1,55 @@
+"""Small steps in plain TensorFlow that give the same bits eagerly, in a graph and under XLA."""
+
+import tensorflow as tf
+
+from keras_qdq._internals import tf_api
+
+
+def divide(x: tf.Tensor, y: tf.Tensor | float) -> tf.Tensor:
+    """A correctly rounded `x / y`, and 0 where `y` is 0.
+
+    Grappler and XLA both turn a division by a constant into a product, which moves ties to another
+    integer. Grappler leaves DivNoNan alone; XLA needs a divisor that seems to depend on `x`.
+    """
+    y = tf.convert_to_tensor(y, x.dtype)
+    if tf_api.in_xla():
+        y = tf.where(tf.math.is_nan(x), tf.stop_gradient(x), y)
+    return tf.math.divide_no_nan(x, y)
+
+
+def round_to_integer(x: tf.Tensor, round_mode: str) -> tf.Tensor:
+    return tf.floor(x + 0.5) if round_mode == "HALF_UP" else tf.round(x)
+
+
+def clip(x: tf.Tensor, low: tf.Tensor | float, high: tf.Tensor | float) -> tf.Tensor:
+    """Clips to `high` and then to `low`. NaN stays NaN."""
+    return tf.maximum(tf.minimum(x, high), low)
+
+
+def tangent(x: tf.Tensor) -> tf.Tensor:
+    """Zero, with the gradient of the finite `x`: adding it changes a gradient and no value."""
+    return x - tf.stop_gradient(x)
+
+
+def round_straight_through(x: tf.Tensor) -> tf.Tensor:
+    return tf.stop_gradient(tf.round(x)) + tangent(x)
+
+
+def along(values: tf.Tensor, x: tf.Tensor, axis: int | None) -> tf.Tensor:
+    """Shapes one value per channel so that it broadcasts along `axis` of `x`."""
+    if axis is None or axis == -1:
+        return values
+    if x.shape.rank is not None:
+        return tf.reshape(values, [-1] + [1] * (x.shape.rank - 1 - axis % x.shape.rank))
+    rank = tf.rank(x)
+    return tf.reshape(values, tf.where(tf.range(rank) == axis % rank, -1, 1))
+
+
+def other_axes(x: tf.Tensor, axis: int | None) -> list[int] | tf.Tensor | None:
+    """The axes to reduce in order to get one value per channel."""
+    if axis is None:
+        return None
+    if x.shape.rank is not None:
+        return [other for other in range(x.shape.rank) if other != axis % x.shape.rank]
+    rank = tf.rank(x)
+    return tf.concat([tf.range(axis % rank), tf.range(axis % rank + 1, rank)], 0)

@@ -1,0 +1,90 @@
+"""From the range of a tensor to its grid, in plain TensorFlow. `kernels/grid.h` is the same in C++.
+
+`bounds` is a float32 tensor of shape `[2]` or `[2, channels]` that holds `(min <= 0, max >= 0)`.
+Exactly `(0, 0)` has seen nothing, and `(0, ZEROS_ONLY)` has seen only zeros. Either is *blank*:
+it says nothing about the size of the data.
+"""
+
+import numpy as np
+import tensorflow as tf
+
+from keras_qdq._internals.tf_api import without_autograph
+from keras_qdq.ops._arithmetic import clip, divide, round_straight_through
+from keras_qdq.ops._types import IntFormat
+
+ZEROS_ONLY = 1e-30
+_FLOAT32 = np.finfo(np.float32)
+
+
+def is_unseen(bounds: tf.Tensor) -> tf.Tensor:
+    return tf.reduce_all(tf.equal(bounds, 0.0), axis=0)
+
+
+def is_blank(bounds: tf.Tensor) -> tf.Tensor:
+    low, high = tf.unstack(bounds, 2)
+    return high - low <= ZEROS_ONLY
+
+
+def unite(bounds: tf.Tensor, other: tf.Tensor) -> tf.Tensor:
+    """The smallest bounds that hold both. In a tie the gradient goes to `bounds`."""
+    (low, high), (other_low, other_high) = tf.unstack(bounds, 2), tf.unstack(other, 2)
+    return tf.stack([tf.minimum(low, other_low), tf.maximum(high, other_high)])
+
+
+def from_extremes(least: tf.Tensor, greatest: tf.Tensor) -> tf.Tensor:
+    """The bounds of data with these extremes; `least > greatest` stands for no data."""
+    low = clip(tf.cast(least, tf.float32), _FLOAT32.min, 0.0)
+    high = clip(tf.cast(greatest, tf.float32), 0.0, _FLOAT32.max)
+    zeros_only = (least <= greatest) & (high - low <= ZEROS_ONLY)
+    return tf.stack([tf.where(zeros_only, 0.0, low), tf.where(zeros_only, ZEROS_ONLY, high)])
+
+
+@without_autograph
+def update_bounds(bounds: tf.Tensor, observed: tf.Tensor, momentum: float | None) -> tf.Tensor:
+    """Takes in one batch: as a moving average, or with no momentum as a running min and max."""
+    bounds = tf.convert_to_tensor(bounds, tf.float32)
+    observed = tf.convert_to_tensor(observed, tf.float32)
+    if momentum is None:
+        moved = unite(bounds, observed)
+    else:
+        keep = np.float32(momentum)
+        moved = bounds * keep + observed * (np.float32(1) - keep)
+    return tf.where(is_unseen(observed), bounds, tf.where(is_blank(bounds), observed, moved))
+
+
+@without_autograph
+def grid(bounds: tf.Tensor, fmt: IntFormat) -> tuple[tf.Tensor, tf.Tensor]:
+    """The float32 `(scale, zero_point)` that cover `bounds`, differentiable in them.
+
+    Unseen bounds give `(0, 0)`, which means "do not quantize". Bounds too narrow to give a scale
+    get the grid of `(0, 1)`.
+    """
+    bounds = tf.convert_to_tensor(bounds, tf.float32)
+    low, high = tf.unstack(bounds, 2)
+    quant_min, quant_max = float(fmt.quant_min), float(fmt.quant_max)
+    if fmt.symmetric:
+        steps = np.float32(quant_max)
+        scale = divide(high, steps)
+        if quant_min < 0:
+            scale = tf.maximum(divide(low, quant_min), scale)
+    else:
+        steps = np.float32(quant_max) - np.float32(quant_min)
+        scale = divide(high * 0.5 - low * 0.5, steps / 2)  # Halved, the width cannot overflow.
+    too_narrow = is_blank(bounds) | (scale < _FLOAT32.tiny)
+    scale = tf.where(too_narrow, 1 / steps, tf.minimum(scale, _FLOAT32.max))
+
+    unseen = is_unseen(bounds)
+    if fmt.symmetric:
+        return tf.where(unseen, 0.0, scale), tf.zeros_like(scale)
+    zero_point = round_straight_through(quant_min - divide(tf.where(too_narrow, 0.0, low), scale))
+    zero_point = clip(zero_point, quant_min, quant_max)
+    return tf.where(unseen, 0.0, scale), tf.where(unseen, 0.0, zero_point)
+
+
+def grid_in_use(
+    bounds: tf.Tensor, new_bounds: tf.Tensor | None, shared: tf.Tensor | None, fmt: IntFormat
+) -> tuple[tf.Tensor, tf.Tensor]:
+    """The grid of the old bounds, or of the new ones where the old are blank."""
+    if new_bounds is not None:
+        bounds = tf.where(is_blank(bounds), tf.stop_gradient(new_bounds), bounds)
+    return grid(bounds if shared is None else unite(bounds, shared), fmt)

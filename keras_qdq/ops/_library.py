@@ -1,0 +1,148 @@
+"""Loads the native op libraries, and decides for each call whether to use them."""
+
+import contextlib
+import functools
+import importlib.util
+import json
+import os
+import threading
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import tensorflow as tf
+
+from keras_qdq._internals import tf_api
+
+_CURE = (
+    "To compile them, install a C++17 compiler and run, in a checkout of keras_qdq: "
+    "pip install 'tensorflow==2.22.*' && pip install --force-reinstall --no-deps ."
+)
+
+
+@dataclass(frozen=True)
+class _Library:
+    ops: Any = None  # The module of generated op wrappers.
+    tensorflow: str | None = None
+    cuda: bool = False
+
+
+class _ThreadState(threading.local):
+    stock_ops = False
+
+
+_thread = _ThreadState()
+
+
+@contextlib.contextmanager
+def stock_ops() -> Iterator[None]:
+    """Makes this thread's ops emit only what a plain TensorFlow has."""
+    previous, _thread.stock_ops = _thread.stock_ops, True
+    try:
+        yield
+    finally:
+        _thread.stock_ops = previous
+
+
+def native_ops(x: tf.Tensor) -> Any:
+    """The native ops if they can serve `x` here, or None to ask for the portable twin."""
+    library = load()
+    if library.ops is None or _thread.stock_ops:
+        return None
+    if not tf.executing_eagerly() and (tf_api.in_xla() or tf_api.in_export()):
+        return None
+    if not library.cuda and _may_be_on_gpu(x):
+        return None
+    return library.ops
+
+
+def _may_be_on_gpu(x: tf.Tensor) -> bool:
+    if x.device:
+        return "GPU" in x.device
+    return bool(tf.config.get_visible_devices("GPU"))  # A graph is placed after it is built.
+
+
+def build_info() -> dict[str, Any]:
+    """Says which kernels are in use.
+
+    Returns:
+        A dict of `native` (whether the op library is loaded), `simd` (the instruction set that it
+        chose for this CPU), `cuda` (whether the GPU kernels are loaded) and `tensorflow` (the
+        version that it was built against). `simd` and `tensorflow` are None when unknown.
+    """
+    library = load()
+    simd = None
+    if library.ops is not None:
+        with tf.init_scope():
+            simd = tf.get_static_value(library.ops.keras_qdq_simd_target()).decode()
+    return {
+        "native": library.ops is not None,
+        "simd": simd,
+        "cuda": library.cuda,
+        "tensorflow": library.tensorflow,
+    }
+
+
+@functools.cache
+def load() -> _Library:
+    """Loads the libraries once, as far as `KERAS_QDQ_KERNELS` and this machine allow."""
+    choice = os.environ.get("KERAS_QDQ_KERNELS") or "auto"
+    if choice not in ("auto", "native", "portable"):
+        raise ValueError(
+            f"KERAS_QDQ_KERNELS must be 'auto', 'native' or 'portable'. Received: {choice!r}"
+        )
+    if choice == "portable":
+        return _Library()
+
+    folder = _find_folder()
+    if folder is None:
+        return _do_without(choice, "they were not compiled when the package was installed", None)
+    # A mismatch can crash inside dlopen, where nothing can catch it, so compare first.
+    built_for = json.loads((folder / "build.json").read_text())["tensorflow"]
+    if built_for.split(".")[:2] != tf.__version__.split(".")[:2]:
+        reason = f"they were built for TensorFlow {built_for} and this is {tf.__version__}"
+        return _do_without(choice, reason, built_for)
+    try:
+        ops = tf.load_op_library(str(folder / "libkeras_qdq_cpu.so"))
+    except tf.errors.OpError as error:
+        return _do_without(choice, f"they failed to load ({error.message})", built_for)
+    return _Library(ops, built_for, _load_cuda(folder / "libkeras_qdq_cuda.so"))
+
+
+def _find_folder() -> Path | None:
+    """Where the build put the libraries. An editable install keeps them outside the checkout."""
+    spec = importlib.util.find_spec("keras_qdq")
+    roots = spec.submodule_search_locations if spec else None
+    folders = (Path(root, "lib") for root in roots or ())
+    return next((folder for folder in folders if (folder / "build.json").exists()), None)
+
+
+def _load_cuda(path: Path) -> bool:
+    if not path.exists() or not tf.test.is_built_with_cuda():
+        return False
+    try:
+        tf.load_op_library(str(path))
+    except tf.errors.OpError as error:
+        warnings.warn(
+            f"keras_qdq's CUDA kernels failed to load ({error.message}), so GPU tensors use slower "
+            f"plain TensorFlow ops. {_CURE}",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+        return False
+    return True
+
+
+def _do_without(choice: str, reason: str, built_for: str | None) -> _Library:
+    problem = f"keras_qdq's native kernels are unavailable: {reason}."
+    if choice == "native":
+        raise ImportError(f"{problem} KERAS_QDQ_KERNELS=native requires them. {_CURE}")
+    warnings.warn(
+        f"{problem} Using plain TensorFlow ops, which give the same results more slowly. {_CURE} "
+        "(KERAS_QDQ_KERNELS=portable silences this warning.)",
+        RuntimeWarning,
+        stacklevel=2,
+    )
+    return _Library(tensorflow=built_for)

@@ -1,0 +1,156 @@
+"""The twin, in plain TensorFlow, of the native ops that layers use. `_layer_ops` documents them.
+
+Gradients come from adding `tangent` terms, which are zero, to values that carry no gradient. So
+forward mode, higher orders, vectorization and SavedModel need nothing from us.
+"""
+
+import math
+
+import tensorflow as tf
+
+from keras_qdq.ops import _bounds
+from keras_qdq.ops._arithmetic import (
+    along,
+    clip,
+    divide,
+    other_axes,
+    round_straight_through,
+    round_to_integer,
+    tangent,
+)
+from keras_qdq.ops._types import Affine, IntFormat, Quantization, compute_dtype
+
+
+def widen(x: tf.Tensor) -> tf.Tensor:
+    return tf.cast(x, compute_dtype(x.dtype))
+
+
+def finite_extremes(x: tf.Tensor, axis: int | None) -> tuple[tf.Tensor, tf.Tensor]:
+    """The least and greatest finite value; `(inf, -inf)` where there is none."""
+    x = tf.stop_gradient(widen(x))
+    finite, axes, inf = tf.math.is_finite(x), other_axes(x, axis), tf.constant(math.inf, x.dtype)
+    return (
+        tf.reduce_min(tf.where(finite, x, inf), axes),
+        tf.reduce_max(tf.where(finite, x, -inf), axes),
+    )
+
+
+def finite_bounds(x: tf.Tensor, axis: int | None) -> tf.Tensor:
+    return _bounds.from_extremes(*finite_extremes(x, axis))
+
+
+def channel_moments(x: tf.Tensor, live: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    x = tf.stop_gradient(widen(x))
+    axes = other_axes(x, -1)
+    # The second pass also corrects the rounding error of the first.
+    guess = tf.reduce_mean(x, axes)
+    error = tf.reduce_mean(x - guess, axes)
+    variance = tf.maximum(tf.reduce_mean(tf.square(x - guess), axes) - tf.square(error), 0.0)
+    wanted, zero = tf.not_equal(live, 0.0) & (tf.size(x, tf.int64) > 0), tf.zeros([], x.dtype)
+    return tf.where(wanted, guess + error, zero), tf.where(wanted, variance, zero)
+
+
+def activate(x: tf.Tensor, affine: Affine | None, clamp: tuple[float, float]) -> tf.Tensor:
+    """`clip(x * gain + offset, *clamp)` in the compute type, with a ReLU's gradient."""
+    t = widen(x)
+    if affine is not None:
+        if affine.live is not None:
+            t -= _batch_statistics_tangent(t, affine)
+        if affine.gain is not None:
+            t *= affine.gain
+        t += affine.offset
+    low, high = (tf.cast(tf.constant(limit, tf.float32), t.dtype) for limit in clamp)
+    if clamp[1] < math.inf:
+        t = tf.where(t >= high, high, t)
+    if clamp[0] > -math.inf:
+        t = tf.where(t <= low, low, t)
+    return t
+
+
+def _batch_statistics_tangent(x: tf.Tensor, affine: Affine) -> tf.Tensor:
+    """Zero, with the gradient that reaches `x` through its own mean and variance."""
+    live = tf.not_equal(affine.live, 0.0) & tf.math.is_finite(x)
+    axes, zero = other_axes(x, -1), tf.zeros([], x.dtype)
+    change = tf.where(live, tangent(x), zero)
+    centered = tf.stop_gradient(tf.where(live, x - affine.mean, zero))
+    weight = tf.stop_gradient(tf.where(live, centered * affine.inverse_variance, zero))
+    return tf.reduce_mean(change, axes) + weight * tf.reduce_mean(change * centered, axes)
+
+
+def snap(
+    x: tf.Tensor,
+    scale: tf.Tensor,
+    zero_point: tf.Tensor,
+    *,
+    quant_min: int,
+    quant_max: int,
+    axis: int | None,
+    round_mode: str,
+    gradient: str,
+) -> tf.Tensor:
+    t = widen(x)
+    free_scale = along(scale, t, axis)
+    free_zero_point = along(round_straight_through(zero_point), t, axis)
+    scale, zero_point = tf.stop_gradient(free_scale), tf.stop_gradient(free_zero_point)
+    low, high = float(quant_min) - zero_point, float(quant_max) - zero_point
+    zero = tf.zeros([], t.dtype)
+
+    exact = divide(tf.stop_gradient(t), scale)
+    steps = tf.stop_gradient(clip(round_to_integer(exact, round_mode), low, high))
+    y = steps * scale
+    if gradient == "identity":
+        y = with_gradient_of(t, y)
+    else:
+        inside = (t >= low * scale) & (t <= high * scale)
+        y += tf.where(inside, tangent(t), zero)
+        if gradient == "learned":
+            y += tangent(free_scale) * tf.where(inside, steps - exact, steps)
+            y -= tangent(free_zero_point) * tf.where(inside, zero, scale)
+    return tf.cast(tf.where(tf.equal(scale, 0.0), t, y), x.dtype)
+
+
+@tf.custom_gradient
+def with_gradient_of(x: tf.Tensor, y: tf.Tensor) -> tuple[tf.Tensor, object]:
+    """`y`, with its whole gradient sent to `x`. Unlike `tangent`, this bears an infinite `x`."""
+    return tf.identity(y), lambda dy: (dy, None)
+
+
+def quantize(
+    x: tf.Tensor,
+    bounds: tf.Tensor,
+    fmt: IntFormat,
+    *,
+    axis: int | None,
+    enabled: tf.Tensor | float,
+    observe: tf.Tensor | float,
+    momentum: float | None,
+    shared: tf.Tensor | None,
+    clamp: tuple[float, float],
+    affine: Affine | None,
+    gradient: str,
+) -> Quantization:
+    t = activate(x, affine, clamp)
+    new_bounds = None
+    if tf.is_tensor(observe) or observe:
+        updated = _bounds.update_bounds(bounds, finite_bounds(t, axis), momentum)
+        new_bounds = _choose(observe, updated, bounds)
+    scale, zero_point = _bounds.grid_in_use(bounds, new_bounds, shared, fmt)
+    scale = _choose(enabled, scale, tf.zeros_like(scale))
+    y = snap(
+        t,
+        tf.cast(scale, t.dtype),
+        tf.cast(zero_point, t.dtype),
+        quant_min=fmt.quant_min,
+        quant_max=fmt.quant_max,
+        axis=axis,
+        round_mode=fmt.round_mode,
+        gradient=gradient,
+    )
+    state = (bounds if new_bounds is None else new_bounds, scale, zero_point)
+    return Quantization(tf.cast(y, x.dtype), *map(tf.stop_gradient, state))
+
+
+def _choose(flag: tf.Tensor | float, if_set: tf.Tensor, if_clear: tf.Tensor) -> tf.Tensor:
+    if tf.is_tensor(flag):
+        return tf.where(tf.not_equal(flag, 0.0), if_set, if_clear)
+    return if_set if flag else if_clear

@@ -1,0 +1,49 @@
+"""The values that the ops take and return."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import tensorflow as tf
+
+FLOAT_TYPES = (tf.float16, tf.bfloat16, tf.float32, tf.float64)
+ROUND_MODES = ("HALF_TO_EVEN", "HALF_UP")
+GRADIENTS = ("identity", "mask", "learned")
+
+
+@dataclass(frozen=True)
+class IntFormat:
+    """The integers that a tensor is rounded to. A symmetric format has its zero point at 0."""
+
+    quant_min: int
+    quant_max: int
+    symmetric: bool
+    round_mode: str = "HALF_TO_EVEN"
+
+
+class Affine(NamedTuple):
+    """`x * gain + offset` over the last axis: a bias, or a batch norm.
+
+    When `live` is 1, `gain` and `offset` came from this batch's `mean` and `inverse_variance`, and
+    the gradient of `x` includes the path through those statistics. Each field needs those before
+    it, and the last three come together.
+    """
+
+    offset: tf.Tensor
+    gain: tf.Tensor | None = None
+    mean: tf.Tensor | None = None
+    inverse_variance: tf.Tensor | None = None
+    live: tf.Tensor | None = None
+
+
+class Quantization(NamedTuple):
+    """A quantized tensor, the bounds to keep for the next batch, and the grid that was used."""
+
+    y: tf.Tensor
+    bounds: tf.Tensor
+    scale: tf.Tensor
+    zero_point: tf.Tensor
+
+
+def compute_dtype(dtype: tf.DType) -> tf.DType:
+    """The type in which tensors of `dtype` are quantized."""
+    return tf.float64 if dtype == tf.float64 else tf.float32
