@@ -1,0 +1,1 @@
+"""The only place that touches private Keras and TensorFlow API."""

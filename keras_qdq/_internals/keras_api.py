@@ -1,0 +1,132 @@
+"""Everything that keras_qdq needs from Keras and that Keras does not make public."""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from keras.src.backend.common import global_state, masking
+from keras.src.models.functional import Functional
+from keras.src.saving.serialization_lib import SafeModeScope
+
+get_mask = masking.get_keras_mask
+set_mask = masking.set_keras_mask
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Call:
+    """One call of a layer or operation on symbolic tensors."""
+
+    operation: keras.Operation
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    outputs: list[keras.KerasTensor]
+
+    @property
+    def inputs(self) -> list[keras.KerasTensor]:
+        flat = keras.tree.flatten((self.args, self.kwargs))
+        return [x for x in flat if isinstance(x, keras.KerasTensor)]
+
+
+def producer(tensor: Any) -> Call | None:
+    """The call that returned a symbolic tensor, or None for an input or any other value."""
+    history = getattr(tensor, "_keras_history", None)
+    if history is None or history.operation is None:
+        return None
+    node = history.operation._inbound_nodes[history.node_index]
+    if node.is_input:
+        return None
+    return Call(node.operation, node.arguments.args, node.arguments.kwargs, node.outputs)
+
+
+def input_layer(tensor: keras.KerasTensor) -> keras.layers.InputLayer:
+    return tensor._keras_history.operation
+
+
+def is_functional(layer: keras.Operation) -> bool:
+    """Whether `layer` is a graph of layers, with no code of its own around it."""
+    return isinstance(layer, Functional) and type(layer).call is Functional.call
+
+
+def sublayers(layer: keras.Operation, *, recursive: bool = True) -> list[keras.Layer]:
+    """The layers inside `layer`, each once."""
+    if not isinstance(layer, keras.Layer):
+        return []
+    return layer._flatten_layers(include_self=False, recursive=recursive)
+
+
+def own_weights(layer: keras.Layer) -> list[keras.Variable]:
+    return [*layer._trainable_variables, *layer._non_trainable_variables]
+
+
+def replace_weight(layer: keras.Layer, old: keras.Variable, new: keras.Variable) -> None:
+    """Makes `layer` hold `new` wherever it held `old`."""
+    for store in (layer._trainable_variables, layer._non_trainable_variables):
+        store[:] = [new if variable is old else variable for variable in store]
+    vars(layer).update({name: new for name, value in vars(layer).items() if value is old})
+
+
+def copy_operation(operation: keras.Operation) -> keras.Operation:
+    """A twin, not yet part of any graph, of an operation that is not a layer."""
+    twin = object.__new__(type(operation))
+    vars(twin).update(vars(operation), _inbound_nodes=[], _outbound_nodes=[])
+    return twin
+
+
+def forget_calls(operation: keras.Operation) -> None:
+    """Takes `operation` out of every graph that it was called in."""
+    del operation._inbound_nodes[:], operation._outbound_nodes[:]
+
+
+@contextlib.contextmanager
+def forgetting_calls(layers: list[keras.Layer]) -> Iterator[None]:
+    """Leaves no record in `layers` of the symbolic calls made inside."""
+    records = [nodes for layer in layers for nodes in (layer._inbound_nodes, layer._outbound_nodes)]
+    lengths = [len(nodes) for nodes in records]
+    try:
+        yield
+    finally:
+        for nodes, length in zip(records, lengths, strict=True):
+            del nodes[length:]
+
+
+@contextlib.contextmanager
+def keeping_training_flag() -> Iterator[None]:
+    """Stops an explicit `training=` from reaching the layers that are called afterwards."""
+    context = global_state.get_global_attribute("current_call_ctx")
+    training = context.get_value("training")
+    try:
+        yield
+    finally:
+        context.set_value("training", training)
+
+
+def trusting_configs() -> contextlib.AbstractContextManager[None]:
+    """Allows configs that hold code. Only for those just taken from live objects."""
+    return SafeModeScope(False)
+
+
+def accept_any_arguments(layer: keras.Layer) -> None:
+    """Lets a wrapper take the arguments of what it wraps, positional numbers included, as given."""
+    layer._allow_non_tensor_positional_args = True
+    layer._convert_input_args = False
+
+
+def carry_logits(source: tf.Tensor, target: tf.Tensor) -> None:
+    """Keeps the logits from which Keras computes cross-entropy, if `source` has them."""
+    if hasattr(source, "_keras_logits"):
+        target._keras_logits = source._keras_logits
+
+
+def batch_moments(
+    layer: keras.layers.BatchNormalization, x: tf.Tensor, mask: tf.Tensor | None
+) -> tuple[tf.Tensor, tf.Tensor]:
+    """A batch norm's own differentiable moments, which honor masks and other replicas."""
+    return layer._moments(x, mask)
+
+
+def attention_gate(layer: keras.layers.MultiHeadAttention) -> keras.Layer | None:
+    return layer._gate_dense if getattr(layer, "_use_gate", False) else None

@@ -1,0 +1,177 @@
+"""Number formats, and the rules that assign them to layers."""
+
+import dataclasses
+import difflib
+from collections.abc import Iterable
+from typing import Any
+
+import keras
+
+from keras_qdq.ops._layer_ops import IntFormat
+
+
+def did_you_mean(word: str, choices: Iterable[str]) -> str:
+    """A sentence naming the choices that resemble `word`, or nothing."""
+    near = difflib.get_close_matches(word, sorted(set(choices)), n=3, cutoff=0.5)
+    return f" Did you mean {' or '.join(map(repr, near))}?" if near else ""
+
+
+def check_choice(name: str, value: Any, choices: Iterable[Any]) -> None:
+    choices = list(choices)
+    if value not in choices:
+        hint = did_you_mean(str(value), map(str, choices))
+        raise ValueError(f"`{name}` must be one of {choices}.{hint} Received: {name}={value!r}")
+
+
+def check_flags(**flags: Any) -> None:
+    for name, value in flags.items():
+        check_choice(name, value, (False, True))
+
+
+def check_num_bits(num_bits: Any) -> None:
+    if num_bits not in range(2, 17) or isinstance(num_bits, float):
+        raise ValueError(
+            f"`num_bits` must be an integer from 2 to 16. Received: num_bits={num_bits!r}"
+        )
+
+
+def int_format(
+    num_bits: int,
+    *,
+    symmetric: bool,
+    narrow_range: bool,
+    signed: bool = True,
+    round_mode: str = "HALF_TO_EVEN",
+) -> IntFormat:
+    half = 2 ** (int(num_bits) - 1)
+    limits = (-half + narrow_range, half - 1) if signed else (0, 2 * half - 1)
+    return IntFormat(*limits, symmetric, round_mode)
+
+
+@dataclasses.dataclass(frozen=True)
+class QuantSpec:
+    """One tensor's integer format.
+
+    Args:
+        num_bits: 2 to 16.
+        symmetric: Whether the zero point is fixed at 0.
+        narrow_range: Whether to leave out the lowest integer, as in -127 to 127.
+        per_channel: One scale for each output channel, and not one for the tensor.
+        observer: How an activation's range is found: `"ema"` (moving average), `"minmax"` (the
+            widest seen) or `"dynamic"` (from each sample, at run time). Weights need no observer.
+        learn_range: Whether the optimizer trains the range.
+    """
+
+    num_bits: int = 8
+    symmetric: bool = False
+    narrow_range: bool = False
+    per_channel: bool = False
+    observer: str = "ema"
+    learn_range: bool = False
+
+    def __post_init__(self) -> None:
+        check_num_bits(self.num_bits)
+        check_choice("observer", self.observer, ("ema", "minmax", "dynamic"))
+        check_flags(
+            symmetric=self.symmetric,
+            narrow_range=self.narrow_range,
+            per_channel=self.per_channel,
+            learn_range=self.learn_range,
+        )
+        if self.observer == "dynamic" and (self.learn_range or self.per_channel):
+            raise ValueError(
+                "A dynamic range is found per sample at run time, so it can be neither learned "
+                "nor per channel. Drop `learn_range` and `per_channel`, or use observer='ema'."
+            )
+
+
+def spec_format(spec: QuantSpec) -> IntFormat:
+    return int_format(spec.num_bits, symmetric=spec.symmetric, narrow_range=spec.narrow_range)
+
+
+@dataclasses.dataclass(frozen=True)
+class Scheme:
+    """The formats of a layer's weights and activations. `None` leaves that part in float.
+
+    Example:
+
+    >>> weights = QuantSpec(3, symmetric=True, per_channel=True, learn_range=True)
+    >>> w3a8 = Scheme(weights=weights, activations=QuantSpec(8))
+    """
+
+    weights: QuantSpec | None = None
+    activations: QuantSpec | None = None
+
+    def __post_init__(self) -> None:
+        for name, spec in (("weights", self.weights), ("activations", self.activations)):
+            if not isinstance(spec, QuantSpec | None):
+                raise TypeError(f"`{name}` must be a QuantSpec or None. Received: {name}={spec!r}")
+
+
+def stored_activations(scheme: Scheme) -> QuantSpec | None:
+    """The format of the tensors between layers. Under a dynamic scheme they are float."""
+    spec = scheme.activations
+    return None if spec is None or spec.observer == "dynamic" else spec
+
+
+FLOAT = Scheme()
+INT8_WEIGHTS = QuantSpec(8, symmetric=True, narrow_range=True, per_channel=True)
+_INT4_WEIGHTS = dataclasses.replace(INT8_WEIGHTS, num_bits=4, learn_range=True)
+
+NAMED_SCHEMES = {
+    "int8": Scheme(INT8_WEIGHTS, QuantSpec(8)),
+    "int8-symmetric": Scheme(INT8_WEIGHTS, QuantSpec(8, symmetric=True)),
+    "w4a8": Scheme(_INT4_WEIGHTS, QuantSpec(8)),
+    "w8a16": Scheme(INT8_WEIGHTS, QuantSpec(16, symmetric=True)),
+    "w4a4": Scheme(_INT4_WEIGHTS, QuantSpec(4, learn_range=True)),
+    "weights-int8": Scheme(INT8_WEIGHTS),
+    "weights-int4": Scheme(_INT4_WEIGHTS),
+    "dynamic-int8": Scheme(INT8_WEIGHTS, QuantSpec(8, observer="dynamic")),
+}
+
+
+def get_scheme(scheme: Scheme | str | None) -> Scheme:
+    if scheme is None:
+        return FLOAT
+    if isinstance(scheme, Scheme):
+        return scheme
+    if not isinstance(scheme, str):
+        raise TypeError(
+            "`scheme` must be a name such as 'int8', or a Scheme(weights, activations). "
+            f"Received: scheme={scheme!r}"
+        )
+    check_choice("scheme", scheme, NAMED_SCHEMES)
+    return NAMED_SCHEMES[scheme]
+
+
+def scheme_from_config(config: dict[str, Any]) -> Scheme:
+    """The inverse of `dataclasses.asdict`."""
+    return Scheme(**{part: spec and QuantSpec(**spec) for part, spec in config.items()})
+
+
+@dataclasses.dataclass(frozen=True)
+class Rule:
+    """Gives some layers a scheme of their own. The first rule that matches a layer wins.
+
+    A rule that matches a nested model or a composite layer covers everything inside it.
+
+    Args:
+        match: A glob on the layer's name or path, such as `"encoder/*/query"`, or a layer class.
+        scheme: A scheme or its name, or `None` to keep the layers in float.
+
+    Example:
+
+    >>> rules = [Rule("stem*", "int8"), Rule(keras.layers.LSTM, None)]
+    """
+
+    match: str | type
+    scheme: Scheme | str | None
+
+    def __post_init__(self) -> None:
+        is_class = isinstance(self.match, type) and issubclass(self.match, keras.Operation)
+        if not (is_class or isinstance(self.match, str)):
+            raise TypeError(
+                "`match` must be a glob such as 'block1/*', or a layer class such as "
+                f"keras.layers.Dense. Received: match={self.match!r}"
+            )
+        get_scheme(self.scheme)

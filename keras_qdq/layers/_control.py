@@ -1,0 +1,66 @@
+"""Switches that reach every quantizer of a model, at any depth and in traced functions too."""
+
+from typing import Any, TypeVar
+
+import keras
+
+from keras_qdq._internals import keras_api
+from keras_qdq._schemes import check_flags
+from keras_qdq.layers._quantized import Quantized
+from keras_qdq.layers._quantizer import Quantizer
+
+_Layer = TypeVar("_Layer")
+
+
+def layers_of(model: Any, cls: type[_Layer]) -> list[_Layer]:
+    """All layers of class `cls` in `model`, which may be one itself, in the order of definition."""
+    if not isinstance(model, keras.Layer):
+        raise TypeError(f"`model` must be a Keras 3 model or layer. Received: model={model!r}")
+    found: dict[int, Any] = {}
+    pending = [model]
+    while pending:
+        layer = pending.pop()
+        if id(layer) not in found:
+            found[id(layer)] = layer
+            pending += reversed(keras_api.sublayers(layer, recursive=False))
+    return [layer for layer in found.values() if isinstance(layer, cls)]
+
+
+def quantizers_of(model: Any) -> list[Quantizer]:
+    if quantizers := layers_of(model, Quantizer):
+        return quantizers
+    raise ValueError(
+        f"Model {model.name!r} has no quantizers. Pass the model that `quantize_model` returned, "
+        "or a built one with FakeQuant or Quantized layers."
+    )
+
+
+def freeze_ranges(model: keras.Layer) -> None:
+    """Stops all observed and learned ranges from moving. The weights go on training."""
+    for quantizer in quantizers_of(model):
+        quantizer.freeze()
+
+
+def unfreeze_ranges(model: keras.Layer) -> None:
+    """Undoes `freeze_ranges`."""
+    for quantizer in quantizers_of(model):
+        quantizer.unfreeze()
+
+
+def set_quantization(model: keras.Layer, enabled: bool) -> None:
+    """Switches rounding on or off. While it is off, the model is float and ranges are observed."""
+    check_flags(enabled=enabled)
+    for quantizer in quantizers_of(model):
+        quantizer.enabled.assign(float(enabled))
+
+
+def freeze_batch_norm(model: keras.Layer) -> None:
+    """Makes batch norm use its moving statistics in training too, and stop updating them.
+
+    Its gamma and beta go on training. This reaches the batch norms that `quantize_model` or
+    `Quantized` has wrapped.
+    """
+    quantizers_of(model)
+    for wrapper in layers_of(model, Quantized):
+        if wrapper.norm() is not None:
+            wrapper.statistics_live.assign(0)

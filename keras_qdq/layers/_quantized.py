@@ -1,0 +1,378 @@
+"""The wrapper that quantizes one layer or operation."""
+
+import dataclasses
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from keras_qdq._internals import keras_api
+from keras_qdq._schemes import Scheme, get_scheme, scheme_from_config, stored_activations
+from keras_qdq.layers import _linear, _links, _primitives, _table
+from keras_qdq.layers._base import BaseLayer, serializable
+from keras_qdq.layers._fake_quant import NO_CLAMP, Clamp, FakeQuant, epilogue
+from keras_qdq.layers._folding import FoldedLinear
+from keras_qdq.layers._placement import Placement
+from keras_qdq.layers._probe import current_probe
+from keras_qdq.layers._substitution import call_with_weights
+from keras_qdq.layers._table import Range, Row
+from keras_qdq.layers._weight_quantizer import WeightQuantizer
+from keras_qdq.ops._layer_ops import Affine
+
+
+@serializable
+class Quantized(BaseLayer, _links.Linked):
+    """Runs a layer with fake-quantized weights, and fake-quantizes its output.
+
+    The input is left as it comes, so start a model with a `FakeQuant`. In a Functional or
+    Sequential model the wrapper finds the quantizer of its input, and rounds the bias as the
+    device will. `layer` keeps its float weights, and they are the ones that train.
+
+    Args:
+        layer: Any layer.
+        scheme: A `Scheme`, or the name of one.
+
+    Example:
+
+    >>> model = keras.Sequential([
+    ...     keras.Input((16,)),
+    ...     FakeQuant(),
+    ...     Quantized(keras.layers.Dense(32, activation="relu")),
+    ...     Quantized(keras.layers.Dense(4), "w4a8"),
+    ... ])
+    """
+
+    def __init__(self, layer: keras.Layer, scheme: Scheme | str = "int8", **kwargs: Any) -> None:
+        if not isinstance(layer, keras.Operation):
+            raise TypeError(
+                "`layer` must be a Keras 3 layer instance, as in Quantized(keras.layers.Dense(8)). "
+                f"Received: layer={layer!r}"
+            )
+        if isinstance(layer, Quantized | FakeQuant):
+            raise ValueError(f"Layer {layer.name!r} is already quantized. Wrap a float layer.")
+        # Only `quantize_model` passes these two.
+        placement = kwargs.pop("placement", Placement())
+        batch_norm = kwargs.pop("batch_norm", None)
+        # Weights are rounded at full precision, and cast to the layer's compute type afterwards.
+        kwargs.update(dtype=getattr(layer, "variable_dtype", "float32"), autocast=False)
+        trainable = kwargs.pop("trainable", True)
+        super().__init__(**kwargs)
+        keras_api.accept_any_arguments(self)
+        self.layer = layer
+        self.batch_norm = batch_norm
+        self.scheme = get_scheme(scheme)
+        self.placement = placement
+        self.links = _links.Links()
+        self._output_shapes: Any = None
+        if not trainable:
+            self.trainable = False
+
+    # Structure
+
+    def row(self) -> Row:
+        if self.placement.is_identity:
+            return _table.UNTOUCHED
+        return _table.row_of(self.layer) or Row()
+
+    def linear(self) -> FoldedLinear | None:
+        view = self.row().linear
+        return None if view is None else FoldedLinear(self, view(self.layer))
+
+    def norm(self) -> Any:
+        """The batch norm that this wrapper applies, if any."""
+        return self.layer if self.row().linear is _linear.BatchNorm else self.batch_norm
+
+    def clamp(self) -> Clamp:
+        """The ReLU that runs in the same pass as the output quantizer."""
+        own = _table.function_row(self.layer.activation) if self._has_activation() else self.row()
+        return self.placement.clamp() or (own and own.clamp) or NO_CLAMP
+
+    def _has_activation(self) -> bool:
+        return self.row().linear is not None and hasattr(self.layer, "activation")
+
+    def source_path(self) -> str:
+        """The name by which users know this layer."""
+        return self.placement.path or self.name
+
+    def quantizers_at(self, site: int) -> list[FakeQuant]:
+        """The output quantizers for one of the places where a shared layer is called."""
+        count = len(self.output_quantizers) // self.placement.sites
+        return list(self.output_quantizers)[site * count : (site + 1) * count]
+
+    def output_source(self, site: int, index: int) -> _links.Source | None:
+        if self.activation is not None:
+            return self.activation.output_source(site, index)
+        if self.output_quantizers:
+            return _links.Source(self.quantizers_at(site)[index])
+        if self.row().range is Range.WEIGHT and stored_activations(self.scheme):
+            return _links.Source(self.weight_quantizers[0], lambda: self.rounded_weights()[0][1])
+        return self.links.inputs.get(site) if self.row().range in _links.INHERITED else None
+
+    def input_scale(self, site: int) -> tf.Tensor | None:
+        """The scale of the input's grid, if it has one that is known. It is 0 while disabled."""
+        source, probe = self.links.inputs.get(site), current_probe()
+        if source is None or not self.output_quantizers or (probe and not probe.rounds):
+            return None
+        return source.scale()
+
+    def rounded_weights(self) -> list[tuple[WeightQuantizer, tf.Tensor]]:
+        """Each weight quantizer, with the tensor that it rounds."""
+        if linear := self.linear():
+            return [(quantizer, linear.kernel_to_round()) for quantizer in self.weight_quantizers]
+        pairs = zip(self.weight_quantizers, _table.weights_to_round(self.layer), strict=False)
+        return [(quantizer, tf.convert_to_tensor(weight)) for quantizer, (weight, _) in pairs]
+
+    def fit_weight_ranges(self) -> None:
+        """Starts each learned weight range afresh from the weights as they are."""
+        if any(quantizer.learn_range for quantizer in self.weight_quantizers):
+            for quantizer, weight in self.rounded_weights():
+                quantizer.fit_range(weight)
+
+    # Building
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(self.layer, _primitives.TiedWeight) and not self.built:
+            self.layer.tie(args[0])
+        if not self.built:
+            specs = keras.tree.map_structure(_as_spec, (args, _for_layer(kwargs)))
+            with keras.name_scope(self.name, caller=self):
+                outputs = self._layer_spec(*specs[0], **specs[1])
+            self._build_for([x.shape for x in keras.tree.flatten(outputs)])
+        if any(isinstance(x, keras.KerasTensor) for x in keras.tree.flatten(args)):
+            _links.connect(self, kwargs.get("site", 0), args, _for_layer(kwargs))
+        return super().__call__(*args, **kwargs)
+
+    def _layer_spec(self, *args: Any, **kwargs: Any) -> Any:
+        if _table.is_layer(self.layer) and not self.layer.built:
+            with keras_api.forgetting_calls([self.layer]):
+                return self.layer(*args, **kwargs)
+        return self.layer.compute_output_spec(*args, **kwargs)
+
+    def _build_for(self, output_shapes: list[Any]) -> None:
+        self._output_shapes = tuple(tuple(shape) for shape in output_shapes)
+        self.build(None)
+
+    def build(self, input_shape: Any) -> None:
+        if self.built:
+            return
+        if self._output_shapes is None:
+            if not self.layer.built:
+                self.layer.build(input_shape)
+            self._output_shapes = (tuple(self.layer.compute_output_shape(input_shape)),)
+        row, linear = self.row(), self.linear()
+        if linear is not None:
+            self.activity_regularizer = self.layer.activity_regularizer
+            kernel, shape = linear.view.kernel(), self._output_shapes[0]
+            self.channels = (
+                shape[linear.view.channel_axis(len(shape))] if kernel is None else kernel.shape[-1]
+            )
+            kernels = [] if kernel is None else [(kernel, -1)]
+        else:
+            kernels = _table.weights_to_round(self.layer)
+        self.weight_quantizers = self._make_weight_quantizers(row, kernels)
+        self.output_quantizers = self._make_output_quantizers(row)
+        self.activation = self._make_activation()
+        if self.norm() is not None:
+            self.statistics_live = self.add_state("statistics_live", 1)
+
+    def _make_weight_quantizers(self, row: Row, kernels: list[Any]) -> list[WeightQuantizer]:
+        spec, stored = self.scheme.weights, stored_activations(self.scheme)
+        if row.range is Range.WEIGHT and stored:  # Its values flow on as activations.
+            is_operand = isinstance(self.layer, _primitives.Weight | _primitives.TiedWeight)
+            spec = dataclasses.replace(stored, learn_range=False) if is_operand else spec
+            spec = spec and dataclasses.replace(spec, per_channel=False)
+        if spec is None:
+            return []
+        return [
+            WeightQuantizer(
+                spec,
+                tuple(kernel.shape),
+                axis,
+                trainable=self.trainable and self.layer.trainable,
+                name=f"weight_quantizer_{n}",
+            )
+            for n, (kernel, axis) in enumerate(kernels)
+        ]
+
+    def _make_output_quantizers(self, row: Row) -> list[FakeQuant]:
+        spec = stored_activations(self.scheme)
+        if spec is None or not self.placement.rounds_output or row.range is Range.UNTOUCHED:
+            return []
+        if row.range is Range.WEIGHT and any(
+            _links.fits(quantizer, spec) for quantizer in self.weight_quantizers
+        ):
+            return []
+        shapes = [(self.channels,)] if row.linear else self._output_shapes
+        quantizers = []
+        for n, shape in enumerate(list(shapes) * self.placement.sites):
+            quantizer = _links.output_quantizer(spec, row.range, f"output_quantizer_{n}")
+            quantizer.build(shape)
+            if not self.trainable:
+                quantizer.trainable = False
+            quantizers.append(quantizer)
+        return quantizers
+
+    def _make_activation(self) -> "Quantized | None":
+        """A second stage for an activation that is more than a clamp."""
+        if not self._has_activation():
+            return None
+        row = _table.function_row(self.layer.activation)
+        if row is _table.UNTOUCHED or (row is not None and row.clamp):
+            return None
+        function = keras.layers.Activation(self.layer.activation, dtype=self.layer.dtype_policy)
+        placement = Placement(path=self.source_path(), sites=self.placement.sites)
+        stage = Quantized(
+            function, self.scheme, placement=placement, trainable=self.trainable, name="activation"
+        )
+        stage.build(self._output_shapes[0])
+        stage.links.inputs.update(enumerate(map(_links.Source, self.output_quantizers)))
+        return stage
+
+    # Running
+
+    def call(
+        self, inputs: Any, *args: Any, training: bool | None = None, site: int = 0, **kwargs: Any
+    ) -> Any:
+        pinned = self.placement.training
+        layer_training = training if pinned is None else pinned
+        if linear := self.linear():
+            mask = kwargs.get("mask", keras_api.get_mask(inputs))
+            y = self._call_linear(linear, inputs, site, training, bool(layer_training), mask)
+            return y if self.activation is None else self.activation(y, site=site)
+        if _table.is_layer(self.layer) and layer_training is not None:
+            kwargs["training"] = layer_training
+        probe = current_probe()
+        with keras_api.keeping_training_flag():
+            if probe is None:
+                outputs = self.operate(site, inputs, *args, in_training=training, **kwargs)
+            else:
+                outputs = probe.operation(self, site, inputs, *args, **kwargs)
+        flat = keras.tree.flatten(outputs)
+        quantizers = self.quantizers_at(site) or [None] * len(flat)
+        rounded = [self._round(q, y, training) for q, y in zip(quantizers, flat, strict=True)]
+        return keras.tree.pack_sequence_as(outputs, rounded)
+
+    def _call_linear(
+        self,
+        linear: FoldedLinear,
+        x: tf.Tensor,
+        site: int,
+        training: bool | None,
+        live_statistics: bool,
+        mask: tf.Tensor | None,
+    ) -> tf.Tensor:
+        x, clamp, affine = linear.prepare(x), self.clamp(), None
+        if probe := current_probe():
+            z, clamp = probe.linear(linear, x, site), NO_CLAMP
+        elif training or live_statistics:
+            keeps_mask = self.layer.supports_masking
+            z, affine = linear.train(x, site, live_statistics, mask if keeps_mask else None)
+        else:
+            deployed = linear.deployed(site)
+            z = linear.multiply(x, deployed.kernel)
+            affine = None if deployed.bias is None else Affine(deployed.bias)
+        if not self.output_quantizers:
+            return linear.view.restore(epilogue(z, clamp, affine))
+        return linear.view.restore(self.output_quantizers[site].apply(z, training, clamp, affine))
+
+    def operate(self, site: int, *args: Any, in_training: bool | None = None, **kwargs: Any) -> Any:
+        """Calls the wrapped layer with rounded weights, and leaves the result unrounded."""
+        row = self.row()
+        if row.clamp:  # The output quantizer applies it.
+            return args[0]
+        if row.function == "inverse_norm" and (scale := self.input_scale(site)) is not None:
+            # A sum that was rounded to 0 lay somewhere in the first half step.
+            args = (tf.maximum(args[0], tf.cast(scale / 4, args[0].dtype)),)
+        outputs = self._with_rounded_weights(in_training, args, kwargs)
+        if row.breaks_ties and not in_training and self.input_scale(site) is not None:
+            return _break_ties(outputs, self.quantizers_at(site)[0])
+        return outputs
+
+    def _with_rounded_weights(self, training: bool | None, args: Any, kwargs: Any) -> Any:
+        if not self.weight_quantizers:
+            return self.layer(*args, **kwargs)
+        probe = current_probe()
+        rounded = [
+            quantizer.apply(weight, training).y
+            if probe is None
+            else probe.weight(quantizer, weight)
+            for quantizer, weight in self.rounded_weights()
+        ]
+        kernels = [weight for weight, _ in _table.weights_to_round(self.layer)]
+        return call_with_weights(self.layer, list(zip(kernels, rounded, strict=True)), args, kwargs)
+
+    def _round(self, quantizer: FakeQuant | None, y: Any, training: bool | None) -> Any:
+        if not _table.is_float(y):
+            return y
+        if quantizer is None:
+            return _carry(y, epilogue(y, self.clamp()))
+        return _carry(y, quantizer.apply(y, training, self.clamp()))
+
+    # Keras's protocols
+
+    def compute_output_spec(self, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        return self.layer.compute_output_spec(inputs, *args, **_for_layer(kwargs))
+
+    def compute_output_shape(self, input_shape: Any) -> Any:
+        return self.layer.compute_output_shape(input_shape)
+
+    def compute_mask(self, inputs: Any, previous_mask: Any) -> Any:
+        if getattr(self.layer, "supports_masking", False):
+            return self.layer.compute_mask(inputs, previous_mask)
+        return None
+
+    def get_build_config(self) -> dict[str, Any] | None:
+        # A tied weight can be found only once the wrapper is called in its graph.
+        if not self.built or isinstance(self.layer, _primitives.TiedWeight):
+            return None
+        return {"output_shapes": [list(shape) for shape in self._output_shapes]}
+
+    def build_from_config(self, config: dict[str, Any]) -> None:
+        if getattr(self.layer, "built", True):
+            self._build_for(config["output_shapes"])
+
+    def get_config(self) -> dict[str, Any]:
+        serialize = keras.saving.serialize_keras_object
+        return {
+            **super().get_config(),
+            "layer": serialize(self.layer),
+            "batch_norm": serialize(self.batch_norm),
+            "scheme": dataclasses.asdict(self.scheme),
+            "placement": dataclasses.asdict(self.placement),
+        }
+
+    @classmethod
+    def arguments_from_config(cls, config: dict[str, Any]) -> dict[str, Any]:
+        deserialize = keras.saving.deserialize_keras_object
+        return {
+            **config,
+            "layer": deserialize(config["layer"]),
+            "batch_norm": deserialize(config["batch_norm"]),
+            "scheme": scheme_from_config(config["scheme"]),
+            "placement": Placement(**config["placement"]),
+        }
+
+
+def _for_layer(kwargs: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in kwargs.items() if name not in ("site", "training")}
+
+
+def _as_spec(value: Any) -> Any:
+    if hasattr(value, "shape") and hasattr(value, "dtype"):
+        return keras.KerasTensor(tuple(value.shape), value.dtype)
+    return value
+
+
+def _carry(source: tf.Tensor, target: tf.Tensor) -> tf.Tensor:
+    """Gives `target` what Keras has attached to `source`."""
+    keras_api.carry_logits(source, target)
+    if (mask := keras_api.get_mask(source)) is not None:
+        keras_api.set_mask(target, mask)
+    return target
+
+
+def _break_ties(mean: tf.Tensor, quantizer: FakeQuant) -> tf.Tensor:
+    """Nudges a mean that lies between two grid points the way LiteRT does: from integer 0."""
+    scale, zero_point = (tf.cast(value, mean.dtype) for value in quantizer.grid_in_use())
+    nudge = 2.0**-10 if quantizer.num_bits <= 8 else 2.0**-6  # Above float32's own error.
+    return mean + tf.sign(mean + zero_point * scale) * (scale * nudge)

@@ -1,0 +1,85 @@
+"""The state that activation and weight quantizers have in common."""
+
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from keras_qdq.layers._base import BaseLayer
+from keras_qdq.ops._layer_ops import IntFormat
+
+# A learned range is trained in log space. Under Adam it moves this many times faster than a
+# weight does; the gradient is divided by as much, so under SGD it moves like a batch-norm gain.
+_RANGE_SPEED = 8.0
+_LARGEST_LOG_STEP = 0.05
+
+
+class Quantizer(BaseLayer):
+    """Rounds one tensor. Its flags and bounds are weights, so they save and reach traced code.
+
+    `bounds` holds the minimum and maximum, with one column per channel. See `ops._bounds`.
+    """
+
+    def __init__(self, fmt: IntFormat, axis: int | None, learn_range: bool, **kwargs: Any) -> None:
+        kwargs["autocast"] = False
+        super().__init__(**kwargs)
+        self.format = fmt
+        self.axis = axis
+        self.learn_range = learn_range
+        self.enabled = self.add_state("enabled", 1)
+        self.live = self.add_state("live", 1)
+
+    def add_bounds(self, shape: tuple[int, ...], initial: Any = 0.0) -> None:
+        self.bounds = self.add_state("bounds", initial, shape)
+        if self.learn_range:
+            self.range_step = self.add_weight(
+                name="range_step",
+                shape=shape,
+                initializer="zeros",
+                dtype="float32",
+                autocast=False,
+                constraint=_TakeStep(self),
+            )
+
+    def learned_bounds(self) -> tf.Tensor:
+        """The bounds, with a path for their gradient if they are learned."""
+        bounds = tf.convert_to_tensor(self.bounds)
+        if not self.learn_range:
+            return bounds
+        return bounds * tf.exp(self.range_step * (self.live / _RANGE_SPEED))
+
+    @property
+    def num_bits(self) -> int:
+        return (self.format.quant_max - self.format.quant_min).bit_length()
+
+    @property
+    def frozen(self) -> bool:
+        """Whether the range has stopped moving."""
+        return not (self.trainable and np.asarray(self.live))
+
+    def freeze(self) -> None:
+        """Stops the range from moving, also in a function that is already traced."""
+        self.live.assign(0)
+
+    def unfreeze(self) -> None:
+        """Undoes `freeze`."""
+        self.live.assign(1)
+
+
+class _TakeStep(keras.constraints.Constraint):
+    """Moves each update of `range_step` into the bounds, and leaves zero behind.
+
+    So bounds keep their sign, weight decay finds nothing to shrink, and the momentum that an
+    optimizer still holds for a frozen range is thrown away.
+    """
+
+    def __init__(self, quantizer: Quantizer) -> None:
+        self._quantizer = quantizer
+
+    def __call__(self, step: tf.Tensor) -> tf.Tensor:
+        quantizer = self._quantizer
+        log_step = tf.clip_by_value(step * _RANGE_SPEED, -_LARGEST_LOG_STEP, _LARGEST_LOG_STEP)
+        moves = tf.math.is_finite(log_step) & (quantizer.live > 0)
+        quantizer.bounds.assign(quantizer.bounds * tf.where(moves, tf.exp(log_step), 1.0))
+        return tf.zeros_like(step)

@@ -1,0 +1,44 @@
+"""Observing one range across the replicas of a `tf.distribute` strategy."""
+
+import keras
+import tensorflow as tf
+
+from keras_qdq.ops import _layer_ops as ops
+
+
+def are_several() -> bool:
+    context = tf.distribute.get_replica_context()
+    return context is not None and context.num_replicas_in_sync > 1
+
+
+def update_bounds(
+    bounds: keras.Variable, observed: tf.Tensor, observe: tf.Tensor, momentum: float | None
+) -> tf.Tensor:
+    """Updates `bounds` with what all replicas observed, and returns the bounds for this batch.
+
+    Nothing is sent while `observe` is 0. A replica with no data observes (0, 0), which is neutral.
+    """
+    context = tf.distribute.get_replica_context()
+    # Strategies reduce by sum only, so each replica writes into a row of its own.
+    row = tf.one_hot(context.replica_id_in_sync_group, context.num_replicas_in_sync)
+    rows = tf.tensordot(row, observed, axes=0)
+
+    def merge(strategy: tf.distribute.Strategy, rows: tf.Tensor, observe: tf.Tensor) -> tf.Tensor:
+        def gather() -> tf.Tensor:
+            return widest(strategy.reduce("SUM", rows, axis=None))
+
+        observe = strategy.experimental_local_results(observe)[0]
+        old = tf.identity(tf.convert_to_tensor(bounds))
+        new = ops.update_bounds(
+            old, tf.cond(observe > 0, gather, lambda: tf.zeros(bounds.shape)), momentum
+        )
+        bounds.assign(new)
+        return tf.where(old[1] - old[0] <= ops.ZEROS_ONLY, new, old)
+
+    return context.merge_call(merge, args=(rows, observe))
+
+
+def widest(bounds: tf.Tensor) -> tf.Tensor:
+    """The union of bounds that are stacked along the first axis."""
+    lows, highs = tf.unstack(bounds, axis=1)
+    return tf.stack([tf.reduce_min(lows, axis=0), tf.reduce_max(highs, axis=0)])
