@@ -1,0 +1,20 @@
+"""Quantization-aware training for Keras 3: what you trained is what runs on the device."""
+
+import keras as _keras
+
+if _keras.backend.backend() != "tensorflow":
+    raise ImportError(
+        f"keras_qdq needs Keras's TensorFlow backend, and Keras runs on {_keras.backend.backend()}. "
+        "Set KERAS_BACKEND=tensorflow before Keras is imported."
+    )
+
+from keras_qdq import callbacks, layers, ops
+from keras_qdq._rewrite.quantize import quantize_model
+from keras_qdq._schemes import QuantSpec, Rule, Scheme
+from keras_qdq.layers._control import (
+    freeze_batch_norm,
+    freeze_ranges,
+    set_quantization,
+    unfreeze_ranges,
+)
+from keras_qdq.layers._table import register_layer

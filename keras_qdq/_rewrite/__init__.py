@@ -1,0 +1,1 @@
+"""Keras model -> flat graph of private copies -> fused groups -> quantized Keras model."""

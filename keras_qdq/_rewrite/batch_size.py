@@ -1,0 +1,68 @@
+"""Tracing code that reads the batch size, as in `reshape(x, (shape(x)[0], -1))`.
+
+A symbolic batch has no size to read. So the trace runs with a made-up one, and afterwards every
+call that has picked that number up is rewritten to work with any.
+"""
+
+import numbers
+from typing import Any
+
+import keras
+from keras import ops
+
+from keras_qdq._internals.keras_api import Call
+from keras_qdq._rewrite.branches import settings
+from keras_qdq._rewrite.graph import CannotOpen, Graph, Values, calls_behind
+from keras_qdq.layers._primitives import RepeatBatch
+from keras_qdq.layers._table import operation_name
+
+STAND_IN = 7919  # A prime, so that its multiples are unlikely to be anything else.
+
+
+def generalize(graph: Graph, batch: keras.KerasTensor) -> Graph:
+    """`graph` without the stand-in size. `batch` is a tensor of it whose first axis is the batch."""
+    if not any(map(_uses_stand_in, graph.calls)):
+        return graph
+    values = Values()
+    for call in graph.calls:
+        args, kwargs = values[call.args], values[call.kwargs]
+        if _uses_stand_in(call):
+            values.bind(call.outputs, _rewrite(call, args[0], batch))
+        else:
+            values.bind(call.outputs, call.operation(*args, **kwargs))
+    outputs = values[graph.outputs]
+    return Graph(calls_behind(outputs), outputs)
+
+
+def _is_batch_size(value: Any) -> bool:
+    return isinstance(value, numbers.Integral) and value != 0 and int(value) % STAND_IN == 0
+
+
+def _uses_stand_in(call: Call) -> bool:
+    values = keras.tree.flatten((call.args, call.kwargs))
+    if not isinstance(call.operation, keras.Layer):
+        values += keras.tree.flatten(settings(call.operation))
+    numbers_used = []
+    for value in values:
+        if isinstance(value, slice):
+            numbers_used += [value.start, value.stop]
+        elif not isinstance(value, keras.KerasTensor | keras.Variable):
+            numbers_used += getattr(value, "shape", None) or [value]
+    return any(map(_is_batch_size, numbers_used))
+
+
+def _rewrite(call: Call, x: Any, batch: keras.KerasTensor) -> keras.KerasTensor:
+    name, shape = operation_name(call.operation), call.outputs[0].shape
+    if isinstance(x, keras.KerasTensor) and sum(map(_is_batch_size, shape)) == 1:
+        if name == "Reshape":
+            return ops.reshape(x, [-1 if _is_batch_size(size) else size for size in shape])
+        if name in ("BroadcastTo", "Tile", "Repeat") and shape[0] == STAND_IN:
+            x = x if len(x.shape) == len(shape) else ops.reshape(x, _padded(x.shape, len(shape)))
+            repeats = [1] + [new // old for new, old in zip(shape[1:], x.shape[1:], strict=True)]
+            x = x if max(repeats) == 1 else ops.tile(x, repeats)
+            return RepeatBatch(dtype=x.dtype)(x, batch) if x.shape[0] == 1 else x
+    raise CannotOpen(f"it passes the batch size to {type(call.operation).__name__}")
+
+
+def _padded(shape: tuple[int, ...], rank: int) -> list[int]:
+    return [1] * (rank - len(shape)) + [-1 if _is_batch_size(size) else size for size in shape]

@@ -1,0 +1,108 @@
+"""Joining a layer's inference trace and training trace into one graph."""
+
+import collections
+import dataclasses
+from collections.abc import Hashable
+from typing import Any
+
+import keras
+import numpy as np
+
+from keras_qdq._internals.keras_api import Call
+from keras_qdq._rewrite.graph import CannotOpen, Graph, Values, calls_behind
+from keras_qdq.layers._primitives import TrainingSwitch
+
+
+def fingerprints(graph: Graph, inputs: list[Any], lasting: set[int]) -> dict[Hashable, Call]:
+    """Keys the calls of a trace, so that the same call in another trace gets the same key.
+
+    A layer in `lasting` is known by its identity. All else is made anew in each trace, and is
+    known by what it computes.
+    """
+    keys: dict[int, Hashable] = {id(x): ("input", n) for n, x in enumerate(inputs)}
+    times_seen: collections.Counter[Hashable] = collections.Counter()
+    calls: dict[Hashable, Call] = {}
+    for call in graph.calls:
+        what: Hashable = id(call.operation)
+        if what not in lasting:
+            arguments = keras.tree.flatten((call.args, _without_training(call.kwargs)))
+            values = tuple(keys.get(id(value)) or _value_key(value) for value in arguments)
+            what = hash((type(call.operation), repr(settings(call.operation)), values))
+        key = (what, times_seen[what])
+        times_seen[what] += 1
+        calls[key] = call
+        keys.update({id(output): (key, n) for n, output in enumerate(call.outputs)})
+    return calls
+
+
+def settings(operation: keras.Operation) -> dict[str, Any]:
+    """What an operation was constructed with, but for its name."""
+    if isinstance(operation, keras.Layer):
+        return {name: value for name, value in operation.get_config().items() if name != "name"}
+    return {k: v for k, v in vars(operation).items() if k != "name" and not k.startswith("_")}
+
+
+def merge(inference: Graph, training: Graph, inputs: list[Any], lasting: set[int]) -> Graph:
+    """One graph that is either trace, by a switch wherever a call's arguments differ."""
+    inferring, learning = (fingerprints(graph, inputs, lasting) for graph in (inference, training))
+    shared = Values()
+    for key in inferring.keys() & learning.keys():
+        shared.bind(learning[key].outputs, inferring[key].outputs)
+    calls: list[Call] = []
+
+    def switch(plain: Any, in_training: Any) -> Any:
+        if plain is in_training:
+            return plain
+        if not all(isinstance(x, keras.KerasTensor) for x in (plain, in_training)):
+            if _value_key(plain) == _value_key(in_training):
+                return plain
+            raise CannotOpen("it passes other arguments in training")
+        if plain.shape != in_training.shape:
+            raise CannotOpen("its tensors have other shapes in training")
+        output = keras.KerasTensor(plain.shape, plain.dtype)
+        calls.append(Call(TrainingSwitch(), (plain, in_training), {}, [output]))
+        return output
+
+    def join(plain: Any, in_training: Any) -> Any:
+        try:
+            return keras.tree.map_structure(switch, plain, shared[in_training])
+        except (TypeError, ValueError) as error:
+            raise CannotOpen("it passes or returns other structures in training") from error
+
+    for key, call in inferring.items():
+        if (twin := learning.get(key)) is not None:
+            args = join(call.args, twin.args)
+            kwargs = join(_without_training(call.kwargs), _without_training(twin.kwargs))
+            call = dataclasses.replace(call, args=args, kwargs=kwargs | _pinned(call, twin))
+        calls.append(call)
+    training_only = [
+        dataclasses.replace(
+            call, args=shared[call.args], kwargs=shared[_without_training(call.kwargs)]
+        )
+        for key, call in learning.items()
+        if key not in inferring
+    ]
+    outputs = join(inference.outputs, training.outputs)
+    producers = {id(output): call for call in calls + training_only for output in call.outputs}
+    ordered = calls_behind(outputs, lambda x: producers.get(id(x)))
+    return Graph(ordered, outputs, frozenset(training_only))
+
+
+def _pinned(plain: Call, in_training: Call) -> dict[str, bool]:
+    """The `training` argument, if the layer gets the same one in both modes."""
+    modes = plain.kwargs.get("training"), in_training.kwargs.get("training")
+    if modes == (True, False):
+        raise CannotOpen("it inverts the `training` flag")
+    return {"training": modes[0]} if modes[0] == modes[1] and modes[0] is not None else {}
+
+
+def _without_training(kwargs: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in kwargs.items() if name != "training"}
+
+
+def _value_key(value: Any) -> Hashable:
+    if isinstance(value, keras.Variable | keras.KerasTensor):
+        return id(value)
+    if hasattr(value, "shape"):
+        return tuple(value.shape), np.asarray(value).tobytes()
+    return repr(value)

@@ -1,0 +1,102 @@
+"""Which calls become one integer kernel: a layer, its batch norm, and its ReLU."""
+
+import collections
+import dataclasses
+import math
+import numbers
+
+import keras
+
+from keras_qdq._internals.keras_api import Call
+from keras_qdq._rewrite.flatten import FlatModel
+from keras_qdq._rewrite.graph import tensors_in
+from keras_qdq.layers import _linear, _table
+from keras_qdq.layers._placement import Placement
+
+
+@dataclasses.dataclass(frozen=True)
+class Group:
+    head: Call
+    absorbed: tuple[Call, ...] = ()
+    batch_norm: keras.Layer | None = None
+    placement: Placement = Placement()
+
+    @property
+    def outputs(self) -> list[keras.KerasTensor]:
+        return (self.head, *self.absorbed)[-1].outputs
+
+
+def fuse(flat: FlatModel) -> list[Group]:
+    """The graph's calls, in order, as groups."""
+    calls = flat.graph.calls
+    readers: dict[int, list[Call | None]] = collections.defaultdict(list)
+    for call in calls:
+        for tensor in call.inputs:
+            readers[id(tensor)].append(call)
+    for tensor in tensors_in(flat.graph.outputs):
+        readers[id(tensor)].append(None)
+
+    groups = {call: _grow(call, flat, readers) for call in calls}
+    by_layer = collections.defaultdict(list)
+    for call in calls:
+        by_layer[id(call.operation)].append(groups[call])
+    # One wrapper serves all calls of a shared layer, so it fuses the same at all of them or nothing.
+    for sites in by_layer.values():
+        norm = sites[0].batch_norm
+        is_uniform = len({(id(site.batch_norm), site.placement) for site in sites}) == 1
+        if not is_uniform or (norm is not None and len(by_layer[id(norm)]) != len(sites)):
+            groups.update({site.head: Group(site.head) for site in sites})
+
+    fused, absorbed = [], set[Call]()
+    for call in calls:
+        if call not in absorbed:
+            fused.append(groups[call])
+            absorbed.update(groups[call].absorbed)
+    return fused
+
+
+def _grow(head: Call, flat: FlatModel, readers: dict[int, list[Call | None]]) -> Group:
+    group, layer = Group(head), head.operation
+    row, origin = _table.row_of(layer), flat.origin(head)
+    if row is None or not row.absorbs_clamp or not _table.is_float(head.outputs[0]):
+        return group
+    if getattr(layer, "activation", keras.activations.linear) is not keras.activations.linear:
+        return group
+
+    def follower() -> Call | None:
+        """The only call that reads the group's output, if nothing keeps the two apart."""
+        (call, *others) = readers[id(group.outputs[0])] or [None]
+        if others or call is None or "mask" in call.kwargs:
+            return None
+        if any(getattr(c.operation, "activity_regularizer", None) for c in (head, call)):
+            return None
+        own = flat.origin(call)
+        follows_rule = own.rule is None or own.scheme == origin.scheme
+        return call if follows_rule and own.training_only == origin.training_only else None
+
+    def absorb(call: Call, batch_norm: keras.Layer | None = None, **changes: object) -> Group:
+        placement = dataclasses.replace(group.placement, **changes)  # type: ignore[arg-type]
+        return Group(head, (*group.absorbed, call), batch_norm or group.batch_norm, placement)
+
+    has_kernel = row.linear is not None and not issubclass(row.linear, _linear.Scaling)
+    if has_kernel and (call := follower()):
+        assert row.linear is not None
+        if _normalizes_axis(call, row.linear(layer).channel_axis(len(head.outputs[0].shape))):
+            group = absorb(call, call.operation, training=flat.origin(call).training)
+        elif (factor := _constant_factor(call)) is not None:
+            group = absorb(call, gain=factor)
+    if (call := follower()) and (after := _table.row_of(call.operation)) and after.clamp:
+        ceiling = after.clamp[1]
+        group = absorb(call, relu=True, relu_max=None if math.isinf(ceiling) else ceiling)
+    return group
+
+
+def _normalizes_axis(call: Call, axis: int | None) -> bool:
+    row = _table.row_of(call.operation)
+    is_batch_norm = row is not None and row.linear is _linear.BatchNorm
+    return is_batch_norm and call.operation.axis % len(call.outputs[0].shape) == axis
+
+
+def _constant_factor(call: Call) -> float | None:
+    factors = [float(value) for value in call.args if isinstance(value, numbers.Real)]
+    return factors[0] if factors and _table.operation_name(call.operation) == "Multiply" else None

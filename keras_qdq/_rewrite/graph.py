@@ -1,0 +1,73 @@
+"""A graph of symbolic calls, apart from any Keras model."""
+
+import dataclasses
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import keras
+
+from keras_qdq._internals.keras_api import Call, producer
+
+
+class CannotOpen(Exception):
+    """A layer can't be turned into a graph. The message completes "it stays float because"."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Graph:
+    calls: list[Call]
+    """Each comes after the calls that it reads from."""
+    outputs: Any
+    training_only: frozenset[Call] = frozenset()
+    """The calls whose results are not used in inference."""
+
+
+def tensors_in(structure: Any) -> list[keras.KerasTensor]:
+    return [x for x in keras.tree.flatten(structure) if isinstance(x, keras.KerasTensor)]
+
+
+def substitute(structure: Any, replace: Callable[[keras.KerasTensor], Any]) -> Any:
+    """`structure` with each symbolic tensor replaced."""
+    return keras.tree.map_structure(
+        lambda x: replace(x) if isinstance(x, keras.KerasTensor) else x, structure
+    )
+
+
+def calls_behind(
+    outputs: Any, producer_of: Callable[[keras.KerasTensor], Call | None] = producer
+) -> list[Call]:
+    """All calls that `outputs` depend on, in an order in which they can run. Never recurses."""
+    ordered: list[Call] = []
+    is_finished: dict[int, bool] = {}
+    stack: list[tuple[Call | None, Iterator[keras.KerasTensor]]] = [
+        (None, iter(tensors_in(outputs)))
+    ]
+    while stack:
+        call, pending = stack[-1]
+        if (tensor := next(pending, None)) is None:
+            stack.pop()
+            if call is not None:
+                is_finished[id(call.outputs[0])] = True
+                ordered.append(call)
+        elif (parent := producer_of(tensor)) is not None:
+            key = id(parent.outputs[0])
+            if key not in is_finished:
+                is_finished[key] = False
+                stack.append((parent, iter(parent.inputs)))
+            elif not is_finished[key]:
+                raise CannotOpen("it calls its layers in another order in training")
+    return ordered
+
+
+class Values:
+    """What each tensor of one graph has become in another."""
+
+    def __init__(self) -> None:
+        self._by_id: dict[int, Any] = {}
+
+    def bind(self, old: Any, new: Any) -> None:
+        pairs = zip(keras.tree.flatten(old), keras.tree.flatten(new), strict=True)
+        self._by_id.update({id(key): value for key, value in pairs})
+
+    def __getitem__(self, structure: Any) -> Any:
+        return substitute(structure, lambda x: self._by_id.get(id(x), x))

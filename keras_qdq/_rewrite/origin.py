@@ -1,0 +1,81 @@
+"""Where a layer sits in the source model, and which rule and scheme that gives it."""
+
+import dataclasses
+import fnmatch
+from collections.abc import Iterable, Iterator
+
+import keras
+
+from keras_qdq._internals import keras_api
+from keras_qdq._schemes import FLOAT, Rule, Scheme, did_you_mean, get_scheme
+
+
+@dataclasses.dataclass(frozen=True)
+class Origin:
+    path: str = ""
+    """The names from the top of the model down, joined by slashes."""
+    name: str = ""
+    """The name that its layer would like in the quantized model."""
+    scheme: Scheme = FLOAT
+    rule: int | None = None
+    """The number of the first rule that matches it or a layer around it."""
+    training: bool | None = None
+    training_only: bool = False
+    is_identity: bool = False
+    float_reason: str | None = None
+
+
+class Rules:
+    """Assigns schemes, and remembers which rules have matched."""
+
+    def __init__(self, model: keras.Model, default: Scheme, rules: Iterable[Rule]) -> None:
+        self._rules = [rules] if isinstance(rules, Rule) else list(rules)
+        for rule in self._rules:
+            if not isinstance(rule, Rule):
+                raise TypeError(
+                    "`rules` must be a list such as [Rule('head', None)]. "
+                    f"Received: an entry {rule!r}"
+                )
+        self._model = model
+        self._default = default
+        self._unused = set(range(len(self._rules)))
+        self._names_seen: set[str] = set()
+
+    def top(self) -> Origin:
+        return Origin(name=self._model.name, scheme=self._default)
+
+    def enter(self, parent: Origin, operation: keras.Operation, name: str) -> Origin:
+        path = f"{parent.path}/{name}" if parent.path else name
+        names = {name, path, f"{self._model.name}/{path}", getattr(operation, "path", None) or path}
+        kind = type(operation).__name__
+        self._names_seen |= {path, kind}
+        matches = {
+            number
+            for number, rule in enumerate(self._rules)
+            if (
+                any(fnmatch.fnmatchcase(known, rule.match) for known in names)
+                if isinstance(rule.match, str)
+                else isinstance(operation, rule.match)
+            )
+        }
+        self._unused -= matches
+        rule = min(matches if parent.rule is None else {*matches, parent.rule}, default=None)
+        scheme = self._default if rule is None else get_scheme(self._rules[rule].scheme)
+        scheme = FLOAT if parent.training_only else scheme
+        return dataclasses.replace(parent, path=path, name=name, scheme=scheme, rule=rule)
+
+    def inside(self, origin: Origin, layer: keras.Operation) -> Iterator[Origin]:
+        """The origins of all layers within `layer`."""
+        for child in keras_api.sublayers(layer, recursive=False):
+            yield (inner := self.enter(origin, child, child.name))
+            yield from self.inside(inner, child)
+
+    def check_all_used(self) -> None:
+        for number in sorted(self._unused):
+            match = self._rules[number].match
+            wanted = match if isinstance(match, str) else match.__name__
+            raise ValueError(
+                f"The rule for {wanted!r} matches no layer of model {self._model.name!r}."
+                f"{did_you_mean(wanted, self._names_seen)} A glob is matched against a layer's "
+                "name, and against its path, such as 'encoder/attention/query'."
+            )

@@ -1,0 +1,197 @@
+"""`quantize_model`: checks, the three stages of the rewrite, and a check of the result."""
+
+import contextlib
+import sys
+import warnings
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import keras
+import numpy as np
+
+from keras_qdq._internals import keras_api
+from keras_qdq._rewrite.assemble import assemble, copy_inputs
+from keras_qdq._rewrite.flatten import flatten
+from keras_qdq._rewrite.fusion import fuse
+from keras_qdq._rewrite.origin import Rules
+from keras_qdq._schemes import Rule, Scheme, get_scheme
+from keras_qdq.layers._control import layers_of
+from keras_qdq.layers._quantized import Quantized
+from keras_qdq.layers._quantizer import Quantizer
+
+_STEP_METHODS = ("train_step", "test_step", "predict_step", "compute_loss", "compute_metrics")
+_CHECKED_SAMPLES = 8
+
+
+def quantize_model(
+    model: keras.Model,
+    scheme: Scheme | str = "int8",
+    *,
+    rules: Iterable[Rule] = (),
+    sample_input: Any = None,
+) -> keras.Model:
+    """Returns a model that trains with, and predicts by, the arithmetic of an integer device.
+
+    The result is a new, flat Functional model with copies of the weights, and with the same
+    inputs and outputs. `model` is left as it was. Compile the result before you train it.
+
+    Args:
+        model: A built Sequential, Functional or subclassed model.
+        scheme: A `Scheme`, or one of `"int8"`, `"int8-symmetric"`, `"w4a8"`, `"w8a16"`, `"w4a4"`,
+            `"weights-int8"`, `"weights-int4"` and `"dynamic-int8"`.
+        rules: `Rule`s that give some layers another scheme. The first match wins.
+        sample_input: A batch of inputs, on which the result is checked against `model`. A
+            subclassed model needs it, and gets its input shapes from it.
+
+    Example:
+
+    >>> model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(2, name="head")])
+    >>> q = quantize_model(model, "w4a8", rules=[Rule("head", "int8")])
+    """
+    _check_source(model)
+    matcher = Rules(model, get_scheme(scheme), rules)
+    sample = None if sample_input is None else _small_batch(sample_input)
+    inputs = _inputs_for(model, sample)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # Keras has said these about the source already.
+        flat = flatten(model, inputs, matcher)
+        matcher.check_all_used()
+        groups = fuse(flat)
+        inputs, outputs = assemble(flat, groups, _output_names(model))
+        with _stack_for(len(flat.graph.calls)):
+            quantized = keras.Model(inputs, outputs, name=model.name)
+    for wrapper in layers_of(quantized, Quantized):
+        wrapper.fit_weight_ranges()
+    if sample is not None:
+        _check_against_source(quantized, model, sample)
+    _warn_of_losses(quantized, model)
+    return quantized
+
+
+def _check_source(model: Any) -> None:
+    if any(cls.__module__.startswith("tf_keras") for cls in type(model).__mro__):
+        raise TypeError(
+            "This is a tf_keras (Keras 2) model, and keras_qdq needs Keras 3. Unset "
+            "TF_USE_LEGACY_KERAS, build the model with `import keras`, and copy the weights over "
+            "with `set_weights`."
+        )
+    if not isinstance(model, keras.Model):
+        raise TypeError(
+            "`model` must be a keras.Model. For one layer, use `keras_qdq.layers.Quantized`. "
+            f"Received: model={model!r}"
+        )
+    if not model.built:
+        raise ValueError(
+            f"Model {model.name!r} is not built, so it has no weights yet. Start it with "
+            "`keras.Input(shape)`, or call it once on a batch."
+        )
+    for layer in keras_api.sublayers(model):
+        if isinstance(layer, Quantizer | Quantized) or getattr(layer, "quantization_mode", None):
+            raise ValueError(
+                f"Model {model.name!r} is already quantized: see its layer {layer.name!r}. "
+                "Pass the float model."
+            )
+
+
+def _small_batch(sample_input: Any) -> Any:
+    def take(value: Any) -> np.ndarray:
+        array = np.asarray(value[:_CHECKED_SAMPLES]) if len(getattr(value, "shape", ())) else None
+        if array is None or len(array) == 0:
+            raise ValueError(
+                "`sample_input` must be a batch: an array, or a list or dict of arrays, with "
+                f"samples along the first axis. Received: an entry {value!r}"
+            )
+        return array
+
+    return keras.tree.map_structure(take, sample_input)
+
+
+def _inputs_for(model: keras.Model, sample: Any) -> Any:
+    if isinstance(model, keras.Sequential) and hasattr(model, "inputs"):
+        return copy_inputs(model.inputs[0] if len(model.inputs) == 1 else model.inputs)
+    if hasattr(model, "inputs"):
+        return copy_inputs(model.input)
+    if sample is None:
+        raise ValueError(
+            f"Model {model.name!r} is subclassed, so it does not know its inputs. "
+            "Pass a batch, as in `quantize_model(model, sample_input=x[:8])`."
+        )
+    inputs = []
+    for path, array in keras.tree.flatten_with_path(sample):
+        is_float = keras.backend.is_float_dtype(array.dtype.name)
+        name = path[0] if len(path) == 1 and isinstance(path[0], str) else None
+        name = name or "_".join(map(str, ("input", *path)))
+        dtype = model.variable_dtype if is_float else array.dtype.name
+        inputs.append(keras.Input(array.shape[1:], dtype=dtype, name=name))
+    return keras.tree.pack_sequence_as(sample, inputs)
+
+
+def _output_names(model: keras.Model) -> list[str]:
+    calls = [keras_api.producer(x) for x in getattr(model, "outputs", [])]
+    return [call.operation.name if call else "" for call in calls]
+
+
+@contextlib.contextmanager
+def _stack_for(depth: int) -> Iterator[None]:
+    """Keras recurses once per layer when it builds a model."""
+    limit = sys.getrecursionlimit()
+    sys.setrecursionlimit(limit + 3 * depth)
+    try:
+        yield
+    finally:
+        sys.setrecursionlimit(limit)
+
+
+def _check_against_source(quantized: keras.Model, model: keras.Model, sample: Any) -> None:
+    def predict(network: keras.Model) -> list[np.ndarray]:
+        outputs = keras.tree.flatten(network(sample, training=False))
+        return [np.asarray(y, np.float64) for y in outputs]
+
+    def agree(ours: list[np.ndarray], theirs: list[np.ndarray]) -> bool:
+        is_half = any("16" in layer.compute_dtype for layer in keras_api.sublayers(model))
+        tolerance = 0.1 if is_half else 1e-3
+        return all(
+            a.shape == b.shape and np.allclose(a, b, 0, tolerance * _largest(b), equal_nan=True)
+            for a, b in zip(ours, theirs, strict=True)
+        )
+
+    with keras.StatelessScope():  # Neither model may change.
+        expected = predict(model)
+        for quantizer in layers_of(quantized, Quantizer):
+            quantizer.enabled.assign(0)
+        is_faithful = agree(predict(quantized), expected)
+        is_random = not is_faithful and not agree(predict(model), expected)
+    if not (is_faithful or is_random):
+        raise ValueError(
+            f"The traced graph of model {model.name!r} gives other outputs than the model on "
+            "`sample_input`. A custom `call` probably depends on Python state or on the batch "
+            "size. Keep that layer whole with `rules=[Rule(name, None)]`."
+        )
+
+
+def _largest(values: np.ndarray) -> float:
+    return float(np.abs(values[np.isfinite(values)]).max(initial=1e-6))
+
+
+def _warn_of_losses(quantized: keras.Model, model: keras.Model) -> None:
+    """Names what the quantized model does not have."""
+    placements = [wrapper.placement for wrapper in layers_of(quantized, Quantized)]
+    lines = [
+        f"\n  {p.path}: {p.float_reason}"
+        for p in placements
+        if p.float_reason and not p.float_by_rule
+    ]
+    if lines:
+        warnings.warn(
+            f"These layers stay in float, between quantizers:{''.join(lines)}\nWrite them with "
+            "keras.ops, describe them with `register_layer`, or accept it with Rule(name, None).",
+            stacklevel=3,
+        )
+    custom = [m for m in _STEP_METHODS if getattr(type(model), m) is not getattr(keras.Model, m)]
+    if custom:
+        warnings.warn(
+            f"Model {model.name!r} has its own {' and '.join(custom)}, and the quantized model "
+            "has Keras's. To keep yours, quantize the network inside your model, and put the "
+            "result in its place.",
+            stacklevel=3,
+        )

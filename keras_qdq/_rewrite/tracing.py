@@ -1,0 +1,164 @@
+"""Opening a composite layer: running its `call` on symbolic tensors to get a graph."""
+
+import collections
+import contextlib
+import dataclasses
+import inspect
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import keras
+
+from keras_qdq._internals import keras_api
+from keras_qdq._rewrite import batch_size, branches
+from keras_qdq._rewrite.graph import CannotOpen, Graph, calls_behind, substitute, tensors_in
+from keras_qdq.layers._table import row_of
+
+# A layer with inputs of unknown size is traced at both, to show that it does not depend on them.
+_TRIAL_SIZES = (64, 128)
+
+
+class ActsInTrainingOnly(CannotOpen):
+    """The layer can't be opened, but in inference it returns its input."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Trace:
+    graph: Graph
+    placeholders: list[keras.KerasTensor]
+    stand_for: list[keras.KerasTensor | keras.Variable]
+
+
+def trace_function(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Trace:
+    """Traces a function of ours, which copes with unknown sizes."""
+    actual = _inputs(args, kwargs)
+    placeholders = _placeholders(actual, lambda shape: shape)
+    args, kwargs = _on_placeholders((args, kwargs), actual, placeholders)
+    outputs = function(*args, **kwargs)
+    return Trace(Graph(calls_behind(outputs), outputs), placeholders, actual)
+
+
+def trace_layer(layer: keras.Layer, args: Any, kwargs: dict[str, Any]) -> Trace:
+    """Traces a layer's own `call`, in both modes.
+
+    Raises:
+        CannotOpen: If the graph might not do what the layer does.
+    """
+    actual = _inputs(args, kwargs)
+    has_unknown_size = any(None in x.shape[1:] for x in actual)
+    lasting = set(map(id, keras_api.sublayers(layer)))
+    traces, keys = [], []
+    for size in _TRIAL_SIZES if has_unknown_size else _TRIAL_SIZES[:1]:
+        traces.append(trace := _trace_at(size, layer, args, kwargs, lasting))
+        keys.append(branches.fingerprints(trace.graph, trace.placeholders, lasting).keys())
+    if keys[0] != keys[-1]:
+        raise CannotOpen("it reads a size that is unknown; give the model's inputs a fixed shape")
+    return traces[0]
+
+
+def _trace_at(size: int, layer: keras.Layer, args: Any, kwargs: Any, lasting: set[int]) -> Trace:
+    def concrete(shape: tuple[int | None, ...]) -> tuple[int, ...]:
+        return tuple(n or (size if axis else batch_size.STAND_IN) for axis, n in enumerate(shape))
+
+    actual = _inputs(args, kwargs)
+    placeholders = _placeholders(actual, concrete)
+    args, kwargs = _on_placeholders((args, kwargs), actual, placeholders)
+    batches = [x for x in placeholders if x.shape[:1] == (batch_size.STAND_IN,)]
+
+    def run(**mode: bool) -> Graph:
+        graph = _run(layer, args, {**kwargs, **mode})
+        return batch_size.generalize(graph, batches[0]) if batches else graph
+
+    with _symbolic_weights(layer) as weights:
+        inputs = [*placeholders, *(symbol for symbol, _ in weights)]
+        if "training" not in inspect.signature(layer.call).parameters:
+            graph = run()
+        else:
+            inference = run(training=False)
+            try:
+                graph = branches.merge(inference, run(training=True), inputs, lasting)
+            except CannotOpen as error:
+                if inference.outputs is args[0]:
+                    raise ActsInTrainingOnly from error
+                raise
+    return Trace(graph, inputs, [*actual, *(variable for _, variable in weights)])
+
+
+class _Watchful(keras.StatelessScope):
+    """Keeps the source unchanged, and notices a variable whose value would become a constant."""
+
+    was_read = False
+
+    def get_current_value(self, variable: keras.Variable) -> Any:
+        self.was_read = True
+        return super().get_current_value(variable)
+
+
+def _run(layer: keras.Layer, args: Any, kwargs: dict[str, Any]) -> Graph:
+    with _Watchful(collect_losses=True) as scope:
+        try:
+            outputs = layer.call(*args, **kwargs)
+        except Exception as error:  # A user's code may fail on symbolic tensors in any way.
+            message = next((line for line in str(error).splitlines() if line.strip()), "")
+            if "KerasTensor cannot be used as input to a TensorFlow" in str(error):
+                raise CannotOpen("it calls TensorFlow directly, and not keras.ops") from error
+            raise CannotOpen(f"its code does not run on symbolic tensors ({message})") from error
+    if scope.was_read or scope.state_mapping or scope.losses:
+        raise CannotOpen("it draws random numbers, or reads or updates state outside of the graph")
+    if len(tensors_in(outputs)) != len(keras.tree.flatten(outputs)):
+        raise CannotOpen("it returns something that does not depend on its inputs")
+    return Graph(calls_behind(outputs), outputs)
+
+
+@contextlib.contextmanager
+def _symbolic_weights(
+    layer: keras.Layer,
+) -> Iterator[list[tuple[keras.KerasTensor, keras.Variable]]]:
+    """Puts symbols in place of the weights that `layer.call` can reach, so that it reads those."""
+    children = keras_api.sublayers(layer, recursive=False)
+    # Keras finds the output shape of a composite child by running it, on its real weights.
+    nested = collections.Counter(id(part) for c in children for part in keras_api.sublayers(c))
+    leaves = [
+        child
+        for child in children
+        if type(child).__module__.startswith("keras.") and row_of(child) and not nested[id(child)]
+    ]
+    slots = [
+        (vars(owner), name, value, keras.KerasTensor(value.shape, _read_as(owner, value)))
+        for owner in (layer, *leaves)
+        for name, value in vars(owner).items()
+        if isinstance(value, keras.Variable) and keras.backend.is_float_dtype(value.dtype)
+    ]
+    try:
+        for attributes, name, _, symbol in slots:
+            attributes[name] = symbol
+        yield [(symbol, variable) for _, _, variable, symbol in slots]
+    finally:
+        for attributes, name, variable, _ in slots:
+            attributes[name] = variable
+
+
+def _read_as(layer: keras.Layer, variable: keras.Variable) -> str:
+    return layer.compute_dtype if variable.dtype == layer.variable_dtype else variable.dtype
+
+
+def _inputs(args: Any, kwargs: dict[str, Any]) -> list[keras.KerasTensor]:
+    """The symbolic arguments and their masks, each once."""
+    tensors = tensors_in((args, kwargs))
+    masks = tensors_in([keras_api.get_mask(x) for x in tensors])
+    return list({id(x): x for x in tensors + masks}.values())
+
+
+def _placeholders(
+    actual: list[keras.KerasTensor], shape_for: Callable[[Any], Any]
+) -> list[keras.KerasTensor]:
+    by_id = {id(x): keras.KerasTensor(shape_for(x.shape), x.dtype) for x in actual}
+    for x in actual:
+        if (mask := by_id.get(id(keras_api.get_mask(x)))) is not None:
+            keras_api.set_mask(by_id[id(x)], mask)
+    return list(by_id.values())
+
+
+def _on_placeholders(structure: Any, actual: list[Any], placeholders: list[Any]) -> Any:
+    by_id = dict(zip(map(id, actual), placeholders, strict=True))
+    return substitute(structure, lambda x: by_id[id(x)])
