@@ -28,6 +28,12 @@ def in_export() -> bool:
     return False
 
 
+def needs_gradient(op: tf.Operation, *inputs: int) -> bool:
+    """Inside a gradient function: whether anyone asked for the gradient of one of these inputs."""
+    unwanted = getattr(op, "skip_input_indices", None) or ()
+    return any(index not in unwanted for index in inputs)
+
+
 def without_autograph(function: _Function) -> _Function:
     """Spares `function` and its callees AutoGraph's rewriting, which is slow to trace.
 

@@ -5,6 +5,18 @@ import tensorflow as tf
 from keras_qdq._internals import tf_api
 
 
+def as_tensor(value: object, dtype: tf.DType) -> tf.Tensor:
+    tensor = tf.convert_to_tensor(value, dtype_hint=dtype)
+    return tensor if tensor.dtype == dtype else tf.cast(tensor, dtype)
+
+
+def choose(flag: tf.Tensor | float, if_set: tf.Tensor, if_clear: tf.Tensor) -> tf.Tensor:
+    """Picks by a 0/1 flag. A Python number picks at once, and adds nothing to the graph."""
+    if isinstance(flag, tf.Tensor):
+        return tf.where(tf.not_equal(flag, 0.0), if_set, if_clear)
+    return if_set if flag else if_clear
+
+
 def divide(x: tf.Tensor, y: tf.Tensor | float) -> tf.Tensor:
     """A correctly rounded `x / y`, and 0 where `y` is 0.
 

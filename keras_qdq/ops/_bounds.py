@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_qdq._internals.tf_api import without_autograph
-from keras_qdq.ops._arithmetic import clip, divide, round_straight_through
+from keras_qdq.ops._arithmetic import choose, clip, divide, round_straight_through
 from keras_qdq.ops._types import IntFormat
 
 ZEROS_ONLY = 1e-30
@@ -82,9 +82,14 @@ def grid(bounds: tf.Tensor, fmt: IntFormat) -> tuple[tf.Tensor, tf.Tensor]:
 
 
 def grid_in_use(
-    bounds: tf.Tensor, new_bounds: tf.Tensor | None, shared: tf.Tensor | None, fmt: IntFormat
+    bounds: tf.Tensor,
+    new_bounds: tf.Tensor,
+    shared: tf.Tensor | None,
+    fmt: IntFormat,
+    observe: tf.Tensor | float,
 ) -> tuple[tf.Tensor, tf.Tensor]:
-    """The grid of the old bounds, or of the new ones where the old are blank."""
-    if new_bounds is not None:
-        bounds = tf.where(is_blank(bounds), tf.stop_gradient(new_bounds), bounds)
+    """The grid of the old bounds; while observing, of the new ones where the old are blank."""
+    if isinstance(observe, tf.Tensor) or observe:
+        filled = tf.where(is_blank(bounds), tf.stop_gradient(new_bounds), bounds)
+        bounds = choose(observe, filled, bounds)
     return grid(bounds if shared is None else unite(bounds, shared), fmt)

@@ -9,9 +9,10 @@ import math
 import tensorflow as tf
 
 from keras_qdq._internals.tf_api import without_autograph
-from keras_qdq.ops import _portable
+from keras_qdq.ops import _checks, _library, _portable
+from keras_qdq.ops._arithmetic import as_tensor
 from keras_qdq.ops._bounds import ZEROS_ONLY, grid, update_bounds
-from keras_qdq.ops._types import Affine, IntFormat, Quantization, compute_dtype
+from keras_qdq.ops._types import GRADIENTS, Affine, IntFormat, Quantization, compute_dtype
 
 __all__ = [
     "ZEROS_ONLY",
@@ -30,7 +31,10 @@ __all__ = [
 @without_autograph
 def finite_bounds(x: tf.Tensor, axis: int | None = None) -> tf.Tensor:
     """The bounds of the finite values of `x`; unseen where it has none. No gradient."""
-    x = tf.convert_to_tensor(x)
+    x = _checks.float_tensor(x)
+    _checks.channel_shape(x, axis)
+    if native := _library.native_ops(x):
+        return native.keras_qdq_finite_bounds(x, _axes(axis))
     return _portable.finite_bounds(x, axis)
 
 
@@ -40,7 +44,12 @@ def channel_moments(x: tf.Tensor, live: tf.Tensor | float) -> tuple[tf.Tensor, t
 
     Both are zeros when `x` is empty, or when `live` is 0, which costs the native op no work.
     """
-    x, live = tf.convert_to_tensor(x), _as(live, tf.float32)
+    x, live = _checks.float_tensor(x), as_tensor(live, tf.float32)
+    _checks.channel_shape(x, -1)
+    _checks.check_shapes([], live=live)
+    if native := _library.native_ops(x):
+        mean, variance = native.keras_qdq_channel_moments(x, live, compute_dtype(x.dtype))
+        return mean, variance
     return _portable.channel_moments(x, live)
 
 
@@ -55,18 +64,35 @@ def snap(
     axis: int | None = None,
     round_mode: str = "HALF_TO_EVEN",
     gradient: str = "mask",
+    strict: bool = False,
 ) -> tf.Tensor:
     """`(clip(round(x / scale) + zero_point, quant_min, quant_max) - zero_point) * scale`.
 
-    A channel whose scale is 0 passes through unchanged. `gradient` is one of:
+    A channel whose scale is 0 passes through unchanged, unless `strict` demands that every scale
+    be positive. `gradient` is one of:
 
     - `"identity"`: all of it goes to `x`.
     - `"mask"`: it goes to `x` inside the grid's range, ends included.
     - `"learned"`: as `"mask"`, and `scale` and `zero_point` get the gradients of LSQ and LSQ+.
     """
-    x = tf.convert_to_tensor(x)
+    x = _checks.float_tensor(x)
     dtype = compute_dtype(x.dtype)
-    scale, zero_point = _as(scale, dtype), _as(zero_point, dtype)
+    scale, zero_point = as_tensor(scale, dtype), as_tensor(zero_point, dtype)
+    _checks.check_shapes(_checks.channel_shape(x, axis), scale=scale, zero_point=zero_point)
+    _checks.check_format(quant_min, quant_max, round_mode)
+    _checks.check_choice("gradient", gradient, GRADIENTS)
+    if native := _library.native_ops(x):
+        return native.keras_qdq_snap(
+            x, scale, zero_point, quant_min, quant_max, _axes(axis), round_mode, gradient, strict
+        )
+    if strict:
+        scale = _checks.per_channel("scale", scale, x, axis)
+        zero_point = _checks.per_channel("zero_point", zero_point, x, axis)
+        scale = _checks.nan_or_error(
+            scale,
+            (scale > 0) & tf.math.is_finite(scale) & tf.math.is_finite(zero_point),
+            "The scale of channel {} must be positive and finite, and its zero point finite.",
+        )
     return _portable.snap(
         x,
         scale,
@@ -112,12 +138,38 @@ def quantize(
         affine: Applied first. Needs `axis=None`.
         gradient: As in `snap`. `"learned"` reaches `bounds` and `shared` through `grid`.
     """
-    x, bounds = tf.convert_to_tensor(x), _as(bounds, tf.float32)
-    shared = None if shared is None else _as(shared, tf.float32)
-    enabled, observe = (_as(f, tf.float32) if _is_tensor(f) else f for f in (enabled, observe))
-    if affine is not None:
-        dtype = compute_dtype(x.dtype)
-        affine = Affine(*(None if field is None else _as(field, dtype) for field in affine))
+    x, bounds = _checks.float_tensor(x), as_tensor(bounds, tf.float32)
+    shared = None if shared is None else as_tensor(shared, tf.float32)
+    enabled, observe = _flag(enabled), _flag(observe)
+    fields = _affine_fields(affine, x, axis)
+    shape = [2, *_checks.channel_shape(x, axis)]
+    _checks.check_shapes(shape, bounds=bounds, **({} if shared is None else {"shared": shared}))
+    _checks.check_format(fmt.quant_min, fmt.quant_max, fmt.round_mode, fmt.symmetric)
+    _checks.check_choice("gradient", gradient, GRADIENTS)
+    if momentum is not None and not 0 <= momentum <= 1:
+        raise _checks.invalid(f"momentum must be None, or from 0 to 1. Received: {momentum}")
+    if not clamp[0] <= clamp[1]:
+        raise _checks.invalid(f"clamp must be (low, high). Received: {clamp}")
+
+    if native := _library.native_ops(x):
+        outputs = native.keras_qdq_quantize(
+            x,
+            bounds,
+            enabled,
+            observe,
+            [] if shared is None else [shared],
+            fields,
+            quant_min=fmt.quant_min,
+            quant_max=fmt.quant_max,
+            symmetric=fmt.symmetric,
+            axis=_axes(axis),
+            round_mode=fmt.round_mode,
+            gradient=gradient,
+            momentum=-1.0 if momentum is None else float(momentum),
+            floor=float(clamp[0]),
+            ceiling=float(clamp[1]),
+        )
+        return Quantization(*outputs)
     return _portable.quantize(
         x,
         bounds,
@@ -128,15 +180,28 @@ def quantize(
         momentum=momentum,
         shared=shared,
         clamp=clamp,
-        affine=affine,
+        affine=Affine(*fields) if fields else None,
         gradient=gradient,
     )
 
 
-def _is_tensor(flag: object) -> bool:
-    return not isinstance(flag, int | float)
+def _flag(flag: tf.Tensor | float) -> tf.Tensor | float:
+    return float(flag) if isinstance(flag, int | float) else as_tensor(flag, tf.float32)
 
 
-def _as(value: object, dtype: tf.DType) -> tf.Tensor:
-    tensor = tf.convert_to_tensor(value, dtype_hint=dtype)
-    return tensor if tensor.dtype == dtype else tf.cast(tensor, dtype)
+def _axes(axis: int | None) -> list[int]:
+    return [] if axis is None else [axis]
+
+
+def _affine_fields(affine: Affine | None, x: tf.Tensor, axis: int | None) -> list[tf.Tensor]:
+    """The fields that are present, checked and in the compute type."""
+    if affine is None:
+        return []
+    fields = [as_tensor(field, compute_dtype(x.dtype)) for field in affine if field is not None]
+    if axis is not None:
+        raise _checks.invalid("affine needs one range for the whole tensor: pass axis=None")
+    if len(fields) not in (1, 2, 5) or any(field is None for field in affine[: len(fields)]):
+        raise _checks.invalid("affine must have its first 1, 2 or 5 fields, and no others")
+    vectors = dict(zip(Affine._fields, fields[:4], strict=False))
+    _checks.check_shapes(_checks.channel_shape(x, -1), **vectors)
+    return fields

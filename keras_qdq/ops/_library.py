@@ -1,6 +1,7 @@
 """Loads the native op libraries, and decides for each call whether to use them."""
 
 import contextlib
+import ctypes
 import functools
 import importlib.util
 import json
@@ -26,7 +27,8 @@ _CURE = (
 class _Library:
     ops: Any = None  # The module of generated op wrappers.
     tensorflow: str | None = None
-    cuda: bool = False
+    cuda: Path | None = None  # The GPU library, if it loaded.
+    cuda_architecture: int = 0
 
 
 class _ThreadState(threading.local):
@@ -53,15 +55,34 @@ def native_ops(x: tf.Tensor) -> Any:
         return None
     if not tf.executing_eagerly() and (tf_api.in_xla() or tf_api.in_export()):
         return None
-    if not library.cuda and _may_be_on_gpu(x):
+    if not _can_serve_gpus() and may_be_on_gpu(x):
         return None
     return library.ops
 
 
-def _may_be_on_gpu(x: tf.Tensor) -> bool:
-    if x.device:
-        return "GPU" in x.device
-    return bool(tf.config.get_visible_devices("GPU"))  # A graph is placed after it is built.
+def may_be_on_gpu(x: tf.Tensor) -> bool:
+    # A node with no device yet is placed after its graph is built.
+    return bool(_gpus()) and "CPU" not in x.device
+
+
+@functools.cache
+def _gpus() -> list[tf.config.PhysicalDevice]:
+    return tf.config.get_visible_devices("GPU")
+
+
+@functools.cache
+def _can_serve_gpus() -> bool:
+    library = load()
+    if library.cuda is None or not _gpus():
+        return False
+    needed = divmod(library.cuda_architecture, 10)
+    details = map(tf.config.experimental.get_device_details, _gpus())
+    if ctypes.CDLL(str(library.cuda)).KerasQdqDriverIsRecentEnough() and all(
+        gpu.get("compute_capability", (0, 0)) >= needed for gpu in details
+    ):
+        return True
+    _warn_about_cuda(f"need compute capability {needed} and a driver as new as their nvcc")
+    return False
 
 
 def build_info() -> dict[str, Any]:
@@ -80,7 +101,7 @@ def build_info() -> dict[str, Any]:
     return {
         "native": library.ops is not None,
         "simd": simd,
-        "cuda": library.cuda,
+        "cuda": library.cuda is not None,
         "tensorflow": library.tensorflow,
     }
 
@@ -100,7 +121,8 @@ def load() -> _Library:
     if folder is None:
         return _do_without(choice, "they were not compiled when the package was installed", None)
     # A mismatch can crash inside dlopen, where nothing can catch it, so compare first.
-    built_for = json.loads((folder / "build.json").read_text())["tensorflow"]
+    build = json.loads((folder / "build.json").read_text())
+    built_for = build["tensorflow"]
     if built_for.split(".")[:2] != tf.__version__.split(".")[:2]:
         reason = f"they were built for TensorFlow {built_for} and this is {tf.__version__}"
         return _do_without(choice, reason, built_for)
@@ -108,7 +130,8 @@ def load() -> _Library:
         ops = tf.load_op_library(str(folder / "libkeras_qdq_cpu.so"))
     except tf.errors.OpError as error:
         return _do_without(choice, f"they failed to load ({error.message})", built_for)
-    return _Library(ops, built_for, _load_cuda(folder / "libkeras_qdq_cuda.so"))
+    cuda = _load_cuda(folder / "libkeras_qdq_cuda.so")
+    return _Library(ops, built_for, cuda, build["cuda_architecture"])
 
 
 def _find_folder() -> Path | None:
@@ -119,20 +142,24 @@ def _find_folder() -> Path | None:
     return next((folder for folder in folders if (folder / "build.json").exists()), None)
 
 
-def _load_cuda(path: Path) -> bool:
+def _load_cuda(path: Path) -> Path | None:
     if not path.exists() or not tf.test.is_built_with_cuda():
-        return False
+        return None
     try:
         tf.load_op_library(str(path))
     except tf.errors.OpError as error:
-        warnings.warn(
-            f"keras_qdq's CUDA kernels failed to load ({error.message}), so GPU tensors use slower "
-            f"plain TensorFlow ops. {_CURE}",
-            RuntimeWarning,
-            stacklevel=2,
-        )
-        return False
-    return True
+        _warn_about_cuda(f"failed to load ({error.message})")
+        return None
+    return path
+
+
+def _warn_about_cuda(reason: str) -> None:
+    warnings.warn(
+        f"keras_qdq's CUDA kernels {reason}, so GPU tensors use plain TensorFlow ops, which give "
+        "the same results more slowly. Reinstall keras_qdq from source, with this machine's nvcc.",
+        RuntimeWarning,
+        stacklevel=2,
+    )
 
 
 def _do_without(choice: str, reason: str, built_for: str | None) -> _Library:

@@ -11,6 +11,7 @@ import tensorflow as tf
 from keras_qdq.ops import _bounds
 from keras_qdq.ops._arithmetic import (
     along,
+    choose,
     clip,
     divide,
     other_axes,
@@ -130,12 +131,12 @@ def quantize(
     gradient: str,
 ) -> Quantization:
     t = activate(x, affine, clamp)
-    new_bounds = None
-    if tf.is_tensor(observe) or observe:
+    new_bounds = bounds
+    if isinstance(observe, tf.Tensor) or observe:
         updated = _bounds.update_bounds(bounds, finite_bounds(t, axis), momentum)
-        new_bounds = _choose(observe, updated, bounds)
-    scale, zero_point = _bounds.grid_in_use(bounds, new_bounds, shared, fmt)
-    scale = _choose(enabled, scale, tf.zeros_like(scale))
+        new_bounds = choose(observe, updated, bounds)
+    scale, zero_point = _bounds.grid_in_use(bounds, new_bounds, shared, fmt, observe)
+    scale = choose(enabled, scale, tf.zeros_like(scale))
     y = snap(
         t,
         tf.cast(scale, t.dtype),
@@ -146,11 +147,5 @@ def quantize(
         round_mode=fmt.round_mode,
         gradient=gradient,
     )
-    state = (bounds if new_bounds is None else new_bounds, scale, zero_point)
+    state = (new_bounds, scale, zero_point)
     return Quantization(tf.cast(y, x.dtype), *map(tf.stop_gradient, state))
-
-
-def _choose(flag: tf.Tensor | float, if_set: tf.Tensor, if_clear: tf.Tensor) -> tf.Tensor:
-    if tf.is_tensor(flag):
-        return tf.where(tf.not_equal(flag, 0.0), if_set, if_clear)
-    return if_set if flag else if_clear

@@ -1,9 +1,11 @@
 """The values that the ops take and return."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import tensorflow as tf
+
+TensorLike: TypeAlias = Any  # Whatever `tf.convert_to_tensor` takes.
 
 FLOAT_TYPES = (tf.float16, tf.bfloat16, tf.float32, tf.float64)
 ROUND_MODES = ("HALF_TO_EVEN", "HALF_UP")
@@ -18,6 +20,28 @@ class IntFormat:
     quant_max: int
     symmetric: bool
     round_mode: str = "HALF_TO_EVEN"
+
+
+class RangeOptions(NamedTuple):
+    """The attributes of QuantizeAndDequantize V1 to V4. `axis=None` means the whole tensor."""
+
+    signed_input: bool
+    narrow_range: bool
+    range_given: bool
+    round_mode: str
+    axis: int | None
+
+    @property
+    def most_bits(self) -> int:
+        return 61 if self.signed_input else 62
+
+
+class RangeGradients(NamedTuple):
+    """The outputs of V4Grad, under TensorFlow's names."""
+
+    input_backprop: tf.Tensor
+    input_min_backprop: tf.Tensor
+    input_max_backprop: tf.Tensor
 
 
 class Affine(NamedTuple):

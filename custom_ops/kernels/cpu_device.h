@@ -1,0 +1,68 @@
+// The CPU as a Device (see kernels-inl.h): it cuts a pass into units and shares them among threads.
+
+#ifndef KERAS_QDQ_KERNELS_CPU_DEVICE_H_
+#define KERAS_QDQ_KERNELS_CPU_DEVICE_H_
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <utility>
+#include <vector>
+
+#include "kernels/types.h"
+
+namespace qdq {
+
+// The name of the instruction set that the loops use on this CPU.
+const char* SimdTarget();
+
+class CpuDevice {
+ public:
+  // Runs a closure on another thread, at some later time.
+  using Schedule = std::function<void(std::function<void()>)>;
+
+  CpuDevice(int threads, Schedule schedule) : threads_(threads), schedule_(std::move(schedule)) {}
+
+  // False once memory has run out. From then on the device does nothing.
+  bool ok() const { return ok_; }
+
+  template <class T>
+  T* Allocate(int64_t count) {
+    return static_cast<T*>(AllocateBytes(count * sizeof(T)));
+  }
+
+  void Clear(void* memory, size_t bytes) { std::fill_n(static_cast<char*>(memory), bytes, 0); }
+
+  template <class F>
+  void ForEach(int64_t count, F f) {
+    if (!ok_) return;
+    for (int64_t i = 0; i < count; ++i) f(i);
+  }
+
+  // Units depend on the layout alone and merge in order, so any number of threads gives one sum.
+  template <class P, template <class> class Channel, class R>
+  void Sweep(P pass, const Tensors& tensors, const Channel<R>* channels, Totals totals = {},
+             const bool* gate = nullptr);
+
+ private:
+  void* AllocateBytes(size_t bytes);
+
+  template <class P, class R>
+  void SweepRuns(P pass, const Tensors& tensors, const R* channels, Totals totals);
+  template <class P, class R>
+  void SweepRows(P pass, const Tensors& tensors, const R* channels, Totals totals);
+
+  // Calls work(begin, end) on ranges that together cover `units`, which hold `elements` in all.
+  void Share(int64_t units, int64_t elements, const std::function<void(int64_t, int64_t)>& work);
+
+  int threads_;
+  Schedule schedule_;
+  bool ok_ = true;
+  std::vector<std::unique_ptr<std::byte[]>> scratch_;
+};
+
+}  // namespace qdq
+
+#endif  // KERAS_QDQ_KERNELS_CPU_DEVICE_H_

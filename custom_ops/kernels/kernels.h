@@ -1,0 +1,103 @@
+// The kernels' interface: one function per op, for any device. The caller has checked all sizes.
+// Every pointer is to the device's memory, and no function waits for a GPU.
+
+#ifndef KERAS_QDQ_KERNELS_KERNELS_H_
+#define KERAS_QDQ_KERNELS_KERNELS_H_
+
+#include <cstdint>
+
+#include "kernels/passes.h"
+#include "kernels/types.h"
+
+namespace qdq {
+
+struct IntFormat {
+  int64_t quant_min = 0, quant_max = 0;
+  bool symmetric = false;
+  bool half_up = false;
+};
+
+// What happens to x before it is quantized. The arrays have one entry per channel, or are null.
+template <class R>
+struct Prologue {
+  const R* offset = nullptr;
+  const R* gain = nullptr;
+  // A batch norm's statistics, and a 0/1 scalar: whether they are this batch's.
+  const R* mean = nullptr;
+  const R* inverse_variance = nullptr;
+  const R* live = nullptr;
+  float floor = -kInfinity<float>, ceiling = kInfinity<float>;
+};
+
+struct RangeArgs {
+  Tensors tensors;
+  IntFormat format;
+  bool range_given = false;
+  // A given range: arrays in x's storage, or where those are null, the constants.
+  const void* min = nullptr;
+  const void* max = nullptr;
+  float constant_min = 0, constant_max = 0;
+};
+
+// Below, `grids` is the number of channels, or 1 if they all share a grid.
+
+template <class R>
+struct SnapArgs {
+  Tensors tensors;
+  IntFormat format;
+  const R* scale;
+  const R* zero_point;
+  bool strict;  // Whether a scale that is not positive and finite gives NaN.
+};
+
+template <class R>
+struct QuantizeArgs {
+  Tensors tensors;
+  IntFormat format;
+  Prologue<R> prologue;
+  int64_t grids;
+  const float* bounds;   // [2, grids]
+  const float* shared;   // [2, grids], or null.
+  const float* enabled;  // A 0/1 scalar.
+  const float* observe;  // A 0/1 scalar.
+  float momentum;        // Negative for a running min and max.
+  float* new_bounds;     // [2, grids]
+  float* scale;          // [grids]
+  float* zero_point;     // [grids]
+};
+
+template <class R>
+struct SnapGradArgs {
+  Tensors tensors;
+  IntFormat format;
+  Prologue<R> prologue;
+  int64_t grids;
+  const R* scale;
+  const R* zero_point;
+  bool masked;  // Whether the grid's range stops the gradient.
+  // Each is null unless it is wanted. The first two come together.
+  R* d_scale;
+  R* d_zero_point;
+  R* d_offset;
+  R* d_gain;
+};
+
+// Defined in kernels-inl.h, and instantiated by cpu_device.cc and cuda_device.cu.
+template <class Device, class R>
+struct Kernels {
+  // These two return each channel's grid, which lives as long as `device`. A channel that has no
+  // valid grid has a NaN step or scale, and NaN output.
+  static const RangePass::Channel<R>* QuantizeAndDequantize(Device& device, const RangeArgs& args);
+  static const SnapChannel<R>* Snap(Device& device, const SnapArgs<R>& args);
+
+  static void RangeGrad(Device& device, const Tensors& tensors, const void* min, const void* max);
+  static void Quantize(Device& device, const QuantizeArgs<R>& args);
+  static void SnapGrad(Device& device, const SnapGradArgs<R>& args);
+  static void FiniteBounds(Device& device, const Tensors& tensors, float* bounds);
+  static void ChannelMoments(Device& device, const Tensors& tensors, const float* live, R* mean,
+                             R* variance);
+};
+
+}  // namespace qdq
+
+#endif  // KERAS_QDQ_KERNELS_KERNELS_H_

@@ -1,0 +1,45 @@
+// Registers the kernels for the CPU, on TensorFlow's intra-op pool.
+
+#define EIGEN_USE_THREADS
+
+#include <functional>
+#include <utility>
+
+#include "kernels/cpu_device.h"
+#include "tensorflow/op_kernels.h"
+#include "unsupported/Eigen/CXX11/Tensor"
+
+namespace qdq {
+namespace {
+
+struct CpuBackend {
+  using Device = CpuDevice;
+  static constexpr bool kOnHost = true;
+
+  static Device Open(tf::OpKernelContext* context) {
+    const Eigen::ThreadPoolDevice& threads = context->eigen_cpu_device();
+    return Device(threads.numThreads(), [pool = threads.getPool()](std::function<void()> closure) {
+      pool->Schedule(std::move(closure));
+    });
+  }
+
+  static absl::Status Close(const Device& device) {
+    return device.ok() ? absl::OkStatus() : absl::ResourceExhaustedError("Out of scratch memory");
+  }
+};
+
+QDQ_REGISTER_ALL(CpuBackend, tf::DEVICE_CPU);
+
+class SimdTargetKernel : public tf::OpKernel {
+ public:
+  using OpKernel::OpKernel;
+
+  void Compute(tf::OpKernelContext* context) override {
+    context->set_output(0, tf::Tensor(SimdTarget()));
+  }
+};
+
+REGISTER_KERNEL_BUILDER(Name("KerasQdqSimdTarget").Device(tf::DEVICE_CPU), SimdTargetKernel);
+
+}  // namespace
+}  // namespace qdq
