@@ -9,6 +9,7 @@ if _keras.backend.backend() != "tensorflow":
     )
 
 from keras_qdq import callbacks, layers, ops
+from keras_qdq._calibration.ranges import calibrate
 from keras_qdq._rewrite.quantize import quantize_model
 from keras_qdq._schemes import QuantSpec, Rule, Scheme
 from keras_qdq.layers._control import (

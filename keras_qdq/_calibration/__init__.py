@@ -1,0 +1,1 @@
+"""Setting ranges and batch-norm statistics from data, with no training."""

@@ -1,0 +1,128 @@
+"""`calibrate`: every range of a model, from one pass over data."""
+
+import functools
+import numbers
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from keras_qdq._calibration import methods
+from keras_qdq._calibration.histogram import Extremes, Histogram
+from keras_qdq._calibration.running import restoring, traced, watch, with_progress
+from keras_qdq._data import count_batches, input_batches
+from keras_qdq._schemes import check_choice
+from keras_qdq.layers._control import layers_of, quantizers_of
+from keras_qdq.layers._fake_quant import FakeQuant
+from keras_qdq.layers._probe import Probe
+from keras_qdq.layers._quantized import Quantized
+from keras_qdq.layers._quantizer import Quantizer
+from keras_qdq.ops._layer_ops import ZEROS_ONLY
+
+
+def calibrate(
+    model: keras.Layer,
+    data: Any,
+    *,
+    method: str = "minmax",
+    steps: int | None = None,
+    percentile: float = 99.99,
+    batch_size: int = 32,
+    verbose: bool = True,
+) -> None:
+    """Sets the ranges of a quantized model from data. Alone, it is post-training quantization.
+
+    It reads the data once, in constant memory, and replaces every observed or learned range,
+    frozen ones too. Weights and batch-norm statistics stay as they are, and if it fails, so do the
+    ranges. NaN and infinity are ignored.
+
+    Args:
+        model: A model from `quantize_model`, or any model or layer that holds quantizers.
+        data: Whatever `fit` or `predict` takes, with or without labels.
+        method: `"minmax"` clips nothing. `"percentile"` clips the rarest values, `"mse"` finds the
+            least squared error, and `"entropy"` the least loss of information.
+        steps: The most batches to read. Endless data needs it.
+        percentile: For that method: each end clips `100 - percentile` percent of the values.
+        batch_size: The size of the batches, if `data` is not batched already.
+        verbose: Whether to show a progress bar.
+
+    Example:
+
+    >>> layer = FakeQuant(num_bits=2)
+    >>> calibrate(layer, np.float32([[0.5, 3.0], [1.0, 2.0]]), verbose=False)
+    >>> float(layer.scale)
+    1.0
+    """
+    check_choice("method", method, ("minmax", "percentile", "mse", "entropy"))
+    if not (isinstance(percentile, numbers.Real) and 50 < percentile <= 100):
+        raise ValueError(
+            "`percentile` must be over 50 and at most 100, such as 99.99. "
+            f"Received: percentile={percentile!r}"
+        )
+    learned = [q.bounds for q in layers_of(model, Quantizer) if q.learn_range and q.built]
+    if model.built:
+        quantizers_of(model)
+    batches = input_batches(model, data, steps=steps, batch_size=batch_size)
+    total = count_batches(model, data, steps=steps, batch_size=batch_size)
+    observer = _Observer(Extremes if method == "minmax" else Histogram)
+    infer = traced(model, observer)
+    with restoring(learned, only_on_error=True):
+        # The weights' ranges come first, since the activations depend on them.
+        for wrapper in layers_of(model, Quantized):
+            if wrapper.built:
+                wrapper.fit_weight_ranges()
+        for batch in with_progress(batches, total, verbose):
+            infer(batch)
+        quantizers_of(model)
+        chosen = {
+            quantizer: [_choose(quantizer, summary, method, percentile) for summary in summaries]
+            for quantizer, summaries in observer.summaries.items()
+        }
+    for quantizer, bounds in chosen.items():
+        quantizer.bounds.assign(np.float32(bounds).T.reshape(quantizer.bounds.shape))
+
+
+class _Observer(Probe):
+    """Passes activations through unrounded, and keeps a summary of each channel."""
+
+    rounds = False
+
+    def __init__(self, summary: type[Extremes]) -> None:
+        self._summary = summary
+        self.summaries: dict[FakeQuant, list[Extremes]] = {}
+
+    def activation(self, quantizer: FakeQuant, x: tf.Tensor) -> tf.Tensor:
+        if quantizer.sharing.observes:
+            channels = 1 if quantizer.axis is None else quantizer.bounds.shape[1]
+            self.summaries.setdefault(quantizer, [self._summary() for _ in range(channels)])
+            watch(functools.partial(self._add, quantizer), x)
+        return x
+
+    def _add(self, quantizer: FakeQuant, x: np.ndarray) -> None:
+        channels = x[None] if quantizer.axis is None else np.moveaxis(x, quantizer.axis, 0)
+        for summary, values in zip(self.summaries[quantizer], channels, strict=True):
+            summary.add(values)
+
+
+def _choose(
+    quantizer: FakeQuant, summary: Extremes, method: str, percentile: float
+) -> methods.Bounds:
+    if summary.least > summary.greatest:
+        raise ValueError(
+            f"Quantizer {quantizer.path!r} saw only NaN or infinity, so it has no range. "
+            "Check the data, and the weights before this layer."
+        )
+    widest = summary.widest()
+    if widest[1] - widest[0] <= ZEROS_ONLY:
+        return 0.0, ZEROS_ONLY
+    if not isinstance(summary, Histogram):
+        return widest
+    if method == "percentile":
+        low, high = methods.by_percentile(summary, percentile)
+    elif method == "mse":
+        low, high = methods.by_squared_error(summary, quantizer.format)
+    else:
+        low, high = methods.by_entropy(summary, quantizer.format)
+    # In a tensor that is nearly all zeros, a percentile would clip all the rest.
+    return (low, high) if high - low > ZEROS_ONLY else widest

@@ -1,0 +1,57 @@
+"""Running a model over data under a probe."""
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from keras_qdq._data import input_specs
+from keras_qdq._internals.tf_api import without_autograph
+from keras_qdq.layers._probe import Probe, probing
+
+
+def traced(model: keras.Layer, probe: Probe | None = None) -> Callable[[Any], Any]:
+    """The model's inference, as a function that is traced once for batches of all sizes."""
+
+    @without_autograph
+    def infer(inputs: Any) -> Any:
+        with probing(probe) if probe else contextlib.nullcontext():
+            return model(inputs, training=False)
+
+    specs = input_specs(model) if isinstance(model, keras.Model) else None
+    if specs is None:
+        return tf.function(infer, reduce_retracing=True)
+    unnamed = keras.tree.map_structure(lambda spec: tf.TensorSpec(spec.shape, spec.dtype), specs)
+    return tf.function(infer, input_signature=[unnamed])
+
+
+def watch(observe: Callable[..., None], *tensors: tf.Tensor) -> None:
+    """Hands tensors to `observe`, as float32 arrays, whenever the traced function gets here."""
+    tf.numpy_function(observe, [tf.cast(x, tf.float32) for x in tensors], [])
+
+
+def with_progress(batches: Iterable[Any], total: int | None, verbose: bool) -> Iterator[Any]:
+    bar = keras.utils.Progbar(total, verbose=int(verbose), unit_name="batch")
+    done = 0
+    for done, batch in enumerate(batches, 1):
+        yield batch
+        bar.update(done, finalize=False)
+    bar.target = done
+    bar.update(done, finalize=True)
+
+
+@contextlib.contextmanager
+def restoring(variables: list[keras.Variable], *, only_on_error: bool = False) -> Iterator[None]:
+    """Gives `variables` their present values back on the way out."""
+    values = [np.array(variable) for variable in variables]
+    keep = False
+    try:
+        yield
+        keep = only_on_error
+    finally:
+        if not keep:
+            for variable, value in zip(variables, values, strict=True):
+                variable.assign(value)

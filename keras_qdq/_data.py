@@ -1,0 +1,294 @@
+"""From data in any form that `fit` or `predict` takes, to batches of a model's inputs."""
+
+import itertools
+import numbers
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from keras_qdq.layers._fake_quant import FakeQuant
+
+# An iterator can't be asked whether it ends, so one that gets this far is taken to be endless.
+_LONGEST_STREAM = 10_000
+
+
+def input_batches(
+    model: keras.Layer, data: Any, *, steps: int | None = None, batch_size: int = 32
+) -> Iterator[Any]:
+    """Lazily yields the inputs in `data`, without labels, as NumPy arrays.
+
+    Each batch has the structure and dtypes of `model.input`. A model that does not know its
+    inputs gets them as they were given.
+
+    Args:
+        model: The model, or layer, that will read the batches.
+        data: Arrays, a list of samples or batches, a `tf.data.Dataset`, a `PyDataset` or any
+            iterable of batches; each with or without labels, as in `(x, y)`.
+        steps: The most batches to yield.
+        batch_size: The size of the batches, if `data` is not batched already.
+
+    Example:
+
+    >>> model = keras.Sequential([keras.Input((3,)), keras.layers.Dense(1)])
+    >>> [x.shape for x in input_batches(model, (np.ones((40, 3)), np.ones(40)))]
+    [(32, 3), (8, 3)]
+    """
+    if steps is not None:
+        _check_count("steps", steps)
+    _check_count("batch_size", batch_size)
+    specs = input_specs(model)
+    if _is_in_memory(data):
+        batches = _from_memory(data, specs, _batch_size(specs, batch_size))
+    else:
+        batches = (_select(batch, specs) for batch in _stream(data, is_cut=steps is not None))
+    return _conformed(itertools.islice(batches, steps), specs)
+
+
+def count_batches(
+    model: keras.Layer, data: Any, *, steps: int | None = None, batch_size: int = 32
+) -> int | None:
+    """At most how many batches `input_batches` yields, if that is known without reading them."""
+    specs, count = input_specs(model), None
+    if isinstance(data, tf.data.Dataset):
+        count = max(int(data.cardinality()), 0)
+    elif isinstance(data, keras.utils.PyDataset):
+        count = data.num_batches
+    elif _is_in_memory(data):  # These batches are views, so counting them is cheap.
+        count = sum(1 for _ in _from_memory(data, specs, _batch_size(specs, batch_size)))
+    return min(filter(None, (count, steps)), default=None)
+
+
+def input_specs(model: keras.Layer) -> Any:
+    """`tf.TensorSpec`s in the structure of the model's input, or None if it does not know it."""
+    if isinstance(model, FakeQuant):
+        return tf.TensorSpec(None, model.compute_dtype, model.name)
+    if not (isinstance(model, keras.Model) and hasattr(model, "inputs")):
+        return None
+    if isinstance(model, keras.Sequential):
+        inputs = model.inputs[0] if len(model.inputs) == 1 else model.inputs
+    else:
+        inputs = model.input
+    return keras.tree.map_structure(lambda x: tf.TensorSpec(x.shape, x.dtype, x.name), inputs)
+
+
+def _check_count(name: str, value: Any) -> None:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < 1:
+        raise ValueError(f"`{name}` must be a whole number from 1 up. Received: {name}={value!r}")
+
+
+# Finding the batches
+
+
+def _is_in_memory(data: Any) -> bool:
+    return isinstance(data, list | tuple | Mapping) or _is_array(data)
+
+
+def _batch_size(specs: Any, wanted: int) -> int:
+    """A model whose batch size is fixed takes no other."""
+    shape = None if specs is None else keras.tree.flatten(specs)[0].shape
+    return (shape and shape[0]) or wanted
+
+
+def _stream(data: Any, is_cut: bool) -> Iterator[Any]:
+    """The batches of data that comes batched."""
+    if isinstance(data, tf.data.Dataset):
+        count = int(data.cardinality())
+        is_endless, is_finite = count == tf.data.INFINITE_CARDINALITY, count >= 0
+    elif isinstance(data, keras.utils.PyDataset):
+        count = data.num_batches
+        is_endless, is_finite = count is None, count is not None
+        data = map(data.__getitem__, itertools.count() if is_endless else range(count))
+    elif isinstance(data, Iterable) and not isinstance(data, str | bytes):
+        is_endless, is_finite = isinstance(data, itertools.cycle), hasattr(data, "__len__")
+    else:
+        hint = " Call a generator function to get its generator." if callable(data) else ""
+        raise TypeError(
+            "The data must be arrays, a list, a tf.data.Dataset, a PyDataset or a generator."
+            f"{hint} Received: {data!r}"
+        )
+    cure = "Pass `steps`, or a finite part such as `dataset.take(100)`."
+    if is_endless and not is_cut:
+        raise ValueError(f"The data is endless: it repeats forever. {cure}")
+    for number, batch in enumerate(data):
+        if number == _LONGEST_STREAM and not (is_finite or is_cut):
+            raise ValueError(f"The data seems endless: it has given {number:,} batches. {cure}")
+        yield batch
+
+
+def _from_memory(data: Any, specs: Any, batch_size: int) -> Iterator[Any]:
+    if isinstance(data, tuple) and data and _match(data, specs) is None:
+        data = data[0] if len(data) <= 3 else list(data)  # (x, y, sample_weight)
+    if isinstance(data, list | tuple | Mapping) and not data:
+        return
+    if isinstance(data, list) and _lists_items(data, specs):
+        yield from _from_items([_select(item, specs) for item in data], specs, batch_size)
+        return
+    inputs = _select(data, specs)
+    whole = keras.tree.flatten(inputs)
+    for array, spec in zip(whole, _flat_specs(specs, inputs), strict=True):
+        _batch_shape(tuple(array.shape), spec)  # A slice would make the message misleading.
+    for start in range(0, _count_samples(whole), batch_size):
+        yield keras.tree.pack_sequence_as(inputs, [x[start : start + batch_size] for x in whole])
+
+
+def _lists_items(data: list[Any], specs: Any) -> bool:
+    """Whether a list holds samples or batches, and not one array for each input."""
+    if specs is None:
+        return isinstance(data[0], tuple | Mapping)
+    if len(keras.tree.flatten(specs)) == 1:
+        return not _is_number(data[0])
+    if (inputs := _match(data, specs)) is None:
+        return not _is_array(data[0])
+    pairs = zip(keras.tree.flatten(inputs), keras.tree.flatten(specs), strict=True)
+    return not (_is_array(data[0]) or all(_fit(tuple(x.shape), spec) for x, spec in pairs))
+
+
+def _from_items(items: list[Any], specs: Any, batch_size: int) -> Iterator[Any]:
+    """Batches from a list of batches, or from a list of samples."""
+    shape = tuple(keras.tree.flatten(items[0])[0].shape)
+    spec = _flat_specs(specs, items[0])[0]
+    if spec.shape.rank is None or _fit(shape, spec) or not _fit((1, *shape), spec):
+        yield from items
+        return
+    for _, group in itertools.groupby(items, lambda x: [a.shape for a in keras.tree.flatten(x)]):
+        while samples := list(itertools.islice(group, batch_size)):
+            yield keras.tree.map_structure(lambda *arrays: np.stack(arrays), *samples)
+
+
+# Finding the inputs in a batch
+
+
+def _select(batch: Any, specs: Any) -> Any:
+    """The inputs in `batch`, which may hold labels too, in the structure of `specs`."""
+    inputs = _match(batch, specs)
+    if inputs is None and isinstance(batch, tuple | list) and 1 <= len(batch) <= 3:
+        inputs = _match(batch[0], specs)
+    if inputs is None:
+        names = "arrays" if specs is None else keras.tree.map_structure(lambda s: s.name, specs)
+        raise ValueError(
+            f"The data does not match the model's inputs, which are {names!r}. Give one array "
+            f"for each, by position or by name. Received: {_describe(batch)}"
+        )
+    return inputs
+
+
+def _match(value: Any, specs: Any) -> Any:
+    """`value` as arrays in the structure of `specs`, or None if it has another structure."""
+    if specs is None:  # As in Keras, a tuple at the top then means (x, y).
+        return None if isinstance(value, tuple) else _as_given(value)
+    flat = keras.tree.flatten(specs)
+    if len(flat) == 1 and (array := _as_array(value)) is not None:
+        return keras.tree.pack_sequence_as(specs, [array])
+    if isinstance(value, Mapping) and isinstance(specs, Mapping) and set(specs) <= set(value):
+        parts = [_match(value[key], spec) for key, spec in specs.items()]
+        return None if any(p is None for p in parts) else dict(zip(specs, parts, strict=True))
+    if isinstance(value, Mapping) and all(spec.name in value for spec in flat):
+        arrays = [_as_array(value[spec.name]) for spec in flat]
+    elif isinstance(value, list | tuple) and len(value) == len(flat):
+        arrays = [_as_array(entry) for entry in value]
+    elif isinstance(value, list | tuple) and isinstance(specs, list | tuple):
+        parts = [_match(entry, spec) for entry, spec in zip(value, specs, strict=False)]
+        arrays = keras.tree.flatten(parts) if len(value) == len(specs) else [None]
+    else:
+        return None
+    return None if any(x is None for x in arrays) else keras.tree.pack_sequence_as(specs, arrays)
+
+
+def _as_given(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _as_given(entry) for key, entry in value.items()}
+    if (array := _as_array(value)) is None and isinstance(value, list | tuple):
+        return type(value)(map(_as_given, value))
+    return array
+
+
+def _as_array(value: Any) -> Any:
+    """An array as it is, since it may be on disk; nested lists of numbers as one; else None."""
+    if _is_array(value):
+        return value
+    first = value
+    while isinstance(first, list) and first:
+        first = first[0]
+    try:
+        return np.asarray(value) if _is_number(first) else None
+    except ValueError:  # The lists are ragged.
+        return None
+
+
+def _is_array(value: Any) -> bool:
+    return hasattr(value, "shape")
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, numbers.Number | str | np.generic)
+
+
+def _describe(value: Any) -> str:
+    if isinstance(value, Mapping):
+        return f"a dict with the keys {list(value)}"
+    if isinstance(value, list | tuple):
+        start = f", starting with {_describe(value[0])}" if value else ""
+        return f"a {type(value).__name__} of length {len(value)}{start}"
+    return f"an array of shape {tuple(value.shape)}" if _is_array(value) else repr(value)
+
+
+# Checking shapes
+
+
+def _conformed(batches: Iterable[Any], specs: Any) -> Iterator[Any]:
+    is_empty = True
+    for batch in batches:
+        arrays = []
+        for value, spec in zip(keras.tree.flatten(batch), _flat_specs(specs, batch), strict=True):
+            array = np.asarray(value, None if specs is None else spec.dtype.as_numpy_dtype)
+            arrays.append(array.reshape(_batch_shape(array.shape, spec)))
+        if _count_samples(arrays):
+            is_empty = False
+            yield keras.tree.pack_sequence_as(batch, arrays)
+    if is_empty:
+        raise ValueError(
+            "The data is empty. Give at least one sample; if it is a generator, an earlier call "
+            "may have used it up."
+        )
+
+
+def _flat_specs(specs: Any, inputs: Any) -> list[tf.TensorSpec]:
+    if specs is None:
+        return [tf.TensorSpec(None, name="input") for _ in keras.tree.flatten(inputs)]
+    return keras.tree.flatten(specs)
+
+
+def _fit(shape: tuple[int, ...], spec: tf.TensorSpec) -> tuple[int, ...] | None:
+    """`shape` as a batch for `spec`, or None. As in Keras, a last axis of 1 may come or go."""
+    if not shape or spec.shape.rank is None:
+        return shape or None
+    options = [shape]
+    if shape[-1] == 1 and len(shape) > 1:
+        options.append(shape[:-1])
+    elif spec.shape[-1] == 1:
+        options.append((*shape, 1))
+    return next((s for s in options if spec.shape[1:].is_compatible_with(s[1:])), None)
+
+
+def _batch_shape(shape: tuple[int, ...], spec: tf.TensorSpec) -> tuple[int, ...]:
+    if fitted := _fit(shape, spec):
+        return fitted
+    if not shape or _fit((1, *shape), spec):
+        raise ValueError(
+            f"The data is not batched: input {spec.name!r} got one sample, of shape {shape}. "
+            "Add a batch axis, as with `dataset.batch(32)` or `x[None]`."
+        )
+    raise ValueError(
+        f"The data has the wrong shape: input {spec.name!r} takes batches of shape {spec.shape}. "
+        f"Received: shape {shape}"
+    )
+
+
+def _count_samples(arrays: list[Any]) -> int:
+    counts = [int(array.shape[0]) for array in arrays]
+    if len(set(counts)) > 1:
+        raise ValueError(f"All inputs must hold the same number of samples. Received: {counts}")
+    return counts[0]
