@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import inspect
 from collections.abc import Iterator
 from typing import Any
 
@@ -40,6 +41,11 @@ def producer(tensor: Any) -> Call | None:
     if node.is_input:
         return None
     return Call(node.operation, node.arguments.args, node.arguments.kwargs, node.outputs)
+
+
+def producer_name(tensor: keras.KerasTensor) -> str:
+    """The name of the layer or operation that returned a symbolic tensor."""
+    return tensor._keras_history.operation.name
 
 
 def input_layer(tensor: keras.KerasTensor) -> keras.layers.InputLayer:
@@ -109,10 +115,14 @@ def trusting_configs() -> contextlib.AbstractContextManager[None]:
     return SafeModeScope(False)
 
 
-def accept_any_arguments(layer: keras.Layer) -> None:
-    """Lets a wrapper take the arguments of what it wraps, positional numbers included, as given."""
-    layer._allow_non_tensor_positional_args = True
-    layer._convert_input_args = False
+def adopt_signature(wrapper: keras.Layer, wrapped: keras.Operation, *keywords: str) -> None:
+    """Makes Keras treat a call of `wrapper` as one of `wrapped`, with some more keywords."""
+    added = [inspect.Parameter(k, inspect.Parameter.KEYWORD_ONLY, default=None) for k in keywords]
+    own = inspect.signature(wrapped.call).parameters.values()
+    parameters = [p for p in own if p.name not in keywords] + added
+    wrapper._call_signature = inspect.Signature(sorted(parameters, key=lambda p: p.kind))
+    wrapper._allow_non_tensor_positional_args = True
+    wrapper._convert_input_args = False
 
 
 def carry_logits(source: tf.Tensor, target: tf.Tensor) -> None:

@@ -175,9 +175,9 @@ class _Assembler:
 
 
 def _scheme_for(layer: keras.Operation, origin: Origin) -> Scheme:
-    """The layer's scheme, or float if that has nothing to round in it."""
-    kernels = [weight for weight, _ in _table.weights_to_round(layer) if len(weight.shape) > 1]
-    return origin.scheme if kernels or stored_activations(origin.scheme) else FLOAT
+    """The layer's scheme. If only weights are rounded, that leaves out traced biases and gains."""
+    is_vector = isinstance(layer, _primitives.Weight) and len(layer.shape) < 2
+    return FLOAT if is_vector and not stored_activations(origin.scheme) else origin.scheme
 
 
 def _loses(layer: keras.Operation, scheme: Scheme) -> bool:

@@ -6,6 +6,7 @@ An expansion raises `CannotOpen` for settings that it does not cover.
 
 import functools
 import math
+import string
 from collections.abc import Callable
 from typing import Any
 
@@ -123,8 +124,10 @@ def _attention(
             x = ops.reshape(x, (-1, math.prod(x.shape[1:-2]), *x.shape[-2:]))
         return ops.transpose(x, (0, 2, 1, 3))
 
-    queries = heads_first(layer.query_dense(query) * (1 / math.sqrt(layer.key_dim)))
-    keys = heads_first(layer.key_dense(value if key is None else key))
+    queries = heads_first(
+        _project(parts, layer.query_dense, query) * (1 / math.sqrt(layer.key_dim))
+    )
+    keys = heads_first(_project(parts, layer.key_dense, value if key is None else key))
     scores = ops.matmul(queries, ops.transpose(keys, (0, 1, 3, 2)))
     mask = functools.reduce(ops.logical_and, masks) if masks else None
     while mask is not None and len(mask.shape) < 4:
@@ -139,13 +142,31 @@ def _attention(
         weights = parts.call(
             "dropout", layers.Dropout, weights, rate=layer.dropout, seed=layer.seed
         )
-    y = ops.transpose(ops.matmul(weights, heads_first(layer.value_dense(value))), (0, 2, 1, 3))
+    y = ops.transpose(
+        ops.matmul(weights, heads_first(_project(parts, layer.value_dense, value))), (0, 2, 1, 3)
+    )
     if len(grid) != 1:
         y = ops.reshape(y, (-1, *grid, *y.shape[-2:]))
     if (gate := keras_api.attention_gate(layer)) is not None:
-        y = y * gate(query)
-    y = layer.output_dense(y)
+        y = y * _project(parts, gate, query)
+    y = _project(parts, layer.output_dense, y, summed=2)
     return (y, attention) if return_attention_scores else y
+
+
+def _project(parts: Parts, dense: layers.EinsumDense, x: Tensor, summed: int = 1) -> Tensor:
+    """One of attention's projections, in a form that does not forget the sequence's length."""
+    axes = string.ascii_lowercase[: len(dense.kernel.shape)]
+    return parts.call(
+        dense.name,
+        layers.EinsumDense,
+        x,
+        (dense.kernel, dense.bias),
+        equation=f"...{axes[:summed]},{axes}->...{axes[summed:]}",
+        output_shape=tuple(dense.kernel.shape[summed:]),
+        bias_axes=None if dense.bias is None else axes[summed:],
+        activation=dense.activation,
+        activity_regularizer=dense.activity_regularizer,
+    )
 
 
 def _as_bool(mask: Any) -> Any:

@@ -127,8 +127,7 @@ def _inputs_for(model: keras.Model, sample: Any) -> Any:
 
 
 def _output_names(model: keras.Model) -> list[str]:
-    calls = [keras_api.producer(x) for x in getattr(model, "outputs", [])]
-    return [call.operation.name if call else "" for call in calls]
+    return [keras_api.producer_name(y) for y in getattr(model, "outputs", [])]
 
 
 @contextlib.contextmanager

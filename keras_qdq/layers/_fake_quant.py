@@ -212,7 +212,8 @@ class FakeQuant(Quantizer):
             bounds -= tf.constant([headroom, 0.0]) * tf.sign(bounds[1] - bounds[0])
         return bounds
 
-    def _grid(self) -> tuple[tf.Tensor, tf.Tensor]:
+    def grid(self) -> tuple[tf.Tensor, tf.Tensor]:
+        """The scale and the zero point, both as floats."""
         if not self.built:
             raise AttributeError(f"Layer {self.name!r} has no range yet. Call it on data first.")
         return ops.grid(self._group_bounds(), self.format)
@@ -220,17 +221,17 @@ class FakeQuant(Quantizer):
     @property
     def scale(self) -> tf.Tensor:
         """The distance between grid points; 0 until the layer has seen data."""
-        return self._grid()[0]
+        return self.grid()[0]
 
     @property
     def zero_point(self) -> tf.Tensor:
         """The integer that stands for 0."""
-        return tf.cast(self._grid()[1], tf.int32)
+        return tf.cast(self.grid()[1], tf.int32)
 
     @property
     def range(self) -> tuple[tf.Tensor, tf.Tensor]:
         """The lowest and highest value that the layer can return."""
-        scale, zero_point = self._grid()
+        scale, zero_point = self.grid()
         low, high = self.format.quant_min - zero_point, self.format.quant_max - zero_point
         return low * scale, high * scale
 
@@ -270,6 +271,9 @@ def epilogue(x: tf.Tensor, clamp: Clamp, affine: ops.Affine | None = None) -> tf
     """`clip(affine(x), *clamp)` with no rounding."""
     if affine is None and clamp == NO_CLAMP:
         return x
+    probe = current_probe()
+    if probe and affine is None and (clamped := probe.clamp(x, clamp)) is not None:
+        return clamped
     any_format = ops.IntFormat(0, 1, symmetric=True)
     return ops.quantize(x, tf.zeros(2), any_format, enabled=0.0, clamp=clamp, affine=affine).y
 

@@ -27,6 +27,10 @@ class Probe:
         """Quantizes an activation, after any bias and ReLU."""
         return quantizer.snap(x)
 
+    def clamp(self, x: tf.Tensor, clamp: tuple[float, float]) -> tf.Tensor | None:
+        """Applies a ReLU. None leaves that to the op that layers use."""
+        return None
+
     def weight(self, quantizer: "WeightQuantizer", weight: tf.Tensor) -> tf.Tensor:
         """Quantizes a weight that is not the kernel of a linear layer."""
         return quantizer.apply(weight).y

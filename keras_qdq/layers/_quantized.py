@@ -1,6 +1,7 @@
 """The wrapper that quantizes one layer or operation."""
 
 import dataclasses
+import inspect
 from typing import Any
 
 import keras
@@ -57,7 +58,7 @@ class Quantized(BaseLayer, _links.Linked):
         kwargs.update(dtype=getattr(layer, "variable_dtype", "float32"), autocast=False)
         trainable = kwargs.pop("trainable", True)
         super().__init__(**kwargs)
-        keras_api.accept_any_arguments(self)
+        keras_api.adopt_signature(self, layer, "training", "site")
         self.layer = layer
         self.batch_norm = batch_norm
         self.scheme = get_scheme(scheme)
@@ -131,6 +132,7 @@ class Quantized(BaseLayer, _links.Linked):
     # Building
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        args = args or (kwargs.pop(next(iter(inspect.signature(self.layer.call).parameters))),)
         if isinstance(self.layer, _primitives.TiedWeight) and not self.built:
             self.layer.tie(args[0])
         if not self.built:

@@ -1,0 +1,1 @@
+"""Trace with stock ops -> LiteRT, ONNX or SavedModel -> audit the file -> verify it."""

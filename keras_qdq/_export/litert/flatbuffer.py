@@ -1,0 +1,167 @@
+"""Reading, editing and writing the main graph of a LiteRT file."""
+
+import copy
+from pathlib import Path
+from typing import Any
+
+import flatbuffers
+import numpy as np
+from ai_edge_litert import schema_py_generated as schema
+
+from keras_qdq._export.program import Grid
+
+TYPES = {
+    np.float32: schema.TensorType.FLOAT32,
+    np.int8: schema.TensorType.INT8,
+    np.int16: schema.TensorType.INT16,
+    np.int32: schema.TensorType.INT32,
+    np.int64: schema.TensorType.INT64,
+}
+_OP_NAMES = {code: name for name, code in vars(schema.BuiltinOperator).items() if name.isupper()}
+_ALIGNMENT = 16
+
+
+class _AlignedBuffer(schema.BufferT):
+    """Microcontrollers read weights in place, and the generated code aligns them to 4 bytes."""
+
+    def Pack(self, builder: flatbuffers.Builder) -> int:
+        if self.data is not None:
+            builder.Prep(_ALIGNMENT, len(self.data))
+        return super().Pack(builder)
+
+
+class File:
+    def __init__(self, content: bytes) -> None:
+        self.model = schema.ModelT.InitFromPackedBuf(content, 0)
+        self.graph = self.model.subgraphs[0]
+        self.graph.operators = self.graph.operators or []
+        self.tensors = self.graph.tensors
+
+    @classmethod
+    def read(cls, path: Path) -> "File":
+        return cls(path.read_bytes())
+
+    def kind(self, op: schema.OperatorT) -> str:
+        """A builtin op's name, or the TensorFlow name of any other."""
+        code = self.model.operatorCodes[op.opcodeIndex]
+        if code.customCode:
+            return code.customCode.decode()
+        return _OP_NAMES[max(code.builtinCode, code.deprecatedBuiltinCode)]
+
+    def is_custom(self, op: schema.OperatorT) -> bool:
+        return bool(self.model.operatorCodes[op.opcodeIndex].customCode)
+
+    def version(self, op: schema.OperatorT) -> int:
+        return self.model.operatorCodes[op.opcodeIndex].version
+
+    def name(self, tensor: int) -> str:
+        return self.tensors[tensor].name.decode()
+
+    def is_float(self, tensor: int) -> bool:
+        return tensor >= 0 and self.tensors[tensor].type == schema.TensorType.FLOAT32
+
+    def floats(self, tensor: int) -> np.ndarray | None:
+        """The values of a float constant; None for any other tensor."""
+        data = self.model.buffers[self.tensors[tensor].buffer].data
+        if data is None or not self.is_float(tensor):
+            return None
+        return np.frombuffer(data, np.float32).reshape(self.tensors[tensor].shape)
+
+    def add_tensor(self, like: int, name: str, dtype: Any, grid: Grid | None = None) -> int:
+        """A new activation with the shape of `like`."""
+        tensor = copy.copy(self.tensors[like])
+        tensor.name, tensor.type, tensor.buffer = name.encode(), TYPES[dtype], 0
+        tensor.quantization = None if grid is None else _parameters(grid, 0)
+        self.tensors.append(tensor)
+        return len(self.tensors) - 1
+
+    def add_constant(
+        self,
+        name: str,
+        values: np.ndarray,
+        grid: Grid | None = None,
+        axis: int = 0,
+        *,
+        packed: bool = False,
+    ) -> int:
+        """A new constant. If `packed`, it holds two 4-bit integers in each byte."""
+        tensor, buffer = schema.TensorT(), schema.BufferT()
+        tensor.name, tensor.shape, tensor.hasRank = name.encode(), list(values.shape), True
+        tensor.type, tensor.buffer = TYPES[values.dtype.type], len(self.model.buffers)
+        tensor.quantization = None if grid is None else _parameters(grid, axis)
+        buffer.data = np.frombuffer(values.tobytes(), np.uint8)
+        if packed:
+            nibbles = np.pad(buffer.data & 0x0F, (0, values.size % 2))
+            tensor.type, buffer.data = schema.TensorType.INT4, nibbles[::2] | nibbles[1::2] << 4
+        self.model.buffers.append(buffer)
+        self.tensors.append(tensor)
+        return len(self.tensors) - 1
+
+    def make_op(
+        self, kind: str, version: int, inputs: Any, outputs: Any, options: Any = None
+    ) -> schema.OperatorT:
+        code, op = schema.OperatorCodeT(), schema.OperatorT()
+        code.builtinCode, code.version = getattr(schema.BuiltinOperator, kind), version
+        code.deprecatedBuiltinCode = min(code.builtinCode, 127)  # The old field has 8 bits.
+        self.model.operatorCodes.append(code)
+        op.opcodeIndex = len(self.model.operatorCodes) - 1
+        op.inputs, op.outputs = list(inputs), list(outputs)
+        if options is not None:
+            op.builtinOptions = options
+            op.builtinOptionsType = getattr(schema.BuiltinOptions, type(options).__name__[:-1])
+        return op
+
+    def to_bytes(self) -> bytes:
+        """The file, without the ops, tensors and buffers that nothing uses, and with no doubles."""
+        self._drop_unused_ops()
+        self._drop_unused_tensors()
+        self._merge_buffers()
+        self._merge_op_codes()
+        builder = flatbuffers.Builder(1024 + sum(len(b.data) for b in self.model.buffers[1:]))
+        builder.Finish(self.model.Pack(builder), file_identifier=b"TFL3")
+        return bytes(builder.Output())
+
+    def _drop_unused_ops(self) -> None:
+        needed, kept = set(self.graph.outputs), []
+        for op in reversed(self.graph.operators):
+            if not len(op.outputs) or needed.intersection(op.outputs):
+                needed.update(op.inputs)
+                kept.append(op)
+        self.graph.operators = kept[::-1]
+
+    def _drop_unused_tensors(self) -> None:
+        graph, numbers = self.graph, {-1: -1}
+        for owner in (graph, *graph.operators):
+            owner.inputs, owner.outputs = (
+                [numbers.setdefault(int(t), len(numbers) - 1) for t in tensors]
+                for tensors in (owner.inputs, owner.outputs)
+            )
+        self.tensors[:] = [self.tensors[old] for old in numbers if old >= 0]
+        for signature in self.model.signatureDefs or []:
+            for entry in (*signature.inputs, *signature.outputs):
+                entry.tensorIndex = numbers[entry.tensorIndex]
+
+    def _merge_buffers(self) -> None:
+        numbers = {b"": 0}
+        for tensor in (tensor for graph in self.model.subgraphs for tensor in graph.tensors):
+            data = self.model.buffers[tensor.buffer].data
+            content = b"" if data is None else bytes(data)
+            tensor.buffer = numbers.setdefault(content, len(numbers))
+        self.model.buffers = [_AlignedBuffer() for _ in numbers]
+        for buffer, content in zip(self.model.buffers, numbers, strict=True):
+            buffer.data = np.frombuffer(content, np.uint8) if content else None
+        self.model.metadata = self.model.metadataBuffer = None  # It describes the float file.
+
+    def _merge_op_codes(self) -> None:
+        codes: dict[tuple[str, int], tuple[int, Any]] = {}
+        for op in (op for graph in self.model.subgraphs for op in graph.operators or []):
+            entry = len(codes), self.model.operatorCodes[op.opcodeIndex]
+            op.opcodeIndex = codes.setdefault((self.kind(op), self.version(op)), entry)[0]
+        self.model.operatorCodes = [code for _, code in codes.values()]
+
+
+def _parameters(grid: Grid, axis: int) -> schema.QuantizationParametersT:
+    parameters = schema.QuantizationParametersT()
+    parameters.scale, parameters.zeroPoint = grid.scale.ravel(), grid.zero_point.ravel()
+    parameters.quantizedDimension = axis if grid.scale.ndim else 0
+    return parameters

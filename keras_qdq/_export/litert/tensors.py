@@ -1,0 +1,82 @@
+"""The float and integer forms of each tensor while the graph is being rewritten."""
+
+import collections
+from typing import Any
+
+import numpy as np
+from ai_edge_litert import schema_py_generated as schema
+
+from keras_qdq._export.litert.flatbuffer import File
+from keras_qdq._export.program import Grid
+
+
+class Tensors:
+    """Collects the new graph's ops. Converts a tensor of the old graph when an op needs that."""
+
+    def __init__(self, file: File) -> None:
+        self.file = file
+        self.ops: list[schema.OperatorT] = []
+        self.grids: dict[int, Grid] = {}
+        """For each integer tensor of the new graph."""
+        self._current: dict[int, int] = {}
+        self._converted: dict[int, list[int]] = collections.defaultdict(list)
+        self._names: collections.Counter[str] = collections.Counter()
+
+    def current(self, old: int) -> int:
+        """The tensor that stands for `old` in the new graph."""
+        return self._current.get(old, old)
+
+    def grid(self, old: int) -> Grid | None:
+        return self.grids.get(self.current(old))
+
+    def replace(self, old: int, new: int) -> None:
+        self._current[old] = new
+
+    def emit(self, kind: str, version: int, inputs: Any, outputs: Any, options: Any = None) -> None:
+        self.ops.append(self.file.make_op(kind, version, inputs, outputs, options))
+
+    def new_activation(self, like: int, grid: Grid) -> int:
+        return self._note(self.file.add_tensor(like, self._name(grid), grid.dtype, grid), grid)
+
+    def new_constant(self, integers: np.ndarray, grid: Grid, axis: int = 0, **options: bool) -> int:
+        tensor = self.file.add_constant(self._name(grid), integers, grid, axis, **options)
+        return self._note(tensor, grid)
+
+    def as_float(self, old: int) -> int:
+        """`old` as an op without an integer kernel reads it."""
+        tensor = self.current(old)
+        if (grid := self.grids.get(tensor)) is None:
+            return tensor
+        for other in self._converted[tensor]:
+            if other not in self.grids:
+                return other
+        result = self.file.add_tensor(tensor, f"{self.file.name(tensor)}/float", np.float32)
+        is_int4 = self.file.tensors[tensor].type == schema.TensorType.INT4
+        version = 6 if is_int4 else 5 if grid.scale.ndim else 2 if grid.dtype == np.int8 else 3
+        self.emit("DEQUANTIZE", version, [tensor], [result])
+        self._converted[tensor].append(result)
+        return result
+
+    def on_grid(self, old: int, grid: Grid, axis: int = 0) -> int:
+        """`old` in the integers of `grid`. It is converted only if it is not in them yet."""
+        tensor = self.current(old)
+        for other in (tensor, *self._converted[tensor]):
+            if other in self.grids and self.grids[other].equals(grid):
+                return other
+        if (values := self.file.floats(tensor)) is not None:
+            result = self.new_constant(
+                grid.integers(values, axis), grid, axis % max(values.ndim, 1)
+            )
+        else:
+            result = self.new_activation(tensor, grid)
+            self.emit("QUANTIZE", 1 if grid.dtype == np.int8 else 2, [tensor], [result])
+        self._converted[tensor].append(result)
+        return result
+
+    def _name(self, grid: Grid) -> str:
+        self._names[grid.name] += 1
+        return f"{grid.name}#{self._names[grid.name]}"
+
+    def _note(self, tensor: int, grid: Grid) -> int:
+        self.grids[tensor] = grid
+        return tensor

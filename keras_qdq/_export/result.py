@@ -1,0 +1,46 @@
+"""What an export returns, and what it raises."""
+
+import collections
+import dataclasses
+from pathlib import Path
+
+
+class ExportError(ValueError):
+    """The file would not compute what was trained. No file has been written or changed."""
+
+
+@dataclasses.dataclass(frozen=True)
+class ExportReport:
+    """What was written and, if `verify` was given, how its runtime agrees with the model.
+
+    A step is the distance between two integers of an output. For a float output it is 1/255 of
+    the output's range.
+    """
+
+    path: Path
+    size_bytes: int
+    float_ops: list[str] = dataclasses.field(default_factory=list)
+    """One `"layer: OP"` for each operation that computes in float."""
+    samples: int | None = None
+    top1_agreement: float | None = None
+    """The share, 0 to 1, of equal largest entries along the last axis."""
+    max_error_steps: float | None = None
+    mismatch_fraction: float | None = None
+    """The share of output values that are not the same integer."""
+    first_mismatch: str | None = None
+    """The first layer that is more than a step off although its inputs agree, if there is one."""
+
+    def __str__(self) -> str:
+        kinds = collections.Counter(op.rpartition(": ")[2] for op in self.float_ops)
+        floats = ", ".join(f"{count} {kind}" for kind, count in kinds.items()) or "none"
+        lines = [f"{self.path}: {self.size_bytes:,} bytes", f"  float ops:       {floats}"]
+        if self.samples is not None:
+            lines += [
+                f"  verified on:     {self.samples:,} samples",
+                f"  top-1 agreement: {self.top1_agreement:.2%}",
+                f"  outputs differ:  {self.mismatch_fraction:.3%}, "
+                f"by at most {self.max_error_steps:.3g} step(s)",
+            ]
+        if self.first_mismatch is not None:
+            lines.append(f"  first mismatch:  layer {self.first_mismatch!r}")
+        return "\n".join(lines)
