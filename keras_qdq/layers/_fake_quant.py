@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import numbers
+from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -18,6 +19,10 @@ from keras_qdq.ops import _layer_ops as ops
 
 Clamp = tuple[float, float]
 NO_CLAMP: Clamp = (-math.inf, math.inf)
+
+# Who wants to see a quantizer's input in the training step that is being traced. Replicas trace
+# on threads of their own, which a context variable would not reach.
+taps: dict["FakeQuant", Callable[[tf.Tensor], None]] = {}
 
 
 @dataclasses.dataclass(eq=False)
@@ -162,6 +167,8 @@ class FakeQuant(Quantizer):
         """Quantizes `clip(affine(x), *clamp)`, in one pass."""
         if probe := current_probe():
             return probe.activation(self, epilogue(x, clamp, affine))
+        if training and (tap := taps.get(self)):
+            tap(epilogue(x, clamp, affine))
         bounds = self.learned_bounds()
         if not (training and self.trainable and self.sharing.observes):
             return self._quantize(x, bounds, clamp=clamp, affine=affine).y
@@ -185,6 +192,16 @@ class FakeQuant(Quantizer):
     def snap(self, x: tf.Tensor) -> tf.Tensor:
         """`x` on the grid as it stands."""
         return self._quantize(x, self.learned_bounds()).y
+
+    def clips(self, x: tf.Tensor) -> tf.Tensor:
+        """Where `x` lies more than half a step outside the grid; nowhere until there is one."""
+        scale, zero_point = self.grid()
+        if self.axis is not None:
+            shape = [-1] + [1] * (len(x.shape) - 1 - self.axis % len(x.shape))
+            scale, zero_point = tf.reshape(scale, shape), tf.reshape(zero_point, shape)
+        middle = ((self.format.quant_max + self.format.quant_min) / 2 - zero_point) * scale
+        reach = (self.format.quant_max - self.format.quant_min + 1) / 2 * scale
+        return tf.abs(tf.cast(x, tf.float32) - middle) > tf.where(scale > 0, reach, math.inf)
 
     def grid_in_use(self) -> tuple[tf.Tensor, tf.Tensor]:
         """The scale and zero point of a per-tensor quantizer. The scale is 0 while disabled."""
