@@ -33,4 +33,3 @@ install(FILES "${CMAKE_CURRENT_BINARY_DIR}/build.json" DESTINATION keras_qdq/lib
 if(KERAS_QDQ_CUDA AND TF_HAS_CUDA)
   include(cuda.cmake)
 endif()
-add_subdirectory(tests EXCLUDE_FROM_ALL)

@@ -164,28 +164,38 @@ HWY_INLINE void SweepRows(const RowsJob<P, R>& job, const Span<R>& span, int64_t
   }
 }
 
+// Where the CPU cannot convert float16 itself, Highway's stand-in loses NaN and infinity.
+template <class Half>
+constexpr bool kConvertsVectors = std::is_same_v<Half, hwy::bfloat16_t> || HWY_TARGET <= HWY_AVX2 ||
+                                  (HWY_ARCH_ARM_A64 && (HWY_TARGET & HWY_ALL_NEON) != 0);
+
 template <class Half>
 HWY_NOINLINE void Widen(const Half* from, float* to, int64_t size) {
   const Tag<float> d;
   const hn::Rebind<Half, Tag<float>> half;
   int64_t i = 0;
-  for (; i + kLanes<float> <= size; i += kLanes<float>) {
-    hn::StoreU(hn::PromoteTo(d, hn::LoadU(half, from + i)), d, to + i);
-  }
-  if (i < size)
+  if constexpr (kConvertsVectors<Half>) {
+    for (; i + kLanes<float> <= size; i += kLanes<float>) {
+      hn::StoreU(hn::PromoteTo(d, hn::LoadU(half, from + i)), d, to + i);
+    }
     hn::StoreN(hn::PromoteTo(d, hn::LoadN(half, from + i, size - i)), d, to + i, size - i);
+  } else {
+    for (; i < size; ++i) to[i] = scalar::Read<float>(Storage::kFloat16, from, i);
+  }
 }
 
 template <class Half>
 HWY_NOINLINE void Narrow(const float* from, Half* to, int64_t size) {
   const Tag<float> d;
   const hn::Rebind<Half, Tag<float>> half;
-  int64_t i = 0;
-  for (; i + kLanes<float> <= size; i += kLanes<float>) {
-    hn::StoreU(hn::DemoteTo(half, hn::LoadU(d, from + i)), half, to + i);
-  }
-  if (i < size) {
+  if constexpr (kConvertsVectors<Half>) {
+    int64_t i = 0;
+    for (; i + kLanes<float> <= size; i += kLanes<float>) {
+      hn::StoreU(hn::DemoteTo(half, hn::LoadU(d, from + i)), half, to + i);
+    }
     hn::StoreN(hn::DemoteTo(half, hn::LoadN(d, from + i, size - i)), half, to + i, size - i);
+  } else {
+    for (int64_t i = 0; i < size; ++i) scalar::Write(Storage::kFloat16, to, i, from[i]);
   }
 }
 

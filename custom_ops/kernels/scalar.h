@@ -3,6 +3,7 @@
 #ifndef KERAS_QDQ_KERNELS_SCALAR_H_
 #define KERAS_QDQ_KERNELS_SCALAR_H_
 
+#include <algorithm>
 #include <cmath>
 #include <cstdint>
 #include <cstring>
@@ -60,6 +61,26 @@ QDQ_HOST_DEVICE R Read(Storage storage, const void* array, int64_t index) {
                      : exponent == 0 ? ldexpf(fraction, -24)
                                      : ldexpf(1024 + fraction, exponent - 25);
   return bits >> 15 ? -size : size;
+}
+
+// The bits of the nearest 16-bit float with this many bits of fraction; ties go to the even one.
+inline uint16_t ToHalfBits(float value, int fraction_bits) {
+  const int bias = (1 << (14 - fraction_bits)) - 1, infinity = (2 * bias + 1) << fraction_bits;
+  const int sign = std::signbit(value) << 15;
+  if (std::isnan(value)) return infinity | 1 << (fraction_bits - 1);
+  if (std::isinf(value) || value == 0) return sign | (value == 0 ? 0 : infinity);
+  const int exponent = std::max(std::ilogb(value), 1 - bias);
+  const int digits = std::lrint(std::ldexp(std::fabs(value), fraction_bits - exponent));
+  return sign | std::min(((exponent + bias - 1) << fraction_bits) + digits, infinity);
+}
+
+template <class R>
+void Write(Storage storage, void* array, int64_t index, R value) {
+  if (storage == Storage::kReal) {
+    static_cast<R*>(array)[index] = value;
+  } else {
+    static_cast<uint16_t*>(array)[index] = ToHalfBits(value, storage == Storage::kFloat16 ? 10 : 7);
+  }
 }
 
 }  // namespace qdq::scalar

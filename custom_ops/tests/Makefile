@@ -1,0 +1,48 @@
+# The kernels' own tests, which use no part of TensorFlow but its copy of Highway.
+# tests/ops/test_kernels.py builds and runs them; each program lands in $(OUT).
+#
+#   cpu_test, cpu_test_sanitized   Need TENSORFLOW, the folder of the tensorflow package.
+#   cuda_test                      Needs only nvcc. Takes --benchmark.
+#   cuda_test_emulated             The same source, run on the CPU under the sanitizers.
+
+OUT ?= ../../build/kernel_tests
+NVCC ?= nvcc
+CUDA_ARCHITECTURE ?= 75
+CCACHE := $(shell command -v ccache)
+
+FLAGS := -std=c++17 -ffp-contract=off -I.. -isystem $(TENSORFLOW)/include/external/highway
+SANITIZE := -fsanitize=address,undefined -fno-sanitize-recover=all
+HIGHWAY := -L$(TENSORFLOW) -Wl,-rpath,$(TENSORFLOW) -l:libtensorflow_framework.so.2 -pthread
+HEADERS := $(wildcard *.h cuda_emulation/*.h ../kernels/*.h)
+CPU := cpu_loops.o cpu_device.o cpu_test.o
+VPATH := ../kernels
+
+PROGRAMS := cpu_test cpu_test_sanitized cuda_test cuda_test_emulated
+.PHONY: $(PROGRAMS)
+$(PROGRAMS): %: $(OUT)/%
+
+$(OUT)/cpu_test: $(CPU:%=$(OUT)/release/%)
+	$(CXX) $^ $(HIGHWAY) -o $@
+
+$(OUT)/cpu_test_sanitized: $(CPU:%=$(OUT)/sanitized/%)
+	$(CXX) $(SANITIZE) $^ $(HIGHWAY) -o $@
+
+$(OUT)/cuda_test_emulated: $(OUT)/sanitized/cuda_device.o $(OUT)/sanitized/cuda_test.o
+	$(CXX) $(SANITIZE) $^ -o $@
+
+$(OUT)/cuda_test: cuda_device.cu cuda_test.cc $(HEADERS)
+	@mkdir -p $(@D)
+	$(NVCC) -std=c++17 -O3 --extended-lambda --fmad=false --ftz=true -Xcompiler -ffp-contract=off \
+	    -arch=sm_$(CUDA_ARCHITECTURE) -I.. $(filter-out %.h,$^) -o $@
+
+$(OUT)/release/%.o: %.cc $(HEADERS)
+	@mkdir -p $(@D)
+	$(CCACHE) $(CXX) $(FLAGS) -O3 -DNDEBUG -c $< -o $@
+
+$(OUT)/sanitized/%.o: %.cc $(HEADERS)
+	@mkdir -p $(@D)
+	$(CCACHE) $(CXX) $(FLAGS) -O1 $(SANITIZE) -Icuda_emulation -c $< -o $@
+
+$(OUT)/sanitized/%.o: %.cu $(HEADERS)
+	@mkdir -p $(@D)
+	$(CCACHE) $(CXX) $(FLAGS) -O1 $(SANITIZE) -Icuda_emulation -x c++ -c $< -o $@

@@ -1,0 +1,3 @@
+// See cuda_fp16.h, which defines both types.
+
+#include "cuda_fp16.h"
