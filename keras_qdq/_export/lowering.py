@@ -36,7 +36,7 @@ def multiply(view: _linear.Linear, x: tf.Tensor, kernel: tf.Tensor, finish: Fini
 def sum_of_squares(x: tf.Tensor) -> tf.Tensor:
     """Over the last axis, as a matrix product, which sums in 32 bits."""
     rows = tf.reshape(x, [-1, 1, x.shape[-1]])
-    return _reshape_like(tf.matmul(rows, rows, transpose_b=True), x, [1])
+    return reshape_like(tf.matmul(rows, rows, transpose_b=True), x, [1])
 
 
 def _reshaped(kernel: tf.Tensor, shape: list[int]) -> tf.Tensor:
@@ -44,7 +44,7 @@ def _reshaped(kernel: tf.Tensor, shape: list[int]) -> tf.Tensor:
         return tf.reshape(kernel, shape)
 
 
-def _reshape_like(y: tf.Tensor, x: tf.Tensor, tail: list[int]) -> tf.Tensor:
+def reshape_like(y: tf.Tensor, x: tf.Tensor, tail: list[int]) -> tf.Tensor:
     """`y` with the shape of `x`, but for the last axis."""
     head = list(x.shape[:-1])
     if head.count(None) > 1:
@@ -58,7 +58,7 @@ def _scale(x: tf.Tensor, gain: tf.Tensor, finish: Finish) -> tf.Tensor:
     y = tf.raw_ops.DepthwiseConv2dNative(
         input=image, filter=_reshaped(gain, [1, 1, channels, 1]), strides=[1] * 4, padding="VALID"
     )
-    return finish(y) if image is x else _reshape_like(finish(y), x, [channels])
+    return finish(y) if image is x else reshape_like(finish(y), x, [channels])
 
 
 def _convolve(view: _linear.Linear, x: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
