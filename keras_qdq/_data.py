@@ -61,6 +61,19 @@ def count_batches(
     return min(filter(None, (count, steps)), default=None)
 
 
+def first_samples(model: keras.Layer, data: Any, samples: int) -> list[Any]:
+    """The batches that hold the first `samples` samples of `data`, which may be endless."""
+    _check_count("samples", samples)
+    batches = []
+    for batch in input_batches(model, data, steps=samples):
+        arrays = [array[:samples] for array in keras.tree.flatten(batch)]
+        batches.append(keras.tree.pack_sequence_as(batch, arrays))
+        samples -= len(arrays[0])
+        if not samples:
+            break
+    return batches
+
+
 def input_specs(model: keras.Layer) -> Any:
     """`tf.TensorSpec`s in the structure of the model's input, or None if it does not know it."""
     if isinstance(model, FakeQuant):

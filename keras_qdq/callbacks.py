@@ -1,4 +1,4 @@
-"""Callbacks that run a quantization schedule during `fit`.
+"""Callbacks that run a quantization schedule during `fit`, and one that watches the ranges.
 
 A schedule has no counter of its own. `after_steps` is compared with `optimizer.iterations`, and
 `after_epochs` with the epoch number of `fit`, so a resumed run goes on where it stopped.
@@ -9,9 +9,10 @@ from typing import Any
 
 import keras
 
+from keras_qdq._report.monitor import RangeMonitor
 from keras_qdq.layers import _control
 
-__all__ = ["EnableQuantization", "FreezeBatchNorm", "FreezeRanges"]
+__all__ = ["EnableQuantization", "FreezeBatchNorm", "FreezeRanges", "RangeMonitor"]
 
 
 class _Scheduled(keras.callbacks.Callback):

@@ -47,7 +47,7 @@ class Histogram(Extremes):
         values = self._take_extremes(values).ravel()
         self.total += values.size
         low, high = self.widest()
-        top = max(int(np.float32(max(-low, high)).view(np.uint32)) >> _DROPPED_BITS, self._top)
+        top = max(int(np.float32(max(abs(low), high)).view(np.uint32)) >> _DROPPED_BITS, self._top)
         if top > self._top:
             shift = min(top - self._top, _BINS)
             self._counts = np.pad(self._counts, [(0, 0), (shift, 0)])[:, :_BINS]

@@ -1,6 +1,7 @@
 """`calibrate`: every range of a model, from one pass over data."""
 
 import functools
+import itertools
 import numbers
 from typing import Any
 
@@ -17,7 +18,6 @@ from keras_qdq.layers._control import layers_of, quantizers_of
 from keras_qdq.layers._fake_quant import FakeQuant
 from keras_qdq.layers._probe import Probe
 from keras_qdq.layers._quantized import Quantized
-from keras_qdq.layers._quantizer import Quantizer
 from keras_qdq.ops._layer_ops import ZEROS_ONLY
 
 
@@ -60,11 +60,12 @@ def calibrate(
             "`percentile` must be over 50 and at most 100, such as 99.99. "
             f"Received: percentile={percentile!r}"
         )
-    learned = [q.bounds for q in layers_of(model, Quantizer) if q.learn_range and q.built]
-    if model.built:
-        quantizers_of(model)
     batches = input_batches(model, data, steps=steps, batch_size=batch_size)
     total = count_batches(model, data, steps=steps, batch_size=batch_size)
+    if isinstance(model, keras.Layer) and not model.built:
+        model(first := next(batches), training=False)
+        batches = itertools.chain([first], batches)
+    learned = [q.bounds for q in quantizers_of(model) if q.learn_range and q.built]
     observer = _Observer(Extremes if method == "minmax" else Histogram)
     infer = traced(model, observer)
     with restoring(learned, only_on_error=True):
@@ -74,7 +75,6 @@ def calibrate(
                 wrapper.fit_weight_ranges()
         for batch in with_progress(batches, total, verbose):
             infer(batch)
-        quantizers_of(model)
         chosen = {
             quantizer: [_choose(quantizer, summary, method, percentile) for summary in summaries]
             for quantizer, summaries in observer.summaries.items()

@@ -1,0 +1,115 @@
+"""`reestimate_batch_norm`: statistics that fit the weights as they are finally rounded."""
+
+import collections
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from keras_qdq._calibration.running import traced, watch, with_progress
+from keras_qdq._data import count_batches, input_batches
+from keras_qdq._internals import keras_api
+from keras_qdq.layers._control import layers_of, quantizers_of
+from keras_qdq.layers._fake_quant import epilogue
+from keras_qdq.layers._folding import FoldedLinear
+from keras_qdq.layers._probe import Probe
+from keras_qdq.layers._quantized import Quantized
+
+
+def reestimate_batch_norm(
+    model: keras.Layer,
+    data: Any,
+    *,
+    steps: int | None = None,
+    batch_size: int = 128,
+    verbose: bool = True,
+) -> None:
+    """Replaces batch norm's moving statistics with those of `data`. Call it after training.
+
+    At low bits, weights flip between grid points up to the last step, and the moving averages
+    describe networks that no longer exist. This measures the final one, with dropout off. Weights
+    and ranges stay as they are, and so does a batch norm that is not trainable.
+
+    Args:
+        model: A model from `quantize_model`, or one with `Quantized` batch norms.
+        data: Whatever `fit` or `predict` takes. Shuffle it: as in training, each batch is
+            normalized by its own statistics.
+        steps: The most batches to read. Endless data needs it.
+        batch_size: The size of the batches, if `data` is not batched already.
+        verbose: Whether to show a progress bar.
+
+    Example:
+
+    >>> norm = keras.layers.BatchNormalization()
+    >>> model = keras.Sequential([keras.Input((1,)), Quantized(norm)])
+    >>> reestimate_batch_norm(model, np.float32([[1], [5]]), verbose=False)
+    >>> float(norm.moving_mean[0]), float(norm.moving_variance[0])
+    (3.0, 4.0)
+    """
+    quantizers_of(model)
+    if not any(map(_has_live_norm, layers_of(model, Quantized))):
+        raise ValueError(
+            f"Model {model.name!r} has no trainable batch norm inside a quantized layer, so there "
+            "is nothing to re-estimate. Set `trainable = True` on those that should change."
+        )
+    batches = input_batches(model, data, steps=steps, batch_size=batch_size)
+    total = count_batches(model, data, steps=steps, batch_size=batch_size)
+    estimator = _Estimator()
+    infer = traced(model, estimator)
+    for batch in with_progress(batches, total, verbose):
+        infer(batch)
+    for norm, moments in estimator.moments.items():
+        if not (moments.count and np.isfinite(moments.variance).all()):
+            raise ValueError(
+                f"Batch norm {norm.name!r} saw NaN, infinity or only masked values, so no "
+                "statistics were changed. Check the data."
+            )
+    for norm, moments in estimator.moments.items():
+        norm.moving_mean.assign(moments.mean)
+        norm.moving_variance.assign(moments.variance)
+
+
+def _has_live_norm(wrapper: Quantized) -> bool:
+    norm = wrapper.norm()
+    return norm is not None and norm.trainable and wrapper.placement.training is not False
+
+
+class _Moments:
+    """The mean and variance of all batches together."""
+
+    def __init__(self) -> None:
+        self.count = 0.0
+        self.mean: Any = np.float64(0)
+        self.variance: Any = np.float64(0)
+
+    def add(self, count: np.ndarray, mean: np.ndarray, variance: np.ndarray) -> None:
+        if count == 0:
+            return
+        self.count += float(count)
+        share, gap = float(count) / self.count, mean - self.mean
+        with np.errstate(invalid="ignore"):  # The caller reports what is not finite.
+            self.mean = self.mean + share * gap
+            self.variance = (1 - share) * (self.variance + share * gap**2) + share * variance
+
+
+class _Estimator(Probe):
+    """Runs batch norm as in training, and all else as in inference."""
+
+    def __init__(self) -> None:
+        self.moments: dict[Any, _Moments] = collections.defaultdict(_Moments)
+
+    def linear(self, linear: FoldedLinear, x: tf.Tensor, site: int) -> tf.Tensor:
+        owner = linear.owner
+        if not _has_live_norm(owner):
+            return super().linear(linear, x, site)
+        norm = owner.norm()
+        z = tf.cast(linear.unnormalized(x), norm.variable_dtype)
+        rows = tf.reshape(z, [-1, owner.channels])
+        mask = keras_api.get_mask(x) if owner.layer.supports_masking else None
+        if mask is not None:
+            rows = tf.reshape(tf.boolean_mask(z, mask), [-1, owner.channels])
+        mean, variance = tf.nn.moments(rows, [0])
+        watch(self.moments[norm].add, tf.shape(rows)[0], mean, variance)
+        y = tf.nn.batch_normalization(z, mean, variance, norm.beta, norm.gamma, norm.epsilon)
+        return epilogue(tf.cast(y, x.dtype), owner.clamp())

@@ -1,0 +1,125 @@
+"""`report`: one row for each layer, from its quantizers and from measurements."""
+
+import math
+from typing import Any
+
+import keras
+import numpy as np
+
+from keras_qdq._calibration.running import restoring
+from keras_qdq._data import first_samples
+from keras_qdq._report import measure
+from keras_qdq._report.measure import Noise
+from keras_qdq._report.result import Report, Row
+from keras_qdq._report.units import Unit, units_of
+from keras_qdq.layers import _table
+from keras_qdq.layers._control import quantizers_of
+from keras_qdq.layers._fake_quant import FakeQuant
+from keras_qdq.layers._quantized import Quantized
+
+
+def report(model: keras.Layer, data: Any = None, *, samples: int = 128) -> Report:
+    """Describes each layer's format, range, noise and size, and says why any stays in float.
+
+    With data it also ranks the layers by harm: the relative error of the model's output when that
+    layer alone is quantized. This takes one pass over the samples for each layer. The model is
+    measured with rounding on, and is left as it was.
+
+    Args:
+        model: A model from `quantize_model`, or any model or layer that holds quantizers.
+        data: Whatever `fit` or `predict` takes, with or without labels.
+        samples: How many samples to take from the start of `data`.
+
+    Example:
+
+    >>> layer = FakeQuant(num_bits=2, initial_range=(0, 3))
+    >>> row = report(layer, np.float32([[0, 1], [2, 9]])).rows[0]
+    >>> row.format, row.range, row.clipped
+    ('a2', (0.0, 3.0), 0.25)
+    """
+    switches = [quantizer.enabled for quantizer in quantizers_of(model)]
+    reasons = {unit: _float_reason(unit) for unit in units_of(model)}
+    units = [unit for unit, reason in reasons.items() if reason or unit.quantizers()]
+    batches = [] if data is None else first_samples(model, data, samples)
+    harms, output_error = measure.harms(model, units, batches) if batches else ({}, None)
+    with restoring(switches):
+        for switch in switches:
+            switch.assign(1)
+        noise = measure.activation_noise(model, batches) if batches else {}
+        rows = [_row(unit, noise, harms.get(unit)) for unit in units]
+    return Report(
+        model_name=model.name,
+        rows=sorted(rows, key=lambda row: -(row.harm or 0)),
+        float_layers={unit.path: reason for unit, reason in reasons.items() if reason},
+        unranged=[unit.path for unit in units if not all(map(_has_range, unit.activations()))],
+        samples=sum(len(keras.tree.flatten(batch)[0]) for batch in batches),
+        output_error=output_error,
+    )
+
+
+def _row(unit: Unit, noise: dict[FakeQuant, Noise], harm: float | None) -> Row:
+    wrapper = unit.layer if isinstance(unit.layer, Quantized) else None
+    measured = [noise[q] for q in unit.activations() if q in noise and _has_range(q)]
+    return Row(
+        name=unit.path,
+        kind=type(wrapper.layer if wrapper else unit.layer).__name__,
+        format=_format(unit),
+        range=_range(unit),
+        weight_snr_db=_weight_snr(wrapper) if wrapper else None,
+        snr_db=min((n.snr_db() for n in measured), default=None),
+        clipped=max((n.clipped / n.count for n in measured), default=None),
+        size_bytes=_size(wrapper) if wrapper else 0,
+        harm=harm,
+    )
+
+
+def _float_reason(unit: Unit) -> str | None:
+    return unit.layer.placement.float_reason if isinstance(unit.layer, Quantized) else None
+
+
+def _has_range(quantizer: FakeQuant) -> bool:
+    return quantizer.built and bool(np.any(quantizer.scale))
+
+
+def _format(unit: Unit) -> str:
+    weights = unit.layer.weight_quantizers if isinstance(unit.layer, Quantized) else []
+    parts = [f"w{q.num_bits}" for q in weights[:1]]
+    parts += [f"a{q.num_bits}" for q in unit.activations()[:1]]
+    spec = unit.layer.scheme.activations if weights else None
+    if spec is not None and spec.observer == "dynamic":
+        parts.append(f"a{spec.num_bits} dynamic")
+    return "".join(parts) or "float"
+
+
+def _range(unit: Unit) -> tuple[float, float] | None:
+    """The union over the channels, and the call sites, of the layer's last stage."""
+    last = getattr(unit.layer, "activation", None) or unit.layer
+    quantizers = last.output_quantizers if isinstance(last, Quantized) else [last]
+    ends = [np.ravel(quantizer.range) for quantizer in quantizers if _has_range(quantizer)]
+    return (float(min(map(np.min, ends))), float(max(map(np.max, ends)))) if ends else None
+
+
+def _weight_snr(wrapper: Quantized) -> float | None:
+    noise = Noise()
+    for quantizer, weight in wrapper.rounded_weights():
+        noise.add(weight, quantizer.apply(weight).y)
+    return noise.snr_db() if noise.count else None
+
+
+def _size(wrapper: Quantized) -> int:
+    """Rounded weights are packed, and scales, biases and all other weights take 4 bytes."""
+    bits = floats = 0
+    for quantizer, weight in wrapper.rounded_weights():
+        bits += math.prod(weight.shape) * quantizer.num_bits
+        floats += 1 if quantizer.axis is None else weight.shape[quantizer.axis]
+    if linear := wrapper.linear():  # Batch norm is folded in.
+        kernel, bias, fmt, *_ = linear.deployed(0)
+        floats += 0 if bias is None else math.prod(bias.shape)
+        if not wrapper.weight_quantizers:
+            bits += math.prod(kernel.shape) * (32 if fmt is None else 8)
+    else:
+        kernels = _table.weights_to_round(wrapper.layer) if wrapper.weight_quantizers else []
+        rounded = {id(weight) for weight, _ in kernels}
+        weights = getattr(wrapper.layer, "weights", [])
+        floats += sum(math.prod(w.shape) for w in weights if id(w) not in rounded)
+    return math.ceil(bits / 8) + 4 * floats

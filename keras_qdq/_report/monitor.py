@@ -1,0 +1,109 @@
+"""The callback that puts the health of the ranges into the logs of `fit`."""
+
+import functools
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from keras_qdq._internals.tf_api import without_autograph
+from keras_qdq._report.units import units_of
+from keras_qdq._schemes import check_flags
+from keras_qdq.layers import _control, _fake_quant
+from keras_qdq.layers._fake_quant import FakeQuant
+
+
+class RangeMonitor(keras.callbacks.Callback):
+    """Logs how far the ranges move and how much they clip, for History, CSVLogger and TensorBoard.
+
+    Both figures count from the start of the epoch, and are those of the worst layer:
+
+    - `range_drift`: how far an end of a range has moved, as a share of the range's width.
+    - `clipped_share`: the share of activations that fell outside their range.
+
+    Args:
+        per_layer: Whether to log each layer too, as `range_drift/<path>` and so on.
+
+    Example:
+
+    >>> quantizer = FakeQuant(initial_range=(0, 1))
+    >>> model = keras.Sequential([keras.Input((2,)), quantizer, keras.layers.Dense(2)])
+    >>> model.compile("sgd", "mse")
+    >>> x = np.float32([[0.5, 3.0]])
+    >>> model.fit(x, x, callbacks=[RangeMonitor()], verbose=0).history["clipped_share"]
+    [0.5]
+    """
+
+    def __init__(self, *, per_layer: bool = False) -> None:
+        super().__init__()
+        check_flags(per_layer=per_layer)
+        self.per_layer = per_layer
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        model = self.model
+        _control.quantizers_of(model)
+        self._units = [unit for unit in units_of(model) if unit.quantizers()]
+        # A weight's range has a state only if it is learned.
+        ranged = [q for unit in self._units for q in unit.quantizers() if hasattr(q, "bounds")]
+        self._starts = {q: tf.Variable(q.bounds, trainable=False) for q in ranged}
+        with model.distribute_strategy.scope():
+            self._counts = {
+                q: _counter() for q in ranged if isinstance(q, FakeQuant) and not q.sharing.headroom
+            }
+        self._taps = {q: functools.partial(self._count, q) for q in self._counts}
+        self._read = tf.function(self._figures)
+        # The counting goes into a training function of its own, and the model keeps the plain one.
+        self._plain_step = model.train_function
+        model.make_train_function(force=True)
+        self._counting_step, model.train_function = model.train_function, self._plain_step
+
+    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        for quantizer, start in self._starts.items():
+            start.assign(quantizer.bounds)
+        for count in self._counts.values():
+            count.assign(np.zeros(2, np.float32))
+
+    def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
+        self.model.train_function = self._step
+
+    def _step(self, iterator: Any) -> dict[str, Any]:
+        """Stands in for one call. Figures in the step's own logs reach callbacks in any order."""
+        self.model.train_function = self._plain_step
+        _fake_quant.taps.update(self._taps)
+        try:
+            return {**self._counting_step(iterator), **self._read()}
+        finally:
+            for quantizer in self._taps:
+                del _fake_quant.taps[quantizer]
+
+    def _count(self, quantizer: FakeQuant, x: tf.Tensor) -> None:
+        clipped = tf.reduce_sum(tf.cast(quantizer.clips(x), tf.float32))
+        self._counts[quantizer].assign_add([clipped, tf.cast(tf.size(x), tf.float32)])
+
+    @without_autograph
+    def _figures(self) -> dict[str, tf.Tensor]:
+        drifts = {q: _drift(start, q.bounds) for q, start in self._starts.items()}
+        shares = {q: tf.math.divide_no_nan(*tf.unstack(n)) for q, n in self._counts.items()}
+        figures = {}
+        for name, values in (("range_drift", drifts), ("clipped_share", shares)):
+            figures[name] = tf.reduce_max([0.0, *values.values()])
+            for unit in self._units if self.per_layer else []:
+                if own := [values[q] for q in unit.quantizers() if q in values]:
+                    figures[f"{name}/{unit.path}"] = tf.reduce_max(own)
+        return figures
+
+
+def _counter() -> tf.Variable:
+    """Holds the values clipped and the values seen. Replicas count alone, and add up when read."""
+    return tf.Variable(
+        [0.0, 0.0],
+        trainable=False,
+        synchronization=tf.VariableSynchronization.ON_READ,
+        aggregation=tf.VariableAggregation.SUM,
+    )
+
+
+def _drift(old: tf.Tensor, new: tf.Tensor) -> tf.Tensor:
+    width = tf.maximum(old[1] - old[0], new[1] - new[0])
+    return tf.reduce_max(tf.math.divide_no_nan(tf.abs(new - old), width))
