@@ -17,7 +17,6 @@ namespace {
 constexpr int64_t kUnitSize = 1 << 14;
 // Below this, waking a thread costs more than it saves.
 constexpr int64_t kElementsPerThread = 1 << 16;
-constexpr size_t kCacheLine = 64;
 
 // Rows cost a table entry per column, and runs a short set-up each.
 bool SuitsRows(const Layout& layout) {
@@ -29,7 +28,7 @@ bool SuitsRows(const Layout& layout) {
 int64_t RowWidth(const Layout& layout) {
   const int64_t period = layout.channels * layout.inner;
   const int64_t whole_vectors = std::lcm(period, kMaxLanes);
-  const int64_t limit = std::min<int64_t>(2048, layout.size() / kRowsAtOnce);
+  const int64_t limit = std::min<int64_t>(2048, layout.size() / 4);
   if (whole_vectors <= limit) return whole_vectors;
   return period * std::max<int64_t>(1, std::min<int64_t>(limit, 256) / period);
 }
@@ -113,9 +112,9 @@ void CpuDevice::SweepRows(P pass, const Tensors& tensors, const R* channels, Tot
   const int64_t width = RowWidth(layout), padded = RoundUp(width, kMaxLanes);
   const int64_t period = layout.channels * layout.inner, rows = CeilDiv(layout.size(), width);
   // Each unit of a reduction leaves a row of partial results, which one thread has to merge.
-  const int64_t wanted_rows = std::max(kUnitSize / width, P::reduces ? 128 : kRowsAtOnce);
+  const int64_t wanted_rows = std::max(kUnitSize / width, P::reduces ? 128 : kRowsAtOnce<P>);
   const int64_t even_units = RoundUp(CeilDiv(rows, wanted_rows), 2);
-  const int64_t rows_per_unit = RoundUp(CeilDiv(rows, even_units), kRowsAtOnce);
+  const int64_t rows_per_unit = RoundUp(CeilDiv(rows, even_units), kRowsAtOnce<P>);
   const int64_t units = CeilDiv(rows, rows_per_unit);
 
   R* table = Allocate<R>(kConstants<P> * padded);

@@ -64,6 +64,24 @@ struct Span {
   int64_t size;
 };
 
+// Asks for `kCount` vectors' worth of memory, well ahead of element `at`. The hardware's own
+// prefetcher falls behind these loops, and on a tensor that is not in cache they then take several
+// times longer.
+template <int kCount, class P, class R>
+HWY_INLINE void Prefetch(const Span<R>& span, int64_t at) {
+  constexpr size_t kAhead = 4096;
+  for (size_t line = 0; line < kCount * kLanes<R> * sizeof(R); line += kCacheLine) {
+    // In integers, since the address may lie past the end. A prefetch never faults.
+    const auto ahead = [&](const R* array) HWY_ATTR {
+      return reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(array) + at * sizeof(R) +
+                                           kAhead + line);
+    };
+    __builtin_prefetch(ahead(span.x));
+    if constexpr (P::reads_gradient) __builtin_prefetch(ahead(span.dy));
+    if constexpr (P::writes) __builtin_prefetch(ahead(span.out), /*rw=*/1);
+  }
+}
+
 // Applies the pass to `kCount` whole vectors that lie `stride` apart and share their constants.
 template <int kCount, class P, class R, class V = Vector<R>>
 HWY_INLINE void ApplyToVectors(P pass, const ChannelOf<P, V>& channel, const Span<R>& span,
@@ -121,6 +139,7 @@ HWY_INLINE Pair<R> SweepRun(P pass, const R* constants, const Span<R> span) {
   Pair<Vector<R>> totals{hn::Set(d, neutral.first), hn::Set(d, neutral.second)};
   int64_t i = 0;
   for (; i + 4 * kLanes<R> <= span.size; i += 4 * kLanes<R>) {
+    Prefetch<4, P>(span, i);
     ApplyToVectors<4>(pass, channel, span, i, kLanes<R>, totals);
   }
   for (; i + kLanes<R> <= span.size; i += kLanes<R>) {
@@ -137,7 +156,7 @@ HWY_INLINE Pair<R> SweepRun(P pass, const R* constants, const Span<R> span) {
   }
 }
 
-// Does the first `columns` of `kCount` rows. Taking rows together spreads the cost of the table.
+// Does the first `columns` of `kCount` rows.
 template <int kCount, class P, class R>
 HWY_INLINE void SweepRows(const RowsJob<P, R>& job, const Span<R>& span, int64_t start,
                           int64_t columns, R* partials) {
@@ -150,6 +169,8 @@ HWY_INLINE void SweepRows(const RowsJob<P, R>& job, const Span<R>& span, int64_t
       totals = {hn::LoadU(d, partials + i), hn::LoadU(d, partials + job.padded_width + i)};
     }
     if (HWY_LIKELY(i + kLanes<R> <= columns)) {
+      // In memory order, and past the rows in hand.
+      Prefetch<kCount, P>(span, start + (kCount - 1) * job.width + kCount * i);
       ApplyToVectors<kCount>(job.pass, channel, span, start + i, job.width, totals);
     } else {
       HWY_UNROLL(1)
@@ -281,7 +302,7 @@ void Sweep(const RunsJob<P, R> job, int64_t begin, int64_t end) {
 
 template <class P, class R>
 void Sweep(const RowsJob<P, R> job, int64_t begin, int64_t end) {
-  const int64_t group = kRowsAtOnce * job.width, unit_size = job.rows_per_unit * job.width;
+  const int64_t group = kRowsAtOnce<P> * job.width, unit_size = job.rows_per_unit * job.width;
   Window<P, R> window(job.tensors, group);
   for (int64_t unit = begin; unit < end; ++unit) {
     R* partials = nullptr;
@@ -296,7 +317,7 @@ void Sweep(const RowsJob<P, R> job, int64_t begin, int64_t end) {
       const Span<R> span = window.Open(at, stop);
       int64_t i = 0;
       for (; i + group <= span.size; i += group) {
-        SweepRows<kRowsAtOnce>(job, span, i, job.width, partials);
+        SweepRows<kRowsAtOnce<P>>(job, span, i, job.width, partials);
       }
       for (; i < span.size; i += job.width) {
         SweepRows<1>(job, span, i, std::min(job.width, span.size - i), partials);

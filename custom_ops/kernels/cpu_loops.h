@@ -3,6 +3,7 @@
 #ifndef KERAS_QDQ_KERNELS_CPU_LOOPS_H_
 #define KERAS_QDQ_KERNELS_CPU_LOOPS_H_
 
+#include <cstddef>
 #include <cstdint>
 
 #include "kernels/passes.h"
@@ -10,12 +11,17 @@
 
 namespace qdq {
 
+constexpr size_t kCacheLine = 64;
 constexpr int64_t kMaxLanes = 16;  // Of any instruction set that is compiled.
-constexpr int64_t kRowsAtOnce = 4;
 
 // How many constants each channel of a pass has.
 template <class P>
 constexpr int64_t kConstants = sizeof(ChannelOf<P, float>) / sizeof(float);
+
+// Taking rows together spreads the cost of loading their constants and totals. A pass with little
+// to load gains more from going through memory in order.
+template <class P>
+constexpr int64_t kRowsAtOnce = P::reduces || kConstants<P> > 4 ? 4 : 1;
 
 // For a long `inner`: a unit is a piece of one channel's run, whose constants fill every lane.
 template <class P, class R>

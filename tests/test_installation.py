@@ -1,0 +1,92 @@
+"""Installs the package as users do, each time into a new environment outside the checkout."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+UV = [sys.executable, "-m", "uv"]
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(sys.platform != "linux", reason="the native kernels need Linux"),
+]
+
+TRIAL = """
+import json, keras_qdq as qdq, tensorflow as tf
+y = qdq.ops.fake_quantize([0.4, 2.6], 1.0, 0, quant_min=0, quant_max=7)
+print(json.dumps({**qdq.build_info(), "running": tf.__version__, "y": y.numpy().tolist()}))
+"""
+
+
+def run(*command, cwd, **variables):
+    ignored = ("KERAS_QDQ_KERNELS", "PYTHONPATH", "VIRTUAL_ENV")
+    environment = {name: value for name, value in os.environ.items() if name not in ignored}
+    done = subprocess.run(
+        command, cwd=cwd, env=environment | variables, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stdout[-4000:] + done.stderr[-4000:]
+    return done
+
+
+def install_and_try(folder, *requirements, **variables):
+    """Returns `build_info()` and the warnings, after checking that an op gives the right values."""
+    run(*UV, "venv", "--python", sys.executable, "venv", cwd=folder)
+    run(*UV, "pip", "install", "--python", "venv", *requirements, cwd=folder, **variables)
+    trial = run(folder / "venv/bin/python", "-c", TRIAL, cwd=folder)
+    info = json.loads(trial.stdout)
+    assert info["y"] == [0, 3]
+    return info, trial.stderr
+
+
+@pytest.fixture(scope="module")
+def dist(tmp_path_factory):
+    """What the wheel script makes. It has run the quick start on the wheel's native kernels."""
+    folder = tmp_path_factory.mktemp("dist")
+    run(ROOT / "tools/build_wheel.sh", folder, cwd=folder, PYTHON=sys.executable)
+    return folder
+
+
+def test_the_wheel_suits_any_python_and_leaves_tensorflow_out(dist):
+    (wheel,) = dist.glob("*.whl")
+    assert "-py3-none-manylinux" in wheel.name
+    names = run(sys.executable, "-m", "zipfile", "-l", wheel, cwd=dist).stdout
+    assert "keras_qdq/py.typed" in names
+    assert "keras_qdq/lib/libkeras_qdq_cpu.so" in names
+    assert "libtensorflow" not in names
+
+
+def test_the_wheel_works_beside_an_older_tensorflow(dist, tmp_path):
+    info, log = install_and_try(tmp_path, *dist.glob("*.whl"), "tensorflow==2.21.*")
+    assert info["running"].startswith("2.21.")
+    assert not info["native"]
+    assert log.count("built for TensorFlow 2.22") == 1
+    assert "pip install" in log
+
+
+def test_the_sdist_installs_without_a_compiler(dist, tmp_path):
+    info, log = install_and_try(
+        tmp_path,
+        *dist.glob("*.tar.gz"),
+        CXX=str(tmp_path / "missing"),
+        CC=str(tmp_path / "missing"),
+    )
+    assert not info["native"]
+    assert log.count("were not compiled") == 1
+    assert "install a C++17 compiler" in log
+
+
+@pytest.mark.skipif(not (ROOT / ".git").exists(), reason="not a git checkout")
+def test_a_git_url_gives_native_kernels_even_if_nvcc_is_broken(tmp_path):
+    info, log = install_and_try(
+        tmp_path, f"keras-qdq @ git+{ROOT.as_uri()}", "scikit-learn", CUDACXX=shutil.which("false")
+    )
+    assert info["native"]
+    assert not info["cuda"]
+    assert "keras_qdq's" not in log
+    shutil.copy(ROOT / "examples/quickstart.py", tmp_path)
+    run(tmp_path / "venv/bin/python", "quickstart.py", cwd=tmp_path, KERAS_QDQ_KERNELS="native")
