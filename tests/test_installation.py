@@ -18,8 +18,9 @@ pytestmark = [
 
 TRIAL = """
 import json, keras_qdq as qdq, tensorflow as tf
+from keras_qdq.ops._library import build_info
 y = qdq.ops.fake_quantize([0.4, 2.6], 1.0, 0, quant_min=0, quant_max=7)
-print(json.dumps({**qdq.build_info(), "running": tf.__version__, "y": y.numpy().tolist()}))
+print(json.dumps({**build_info(), "running": tf.__version__, "y": y.numpy().tolist()}))
 """
 
 

@@ -55,7 +55,8 @@ def native_ops(x: tf.Tensor) -> Any:
         return None
     if not tf.executing_eagerly() and (tf_api.in_xla() or tf_api.in_export()):
         return None
-    if not _can_serve_gpus() and may_be_on_gpu(x):
+    # Once GPU kernels are registered, TensorFlow may run them even on a tensor from the CPU.
+    if _gpus() and not _can_serve_gpus() and (library.cuda or may_be_on_gpu(x)):
         return None
     return library.ops
 
@@ -73,7 +74,7 @@ def _gpus() -> list[tf.config.PhysicalDevice]:
 @functools.cache
 def _can_serve_gpus() -> bool:
     library = load()
-    if library.cuda is None or not _gpus():
+    if library.cuda is None:
         return False
     needed = divmod(library.cuda_architecture, 10)
     details = map(tf.config.experimental.get_device_details, _gpus())
@@ -81,7 +82,9 @@ def _can_serve_gpus() -> bool:
         gpu.get("compute_capability", (0, 0)) >= needed for gpu in details
     ):
         return True
-    _warn_about_cuda(f"need compute capability {needed} and a driver as new as their nvcc")
+    _warn_about_cuda(
+        f"need compute capability {needed[0]}.{needed[1]} and a driver as new as their nvcc"
+    )
     return False
 
 

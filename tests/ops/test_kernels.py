@@ -69,7 +69,7 @@ print(hashlib.sha256(tf.stack(channel_moments(x, 1.0)).numpy()).hexdigest())
     assert one == three
 
 
-@pytest.mark.skipif("KERAS_QDQ_TEST_HUGE" not in os.environ, reason="needs 14 GB of memory")
+@pytest.mark.skipif("KERAS_QDQ_TEST_HUGE" not in os.environ, reason="needs 10 GB of memory")
 @pytest.mark.parametrize("axis", [None, 0, 1])
 def test_more_than_two_billion_elements(axis):
     row = np.float16([-3, 0.3, 1.7, 2] * 256)
