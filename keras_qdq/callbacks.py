@@ -26,8 +26,8 @@ class _Scheduled(keras.callbacks.Callback):
                 "Give either `after_steps` or `after_epochs`, as a whole number from 0 up. "
                 f"Received: after_steps={after_steps!r}, after_epochs={after_epochs!r}"
             )
-        self.after_steps = after_steps
-        self.after_epochs = after_epochs
+        self.after_steps: int | None = after_steps
+        self.after_epochs: int | None = after_epochs
         self._is_due: bool | None = None
 
     def _apply(self, is_due: bool) -> None:

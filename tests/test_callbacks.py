@@ -36,18 +36,18 @@ class Nested(keras.Model):
         self(X)
         self.compile("sgd", "mse", **compile_options)
 
-    def call(self, x):
-        return self.block(x)
+    def call(self, x, training=None):
+        return self.block(x, training=training)
 
 
-def moves(model, callback, read, **options):
+def moves(model, callback, read):
     """Fits for two epochs of four steps, and tells for each call whether `read()` changed."""
-    values = [np.array(read())]
+    values = []
     recorder = keras.callbacks.LambdaCallback(
-        on_train_batch_end=lambda batch, logs: values.append(np.array(read()))
+        on_train_batch_begin=lambda batch, logs: values.append(np.array(read()))
     )
-    model.fit(X, X, batch_size=8, epochs=2, callbacks=[callback, recorder], verbose=0, **options)
-    return "".join(".x"[int(np.any(step))] for step in np.diff(values, axis=0))
+    model.fit(X, X, batch_size=8, epochs=2, callbacks=[callback, recorder], verbose=0)
+    return "".join(".x"[int(np.any(step))] for step in np.diff([*values, np.array(read())], axis=0))
 
 
 SCHEDULES = [

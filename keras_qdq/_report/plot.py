@@ -7,7 +7,7 @@ if TYPE_CHECKING:
     from keras_qdq._report.result import Row
 
 # Each panel's title, the factor on its values, and its fields with their labels.
-_PANELS = [
+_PANELS: list[tuple[str, float, dict[str, str | None]]] = [
     ("Harm: output error (%)", 100, {"harm": None}),
     ("Signal to noise (dB)", 1, {"weight_snr_db": "weights", "snr_db": "output"}),
     ("Clipped (%)", 100, {"clipped": None}),
@@ -37,7 +37,8 @@ def plot_rows(rows: list["Row"]) -> Any:
             lengths = [_length(getattr(row, field)) * factor for row in rows]
             axis.barh(positions, lengths, height, label=label, color=f"C{n + 1 if label else 0}")
         axis.set_title(title, fontsize="medium")
-        axis.set_xlim(left=min(0, axis.dataLim.x0))
+        # A trace of a percent should not fill its panel.
+        axis.set_xlim(min(0, axis.dataLim.x0), max(1, axis.dataLim.x1 * 1.05))
         axis.spines[["top", "right"]].set_visible(False)
     axes[0].set_yticks(range(len(rows)), [row.name for row in rows], parse_math=False)
     axes[0].set_ylim(len(rows) - 0.5, -0.5)

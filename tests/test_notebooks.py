@@ -1,0 +1,39 @@
+import re
+from pathlib import Path
+
+import pytest
+
+nbclient = pytest.importorskip("nbclient")
+nbformat = pytest.importorskip("nbformat")
+
+NOTEBOOKS = sorted((Path(__file__).parents[1] / "examples").glob("*.ipynb"))
+each_notebook = pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
+
+
+def outputs(notebook):
+    return [output for cell in notebook.cells for output in cell.get("outputs", [])]
+
+
+def count_plots(notebook):
+    return sum("image/png" in output.get("data", {}) for output in outputs(notebook))
+
+
+@each_notebook
+def test_stored_with_plots_and_without_noise(path):
+    notebook = nbformat.read(path, as_version=4)
+    assert count_plots(notebook) >= 2
+    for output in outputs(notebook):
+        assert output.output_type != "error"
+        assert output.get("name") != "stderr"
+        assert not re.search(r"(^|\s)/\w+/", output.get("text", ""))
+
+
+@pytest.mark.slow
+@each_notebook
+def test_runs_at_a_reduced_size(path, tmp_path):
+    notebook = nbformat.read(path, as_version=4)
+    stored_plots = count_plots(notebook)
+    (sizes,) = [cell for cell in notebook.cells if "parameters" in cell.metadata.get("tags", [])]
+    sizes.source = re.sub(r"= \d+", "= 2", sizes.source)
+    nbclient.execute(notebook, cwd=tmp_path, timeout=300)
+    assert count_plots(notebook) == stored_plots
