@@ -8,7 +8,7 @@ if _keras.backend.backend() != "tensorflow":
         "Set KERAS_BACKEND=tensorflow before Keras is imported."
     )
 
-from keras_qdq import callbacks, layers, ops
+from keras_qdq import callbacks, layers, ops, raw_ops
 from keras_qdq._calibration.batch_norm import reestimate_batch_norm
 from keras_qdq._calibration.ranges import calibrate
 from keras_qdq._export.api import export
@@ -23,3 +23,27 @@ from keras_qdq.layers._control import (
     unfreeze_ranges,
 )
 from keras_qdq.layers._table import register_layer
+from keras_qdq.ops._library import build_info
+
+__all__ = [
+    "ExportError",
+    "ExportReport",
+    "QuantSpec",
+    "Rule",
+    "Scheme",
+    "build_info",
+    "calibrate",
+    "callbacks",
+    "export",
+    "freeze_batch_norm",
+    "freeze_ranges",
+    "layers",
+    "ops",
+    "quantize_model",
+    "raw_ops",
+    "reestimate_batch_norm",
+    "register_layer",
+    "report",
+    "set_quantization",
+    "unfreeze_ranges",
+]

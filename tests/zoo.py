@@ -26,8 +26,23 @@ def self_attention(x, **kwargs):
     return L.MultiHeadAttention(2, 4)(x, x, **kwargs)
 
 
-ACTIVATIONS = """relu relu6 sigmoid tanh softmax swish hard_swish hard_sigmoid gelu leaky_relu elu
-    selu mish softplus softsign""".split()
+ACTIVATIONS = [
+    "relu",
+    "relu6",
+    "sigmoid",
+    "tanh",
+    "softmax",
+    "swish",
+    "hard_swish",
+    "hard_sigmoid",
+    "gelu",
+    "leaky_relu",
+    "elu",
+    "selu",
+    "mish",
+    "softplus",
+    "softsign",
+]
 
 # name: (input shape, a function that makes the layer)
 KINDS = {

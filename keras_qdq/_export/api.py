@@ -20,6 +20,7 @@ from keras_qdq._export.quiet import quiet
 from keras_qdq._export.result import ExportError, ExportReport
 from keras_qdq._schemes import check_choice, check_flags
 from keras_qdq.layers._control import layers_of
+from keras_qdq.layers._quantized import Quantized
 from keras_qdq.layers._quantizer import Quantizer
 
 _SUFFIXES = {".tflite": "litert", ".onnx": "onnx"}
@@ -62,6 +63,7 @@ def export(
     format = _format_of(target, format)
     _check_arguments(model, format, batch_size, integer_io, int8_weights)
     check_flags(allow_float=allow_float)
+    allow_float |= format == "saved_model"  # It has no other kind of op.
     backend = cast(Backend, importlib.import_module(f"keras_qdq._export.{format}"))
     batches = iter(() if verify is None else input_batches(model, verify))
     sample = next(batches, None)
@@ -113,7 +115,7 @@ def _check_arguments(
 ) -> None:
     if not isinstance(model, keras.Model):
         raise TypeError(f"`model` must be a keras.Model. Received: model={model!r}")
-    if not layers_of(model, Quantizer):
+    if not (layers_of(model, Quantizer) or layers_of(model, Quantized)):
         raise ExportError(
             f"Model {model.name!r} has no quantizers. Export the model that `quantize_model` "
             "returned, after training or calibrating it."

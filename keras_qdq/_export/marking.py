@@ -63,17 +63,13 @@ Marker = Rounding | Kernel | Function | Fence
 
 
 class MarkingProbe(Probe):
+    multiply = staticmethod(lowering.multiply)
+
     def __init__(self, program: Program, runtime: str) -> None:
         self.markers: list[Marker] = []
         self._program = program
         self._runtime = runtime
         self._grids = Grids(program)
-        self._weights = {
-            id(quantizer): weight
-            for wrapper in program.wrappers
-            if wrapper.linear() is None
-            for quantizer, weight in wrapper.rounded_weights()
-        }
 
     def mark(self, x: tf.Tensor, marker: Marker) -> tf.Tensor:
         self.markers.append(marker)
@@ -88,10 +84,7 @@ class MarkingProbe(Probe):
         return self.mark(x, Rounding(grid))
 
     def weight(self, quantizer: WeightQuantizer, weight: tf.Tensor) -> tf.Tensor:
-        with tf.init_scope():
-            rounded, _, scale, zero_point = quantizer.apply(self._weights[id(quantizer)])
-            layer = self._program.owner(quantizer)
-            grid = self._grids.make(layer, "weight", quantizer.format, scale, zero_point)
+        rounded, grid = self._grids.of_weight(quantizer)
         return self.mark(rounded, Rounding(grid, quantizer.axis or 0))
 
     def linear(self, linear: FoldedLinear, x: tf.Tensor, site: int) -> tf.Tensor:
@@ -104,7 +97,7 @@ class MarkingProbe(Probe):
                 y = y if bias is None else tf.nn.bias_add(y, bias)
                 return self.fence(clamped(y, owner.clamp()))
 
-            return lowering.multiply(linear.view, x, kernel, finish)
+            return self.multiply(linear.view, x, kernel, finish)
         activations = owner.scheme.activations
         mode = (
             "integer" if stored_activations(owner.scheme) else "dynamic" if activations else "float"
@@ -116,7 +109,7 @@ class MarkingProbe(Probe):
             owner.clamp(),
             mode,
         )
-        return lowering.multiply(linear.view, x, kernel, lambda y: self.mark(y, marker))
+        return self.multiply(linear.view, x, kernel, lambda y: self.mark(y, marker))
 
     def operation(self, layer: Quantized, site: int, *args: Any, **kwargs: Any) -> Any:
         row, is_rounded = layer.row(), bool(layer.output_quantizers)

@@ -14,11 +14,12 @@ from keras_qdq._export.result import ExportError
 from keras_qdq._internals import keras_api
 from keras_qdq._schemes import stored_activations
 from keras_qdq.layers import _links
-from keras_qdq.layers._control import layers_of, quantizers_of
+from keras_qdq.layers._control import layers_of
 from keras_qdq.layers._fake_quant import FakeQuant
 from keras_qdq.layers._probe import Probe, probing
 from keras_qdq.layers._quantized import Quantized
 from keras_qdq.layers._quantizer import Quantizer
+from keras_qdq.layers._weight_quantizer import WeightQuantizer
 from keras_qdq.ops._layer_ops import IntFormat
 from keras_qdq.ops._library import stock_ops
 
@@ -62,11 +63,21 @@ class Grids:
     def __init__(self, program: "Program") -> None:
         self._program = program
         self._seen: collections.Counter[str] = collections.Counter()
+        self._wrappers = {id(q): w for w in program.wrappers for q in w.weight_quantizers}
 
     def of_activation(self, quantizer: FakeQuant) -> Grid:
         with tf.init_scope():
             layer = self._program.owner(quantizer)
             return self.make(layer, "output", quantizer.format, *quantizer.grid())
+
+    def of_weight(self, quantizer: WeightQuantizer) -> tuple[tf.Tensor, Grid]:
+        """The rounded weight, as an eager tensor, and its grid."""
+        wrapper = self._wrappers[id(quantizer)]
+        with tf.init_scope():
+            weight = next(weight for q, weight in wrapper.rounded_weights() if q is quantizer)
+            rounded, _, scale, zero_point = quantizer.apply(weight)
+        layer = wrapper.source_path()
+        return rounded, self.make(layer, "weight", quantizer.format, scale, zero_point)
 
     def make(self, layer: str, role: str, fmt: IntFormat, scale: Any, zero_point: Any) -> Grid:
         name = f"{layer}:{role}"
@@ -146,7 +157,7 @@ class Program:
         return name, not layers_of(self.model, FakeQuant)
 
     def check_trained(self) -> None:
-        for quantizer in quantizers_of(self.model):
+        for quantizer in layers_of(self.model, Quantizer):
             layer = self.owner(quantizer)
             if not np.asarray(quantizer.enabled):
                 raise ExportError(
@@ -158,10 +169,11 @@ class Program:
             ):
                 raise ExportError(
                     f"Layer {layer!r} has no range, because it has seen no data. "
-                    "Train the model, or call `keras_qdq.calibrate(model, data)` first."
+                    "Call `keras_qdq.calibrate(model, data)`, or train the model first. A "
+                    "subclassed model trains its ranges only if its `call` takes `training`."
                 )
-        for layer in layers_of(self.model, keras.Layer):
-            for weight in layer.weights if isinstance(layer, Quantized) else ():
+        for layer in self.wrappers:
+            for weight in layer.weights:
                 if not np.isfinite(np.asarray(weight)).all():
                     raise ExportError(
                         f"Layer {layer.source_path()!r} has NaN or infinite values in its "
@@ -212,8 +224,12 @@ def as_deployed(model: keras.Model) -> Iterator[None]:
         for layer in layers_of(model, keras.Layer):
             if layer.dtype_policy.name.startswith("mixed_"):
                 change(layer, "dtype_policy", "float32")
-            if isinstance(layer, keras.layers.RNN) and _has_fixed_length(layer):
+            if not isinstance(layer, keras.layers.RNN):
+                continue
+            if _has_fixed_length(layer):
                 change(layer, "unroll", True)
+            for rate in {"dropout", "recurrent_dropout"} & vars(layer.cell).keys():
+                change(layer.cell, rate, 0.0)  # Keras draws the masks in inference too.
         yield
 
 

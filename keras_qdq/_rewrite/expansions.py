@@ -251,6 +251,18 @@ def _power(parts: Parts, x: Any, exponent: Any) -> Tensor:
     return ops.square(x) if exponent == 2 else ops.sqrt(x)
 
 
+def _patches(parts: Parts, x: Tensor) -> Tensor:
+    op = parts.source
+    size, strides = ((keras.tree.flatten(v or op.size) * 2)[:2] for v in (op.size, op.strides))
+    is_image = len(x.shape) == 4 and None not in x.shape[1:] and op.data_format == "channels_last"
+    is_dense = strides == size and np.max(op.dilation_rate) == 1 and np.size(op.size) < 3
+    if not (is_image and is_dense) or np.mod(x.shape[1:3], size).any():
+        raise CannotOpen("only patches that tile an image of known size have an integer form")
+    rows, columns = x.shape[1] // size[0], x.shape[2] // size[1]
+    x = ops.reshape(x, (-1, rows, size[0], columns, size[1] * x.shape[3]))
+    return ops.reshape(ops.transpose(x, (0, 1, 3, 2, 4)), (-1, rows, columns, size[0] * x.shape[4]))
+
+
 # These hold kernels, so they are opened under every scheme.
 _CONTAINERS: dict[type, Expansion] = {
     keras.Sequential: _sequential,
@@ -268,7 +280,12 @@ _ARITHMETIC: dict[type, Expansion] = {
     layers.Multiply: _pairwise(ops.multiply),
     layers.Average: _pairwise(ops.add, average=True),
 }
-_OPERATIONS = {"Divide": _divide, "TrueDivide": _divide, "Power": _power}
+_OPERATIONS = {
+    "Divide": _divide,
+    "TrueDivide": _divide,
+    "Power": _power,
+    "ExtractPatches": _patches,
+}
 
 EXPANDED_LAYERS = (*_CONTAINERS, *_ARITHMETIC)
 EXPANDED_OPERATIONS = tuple(_OPERATIONS)

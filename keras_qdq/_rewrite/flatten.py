@@ -102,12 +102,11 @@ class _Flattener:
             raise CannotOpen("it is a Lambda; call keras.ops in the model directly")
         if not (is_integer or _table.weights_to_round(operation)):
             return None
-        try:
-            return tracing.trace_layer(operation, args, kwargs)
-        except CannotOpen as error:
-            if type(operation).__module__.startswith("keras.src.layers") and str(error):
-                raise CannotOpen(f"this {type(operation).__name__} has no integer form") from error
-            raise
+        is_builtin = type(operation).__module__.startswith("keras.src.layers")
+        is_foreign_function = isinstance(operation, keras.layers.Activation)
+        if is_builtin and not (is_foreign_function or keras_api.sublayers(operation)):
+            raise CannotOpen(f"this {type(operation).__name__} has no integer form")
+        return tracing.trace_layer(operation, args, kwargs)
 
     def _inline_trace(
         self, layer: keras.Operation, trace: tracing.Trace, first: Any, kwargs: Any, origin: Origin
@@ -123,7 +122,7 @@ class _Flattener:
                     keras_api.set_mask(output, mask)
         if getattr(layer, "activity_regularizer", None) is None:
             return outputs
-        penalty = keras.layers.Identity(activity_regularizer=layer.activity_regularizer)
+        penalty = _primitives.Penalty(activity_regularizer=layer.activity_regularizer)
         return self.inline(penalty, (outputs,), {}, self._enter(origin, penalty, "activity", False))
 
     def _replay(self, graph: Graph, values: Values, parent: Origin, keeps_names: bool) -> Any:

@@ -110,6 +110,12 @@ def _run(layer: keras.Layer, args: Any, kwargs: dict[str, Any]) -> Graph:
     return Graph(calls_behind(outputs), outputs)
 
 
+class _WeightSymbol(keras.KerasTensor):
+    def __getitem__(self, key: Any) -> keras.KerasTensor:
+        # A variable takes `table[:length]`, and a symbolic tensor only `table[:length,]`.
+        return super().__getitem__((key,) if isinstance(key, slice) else key)
+
+
 @contextlib.contextmanager
 def _symbolic_weights(
     layer: keras.Layer,
@@ -124,7 +130,7 @@ def _symbolic_weights(
         if type(child).__module__.startswith("keras.") and row_of(child) and not nested[id(child)]
     ]
     slots = [
-        (vars(owner), name, value, keras.KerasTensor(value.shape, _read_as(owner, value)))
+        (vars(owner), name, value, _WeightSymbol(value.shape, _read_as(owner, value)))
         for owner in (layer, *leaves)
         for name, value in vars(owner).items()
         if isinstance(value, keras.Variable) and keras.backend.is_float_dtype(value.dtype)

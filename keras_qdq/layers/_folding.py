@@ -13,7 +13,7 @@ import tensorflow as tf
 from keras_qdq._internals import keras_api
 from keras_qdq._schemes import INT8_WEIGHTS, spec_format
 from keras_qdq.layers._fake_quant import epilogue
-from keras_qdq.layers._linear import Dense, Linear
+from keras_qdq.layers._linear import ConvTranspose, Dense, Linear
 from keras_qdq.ops import _layer_ops as ops
 
 if TYPE_CHECKING:
@@ -191,10 +191,17 @@ class FoldedLinear:
         gain = tf.stop_gradient(tf.where(tf.abs(gain) < _SMALLEST_GAIN, _SMALLEST_GAIN, gain))
         return tf.sign(gain) if per_channel else gain
 
+    def dynamic_format(self) -> ops.IntFormat | None:
+        """The format to which the input is rounded at run time, if it is."""
+        spec = self.owner.scheme.activations
+        if spec is None or spec.observer != "dynamic" or not self.owner.weight_quantizers:
+            return None
+        # A transposed convolution runs in float, on dequantized weights.
+        return None if isinstance(self.view, ConvTranspose) else spec_format(spec)
+
     def _round_dynamically(self, x: tf.Tensor) -> tf.Tensor:
         """Under a dynamic scheme, rounds each row, or each image, to its own range."""
-        spec, quantizers = self.owner.scheme.activations, self.owner.weight_quantizers
-        if spec is None or spec.observer != "dynamic" or not quantizers:
+        if (fmt := self.dynamic_format()) is None:
             return x
         shape = tf.shape(x)
         size = shape[-1] if isinstance(self.view, Dense) else tf.reduce_prod(shape[1:])
@@ -202,9 +209,9 @@ class FoldedLinear:
         rounded = ops.quantize(
             rows,
             tf.zeros([2, tf.shape(rows)[0]]),
-            spec_format(spec),
+            fmt,
             axis=0,
-            enabled=quantizers[0].enabled,
+            enabled=self.owner.weight_quantizers[0].enabled,
             observe=1.0,
             gradient="identity",
         )

@@ -181,6 +181,17 @@ class TrainingSwitch(Primitive):
 
 
 @serializable
+class Penalty(Primitive):
+    """Carries the activity regularizer of a layer that was opened."""
+
+    def call(self, inputs: tf.Tensor) -> tf.Tensor:
+        return inputs
+
+    def compute_mask(self, inputs: Any, previous_mask: Any) -> Any:
+        return previous_mask
+
+
+@serializable
 class WithMask(Primitive):
     """Attaches a mask to an output of the model, for the loss to use."""
 

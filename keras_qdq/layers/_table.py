@@ -50,8 +50,8 @@ INTERPOLATES = Row(Range.OPERANDS, makes_values=True)
 UNTOUCHED = Row(Range.UNTOUCHED)
 _AVERAGES = Row(Range.OPERANDS, makes_values=True, breaks_ties=True)
 _ARITHMETIC = Row(absorbs_clamp=True)
-_RELU = Row(function="relu", clamp=(0.0, math.inf))
-_RELU6 = Row(function="relu6", clamp=(0.0, 6.0))
+_RELU = Row(Range.OPERANDS, function="relu", clamp=(0.0, math.inf))
+_RELU6 = Row(Range.OPERANDS, function="relu6", clamp=(0.0, 6.0), makes_values=True)
 
 
 def _linear_row(view: type[_linear.Linear]) -> Row:
@@ -92,7 +92,7 @@ LAYERS: dict[str, Row] = {
     "Embedding": Row(Range.WEIGHT, weights={"embeddings": 0}),
     **_rows(Row(weights={"kernel": -1, "recurrent_kernel": -1}), "SimpleRNNCell LSTMCell GRUCell"),
     **_rows(Row(), "SimpleRNN LSTM GRU RNN Bidirectional TimeDistributed"),
-    **_rows(Row(), "MultiHeadAttention Dot"),
+    **_rows(Row(), "MultiHeadAttention GroupQueryAttention Dot"),
     **_rows(_ARITHMETIC, "Add Subtract Multiply"),
     **_rows(Row(), "GlobalAveragePooling1D GlobalAveragePooling2D GlobalAveragePooling3D"),
     **_rows(_AVERAGES, "AveragePooling1D AveragePooling2D AveragePooling3D"),
@@ -128,7 +128,7 @@ OPERATIONS: dict[str, Row] = {
         MOVES,
         """Reshape Ravel Transpose Moveaxis Swapaxes ExpandDims Squeeze GetItem Slice Split
         Unstack Concatenate Stack Hstack Vstack Pad Repeat Tile BroadcastTo Flip Roll Take
-        TakeAlongAxis Where Max Amax Min Amin Maximum Minimum MaxPool Resize ExtractPatches
+        TakeAlongAxis Where Max Amax Min Amin Maximum Minimum MaxPool Resize
         DepthToSpace SpaceToDepth""",
     ),
     **_rows(UNTOUCHED, "Cast ConvertToTensor Copy StopGradient"),
@@ -145,6 +145,7 @@ _BY_CLASS: dict[type, Row] = {
     _primitives.InverseNorm: Row(function="inverse_norm"),
     _primitives.RepeatBatch: MOVES,
     _primitives.TrainingSwitch: UNTOUCHED,
+    _primitives.Penalty: UNTOUCHED,
     _primitives.WithMask: UNTOUCHED,
 }
 

@@ -34,4 +34,4 @@ def float_ops(file: File) -> list[FloatOp]:
     return [op for op in ops if op.kind not in kernels.MOVING or op.kind in _SELECTING] or ops
 
 
-_SELECTING = ("RELU", "RELU6", "MAXIMUM", "MINIMUM", "MAX_POOL_2D", "REDUCE_MAX", "REDUCE_MIN")
+_SELECTING = ("RELU", "MAXIMUM", "MINIMUM", "MAX_POOL_2D", "REDUCE_MAX", "REDUCE_MIN")

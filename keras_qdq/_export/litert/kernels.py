@@ -1,13 +1,14 @@
 """LiteRT's integer kernels: which exist, what they demand, and the op version that declares each."""
 
 import dataclasses
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
 from keras_qdq._export.program import Grid
 from keras_qdq.layers._fake_quant import NO_CLAMP
+from keras_qdq.ops._layer_ops import IntFormat
 
 
 class Versions(NamedTuple):
@@ -28,7 +29,7 @@ def _all(names: str, int8: int | None, int16: int | None) -> dict[str, Versions]
 MOVING = {
     **_all("RESHAPE SQUEEZE EXPAND_DIMS", 1, 1),
     **_all("MAX_POOL_2D CONCATENATION PACK PAD PADV2 MIRROR_PAD SPLIT_V", 2, 3),
-    **_all("REDUCE_MAX REDUCE_MIN RELU RELU6", 2, 3),
+    **_all("REDUCE_MAX REDUCE_MIN RELU", 2, 3),
     **_all("GATHER SLICE SPLIT UNPACK MAXIMUM MINIMUM RESIZE_NEAREST_NEIGHBOR", 2, 4),
     **_all("SPACE_TO_DEPTH DEPTH_TO_SPACE", 2, None),
     "BROADCAST_TO": Versions(3, 3),
@@ -37,7 +38,7 @@ MOVING = {
     "SELECT": Versions(2, 2),
     "SELECT_V2": Versions(1, 1),
     "STRIDED_SLICE": Versions(2, 2),
-    "TILE": Versions(3, None),
+    "TILE": Versions(3, 3),
     "TRANSPOSE": Versions(2, 5),
 }
 # Inputs and outputs share one grid, to which new values are rounded.
@@ -93,12 +94,19 @@ _FIXED_OUTPUTS = {"SOFTMAX": (256, -128), "LOGISTIC": (256, -128), "TANH": (128,
 
 
 def required_output(kind: str, wanted: Grid) -> Grid:
-    """`wanted`, or the one output grid that the kernel accepts."""
+    """`wanted` if the kernel can write it, and else a grid that it can, to requantize from."""
     if kind not in _FIXED_OUTPUTS:
         return wanted
-    levels, zero_point = _FIXED_OUTPUTS[kind] if wanted.dtype == np.int8 else (32768, 0)
-    scale = np.asarray(1 / levels, np.float32)
-    fixed = dataclasses.replace(wanted, scale=scale, zero_point=np.asarray(zero_point))
-    return (
-        wanted if fixed.equals(wanted) else dataclasses.replace(fixed, name=f"{wanted.name}/{kind}")
-    )
+
+    def fixed(levels: int, zero_point: int, **changes: Any) -> Grid:
+        scale, zero = np.asarray(1 / levels, np.float32), np.asarray(zero_point)
+        name = f"{wanted.name}/{kind}"
+        return dataclasses.replace(wanted, name=name, scale=scale, zero_point=zero, **changes)
+
+    if wanted.dtype == np.int16:
+        return wanted if wanted.equals(grid := fixed(2**15, 0)) else grid
+    if wanted.equals(grid := fixed(*_FIXED_OUTPUTS[kind])):
+        return wanted
+    # Rounding twice does no harm when the first grid is much the finer.
+    wide = IntFormat(-(2**15), 2**15 - 1, symmetric=False)
+    return fixed(2**16, -(2**15), format=wide) if kind == "SOFTMAX" else grid

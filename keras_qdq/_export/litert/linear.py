@@ -82,19 +82,3 @@ def _integer_bias(tensors: Tensors, bias: np.ndarray, source: Grid, kernel: Grid
     return tensors.new_constant(
         integers.astype(np.int32 if source.dtype == np.int8 else np.int64), grid
     )
-
-
-def selection_marker(tensors: Tensors, op: schema.OperatorT) -> Kernel | None:
-    """A marker for a convolution that only copies values, as `extract_patches` is written."""
-    file, source = tensors.file, tensors.grid(op.inputs[0])
-    if file.kind(op) not in ("CONV_2D", "DEPTHWISE_CONV_2D") or source is None:
-        return None
-    kernel, bias = file.floats(op.inputs[1]), file.floats(op.inputs[2])
-    if kernel is None or bias is None or bias.any() or not np.isin(kernel, (0, 1)).all():
-        return None
-    axis = kernels.LINEAR[file.kind(op)].channel_axis
-    if np.any(np.moveaxis(kernel, axis, 0).reshape(len(bias), -1).sum(1) > 1):
-        return None
-    fmt, one = IntFormat(-127, 127, symmetric=True), np.ones((), np.float32)
-    grid = Grid(f"{source.name}/selection", source.layer, fmt, one, np.zeros((), np.int64))
-    return Kernel(source.layer, grid, None, NO_CLAMP, "integer")

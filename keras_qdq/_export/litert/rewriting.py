@@ -14,7 +14,7 @@ from flatbuffers import flexbuffers
 from keras_qdq._export import marking
 from keras_qdq._export.litert import kernels
 from keras_qdq._export.litert.flatbuffer import File
-from keras_qdq._export.litert.linear import selection_marker, write_linear
+from keras_qdq._export.litert.linear import write_linear
 from keras_qdq._export.litert.tensors import Tensors
 from keras_qdq._export.program import Grid, Program
 from keras_qdq._export.result import ExportError
@@ -88,8 +88,6 @@ class Rewriter:
         if marker is not None:
             self._written_kernels.add(id(marker))
             write_linear(self.tensors, op, marker, self._target(marked))
-        elif (marker := selection_marker(self.tensors, op)) is not None:
-            write_linear(self.tensors, op, marker, self.tensors.grid(op.inputs[0]))
         return marker is not None
 
     def _write_epilogue(self, source: int, output: int, marker: marking.Kernel) -> None:
@@ -106,6 +104,7 @@ class Rewriter:
         grid, versions = self._integer_form(op, operands)
         if grid is None or versions is None or (version := versions.of(grid)) is None:
             return False
+        grid = kernels.required_output(kind, grid)
         inputs = [tensors.current(tensor) for tensor in op.inputs]
         if versions is not kernels.COMPUTING.get(kind):
             inputs = [
@@ -132,7 +131,7 @@ class Rewriter:
         sources = [grid for grid in grids if grid is not None and not grid.scale.ndim]
         if kind in kernels.COMPUTING and target and len(sources) == len(operands) > 0:
             if all(source.dtype == target.dtype for source in sources):
-                return kernels.required_output(kind, target), kernels.COMPUTING[kind]
+                return target, kernels.COMPUTING[kind]
         is_one_grid = len(sources) == len(grids) > 0 and all(map(sources[0].equals, sources))
         if kind in kernels.INTERPOLATING:
             return sources[0] if is_one_grid and target else None, kernels.INTERPOLATING[kind]

@@ -1,0 +1,53 @@
+"""These fail when Keras moves the private API that `_internals.keras_api` relies on."""
+
+import keras
+import numpy as np
+from keras import layers as L
+
+from keras_qdq._internals import keras_api
+
+
+def test_a_symbolic_tensor_knows_its_call():
+    inputs, dense = keras.Input((2,), name="x"), L.Dense(3, name="dense")
+    y = dense(inputs)
+    call = keras_api.producer(y)
+    assert call.operation is dense and call.inputs[0] is inputs and call.outputs[0] is y
+    assert keras_api.producer(inputs) is None
+    assert keras_api.producer_name(y) == "dense" and keras_api.input_layer(inputs).name == "x"
+    assert keras_api.is_functional(keras.Model(inputs, y))
+
+
+def test_calls_can_be_forgotten():
+    dense = L.Dense(3)
+    with keras_api.forgetting_calls([dense]):
+        dense(keras.Input((2,)))
+    y = dense(keras.Input((2,)))
+    assert dense.output is y
+
+
+def test_a_weight_can_be_replaced():
+    dense, kernel = L.Dense(1, use_bias=False), keras.Variable([[3.0]])
+    dense.build((None, 1))
+    keras_api.replace_weight(dense, dense.kernel, kernel)
+    assert dense.weights[0] is kernel and dense(np.float32([[2]])) == 6
+
+
+def test_an_explicit_training_flag_can_be_contained():
+    class Outer(keras.Layer):
+        def __init__(self):
+            super().__init__()
+            self.pinned, self.free = L.Dropout(0.5), L.Dropout(0.5)
+
+        def call(self, x):
+            with keras_api.keeping_training_flag():
+                x = self.pinned(x, training=False)
+            return self.free(x)
+
+    assert set(np.unique(Outer()(np.ones((1, 99)), training=True))) == {0, 2}
+
+
+def test_softmax_keeps_its_logits():
+    logits = keras.ops.ones((1, 2))
+    target = keras.ops.zeros((1, 2))
+    keras_api.carry_logits(keras.activations.softmax(logits), target)
+    assert keras.losses.categorical_crossentropy([[1.0, 0.0]], target) == np.float32(np.log(2))
