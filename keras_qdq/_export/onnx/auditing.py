@@ -1,0 +1,101 @@
+"""Reading an ONNX file back, to check its scales and list its float ops.
+
+On paper, every operator of such a file computes in float. What counts is the region of connected
+float tensors that it is in. A region stands for an integer kernel if it runs from DequantizeLinear
+to QuantizeLinear, and is one step: one product, sum or softmax at most, and elementwise functions.
+"""
+
+import collections
+from pathlib import Path
+
+import numpy as np
+import onnx
+
+from keras_qdq._export.backend import FloatOp
+from keras_qdq._export.onnx import operators
+from keras_qdq._export.onnx.operators import BARRIER, DEQUANTIZE, QUANTIZE
+from keras_qdq._export.onnx.tensors import SCALE_SUFFIX, UNSIGNED_OFFSET
+from keras_qdq._export.program import Grid, check_grid
+from keras_qdq._export.result import ExportError
+
+Node = onnx.NodeProto
+_FLOAT_TYPES = {onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16, onnx.TensorProto.DOUBLE}
+_COMPUTE_NOTHING = operators.MOVING | {"Cast", "ConstantOfShape"}
+
+
+def audit(path: Path, trained: dict[str, Grid]) -> list[FloatOp]:
+    graph = onnx.shape_inference.infer_shapes(onnx.load_from_string(path.read_bytes())).graph
+    _check_grids(graph, trained)
+    ends = _floats([*graph.input, *graph.output])
+    constants = {constant.name for constant in graph.initializer}
+    return [
+        FloatOp(node.op_type, node.name)
+        for region in _regions(graph)
+        if not _is_integer_kernel(region, ends, constants)
+        for node in region
+        if node.op_type not in _COMPUTE_NOTHING and not _is_barrier(node)
+    ]
+
+
+def _check_grids(graph: onnx.GraphProto, trained: dict[str, Grid]) -> None:
+    constants = {constant.name: constant for constant in graph.initializer}
+    unseen = dict(trained)
+    for node in graph.node:
+        if node.op_type not in (QUANTIZE, DEQUANTIZE):
+            continue
+        name = node.input[1].removesuffix(SCALE_SUFFIX)
+        if name not in trained:
+            raise ExportError(
+                f"The file has a quantizer, {node.name!r}, that training did not have. Export "
+                "again, without quantization ops of your own in the layers."
+            )
+        scale, zero_point = (onnx.numpy_helper.to_array(constants[n]) for n in node.input[1:])
+        offset = UNSIGNED_OFFSET if zero_point.dtype == np.uint8 else 0
+        check_grid(trained[name], scale, zero_point.astype(np.int64) - offset)
+        unseen.pop(name, None)
+    for grid in unseen.values():
+        check_grid(grid, np.empty(0), np.empty(0))
+
+
+def _floats(values: list[onnx.ValueInfoProto]) -> set[str]:
+    return {value.name for value in values if value.type.tensor_type.elem_type in _FLOAT_TYPES}
+
+
+def _regions(graph: onnx.GraphProto) -> list[list[Node]]:
+    """The nodes that make floats, grouped by the float tensors that they pass each other."""
+    floats = _floats([*graph.value_info, *graph.output])
+    nodes = [
+        node
+        for node in graph.node
+        if node.op_type in operators.LOOPING
+        or (node.op_type != DEQUANTIZE and floats.intersection(node.output))
+    ]
+    producers = {y: number for number, node in enumerate(nodes) for y in node.output}
+    parents = list(range(len(nodes)))
+
+    def root(number: int) -> int:
+        while parents[number] != number:
+            number = parents[number]
+        return number
+
+    for number, node in enumerate(nodes):
+        for tensor in producers.keys() & operators.reads(node):
+            parents[root(producers[tensor])] = number
+    regions = collections.defaultdict(list)
+    for number, node in enumerate(nodes):
+        regions[root(number)].append(node)
+    return list(regions.values())
+
+
+def _is_integer_kernel(region: list[Node], ends: set[str], constants: set[str]) -> bool:
+    def is_float(node: Node) -> bool:
+        has_float_kernel = node.op_type in operators.PRODUCTS and node.input[1] in constants
+        is_open = not ends.isdisjoint([*node.input, *node.output])
+        return is_open or has_float_kernel or _is_barrier(node) or node.op_type in operators.LOOPING
+
+    steps = sum(node.op_type in operators.COMBINING for node in region)
+    return steps <= 1 and not any(map(is_float, region))
+
+
+def _is_barrier(node: Node) -> bool:
+    return node.op_type == BARRIER and len(node.input) == 1

@@ -1,0 +1,86 @@
+"""From the marked trace to a float ONNX graph that still has the markers."""
+
+import collections
+from typing import Any
+
+import onnx
+import tensorflow as tf
+from tf2onnx import optimizer, tf_loader, tfonnx
+
+from keras_qdq._export.marking import MARKER_ATTRIBUTE, MARKER_OP, Marker
+from keras_qdq._export.onnx.handlers import HANDLERS
+from keras_qdq._export.onnx.tracing import Weight
+from keras_qdq._export.result import ExportError
+
+OPSET = 18
+AXES_ATTRIBUTE = "keras_axes"
+"""Of a marker: the transposition that gives its tensor the layout that it has in Keras."""
+
+
+def convert(
+    function: tf.types.experimental.ConcreteFunction,
+    markers: list[Marker],
+    input_names: list[str],
+) -> onnx.ModelProto:
+    inputs = [x.name for x in function.inputs[: len(input_names)]]
+    outputs = [y.name for y in function.outputs]
+    try:
+        frozen = tf_loader.from_function(function, inputs, outputs)
+        weights = _hide_weights(frozen, markers)
+        with tf.Graph().as_default() as graph:
+            tf.import_graph_def(frozen, name="")
+            converted = tfonnx.process_tf_graph(
+                graph,
+                opset=OPSET,
+                input_names=inputs + weights,
+                output_names=outputs,
+                tensors_to_rename=dict(zip(inputs, input_names, strict=True)),
+                custom_op_handlers={op: (handler, []) for op, handler in HANDLERS.items()},
+            )
+            model = optimizer.optimize_graph(converted, False, _OPTIMIZERS).make_model("")
+    except Exception as error:
+        raise ExportError(
+            f"tf2onnx could not convert the model: {str(error)[-500:]}\nIf that concerns a shape, "
+            "export with a fixed `batch_size`. Otherwise replace the layer that it names."
+        ) from error
+    del model.graph.input[len(inputs) :]
+    return model
+
+
+def _hide_weights(graph: tf.compat.v1.GraphDef, markers: list[Marker]) -> list[str]:
+    """Feeds each weight's marker from a new input, because tf2onnx folds markers on constants."""
+    inputs = []
+    for node in [node for node in graph.node if node.op == MARKER_OP]:
+        if isinstance(marker := markers[node.attr[MARKER_ATTRIBUTE].i], Weight):
+            hidden = graph.node.add(name=f"{node.name}/hidden", op="Placeholder")
+            hidden.attr["dtype"].type = tf.float32.as_datatype_enum
+            hidden.attr["shape"].shape.CopyFrom(tf.TensorShape(marker.values.shape).as_proto())
+            node.input[:] = [hidden.name]
+            inputs.append(f"{hidden.name}:0")
+    return inputs
+
+
+class _Transposes(optimizer.TransposeOptimizer):
+    """Moves transposes through markers too, so that those between convolutions cancel."""
+
+    def _initialize_handlers(self) -> None:
+        super()._initialize_handlers()
+        self._handler_map[MARKER_OP] = self._through_marker
+
+    def _through_marker(self, transpose: Any, marker: Any) -> bool:
+        order = transpose.get_attr_value("perm")
+        axes = marker.get_attr_value(AXES_ATTRIBUTE, range(len(order)))
+        if moved := self._switch_transpose_and_node(marker, transpose):
+            marker.set_attr(AXES_ATTRIBUTE, [order[axis] for axis in axes])
+        return bool(moved)
+
+
+_OPTIMIZERS = collections.OrderedDict(
+    transposes=_Transposes,
+    constants=optimizer.ConstFoldOptimizer,
+    loops=optimizer.LoopOptimizer,
+    duplicates=optimizer.MergeDuplicatedNodesOptimizer,
+    reshapes=optimizer.ReshapeOptimizer,
+    identities=optimizer.IdentityOptimizer,
+    pairs=optimizer.BackToBackOptimizer,
+)

@@ -1,0 +1,92 @@
+"""The TensorFlow ops that tf2onnx does not convert, or not into what quantization needs.
+
+A handler gets tf2onnx's graph, and a node to turn into ONNX in place.
+"""
+
+from typing import Any
+
+import numpy as np
+import onnx
+from tf2onnx.onnx_opset import controlflow, nn, reduction
+
+from keras_qdq._export.marking import MARKER_ATTRIBUTE, MARKER_OP
+
+_CHANNELS_FIRST, _CHANNELS_LAST = [0, 3, 1, 2], [0, 2, 3, 1]
+
+
+def _marker(graph: Any, node: Any, *_: Any) -> None:
+    for name in set(node.attr) - {MARKER_ATTRIBUTE}:
+        del node.attr[name]
+
+
+def _select(graph: Any, node: Any, *_: Any) -> None:
+    """Floats get a Where, which keeps them on their grid, and not a sum of products."""
+    node.set_attr("handles_nan", graph.get_dtype(node.output[0]) == onnx.TensorProto.FLOAT)
+    controlflow.Select.version_9(graph, node)
+
+
+def _transposed_convolution(graph: Any, node: Any, *_: Any) -> None:
+    """With explicit padding it is one operator. tf2onnx would work out the sizes at run time."""
+    if node.get_attr_str("padding") != "EXPLICIT":
+        nn.ConvTranspose.version_11(graph, node)
+        return
+    kernel = node.inputs[1].get_tensor_value(as_list=False).transpose(3, 2, 0, 1)
+    image = _inner(graph, node, "Transpose", node.input[2], perm=_CHANNELS_FIRST)
+    top, bottom, left, right = node.get_attr_value("explicit_paddings")[2:6]
+    geometry = {name: node.get_attr_value(name)[1:3] for name in ("strides", "dilations")}
+    inputs = image, _constant(graph, node, kernel)
+    y = _inner(graph, node, "ConvTranspose", *inputs, pads=[top, left, bottom, right], **geometry)
+    _become(graph, node, "Transpose", y, perm=_CHANNELS_LAST)
+
+
+def _mean(graph: Any, node: Any, *_: Any) -> None:
+    """Over an image it is a GlobalAveragePool, which has an integer kernel."""
+    axes = node.inputs[1].get_tensor_value() if node.inputs[1].is_const() else None
+    if graph.get_rank(node.input[0]) != 4 or axes != [1, 2]:
+        node.type = "ReduceMean"
+        reduction.ReduceOpBase.version_18(graph, node)
+        return
+    image = _inner(graph, node, "Transpose", node.input[0], perm=_CHANNELS_FIRST)
+    pooled = _inner(graph, node, "GlobalAveragePool", image)
+    if node.get_attr_value("keep_dims"):
+        _become(graph, node, "Transpose", pooled, perm=_CHANNELS_LAST)
+    else:
+        _become(graph, node, "Flatten", pooled)
+
+
+def _erfc(graph: Any, node: Any, *_: Any) -> None:
+    _become(graph, node, "Sub", _constant(graph, node, 1), _inner(graph, node, "Erf", *node.input))
+
+
+def _expm1(graph: Any, node: Any, *_: Any) -> None:
+    _become(graph, node, "Sub", _inner(graph, node, "Exp", *node.input), _constant(graph, node, 1))
+
+
+def _log1p(graph: Any, node: Any, *_: Any) -> None:
+    _become(graph, node, "Log", _inner(graph, node, "Add", *node.input, _constant(graph, node, 1)))
+
+
+def _constant(graph: Any, node: Any, values: Any) -> str:
+    return str(graph.make_const(f"{node.name}/constant", np.array(values, np.float32)).output[0])
+
+
+def _inner(graph: Any, node: Any, kind: str, *inputs: str, **attributes: Any) -> str:
+    return str(graph.make_node(kind, [*inputs], attributes, name=f"{node.name}/{kind}").output[0])
+
+
+def _become(graph: Any, node: Any, kind: str, *inputs: str, **attributes: Any) -> None:
+    graph.replace_inputs(node, [*inputs])
+    node.type = kind
+    for name, value in attributes.items():
+        node.set_attr(name, value)
+
+
+HANDLERS = {
+    MARKER_OP: _marker,
+    "Conv2DBackpropInput": _transposed_convolution,
+    "Erfc": _erfc,
+    "Expm1": _expm1,
+    "Log1p": _log1p,
+    "Mean": _mean,
+    "SelectV2": _select,
+}

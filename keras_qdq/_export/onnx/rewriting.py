@@ -1,0 +1,170 @@
+"""Turning the marked float graph into a quantized one, node by node.
+
+A runtime fuses an operator into an integer kernel if it sits right between DequantizeLinear and
+QuantizeLinear. So each rounding is done as early as gives the same numbers, and is repeated behind
+each operator that only moves values. No grid is ever made up.
+"""
+
+import collections
+import copy
+import json
+
+import numpy as np
+import onnx
+
+from keras_qdq._export import marking
+from keras_qdq._export.onnx import operators
+from keras_qdq._export.onnx.converting import AXES_ATTRIBUTE
+from keras_qdq._export.onnx.linear import write_linear
+from keras_qdq._export.onnx.tensors import Tensors
+from keras_qdq._export.onnx.tracing import Weight
+from keras_qdq._export.program import Grid
+from keras_qdq.layers._fake_quant import NO_CLAMP, Clamp
+
+Node = onnx.NodeProto
+
+
+class Rewriter:
+    def __init__(
+        self, graph: onnx.GraphProto, markers: list[marking.Marker], tensors: Tensors
+    ) -> None:
+        self._graph = graph
+        self._markers = markers
+        self._tensors = tensors
+        self._replaced: dict[str, str] = {}
+        self._outputs = {output.name for output in graph.output}
+        self._readers: dict[str, list[Node]] = collections.defaultdict(list)
+        for node in graph.node:
+            for tensor in operators.reads(node) if node.op_type != "Shape" else ():
+                self._readers[tensor].append(node)
+
+    def run(self, output_names: list[str]) -> None:
+        """Writes the new nodes to `tensors`, where some end up unused."""
+        for original in self._graph.node:
+            node = copy.deepcopy(original)
+            for inner in operators.nested(node):
+                inner.input[:] = [self._replaced.get(tensor, tensor) for tensor in inner.input]
+            if (marker := self._marker(node)) is not None:
+                self._replaced[node.output[0]] = self._write_marker(node, marker)
+            else:
+                self._write_operator(node)
+        for output, name in zip(self._graph.output, output_names, strict=True):
+            result, output.name = self._replaced.get(output.name, output.name), name
+            self._tensors.add(onnx.helper.make_node("Identity", [result], [name], f"{name}:result"))
+
+    def _marker(self, node: Node) -> marking.Marker | None:
+        if node.op_type != marking.MARKER_OP:
+            return None
+        return self._markers[operators.attributes(node)[marking.MARKER_ATTRIBUTE]]
+
+    def _target(self, tensor: str) -> Grid | None:
+        """The grid to which `tensor` is about to be rounded, with nothing else reading it."""
+        while len(readers := self._readers[tensor]) == 1 and tensor not in self._outputs:
+            reader = readers[0]
+            if isinstance(marker := self._marker(reader), marking.Rounding):
+                return marker.grid
+            commutes = reader.op_type in operators.RESHAPING or (
+                reader.op_type in operators.CLAMPS and not self._tensors.signed
+            )
+            if not commutes or reader.input[0] != tensor:
+                break
+            tensor = reader.output[0]
+        return None
+
+    def _write_marker(self, node: Node, marker: marking.Marker) -> str:
+        tensors, source, target = self._tensors, node.input[0], self._target(node.output[0])
+        if isinstance(marker, Weight):
+            return tensors.weight(marker.values, marker.grid, marker.axis)
+        if isinstance(marker, marking.Rounding):
+            rounded = tensors.on_grid(source, marker.grid)
+            if tensors.grids[rounded] is marker.grid:  # For `load_activations`.
+                axes = operators.attributes(node).get(AXES_ATTRIBUTE)
+                tensors.producers[rounded].name = marker.grid.name
+                tensors.producers[rounded].doc_string = json.dumps({AXES_ATTRIBUTE: axes})
+            return rounded
+        if isinstance(marker, marking.Kernel):
+            fused = target if marker.mode == "integer" else None
+            source = self._clamp(node, self._write_product(source, marker, fused), marker, fused)
+            if fused:
+                return source
+        # It was computed in float, and must not be taken for an integer kernel's result.
+        return tensors.barrier(node.name, source) if target else source
+
+    def _write_product(self, tensor: str, marker: marking.Kernel, target: Grid | None) -> str:
+        """Writes the product behind `tensor` anew, and then the nodes that rearrange its result."""
+        tensors, node = self._tensors, self._tensors.producers[tensor]
+        if node.op_type in operators.PRODUCTS:
+            result = write_linear(tensors, node, marker)
+        else:
+            inputs = [self._write_product(node.input[0], marker, target), *node.input[1:]]
+            result = tensors.emit(node.op_type, node.name, inputs, **operators.attributes(node))
+        # TensorRT fuses a ReLU before the rounding, and ONNX Runtime only one that does nothing.
+        if target is None or (tensors.signed and marker.clamp != NO_CLAMP):
+            return result
+        return tensors.on_grid(result, target)
+
+    def _clamp(self, node: Node, tensor: str, marker: marking.Kernel, target: Grid | None) -> str:
+        tensors, (low, high) = self._tensors, marker.clamp
+        if marker.clamp == NO_CLAMP or _lies_within(tensors.grid(tensor), marker.clamp):
+            return tensor
+        if high == np.inf:
+            tensor = tensors.emit("Relu", node.name, [tensor])
+        else:
+            limits = [tensors.constant("limit", np.asarray(v, np.float32)) for v in (low, high)]
+            tensor = tensors.emit("Clip", node.name, [tensor, *limits])
+        return tensors.on_grid(tensor, target) if target else tensor
+
+    def _write_operator(self, node: Node) -> None:
+        tensors, grids = self._tensors, [self._result_grid(node, y) for y in node.output]
+        source = tensors.grid(node.input[0]) if node.input else None
+        if (
+            source
+            and grids[0]
+            and source.equals(grids[0])
+            and _lies_within(source, self._limits(node))
+        ):
+            self._replaced[node.output[0]] = node.input[0]
+            return
+        if node.op_type == "Where" and grids[0]:
+            # ONNX Runtime would make up a grid for a constant, such as a mask's -1e9.
+            node.input[1:] = [
+                tensors.weight(tensors.values(x), grids[0]) if x in tensors.constants else x
+                for x in node.input[1:]
+            ]
+        tensors.add(node)
+        for output, grid in zip(node.output, grids, strict=True):
+            if grid:
+                self._replaced[output] = tensors.on_grid(output, grid)
+
+    def _result_grid(self, node: Node, output: str) -> Grid | None:
+        inherited, target = self._inherited(node), self._target(output)
+        # Equal grids may differ in name, and the file should name the layer that comes now.
+        return target if target and (not inherited or inherited.equals(target)) else inherited
+
+    def _inherited(self, node: Node) -> Grid | None:
+        """The one grid of all values that `node` passes on. Zero is on every grid."""
+        tensors = self._tensors
+        grids = [
+            tensors.grid(source)
+            for source in operators.sources(node)
+            if source not in tensors.constants or tensors.values(source).any()
+        ]
+        first = grids[0] if grids else None
+        return first if first and all(grid and grid.equals(first) for grid in grids) else None
+
+    def _limits(self, node: Node) -> Clamp | None:
+        if node.op_type == "Relu":
+            return 0.0, np.inf
+        limits = node.input[1:]
+        if node.op_type == "Clip" and sum(v in self._tensors.constants for v in limits) == 2:
+            low, high = (float(self._tensors.values(limit)) for limit in limits)
+            return low, high
+        return None
+
+
+def _lies_within(grid: Grid | None, clamp: Clamp | None) -> bool:
+    """Whether clamping a tensor on `grid`, and rounding it again, leaves it as it is."""
+    if grid is None or clamp is None:
+        return False
+    ends = [grid.format.quant_min, grid.format.quant_max]
+    return grid.integers(np.array(clamp)).tolist() == ends

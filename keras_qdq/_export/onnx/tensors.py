@@ -1,0 +1,112 @@
+"""A graph under construction, which knows the grid that each of its float tensors lies on."""
+
+import collections
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import TensorProto, helper, numpy_helper
+
+from keras_qdq._export.onnx.operators import BARRIER, DEQUANTIZE, QUANTIZE
+from keras_qdq._export.program import Grid
+
+SCALE_SUFFIX = "/scale"
+UNSIGNED_OFFSET = 128
+"""Added to a grid's signed integers, and to its zero point, to store them as uint8."""
+
+
+class Tensors:
+    def __init__(self, graph: onnx.GraphProto, *, signed: bool, int8_weights: bool) -> None:
+        self.signed = signed
+        """Whether 8-bit activations are int8, for TensorRT, or uint8, for ONNX Runtime."""
+        self.int8_weights = int8_weights
+        self.nodes: list[onnx.NodeProto] = []
+        self.constants = {constant.name: constant for constant in graph.initializer}
+        self.producers: dict[str, onnx.NodeProto] = {}
+        self.grids: dict[str, Grid] = {}
+        """The grid behind each output of a DequantizeLinear."""
+        self._names: collections.Counter[str] = collections.Counter()
+
+    def add(self, node: onnx.NodeProto) -> None:
+        self.nodes.append(node)
+        self.producers.update(dict.fromkeys(node.output, node))
+
+    def emit(self, kind: str, scope: str, inputs: Sequence[str], **attributes: Any) -> str:
+        """Adds a node, and returns its output."""
+        name = self._unique(f"{scope}/{kind}")
+        self.add(helper.make_node(kind, inputs, [name], name, **attributes))
+        return name
+
+    def constant(self, name: str, values: np.ndarray) -> str:
+        name = self._unique(name)
+        self.constants[name] = numpy_helper.from_array(values, name)
+        return name
+
+    def values(self, tensor: str) -> np.ndarray:
+        return numpy_helper.to_array(self.constants[tensor])
+
+    def grid(self, tensor: str) -> Grid | None:
+        """The grid of `tensor`, if it has one for all of its values."""
+        grid = self.grids.get(tensor)
+        return None if grid is None or grid.scale.ndim else grid
+
+    def barrier(self, scope: str, tensor: str) -> str:
+        return self.emit(BARRIER, scope, [tensor])
+
+    def on_grid(self, tensor: str, grid: Grid) -> str:
+        """`tensor` behind a QuantizeLinear and a DequantizeLinear, unless already on `grid`."""
+        if (source := self.grid(tensor)) and source.equals(grid):
+            return tensor
+        if source:  # ONNX Runtime would merge the two pairs into one, with a scale of its own.
+            tensor = self.barrier(grid.name, tensor)
+        parameters = self._parameters(grid, self._activation_type(grid))
+        integers = self.emit(QUANTIZE, grid.name, [tensor, *parameters])
+        return self._dequantize(integers, grid, parameters)
+
+    def weight(
+        self, values: np.ndarray, grid: Grid, axis: int = 0, *, is_kernel: bool = False
+    ) -> str:
+        """`values` as an integer constant behind a DequantizeLinear."""
+        if grid.num_bits <= 4 and not self.int8_weights:
+            storage = TensorProto.INT4
+        elif grid.num_bits <= 8 and self.int8_weights and is_kernel:
+            storage = TensorProto.INT8
+        else:
+            storage = self._activation_type(grid)
+        return self.integers(grid.integers(values, axis), grid, axis % (values.ndim or 1), storage)
+
+    def integers(self, integers: np.ndarray, grid: Grid, axis: int, storage: int) -> str:
+        constant = self.constant(grid.name, _stored(integers, storage))
+        per_channel = {"axis": axis} if grid.scale.ndim else {}
+        return self._dequantize(constant, grid, self._parameters(grid, storage), **per_channel)
+
+    def _activation_type(self, grid: Grid) -> int:
+        if grid.num_bits > 8:
+            return TensorProto.INT16
+        return TensorProto.INT8 if self.signed else TensorProto.UINT8
+
+    def _parameters(self, grid: Grid, storage: int) -> list[str]:
+        zero_point = _stored(grid.zero_point, storage)
+        parameters = {
+            grid.name + SCALE_SUFFIX: grid.scale,
+            f"{grid.name}/zero_{zero_point.dtype.name}": zero_point,
+        }
+        for name, values in parameters.items():
+            self.constants[name] = numpy_helper.from_array(values, name)
+        return list(parameters)
+
+    def _dequantize(self, integers: str, grid: Grid, parameters: list[str], **axis: int) -> str:
+        tensor = self.emit(DEQUANTIZE, grid.name, [integers, *parameters], **axis)
+        self.grids[tensor] = grid
+        return tensor
+
+    def _unique(self, name: str) -> str:
+        self._names[name] += 1
+        return name if self._names[name] == 1 else f"{name}#{self._names[name]}"
+
+
+def _stored(integers: np.ndarray, storage: int) -> np.ndarray:
+    offset = UNSIGNED_OFFSET if storage == TensorProto.UINT8 else 0
+    shifted = np.asarray(integers.astype(np.int64) + offset)
+    return shifted.astype(helper.tensor_dtype_to_np_dtype(storage))

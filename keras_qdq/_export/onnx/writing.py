@@ -1,0 +1,114 @@
+"""Converting the marked trace, and making a complete and valid model of the result."""
+
+from pathlib import Path
+
+import onnx
+
+from keras_qdq._export import marking
+from keras_qdq._export.backend import Options
+from keras_qdq._export.onnx import converting, operators
+from keras_qdq._export.onnx.rewriting import Rewriter
+from keras_qdq._export.onnx.tensors import Tensors
+from keras_qdq._export.onnx.tracing import OnnxProbe, Weight
+from keras_qdq._export.program import Grid, Program
+from keras_qdq._export.result import ExportError
+
+_NEWER_TYPES = {onnx.TensorProto.INT4, onnx.TensorProto.INT16}
+_OPSET_OF_NEWER_TYPES = 21  # None of the operators that tf2onnx writes has changed since its opset.
+
+
+def write(program: Program, path: Path, options: Options) -> dict[str, Grid]:
+    probe = OnnxProbe(program)
+    function = program.trace(probe)
+    inputs = program.input_names
+    # Inputs and outputs share one namespace.
+    outputs = [f"{name}_output" if name in inputs else name for name in program.output_names]
+    graph = converting.convert(function, probe.markers, inputs).graph
+    _give_scopes(graph)
+    signed = _has_no_zero_points(probe.markers)
+    tensors = Tensors(graph, signed=signed, int8_weights=options.int8_weights)
+    Rewriter(graph, probe.markers, tensors).run(outputs)
+    nodes = _fenced(_needed(tensors.nodes, outputs), tensors)
+    _check_operators(nodes, program)
+    used = {tensor for node in nodes for tensor in operators.reads(node)}
+    constants = [constant for name, constant in tensors.constants.items() if name in used]
+    _name_the_batch(graph)
+    name = program.model.name
+    _save(onnx.helper.make_graph(nodes, name, graph.input, graph.output, constants), path)
+    return {grid.name: grid for tensor, grid in tensors.grids.items() if tensor in used}
+
+
+def _has_no_zero_points(markers: list[marking.Marker]) -> bool:
+    roundings = [m for m in markers if isinstance(m, marking.Rounding)]
+    grids = [rounding.grid for rounding in roundings if not isinstance(rounding, Weight)]
+    return all(grid.format.symmetric and not grid.zero_point.any() for grid in grids)
+
+
+def _give_scopes(graph: onnx.GraphProto) -> None:
+    """Puts each node that tf2onnx added in the scope of one that reads it, for the audit."""
+    scopes: dict[str, str] = {}
+    for node in reversed(graph.node):
+        if "/" not in node.name and node.output[0] in scopes:
+            node.name = f"{scopes[node.output[0]]}/{node.name}"
+        scopes.update(dict.fromkeys(node.input, node.name.rpartition("/")[0]))
+
+
+def _needed(nodes: list[onnx.NodeProto], outputs: list[str]) -> list[onnx.NodeProto]:
+    wanted, kept = set(outputs), []
+    for node in reversed(nodes):
+        if wanted.intersection(node.output):
+            wanted.update(operators.reads(node))
+            kept.append(node)
+    return kept[::-1]
+
+
+def _fenced(nodes: list[onnx.NodeProto], tensors: Tensors) -> list[onnx.NodeProto]:
+    """Puts a barrier wherever ONNX Runtime would round a float operand by rules of its own.
+
+    It does that to a float kernel if the data are quantized, and to float data if the kernel is.
+    """
+    tensors.nodes = []
+    for node in nodes:
+        if node.op_type in operators.PRODUCTS:
+            data, kernel = node.input[:2]
+            if data in tensors.grids and kernel in tensors.constants:
+                node.input[0] = tensors.barrier(node.name, data)
+            elif node.op_type == "MatMul" and data not in tensors.grids and kernel in tensors.grids:
+                node.input[1] = tensors.barrier(node.name, kernel)
+        tensors.add(node)
+    return tensors.nodes
+
+
+def _check_operators(nodes: list[onnx.NodeProto], program: Program) -> None:
+    for node in (inner for outer in nodes for inner in operators.nested(outer)):
+        if not onnx.defs.has(node.op_type):
+            layer, _ = program.blame(node.name)
+            is_marker = node.op_type == marking.MARKER_OP
+            need = "a quantizer inside a loop" if is_marker else f"the op {node.op_type}"
+            raise ExportError(
+                f"Layer {layer!r} needs {need}, which tf2onnx cannot convert. Replace the layer, "
+                "or export with format='saved_model'."
+            )
+
+
+def _name_the_batch(graph: onnx.GraphProto) -> None:
+    for value in graph.input:
+        for dimension in value.type.tensor_type.shape.dim[:1]:
+            if dimension.dim_param:
+                dimension.dim_param = "batch"
+
+
+def _save(graph: onnx.GraphProto, path: Path) -> None:
+    is_newer = any(constant.data_type in _NEWER_TYPES for constant in graph.initializer)
+    opset = onnx.helper.make_opsetid("", _OPSET_OF_NEWER_TYPES if is_newer else converting.OPSET)
+    model = onnx.helper.make_model_gen_version(
+        graph, opset_imports=[opset], producer_name="keras_qdq"
+    )
+    try:
+        onnx.checker.check_model(model, full_check=True)
+    except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
+        raise ExportError(
+            f"tf2onnx made a graph that is not valid ONNX: {error}\nReplace the layer that this "
+            "names, or export with format='saved_model'."
+        ) from error
+    path.write_bytes(model.SerializeToString())
