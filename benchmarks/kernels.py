@@ -37,17 +37,23 @@ class Case:
 
 
 def all_cases() -> list[Case]:
-    def around(size: int, channels: int, axis: int) -> Case:
+    def around(size: int, channels: int, place: str) -> Case:
         rest = size // channels
-        return Case(
-            [(channels, rest), (32, channels, rest // 32), (rest, channels)][axis], [0, 1, 1][axis]
-        )
+        return {
+            "first": Case((channels, rest), 0),
+            "middle": Case((32, channels, rest // 32), 1),
+            "last": Case((rest, channels), 1),
+        }[place]
 
     activations = (32, 56, 56, 64)
     return [
         *(Case((2**power,), None) for power in (12, 16, 20, 23, 26)),
-        *(around(2**power, 64, 2) for power in (12, 16, 20, 26)),
-        *(around(2**22, channels, axis) for axis in (0, 1, 2) for channels in (3, 17, 1024)),
+        *(around(2**power, 64, "last") for power in (12, 16, 20, 26)),
+        *(
+            around(2**22, channels, place)
+            for place in ("first", "middle", "last")
+            for channels in (3, 17, 1024)
+        ),
         *(
             Case(activations, axis, dtype)
             for dtype in (tf.float32, tf.float16, tf.bfloat16, tf.float64)

@@ -16,6 +16,7 @@ pytestmark = [
     pytest.mark.skipif(sys.platform != "linux", reason="the native kernels need Linux"),
 ]
 
+WARNING = "RuntimeWarning: keras_qdq"
 TRIAL = """
 import json, keras_qdq as qdq, tensorflow as tf
 from keras_qdq.ops._library import build_info
@@ -65,7 +66,8 @@ def test_the_wheel_works_beside_an_older_tensorflow(dist, tmp_path):
     info, log = install_and_try(tmp_path, *dist.glob("*.whl"), "tensorflow==2.21.*")
     assert info["running"].startswith("2.21.")
     assert not info["native"]
-    assert log.count("built for TensorFlow 2.22") == 1
+    assert log.count(WARNING) == 1
+    assert "built for TensorFlow 2.22" in log
     assert "pip install" in log
 
 
@@ -77,7 +79,8 @@ def test_the_sdist_installs_without_a_compiler(dist, tmp_path):
         CC=str(tmp_path / "missing"),
     )
     assert not info["native"]
-    assert log.count("were not compiled") == 1
+    assert log.count(WARNING) == 1
+    assert "were not compiled" in log
     assert "install a C++17 compiler" in log
 
 
@@ -88,6 +91,6 @@ def test_a_git_url_gives_native_kernels_even_if_nvcc_is_broken(tmp_path):
     )
     assert info["native"]
     assert not info["cuda"]
-    assert "keras_qdq's" not in log
+    assert WARNING not in log
     shutil.copy(ROOT / "examples/quickstart.py", tmp_path)
     run(tmp_path / "venv/bin/python", "quickstart.py", cwd=tmp_path, KERAS_QDQ_KERNELS="native")
