@@ -143,6 +143,16 @@ def test_equal_layers_keep_their_own_biases(path):
     check(quantized(model, x), path, x)
 
 
+@pytest.mark.parametrize("scheme", ["int8", "weights-int8"])
+def test_layers_on_a_constant_keep_their_rounding_and_bias(scheme, path):
+    table = L.Lambda(lambda x: tf.constant(cases.normal(1, 4)), (4,))
+    rounded, dense = FakeQuant(initial_range=(-99, 99)), Quantized(L.Dense(4), scheme)
+    first = rounded if scheme == "int8" else L.Identity()
+    model, x = cases.stack((4,), lambda x: x + dense(first(table(x))))
+    model(x, training=True)
+    assert check(model, path, x, allow_float=True).max_error_steps < 0.01
+
+
 def test_dynamic_ranges_do_not_depend_on_the_batch(path):
     model, x = zoo.single("dense_rank3")
     x[0] *= 100
@@ -181,6 +191,21 @@ def test_symmetric_scheme_is_what_tensorrt_asks_for(path):
     assert all(z.dtype == np.int8 and not z.any() for z in zero_points(path))
     assert (operand_types(path, 1), operand_types(path, 2)) == ({"INT8"}, {"FLOAT"})
     assert not optimized_ops(path).keys() & {"QLinearConv", "QGemm"}  # They would saturate.
+
+
+class Projection(L.Layer):
+    def build(self, shape):
+        self.w = self.add_weight(shape=(shape[-1], 32))
+
+    def call(self, x):
+        return keras.ops.matmul(x, self.w)
+
+
+@pytest.mark.parametrize("scheme", ["int8-symmetric", "weights-int8", "weights-int4"])
+def test_a_custom_product_stays_out_of_inexact_kernels(scheme, path):
+    model, x = cases.stack((3, 32), Projection())
+    check(quantized(model, x, scheme), path, x)
+    assert [op for op in optimized_ops(path) if "MatMul" in op or "Gemm" in op] == ["MatMul"]
 
 
 def test_names_and_a_free_batch(path):
@@ -254,7 +279,6 @@ for name in sys.argv[1:]:
         name: round(np.abs(np.load(tmp_path / f"{name}.npy") - y).max() / step)
         for name, (y, step) in expected.items()
     }
-    print(errors)
     assert errors.pop("int8_weights") > 1 >= max(errors.values())
 
 

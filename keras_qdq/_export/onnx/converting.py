@@ -7,9 +7,8 @@ import onnx
 import tensorflow as tf
 from tf2onnx import optimizer, tf_loader, tfonnx
 
-from keras_qdq._export.marking import MARKER_ATTRIBUTE, MARKER_OP, Marker
-from keras_qdq._export.onnx.handlers import HANDLERS
-from keras_qdq._export.onnx.tracing import Weight
+from keras_qdq._export.marking import MARKER_ATTRIBUTE, MARKER_OP
+from keras_qdq._export.onnx.handlers import ANCHORED, HANDLERS
 from keras_qdq._export.result import ExportError
 
 OPSET = 18
@@ -18,46 +17,40 @@ AXES_ATTRIBUTE = "keras_axes"
 
 
 def convert(
-    function: tf.types.experimental.ConcreteFunction,
-    markers: list[Marker],
-    input_names: list[str],
-) -> onnx.ModelProto:
+    function: tf.types.experimental.ConcreteFunction, input_names: list[str]
+) -> onnx.GraphProto:
     inputs = [x.name for x in function.inputs[: len(input_names)]]
     outputs = [y.name for y in function.outputs]
     try:
         frozen = tf_loader.from_function(function, inputs, outputs)
-        weights = _hide_weights(frozen, markers)
+        _anchor_markers(frozen, function.inputs[0])
         with tf.Graph().as_default() as graph:
             tf.import_graph_def(frozen, name="")
             converted = tfonnx.process_tf_graph(
                 graph,
                 opset=OPSET,
-                input_names=inputs + weights,
+                input_names=inputs,
                 output_names=outputs,
                 tensors_to_rename=dict(zip(inputs, input_names, strict=True)),
                 custom_op_handlers={op: (handler, []) for op, handler in HANDLERS.items()},
             )
-            model = optimizer.optimize_graph(converted, False, _OPTIMIZERS).make_model("")
+            optimized = optimizer.optimize_graph(converted, False, _OPTIMIZERS)
+            return optimized.make_model("").graph
     except Exception as error:
         raise ExportError(
             f"tf2onnx could not convert the model: {str(error)[-500:]}\nIf that concerns a shape, "
             "export with a fixed `batch_size`. Otherwise replace the layer that it names."
         ) from error
-    del model.graph.input[len(inputs) :]
-    return model
 
 
-def _hide_weights(graph: tf.compat.v1.GraphDef, markers: list[Marker]) -> list[str]:
-    """Feeds each weight's marker from a new input, because tf2onnx folds markers on constants."""
-    inputs = []
-    for node in [node for node in graph.node if node.op == MARKER_OP]:
-        if isinstance(marker := markers[node.attr[MARKER_ATTRIBUTE].i], Weight):
-            hidden = graph.node.add(name=f"{node.name}/hidden", op="Placeholder")
-            hidden.attr["dtype"].type = tf.float32.as_datatype_enum
-            hidden.attr["shape"].shape.CopyFrom(tf.TensorShape(marker.values.shape).as_proto())
-            node.input[:] = [hidden.name]
-            inputs.append(f"{hidden.name}:0")
-    return inputs
+def _anchor_markers(graph: tf.compat.v1.GraphDef, anchor: tf.Tensor) -> None:
+    """Makes each marker depend on an input, because tf2onnx folds away those on constants."""
+    for node in (node for node in graph.node if node.op == MARKER_OP):
+        number, dtype = node.attr[MARKER_ATTRIBUTE].i, node.attr["T"].type
+        node.op, node.input[:] = "IdentityN", [node.input[0], anchor.name]
+        node.ClearField("attr")
+        node.attr["T"].list.type[:] = [dtype, anchor.dtype.as_datatype_enum]
+        node.attr[ANCHORED].i = number
 
 
 class _Transposes(optimizer.TransposeOptimizer):
@@ -75,12 +68,12 @@ class _Transposes(optimizer.TransposeOptimizer):
         return bool(moved)
 
 
+# Not ReshapeOptimizer: the zeros that it puts in shapes go wrong when two reshapes are merged.
 _OPTIMIZERS = collections.OrderedDict(
     transposes=_Transposes,
     constants=optimizer.ConstFoldOptimizer,
     loops=optimizer.LoopOptimizer,
     duplicates=optimizer.MergeDuplicatedNodesOptimizer,
-    reshapes=optimizer.ReshapeOptimizer,
     identities=optimizer.IdentityOptimizer,
     pairs=optimizer.BackToBackOptimizer,
 )

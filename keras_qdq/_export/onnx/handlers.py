@@ -7,16 +7,27 @@ from typing import Any
 
 import numpy as np
 import onnx
-from tf2onnx.onnx_opset import controlflow, nn, reduction
+from tf2onnx.onnx_opset import controlflow, nn, reduction, tensor
 
 from keras_qdq._export.marking import MARKER_ATTRIBUTE, MARKER_OP
+
+ANCHORED = "_marker"
+"""The attribute with the number of a marker that is written as an IdentityN."""
 
 _CHANNELS_FIRST, _CHANNELS_LAST = [0, 3, 1, 2], [0, 2, 3, 1]
 
 
 def _marker(graph: Any, node: Any, *_: Any) -> None:
-    for name in set(node.attr) - {MARKER_ATTRIBUTE}:
-        del node.attr[name]
+    """Takes the anchor off a marker."""
+    if (number := node.get_attr_value(ANCHORED)) is None:
+        tensor.IdentityN.version_1(graph, node)
+        return
+    x, y = node.input[0], node.output[0]
+    types = {"shapes": [graph.get_shape(y)], "dtypes": [graph.get_dtype(y)]}
+    graph.remove_node(node.name)
+    graph.make_node(
+        MARKER_OP, [x], {MARKER_ATTRIBUTE: number}, outputs=[y], name=node.name, **types
+    )
 
 
 def _select(graph: Any, node: Any, *_: Any) -> None:
@@ -82,10 +93,10 @@ def _become(graph: Any, node: Any, kind: str, *inputs: str, **attributes: Any) -
 
 
 HANDLERS = {
-    MARKER_OP: _marker,
     "Conv2DBackpropInput": _transposed_convolution,
     "Erfc": _erfc,
     "Expm1": _expm1,
+    "IdentityN": _marker,
     "Log1p": _log1p,
     "Mean": _mean,
     "SelectV2": _select,

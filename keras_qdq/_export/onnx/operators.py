@@ -9,6 +9,9 @@ QUANTIZE, DEQUANTIZE = "QuantizeLinear", "DequantizeLinear"
 BARRIER = "Sum"
 """With one input it is a copy, and one that ONNX Runtime neither removes nor fuses across."""
 
+INTEGER_BARRIER = "Max"
+"""Likewise a copy. It keeps ONNX Runtime from an integer kernel that other runtimes may use."""
+
 PRODUCTS = {"Conv": 0, "ConvTranspose": 1, "MatMul": 1, "Gemm": 0}
 """Those whose second input may be a kernel, with the axis of its output channels as we write it."""
 

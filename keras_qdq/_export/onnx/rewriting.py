@@ -74,7 +74,7 @@ class Rewriter:
     def _write_marker(self, node: Node, marker: marking.Marker) -> str:
         tensors, source, target = self._tensors, node.input[0], self._target(node.output[0])
         if isinstance(marker, Weight):
-            return tensors.weight(marker.values, marker.grid, marker.axis)
+            return tensors.weight(tensors.values(source), marker.grid, marker.axis)
         if isinstance(marker, marking.Rounding):
             rounded = tensors.on_grid(source, marker.grid)
             if tensors.grids[rounded] is marker.grid:  # For `load_activations`.
@@ -92,8 +92,13 @@ class Rewriter:
 
     def _write_product(self, tensor: str, marker: marking.Kernel, target: Grid | None) -> str:
         """Writes the product behind `tensor` anew, and then the nodes that rearrange its result."""
-        tensors, node = self._tensors, self._tensors.producers[tensor]
-        if node.op_type in operators.PRODUCTS:
+        tensors = self._tensors
+        if (
+            node := tensors.producers.get(tensor)
+        ) is None:  # It had a constant input, and is folded.
+            total = tensors.values(tensor) + (0 if marker.bias is None else marker.bias)
+            result = tensors.constant(f"{marker.layer}:folded", total)
+        elif node.op_type in operators.PRODUCTS:
             result = write_linear(tensors, node, marker)
         else:
             inputs = [self._write_product(node.input[0], marker, target), *node.input[1:]]

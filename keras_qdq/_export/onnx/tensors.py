@@ -26,6 +26,8 @@ class Tensors:
         self.producers: dict[str, onnx.NodeProto] = {}
         self.grids: dict[str, Grid] = {}
         """The grid behind each output of a DequantizeLinear."""
+        self.saturating: set[Grid] = set()
+        """Those of weights that had to be int8, although the user did not ask for it."""
         self._names: collections.Counter[str] = collections.Counter()
 
     def add(self, node: onnx.NodeProto) -> None:
@@ -68,12 +70,13 @@ class Tensors:
         self, values: np.ndarray, grid: Grid, axis: int = 0, *, is_kernel: bool = False
     ) -> str:
         """`values` as an integer constant behind a DequantizeLinear."""
+        storage = self._activation_type(grid)
         if grid.num_bits <= 4 and not self.int8_weights:
             storage = TensorProto.INT4
         elif grid.num_bits <= 8 and self.int8_weights and is_kernel:
             storage = TensorProto.INT8
-        else:
-            storage = self._activation_type(grid)
+        if storage == TensorProto.INT8 and not self.int8_weights:
+            self.saturating.add(grid)
         return self.integers(grid.integers(values, axis), grid, axis % (values.ndim or 1), storage)
 
     def integers(self, integers: np.ndarray, grid: Grid, axis: int, storage: int) -> str:

@@ -1,6 +1,5 @@
 """The marked trace, where ONNX wants it otherwise than LiteRT."""
 
-import dataclasses
 from typing import Any
 
 import keras
@@ -20,11 +19,8 @@ from keras_qdq.ops._arithmetic import divide
 from keras_qdq.ops._layer_ops import IntFormat
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
 class Weight(Rounding):
-    """The marked tensor is a constant on its grid."""
-
-    values: np.ndarray
+    """The marked tensor is a weight, and on its grid already."""
 
 
 class OnnxProbe(MarkingProbe):
@@ -46,7 +42,7 @@ class OnnxProbe(MarkingProbe):
         rounded, grid = self._grids.of_weight(quantizer)
         if self._is_in_loop:  # tf2onnx makes an LSTM operator of it, but only from plain constants.
             return rounded
-        return self.mark(rounded, Weight(grid, quantizer.axis or 0, values=np.asarray(rounded)))
+        return self.mark(rounded, Weight(grid, quantizer.axis or 0))
 
     def linear(self, linear: FoldedLinear, x: tf.Tensor, site: int) -> tf.Tensor:
         is_dense = isinstance(linear.view, _linear.Dense)

@@ -23,7 +23,7 @@ def write(program: Program, path: Path, options: Options) -> dict[str, Grid]:
     inputs = program.input_names
     # Inputs and outputs share one namespace.
     outputs = [f"{name}_output" if name in inputs else name for name in program.output_names]
-    graph = converting.convert(function, probe.markers, inputs).graph
+    graph = converting.convert(function, inputs)
     _give_scopes(graph)
     signed = _has_no_zero_points(probe.markers)
     tensors = Tensors(graph, signed=signed, int8_weights=options.int8_weights)
@@ -63,18 +63,18 @@ def _needed(nodes: list[onnx.NodeProto], outputs: list[str]) -> list[onnx.NodePr
 
 
 def _fenced(nodes: list[onnx.NodeProto], tensors: Tensors) -> list[onnx.NodeProto]:
-    """Puts a barrier wherever ONNX Runtime would round a float operand by rules of its own.
-
-    It does that to a float kernel if the data are quantized, and to float data if the kernel is.
-    """
+    """Puts a barrier before each product that ONNX Runtime would compute with other numbers."""
     tensors.nodes = []
     for node in nodes:
         if node.op_type in operators.PRODUCTS:
             data, kernel = node.input[:2]
-            if data in tensors.grids and kernel in tensors.constants:
+            weights = tensors.grids.get(kernel) if node.op_type == "MatMul" else None
+            if data in tensors.grids and kernel in tensors.constants:  # It would round the kernel,
                 node.input[0] = tensors.barrier(node.name, data)
-            elif node.op_type == "MatMul" and data not in tensors.grids and kernel in tensors.grids:
+            elif weights and data not in tensors.grids:  # or round the data,
                 node.input[1] = tensors.barrier(node.name, kernel)
+            elif weights in tensors.saturating:  # or saturate on a CPU without VNNI.
+                node.input[1] = tensors.emit(operators.INTEGER_BARRIER, node.name, [kernel])
         tensors.add(node)
     return tensors.nodes
 
