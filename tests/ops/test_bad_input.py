@@ -126,6 +126,9 @@ def check(data, calls, mode):
             output = run(tensors)
         except (tf.errors.InvalidArgumentError, ValueError):
             continue
+        except TypeError as error:  # How TensorFlow refuses mixed types while it builds a graph.
+            assert "not match type" in str(error)
+            continue
         if "bounds" in op.__name__:
             assert output.shape == [2, *a.channels] or a.axis < 0
         else:
