@@ -1,0 +1,224 @@
+"""Float, calibration-only and QAT accuracy of a small MobileNet on Fashion-MNIST.
+
+    python benchmarks/accuracy.py --tfmot-python tfmot-env/bin/python
+
+Every model is kept in `--cache`, so an interrupted run goes on where it stopped. Delete that
+folder after changing a recipe or the library. To tune anything, use `--split validation`.
+"""
+
+import argparse
+import contextlib
+import dataclasses
+import io
+import json
+import statistics
+import subprocess
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import fashion
+import keras
+import numpy as np
+import tensorflow as tf
+from ai_edge_litert.interpreter import Interpreter
+
+import keras_qdq as qdq
+
+Predict = Callable[[np.ndarray], np.ndarray]
+
+PRETRAINING = fashion.Recipe(epochs=8, learning_rate=1e-2)
+FINE_TUNING = fashion.Recipe(epochs=2, learning_rate=2e-3)
+FREEZE_AT = 0.8
+METHODS = ("minmax", "percentile", "mse", "entropy")
+FIRST_AND_LAST_AT_8_BITS = [qdq.Rule("stem", "int8"), qdq.Rule("head*", "int8")]
+
+
+def low_bit(num_bits: int) -> qdq.Scheme:
+    weights = qdq.QuantSpec(num_bits, symmetric=True, per_channel=True, learn_range=True)
+    return qdq.Scheme(weights, qdq.QuantSpec(num_bits, learn_range=True))
+
+
+SCHEMES = {"int8": "int8", "w4a8": "w4a8", "w4a4": "w4a4", "w3a3": low_bit(3), "w2a2": low_bit(2)}
+IN_LITERT = ("int8", "w4a8")  # LiteRT has no activations under 8 bits.
+
+
+@dataclasses.dataclass
+class Trial:
+    """Makes the models of one seed. All start from one float model and see the same batches.
+
+    Each public method writes one model to the path that it is given.
+    """
+
+    options: argparse.Namespace
+    data: dict[str, fashion.Split]
+    seed: int
+
+    def pretrain(self, path: Path) -> None:
+        keras.utils.set_random_seed(self.seed)
+        model = fashion.network(keras)
+        fashion.train(keras, model, self.data["train"], PRETRAINING, self.seed)
+        np.savez(path, *model.get_weights())
+
+    def fine_tune(self, path: Path) -> None:
+        np.savez(path, *self._fine_tuned(self._float_model()).get_weights())
+
+    def calibrate(self, path: Path, scheme: str) -> None:
+        """With the method that does best on the validation split."""
+        q = self._quantized(scheme)
+
+        def validate(method: str) -> float:
+            qdq.calibrate(q, self._samples(), method=method, verbose=False)
+            accuracy = score(q.predict_on_batch, self.data["validation"])
+            print(f"  {method}: {accuracy:.2f} on validation", file=sys.stderr)
+            return accuracy
+
+        qdq.calibrate(q, self._samples(), method=max(METHODS, key=validate), verbose=False)
+        export(q, path)
+
+    def train(self, path: Path, scheme: str) -> None:
+        q = self._quantized(scheme)
+        qdq.calibrate(q, self._samples(), method="mse", verbose=False)
+        late = int(FREEZE_AT * FINE_TUNING.steps(self.data["train"]))
+        freezes = qdq.callbacks.FreezeRanges, qdq.callbacks.FreezeBatchNorm
+        export(self._fine_tuned(q, [freeze(after_steps=late) for freeze in freezes]), path)
+
+    def convert(self, path: Path) -> None:
+        with contextlib.redirect_stdout(io.StringIO()):
+            path.write_bytes(fashion.convert(self._float_model(), self._samples()))
+
+    def train_with_tfmot(self, path: Path) -> None:
+        job = {
+            "data": str(self.options.data),
+            "weights": str(cached(self, "float.npz", Trial.pretrain)),
+            "target": str(path),
+            "recipe": dataclasses.asdict(FINE_TUNING),
+            "seed": self.seed + 1,
+        }
+        script = Path(__file__).with_name("accuracy_tfmot.py")
+        subprocess.run([self.options.tfmot_python, script, json.dumps(job)], check=True)
+
+    def _samples(self) -> np.ndarray:
+        return self.data["train"][0][: fashion.CALIBRATION_SIZE]
+
+    def _float_model(self) -> keras.Model:
+        return fashion.load_network(keras, cached(self, "float.npz", Trial.pretrain))
+
+    def _quantized(self, scheme: str) -> keras.Model:
+        rules = FIRST_AND_LAST_AT_8_BITS
+        return qdq.quantize_model(self._float_model(), SCHEMES[scheme], rules=rules)
+
+    def _fine_tuned(self, model: keras.Model, callbacks: Sequence[object] = ()) -> keras.Model:
+        fashion.train(keras, model, self.data["train"], FINE_TUNING, self.seed + 1, callbacks)
+        return model
+
+
+def cached(trial: Trial, name: str, make: Callable[..., None], *args: str) -> Path:
+    path = trial.options.cache / f"seed{trial.seed}" / name
+    if not path.exists():
+        print(f"Seed {trial.seed}: making {name}", file=sys.stderr)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        make(trial, path, *args)
+    return path
+
+
+def export(q: keras.Model, path: Path) -> None:
+    qdq.export(q, path, format="litert" if path.suffix == ".tflite" else "saved_model")
+
+
+def load(path: Path) -> Predict:
+    if path.suffix == ".npz":
+        return fashion.load_network(keras, path).predict_on_batch
+    if path.suffix == ".tflite":
+        return load_litert(path)
+    serve = tf.saved_model.load(str(path)).signatures["serving_default"]
+    return lambda images: serve(image=images)["head"].numpy()
+
+
+def load_litert(path: Path) -> Predict:
+    """Runs a fully integer file, one image at a time."""
+    interpreter = Interpreter(str(path))
+    interpreter.allocate_tensors()
+    (source,), (target,) = interpreter.get_input_details(), interpreter.get_output_details()
+    scale, zero_point = source["quantization"]
+
+    def predict_one(image: np.ndarray) -> np.ndarray:
+        integers = np.clip(np.rint(image / np.float32(scale)) + zero_point, -128, 127)
+        interpreter.set_tensor(source["index"], integers[None].astype(np.int8))
+        interpreter.invoke()
+        return interpreter.get_tensor(target["index"])[0]
+
+    return lambda images: np.stack([predict_one(image) for image in images])
+
+
+def score(predict: Predict, split: fashion.Split) -> float:
+    """Top-1 accuracy in percent."""
+    images, labels = split
+    logits = np.concatenate([predict(batch) for batch in np.split(images, len(images) // 200)])
+    return float(100 * np.mean(logits.argmax(axis=1) == labels))
+
+
+def summary(values: list[float]) -> str:
+    spread = f" ± {statistics.stdev(values):.2f}" if len(values) > 1 else ""
+    return f"{statistics.mean(values):.2f}{spread}"
+
+
+def parse_options() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    add = parser.add_argument
+    add(
+        "--data",
+        type=Path,
+        default="/usr/share/datasets/fashion-mnist",
+        help="the folder of the four .gz files (default: where Debian's package puts them)",
+    )
+    add("--cache", type=Path, default="out/accuracy", help="default: %(default)s")
+    add("--tfmot-python", metavar="PATH", help="an interpreter with tfmot and tf_keras")
+    add("--split", choices=("test", "validation"), default="test")
+    add("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    add("--schemes", choices=SCHEMES, nargs="*", default=list(SCHEMES))
+    options = parser.parse_args()
+    if not (options.data / "train-images-idx3-ubyte.gz").is_file():
+        parser.error("no Fashion-MNIST: run `apt install dataset-fashion-mnist`, or pass --data")
+    return options
+
+
+def main() -> None:
+    options = parse_options()
+    data = fashion.load(options.data)
+    trials = [Trial(options, data, seed) for seed in options.seeds]
+
+    def results(name: str, make: Callable[..., None], *args: str) -> list[float]:
+        paths = [cached(trial, name, make, *args) for trial in trials]
+        scores = [score(load(path), data[options.split]) for path in paths]
+        print(name, *(f"{value:.2f}" for value in scores), file=sys.stderr)
+        return scores
+
+    before = results("float.npz", Trial.pretrain)
+    after = results("float-tuned.npz", Trial.fine_tune)
+    rows = {"float": (before, after)}
+    for scheme in options.schemes:
+        suffix = ".tflite" if scheme in IN_LITERT else ""
+        rows[scheme] = (
+            results(f"{scheme}-calibrated{suffix}", Trial.calibrate, scheme),
+            results(f"{scheme}-trained{suffix}", Trial.train, scheme),
+        )
+    rows["int8, TensorFlow's converter"] = results("converter.tflite", Trial.convert), []
+    if options.tfmot_python:
+        rows["int8, tfmot"] = [], results("tfmot.tflite", Trial.train_with_tfmot)
+
+    print(
+        f"Accuracy in % on the {options.split} split: mean ± deviation of seeds {options.seeds}\n"
+    )
+    print("| Model | Calibration only | After fine-tuning | Loss against float |")
+    print("|---|--:|--:|--:|")
+    for name, (calibrated, trained) in rows.items():
+        losses = [] if name == "float" else [a - b for a, b in zip(after, trained, strict=False)]
+        cells = [summary(values) if values else "" for values in (calibrated, trained, losses)]
+        print(f"| {name} | {' | '.join(cells)} |")
+
+
+if __name__ == "__main__":
+    main()
