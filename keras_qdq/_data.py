@@ -13,6 +13,7 @@ from keras_qdq.layers._fake_quant import FakeQuant
 
 # An iterator can't be asked whether it ends, so one that gets this far is taken to be endless.
 _LONGEST_STREAM = 10_000
+_VALUES_IN_A_BATCH = 2**20
 
 
 def input_batches(
@@ -64,8 +65,11 @@ def count_batches(
 def first_samples(model: keras.Layer, data: Any, samples: int) -> list[Any]:
     """The batches that hold the first `samples` samples of `data`, which may be endless."""
     _check_count("samples", samples)
+    # Small samples go in few batches, since each call of a model has a fixed cost.
+    sizes = [spec.shape[1:].num_elements() for spec in _flat_specs(input_specs(model), 0)]
+    batch_size = max(32, _VALUES_IN_A_BATCH // sum(sizes)) if all(sizes) else 32
     batches = []
-    for batch in input_batches(model, data, steps=samples):
+    for batch in input_batches(model, data, steps=samples, batch_size=min(samples, batch_size)):
         arrays = [array[:samples] for array in keras.tree.flatten(batch)]
         batches.append(keras.tree.pack_sequence_as(batch, arrays))
         samples -= len(arrays[0])

@@ -162,7 +162,7 @@ def test_the_plot_shows_the_worst_layers():
 
 def test_a_plot_without_matplotlib_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib.pyplot", None)
-    with pytest.raises(ImportError, match=r"keras-qdq\[plot\]"):
+    with pytest.raises(ImportError, match="pip install matplotlib"):
         qdq.report(FakeQuant()).plot()
 
 

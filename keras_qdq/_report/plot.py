@@ -11,7 +11,7 @@ _PANELS: list[tuple[str, float, dict[str, str | None]]] = [
     ("Harm: output error (%)", 100, {"harm": None}),
     ("Signal to noise (dB)", 1, {"weight_snr_db": "weights", "snr_db": "output"}),
     ("Clipped (%)", 100, {"clipped": None}),
-    ("Size (kB)", 1e-3, {"size_bytes": None}),
+    ("Size (bytes)", 1, {"size_bytes": None}),
 ]
 
 
@@ -19,7 +19,7 @@ def plot_rows(rows: list["Row"]) -> Any:
     try:
         import matplotlib.pyplot as plt
     except ImportError as error:
-        raise ImportError("Plots need matplotlib: pip install 'keras-qdq[plot]'") from error
+        raise ImportError("Plots need matplotlib: pip install matplotlib") from error
 
     panels = [
         (title, factor, fields)
