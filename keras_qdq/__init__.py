@@ -4,7 +4,7 @@ import keras as _keras
 
 if _keras.backend.backend() != "tensorflow":
     raise ImportError(
-        f"keras_qdq needs Keras's TensorFlow backend, and Keras runs on {_keras.backend.backend()}. "
+        f"keras_qdq needs the TensorFlow backend, and Keras runs on {_keras.backend.backend()}. "
         "Set KERAS_BACKEND=tensorflow before Keras is imported."
     )
 

@@ -44,8 +44,8 @@ def int_format(
     round_mode: str = "HALF_TO_EVEN",
 ) -> IntFormat:
     half = 2 ** (int(num_bits) - 1)
-    limits = (-half + narrow_range, half - 1) if signed else (0, 2 * half - 1)
-    return IntFormat(*limits, symmetric, round_mode)
+    low, high = (-half + narrow_range, half - 1) if signed else (0, 2 * half - 1)
+    return IntFormat(low, high, symmetric, round_mode)
 
 
 @dataclasses.dataclass(frozen=True)

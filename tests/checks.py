@@ -1,6 +1,7 @@
 """Questions that many tests ask of a quantized model."""
 
 import contextlib
+import re
 import subprocess
 import sys
 import textwrap
@@ -60,6 +61,11 @@ def quantized(model, x, *args, **kwargs):
     q = qdq.quantize_model(model, *args, **kwargs)
     qdq.calibrate(q, x, verbose=0)
     return q
+
+
+def peak_memory():
+    """In MiB. `ru_maxrss` would not do: a new process inherits that from its parent."""
+    return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) / 1024
 
 
 def run_python(code, *args, **kwargs):

@@ -2,7 +2,6 @@
 
 import importlib
 import itertools
-import numbers
 import os
 import shutil
 import tempfile
@@ -11,6 +10,7 @@ from pathlib import Path
 from typing import Any, cast
 
 import keras
+import numpy as np
 
 from keras_qdq._data import input_batches
 from keras_qdq._export import verify as verification
@@ -84,8 +84,8 @@ def export(
     report = ExportReport(target, size, float_ops, **agreement)
     if report.first_mismatch is not None:
         warnings.warn(
-            f"The file is up to {report.max_error_steps:.3g} steps off, which is more than rounding "
-            f"explains. The first layer that differs is {report.first_mismatch!r}; "
+            f"The file is up to {report.max_error_steps:.3g} steps off, which is more than "
+            f"rounding explains. The first layer that differs is {report.first_mismatch!r}; "
             "Rule(name, None) keeps a layer in float.",
             stacklevel=2,
         )
@@ -120,7 +120,7 @@ def _check_arguments(
             f"Model {model.name!r} has no quantizers. Export the model that `quantize_model` "
             "returned, after training or calibrating it."
         )
-    if batch_size is not None and not (isinstance(batch_size, numbers.Integral) and batch_size > 0):
+    if batch_size is not None and not (isinstance(batch_size, int | np.integer) and batch_size > 0):
         raise ValueError(f"`batch_size` must be positive or None. Received: {batch_size!r}")
     check_choice("integer_io", integer_io, (None, False, True))
     check_flags(int8_weights=int8_weights)

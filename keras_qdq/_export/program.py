@@ -112,7 +112,7 @@ class Program:
 
     def owner(self, quantizer: Quantizer) -> str:
         """The layer by which users know a quantizer."""
-        return self._owners.get(id(quantizer), quantizer.name)
+        return self._owners.get(id(quantizer)) or str(quantizer.name)
 
     def __call__(self, probe: Probe | None, inputs: list[tf.Tensor]) -> list[tf.Tensor]:
         packed = keras.tree.pack_sequence_as(self._structure, inputs)
@@ -259,7 +259,7 @@ def _input_structure(model: keras.Model, sample: Any) -> Any:
     return keras.tree.map_structure(symbol, sample)
 
 
-def _names(structure: Any, role: str, layer_names: list[str | None]) -> list[str]:
+def _names(structure: Any, role: str, layer_names: list[str]) -> list[str]:
     """A name for each tensor: its dict key, or else its layer's name, or else a number."""
     names: list[str] = []
     for number, (path, _) in enumerate(keras.tree.flatten_with_path(structure)):

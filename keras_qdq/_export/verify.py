@@ -30,13 +30,13 @@ class _Tally:
     def add(self, inputs: list[np.ndarray], ours: Any, theirs: Any, step: float | None) -> None:
         errors = _errors_in_steps(ours, theirs.reshape(ours.shape), step)
         self.values += errors.size
-        self.differing += np.count_nonzero(errors >= 0.5)
+        self.differing += int(np.sum(errors >= 0.5))
         if (worst := float(errors.max(initial=0))) > self.worst_error:
             self.worst_error, self.worst_batch = worst, inputs
         if ours.ndim > 1:
             agree = ours.argmax(-1) == theirs.reshape(ours.shape).argmax(-1)
             self.answers += agree.size
-            self.agreeing += np.count_nonzero(agree)
+            self.agreeing += int(agree.sum())
 
 
 def verify(

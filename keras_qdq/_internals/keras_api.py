@@ -8,7 +8,6 @@ from typing import Any
 
 import keras
 import tensorflow as tf
-
 from keras.src.backend.common import global_state, masking
 from keras.src.models.functional import Functional
 from keras.src.saving.serialization_lib import SafeModeScope

@@ -51,6 +51,7 @@ class _Assembler:
         self.inputs = copy_inputs(flat.inputs)
         self.values = Values()
         self.values.bind(flat.inputs, self.inputs)
+        self._index_movers = _index_movers(flat.graph.calls)
         self._sites = collections.Counter(id(group.head.operation) for group in groups)
         self._sites_used: collections.Counter[int] = collections.Counter()
         self._wrappers: dict[int, Quantized] = {}
@@ -64,6 +65,9 @@ class _Assembler:
         row = _table.UNTOUCHED if origin.is_identity else _table.row_of(layer)
         makes_floats = any(map(_table.is_float, call.outputs))
         scheme = _scheme_for(layer, origin) if row and makes_floats else FLOAT
+        # A slice of a float tensor is rounded after slicing, to a range of its own.
+        if call in self._index_movers or _table.operation_name(layer) in ("GetItem", "Slice"):
+            scheme = FLOAT
         rounds_output = True
         if row and row.range is not Range.UNTOUCHED and (spec := stored_activations(scheme)):
             if _table.operation_name(layer) or isinstance(layer, keras.layers.Concatenate):
@@ -158,7 +162,7 @@ class _Assembler:
         return layer
 
     def name_layers(self, outputs: list[keras.KerasTensor], output_names: list[str]) -> None:
-        """Makes all names unique. Losses and metrics go by the outputs' names, so those come first."""
+        """Makes all names unique. Losses go by the outputs' names, so those come first."""
         first = {}
         for output, name in zip(outputs, output_names, strict=False):
             if (call := keras_api.producer(output)) is not None:
@@ -172,6 +176,20 @@ class _Assembler:
                 name = f"{wish}_{repeats[wish]}"
             self._names.add(name)
             layer.name = name
+
+
+def _index_movers(calls: list[keras_api.Call]) -> set[keras_api.Call]:
+    """The calls that move floats which end up as indices. Rounding those would change them."""
+    indices: set[int] = set()
+    movers = set()
+    for call in reversed(calls):
+        layer, row = call.operation, _table.row_of(call.operation)
+        is_cast = _table.operation_name(layer) == "Cast" and not _table.is_float(call.outputs[0])
+        if row and row.range in _links.INHERITED and indices.intersection(map(id, call.outputs)):
+            movers.add(call)
+        if call in movers or is_cast or isinstance(layer, keras.layers.Embedding):
+            indices.update(map(id, call.inputs))
+    return movers
 
 
 def _scheme_for(layer: keras.Operation, origin: Origin) -> Scheme:

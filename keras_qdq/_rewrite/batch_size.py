@@ -20,7 +20,7 @@ STAND_IN = 7919  # A prime, so that its multiples are unlikely to be anything el
 
 
 def generalize(graph: Graph, batch: keras.KerasTensor) -> Graph:
-    """`graph` without the stand-in size. `batch` is a tensor of it whose first axis is the batch."""
+    """`graph` without the stand-in size. `batch` is any tensor of it that has a batch axis."""
     if not any(map(_uses_stand_in, graph.calls)):
         return graph
     values = Values()

@@ -8,7 +8,7 @@ import functools
 import math
 import string
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import keras
 import numpy as np
@@ -18,7 +18,7 @@ from keras_qdq._internals import keras_api
 from keras_qdq._rewrite.graph import CannotOpen
 from keras_qdq.layers import _primitives, _table
 
-Tensor = keras.KerasTensor
+Tensor: TypeAlias = keras.KerasTensor
 Expansion = Callable[..., Any]
 _MASKED_SCORE = -1e9
 
@@ -239,7 +239,7 @@ def _pairwise(combine: Callable[[Tensor, Tensor], Tensor], *, average: bool = Fa
 
 
 def _divide(parts: Parts, x: Any, divisor: Any) -> Tensor:
-    if isinstance(divisor, Tensor):
+    if isinstance(divisor, keras.KerasTensor):
         raise CannotOpen("integer devices do not divide by a tensor")
     reciprocal = 1 / np.asarray(divisor, np.float64)
     return x * (float(reciprocal) if reciprocal.ndim == 0 else reciprocal.astype(np.float32))
@@ -280,7 +280,7 @@ _ARITHMETIC: dict[type, Expansion] = {
     layers.Multiply: _pairwise(ops.multiply),
     layers.Average: _pairwise(ops.add, average=True),
 }
-_OPERATIONS = {
+_OPERATIONS: dict[str, Expansion] = {
     "Divide": _divide,
     "TrueDivide": _divide,
     "Power": _power,

@@ -54,7 +54,7 @@ class _Flattener:
         self._weight_owners: dict[int, tuple[keras.KerasTensor, int]] = {}
 
     def inline(self, operation: keras.Operation, args: Any, kwargs: Any, origin: Origin) -> Any:
-        """Does to symbolic tensors what `operation` does, by calls of copies that can't be opened."""
+        """Does to symbolic tensors what `operation` does, by calling copies of its leaves."""
         kwargs = dict(kwargs)
         if (training := kwargs.pop("training", None)) is not None:
             origin = dataclasses.replace(origin, training=training)
@@ -180,7 +180,9 @@ class _Flattener:
                 tensor = layer(anchor)
             else:
                 shape = tuple(weight.shape)
-                layer = _primitives.Weight(shape=shape, learns=True, dtype=weight.dtype)
+                layer = _primitives.Weight(
+                    shape=shape, learns=True, dtype=weight.dtype, trainable=weight.trainable
+                )
                 tensor = layer(self.anchor)
                 self.copier.copy_weight([layer], layer.value, weight)
             self.copier.copies.append(layer)

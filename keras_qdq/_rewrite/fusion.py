@@ -19,7 +19,7 @@ class Group:
     head: Call
     absorbed: tuple[Call, ...] = ()
     batch_norm: keras.Layer | None = None
-    placement: Placement = Placement()
+    placement: Placement = dataclasses.field(default_factory=Placement)
 
     @property
     def outputs(self) -> list[keras.KerasTensor]:
@@ -40,7 +40,7 @@ def fuse(flat: FlatModel) -> list[Group]:
     by_layer = collections.defaultdict(list)
     for call in calls:
         by_layer[id(call.operation)].append(groups[call])
-    # One wrapper serves all calls of a shared layer, so it fuses the same at all of them or nothing.
+    # One wrapper serves all calls of a shared layer, so all of them fuse alike, or none does.
     for sites in by_layer.values():
         norm = sites[0].batch_norm
         is_uniform = len({(id(site.batch_norm), site.placement) for site in sites}) == 1

@@ -1,5 +1,6 @@
 """Switches that reach every quantizer of a model, at any depth and in traced functions too."""
 
+import warnings
 from typing import Any, TypeVar
 
 import keras
@@ -61,6 +62,14 @@ def freeze_batch_norm(model: keras.Layer) -> None:
     `Quantized` has wrapped.
     """
     quantizers_of(model)
-    for wrapper in layers_of(model, Quantized):
-        if wrapper.norm() is not None:
-            wrapper.statistics_live.assign(0)
+    wrappers = [wrapper for wrapper in layers_of(model, Quantized) if wrapper.norm() is not None]
+    for wrapper in wrappers:
+        wrapper.statistics_live.assign(0)
+    reached = {id(wrapper.norm()) for wrapper in wrappers}
+    norms = layers_of(model, keras.layers.BatchNormalization)
+    if missed := [norm.name for norm in norms if norm.trainable and id(norm) not in reached]:
+        warnings.warn(
+            f"These batch norms are not frozen, because no Quantized wraps them: {missed}. "
+            "Wrap each, or set its `trainable` to False and compile again.",
+            stacklevel=2,
+        )

@@ -103,15 +103,17 @@ class FakeQuant(Quantizer):
             round_mode=round_mode,
         )
         super().__init__(fmt, None if axis is None else int(axis), learn_range, **kwargs)
-        self.symmetric = symmetric
-        self.signed = signed
-        self.narrow_range = narrow_range
-        self.round_mode = round_mode
-        self.observer = observer
-        self.momentum = float(momentum)
-        self._initial = None if initial_range is None else _checked_range(initial_range, axis)
+        self.symmetric: bool = symmetric
+        self.signed: bool = signed
+        self.narrow_range: bool = narrow_range
+        self.round_mode: str = round_mode
+        self.observer: str = observer
+        self.momentum: float = float(momentum)
+        self._initial: np.ndarray | None = (
+            None if initial_range is None else _checked_range(initial_range, axis)
+        )
         self.supports_masking = True
-        self.sharing = Sharing([self])
+        self.sharing: Sharing = Sharing([self])
         if axis is None:
             self.build(None)
 
@@ -136,7 +138,7 @@ class FakeQuant(Quantizer):
             if self._initial.shape[1:] not in ((), channels):
                 raise ValueError(
                     f"`initial_range` of layer {self.name!r} has {self._initial.shape[1]} "
-                    f"channels, and its input has {channels[0]}. Give one value per channel."
+                    f"channels, and its input has {initial.shape[1]}. Give one value per channel."
                 )
             initial[0] = np.minimum(self._initial[0], 0)
             initial[1] = np.maximum(self._initial[1], 0)
@@ -178,7 +180,12 @@ class FakeQuant(Quantizer):
             observe *= tf.where(is_blank, 1.0, 1 - self.enabled)
         momentum = self.momentum if self.observer == "ema" else None
         if _replicas.are_several():
-            options = {"axis": self.axis, "enabled": 0.0, "clamp": clamp, "affine": affine}
+            options: dict[str, Any] = {
+                "axis": self.axis,
+                "enabled": 0.0,
+                "clamp": clamp,
+                "affine": affine,
+            }
             seen = ops.quantize(x, tf.zeros(bounds.shape), self.format, observe=observe, **options)
             merged = _replicas.update_bounds(self.bounds, seen.bounds, observe, momentum)
             bounds = tf.where(observe > 0, merged, bounds)
@@ -298,9 +305,9 @@ def epilogue(x: tf.Tensor, clamp: Clamp, affine: ops.Affine | None = None) -> tf
 def _checked_range(initial_range: Any, axis: int | None) -> np.ndarray:
     try:
         low, high = initial_range
-        pair = np.float32(np.broadcast_arrays(low, high))
+        pair = np.array(np.broadcast_arrays(low, high), np.float32)
     except (TypeError, ValueError):
-        pair = np.float32([np.nan, np.nan])
+        pair = np.full(2, np.nan)
     if pair.ndim > (1 if axis is None else 2) or not (
         np.isfinite(pair).all() and (pair[0] < pair[1]).all()
     ):
@@ -308,4 +315,4 @@ def _checked_range(initial_range: Any, axis: int | None) -> np.ndarray:
             "`initial_range` must be a finite (min, max) with min < max: two numbers, or with "
             f"`axis` two lists. Received: initial_range={initial_range!r}"
         )
-    return np.asarray(pair)
+    return pair

@@ -77,7 +77,7 @@ def source_of(tensor: keras.KerasTensor) -> Source | None:
         if row is None or row.range not in INHERITED or row.makes_values or not call.args:
             return None
         operands = _table.operands(row, layer, call.args, call.kwargs)
-        if len(operands) != 1 or _table.fill_values(layer, call.args, call.kwargs):
+        if len(set(map(id, operands))) != 1 or _table.fill_values(layer, call.args, call.kwargs):
             return None
         tensor = operands[0]
     return None

@@ -18,7 +18,8 @@ class Primitive(BaseLayer):
     def __init__(self, **kwargs: Any) -> None:
         values = {name: kwargs.pop(name) for name in self.fields}
         super().__init__(**kwargs)
-        vars(self).update(values)
+        for name, value in values.items():
+            setattr(self, name, value)
 
     def compute_mask(self, inputs: Any, previous_mask: Any) -> Any:
         return None

@@ -168,11 +168,13 @@ class Quantized(BaseLayer, _links.Linked):
             self.channels = (
                 shape[linear.view.channel_axis(len(shape))] if kernel is None else kernel.shape[-1]
             )
-            kernels = [] if kernel is None else [(kernel, -1)]
+            kernels: list[Any] = [] if kernel is None else [(kernel, -1)]
         else:
             kernels = _table.weights_to_round(self.layer)
         self.weight_quantizers = self._make_weight_quantizers(row, kernels)
         self.output_quantizers = self._make_output_quantizers(row)
+        for quantizer in (*self.weight_quantizers, *self.output_quantizers):
+            setattr(self, quantizer.name, quantizer)  # tf.train.Checkpoint skips lists of layers.
         self.activation = self._make_activation()
         if self.norm() is not None:
             self.statistics_live = self.add_state("statistics_live", 1)
@@ -250,7 +252,7 @@ class Quantized(BaseLayer, _links.Linked):
             else:
                 outputs = probe.operation(self, site, inputs, *args, **kwargs)
         flat = keras.tree.flatten(outputs)
-        quantizers = self.quantizers_at(site) or [None] * len(flat)
+        quantizers: list[Any] = [*self.quantizers_at(site)] or [None] * len(flat)
         rounded = [self._round(q, y, training) for q, y in zip(quantizers, flat, strict=True)]
         return keras.tree.pack_sequence_as(outputs, rounded)
 

@@ -24,7 +24,7 @@ class Range(enum.Enum):
     UNIT = "fixed, 0 to 1"
     SIGNED_UNIT = "fixed, -1 to 1"
     WEIGHT = "that of its weight"
-    UNTOUCHED = "not touched: the identity in inference"
+    UNTOUCHED = "left alone, since in inference it adds no values"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -98,7 +98,7 @@ LAYERS: dict[str, Row] = {
     **_rows(_AVERAGES, "AveragePooling1D AveragePooling2D AveragePooling3D"),
     **_rows(
         MOVES,
-        """Concatenate Maximum Minimum Flatten Reshape Permute RepeatVector Masking CenterCrop
+        """Concatenate Maximum Minimum Flatten Reshape Permute RepeatVector CenterCrop
         MaxPooling1D MaxPooling2D MaxPooling3D
         GlobalMaxPooling1D GlobalMaxPooling2D GlobalMaxPooling3D
         ZeroPadding1D ZeroPadding2D ZeroPadding3D Cropping1D Cropping2D Cropping3D
@@ -110,7 +110,7 @@ LAYERS: dict[str, Row] = {
     "ELU": FUNCTIONS["elu"],
     **_rows(
         UNTOUCHED,
-        """Identity ActivityRegularization Dropout SpatialDropout1D SpatialDropout2D
+        """Identity Masking ActivityRegularization Dropout SpatialDropout1D SpatialDropout2D
         SpatialDropout3D AlphaDropout GaussianDropout GaussianNoise
         AugMix CutMix MixUp RandAugment RandomBrightness RandomColorDegeneration
         RandomColorJitter RandomContrast RandomElasticTransform RandomErasing RandomFlip
@@ -133,7 +133,7 @@ OPERATIONS: dict[str, Row] = {
     ),
     **_rows(UNTOUCHED, "Cast ConvertToTensor Copy StopGradient"),
     "ReLU": LAYERS["ReLU"],
-    **{name.title().replace("_", ""): row for name, row in FUNCTIONS.items()},
+    **{"".join(map(str.capitalize, name.split("_"))): row for name, row in FUNCTIONS.items()},
 }
 
 _BY_CLASS: dict[type, Row] = {

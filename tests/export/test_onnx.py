@@ -389,7 +389,7 @@ def test_missing_extra_says_what_to_install(path, monkeypatch):
     monkeypatch.delitem(sys.modules, backend.__name__)
     monkeypatch.setitem(sys.modules, "tf2onnx", None)
     model, x = zoo.single("dense")
-    with pytest.raises(qdq.ExportError, match=r"tf2onnx.*pip install 'keras-qdq\[onnx\]'"):
+    with pytest.raises(qdq.ExportError, match=r"pip install tf2onnx"):
         qdq.export(quantized(model, x), path)
 
 

@@ -376,3 +376,40 @@ def test_clone_model_and_get_config_rebuild_the_links():
         twin.set_weights(q.get_weights())
         checks.assert_same_bits(twin(x), q(x))
         assert isinstance(twin.layers[1], FakeQuant)
+
+
+def test_ids_that_arrive_as_floats_are_not_rounded():
+    row = keras.Input((3,))
+    x = L.Concatenate()([L.Embedding(1000, 4)(row[:, 0]), row[:, 1:]])
+    model, data = keras.Model(row, L.Dense(2)(x)), normal(64, 3) / 20
+    data[:, 0] = np.arange(64) * 15
+    assert checks.snr(checks.quantized(model, data), model, data) > 30
+
+
+def test_a_masking_layer_sees_its_mask_value_unrounded():
+    layers = [L.Masking(-1.0), L.Dense(4), L.GlobalAveragePooling1D()]
+    model, x = keras.Sequential([keras.Input((4, 2)), *layers]), normal(32, 4, 2)
+    x[:, 2:] = -1
+    assert checks.snr(checks.quantized(model, x), model, x) > 30
+
+
+def test_a_model_that_cannot_be_opened_at_all_still_works_and_says_so():
+    class Raw(keras.Model):
+        def __init__(self, **kwargs):
+            super().__init__(**kwargs)
+            self.dense = L.Dense(2)
+
+        def call(self, x):
+            return tf.nn.relu(self.dense(x))
+
+    model, x = Raw(name="raw"), normal(4, 3)
+    model(x)
+    with pytest.warns(UserWarning, match="raw: it calls TensorFlow directly"):
+        q = qdq.quantize_model(model, sample_input=x)
+    checks.assert_same_bits(q(x), model(x))
+
+
+def test_a_batch_norm_that_cannot_be_frozen_is_named():
+    model = keras.Sequential([keras.Input((2,)), FakeQuant(), L.BatchNormalization(name="bare")])
+    with pytest.warns(UserWarning, match="bare"):
+        qdq.freeze_batch_norm(model)

@@ -1,4 +1,4 @@
-"""LiteRT's integer kernels: which exist, what they demand, and the op version that declares each."""
+"""LiteRT's integer kernels: which exist, what they demand, and their op versions."""
 
 import dataclasses
 from typing import Any, NamedTuple

@@ -5,7 +5,7 @@ op stays float behind a DEQUANTIZE, where the audit finds it. No grid is ever ma
 """
 
 import collections
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
@@ -19,7 +19,7 @@ from keras_qdq._export.litert.tensors import Tensors
 from keras_qdq._export.program import Grid, Program
 from keras_qdq._export.result import ExportError
 
-Op = schema.OperatorT
+Op: TypeAlias = schema.OperatorT
 
 
 class Rewriter:
@@ -40,7 +40,7 @@ class Rewriter:
         for op in self.file.graph.operators:
             if (marker := self._marker(op)) is not None:
                 self._write_marker(op, marker)
-            elif not (self._write_linear(op) or self._write_integer(op)):
+            elif not (self._write_linear(op) or self._write_integer(self._as_matmul(op))):
                 self._write_float(op)
         self.file.graph.operators = self.tensors.ops
 
@@ -94,9 +94,19 @@ class Rewriter:
         """Bias and ReLU in float, behind a product that LiteRT has no integer kernel for."""
         options = schema.AddOptionsT()
         options.fusedActivationFunction = kernels.FUSED_ACTIVATIONS[marker.clamp]
-        bias = np.float32([0]) if marker.bias is None else marker.bias
+        bias = np.zeros(1, np.float32) if marker.bias is None else marker.bias
         inputs = [self.tensors.as_float(source), self.file.add_constant("bias", bias)]
         self.tensors.emit("ADD", 1, inputs, [output], options)
+
+    def _as_matmul(self, op: Op) -> Op:
+        """The converter takes any matrix for a kernel, which as integers may have no zero point."""
+        file = self.file
+        if file.kind(op) != "FULLY_CONNECTED" or max(op.inputs[2:], default=-1) >= 0:
+            return op
+        if len(file.tensors[op.inputs[0]].shape) != len(file.tensors[op.outputs[0]].shape):
+            return op
+        options = schema.BatchMatMulOptionsT(adjY=True)
+        return file.make_op("BATCH_MATMUL", 1, op.inputs[:2], op.outputs, options)
 
     def _write_integer(self, op: Op) -> bool:
         file, tensors, kind = self.file, self.tensors, self.file.kind(op)
@@ -125,13 +135,14 @@ class Rewriter:
         self, op: Op, operands: list[int]
     ) -> tuple[Grid | None, kernels.Versions | None]:
         """The grid that `op` would work on, and its kernel. Either is None if there is none."""
-        kind, target = self.file.kind(op), self._target(op.outputs[0])
+        kind = self.file.kind(op)
+        target = self._target(op.outputs[0]) if len(op.outputs) == 1 else None
         values = [self.file.floats(self.tensors.current(tensor)) for tensor in operands]
         grids = [self.tensors.grid(t) for t, v in zip(operands, values, strict=True) if v is None]
         sources = [grid for grid in grids if grid is not None and not grid.scale.ndim]
-        if kind in kernels.COMPUTING and target and len(sources) == len(operands) > 0:
-            if all(source.dtype == target.dtype for source in sources):
-                return target, kernels.COMPUTING[kind]
+        alike = [source for source in sources if target and source.dtype == target.dtype]
+        if kind in kernels.COMPUTING and len(alike) == len(operands) > 0:
+            return target, kernels.COMPUTING[kind]
         is_one_grid = len(sources) == len(grids) > 0 and all(map(sources[0].equals, sources))
         if kind in kernels.INTERPOLATING:
             return sources[0] if is_one_grid and target else None, kernels.INTERPOLATING[kind]

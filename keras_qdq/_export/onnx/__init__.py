@@ -6,7 +6,7 @@ from keras_qdq._export.result import ExportError
 
 if _missing := [n for n in ("onnx", "onnxruntime", "tf2onnx") if not importlib.util.find_spec(n)]:
     raise ExportError(
-        f"Export to ONNX needs {', '.join(_missing)}. Run: pip install 'keras-qdq[onnx]'"
+        f"Export to ONNX needs {', '.join(_missing)}. Run: pip install {' '.join(_missing)}"
     )
 
 from keras_qdq._export.onnx.auditing import audit
