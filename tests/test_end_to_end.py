@@ -1,0 +1,66 @@
+import gzip
+from pathlib import Path
+
+import checks
+import keras
+import numpy as np
+import pytest
+import zoo
+
+import keras_qdq as qdq
+
+FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")  # Debian's dataset-fashion-mnist
+EXAMPLES = checks.TESTS.parent / "examples"
+pytestmark = pytest.mark.slow
+
+
+def fashion_mnist(prefix):
+    images, labels = (
+        np.frombuffer(gzip.decompress((FASHION_MNIST / f"{prefix}-{name}").read_bytes()), np.uint8)
+        for name in ("images-idx3-ubyte.gz", "labels-idx1-ubyte.gz")
+    )
+    return images[16:].reshape(-1, 28, 28, 1) / np.float32(255), labels[8:]
+
+
+@pytest.mark.skipif(not FASHION_MNIST.exists(), reason="needs the package dataset-fashion-mnist")
+def test_the_file_gives_the_trained_answers_on_fashion_mnist(tmp_path):
+    train, (images, labels) = fashion_mnist("train"), fashion_mnist("t10k")
+
+    def fit(model, rate, **options):
+        schedule = keras.optimizers.schedules.CosineDecay(rate, 469)
+        model.compile(keras.optimizers.Adam(schedule), "sparse_categorical_crossentropy")
+        model.fit(*train, batch_size=128, verbose=0, **options)
+        return np.mean(model.predict(images, 500, verbose=0).argmax(-1) == labels)
+
+    model = zoo.convnet((28, 28, 1))
+    float_accuracy = fit(model, 1e-2)
+    q = qdq.quantize_model(model)
+    accuracy = fit(q, 1e-4, callbacks=[qdq.callbacks.FreezeRanges(after_steps=200)])
+    report = qdq.export(q, tmp_path / "model.tflite", verify=images)
+    print(float_accuracy, accuracy, report)
+    assert float_accuracy > 0.85 and accuracy >= float_accuracy - 0.003
+    assert report.float_ops == [] and report.top1_agreement >= 0.999
+    assert report.max_error_steps <= 1 and report.mismatch_fraction <= 0.01
+
+
+def test_verify_needs_no_more_memory_for_ten_times_the_data(tmp_path):
+    code = """
+        import sys
+        sys.path[:0] = sys.argv[1:]
+        import checks, numpy as np, keras_qdq as qdq, zoo
+        rng = np.random.default_rng(0)
+        batches = lambda count: (rng.random((100, 28, 28, 1), "float32") for _ in range(count))
+        q = checks.quantized(zoo.convnet((28, 28, 1)), batches(1))
+        for count in (100, 1000):
+            qdq.export(q, "model.tflite", verify=batches(count))
+            print(checks.peak_memory())
+    """
+    before, after = map(float, checks.run_python(code, checks.TESTS, cwd=tmp_path).split())
+    print(f"peak memory: {before:.1f} MiB, then {after:.1f} MiB")
+    assert after - before < 20  # The data alone is 300 MiB.
+
+
+def test_the_distributed_example_runs(tmp_path):
+    code = "import runpy, sys; runpy.run_path(sys.argv[1], run_name='__main__')"
+    output = checks.run_python(code, EXAMPLES / "distributed.py", cwd=tmp_path)
+    assert "2 replicas" in output and "float ops:       none" in output
