@@ -1,0 +1,36 @@
+"""How long `quantize_model` takes: on DenseNet121, and on chains of up to 5,000 layers."""
+
+import sys
+import time
+
+import keras
+
+import keras_qdq as qdq
+
+
+def chain(length: int) -> keras.Model:
+    inputs = x = keras.Input((8,))
+    for _ in range(length // 4):
+        y = keras.layers.ReLU()(keras.layers.BatchNormalization()(keras.layers.Dense(8)(x)))
+        x = keras.layers.Add()([x, y])
+    limit = sys.getrecursionlimit()
+    sys.setrecursionlimit(limit + 3 * length)  # Keras needs this to build the source.
+    model = keras.Model(inputs, x)
+    sys.setrecursionlimit(limit)
+    return model
+
+
+def main() -> None:
+    makers = {"DenseNet121": lambda: keras.applications.DenseNet121(weights=None)}
+    makers |= {f"Chain of {n:,}": lambda n=n: chain(n) for n in (500, 1500, 5000)}
+    print("| Model | Seconds | Milliseconds per layer |\n|---|--:|--:|")
+    for name, make in makers.items():
+        model = make()
+        start = time.perf_counter()
+        qdq.quantize_model(model)
+        seconds = time.perf_counter() - start
+        print(f"| {name} | {seconds:.1f} | {1e3 * seconds / len(model.layers):.1f} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
