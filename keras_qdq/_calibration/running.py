@@ -25,7 +25,9 @@ def traced(model: keras.Layer, probe: Probe | None = None) -> Callable[[Any], An
     if specs is None:
         return tf.function(infer, reduce_retracing=True)
     unnamed = keras.tree.map_structure(lambda spec: tf.TensorSpec(spec.shape, spec.dtype), specs)
-    return tf.function(infer, input_signature=[unnamed])
+    # Called directly, a concrete function spares users TensorFlow's warning about retracing.
+    concrete = tf.function(infer).get_concrete_function(unnamed)
+    return lambda inputs: concrete(keras.tree.map_structure(tf.constant, inputs))
 
 
 def watch(observe: Callable[..., None], *tensors: tf.Tensor) -> None:
