@@ -1,6 +1,6 @@
 """Times the kernels beside the memory limit, TensorFlow's ops, XLA and, if installed, PyTorch.
 
-    python benchmarks/kernels.py [--seconds 0.4] [--only given found observing gradient]
+    python benchmarks/kernels.py [--seconds 1.5] [--only given found observing gradient]
 
 Prints one Markdown table for each job. Every cell is a multiple of the time of the simplest op that
 moves the same memory. Each TensorFlow rival is one call of a traced function, Python included.
@@ -21,6 +21,9 @@ from timing import interleaved_medians
 from keras_qdq import layers, raw_ops
 from keras_qdq.ops._library import build_info
 
+os.environ.setdefault(
+    "OMP_WAIT_POLICY", "PASSIVE"
+)  # Or PyTorch's idle threads slow the next rival.
 torch = importlib.import_module("torch") if importlib.util.find_spec("torch") else None
 Rivals = dict[str, Callable[[], object]]
 
@@ -182,7 +185,7 @@ def print_table(job: str, seconds: float) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--seconds", type=float, default=0.4, help="time to spend on each row")
+    parser.add_argument("--seconds", type=float, default=1.5, help="time to spend on each row")
     parser.add_argument("--only", nargs="+", choices=TITLES, default=list(TITLES))
     arguments = parser.parse_args()
     tf.get_logger().setLevel("ERROR")

@@ -15,6 +15,9 @@ from keras.src.saving.serialization_lib import SafeModeScope
 get_mask = masking.get_keras_mask
 set_mask = masking.set_keras_mask
 
+# Before 3.16, a call is recorded with the default of `training` as if that had been passed.
+_RECORDS_DEFAULTS = tuple(map(int, keras.__version__.split(".")[:2])) < (3, 16)
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Call:
@@ -39,7 +42,12 @@ def producer(tensor: Any) -> Call | None:
     node = history.operation._inbound_nodes[history.node_index]
     if node.is_input:
         return None
-    return Call(node.operation, node.arguments.args, node.arguments.kwargs, node.outputs)
+    kwargs = {name: value for name, value in node.arguments.kwargs.items() if value is not None}
+    if _RECORDS_DEFAULTS and "training" in kwargs:
+        parameter = inspect.signature(node.operation.call).parameters.get("training")
+        if parameter is not None and parameter.default == kwargs["training"]:
+            del kwargs["training"]
+    return Call(node.operation, node.arguments.args, kwargs, node.outputs)
 
 
 def producer_name(tensor: keras.KerasTensor) -> str:

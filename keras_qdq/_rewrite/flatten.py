@@ -222,7 +222,7 @@ def _explicit_arguments(
     Operations drop masks, so after flattening only an explicit one is sure to arrive.
     """
     names = list(inspect.signature(operation.call).parameters)
-    kwargs = {name: value for name, value in kwargs.items() if value is not None}
+    kwargs = dict(kwargs)
     args = args or (kwargs.pop(names[0]),)
     given = {**dict(zip(names, args, strict=False)), **kwargs}
     tensors = {name: value for name, value in given.items() if tensors_in(value)}

@@ -1,0 +1,113 @@
+"""The docs against the code."""
+
+import ast
+import doctest
+import importlib
+import inspect
+import operator
+import re
+
+import checks
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import keras_qdq as qdq
+from keras_qdq._rewrite import expansions
+from keras_qdq.layers import _table
+
+ROOT = checks.TESTS.parent
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+SOURCES = sorted((ROOT / "keras_qdq").rglob("*.py"))
+
+
+def samples(page):
+    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+def module_name(path):
+    return ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", filter(samples, PAGES), ids=lambda page: page.name)
+def test_the_samples_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    namespace = {"__name__": "sample"}
+    for sample in samples(page):
+        exec(compile(sample, str(page), "exec"), namespace)
+    assert "qdq" in namespace
+
+
+@pytest.mark.parametrize("path", [p for p in SOURCES if ">>>" in p.read_text()], ids=module_name)
+def test_the_docstring_examples_run(path, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = {"keras": keras, "np": np, "tf": tf, "qdq": qdq}
+    assert doctest.testmod(importlib.import_module(module_name(path)), extraglobs=names).failed == 0
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_links_lead_somewhere(page):
+    for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / name if name else page
+        assert target.exists(), name
+        if anchor:
+            titles = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", t).replace(" ", "-") for t in titles]
+
+
+def test_the_tables_of_supported_layers_are_those_of_the_code():
+    def listed(title):
+        section = (
+            (ROOT / "docs/models.md").read_text().split(f"\n## {title}\n")[1].split("\n## ")[0]
+        )
+        rows = "".join(line for line in section.splitlines() if line.startswith("|"))
+        return set(re.findall(r"`(\w+)`", rows))
+
+    def plain(names):
+        return {name.lower().replace("_", "") for name in names}
+
+    assert listed("Layers") == {*_table.LAYERS, *(c.__name__ for c in expansions.EXPANDED_LAYERS)}
+    assert listed("Functions") == set(_table.FUNCTIONS)
+    operations = plain([*_table.OPERATIONS, *expansions.EXPANDED_OPERATIONS])
+    assert plain(listed("Operations")) == operations - plain(_table.FUNCTIONS)
+
+
+def test_the_reference_has_every_public_name_with_its_arguments():
+    text = (ROOT / "docs/api.md").read_text()
+    text = re.sub(r"\| Attribute .*?\n\n", "", text, flags=re.DOTALL)
+    documented = dict(re.findall(r"^\| `([\w.]+)` \| (?:`(.*?)` )?\|", text, re.MULTILINE))
+    modules = [name for name in qdq.__all__ if inspect.ismodule(getattr(qdq, name))]
+    inner = {f"{module}.{name}" for module in modules for name in getattr(qdq, module).__all__}
+    assert set(documented) == set(qdq.__all__) - set(modules) | inner
+    for name, arguments in documented.items():
+        thing = operator.attrgetter(name)(qdq)
+        if arguments:
+            actual = inspect.signature(thing.__init__ if inspect.isclass(thing) else thing)
+            parameters = [p for p in actual.parameters.values() if p.name not in ("self", "kwargs")]
+            written = inspect.signature(eval(f"lambda {arguments}: None")).parameters.values()
+            assert [p.replace(annotation=p.empty) for p in parameters] == list(written), name
+
+
+def test_imports_go_one_way_and_private_api_stays_in_one_place():
+    order = [
+        "_internals",
+        "ops",
+        "raw_ops",
+        "_schemes",
+        "layers",
+        "_rewrite",
+        "_data",
+        "_calibration",
+        "_report",
+        "callbacks",
+        "_export",
+    ]
+    for path in SOURCES:
+        part = (*module_name(path).split("."), "_export")[1]
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.ImportFrom):
+                top, below, *_ = [*node.module.split("."), node.names[0].name]
+                assert top != "keras_qdq" or order.index(below) <= order.index(part), path
+                assert below not in ("src", "python") or part == "_internals", path
