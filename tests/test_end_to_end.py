@@ -26,14 +26,16 @@ def fashion_mnist(prefix):
 def test_the_file_gives_the_trained_answers_on_fashion_mnist(tmp_path):
     train, (images, labels) = fashion_mnist("train"), fashion_mnist("t10k")
 
-    def fit(model, rate, **options):
-        schedule = keras.optimizers.schedules.CosineDecay(rate, 469)
-        model.compile(keras.optimizers.Adam(schedule), "sparse_categorical_crossentropy")
-        model.fit(*train, batch_size=128, verbose=0, **options)
+    def fit(model, rate, epochs=1, **options):
+        schedule = keras.optimizers.schedules.CosineDecay(rate, 469 * epochs)
+        loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+        model.compile(keras.optimizers.Adam(schedule), loss)
+        model.fit(*train, batch_size=128, epochs=epochs, verbose=0, **options)
         return np.mean(model.predict(images, 500, verbose=0).argmax(-1) == labels)
 
-    model = zoo.convnet((28, 28, 1))
-    float_accuracy = fit(model, 1e-2)
+    # Steps are counted on the logits. A softmax would turn one of theirs into several of its own.
+    model = zoo.convnet((28, 28, 1), activation=None)
+    float_accuracy = fit(model, 1e-2, epochs=3)
     q = qdq.quantize_model(model)
     accuracy = fit(q, 1e-4, callbacks=[qdq.callbacks.FreezeRanges(after_steps=200)])
     report = qdq.export(q, tmp_path / "model.tflite", verify=images)

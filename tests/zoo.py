@@ -154,7 +154,7 @@ def conv_bn(x, layer, activation=True):
     return L.ReLU(6.0)(x) if activation else x
 
 
-def convnet(shape=(8, 8, 1), width=8, classes=10):
+def convnet(shape=(8, 8, 1), width=8, classes=10, activation="softmax"):
     """Convolution, depthwise, a residual and a concatenation."""
     inputs = keras.Input(shape, name="image")
     x = conv_bn(inputs, L.Conv2D(width, 3, strides=2, padding="same", use_bias=False, name="stem"))
@@ -163,4 +163,4 @@ def convnet(shape=(8, 8, 1), width=8, classes=10):
     x = L.MaxPooling2D()(L.ReLU()(L.Add()([x, y])))
     branches = [conv_bn(x, L.Conv2D(width, size, padding="same")) for size in (1, 3)]
     x = L.Flatten()(L.AveragePooling2D(2)(L.Concatenate()(branches)))
-    return keras.Model(inputs, L.Dense(classes, activation="softmax", name="head")(x))
+    return keras.Model(inputs, L.Dense(classes, activation=activation, name="head")(x))
