@@ -121,7 +121,10 @@ class _Assembler:
     ) -> keras.KerasTensor:
         """`x`, behind a new quantizer unless it has one that its reader can use."""
         source = _links.source_of(x)
-        if source and (row.range is Range.OPERANDS or _links.fits(source.quantizer, spec)):
+        if row.makes_values:  # Its kernel has one grid for both ends, which a fixed one can't be.
+            if _links.can_share(source, spec):
+                return x
+        elif source and (row.range is Range.OPERANDS or _links.fits(source.quantizer, spec)):
             return x
         if (id(x), spec) not in self._rounded:
             call = keras_api.producer(x)

@@ -238,3 +238,10 @@ def test_a_format_that_litert_lacks_is_refused(weights, activations, message, pa
     scheme = qdq.Scheme(qdq.QuantSpec(**weights), qdq.QuantSpec(**activations))
     with pytest.raises(qdq.ExportError, match=message):
         qdq.export(checks.quantized(model, x, scheme), path)
+
+
+def test_augmentation_leaves_nothing_in_the_file(path):
+    noise = [L.RandomFlip(), L.RandomRotation(0.1), L.RandomContrast(0.1), L.Dropout(0.5)]
+    model = keras.Sequential([keras.Input((8, 8, 1)), *noise, L.Conv2D(2, 3)])
+    exact(checks.quantized(model, X), path, X)
+    assert kinds(path) == {"CONV_2D": 1}
