@@ -23,7 +23,7 @@ from keras_qdq.layers._table import Range, Row
 
 def assemble(flat: FlatModel, groups: list[Group], output_names: list[str]) -> tuple[Any, Any]:
     """The inputs and outputs of the quantized model."""
-    assembler = _Assembler(flat, groups, output_names)
+    assembler = _Assembler(flat, groups)
     for group in groups:
         assembler.add(group)
     outputs = assembler.values[flat.graph.outputs]
@@ -46,7 +46,7 @@ def copy_inputs(inputs: Any) -> Any:
 
 
 class _Assembler:
-    def __init__(self, flat: FlatModel, groups: list[Group], output_names: list[str]) -> None:
+    def __init__(self, flat: FlatModel, groups: list[Group]) -> None:
         self.flat = flat
         self.inputs = copy_inputs(flat.inputs)
         self.values = Values()

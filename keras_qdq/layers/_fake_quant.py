@@ -176,7 +176,7 @@ class FakeQuant(Quantizer):
             return self._quantize(x, bounds, clamp=clamp, affine=affine).y
         observe = tf.convert_to_tensor(self.live)
         if self.learn_range:  # It needs data to start from, and gets no gradient while disabled.
-            is_blank = tf.reduce_any(bounds[1] - bounds[0] <= ops.ZEROS_ONLY)
+            is_blank = tf.reduce_any(ops.is_blank(bounds))
             observe *= tf.where(is_blank, 1.0, 1 - self.enabled)
         momentum = self.momentum if self.observer == "ema" else None
         if _replicas.are_several():

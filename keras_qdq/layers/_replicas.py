@@ -33,7 +33,7 @@ def update_bounds(
             old, tf.cond(observe > 0, gather, lambda: tf.zeros(bounds.shape)), momentum
         )
         bounds.assign(new)
-        return tf.where(old[1] - old[0] <= ops.ZEROS_ONLY, new, old)
+        return tf.where(ops.is_blank(old), new, old)
 
     return context.merge_call(merge, args=(rows, observe))
 

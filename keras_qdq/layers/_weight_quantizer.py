@@ -30,8 +30,7 @@ class WeightQuantizer(Quantizer):
         )
         if training and self.trainable:
             # A channel's range starts from its first nonzero weights.
-            low, high = tf.unstack(self.bounds)
-            starts = (high - low <= ops.ZEROS_ONLY) & (self.live > 0)
+            starts = ops.is_blank(self.bounds) & (self.live > 0)
             self.bounds.assign(tf.where(starts, result.bounds, self.bounds))
         return result
 

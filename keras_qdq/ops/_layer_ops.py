@@ -11,7 +11,7 @@ import tensorflow as tf
 from keras_qdq._internals.tf_api import without_autograph
 from keras_qdq.ops import _checks, _library, _portable
 from keras_qdq.ops._arithmetic import as_tensor
-from keras_qdq.ops._bounds import ZEROS_ONLY, grid, update_bounds
+from keras_qdq.ops._bounds import ZEROS_ONLY, grid, is_blank, update_bounds
 from keras_qdq.ops._types import GRADIENTS, Affine, IntFormat, Quantization, compute_dtype
 
 __all__ = [
@@ -22,6 +22,7 @@ __all__ = [
     "channel_moments",
     "finite_bounds",
     "grid",
+    "is_blank",
     "quantize",
     "snap",
     "update_bounds",
