@@ -21,8 +21,9 @@ endif()
 enable_language(CXX)
 
 find_package(Python REQUIRED COMPONENTS Interpreter)
+# -I would hide the build environment, which pip passes in PYTHONPATH.
 execute_process(
-  COMMAND "${Python_EXECUTABLE}" -I "${PROJECT_SOURCE_DIR}/custom_ops/tensorflow_flags.py"
+  COMMAND "${Python_EXECUTABLE}" -P "${PROJECT_SOURCE_DIR}/custom_ops/tensorflow_flags.py"
   OUTPUT_VARIABLE tensorflow_variables
   ERROR_VARIABLE tensorflow_log
   RESULT_VARIABLE tensorflow_failed)

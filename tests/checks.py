@@ -11,6 +11,7 @@ import keras
 import numpy as np
 
 import keras_qdq as qdq
+from keras_qdq._export.program import Program
 from keras_qdq.layers._control import layers_of
 
 TESTS = Path(__file__).parent
@@ -37,6 +38,11 @@ def assert_same_function(q, model, x):
 def snr(q, model, x):
     ours, theirs = outputs(q, x)[0], outputs(model, x)[0]
     return 10 * np.log10(np.sum(theirs**2) / np.sum((ours - theirs) ** 2))
+
+
+def output_step(q):
+    """That of the last quantizer, if no other is known."""
+    return Program(q, None, None).output_steps()[0] or float(fake_quants(q)[-1].scale)
 
 
 def reloaded(q, folder):

@@ -100,6 +100,7 @@ def test_imports_go_one_way_and_private_api_stays_in_one_place():
         "raw_ops",
         "_schemes",
         "layers",
+        "_model",
         "_rewrite",
         "_data",
         "_calibration",

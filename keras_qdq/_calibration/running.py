@@ -9,8 +9,11 @@ import numpy as np
 import tensorflow as tf
 
 from keras_qdq._data import input_specs
+from keras_qdq._internals import keras_api
 from keras_qdq._internals.tf_api import without_autograph
+from keras_qdq.layers._control import layers_of
 from keras_qdq.layers._probe import Probe, probing
+from keras_qdq.layers._quantizer import Quantizer
 
 
 def traced(model: keras.Layer, probe: Probe | None = None) -> Callable[[Any], Any]:
@@ -43,6 +46,15 @@ def with_progress(batches: Iterable[Any], total: int | None, verbose: bool) -> I
         bar.update(done, finalize=False)
     bar.target = done
     bar.update(done, finalize=True)
+
+
+def running_state(model: keras.Layer) -> list[keras.Variable]:
+    """What inference may change: recurrent states, seeds, and statistics of a pinned batch norm."""
+    lasting = [w for q in layers_of(model, Quantizer) for w in q.weights]
+    excluded = set(map(id, lasting + keras_api.learnable_weights(model)))
+    states = [rnn.states for rnn in layers_of(model, keras.layers.RNN) if rnn.stateful]
+    variables = [*model.variables, *keras.tree.flatten(states)]
+    return [v for v in variables if v is not None and id(v) not in excluded]
 
 
 @contextlib.contextmanager

@@ -5,19 +5,22 @@ import itertools
 import os
 import shutil
 import tempfile
+import threading
 import warnings
 from pathlib import Path
 from typing import Any, cast
 
 import keras
 import numpy as np
+import tensorflow as tf
 
 from keras_qdq._data import input_batches
 from keras_qdq._export import verify as verification
 from keras_qdq._export.backend import Backend, FloatOp, Options
-from keras_qdq._export.program import Program, as_deployed
-from keras_qdq._export.quiet import quiet
-from keras_qdq._export.result import ExportError, ExportReport
+from keras_qdq._export.deployed import as_deployed
+from keras_qdq._export.program import Program
+from keras_qdq._export.quiet import without_python_logs
+from keras_qdq._export.result import ConversionError, ExportError, ExportReport
 from keras_qdq._schemes import check_choice, check_flags
 from keras_qdq.layers._control import layers_of
 from keras_qdq.layers._quantized import Quantized
@@ -25,6 +28,8 @@ from keras_qdq.layers._quantizer import Quantizer
 
 _SUFFIXES = {".tflite": "litert", ".onnx": "onnx"}
 _LAYERS_LISTED = 8
+# The converters are not thread-safe, and two exports may be of one model.
+_ONE_AT_A_TIME = threading.RLock()
 
 
 def export(
@@ -72,13 +77,22 @@ def export(
     target.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=target.parent, prefix=".qdq-") as folder:
         draft = Path(folder, "draft").with_suffix(target.suffix)
-        with as_deployed(model), quiet():
-            trained = backend.write(program, draft, Options(integer_io, int8_weights))
-            float_ops = _check_float_ops(program, backend.audit(draft, trained), allow_float)
-            agreement = {}
-            if sample is not None:
-                batches = itertools.chain([sample], batches)
-                agreement = verification.verify(program, backend, draft, trained, batches)
+        with _ONE_AT_A_TIME, as_deployed(model), without_python_logs(), tf.device("CPU"):
+            options = Options(integer_io, int8_weights)
+            try:
+                trained = backend.write(program, draft, options)
+                float_ops = _check_float_ops(program, backend.audit(draft, trained), allow_float)
+                runner = backend.load(draft, program)
+                agreement = {}
+                if sample is not None:
+                    batches = itertools.chain([sample], batches)
+                    agreement = verification.verify(
+                        program, backend, draft, trained, runner, batches
+                    )
+            except ConversionError as error:
+                if batch_size is None and _works_with_a_fixed_batch(backend, model, sample, draft):
+                    raise ExportError(f"{error.cause} Export with `batch_size=1`.") from error
+                raise
         size = sum(file.stat().st_size for file in (draft, *draft.rglob("*")) if file.is_file())
         _move_into_place(draft, target)
     report = ExportReport(target, size, float_ops, **agreement)
@@ -90,6 +104,21 @@ def export(
             stacklevel=2,
         )
     return report
+
+
+def _works_with_a_fixed_batch(
+    backend: Backend, model: keras.Model, sample: Any, path: Path
+) -> bool:
+    """No message of a converter says reliably whether that is the cure, so this tries it."""
+    program = Program(model, sample, 1)
+    try:
+        backend.write(program, path, Options())
+        runner = backend.load(path, program)
+        if sample is not None:
+            runner(program.as_inputs(keras.tree.map_structure(lambda x: x[:1], sample)))
+    except ExportError:
+        return False
+    return True
 
 
 def _format_of(target: Path, format: str | None) -> str:

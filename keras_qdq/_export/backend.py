@@ -7,7 +7,8 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from keras_qdq._export.program import Grid, Program
+from keras_qdq._export.program import Program
+from keras_qdq._export.trained import Trained
 
 Runner = Callable[[list[np.ndarray]], list[np.ndarray]]
 """Runs a batch in the real runtime. It takes and returns values as the Keras model does."""
@@ -28,14 +29,14 @@ class FloatOp(NamedTuple):
 class Backend(Protocol):
     """A module with these functions."""
 
-    def write(self, program: Program, path: Path, options: Options) -> dict[str, Grid]:
-        """Writes the file. Returns the trained grid for each of its integer tensors, by name."""
+    def write(self, program: Program, path: Path, options: Options) -> Trained:
+        """Writes the file. Returns what its integer tensors and its biases must be."""
 
-    def audit(self, path: Path, trained: dict[str, Grid]) -> list[FloatOp]:
-        """Reads the file back. Raises if a grid is not the trained one; returns the float ops."""
+    def audit(self, path: Path, trained: Trained) -> list[FloatOp]:
+        """Reads the file back. Raises if a number is not the trained one; returns the float ops."""
 
     def load(self, path: Path, program: Program) -> Runner:
-        """The file in its runtime, with default settings."""
+        """Loads the file in its runtime, with default settings. Raises if that fails."""
 
     def load_activations(self, path: Path, program: Program, names: list[str]) -> Runner | None:
-        """Like `load`, but the runner returns the tensors of the named activation grids."""
+        """Like `load`, but the runner returns the named activations."""

@@ -13,7 +13,13 @@ import numpy as np
 import tensorflow as tf
 
 from keras_qdq._export import lowering
-from keras_qdq._export.program import Grid, Grids, Program, check_activation_format
+from keras_qdq._export.program import Grids, Program
+from keras_qdq._export.trained import (
+    Floats,
+    Grid,
+    check_activation_format,
+)
+from keras_qdq._internals import keras_api
 from keras_qdq._schemes import stored_activations
 from keras_qdq.layers import _primitives, _table
 from keras_qdq.layers._fake_quant import Clamp, FakeQuant
@@ -21,6 +27,7 @@ from keras_qdq.layers._folding import FoldedLinear
 from keras_qdq.layers._probe import Probe
 from keras_qdq.layers._quantized import Quantized
 from keras_qdq.layers._weight_quantizer import WeightQuantizer
+from keras_qdq.ops._layer_ops import IntFormat
 
 MARKER_OP = "DebugIdentityV2"
 MARKER_ATTRIBUTE = "output_slot"
@@ -44,6 +51,10 @@ class Kernel:
     clamp: Clamp
     mode: str
     """How the product is computed: "integer", "dynamic", or "float" on dequantized weights."""
+    result: Floats | None
+    """The name by which `verify` finds the result, if that has no grid."""
+    input_format: IntFormat | None
+    """To which a dynamic product rounds its input."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,7 +84,9 @@ class MarkingProbe(Probe):
 
     def mark(self, x: tf.Tensor, marker: Marker) -> tf.Tensor:
         self.markers.append(marker)
-        return tf.raw_ops.DebugIdentityV2(input=x, output_slot=len(self.markers) - 1)
+        marked = tf.raw_ops.DebugIdentityV2(input=x, output_slot=len(self.markers) - 1)
+        keras_api.set_mask(marked, keras_api.get_mask(x))
+        return marked
 
     def fence(self, x: tf.Tensor) -> tf.Tensor:
         return self.mark(x, Fence())
@@ -102,12 +115,15 @@ class MarkingProbe(Probe):
         mode = (
             "integer" if stored_activations(owner.scheme) else "dynamic" if activations else "float"
         )
+        grid = self._grids.make(owner.source_path(), "kernel", fmt, scale, zero_point)
         marker = Kernel(
             owner.source_path(),
-            self._grids.make(owner.source_path(), "kernel", fmt, scale, zero_point),
+            dataclasses.replace(grid, values=grid.integers(np.asarray(kernel))),
             None if bias is None else np.asarray(bias),
             owner.clamp(),
             mode,
+            self._grids.of_result(linear),
+            linear.dynamic_format(),
         )
         return self.multiply(linear.view, x, kernel, lambda y: self.mark(y, marker))
 

@@ -3,58 +3,30 @@
 import collections
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator
+import re
+from collections.abc import Callable
 from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
 
+from keras_qdq._export.deployed import bare_operations
 from keras_qdq._export.result import ExportError
+from keras_qdq._export.trained import Floats, Grid
 from keras_qdq._internals import keras_api
 from keras_qdq._schemes import stored_activations
 from keras_qdq.layers import _links
 from keras_qdq.layers._control import layers_of
 from keras_qdq.layers._fake_quant import FakeQuant
+from keras_qdq.layers._folding import FoldedLinear
 from keras_qdq.layers._probe import Probe, probing
 from keras_qdq.layers._quantized import Quantized
 from keras_qdq.layers._quantizer import Quantizer
+from keras_qdq.layers._table import Range
 from keras_qdq.layers._weight_quantizer import WeightQuantizer
 from keras_qdq.ops._layer_ops import IntFormat
 from keras_qdq.ops._library import stock_ops
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class Grid:
-    """A trained grid, in signed integers. `scale` has no axis, or one entry per channel."""
-
-    name: str
-    """Unique within a trace, and the same in every trace of one model."""
-    layer: str
-    format: IntFormat
-    scale: np.ndarray
-    zero_point: np.ndarray
-
-    @property
-    def num_bits(self) -> int:
-        return (self.format.quant_max - self.format.quant_min).bit_length()
-
-    @property
-    def dtype(self) -> type[np.signedinteger]:
-        return np.int8 if self.num_bits <= 8 else np.int16
-
-    def equals(self, other: "Grid") -> bool:
-        return (
-            self.dtype == other.dtype
-            and np.array_equal(self.scale, other.scale)
-            and np.array_equal(self.zero_point, other.zero_point)
-        )
-
-    def integers(self, values: np.ndarray, axis: int = -1) -> np.ndarray:
-        shape = [-1 if a == axis % max(values.ndim, 1) else 1 for a in range(values.ndim)]
-        scale, zero = (v.reshape(shape) if v.ndim else v for v in (self.scale, self.zero_point))
-        rounded = np.rint(values.astype(np.float32) / scale) + zero
-        return np.clip(rounded, self.format.quant_min, self.format.quant_max).astype(self.dtype)
 
 
 class Grids:
@@ -79,10 +51,20 @@ class Grids:
         layer = wrapper.source_path()
         return rounded, self.make(layer, "weight", quantizer.format, scale, zero_point)
 
-    def make(self, layer: str, role: str, fmt: IntFormat, scale: Any, zero_point: Any) -> Grid:
+    def of_result(self, linear: FoldedLinear) -> Floats | None:
+        """The result of a product with a rounded kernel, if it has no grid."""
+        owner = linear.owner
+        if stored_activations(owner.scheme) or not owner.weight_quantizers:
+            return None
+        return Floats(self._name(owner.source_path(), "result"), owner.source_path())
+
+    def _name(self, layer: str, role: str) -> str:
         name = f"{layer}:{role}"
         self._seen[name] += 1
-        name += f"_{self._seen[name] - 1}" if self._seen[name] > 1 else ""
+        return f"{name}_{self._seen[name] - 1}" if self._seen[name] > 1 else name
+
+    def make(self, layer: str, role: str, fmt: IntFormat, scale: Any, zero_point: Any) -> Grid:
+        name = self._name(layer, role)
         shift = (fmt.quant_max + 1) // 2 if fmt.quant_min == 0 else 0
         signed = dataclasses.replace(
             fmt, quant_min=fmt.quant_min - shift, quant_max=fmt.quant_max - shift
@@ -109,10 +91,15 @@ class Program:
             for x in keras.tree.flatten(self._structure)
         ]
         self.output_names: list[str] = []
+        self.sample_shapes = [] if sample is None else [x.shape for x in keras.tree.flatten(sample)]
 
     def owner(self, quantizer: Quantizer) -> str:
         """The layer by which users know a quantizer."""
         return self._owners.get(id(quantizer)) or str(quantizer.name)
+
+    def as_inputs(self, batch: Any) -> list[np.ndarray]:
+        pairs = zip(keras.tree.flatten(batch), self.input_specs, strict=True)
+        return [np.asarray(x, spec.dtype.as_numpy_dtype) for x, spec in pairs]
 
     def __call__(self, probe: Probe | None, inputs: list[tf.Tensor]) -> list[tf.Tensor]:
         packed = keras.tree.pack_sequence_as(self._structure, inputs)
@@ -131,7 +118,15 @@ class Program:
             return [finish(y) for y in self(probe, list(inputs))]
 
         with stock_ops():
-            return tf.function(infer, autograph=False).get_concrete_function(*self.input_specs)
+            function = tf.function(infer, autograph=False).get_concrete_function(*self.input_specs)
+        if (update := _state_update(function)) is not None:
+            raise ExportError(
+                f"{self.subject(update.name)} keeps state from one call to the next, which the "
+                "file would not: it is stateful, or draws random numbers in inference. Make the "
+                "state an input and an output, or drop any `training=True` at or before the "
+                "layer, or export with format='saved_model'."
+            )
+        return function
 
     def output_steps(self) -> list[float | None]:
         """The scale of each output that is known to have one."""
@@ -140,20 +135,48 @@ class Program:
         steps = [None if scale is None else float(scale) for scale in scales]
         return steps or [None] * len(self.output_names)
 
+    def output_probabilities(self) -> list[bool]:
+        """Which outputs come from a softmax or a sigmoid."""
+        fixed = [w for w in self.wrappers if w.row().range is Range.UNIT]
+        quantizers = {quantizer for wrapper in fixed for quantizer in wrapper.output_quantizers}
+
+        def is_probability(y: keras.KerasTensor) -> bool:
+            source, call = _links.source_of(y), keras_api.producer(y)
+            last = call and (getattr(call.operation, "activation", None) or call.operation)
+            return last in fixed or (source is not None and source.quantizer in quantizers)
+
+        return list(map(is_probability, _symbols(self.model)[1])) or [False] * len(
+            self.output_names
+        )
+
+    def output_layers(self) -> list[str]:
+        names = map(keras_api.producer_name, _symbols(self.model)[1])
+        return [self.blame(name)[0] for name in names] or [self.model.name] * len(self.output_names)
+
+    def subject(self, text: str) -> str:
+        """The start of a sentence about the first layer that a node's name or an error mentions."""
+        scopes = re.findall(r"[\w.-]+(?:/[\w.-]+)+", text)
+        layers = (self.blame(scope)[0] for scope in scopes)
+        layer = next((name for name in layers if name != self.model.name), None)
+        return f"Model {self.model.name!r}" if layer is None else f"Layer {layer!r}"
+
     def blame(self, scoped_name: str) -> tuple[str, bool]:
         """The layer that made a graph node, and whether a rule or scheme asked it to be float."""
         wrappers = {wrapper.name: wrapper for wrapper in reversed(self.wrappers)}
         parts = scoped_name.replace(";", "/").split("/")
         stems = [name for part in parts for name in (part, part.rpartition("_")[0])]
         # TensorFlow numbers a scope that is entered again, so `dense_1` may be the layer `dense`.
+        # The last part is the node's own name, such as `add`, and no scope.
+        stems = stems[:-2] if len(parts) > 1 else stems
         if wrapper := next((wrappers[name] for name in stems if name in wrappers), None):
             placement, scheme = wrapper.placement, wrapper.scheme
             if placement.float_reason:
                 return wrapper.source_path(), placement.float_by_rule
             keeps_weights = scheme.weights is None and bool(wrapper.linear())
             return wrapper.source_path(), keeps_weights or not stored_activations(scheme)
-        known = {layer.name for layer in layers_of(self.model, keras.Layer)} - {self.model.name}
-        name = next((name for name in reversed(stems) if name in known), parts[-1])
+        operations = [*layers_of(self.model, keras.Layer), *bare_operations(self.model)]
+        known = {operation.name for operation in operations} - {self.model.name}
+        name = next((name for name in reversed(stems) if name in known), self.model.name)
         return name, not layers_of(self.model, FakeQuant)
 
     def check_trained(self) -> None:
@@ -173,6 +196,12 @@ class Program:
                     "subclassed model trains its ranges only if its `call` takes `training`."
                 )
         for layer in self.wrappers:
+            if layer.placement.training and layer.normalizes_by_batch():
+                raise ExportError(
+                    f"Batch norm {layer.norm().name!r} gets `training=True`, its own or that of an "
+                    "earlier call, so it normalizes by each batch, which no device does. Call "
+                    "`keras_qdq.freeze_batch_norm(model)` and calibrate, or drop the argument."
+                )
             for weight in layer.weights:
                 if not np.isfinite(np.asarray(weight)).all():
                     raise ExportError(
@@ -181,62 +210,15 @@ class Program:
                     )
 
 
-def check_grid(trained: Grid, scale: np.ndarray, zero_point: np.ndarray) -> None:
-    """Raises unless what a file holds is the trained grid, bit for bit."""
-    pairs = {"scale": (trained.scale, scale), "zero point": (trained.zero_point, zero_point)}
-    for what, (expected, found) in pairs.items():
-        if not np.array_equal(expected.ravel(), found.ravel()):
-            raise ExportError(
-                f"The file has another {what} for layer {trained.layer!r} than training had: "
-                f"{found.ravel()[:4]} and not {expected.ravel()[:4]}. Export again; if that does "
-                "not help, keep the layer in float with Rule(name, None) and report the bug."
-            )
-
-
-def check_activation_format(quantizer: FakeQuant, grid: Grid, runtime: str) -> None:
-    """Refuses what an integer runtime would compute in another way than training did."""
-    fmt = quantizer.format
-    if quantizer.axis is not None:
-        lack, cure = "per-channel activations", "Use one range per tensor"
-    elif fmt.quant_max - fmt.quant_min not in (2**8 - 1, 2**16 - 1):
-        narrow = " narrow-range" if quantizer.narrow_range else ""
-        lack = f"{quantizer.num_bits}-bit{narrow} activations"
-        cure = "Use 8 or 16 bits with the full range, as the scheme 'w4a8' does"
-    elif fmt.round_mode != "HALF_TO_EVEN":
-        lack, cure = f"round_mode={fmt.round_mode!r}", "Use 'HALF_TO_EVEN'"
-    else:
-        return
-    raise ExportError(
-        f"Layer {grid.layer!r} has {lack}, which {runtime} does not have. {cure}, "
-        "or export with format='saved_model'."
-    )
-
-
-@contextlib.contextmanager
-def as_deployed(model: keras.Model) -> Iterator[None]:
-    """Runs `model` in float32 and with recurrences unrolled, and then puts it back as it was."""
-    with contextlib.ExitStack() as undo:
-
-        def change(layer: keras.Layer, attribute: str, value: Any) -> None:
-            undo.callback(setattr, layer, attribute, getattr(layer, attribute))
-            setattr(layer, attribute, value)
-
-        for layer in layers_of(model, keras.Layer):
-            if layer.dtype_policy.name.startswith("mixed_"):
-                change(layer, "dtype_policy", "float32")
-            if not isinstance(layer, keras.layers.RNN):
-                continue
-            if _has_fixed_length(layer):
-                change(layer, "unroll", True)
-            for rate in {"dropout", "recurrent_dropout"} & vars(layer.cell).keys():
-                change(layer.cell, rate, 0.0)  # Keras draws the masks in inference too.
-        yield
-
-
-def _has_fixed_length(layer: keras.layers.RNN) -> bool:
-    config = layer.get_build_config() or {}
-    shape = config.get("input_shape") or config.get("shapes_dict", {}).get("sequences_shape")
-    return shape is not None and shape[1] is not None
+def _state_update(function: tf.types.experimental.ConcreteFunction) -> tf.Operation | None:
+    """An op that writes a variable on which the outputs depend."""
+    reached, pending = set(), [y.op for y in function.outputs]
+    while pending:
+        if (op := pending.pop()) not in reached:
+            reached.add(op)
+            pending += [x.op for x in op.inputs]
+    writes = (op for op in function.graph.get_operations() if op.type.startswith("Assign"))
+    return next((op for op in writes if op.inputs[0].op in reached), None)
 
 
 def _symbols(model: keras.Model) -> tuple[list[keras.KerasTensor], list[keras.KerasTensor]]:

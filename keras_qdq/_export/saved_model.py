@@ -1,5 +1,6 @@
 """SavedModel folders: the deployed numbers, computed in float by ops that TensorFlow has anyway."""
 
+import dataclasses
 from pathlib import Path
 from typing import Any
 
@@ -9,15 +10,21 @@ import tensorflow as tf
 
 from keras_qdq._export.backend import FloatOp, Options, Runner
 from keras_qdq._export.marking import clamped
-from keras_qdq._export.program import Grid, Grids, Program, check_grid
+from keras_qdq._export.program import Grids, Program
 from keras_qdq._export.result import ExportError
+from keras_qdq._export.trained import (
+    Floats,
+    Grid,
+    Trained,
+    check_grid,
+    check_values,
+)
 from keras_qdq.layers._control import layers_of
 from keras_qdq.layers._fake_quant import Clamp, FakeQuant
 from keras_qdq.layers._folding import FoldedLinear
+from keras_qdq.layers._kernels import call_with_kernels
 from keras_qdq.layers._probe import Probe
 from keras_qdq.layers._quantized import Quantized
-from keras_qdq.layers._substitution import call_with_weights
-from keras_qdq.layers._table import weights_to_round
 from keras_qdq.ops._arithmetic import along, clip, divide, round_to_integer
 from keras_qdq.ops._library import stock_ops
 from keras_qdq.ops._types import compute_dtype
@@ -29,7 +36,7 @@ _COMPUTE_NOTHING = {"ExpandDims", "Identity", "Reshape", "Shape", "Squeeze", "Tr
 _NOT_PORTABLE = ("KerasQdq", "EagerPyFunc", "PyFunc")
 
 
-def write(program: Program, path: Path, options: Options) -> dict[str, Grid]:
+def write(program: Program, path: Path, options: Options) -> Trained:
     probe = _FreezingProbe(program)
 
     def serve(*inputs: tf.Tensor) -> dict[str, tf.Tensor]:
@@ -52,7 +59,7 @@ def write(program: Program, path: Path, options: Options) -> dict[str, Grid]:
     return probe.trained
 
 
-def audit(path: Path, trained: dict[str, Grid]) -> list[FloatOp]:
+def audit(path: Path, trained: Trained) -> list[FloatOp]:
     graph = tf.saved_model.load(str(path)).signatures[_SIGNATURE].graph.as_graph_def()
     nodes = [node for function in graph.library.function for node in function.node_def]
     for node in nodes:
@@ -68,7 +75,9 @@ def audit(path: Path, trained: dict[str, Grid]) -> list[FloatOp]:
         return np.empty(0) if node is None else tf.make_ndarray(node.attr["value"].tensor)
 
     for scope, grid in trained.items():
-        check_grid(grid, read(f"{scope}/scale"), read(f"{scope}/zero_point"))
+        if isinstance(grid, Grid):
+            check_grid(grid, read(f"{scope}/scale"), read(f"{scope}/zero_point"))
+        check_values(grid, read(f"{scope}/values"))
     return [FloatOp(node.op, node.name) for node in nodes if _computes_in_float(node)]
 
 
@@ -96,7 +105,7 @@ class _FreezingProbe(Probe):
     """Replaces ranges, batch norms and float weights by the constants that they come to."""
 
     def __init__(self, program: Program) -> None:
-        self.trained: dict[str, Grid] = {}
+        self.trained: Trained = {}
         """By the name scope of their constants."""
         self._program = program
         self._grids = Grids(program)
@@ -117,10 +126,7 @@ class _FreezingProbe(Probe):
             return super().operation(layer, site, *args, **kwargs)
         # The layer's own way reads the float weights first, which would put them in the file.
         rounded = [self._stored(*self._grids.of_weight(q), q.axis) for q in layer.weight_quantizers]
-        kernels = [weight for weight, _ in weights_to_round(layer.layer)]
-        return call_with_weights(
-            layer.layer, list(zip(kernels, rounded, strict=True)), args, kwargs
-        )
+        return call_with_kernels(layer.layer, rounded, args, kwargs)
 
     def linear(self, linear: FoldedLinear, x: tf.Tensor, site: int) -> tf.Tensor:
         with tf.init_scope():
@@ -128,6 +134,10 @@ class _FreezingProbe(Probe):
         if fmt is not None:
             grid = self._grids.make(linear.owner.source_path(), "kernel", fmt, scale, zero_point)
             kernel = self._stored(kernel, grid, -1)
+        if bias is not None:
+            layer = linear.owner.source_path()
+            with self._scope(Floats(f"{layer}:bias", layer, np.asarray(bias))):
+                bias = tf.constant(np.asarray(bias), name="values")
         y = linear.multiply(x, kernel)
         return clamped(y if bias is None else y + tf.cast(bias, y.dtype), linear.owner.clamp())
 
@@ -135,12 +145,13 @@ class _FreezingProbe(Probe):
         """A weight as integers, which TensorFlow turns back into floats when it loads the graph."""
         if rounded.dtype != tf.float32:  # A grid's float32 scale would not give the same bits.
             return rounded
+        grid = dataclasses.replace(grid, values=grid.integers(np.asarray(rounded), axis or 0))
         with self._scope(grid):
-            integers = tf.constant(grid.integers(np.asarray(rounded), axis or 0))
+            integers = tf.constant(grid.values, name="values")
             scale, zero_point = _constants(grid, integers, axis)
             return (tf.cast(integers, tf.float32) - zero_point) * scale
 
-    def _scope(self, grid: Grid) -> Any:
+    def _scope(self, grid: Grid | Floats) -> Any:
         scope = f"{_GRID_SCOPE}{len(self.trained)}"
         self.trained[scope] = grid
         return tf.name_scope(scope)

@@ -5,16 +5,25 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_qdq._export.backend import Backend
-from keras_qdq._export.program import Grid, Grids, Program
+from keras_qdq._calibration.running import restoring, running_state
+from keras_qdq._export.backend import Backend, Runner
+from keras_qdq._export.program import Grids, Program
+from keras_qdq._export.trained import Floats, Grid, Trained
 from keras_qdq.layers._fake_quant import FakeQuant
-from keras_qdq.layers._probe import Probe
+from keras_qdq.layers._folding import FoldedLinear
+from keras_qdq.layers._probe import Probe, Unrounding
 
 _FLOAT_STEPS = 255
+# How far a layer that reads the runtime's own inputs may be off, in steps.
+_ALLOWED_AT_8_BITS = 1.0
+_ALLOWED_AT_16_BITS = 32.0  # A runtime's own sigmoid, tanh and softmax take a few.
+_ALLOWED_IF_DYNAMIC = 1.5  # An input that rounds the other way moves the result by about one.
+_ALLOWED_IN_FLOAT = 0.05
+_ALLOWED_ON_AVERAGE = 0.75  # Rounding goes both ways, so a step that all values share is a fault.
+_VALUES_FOR_AN_AVERAGE = 16
 
 
 @dataclasses.dataclass
@@ -24,44 +33,59 @@ class _Tally:
     differing: int = 0
     answers: int = 0
     agreeing: int = 0
-    worst_error: float = -1.0
+    worst_error: float = 0.0
     worst_batch: list[np.ndarray] = dataclasses.field(default_factory=list)
 
-    def add(self, inputs: list[np.ndarray], ours: Any, theirs: Any, step: float | None) -> None:
-        errors = _errors_in_steps(ours, theirs.reshape(ours.shape), step)
+    def add(self, inputs: Any, ours: Any, theirs: Any, step: float | None, is_prob: bool) -> None:
+        theirs = theirs.reshape(ours.shape)
+        errors = _errors_in_steps(ours, theirs, step)
         self.values += errors.size
         self.differing += int(np.sum(errors >= 0.5))
         if (worst := float(errors.max(initial=0))) > self.worst_error:
             self.worst_error, self.worst_batch = worst, inputs
-        if ours.ndim > 1:
-            agree = ours.argmax(-1) == theirs.reshape(ours.shape).argmax(-1)
-            self.answers += agree.size
-            self.agreeing += int(agree.sum())
+        if (answers := _answers(ours, is_prob)) is not None:
+            self.answers += answers.size
+            self.agreeing += int(np.sum(answers == _answers(theirs, is_prob)))
+
+
+def _answers(y: np.ndarray, is_probability: bool) -> np.ndarray | None:
+    """The class that an output chooses, if it chooses one."""
+    if y.dtype.kind != "f":
+        return y
+    if y.ndim > 1 and y.shape[-1] > 1:
+        return y.argmax(-1)
+    return y >= 0.5 if is_probability else None
 
 
 def verify(
-    program: Program, backend: Backend, path: Path, trained: dict[str, Grid], batches: Iterable[Any]
+    program: Program,
+    backend: Backend,
+    path: Path,
+    trained: Trained,
+    runner: Runner,
+    batches: Iterable[Any],
 ) -> dict[str, Any]:
     """The fields of an `ExportReport` that need data. Holds one batch at a time."""
-    runner, steps, tally = backend.load(path, program), program.output_steps(), _Tally()
-    simulate = tf.function(lambda x: program(None, x), autograph=False, reduce_retracing=True)
-    for batch in batches:
-        inputs = [
-            np.asarray(x, spec.dtype.as_numpy_dtype)
-            for x, spec in zip(keras.tree.flatten(batch), program.input_specs, strict=True)
-        ]
-        for part, count in _in_parts(inputs, program.input_specs[0].shape[0]):
-            tally.samples += count
-            for ours, theirs, step in zip(simulate(part), runner(part), steps, strict=True):
+    simulate = tf.function(lambda *inputs: program(None, list(inputs)), autograph=False)
+    predict, tally = simulate.get_concrete_function(*program.input_specs), _Tally()
+    kinds = list(zip(program.output_steps(), program.output_probabilities(), strict=True))
+    with restoring(running_state(program.model)):
+        for batch in batches:
+            for part, count in _in_parts(program.as_inputs(batch), program.input_specs[0].shape[0]):
+                tally.samples += count
                 kept = slice(None) if count == len(part[0]) else slice(count)
-                tally.add(part, np.atleast_1d(ours)[kept], np.atleast_1d(theirs)[kept], step)
-    mismatch = None
-    if tally.worst_error > 1:
-        errors = local_errors(program, backend, path, trained, tally.worst_batch)
-        mismatch = next((grid.layer for grid, error in errors if error > _allowance(grid)), None)
+                results = predict(*map(tf.constant, part)), runner(part)
+                for *pair, kind in zip(*results, kinds, strict=True):
+                    ours, theirs = (np.atleast_1d(y)[kept] for y in pair)
+                    tally.add(part, ours, theirs, *kind)
+        mismatch = None
+        if tally.worst_error > _ALLOWED_IN_FLOAT:
+            teacher = _teach(program, backend, path, trained, tally.worst_batch)
+            mismatch = next(iter(teacher.faults), None)
+            mismatch = mismatch or _faulty_output(program, runner, tally.worst_batch)
     return {
         "samples": tally.samples,
-        "top1_agreement": tally.agreeing / tally.answers if tally.answers else 1.0,
+        "top1_agreement": tally.agreeing / tally.answers if tally.answers else None,
         "max_error_steps": tally.worst_error,
         "mismatch_fraction": tally.differing / max(tally.values, 1),
         "first_mismatch": mismatch,
@@ -69,45 +93,93 @@ def verify(
 
 
 def local_errors(
-    program: Program, backend: Backend, path: Path, trained: dict[str, Grid], inputs: Any
-) -> list[tuple[Grid, float]]:
+    program: Program, backend: Backend, path: Path, trained: Trained, inputs: Any
+) -> list[tuple[Grid | Floats, float]]:
     """How many steps each activation is off, when its layer is fed the runtime's own inputs.
 
     In a deep network one value that rounds the other way moves many after it. That is harmless,
     and this comparison does not see it.
     """
-    names = [name for name, grid in trained.items() if name == grid.name and ":output" in name]
-    if (runner := backend.load_activations(path, program, names)) is None:
-        return []
-    probe = _Teacher(program, dict(zip(names, runner(inputs), strict=True)))
-    program(probe, [tf.constant(x) for x in inputs])
-    return probe.errors
+    return _teach(program, backend, path, trained, inputs).errors
+
+
+def _teach(
+    program: Program, backend: Backend, path: Path, trained: Trained, inputs: Any
+) -> "_Teacher":
+    names = [
+        name
+        for name, tensor in trained.items()
+        if name == tensor.name and name.rpartition(":")[2].startswith(("output", "result"))
+    ]
+    runner = backend.load_activations(path, program, names) if names else None
+    teacher = _Teacher(program, dict(zip(names, runner(inputs), strict=True)) if runner else {})
+    if runner:
+        program(teacher, [tf.constant(x) for x in inputs])
+    return teacher
 
 
 class _Teacher(Probe):
     """Compares each activation with the runtime's, and then goes on with the runtime's."""
 
     def __init__(self, program: Program, theirs: dict[str, np.ndarray]) -> None:
-        self.errors: list[tuple[Grid, float]] = []
+        self.errors: list[tuple[Grid | Floats, float]] = []
+        self.faults: list[str] = []
+        """The layers that are further off than rounding explains."""
         self._grids = Grids(program)
         self._theirs = theirs
 
     def activation(self, quantizer: FakeQuant, x: tf.Tensor) -> tf.Tensor:
-        grid, ours = self._grids.of_activation(quantizer), quantizer.snap(x)
-        if grid.name not in self._theirs:
+        grid = self._grids.of_activation(quantizer)
+        allowed = _ALLOWED_AT_8_BITS if grid.num_bits <= 8 else _ALLOWED_AT_16_BITS
+        return self._compare(grid, quantizer.snap(x), allowed)
+
+    def linear(self, linear: FoldedLinear, x: tf.Tensor, site: int) -> tf.Tensor:
+        ours, result = super().linear(linear, x, site), self._grids.of_result(linear)
+        allowed = _ALLOWED_IF_DYNAMIC if linear.dynamic_format() else _ALLOWED_IN_FLOAT
+        return ours if result is None else self._compare(result, ours, allowed)
+
+    def _compare(self, tensor: Grid | Floats, ours: tf.Tensor, allowed: float) -> tf.Tensor:
+        if tensor.name not in self._theirs:
             return ours
-        theirs = self._theirs[grid.name].reshape(ours.shape)
-        errors = _errors_in_steps(np.asarray(ours), theirs, float(grid.scale))
-        self.errors.append((grid, float(errors.max(initial=0))))
+        theirs = self._theirs[tensor.name].reshape(ours.shape)
+        step = float(tensor.scale) if isinstance(tensor, Grid) else None
+        errors = _errors_in_steps(np.asarray(ours), theirs, step)
+        self.errors.append((tensor, float(errors.max(initial=0))))
+        is_biased = errors.size >= _VALUES_FOR_AN_AVERAGE and (
+            errors.mean() > allowed * _ALLOWED_ON_AVERAGE
+        )
+        if is_biased or errors.max(initial=0) > allowed:
+            self.faults.append(tensor.layer)
         return tf.constant(theirs, ours.dtype)
 
 
-def _allowance(grid: Grid) -> float:
-    """One step, or for 16 bits the few that a runtime's own sigmoid, tanh and softmax take."""
-    return 1 if grid.num_bits <= 8 else 32
+def _faulty_output(program: Program, runner: Runner, inputs: list[np.ndarray]) -> str | None:
+    """The first output that is further off than if every value had been rounded the other way.
+
+    Two independent roundings differ by sqrt(2) times the noise of one. This finds the faults that
+    lie behind the last tensor that a runtime shows.
+    """
+    tensors = [tf.constant(x) for x in inputs]
+    outputs = program(None, tensors), runner(inputs), program(Unrounding(), tensors)
+    for *results, step, layer in zip(
+        *outputs, program.output_steps(), program.output_layers(), strict=True
+    ):
+        ours, *others = (np.reshape(y, -1) for y in results)
+        if ours.dtype.kind == "f":
+            errors = [_errors_in_steps(ours, other, step) for other in others]
+            floor = _ALLOWED_ON_AVERAGE if step else _ALLOWED_IN_FLOAT
+        else:
+            errors, floor = [ours != other for other in others], 0.5
+        error, noise = (np.sqrt(np.mean(np.square(e, dtype=np.float64))) for e in errors)
+        if error > max(2 * noise, floor):
+            return layer
+    return None
 
 
 def _errors_in_steps(ours: np.ndarray, theirs: np.ndarray, step: float | None) -> np.ndarray:
+    if ours.dtype.kind not in "fiub":  # Text is right or wrong.
+        return (ours != theirs).astype(np.float64)
+    step = step if ours.dtype.kind == "f" else 1
     ours, theirs = ours.astype(np.float64), theirs.astype(np.float64)
     same = (ours == theirs) | (np.isnan(ours) & np.isnan(theirs))
     difference = np.where(same, 0, np.nan_to_num(np.abs(ours - theirs), nan=np.inf))

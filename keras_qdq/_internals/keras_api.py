@@ -3,20 +3,25 @@
 import contextlib
 import dataclasses
 import inspect
-from collections.abc import Iterator
+import string
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
 import tensorflow as tf
-from keras.src.backend.common import global_state, masking
-from keras.src.models.functional import Functional
+from keras.src.backend.common import global_state, masking, stateless_scope
+from keras.src.layers.layer import CallContext
+from keras.src.models.functional import Functional as Functional
 from keras.src.saving.serialization_lib import SafeModeScope
 
 get_mask = masking.get_keras_mask
 set_mask = masking.set_keras_mask
+in_stateless_scope = stateless_scope.in_stateless_scope
 
 # Before 3.16, a call is recorded with the default of `training` as if that had been passed.
 _RECORDS_DEFAULTS = tuple(map(int, keras.__version__.split(".")[:2])) < (3, 16)
+# Since 3.16, a Functional model lets one call's `training=` reach all calls after it.
+PINS_SPREAD_IN_GRAPHS = not _RECORDS_DEFAULTS
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -40,8 +45,22 @@ def producer(tensor: Any) -> Call | None:
     if history is None or history.operation is None:
         return None
     node = history.operation._inbound_nodes[history.node_index]
-    if node.is_input:
-        return None
+    return None if node.is_input else _call_of(node)
+
+
+def calls_of(model: keras.Model) -> list[Call]:
+    """The calls of a Functional model, in the order in which it runs them."""
+    by_depth = sorted(model._nodes_by_depth.items(), reverse=True)
+    nodes = [node for _, level in by_depth for node in level]
+    return [_call_of(node) for node in nodes if node.operation and not node.is_input]
+
+
+def serial_number(call: Call) -> int:
+    """Larger for a call that was made later."""
+    return int("0" + call.outputs[0].name.rpartition("_")[2].strip(string.ascii_letters))
+
+
+def _call_of(node: Any) -> Call:
     kwargs = {name: value for name, value in node.arguments.kwargs.items() if value is not None}
     if _RECORDS_DEFAULTS and "training" in kwargs:
         parameter = inspect.signature(node.operation.call).parameters.get("training")
@@ -73,6 +92,25 @@ def sublayers(layer: keras.Operation, *, recursive: bool = True) -> list[keras.L
 
 def own_weights(layer: keras.Layer) -> list[keras.Variable]:
     return [*layer._trainable_variables, *layer._non_trainable_variables]
+
+
+def learnable_weights(layer: keras.Operation) -> list[keras.Variable]:
+    """The weights, at any depth, that train once `layer.trainable` is set."""
+    parts = [layer, *sublayers(layer)] if isinstance(layer, keras.Layer) else []
+    return [weight for part in parts for weight in part._trainable_variables]
+
+
+def lora_weights(layer: keras.Layer) -> tuple[keras.Variable, ...]:
+    """The base weight and the two factors that LoRA adds to it; nothing without LoRA."""
+    if not getattr(layer, "lora_enabled", False):
+        return ()
+    name = "embeddings" if isinstance(layer, keras.layers.Embedding) else "kernel"
+    return tuple(getattr(layer, n) for n in (f"_{name}", f"lora_{name}_a", f"lora_{name}_b"))
+
+
+def set_trainable(layer: keras.Layer, value: bool) -> None:
+    """Reaches the sublayers. An assignment does not, if `layer` has that value already."""
+    keras.Layer.trainable.fset(layer, value)
 
 
 def replace_weight(layer: keras.Layer, old: keras.Variable, new: keras.Variable) -> None:
@@ -115,6 +153,38 @@ def keeping_training_flag() -> Iterator[None]:
         yield
     finally:
         context.set_value("training", training)
+
+
+@contextlib.contextmanager
+def within_a_call(training: bool) -> Iterator[Callable[[], bool | None]]:
+    """Acts as a layer called with `training`. Yields a reader of the flag for the next call."""
+    outer, context = global_state.get_global_attribute("current_call_ctx"), CallContext(None)
+    context.set_value("training", training)
+    global_state.set_global_attribute("current_call_ctx", context)
+    try:
+        yield lambda: context.get_value("training")
+    finally:
+        global_state.set_global_attribute("current_call_ctx", outer)
+
+
+class Substituting(keras.StatelessScope):
+    """Replaces the values of some variables. All others are read and written as usual."""
+
+    def get_current_value(self, variable: keras.Variable) -> Any:
+        value, outer = super().get_current_value(variable), self.original_scope
+        return outer.get_current_value(variable) if value is None and outer else value
+
+    def add_update(self, update: tuple[keras.Variable, Any]) -> None:
+        if self.original_scope:
+            self.original_scope.add_update(update)
+        else:
+            update[0]._direct_assign(update[1])
+
+
+def objects_being_loaded() -> dict[Any, Any]:
+    """A registry that lasts for one `load_model`. Outside of that, it is a new one each time."""
+    registry = global_state.get_global_attribute("shared_objects/id_to_obj_map")
+    return {} if registry is None else registry
 
 
 def trusting_configs() -> contextlib.AbstractContextManager[None]:

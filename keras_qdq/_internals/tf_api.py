@@ -1,10 +1,13 @@
 """Everything that keras_qdq needs from TensorFlow and that TensorFlow does not make public."""
 
+import contextlib
 import inspect
-from collections.abc import Callable
-from typing import TypeVar
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, TypeVar
 
 import tensorflow as tf
+from tensorflow.python.checkpoint.checkpoint import object_metadata
+from tensorflow.python.framework import op_callbacks, op_def_registry
 from tensorflow.python.saved_model import save_context
 
 _Function = TypeVar("_Function", bound=Callable[..., object])
@@ -34,6 +37,29 @@ def needs_gradient(op: tf.Operation, *inputs: int) -> bool:
     return any(index not in unwanted for index in inputs)
 
 
+def scratch_graph() -> contextlib.AbstractContextManager[tf.Graph]:
+    """A graph to trace into and throw away. It can read eager variables."""
+    return tf.__internal__.FuncGraph("scratch").as_default()
+
+
+@contextlib.contextmanager
+def noting_stateful_ops() -> Iterator[list[str]]:
+    """Yields a list of the ops that this thread runs eagerly, and that draw or read state."""
+    noted: list[str] = []
+
+    def note(op_type: str | bytes, *_: Any, graph: tf.Graph | None = None, **__: Any) -> None:
+        name = tf.compat.as_str(op_type)
+        is_eager = graph is None and tf.executing_eagerly()
+        if is_eager and getattr(op_def_registry.get(name), "is_stateful", False):
+            noted.append(name)
+
+    op_callbacks.add_op_callback(note)
+    try:
+        yield noted
+    finally:
+        op_callbacks.remove_op_callback(note)
+
+
 def without_autograph(function: _Function) -> _Function:
     """Spares `function` and its callees AutoGraph's rewriting, which is slow to trace.
 
@@ -41,3 +67,39 @@ def without_autograph(function: _Function) -> _Function:
     """
     function.__dict__["autograph_info__"] = None
     return function
+
+
+class SavedObject(NamedTuple):
+    key: str
+    variable_names: list[str]
+
+
+class RestoresByName:
+    """Lets a Functional model choose the layers that a checkpoint's operations are restored to."""
+
+    def match_operations(self, saved: list[SavedObject]) -> dict[str, Any] | None:
+        """The layer for each key, or None if `saved` is not to be rearranged for this model."""
+        raise NotImplementedError
+
+    def _checkpoint_adapter(self, path: str) -> None:
+        """TensorFlow calls this just before it looks up the children that the checkpoint has."""
+        nodes = object_metadata(path).nodes
+        lists = [c.node_id for n in nodes for c in n.children if c.local_name == "_operations"]
+        matches = (self.match_operations(_saved_children(nodes, number)) for number in lists)
+        vars(self)["_operations_to_restore"] = next(filter(None, matches), None)
+
+    def _lookup_dependency(self, name: str, *args: Any) -> Any:
+        if name == "_operations" and (layers := vars(self).pop("_operations_to_restore", None)):
+            return tf.train.Checkpoint(**layers)
+        return super()._lookup_dependency(name, *args)  # type: ignore[misc]
+
+
+def _saved_children(nodes: Any, parent: int) -> list[SavedObject]:
+    def names(number: int, seen: set[int]) -> Iterator[str]:
+        seen.add(number)
+        yield from (attribute.full_name for attribute in nodes[number].attributes)
+        for child in nodes[number].children:
+            if child.node_id not in seen:
+                yield from names(child.node_id, seen)
+
+    return [SavedObject(c.local_name, [*names(c.node_id, set())]) for c in nodes[parent].children]

@@ -12,7 +12,7 @@ from keras_qdq._report import measure
 from keras_qdq._report.measure import Noise
 from keras_qdq._report.result import Report, Row
 from keras_qdq._report.units import Unit, units_of
-from keras_qdq.layers import _table
+from keras_qdq.layers import _kernels
 from keras_qdq.layers._control import quantizers_of
 from keras_qdq.layers._fake_quant import FakeQuant
 from keras_qdq.layers._quantized import Quantized
@@ -118,8 +118,8 @@ def _size(wrapper: Quantized) -> int:
         if not wrapper.weight_quantizers:
             bits += math.prod(kernel.shape) * (32 if fmt is None else 8)
     else:
-        kernels = _table.weights_to_round(wrapper.layer) if wrapper.weight_quantizers else []
-        rounded = {id(weight) for weight, _ in kernels}
+        kernels = _kernels.kernels_of(wrapper.layer) if wrapper.weight_quantizers else []
+        rounded = {id(kernel.variable) for kernel in kernels}
         weights = getattr(wrapper.layer, "weights", [])
         floats += sum(math.prod(w.shape) for w in weights if id(w) not in rounded)
     return math.ceil(bits / 8) + 4 * floats

@@ -3,18 +3,23 @@
 import collections
 import dataclasses
 import numbers
+from collections.abc import Hashable
 from typing import Any
 
 import keras
 import numpy as np
 
 from keras_qdq._internals import keras_api
+from keras_qdq._internals.keras_api import Call
+from keras_qdq._rewrite import masks
 from keras_qdq._rewrite.flatten import FlatModel
 from keras_qdq._rewrite.fusion import Group
-from keras_qdq._rewrite.graph import Values, substitute
+from keras_qdq._rewrite.graph import Values, calls_behind, substitute, tensors_in
+from keras_qdq._rewrite.masks import FlatMasks
 from keras_qdq._rewrite.origin import Origin
+from keras_qdq._rewrite.unrounded import find_unrounded
 from keras_qdq._schemes import FLOAT, QuantSpec, Scheme, stored_activations
-from keras_qdq.layers import _links, _primitives, _table
+from keras_qdq.layers import _kernels, _links, _primitives, _table
 from keras_qdq.layers._fake_quant import FakeQuant
 from keras_qdq.layers._placement import Placement
 from keras_qdq.layers._quantized import Quantized
@@ -26,14 +31,10 @@ def assemble(flat: FlatModel, groups: list[Group], output_names: list[str]) -> t
     assembler = _Assembler(flat, groups)
     for group in groups:
         assembler.add(group)
-    outputs = assembler.values[flat.graph.outputs]
-    masks = assembler.values[flat.output_masks]
-    flat_outputs = [
-        x if mask is None or keras_api.get_mask(x) is not None else _primitives.WithMask()(x, mask)
-        for x, mask in zip(keras.tree.flatten(outputs), masks, strict=True)
-    ]
-    assembler.name_layers(flat_outputs, output_names)
-    return assembler.inputs, keras.tree.pack_sequence_as(outputs, flat_outputs)
+    outputs = assembler.masks.with_masks(assembler.values[flat.graph.outputs], flat.output_masks)
+    assembler.name_layers(keras.tree.flatten(outputs), output_names)
+    assembler.label_weights()
+    return assembler.inputs, outputs
 
 
 def copy_inputs(inputs: Any) -> Any:
@@ -51,70 +52,134 @@ class _Assembler:
         self.inputs = copy_inputs(flat.inputs)
         self.values = Values()
         self.values.bind(flat.inputs, self.inputs)
-        self._index_movers = _index_movers(flat.graph.calls)
-        self._sites = collections.Counter(id(group.head.operation) for group in groups)
+        self.masks = FlatMasks(self._compute_mask)
+        self._unrounded = find_unrounded(flat)
+        self._sites = collections.Counter(self._wrapper_key(group) for group in groups)
         self._sites_used: collections.Counter[int] = collections.Counter()
-        self._wrappers: dict[int, Quantized] = {}
+        self._wrappers: dict[Hashable, Quantized] = {}
         self._rounded: dict[tuple[int, QuantSpec], keras.KerasTensor] = {}
         self._names = {x.name for x in keras.tree.flatten(self.inputs)}
         self._wished_names: dict[int, tuple[keras.Operation, str]] = {}
 
     def add(self, group: Group) -> None:
         call, origin = group.head, self.flat.origin(group.head)
-        layer, args, kwargs = call.operation, self.values[call.args], self.values[call.kwargs]
+        if call.outputs[0] in self.values:  # A mask that was needed earlier.
+            return
+        layer, arguments = call.operation, self.values[call.args, call.kwargs]
+        given_masks = self.flat.masks_of(call).inputs
+        has_right_masks = all(map(self.masks.carries, tensors_in(arguments), given_masks))
         row = _table.UNTOUCHED if origin.is_identity else _table.row_of(layer)
-        makes_floats = any(map(_table.is_float, call.outputs))
-        scheme = _scheme_for(layer, origin) if row and makes_floats else FLOAT
-        # A slice of a float tensor is rounded after slicing, to a range of its own.
-        if call in self._index_movers or _table.operation_name(layer) in ("GetItem", "Slice"):
-            scheme = FLOAT
+        scheme = self._scheme_of(call, row)
         rounds_output = True
-        if row and row.range is not Range.UNTOUCHED and (spec := stored_activations(scheme)):
-            if _table.operation_name(layer) or isinstance(layer, keras.layers.Concatenate):
-                args = self._with_tensor_operands(row, args, call.outputs[0].dtype, origin)
-            operands = _table.operands(row, layer, args, kwargs)
-            rounded = {id(x): self._on_grid(x, spec, row, origin) for x in operands}
-            args, kwargs = substitute((args, kwargs), lambda x: rounded.get(id(x), x))
-            if row.range is Range.OPERANDS:
-                sources = [_links.source_of(x) for x in rounded.values()]
-                makes_values = row.makes_values or _table.fill_values(layer, args, kwargs)
-                if len(sources) == 1 and not makes_values:
-                    scheme = FLOAT  # Moving values needs no wrapper.
-                is_one_grid = all(_links.can_share(source, spec) for source in sources)
-                rounds_output = bool(makes_values) or not is_one_grid
-
-        is_reported = makes_floats and not origin.training_only and not _is_inert(row)
-        by_rule = is_reported and origin.scheme == FLOAT and origin.rule is not None
-        reason = origin.float_reason if is_reported and _loses(layer, origin.scheme) else None
-        placement = dataclasses.replace(
-            group.placement,
-            path=origin.path or origin.name,
-            sites=self._sites[id(layer)],
-            rounds_output=rounds_output,
-            training=group.placement.training if group.batch_norm else origin.training,
-            is_identity=origin.is_identity,
-            float_reason="a rule says so" if by_rule else reason,
-            float_by_rule=by_rule,
-        )
+        if row and row.range is not Range.UNTOUCHED and stored_activations(scheme):
+            arguments, scheme, rounds_output = self._round_operands(call, row, scheme, *arguments)
+        if group.batch_norm or masks.reads_masks(layer):
+            only_strip = not masks.reads_attributes(layer)  # Any other mask is an argument.
+            arguments = self.masks.with_masks(arguments, given_masks, only_strip=only_strip)
+            has_right_masks = True
+        args, kwargs = arguments
+        placement = self._placement(group, row, rounds_output)
         if _needs_wrapper(group, row, scheme, placement):
             layer = self._wrapper(group, scheme, placement)
             site = self._sites_used[id(layer)]
             self._sites_used[id(layer)] += 1
             kwargs = {**kwargs, "site": site} if site else kwargs
-        self._wish(layer, origin.name)
-        self.values.bind(group.outputs, layer(*args, **kwargs))
+        outputs = self._wish(layer, origin.name)(*args, **kwargs)
+        self.values.bind(group.outputs, outputs)
+        if has_right_masks:
+            self.masks.note(outputs, self.flat.masks_of((call, *group.absorbed)[-1]).outputs)
+
+    def _compute_mask(self, mask: keras.KerasTensor) -> keras.KerasTensor:
+        producers = self.flat.producers
+        for call in calls_behind(
+            mask, lambda x: None if x in self.values else producers.get(id(x))
+        ):
+            self.add(Group(call))
+        return self.values[mask]
+
+    def _scheme_of(self, call: Call, row: Row | None) -> Scheme:
+        layer, scheme = call.operation, self.flat.origin(call).scheme
+        if row is None or call in self._unrounded.calls or not _makes_floats(call):
+            return FLOAT
+        # A slice of a float tensor is rounded after slicing, to a range of its own.
+        if _table.operation_name(layer) in ("GetItem", "Slice"):
+            return FLOAT
+        # If only weights are rounded, that leaves out traced biases and gains.
+        is_vector = isinstance(layer, _primitives.Weight) and len(layer.shape) < 2
+        return FLOAT if is_vector and not stored_activations(scheme) else scheme
+
+    def _round_operands(
+        self, call: Call, row: Row, scheme: Scheme, args: Any, kwargs: Any
+    ) -> tuple[Any, Scheme, bool]:
+        """The arguments on grids, the scheme that is left to apply, and whether to round after."""
+        layer, origin, spec = call.operation, self.flat.origin(call), scheme.activations
+        assert spec is not None
+        ids = {id(self.values[call.inputs[n]]) for n in self._unrounded.id_operands.get(call, ())}
+        if _table.operation_name(layer) or isinstance(layer, keras.layers.Concatenate):
+            args = self._with_tensor_operands(row, args, call.outputs[0].dtype, origin)
+        operands = [x for x in _table.operands(row, layer, args, kwargs) if id(x) not in ids]
+        rounded = {id(x): self._on_grid(x, spec, row, origin) for x in operands}
+        args, kwargs = substitute((args, kwargs), lambda x: rounded.get(id(x), x))
+        if row.range is not Range.OPERANDS:
+            return (args, kwargs), scheme, True
+        sources = [_links.source_of(x) for x in rounded.values()]
+        makes_values = bool(row.makes_values or _table.fill_values(layer, args, kwargs))
+        is_one_grid = all(_links.can_share(source, spec) for source in sources)
+        only_moves = len(sources) == 1 and not makes_values  # That needs no wrapper.
+        return (args, kwargs), FLOAT if only_moves else scheme, makes_values or not is_one_grid
+
+    def _placement(self, group: Group, row: Row | None, rounds_output: bool) -> Placement:
+        call, origin = group.head, self.flat.origin(group.head)
+        reason, is_wanted = None, False
+        if _makes_floats(call) and not origin.training_only and not _is_inert(row):
+            computes = row is not None and row.range is not Range.OPERANDS
+            if origin.scheme == FLOAT and origin.rule is not None:
+                reason, is_wanted = "a rule says so", True
+            elif _loses(call.operation, origin.scheme):
+                is_wanted = computes and call in self._unrounded.calls
+                reason = self._unrounded.calls[call] if is_wanted else origin.float_reason
+        return dataclasses.replace(
+            group.placement,
+            path=origin.path or origin.name,
+            sites=self._sites[self._wrapper_key(group)],
+            rounds_output=rounds_output,
+            training=group.placement.training if group.batch_norm else origin.training,
+            is_identity=origin.is_identity,
+            float_reason=reason,
+            float_by_rule=is_wanted,
+            divisors=self._unrounded.divisors.get(call, ()),
+        )
+
+    def _wrapper_key(self, group: Group) -> Hashable:
+        call = group.head
+        return id(call.operation), self.flat.origin(call).variant(), call in self._unrounded.calls
 
     def _wrapper(self, group: Group, scheme: Scheme, placement: Placement) -> Quantized:
-        layer = group.head.operation
-        if id(layer) not in self._wrappers:
-            self._wrappers[id(layer)] = Quantized(
-                layer,
+        key = self._wrapper_key(group)
+        first = self._wrappers.get(key)
+        if first is not None and placement.rounds_output and not first.placement.rounds_output:
+            key, placement = group.head, dataclasses.replace(placement, sites=1)
+        if key not in self._wrappers:
+            self._wrappers[key] = Quantized(
+                group.head.operation,
                 scheme,
                 batch_norm=group.batch_norm,
                 placement=placement,
                 name=self.flat.origin(group.head).name,
             )
-        return self._wrappers[id(layer)]
+        return self._wrappers[key]
+
+    def label_weights(self) -> None:
+        """Records in each wrapper which of the source's weights it holds, and which it shares."""
+        indices = {id(weight): n for n, weight in enumerate(self.flat.weights)}
+        held = {wrapper: wrapper.float_weights() for wrapper in self._wrappers.values()}
+        holders = collections.Counter(id(w) for weights in held.values() for w in weights)
+        for wrapper, weights in held.items():
+            wrapper.placement = dataclasses.replace(
+                wrapper.placement,
+                source_weights=tuple(indices.get(id(weight)) for weight in weights),
+                tied=tuple(n for n, weight in enumerate(weights) if holders[id(weight)] > 1),
+            )
 
     def _on_grid(
         self, x: keras.KerasTensor, spec: QuantSpec, row: Row, reader: Origin
@@ -131,6 +196,7 @@ class _Assembler:
             name = f"{x.name}_quantizer" if call is None else f"{reader.name}_input_quantizer"
             quantizer = self._wish(FakeQuant.from_spec(spec, name=name), name)
             self._rounded[id(x), spec] = quantizer(x)
+            self.masks.pass_on(x, self._rounded[id(x), spec])
         return self._rounded[id(x), spec]
 
     def _with_tensor_operands(self, row: Row, args: Any, dtype: str, reader: Origin) -> Any:
@@ -181,29 +247,13 @@ class _Assembler:
             layer.name = name
 
 
-def _index_movers(calls: list[keras_api.Call]) -> set[keras_api.Call]:
-    """The calls that move floats which end up as indices. Rounding those would change them."""
-    indices: set[int] = set()
-    movers = set()
-    for call in reversed(calls):
-        layer, row = call.operation, _table.row_of(call.operation)
-        is_cast = _table.operation_name(layer) == "Cast" and not _table.is_float(call.outputs[0])
-        if row and row.range in _links.INHERITED and indices.intersection(map(id, call.outputs)):
-            movers.add(call)
-        if call in movers or is_cast or isinstance(layer, keras.layers.Embedding):
-            indices.update(map(id, call.inputs))
-    return movers
-
-
-def _scheme_for(layer: keras.Operation, origin: Origin) -> Scheme:
-    """The layer's scheme. If only weights are rounded, that leaves out traced biases and gains."""
-    is_vector = isinstance(layer, _primitives.Weight) and len(layer.shape) < 2
-    return FLOAT if is_vector and not stored_activations(origin.scheme) else origin.scheme
+def _makes_floats(call: Call) -> bool:
+    return any(map(_table.is_float, call.outputs))
 
 
 def _loses(layer: keras.Operation, scheme: Scheme) -> bool:
     """Whether staying float keeps from `layer` something that its scheme asks for."""
-    return bool(stored_activations(scheme) or (scheme.weights and _table.weights_to_round(layer)))
+    return bool(stored_activations(scheme) or (scheme.weights and _kernels.kernels_of(layer)))
 
 
 def _is_inert(row: Row | None) -> bool:

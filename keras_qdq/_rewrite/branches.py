@@ -69,23 +69,27 @@ def merge(inference: Graph, training: Graph, inputs: list[Any], lasting: set[int
         except (TypeError, ValueError) as error:
             raise CannotOpen("it passes or returns other structures in training") from error
 
+    given_mode = set()
     for key, call in inferring.items():
         if (twin := learning.get(key)) is not None:
+            is_explicit = "training" in call.kwargs | twin.kwargs
             args = join(call.args, twin.args)
             kwargs = join(_without_training(call.kwargs), _without_training(twin.kwargs))
             call = dataclasses.replace(call, args=args, kwargs=kwargs | _pinned(call, twin))
+            if is_explicit and "training" not in call.kwargs:
+                given_mode.add(call)
         calls.append(call)
-    training_only = [
-        dataclasses.replace(
-            call, args=shared[call.args], kwargs=shared[_without_training(call.kwargs)]
-        )
-        for key, call in learning.items()
-        if key not in inferring
-    ]
+    training_only = []
+    for call in (call for key, call in learning.items() if key not in inferring):
+        mode = call.kwargs.get("training")
+        kwargs = shared[_without_training(call.kwargs) if mode else call.kwargs]
+        training_only.append(dataclasses.replace(call, args=shared[call.args], kwargs=kwargs))
+        given_mode.update(training_only[-1:] if mode else ())
+    inference_only = frozenset(call for key, call in inferring.items() if key not in learning)
     outputs = join(inference.outputs, training.outputs)
     producers = {id(output): call for call in calls + training_only for output in call.outputs}
     ordered = calls_behind(outputs, lambda x: producers.get(id(x)))
-    return Graph(ordered, outputs, frozenset(training_only))
+    return Graph(ordered, outputs, frozenset(training_only), inference_only, frozenset(given_mode))
 
 
 def _pinned(plain: Call, in_training: Call) -> dict[str, bool]:
@@ -93,7 +97,7 @@ def _pinned(plain: Call, in_training: Call) -> dict[str, bool]:
     modes = plain.kwargs.get("training"), in_training.kwargs.get("training")
     if modes == (True, False):
         raise CannotOpen("it inverts the `training` flag")
-    return {"training": modes[0]} if modes[0] == modes[1] and modes[0] is not None else {}
+    return {"training": True} if modes[0] else {"training": False} if modes[1] is False else {}
 
 
 def _without_training(kwargs: dict[str, Any]) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Private copies of the source model's layers, so that training leaves the source alone."""
 
 import inspect
+import tempfile
 from collections.abc import Hashable
 from typing import Any
 
@@ -45,12 +46,16 @@ class Copier:
             )
         parts = [copy, *keras_api.sublayers(copy)]
         for part, original in zip(parts, [source, *keras_api.sublayers(source)], strict=False):
-            part.trainable = original.trainable
+            keras_api.set_trainable(part, original.trainable)
+            _copy_other_state(part, original)
         for weight, original in zip(copy.weights, source.weights, strict=True):
             self.copy_weight(parts, weight, original)
         for part in parts:
             if isinstance(part, keras.layers.Normalization):
                 part.finalize_state()
+
+    def copies_of(self, originals: list[keras.Variable]) -> list[keras.Variable | None]:
+        return [self._weights.get(id(original)) for original in originals]
 
     def copy_weight(
         self, holders: list[keras.Layer], weight: keras.Variable, original: keras.Variable
@@ -63,6 +68,22 @@ class Copier:
         weight.assign(original.value)
         weight.trainable = original.trainable
         weight.regularizer, weight.constraint = original.regularizer, original.constraint
+
+
+def _copy_other_state(copy: keras.Layer, source: keras.Layer) -> None:
+    """What a layer knows beside its weights: a recurrent state, or an adapted vocabulary."""
+    if isinstance(source, keras.layers.RNN) and source.stateful:
+        for state, value in zip(
+            *map(keras.tree.flatten, (copy.states, source.states)), strict=True
+        ):
+            state.assign(value)
+    if hasattr(source, "save_assets") and not source.weights:
+        store: dict[str, Any] = {}
+        source.save_own_variables(store)
+        copy.load_own_variables(store)
+        with tempfile.TemporaryDirectory() as folder:
+            source.save_assets(folder)
+            copy.load_assets(folder)
 
 
 def _rebuild(source: keras.Layer, changes: dict[str, Any]) -> keras.Layer:

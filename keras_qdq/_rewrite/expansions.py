@@ -7,7 +7,7 @@ An expansion raises `CannotOpen` for settings that it does not cover.
 import functools
 import math
 import string
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import keras
@@ -31,11 +31,17 @@ class Parts:
         self._made: dict[str, keras.Layer] = {}
 
     def call(
-        self, name: str, cls: type, x: Tensor, weights: tuple[Any, ...] = (), **config: Any
+        self,
+        name: str,
+        cls: type,
+        x: Tensor,
+        weights: Sequence[Any] = (),
+        owner: keras.Layer | None = None,
+        **config: Any,
     ) -> Tensor:
-        """Calls a `cls(**config)` that holds the source's own `weights`."""
+        """Calls a `cls(**config)` that holds the `weights` of `owner`, by default the source."""
         if name not in self._made:
-            source = self.source
+            source = owner or self.source
             part = cls(name=name, dtype=source.dtype_policy, trainable=source.trainable, **config)
             part.build(x.shape)
             given = [weight for weight in weights if weight is not None]
@@ -43,12 +49,6 @@ class Parts:
                 keras_api.replace_weight(part, own, weight)
             self._made[name] = part
         return self._made[name](x)
-
-
-def _sequential(parts: Parts, x: Any, mask: Any = None) -> Any:
-    for layer in parts.source.layers:
-        x = layer(x)
-    return x
 
 
 def _separable(parts: Parts, x: Tensor) -> Tensor:
@@ -104,6 +104,7 @@ def _attention(
 ) -> Any:
     layer = parts.source
     config = layer.get_config()
+    query_mask = keras_api.get_mask(query)  # Keras ignores the argument.
     masks = [
         ops.expand_dims(_as_bool(mask), axis)
         for mask, axis in ((query_mask, -1), (value_mask, -2), (key_mask, -2))
@@ -160,12 +161,18 @@ def _project(parts: Parts, dense: layers.EinsumDense, x: Tensor, summed: int = 1
         dense.name,
         layers.EinsumDense,
         x,
-        (dense.kernel, dense.bias),
+        dense.weights,
+        dense,
         equation=f"...{axes[:summed]},{axes}->...{axes[summed:]}",
         output_shape=tuple(dense.kernel.shape[summed:]),
         bias_axes=None if dense.bias is None else axes[summed:],
         activation=dense.activation,
         activity_regularizer=dense.activity_regularizer,
+        **(
+            {"lora_rank": dense.lora_rank, "lora_alpha": dense.lora_alpha}
+            if dense.lora_rank
+            else {}
+        ),
     )
 
 
@@ -227,6 +234,8 @@ def _pairwise(combine: Callable[[Tensor, Tensor], Tensor], *, average: bool = Fa
     def expand(parts: Parts, inputs: list[Tensor]) -> Tensor:
         if len(inputs) == 2 and not average:
             raise CannotOpen("it is one step already")
+        if combine is ops.multiply and any(keras_api.get_mask(x) is not None for x in inputs):
+            raise CannotOpen("it leaves masked factors out")
         rank = max(len(x.shape) for x in inputs)
         aligned = [
             functools.reduce(lambda x, _: ops.expand_dims(x, 1), range(rank - len(x.shape)), x)
@@ -251,6 +260,14 @@ def _power(parts: Parts, x: Any, exponent: Any) -> Tensor:
     return ops.square(x) if exponent == 2 else ops.sqrt(x)
 
 
+def _arg_extreme(parts: Parts, x: Tensor) -> Tensor:
+    op, largest = parts.source, _table.operation_name(parts.source) == "Argmax"
+    dtype = x.dtype if _table.is_float(x) else None
+    return _primitives.ArgExtreme(largest=largest, axis=op.axis, keepdims=op.keepdims, dtype=dtype)(
+        x
+    )
+
+
 def _patches(parts: Parts, x: Tensor) -> Tensor:
     op = parts.source
     size, strides = ((keras.tree.flatten(v or op.size) * 2)[:2] for v in (op.size, op.strides))
@@ -265,7 +282,6 @@ def _patches(parts: Parts, x: Tensor) -> Tensor:
 
 # These hold kernels, so they are opened under every scheme.
 _CONTAINERS: dict[type, Expansion] = {
-    keras.Sequential: _sequential,
     layers.SeparableConv1D: _separable,
     layers.SeparableConv2D: _separable,
     layers.TimeDistributed: _time_distributed,
@@ -285,9 +301,11 @@ _OPERATIONS: dict[str, Expansion] = {
     "TrueDivide": _divide,
     "Power": _power,
     "ExtractPatches": _patches,
+    "Argmax": _arg_extreme,
+    "Argmin": _arg_extreme,
 }
 
-EXPANDED_LAYERS = (*_CONTAINERS, *_ARITHMETIC)
+EXPANDED_LAYERS = (keras.Sequential, *_CONTAINERS, *_ARITHMETIC)
 EXPANDED_OPERATIONS = tuple(_OPERATIONS)
 
 

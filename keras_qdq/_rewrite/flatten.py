@@ -10,81 +10,132 @@ from typing import Any
 import keras
 
 from keras_qdq._internals import keras_api
-from keras_qdq._rewrite import tracing
+from keras_qdq._internals.keras_api import Call
+from keras_qdq._rewrite import masks, tracing
 from keras_qdq._rewrite.copying import Copier
 from keras_qdq._rewrite.expansions import Parts, expansion_of
 from keras_qdq._rewrite.graph import CannotOpen, Graph, Values, calls_behind, tensors_in
 from keras_qdq._rewrite.origin import Origin, Rules
-from keras_qdq._schemes import FLOAT, stored_activations
-from keras_qdq.layers import _primitives, _table
+from keras_qdq._rewrite.rehearsal import rehearse
+from keras_qdq._schemes import FLOAT, Scheme, stored_activations
+from keras_qdq.layers import _kernels, _primitives, _table
 
 
 @dataclasses.dataclass(frozen=True)
 class FlatModel:
     inputs: Any
     graph: Graph
-    output_masks: list[keras.KerasTensor | None]
+    output_masks: list[masks.Mask]
     origins: dict[int, Origin]
     """By the id of a call's first output. The calls that compute masks have none."""
+    call_masks: dict[int, masks.CallMasks]
+    """Likewise."""
+    producers: dict[int, Call]
+    """By the id of each output. It includes the calls behind masks that no call takes."""
+    weights: list[keras.Variable | None]
+    """The copy of each weight of the source, in the source's order."""
+    notes: list[str]
+    """Where this graph can't do what Keras does with the source."""
 
-    def origin(self, call: keras_api.Call) -> Origin:
+    def origin(self, call: Call) -> Origin:
         return self.origins.get(id(call.outputs[0])) or Origin(name=call.operation.name)
+
+    def masks_of(self, call: Call) -> masks.CallMasks:
+        none = masks.CallMasks([None] * len(call.inputs), [None] * len(call.outputs))
+        return self.call_masks.get(id(call.outputs[0]), none)
 
 
 def flatten(model: keras.Model, inputs: Any, rules: Rules) -> FlatModel:
-    flattener = _Flattener(rules, anchor=tensors_in(inputs)[0])
+    flattener = _Flattener(model, rules, anchor=tensors_in(inputs)[0])
     with keras_api.forgetting_calls([model, *keras_api.sublayers(model)]):
         outputs = flattener.inline(model, (inputs,), {}, rules.top())
-        masks = [keras_api.get_mask(x) for x in keras.tree.flatten(outputs)]
-        graph = Graph(calls_behind([outputs, masks]), outputs)
+        flattener.masks.check_reader(outputs, "the loss")
+        output_masks = masks.masks_in(outputs)
+        graph = Graph(calls_behind([outputs, output_masks]), outputs)
+        offered = [entry.inputs for entry in flattener.call_masks.values()]
+        producers = {id(y): call for call in calls_behind(offered) for y in call.outputs}
     for copy in flattener.copier.copies:
         keras_api.forget_calls(copy)
-    return FlatModel(inputs, graph, masks, flattener.origins)
+    return FlatModel(
+        inputs,
+        graph,
+        output_masks,
+        flattener.origins,
+        flattener.call_masks,
+        producers,
+        flattener.copier.copies_of(model.weights),
+        list(dict.fromkeys(flattener.notes)),
+    )
 
 
 class _Flattener:
-    def __init__(self, rules: Rules, anchor: keras.KerasTensor) -> None:
+    def __init__(self, model: keras.Model, rules: Rules, anchor: keras.KerasTensor) -> None:
         self.rules = rules
         self.anchor = anchor
         self.copier = Copier()
+        self.notes: list[str] = []
+        self.masks = masks.SourceMasks(self.notes)
         self.origins: dict[int, Origin] = {}
+        self.call_masks: dict[int, masks.CallMasks] = {}
+        self._pin: bool | None = None
+        """The last explicit `training=`. Keras gives it to every layer that is called later."""
+        self._learnable = set(map(id, keras_api.learnable_weights(model)))
         self._kept_alive: list[Any] = []  # An id is a key only for as long as its object lives.
         self._parts: dict[int, Parts] = {}
-        self._weight_tensors: dict[int, keras.KerasTensor] = {}
+        self._stateful_seen: set[int] = set()
+        self._weight_tensors: dict[int, dict[Scheme, Any]] = collections.defaultdict(dict)
         self._weight_owners: dict[int, tuple[keras.KerasTensor, int]] = {}
 
     def inline(self, operation: keras.Operation, args: Any, kwargs: Any, origin: Origin) -> Any:
         """Does to symbolic tensors what `operation` does, by calling copies of its leaves."""
         kwargs = dict(kwargs)
         if (training := kwargs.pop("training", None)) is not None:
-            origin = dataclasses.replace(origin, training=training)
+            origin, self._pin = dataclasses.replace(origin, training=training), training
         args, kwargs = keras.tree.map_structure(
             lambda x: self._read(x, origin) if isinstance(x, keras.Variable) else x, (args, kwargs)
         )
-        if keras_api.is_functional(operation):
-            values = Values()
-            values.bind(operation.inputs, _match_inputs(operation, args, kwargs))
-            graph = Graph(calls_behind(operation.output), _unpack_single(operation.output))
-            return self._replay(graph, values, origin, keeps_names=True)
-        args, kwargs = _explicit_arguments(operation, args, kwargs)
+        if keras_api.is_functional(operation) or _is_sequential(operation):
+            return self._inline_model(operation, args, kwargs, origin)
+        if _depends_on_mode(operation):
+            origin = dataclasses.replace(origin, training=self._pin)
+        if masks.reads_masks(operation) and not _table.is_custom(operation):
+            self.masks.check_reader((args, kwargs), origin.path)
+        args, kwargs = masks.explicit_arguments(operation, args, kwargs)
         is_asked_for = [o.scheme != FLOAT for o in (origin, *self.rules.inside(origin, operation))]
-        if not any(is_asked_for) and not isinstance(operation, keras.Sequential):
-            return self._call_copy(operation, args, kwargs, origin)
         row = _table.row_of(operation)
         try:
-            if (trace := self._open(operation, args, kwargs, origin)) is not None:
-                return self._inline_trace(operation, trace, args[0], kwargs, origin)
+            if any(is_asked_for) and (trace := self._open(operation, args, kwargs, origin)):
+                return self._inline_trace(operation, trace, args, kwargs, origin)
         except tracing.ActsInTrainingOnly:
             origin = dataclasses.replace(origin, is_identity=True)
         except CannotOpen as error:
             origin = origin if row else dataclasses.replace(origin, float_reason=str(error))
-        if row and row.linear and _needs_own_step(getattr(operation, "activation", None)):
+        if row and row.linear and (step := self._activation_step(operation, origin)):
             x = self._call_copy(operation, args, kwargs, origin, activation="linear")
-            step = operation.activation
-            if not isinstance(step, keras.Layer):
-                step = keras.layers.Activation(step, dtype=operation.dtype_policy)
             return self.inline(step, (x,), {}, self._enter(origin, step, "activation", False))
         return self._call_copy(operation, args, kwargs, origin)
+
+    def _inline_model(self, model: keras.Model, args: Any, kwargs: Any, origin: Origin) -> Any:
+        given = inspect.signature(model.call).bind(*args, **kwargs).arguments
+        is_graph = keras_api.is_functional(model)
+        inputs = _match_inputs(model, given["inputs"]) if is_graph else given["inputs"]
+        attached = keras.tree.flatten(given.get("mask"))
+        for x, mask in zip(keras.tree.flatten(inputs), attached, strict=False):
+            if mask is not None:
+                self.masks.attach(x, mask)
+        if is_graph:
+            values = Values()
+            values.bind(model.inputs, inputs)
+            graph = Graph(keras_api.calls_of(model), _unpack_single(model.output))
+            outputs = self._replay(graph, values, origin, is_model=True)
+        else:
+            outputs, pin = inputs, self._pin
+            for layer in model.layers:
+                outputs = self.inline(
+                    layer, (outputs,), {}, self.rules.enter(origin, layer, layer.name)
+                )
+                self._pin = self._pin if keras_api.PINS_SPREAD_IN_GRAPHS else pin
+        return self._penalized(model, outputs, origin)
 
     def _open(
         self, operation: keras.Operation, args: Any, kwargs: Any, origin: Origin
@@ -100,7 +151,7 @@ class _Flattener:
             raise CannotOpen(f"keras.ops' {type(operation).__name__} has no integer form")
         if isinstance(operation, keras.layers.Lambda):
             raise CannotOpen("it is a Lambda; call keras.ops in the model directly")
-        if not (is_integer or _table.weights_to_round(operation)):
+        if not (is_integer or _kernels.kernels_of(operation)):
             return None
         is_builtin = type(operation).__module__.startswith("keras.src.layers")
         is_foreign_function = isinstance(operation, keras.layers.Activation)
@@ -108,40 +159,54 @@ class _Flattener:
             raise CannotOpen(f"this {type(operation).__name__} has no integer form")
         return tracing.trace_layer(operation, args, kwargs)
 
+    def _activation_step(self, layer: keras.Layer, origin: Origin) -> keras.Layer | None:
+        """A layer's built-in activation, if it has to be opened or to differ from the layer."""
+        step = getattr(layer, "activation", keras.activations.linear)
+        row = _table.function_row(step)
+        if row is _table.UNTOUCHED:
+            return None
+        if not isinstance(step, keras.Layer):
+            step = keras.layers.Activation(step, dtype=layer.dtype_policy, name="activation")
+        is_opened = origin.scheme != FLOAT and row in (None, _table.FUNCTIONS["silu"])
+        return step if is_opened or self.rules.singles_out(origin, "activation") else None
+
     def _inline_trace(
-        self, layer: keras.Operation, trace: tracing.Trace, first: Any, kwargs: Any, origin: Origin
+        self, layer: keras.Operation, trace: tracing.Trace, args: Any, kwargs: Any, origin: Origin
     ) -> Any:
+        mask = kwargs.get("mask", keras.tree.map_structure(keras_api.get_mask, args[0]))
         values = Values()
         values.bind(trace.placeholders, trace.stand_for)
-        outputs = self._replay(trace.graph, values, origin, isinstance(layer, keras.Sequential))
-        if getattr(layer, "supports_masking", False):
-            masks = kwargs.get("mask", keras.tree.map_structure(keras_api.get_mask, first))
-            masks = keras.tree.flatten(layer.compute_mask(first, masks))
-            for output, mask in zip(keras.tree.flatten(outputs), masks, strict=False):
-                if keras_api.get_mask(output) is None and mask is not None:
-                    keras_api.set_mask(output, mask)
+        outputs = self._replay(trace.graph, values, origin, is_model=False)
+        if trace.is_expansion:  # Its steps are ours, so what they do to masks does not count.
+            for output in tensors_in(outputs):
+                keras_api.set_mask(output, None)
+        self.masks.declare(layer, args[0], mask, outputs)
+        if trace.is_expansion:
+            self.masks.follow(layer, args, kwargs, outputs, origin)
+        return self._penalized(layer, outputs, origin)
+
+    def _penalized(self, layer: keras.Operation, outputs: Any, origin: Origin) -> Any:
         if getattr(layer, "activity_regularizer", None) is None:
             return outputs
         penalty = _primitives.Penalty(activity_regularizer=layer.activity_regularizer)
         return self.inline(penalty, (outputs,), {}, self._enter(origin, penalty, "activity", False))
 
-    def _replay(self, graph: Graph, values: Values, parent: Origin, keeps_names: bool) -> Any:
-        kinds: collections.Counter[str] = collections.Counter()
-        for call in graph.calls:
-            operation, name = call.operation, call.operation.name
-            is_own = isinstance(operation, keras.Layer) and not isinstance(
-                operation, _primitives.Primitive
-            )
-            if not (keeps_names or is_own):
-                name = re.sub(r"_\d+$", "", name)  # Keras's counter differs from run to run.
-                kinds[name] += 1
-                name += f"_{kinds[name] - 1}" if kinds[name] > 1 else ""
+    def _replay(self, graph: Graph, values: Values, parent: Origin, is_model: bool) -> Any:
+        """Goes in the source's own order, on which its masks and its `training` flags depend."""
+        names = {call: call.operation.name for call in graph.calls}
+        names |= {} if is_model else _steady_names(graph.calls)
+        own_pin = self._pin
+        for call in graph.calls if is_model else _in_source_order(graph.calls):
             within = parent
             if call in graph.training_only:
                 within = dataclasses.replace(parent, training_only=True)
-            origin = self._enter(within, operation, name, keeps_names)
-            outputs = self.inline(operation, values[call.args], values[call.kwargs], origin)
+            origin = self._enter(within, call.operation, names[call], is_model)
+            before = self._pin = own_pin if call in graph.given_mode else self._pin
+            self._pin = False if call in graph.inference_only else before
+            outputs = self.inline(call.operation, values[call.args], values[call.kwargs], origin)
             values.bind(call.outputs, outputs)
+            if call in graph.inference_only or (is_model and not keras_api.PINS_SPREAD_IN_GRAPHS):
+                self._pin = before
         return keras.tree.map_structure(
             lambda x: self._read(x, parent) if isinstance(x, keras.Variable) else x,
             values[graph.outputs],
@@ -156,13 +221,33 @@ class _Flattener:
     def _call_copy(
         self, source: keras.Operation, args: Any, kwargs: Any, origin: Origin, **changes: Any
     ) -> Any:
-        variant = origin.training, origin.training_only
-        _, outputs = self.copier.call_copy(source, args, kwargs, variant, **changes)
+        given = masks.masks_in((args, kwargs))
+        _, outputs = self.copier.call_copy(source, args, kwargs, origin.variant(), **changes)
         first = self._note(outputs, origin)
+        if _table.is_custom(source):
+            self.masks.check_reader((args, kwargs), origin.path)
+            self._follow_inner_pins(source, args, kwargs)
+        self.masks.follow(source, args, kwargs, outputs, origin)
+        self.call_masks[id(first)] = masks.CallMasks(given, masks.masks_in(outputs))
+        if getattr(source, "stateful", False):
+            if id(source) in self._stateful_seen:
+                self.notes.append(
+                    f"{origin.path}: it is stateful and called more than once, and its calls may "
+                    "now take turns with the state in another order. Give each a layer of its own."
+                )
+            self._stateful_seen.add(id(source))
         for index, weight in enumerate(getattr(source, "weights", [])):
             if not isinstance(source, _primitives.Primitive):
                 self._weight_owners.setdefault(id(weight), (first, index))
         return outputs
+
+    def _follow_inner_pins(self, layer: keras.Layer, args: Any, kwargs: Any) -> None:
+        """A `training=` inside a layer that stays whole reaches later layers too."""
+        if keras_api.sublayers(layer):
+            modes = (False, True) if self._pin is None else (self._pin,)
+            runs = [rehearse(layer, args, kwargs, mode) for mode in modes]
+            if len(left := {run and run.next_mode for run in runs}) == 1 and all(runs):
+                self._pin = left.pop()
 
     def _note(self, outputs: Any, origin: Origin) -> keras.KerasTensor:
         first = keras.tree.flatten(outputs)[0]
@@ -172,16 +257,22 @@ class _Flattener:
 
     def _read(self, weight: keras.Variable, reader: Origin) -> keras.KerasTensor:
         """A symbolic tensor for a weight that traced code uses as an operand."""
-        if id(weight) not in self._weight_tensors:
+        by_scheme = self._weight_tensors[id(weight)]
+        if reader.training_only and by_scheme:
+            return next(iter(by_scheme.values()))
+        if reader.scheme not in by_scheme:
             if id(weight) in self._weight_owners:
                 anchor, index = self._weight_owners[id(weight)]
                 layer = _primitives.TiedWeight(index=index, dtype=weight.dtype)
                 layer.tie(anchor)
                 tensor = layer(anchor)
             else:
-                shape = tuple(weight.shape)
+                shape, learns = (
+                    tuple(weight.shape),
+                    weight.trainable or id(weight) in self._learnable,
+                )
                 layer = _primitives.Weight(
-                    shape=shape, learns=True, dtype=weight.dtype, trainable=weight.trainable
+                    shape=shape, learns=learns, dtype=weight.dtype, trainable=weight.trainable
                 )
                 tensor = layer(self.anchor)
                 self.copier.copy_weight([layer], layer.value, weight)
@@ -189,46 +280,47 @@ class _Flattener:
             home = dataclasses.replace(reader, path=reader.path.rpartition("/")[0])
             path = f"{home.path}/{weight.name}".lstrip("/")
             self._note(tensor, dataclasses.replace(home, path=path, name=path.replace("/", "_")))
-            self._weight_tensors[id(weight)] = tensor
-        return self._weight_tensors[id(weight)]
+            by_scheme[reader.scheme] = tensor
+        return by_scheme[reader.scheme]
 
 
-def _needs_own_step(activation: Any) -> bool:
-    """Whether a layer's built-in activation has to be opened, or stay float, apart from it."""
-    return activation is not None and _table.function_row(activation) in (
-        None,
-        _table.FUNCTIONS["silu"],
-    )
+def _is_sequential(operation: keras.Operation) -> bool:
+    return _table.known_class(operation, {keras.Sequential: None}) is not None
+
+
+def _depends_on_mode(operation: keras.Operation) -> bool:
+    """Whether `training` may change what it does. A switch goes by the layer that it came from."""
+    if isinstance(operation, _primitives.Primitive | keras.layers.Dense | keras.layers.EinsumDense):
+        return False
+    takes_flag = "training" in inspect.signature(operation.call).parameters
+    return _table.is_layer(operation) and (takes_flag or bool(keras_api.sublayers(operation)))
+
+
+def _steady_names(calls: list[Call]) -> dict[Call, str]:
+    """Names for the calls that a trace made anew. Keras's counter differs from run to run."""
+    names, counts = {}, collections.Counter[str]()
+    for call in calls:
+        if isinstance(call.operation, _primitives.Primitive) or not _table.is_layer(call.operation):
+            name = re.sub(r"_\d+$", "", call.operation.name)
+            names[call] = f"{name}_{counts[name]}" if counts[name] else name
+            counts[name] += 1
+    return names
+
+
+def _in_source_order(calls: list[Call]) -> list[Call]:
+    """The calls of a trace as its code made them, but each after those that it reads from."""
+    producers = {id(y): call for call in calls for y in call.outputs}
+    outputs = [call.outputs for call in sorted(calls, key=keras_api.serial_number)]
+    return calls_behind(outputs, lambda x: producers.get(id(x)))
 
 
 def _unpack_single(outputs: Any) -> Any:
     return outputs[0] if isinstance(outputs, list | tuple) and len(outputs) == 1 else outputs
 
 
-def _match_inputs(model: keras.Model, args: Any, kwargs: dict[str, Any]) -> list[Any]:
-    given = args[0] if args else kwargs["inputs"]
+def _match_inputs(model: keras.Model, given: Any) -> list[Any]:
     if isinstance(given, dict) and not isinstance(model.input, dict):
         return [given[x.name] for x in model.inputs]
     if isinstance(given, dict):
         given = {key: given[key] for key in model.input}
     return list(keras.tree.flatten(given))
-
-
-def _explicit_arguments(
-    operation: keras.Operation, args: Any, kwargs: dict[str, Any]
-) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """Makes the first argument positional, and passes the masks that Keras would pass unseen.
-
-    Operations drop masks, so after flattening only an explicit one is sure to arrive.
-    """
-    names = list(inspect.signature(operation.call).parameters)
-    kwargs = dict(kwargs)
-    args = args or (kwargs.pop(names[0]),)
-    given = {**dict(zip(names, args, strict=False)), **kwargs}
-    tensors = {name: value for name, value in given.items() if tensors_in(value)}
-    for name, value in tensors.items() if isinstance(operation, keras.Layer) else ():
-        mask_name = "mask" if len(tensors) == 1 else f"{name}_mask"
-        mask = keras.tree.map_structure(keras_api.get_mask, value)
-        if mask_name in names and mask_name not in given and tensors_in(mask):
-            kwargs[mask_name] = mask
-    return tuple(args), kwargs

@@ -20,6 +20,9 @@ class Graph:
     outputs: Any
     training_only: frozenset[Call] = frozenset()
     """The calls whose results are not used in inference."""
+    inference_only: frozenset[Call] = frozenset()
+    given_mode: frozenset[Call] = frozenset()
+    """The calls to which a traced layer passes on its own `training`."""
 
 
 def tensors_in(structure: Any) -> list[keras.KerasTensor]:
@@ -68,6 +71,9 @@ class Values:
     def bind(self, old: Any, new: Any) -> None:
         pairs = zip(keras.tree.flatten(old), keras.tree.flatten(new), strict=True)
         self._by_id.update({id(key): value for key, value in pairs})
+
+    def __contains__(self, tensor: keras.KerasTensor) -> bool:
+        return id(tensor) in self._by_id
 
     def __getitem__(self, structure: Any) -> Any:
         return substitute(structure, lambda x: self._by_id.get(id(x), x))

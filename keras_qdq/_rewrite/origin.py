@@ -2,7 +2,7 @@
 
 import dataclasses
 import fnmatch
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 
 import keras
 
@@ -23,6 +23,10 @@ class Origin:
     training_only: bool = False
     is_identity: bool = False
     float_reason: str | None = None
+
+    def variant(self) -> Hashable:
+        """The calls of a shared layer need one wrapper for each value of this."""
+        return self.scheme, self.training, self.training_only
 
 
 class Rules:
@@ -63,6 +67,14 @@ class Rules:
         scheme = self._default if rule is None else get_scheme(self._rules[rule].scheme)
         scheme = FLOAT if parent.training_only else scheme
         return dataclasses.replace(parent, path=path, name=name, scheme=scheme, rule=rule)
+
+    def singles_out(self, parent: Origin, name: str) -> bool:
+        """Whether a rule that ends in `/name` gives that part of a layer a scheme of its own."""
+        path = f"{parent.path}/{name}"
+        self._names_seen.add(path)
+        if not any(str(rule.match).endswith(f"/{name}") for rule in self._rules):
+            return False
+        return self.enter(parent, keras.layers.Identity(name=name), name).scheme != parent.scheme
 
     def inside(self, origin: Origin, layer: keras.Operation) -> Iterator[Origin]:
         """The origins of all layers within `layer`."""

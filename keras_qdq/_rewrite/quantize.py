@@ -10,6 +10,7 @@ import keras
 import numpy as np
 
 from keras_qdq._internals import keras_api
+from keras_qdq._model.model import QuantizedModel
 from keras_qdq._rewrite.assemble import assemble, copy_inputs
 from keras_qdq._rewrite.flatten import flatten
 from keras_qdq._rewrite.fusion import fuse
@@ -59,12 +60,15 @@ def quantize_model(
         groups = fuse(flat)
         inputs, outputs = assemble(flat, groups, _output_names(model))
         with _stack_for(len(flat.graph.calls)):
-            quantized = keras.Model(inputs, outputs, name=model.name)
+            quantized = QuantizedModel(inputs, outputs, name=model.name)
     for wrapper in layers_of(quantized, Quantized):
         wrapper.fit_weight_ranges()
     if sample is not None:
         _check_against_source(quantized, model, sample)
     _warn_of_losses(quantized, model)
+    if flat.notes:
+        lines = "".join(f"\n  {note}" for note in flat.notes)
+        warnings.warn(f"The quantized model can't follow its source here:{lines}", stacklevel=2)
     return quantized
 
 

@@ -4,12 +4,15 @@ import collections
 import contextlib
 import dataclasses
 import inspect
+import pickle
+import random
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
+import numpy as np
 
-from keras_qdq._internals import keras_api
+from keras_qdq._internals import keras_api, tf_api
 from keras_qdq._rewrite import batch_size, branches
 from keras_qdq._rewrite.graph import CannotOpen, Graph, calls_behind, substitute, tensors_in
 from keras_qdq.layers._table import row_of
@@ -27,6 +30,7 @@ class Trace:
     graph: Graph
     placeholders: list[keras.KerasTensor]
     stand_for: list[keras.KerasTensor | keras.Variable]
+    is_expansion: bool = False
 
 
 def trace_function(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Trace:
@@ -35,7 +39,7 @@ def trace_function(function: Callable[..., Any], args: Any, kwargs: dict[str, An
     placeholders = _placeholders(actual, lambda shape: shape)
     args, kwargs = _on_placeholders((args, kwargs), actual, placeholders)
     outputs = function(*args, **kwargs)
-    return Trace(Graph(calls_behind(outputs), outputs), placeholders, actual)
+    return Trace(Graph(calls_behind(outputs), outputs), placeholders, actual, is_expansion=True)
 
 
 def trace_layer(layer: keras.Layer, args: Any, kwargs: dict[str, Any]) -> Trace:
@@ -95,7 +99,8 @@ class _Watchful(keras.StatelessScope):
 
 
 def _run(layer: keras.Layer, args: Any, kwargs: dict[str, Any]) -> Graph:
-    with _Watchful(collect_losses=True) as scope:
+    generators = _generator_states(layer)
+    with _Watchful(collect_losses=True) as scope, tf_api.noting_stateful_ops() as stateful:
         try:
             outputs = layer.call(*args, **kwargs)
         except Exception as error:  # A user's code may fail on symbolic tensors in any way.
@@ -103,11 +108,20 @@ def _run(layer: keras.Layer, args: Any, kwargs: dict[str, Any]) -> Graph:
             if "KerasTensor cannot be used as input to a TensorFlow" in str(error):
                 raise CannotOpen("it calls TensorFlow directly, and not keras.ops") from error
             raise CannotOpen(f"its code does not run on symbolic tensors ({message})") from error
-    if scope.was_read or scope.state_mapping or scope.losses:
+    has_drawn = generators != _generator_states(layer)
+    if scope.was_read or scope.state_mapping or scope.losses or stateful or has_drawn:
         raise CannotOpen("it draws random numbers, or reads or updates state outside of the graph")
     if len(tensors_in(outputs)) != len(keras.tree.flatten(outputs)):
         raise CannotOpen("it returns something that does not depend on its inputs")
     return Graph(calls_behind(outputs), outputs)
+
+
+def _generator_states(layer: keras.Layer) -> bytes:
+    """Changes when `layer` draws from Python or NumPy, which would leave a constant in the trace."""
+    kinds = (random.Random, np.random.Generator, np.random.RandomState)
+    nearby = [*vars(layer).values(), *getattr(layer.call, "__globals__", {}).values()]
+    generators = [x for x in nearby if type(x) in kinds]
+    return pickle.dumps((random.getstate(), np.random.get_state(), generators))
 
 
 class _WeightSymbol(keras.KerasTensor):

@@ -3,6 +3,7 @@
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from keras_qdq._internals.tf_api import without_autograph
@@ -10,6 +11,13 @@ from keras_qdq._internals.tf_api import without_autograph
 FORMAT_VERSION = 1
 
 serializable = keras.saving.register_keras_serializable("keras_qdq")
+
+
+def split_store(store: Any) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+    """A layer's saved arrays: the weights that Keras has numbered, and those that we have named."""
+    keys = list(store.keys())
+    numbered = {key: store[key] for key in keys if key.isdigit()}
+    return numbered, {key: np.asarray(store[key]) for key in keys if key not in numbered}
 
 
 class BaseLayer(keras.Layer):

@@ -7,6 +7,7 @@ import keras
 
 from keras_qdq._internals import keras_api
 from keras_qdq._schemes import check_flags
+from keras_qdq.layers._fake_quant import FakeQuant, warn_of_idle_ranges
 from keras_qdq.layers._quantized import Quantized
 from keras_qdq.layers._quantizer import Quantizer
 
@@ -37,9 +38,14 @@ def quantizers_of(model: Any) -> list[Quantizer]:
 
 
 def freeze_ranges(model: keras.Layer) -> None:
-    """Stops all observed and learned ranges from moving. The weights go on training."""
+    """Stops all observed and learned ranges from moving. The weights go on training.
+
+    It warns of ranges that have seen no data, since those would never round.
+    """
     for quantizer in quantizers_of(model):
-        quantizer.freeze()
+        quantizer.live.assign(0)
+    if idle := [q.path or q.name for q in layers_of(model, FakeQuant) if not q.has_range()]:
+        warn_of_idle_ranges(idle)
 
 
 def unfreeze_ranges(model: keras.Layer) -> None:

@@ -1,8 +1,10 @@
 """The quantizer of an activation."""
 
 import dataclasses
+import functools
 import math
 import numbers
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -10,9 +12,10 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from keras_qdq._internals import keras_api
 from keras_qdq._schemes import QuantSpec, check_choice, check_flags, check_num_bits, int_format
 from keras_qdq.layers import _replicas
-from keras_qdq.layers._base import serializable
+from keras_qdq.layers._base import serializable, split_store
 from keras_qdq.layers._probe import current_probe
 from keras_qdq.layers._quantizer import Quantizer
 from keras_qdq.ops import _layer_ops as ops
@@ -114,6 +117,8 @@ class FakeQuant(Quantizer):
         )
         self.supports_masking = True
         self.sharing: Sharing = Sharing([self])
+        # Training does not round final probabilities: a loss takes their logarithm.
+        self.feeds_loss: bool = False
         if axis is None:
             self.build(None)
 
@@ -171,30 +176,39 @@ class FakeQuant(Quantizer):
             return probe.activation(self, epilogue(x, clamp, affine))
         if training and (tap := taps.get(self)):
             tap(epilogue(x, clamp, affine))
+        if training and not self.trainable:
+            self._warn_if_idle()
         bounds = self.learned_bounds()
+        enabled = 0.0 if training and self.feeds_loss else self.enabled
+        quantize = functools.partial(self._quantize, x, enabled=enabled, clamp=clamp, affine=affine)
         if not (training and self.trainable and self.sharing.observes):
-            return self._quantize(x, bounds, clamp=clamp, affine=affine).y
+            return quantize(bounds).y
         observe = tf.convert_to_tensor(self.live)
         if self.learn_range:  # It needs data to start from, and gets no gradient while disabled.
             is_blank = tf.reduce_any(ops.is_blank(bounds))
-            observe *= tf.where(is_blank, 1.0, 1 - self.enabled)
+            observe *= tf.where(is_blank, 1.0, 1 - enabled)
         momentum = self.momentum if self.observer == "ema" else None
         if _replicas.are_several():
-            options: dict[str, Any] = {
-                "axis": self.axis,
-                "enabled": 0.0,
-                "clamp": clamp,
-                "affine": affine,
-            }
-            seen = ops.quantize(x, tf.zeros(bounds.shape), self.format, observe=observe, **options)
+            seen = quantize(tf.zeros(bounds.shape), enabled=0.0, observe=observe)
             merged = _replicas.update_bounds(self.bounds, seen.bounds, observe, momentum)
-            bounds = tf.where(observe > 0, merged, bounds)
-            return self._quantize(x, bounds, clamp=clamp, affine=affine).y
-        result = self._quantize(
-            x, bounds, clamp=clamp, affine=affine, observe=observe, momentum=momentum
-        )
+            return quantize(tf.where(observe > 0, merged, bounds)).y
+        result = quantize(bounds, observe=observe, momentum=momentum)
         self.bounds.assign(result.bounds)
         return result.y
+
+    def has_range(self) -> bool:
+        """Whether it rounds at all. Until it has seen data, it passes its input through."""
+        with tf.init_scope():
+            group = self.sharing.group
+            return self.built and any(np.any(member.bounds.numpy()) for member in group)
+
+    def freeze(self) -> None:
+        super().freeze()
+        self._warn_if_idle()
+
+    def _warn_if_idle(self) -> None:
+        if not (keras_api.in_stateless_scope() or self.has_range()):
+            warn_of_idle_ranges([self.path or self.name])
 
     def snap(self, x: tf.Tensor) -> tf.Tensor:
         """`x` on the grid as it stands."""
@@ -223,16 +237,20 @@ class FakeQuant(Quantizer):
             bounds,
             self.format,
             axis=self.axis,
-            enabled=self.enabled,
             shared=self._group_bounds() if len(self.sharing.group) > 1 else None,
             gradient=gradient if self.sharing.observes else "identity",
-            **options,
+            **{"enabled": self.enabled, **options},
         )
 
+    def _united_bounds(self) -> tf.Tensor:
+        return _replicas.widest(tf.stack([q.learned_bounds() for q in self.sharing.group]))
+
+    def _headroom(self) -> float:
+        return max(member.sharing.headroom for member in self.sharing.group)
+
     def _group_bounds(self) -> tf.Tensor:
-        group = self.sharing.group
-        bounds = _replicas.widest(tf.stack([member.learned_bounds() for member in group]))
-        if headroom := max(member.sharing.headroom for member in group):
+        bounds = self._united_bounds()
+        if headroom := self._headroom():
             bounds -= tf.constant([headroom, 0.0]) * tf.sign(bounds[1] - bounds[0])
         return bounds
 
@@ -266,6 +284,20 @@ class FakeQuant(Quantizer):
     def compute_output_shape(self, input_shape: Any) -> Any:
         return input_shape
 
+    def save_own_variables(self, store: Any) -> None:
+        """Adds the shared range, since a cut of the model may leave out those it is shared with."""
+        super().save_own_variables(store)
+        if len(self.sharing.group) > 1:
+            store["group_size"] = np.int64(len(self.sharing.group))
+            store["group_bounds"] = np.stack([self._united_bounds(), self._group_bounds()])
+
+    def load_own_variables(self, store: Any) -> None:
+        numbered, extras = split_store(store)
+        super().load_own_variables(numbered)
+        if extras.get("group_size", 0) > len(self.sharing.group) and self.sharing.observes:
+            united, with_headroom = extras["group_bounds"]
+            self.bounds.assign(united if self._headroom() else with_headroom)
+
     def get_config(self) -> dict[str, Any]:
         return {
             **super().get_config(),
@@ -280,6 +312,15 @@ class FakeQuant(Quantizer):
             "learn_range": self.learn_range,
             "initial_range": None if self._initial is None else self._initial.tolist(),
         }
+
+
+def warn_of_idle_ranges(names: list[str]) -> None:
+    listed = ", ".join(map(repr, names[:5])) + (f" and {len(names) - 5} more" * (len(names) > 5))
+    warnings.warn(
+        f"The range of {listed} is frozen, and has seen no data, so training will not round "
+        "there. Call `keras_qdq.calibrate(model, data)` first, or freeze after a few steps.",
+        stacklevel=3,
+    )
 
 
 def share_grid(first: FakeQuant, second: FakeQuant) -> None:

@@ -14,6 +14,7 @@ from keras_qdq._internals import keras_api
 from keras_qdq._schemes import INT8_WEIGHTS, spec_format
 from keras_qdq.layers._fake_quant import epilogue
 from keras_qdq.layers._linear import ConvTranspose, Dense, Linear
+from keras_qdq.layers._probe import current_probe
 from keras_qdq.ops import _layer_ops as ops
 
 if TYPE_CHECKING:
@@ -201,7 +202,8 @@ class FoldedLinear:
 
     def _round_dynamically(self, x: tf.Tensor) -> tf.Tensor:
         """Under a dynamic scheme, rounds each row, or each image, to its own range."""
-        if (fmt := self.dynamic_format()) is None:
+        probe = current_probe()
+        if (fmt := self.dynamic_format()) is None or (probe and not probe.rounds):
             return x
         shape = tf.shape(x)
         size = shape[-1] if isinstance(self.view, Dense) else tf.reduce_prod(shape[1:])

@@ -21,7 +21,14 @@ class Linear:
         return True
 
     def kernel(self) -> tf.Tensor | None:
-        return tf.convert_to_tensor(self.layer.kernel)
+        """The kernel, with any LoRA factors merged in."""
+        return self.arrange(
+            tf.cast(tf.convert_to_tensor(self.layer.kernel), self.layer.variable_dtype)
+        )
+
+    def arrange(self, kernel: tf.Tensor) -> tf.Tensor:
+        """Rearranges a tensor of the shape of the layer's kernel."""
+        return kernel
 
     def gain(self) -> tf.Tensor | None:
         """A factor for each channel, applied before the bias."""
@@ -78,9 +85,9 @@ class EinsumDense(Dense):
             and set(self.layer.bias_axes or "") <= set(kept)
         )
 
-    def kernel(self) -> tf.Tensor:
+    def arrange(self, kernel: tf.Tensor) -> tf.Tensor:
         summed, kept = self._kernel_axes()
-        kernel = _reorder(super().kernel(), self._labels()[1], "".join([*summed, *kept]))
+        kernel = _reorder(kernel, self._labels()[1], "".join([*summed, *kept]))
         return tf.reshape(kernel, [math.prod(summed.values()), math.prod(kept.values())])
 
     def bias(self) -> tf.Tensor | None:
@@ -129,8 +136,8 @@ class Conv(Linear):
 
 
 class DepthwiseConv(Conv):
-    def kernel(self) -> tf.Tensor:
-        return tf.reshape(super().kernel(), [*self.layer.kernel_size, -1])
+    def arrange(self, kernel: tf.Tensor) -> tf.Tensor:
+        return tf.reshape(kernel, [*self.layer.kernel_size, -1])
 
     def multiply(self, x: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
         options = {**self.options(), "strides": tuple(self.layer.strides)}
@@ -138,8 +145,8 @@ class DepthwiseConv(Conv):
 
 
 class ConvTranspose(Conv):
-    def kernel(self) -> tf.Tensor:
-        return tf.linalg.matrix_transpose(super().kernel())
+    def arrange(self, kernel: tf.Tensor) -> tf.Tensor:
+        return tf.linalg.matrix_transpose(kernel)
 
     def multiply(self, x: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
         kernel, extra = tf.linalg.matrix_transpose(kernel), self.layer.output_padding

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from keras_qdq._internals import keras_api
@@ -46,12 +47,27 @@ class Source:
             return self.quantizer.apply(self.weight()).scale
         return self.quantizer.grid_in_use()[0]
 
+    def off_zero(self, x: tf.Tensor) -> tf.Tensor:
+        """`x`, with a quarter step for each 0: that value lay somewhere in the first half step."""
+        if (scale := self.scale()) is None:
+            return x
+        if isinstance(self.quantizer, FakeQuant):
+            is_negative = self.quantizer.grid_in_use()[1] >= self.quantizer.format.quant_max
+            scale = tf.where(is_negative, -scale, scale)
+        least = tf.cast(scale / 4, x.dtype)
+        return x + tf.where(tf.equal(x, 0), least, tf.zeros_like(least))
+
 
 class Links:
-    """The source of a wrapper's first input, for each site. Keras does not track what is here."""
+    """What a wrapper has found in its graph, for each site. Keras does not track what is here."""
 
     def __init__(self) -> None:
         self.inputs: dict[int, Source | None] = {}
+        """The source of the first input."""
+        self.divisors: dict[int, list[Source | None]] = {}
+        """For each of `Placement.divisors`, the last quantizer that it depends on."""
+        self.saved_scales: dict[int, np.ndarray] = {}
+        """The scale that the first input had when the weights were saved."""
 
 
 class Linked:
@@ -83,6 +99,13 @@ def source_of(tensor: keras.KerasTensor) -> Source | None:
     return None
 
 
+def _last_rounding(tensor: keras.KerasTensor) -> Source | None:
+    """Like `source_of`, but it also goes back through float arithmetic."""
+    while (source := source_of(tensor)) is None and (call := keras_api.producer(tensor)):
+        tensor = call.inputs[0]
+    return source
+
+
 def fits(quantizer: Quantizer, spec: QuantSpec) -> bool:
     """Whether a layer with activations in `spec` can read what `quantizer` rounded."""
     return (
@@ -112,6 +135,11 @@ def connect(layer: "Quantized", site: int, args: Any, kwargs: dict[str, Any]) ->
     if not sources or layer.links.inputs.get(site) is not None:
         return  # Calling the layer in a second graph must not change the first.
     layer.links.inputs[site] = sources[0]
+    tensors = [x for x in keras.tree.flatten(args) if isinstance(x, keras.KerasTensor)]
+    layer.links.divisors[site] = [_last_rounding(tensors[n]) for n in layer.placement.divisors]
+    for source in sources if layer.output_quantizers or row.linear else ():
+        if source and isinstance(source.quantizer, FakeQuant):
+            source.quantizer.feeds_loss = False
     if row.range is not Range.OPERANDS or spec is None:
         return
     shared = [source.quantizer for source in sources if source and can_share(source, spec)]
@@ -135,4 +163,5 @@ def output_quantizer(spec: QuantSpec, kind: Range, name: str) -> FakeQuant:
         limits = (fmt.quant_min / half, fmt.quant_max / half)
     quantizer = FakeQuant.from_spec(spec, initial_range=limits, name=name)
     quantizer.sharing.observes = False
+    quantizer.feeds_loss = kind is Range.UNIT  # Until `connect` finds a layer that reads it.
     return quantizer

@@ -28,6 +28,17 @@ class Placement:
     float_reason: str | None = None
     """Why the layer stays in float, if it does."""
     float_by_rule: bool = False
+    """Whether that is wanted: a rule says so, or its values must not be rounded."""
+    divisors: tuple[int, ...] = ()
+    """Which of the tensors among its arguments it divides by."""
+    source_weights: tuple[int | None, ...] = ()
+    """For each of its float weights, the index of the original among the source model's."""
+    tied: tuple[int, ...] = ()
+    """Which of its float weights another wrapper holds too."""
+
+    def __post_init__(self) -> None:
+        for name in ("divisors", "source_weights", "tied"):  # JSON has only lists.
+            object.__setattr__(self, name, tuple(getattr(self, name)))
 
     def clamp(self) -> Clamp | None:
         return (0.0, self.relu_max or math.inf) if self.relu else None

@@ -194,17 +194,53 @@ class Penalty(Primitive):
 
 @serializable
 class WithMask(Primitive):
-    """Attaches a mask to an output of the model, for the loss to use."""
+    """Attaches a mask, or none, to a tensor whose reader looks for one there."""
 
-    def call(self, inputs: tf.Tensor, attached: tf.Tensor) -> tf.Tensor:
+    def call(self, inputs: tf.Tensor, attached: tf.Tensor | None = None) -> tf.Tensor:
         outputs = tf.identity(inputs)
         keras_api.carry_logits(inputs, outputs)
         keras_api.set_mask(outputs, attached)
         return outputs
 
     def compute_output_spec(
-        self, inputs: keras.KerasTensor, attached: keras.KerasTensor
+        self, inputs: keras.KerasTensor, attached: keras.KerasTensor | None = None
     ) -> keras.KerasTensor:
         outputs = keras.KerasTensor(inputs.shape, inputs.dtype)
         keras_api.set_mask(outputs, attached)
         return outputs
+
+
+@serializable
+class MaskOf(Primitive):
+    """Returns the mask that a layer attached to its output as it ran."""
+
+    fields = ("shape",)
+
+    def call(self, inputs: tf.Tensor) -> tf.Tensor:
+        return tf.cast(keras_api.get_mask(inputs), "bool")
+
+    def compute_output_spec(self, inputs: keras.KerasTensor) -> keras.KerasTensor:
+        return keras.KerasTensor(self.shape, "bool")
+
+
+@serializable
+class ArgExtreme(Primitive):
+    """`argmax` or `argmin` as devices have it. Keras's own ranks -0 below 0."""
+
+    fields = ("largest", "axis", "keepdims")
+
+    def call(self, inputs: tf.Tensor) -> tf.Tensor:
+        return arg_extreme(inputs, self.largest, self.axis, self.keepdims)
+
+    def compute_output_spec(self, inputs: keras.KerasTensor) -> keras.KerasTensor:
+        like = keras.ops.argmax(keras.KerasTensor(inputs.shape), self.axis, self.keepdims)
+        return keras.KerasTensor(like.shape, "int32")
+
+
+def arg_extreme(x: tf.Tensor, largest: bool, axis: int | None, keepdims: bool) -> tf.Tensor:
+    find = tf.argmax if largest else tf.argmin
+    if axis is None:
+        index = find(tf.reshape(x, [-1]), output_type=tf.int32)
+        return tf.reshape(index, [1] * len(x.shape)) if keepdims else index
+    index = find(x, axis, output_type=tf.int32)
+    return tf.expand_dims(index, axis) if keepdims else index

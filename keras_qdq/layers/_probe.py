@@ -44,6 +44,15 @@ class Probe:
         return layer.operate(site, *args, **kwargs)
 
 
+class Unrounding(Probe):
+    """Rounds the weights, and no activation."""
+
+    rounds = False
+
+    def activation(self, quantizer: "FakeQuant", x: tf.Tensor) -> tf.Tensor:
+        return x
+
+
 _current: contextvars.ContextVar[Probe | None] = contextvars.ContextVar("probe", default=None)
 current_probe = _current.get
 

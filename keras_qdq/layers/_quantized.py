@@ -1,7 +1,9 @@
 """The wrapper that quantizes one layer or operation."""
 
+import contextvars
 import dataclasses
 import inspect
+import itertools
 from typing import Any
 
 import keras
@@ -9,16 +11,20 @@ import tensorflow as tf
 
 from keras_qdq._internals import keras_api
 from keras_qdq._schemes import Scheme, get_scheme, scheme_from_config, stored_activations
-from keras_qdq.layers import _linear, _links, _primitives, _table
-from keras_qdq.layers._base import BaseLayer, serializable
+from keras_qdq.layers import _kernels, _linear, _links, _primitives, _table
+from keras_qdq.layers._base import BaseLayer, serializable, split_store
 from keras_qdq.layers._fake_quant import NO_CLAMP, Clamp, FakeQuant, epilogue
 from keras_qdq.layers._folding import FoldedLinear
 from keras_qdq.layers._placement import Placement
 from keras_qdq.layers._probe import current_probe
-from keras_qdq.layers._substitution import call_with_weights
 from keras_qdq.layers._table import Range, Row
 from keras_qdq.layers._weight_quantizer import WeightQuantizer
 from keras_qdq.ops._layer_ops import Affine
+
+# While it is set, wrappers leave their arguments here, by wrapper and site.
+arguments_seen: contextvars.ContextVar[dict[Any, Any] | None] = contextvars.ContextVar(
+    "arguments_seen", default=None
+)
 
 
 @serializable
@@ -51,9 +57,10 @@ class Quantized(BaseLayer, _links.Linked):
             )
         if isinstance(layer, Quantized | FakeQuant):
             raise ValueError(f"Layer {layer.name!r} is already quantized. Wrap a float layer.")
-        # Only `quantize_model` passes these two.
+        # Only `quantize_model` and `from_config` pass these.
         placement = kwargs.pop("placement", Placement())
         batch_norm = kwargs.pop("batch_norm", None)
+        ties = tuple(kwargs.pop("ties", ()))
         # Weights are rounded at full precision, and cast to the layer's compute type afterwards.
         kwargs.update(dtype=getattr(layer, "variable_dtype", "float32"), autocast=False)
         trainable = kwargs.pop("trainable", True)
@@ -64,9 +71,27 @@ class Quantized(BaseLayer, _links.Linked):
         self.scheme = get_scheme(scheme)
         self.placement = placement
         self.links = _links.Links()
+        self._ties = ties
         self._output_shapes: Any = None
         if not trainable:
             self.trainable = False
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "trainable":
+            keras_api.set_trainable(self, value)
+        else:
+            super().__setattr__(name, value)
+
+    @property
+    def stateful(self) -> bool:
+        return getattr(self.layer, "stateful", False)
+
+    @property
+    def reset_state(self) -> Any:
+        """That of a recurrent layer. A wrapper of any other layer has no such attribute."""
+        return self.layer.reset_state
+
+    reset_states = reset_state
 
     # Structure
 
@@ -79,6 +104,10 @@ class Quantized(BaseLayer, _links.Linked):
         view = self.row().linear
         return None if view is None else FoldedLinear(self, view(self.layer))
 
+    def float_weights(self) -> list[keras.Variable]:
+        """The weights that the float model has too."""
+        return [w for part in (self.layer, self.batch_norm) for w in getattr(part, "weights", [])]
+
     def norm(self) -> Any:
         """The batch norm that this wrapper applies, if any."""
         return self.layer if self.row().linear is _linear.BatchNorm else self.batch_norm
@@ -87,6 +116,12 @@ class Quantized(BaseLayer, _links.Linked):
         """The ReLU that runs in the same pass as the output quantizer."""
         own = _table.function_row(self.layer.activation) if self._has_activation() else self.row()
         return self.placement.clamp() or (own and own.clamp) or NO_CLAMP
+
+    def normalizes_by_batch(self) -> bool:
+        """Whether its batch norm, if called in training, uses the batch's statistics."""
+        norm = self.norm()
+        with tf.init_scope():
+            return norm is not None and norm.trainable and bool(self.statistics_live.numpy())
 
     def _has_activation(self) -> bool:
         return self.row().linear is not None and hasattr(self.layer, "activation")
@@ -112,16 +147,18 @@ class Quantized(BaseLayer, _links.Linked):
     def input_scale(self, site: int) -> tf.Tensor | None:
         """The scale of the input's grid, if it has one that is known. It is 0 while disabled."""
         source, probe = self.links.inputs.get(site), current_probe()
-        if source is None or not self.output_quantizers or (probe and not probe.rounds):
+        if not self.output_quantizers or (probe and not probe.rounds):
             return None
-        return source.scale()
+        if source is None and site in self.links.saved_scales:
+            return tf.multiply(self.links.saved_scales[site], self.output_quantizers[0].enabled)
+        return source and source.scale()
 
     def rounded_weights(self) -> list[tuple[WeightQuantizer, tf.Tensor]]:
         """Each weight quantizer, with the tensor that it rounds."""
         if linear := self.linear():
             return [(quantizer, linear.kernel_to_round()) for quantizer in self.weight_quantizers]
-        pairs = zip(self.weight_quantizers, _table.weights_to_round(self.layer), strict=False)
-        return [(quantizer, tf.convert_to_tensor(weight)) for quantizer, (weight, _) in pairs]
+        pairs = zip(self.weight_quantizers, _kernels.kernels_of(self.layer), strict=False)
+        return [(quantizer, kernel.value()) for quantizer, kernel in pairs]
 
     def fit_weight_ranges(self) -> None:
         """Starts each learned weight range afresh from the weights as they are."""
@@ -133,6 +170,8 @@ class Quantized(BaseLayer, _links.Linked):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         args = args or (kwargs.pop(next(iter(inspect.signature(self.layer.call).parameters))),)
+        if self._output_shapes is None:  # Loading marks it as built, even if it could not be.
+            self.built = False
         if isinstance(self.layer, _primitives.TiedWeight) and not self.built:
             self.layer.tie(args[0])
         if not self.built:
@@ -161,6 +200,7 @@ class Quantized(BaseLayer, _links.Linked):
             if not self.layer.built:
                 self.layer.build(input_shape)
             self._output_shapes = (tuple(self.layer.compute_output_shape(input_shape)),)
+        self.tie_weights(keras_api.objects_being_loaded())
         row, linear = self.row(), self.linear()
         if linear is not None:
             self.activity_regularizer = self.layer.activity_regularizer
@@ -170,7 +210,7 @@ class Quantized(BaseLayer, _links.Linked):
             )
             kernels: list[Any] = [] if kernel is None else [(kernel, -1)]
         else:
-            kernels = _table.weights_to_round(self.layer)
+            kernels = [(k.variable, k.axis) for k in _kernels.kernels_of(self.layer)]
         self.weight_quantizers = self._make_weight_quantizers(row, kernels)
         self.output_quantizers = self._make_output_quantizers(row)
         for quantizer in (*self.weight_quantizers, *self.output_quantizers):
@@ -178,6 +218,15 @@ class Quantized(BaseLayer, _links.Linked):
         self.activation = self._make_activation()
         if self.norm() is not None:
             self.statistics_live = self.add_state("statistics_live", 1)
+
+    def tie_weights(self, known: dict[Any, Any]) -> None:
+        """Shares again the weights that were shared when the config was taken."""
+        holders = [self, *keras_api.sublayers(self)]
+        for index, tie in zip(self.placement.tied, self._ties, strict=False):
+            weight = self.float_weights()[index]
+            if (first := known.setdefault(("tie", tie), weight)) is not weight:
+                for holder in holders:
+                    keras_api.replace_weight(holder, weight, first)
 
     def _make_weight_quantizers(self, row: Row, kernels: list[Any]) -> list[WeightQuantizer]:
         spec, stored = self.scheme.weights, stored_activations(self.scheme)
@@ -245,6 +294,8 @@ class Quantized(BaseLayer, _links.Linked):
             return y if self.activation is None else self.activation(y, site=site)
         if _table.is_layer(self.layer) and layer_training is not None:
             kwargs["training"] = layer_training
+        if (seen := arguments_seen.get()) is not None:
+            seen[self, site] = (inputs, *args), kwargs
         probe = current_probe()
         with keras_api.keeping_training_flag():
             if probe is None:
@@ -266,9 +317,10 @@ class Quantized(BaseLayer, _links.Linked):
         mask: tf.Tensor | None,
     ) -> tf.Tensor:
         x, clamp, affine = linear.prepare(x), self.clamp(), None
-        if probe := current_probe():
+        probe = current_probe()
+        if probe and not (live_statistics and self.normalizes_by_batch()):
             z, clamp = probe.linear(linear, x, site), NO_CLAMP
-        elif training or live_statistics:
+        elif training or (live_statistics and self.norm() is not None):
             keeps_mask = self.layer.supports_masking
             z, affine = linear.train(x, site, live_statistics, mask if keeps_mask else None)
         else:
@@ -284,13 +336,29 @@ class Quantized(BaseLayer, _links.Linked):
         row = self.row()
         if row.clamp:  # The output quantizer applies it.
             return args[0]
-        if row.function == "inverse_norm" and (scale := self.input_scale(site)) is not None:
-            # A sum that was rounded to 0 lay somewhere in the first half step.
-            args = (tf.maximum(args[0], tf.cast(scale / 4, args[0].dtype)),)
-        outputs = self._with_rounded_weights(in_training, args, kwargs)
+        outputs = self._with_rounded_weights(in_training, self._off_poles(site, args), kwargs)
         if row.breaks_ties and not in_training and self.input_scale(site) is not None:
             return _break_ties(outputs, self.quantizers_at(site)[0])
         return outputs
+
+    def _off_poles(self, site: int, args: tuple[Any, ...]) -> tuple[Any, ...]:
+        """Keeps a value that was rounded to 0 from giving an infinite result or gradient."""
+        row, probe = self.row(), current_probe()
+        if row.function == "sqrt":
+            return (tf.where(tf.equal(args[0], 0), tf.stop_gradient(args[0]), args[0]),)
+        sources = dict(
+            zip(self.placement.divisors, self.links.divisors.get(site, ()), strict=False)
+        )
+        sources = {0: self.links.inputs.get(site)} if row.has_pole else sources
+        if not sources or (probe and not probe.rounds):
+            return args
+        numbers = itertools.count()
+
+        def guard(x: Any) -> Any:
+            source = sources.get(next(numbers)) if isinstance(x, tf.Tensor) else None
+            return x if source is None else _carry(x, source.off_zero(x))
+
+        return keras.tree.map_structure(guard, args)
 
     def _with_rounded_weights(self, training: bool | None, args: Any, kwargs: Any) -> Any:
         if not self.weight_quantizers:
@@ -302,8 +370,7 @@ class Quantized(BaseLayer, _links.Linked):
             else probe.weight(quantizer, weight)
             for quantizer, weight in self.rounded_weights()
         ]
-        kernels = [weight for weight, _ in _table.weights_to_round(self.layer)]
-        return call_with_weights(self.layer, list(zip(kernels, rounded, strict=True)), args, kwargs)
+        return _kernels.call_with_kernels(self.layer, rounded, args, kwargs)
 
     def _round(self, quantizer: FakeQuant | None, y: Any, training: bool | None) -> Any:
         if not _table.is_float(y):
@@ -335,14 +402,28 @@ class Quantized(BaseLayer, _links.Linked):
         if getattr(self.layer, "built", True):
             self._build_for(config["output_shapes"])
 
+    def save_own_variables(self, store: Any) -> None:
+        """Adds the inputs' scales, since a cut of the model may leave out their quantizers."""
+        super().save_own_variables(store)
+        for site in range(self.placement.sites) if self.built and self.linear() else ():
+            if (scale := self.input_scale(site)) is not None:
+                store[f"input_scale_{site}"] = scale.numpy()
+
+    def load_own_variables(self, store: Any) -> None:
+        numbered, extras = split_store(store)
+        super().load_own_variables(numbered)
+        self.links.saved_scales = {int(key.rpartition("_")[2]): extras[key] for key in extras}
+
     def get_config(self) -> dict[str, Any]:
         serialize = keras.saving.serialize_keras_object
+        ties = [id(self.float_weights()[index]) for index in self.placement.tied]
         return {
             **super().get_config(),
             "layer": serialize(self.layer),
             "batch_norm": serialize(self.batch_norm),
             "scheme": dataclasses.asdict(self.scheme),
             "placement": dataclasses.asdict(self.placement),
+            **({"ties": ties} if ties else {}),
         }
 
     @classmethod

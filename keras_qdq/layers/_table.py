@@ -10,7 +10,6 @@ from typing import Any
 import keras
 from keras import layers
 
-from keras_qdq._internals import keras_api
 from keras_qdq._schemes import check_choice
 from keras_qdq.layers import _linear, _primitives
 from keras_qdq.layers._fake_quant import Clamp
@@ -43,6 +42,8 @@ class Row:
     """Under `Range.OPERANDS`: its results fall between the points of the grid."""
     breaks_ties: bool = False
     """Its results often lie exactly halfway, where devices do not round to even."""
+    has_pole: bool = False
+    """It is infinite at zero, so its input must not round to that."""
 
 
 MOVES = Row(Range.OPERANDS)
@@ -77,7 +78,8 @@ FUNCTIONS: dict[str, Row] = {
         celu elu exponential gelu hard_shrink hard_sigmoid hard_silu hard_tanh leaky_relu
         log_sigmoid mish selu silu soft_shrink softplus softsign sparse_plus sparse_sigmoid
         squareplus tanh_shrink threshold
-        abs absolute clip cos erf exp log log1p negative reciprocal rsqrt sin sqrt square"""),
+        abs absolute clip cos erf exp log1p negative sin sqrt square"""),
+    **{name: Row(function=name, has_pole=True) for name in ("log", "reciprocal", "rsqrt")},
 }
 
 LAYERS: dict[str, Row] = {
@@ -142,11 +144,13 @@ _BY_CLASS: dict[type, Row] = {
     _primitives.TiedWeight: Row(Range.WEIGHT),
     _primitives.ChannelScale: _linear_row(_linear.Scaling),
     _primitives.SumOfSquares: Row(),
-    _primitives.InverseNorm: Row(function="inverse_norm"),
+    _primitives.InverseNorm: Row(function="inverse_norm", has_pole=True),
     _primitives.RepeatBatch: MOVES,
     _primitives.TrainingSwitch: UNTOUCHED,
     _primitives.Penalty: UNTOUCHED,
     _primitives.WithMask: UNTOUCHED,
+    _primitives.MaskOf: UNTOUCHED,
+    _primitives.ArgExtreme: UNTOUCHED,
 }
 
 
@@ -194,10 +198,16 @@ def known_class(operation: keras.Operation, known: Mapping[type, Any]) -> type |
     for cls in type(operation).__mro__:
         if cls in known:
             return cls
-        ours = cls.__module__.startswith("keras.src.layers")
-        if not ours and {"call", "convolution_op"} & vars(cls).keys():
+        if not cls.__module__.startswith("keras.src.layers") and _overrides_a_step(cls):
             break
     return None
+
+
+def _overrides_a_step(cls: type) -> bool:
+    """Whether `cls` replaces `call`, or a private method such as `_compute_attention`."""
+    private = [name for name in vars(cls) if name.startswith("_") and not name.startswith("__")]
+    inherited = [getattr(base, name, None) for base in cls.__bases__ for name in private]
+    return bool({"call", "convolution_op"} & vars(cls).keys()) or any(map(callable, inherited))
 
 
 def operation_name(operation: keras.Operation) -> str | None:
@@ -208,6 +218,13 @@ def operation_name(operation: keras.Operation) -> str | None:
 
 def is_layer(operation: keras.Operation) -> bool:
     return isinstance(operation, keras.Layer)
+
+
+def is_custom(operation: keras.Operation) -> bool:
+    """Whether it is a layer that may run any code: one that is unknown, or only registered."""
+    cls = known_class(operation, _BY_CLASS)
+    is_registered = cls is not None and not cls.__module__.startswith(("keras.", "keras_qdq."))
+    return is_layer(operation) and (is_registered or row_of(operation) is None)
 
 
 def function_row(function: Any) -> Row | None:
@@ -231,37 +248,6 @@ def row_of(operation: keras.Operation) -> Row | None:
     if row is not None and row.linear and operation.built and not row.linear(operation).fits():
         return None
     return row
-
-
-def weights_to_round(layer: keras.Operation) -> list[tuple[keras.Variable, int | None]]:
-    """The kernels in `layer` and inside it, each once and with its output-channel axis."""
-    if isinstance(layer, _primitives.TiedWeight):
-        return [(layer.variable(), -1)]
-    found = {}
-    for part in [layer, *keras_api.sublayers(layer)] if is_layer(layer) else []:
-        row = row_of(part)
-        if row is not None and row.weights:
-            pairs = [(_weight(part, name), axis) for name, axis in row.weights.items()]
-        else:
-            # Rank alone does not identify a kernel: some biases are matrices.
-            axis = -2 if row is not None and row.linear is _linear.ConvTranspose else -1
-            pairs = [
-                (weight, axis)
-                for weight in keras_api.own_weights(part)
-                if len(weight.shape) > 1 and weight.name not in ("bias", "gamma", "beta")
-            ]
-        found.update({id(weight): (weight, axis) for weight, axis in pairs})
-    return list(found.values())
-
-
-def _weight(layer: keras.Layer, name: str) -> keras.Variable:
-    weight = getattr(layer, name, None)
-    if not isinstance(weight, keras.Variable):
-        raise ValueError(
-            f"Layer {layer.name!r} is registered with the weight {name!r}, but that attribute is "
-            "not a Keras variable. Correct the name in `register_layer`, or merge any LoRA weights."
-        )
-    return weight
 
 
 def is_float(value: Any) -> bool:

@@ -4,21 +4,18 @@ import os
 import signal
 import subprocess
 import sys
-from pathlib import Path
 
 import checks
 import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-import zoo
 from keras import layers as L
 
 import keras_qdq as qdq
 
 X = np.random.default_rng(0).normal(size=(32, 4)).astype("float32")
 Y = X[:, :2] * 3
-FIXTURES = Path(__file__).parent / "saved"
 
 
 def compiled(scheme="w4a8"):
@@ -113,23 +110,6 @@ def test_a_new_process_needs_only_the_import(tmp_path):
     """
     checks.run_python(code, cwd=tmp_path)
     checks.assert_same_bits(np.load(tmp_path / "y.npy"), q.predict(X, verbose=0))
-
-
-@pytest.mark.parametrize("path", sorted(FIXTURES.glob("*.keras")), ids=lambda path: path.stem)
-def test_models_saved_by_each_format_version_predict_as_they_did(path):
-    q, recorded = keras.saving.load_model(path, safe_mode=True), np.load(path.with_suffix(".npz"))
-    # Another CPU may sum in another order, which moves a rare value by one step.
-    assert np.mean(np.abs(q(recorded["x"]) - recorded["y"]) > 1e-5) < 0.02
-    q.compile(optimizer="adam", loss="mse", run_eagerly=True)
-    assert np.isfinite(q.train_on_batch(recorded["x"], recorded["y"]))
-
-
-@pytest.mark.parametrize("path", sorted(FIXTURES.glob("*.weights.h5")), ids=lambda path: path.stem)
-def test_weights_saved_by_each_format_version_fit_a_newly_quantized_model(path):
-    q = qdq.quantize_model(zoo.convnet(width=4), "w4a8")
-    q.load_weights(path)
-    recorded = np.load(str(path).replace(".weights.h5", ".npz"))
-    assert np.mean(np.abs(q(recorded["x"]) - recorded["y"]) > 1e-5) < 0.02
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Reading a LiteRT file back, to check its scales and list its float ops."""
+"""Reading a LiteRT file back, to check its numbers and list its float ops."""
 
 from pathlib import Path
 
@@ -7,19 +7,28 @@ from ai_edge_litert import schema_py_generated as schema
 
 from keras_qdq._export.backend import FloatOp
 from keras_qdq._export.litert import kernels
-from keras_qdq._export.litert.flatbuffer import File
-from keras_qdq._export.program import Grid, check_grid
+from keras_qdq._export.litert.flatbuffer import File, short_name
+from keras_qdq._export.trained import (
+    Grid,
+    Trained,
+    check_grid,
+    check_values,
+)
 
 # They cross between float and integer, or look at a shape, and compute nothing.
 _CONVERSIONS = ("QUANTIZE", "DEQUANTIZE", "CAST", "SHAPE")
 
 
-def audit(path: Path, trained: dict[str, Grid]) -> list[FloatOp]:
+def audit(path: Path, trained: Trained) -> list[FloatOp]:
     file = File.read(path)
-    written = {tensor.name.decode(): tensor.quantization for tensor in file.tensors}
-    for name, grid in trained.items():
-        found = written.get(name) or schema.QuantizationParametersT()
-        check_grid(grid, np.asarray(found.scale), np.asarray(found.zeroPoint))
+    numbers = {short_name(tensor): number for number, tensor in enumerate(file.tensors)}
+    for name, expected in trained.items():
+        number = numbers.get(name)
+        if isinstance(expected, Grid):
+            found = None if number is None else file.tensors[number].quantization
+            found = found or schema.QuantizationParametersT()
+            check_grid(expected, np.asarray(found.scale), np.asarray(found.zeroPoint))
+        check_values(expected, None if number is None else file.values(number))
     return float_ops(file)
 
 

@@ -8,7 +8,7 @@ import flatbuffers
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
-from keras_qdq._export.program import Grid
+from keras_qdq._export.trained import Grid
 
 TYPES = {
     np.float32: schema.TensorType.FLOAT32,
@@ -19,6 +19,7 @@ TYPES = {
 }
 _OP_NAMES = {code: name for name, code in vars(schema.BuiltinOperator).items() if name.isupper()}
 _ALIGNMENT = 16
+_RUNTIME_VERSION = b"min_runtime_version"
 
 
 class _AlignedBuffer(schema.BufferT):
@@ -60,12 +61,34 @@ class File:
     def is_float(self, tensor: int) -> bool:
         return tensor >= 0 and self.tensors[tensor].type == schema.TensorType.FLOAT32
 
+    def values(self, number: int) -> np.ndarray | None:
+        """Those of a constant; None for any other tensor."""
+        tensor = self.tensors[number]
+        if (data := self.model.buffers[tensor.buffer].data) is None:
+            return None
+        if tensor.type != schema.TensorType.INT4:
+            dtype = next(dtype for dtype, code in TYPES.items() if code == tensor.type)
+            return np.frombuffer(data, dtype).reshape(tensor.shape)
+        packed = np.frombuffer(data, np.int8)
+        nibbles = np.stack([packed << 4, packed], axis=1).ravel() >> 4
+        return nibbles[: np.prod(tensor.shape)].reshape(tensor.shape)
+
     def floats(self, tensor: int) -> np.ndarray | None:
         """The values of a float constant; None for any other tensor."""
-        data = self.model.buffers[self.tensors[tensor].buffer].data
-        if data is None or not self.is_float(tensor):
-            return None
-        return np.frombuffer(data, np.float32).reshape(self.tensors[tensor].shape)
+        return self.values(tensor) if self.is_float(tensor) else None
+
+    def runtime_version(self) -> str:
+        """The oldest runtime that the file claims to work with."""
+        entries = [entry for entry in self.model.metadata or [] if entry.name == _RUNTIME_VERSION]
+        content = bytes(self.model.buffers[entries[0].buffer].data) if entries else b""
+        return content.rstrip(b"\0").decode()
+
+    def set_runtime_version(self, version: str) -> None:
+        """Replaces all metadata, since the rest describes the float file."""
+        self.model.metadata = [schema.MetadataT(_RUNTIME_VERSION, len(self.model.buffers))]
+        self.model.metadataBuffer = None
+        padded = version.encode().ljust(16, b"\0")
+        self.model.buffers.append(schema.BufferT(np.frombuffer(padded, np.uint8)))
 
     def add_tensor(self, like: int, name: str, dtype: Any, grid: Grid | None = None) -> int:
         """A new activation with the shape of `like`."""
@@ -143,14 +166,14 @@ class File:
 
     def _merge_buffers(self) -> None:
         numbers = {b"": 0}
-        for tensor in (tensor for graph in self.model.subgraphs for tensor in graph.tensors):
-            data = self.model.buffers[tensor.buffer].data
+        tensors = [tensor for graph in self.model.subgraphs for tensor in graph.tensors]
+        for user in tensors + (self.model.metadata or []):
+            data = self.model.buffers[user.buffer].data
             content = b"" if data is None else bytes(data)
-            tensor.buffer = numbers.setdefault(content, len(numbers))
+            user.buffer = numbers.setdefault(content, len(numbers))
         self.model.buffers = [_AlignedBuffer() for _ in numbers]
         for buffer, content in zip(self.model.buffers, numbers, strict=True):
             buffer.data = np.frombuffer(content, np.uint8) if content else None
-        self.model.metadata = self.model.metadataBuffer = None  # It describes the float file.
 
     def _merge_op_codes(self) -> None:
         codes: dict[tuple[str, int], tuple[int, Any]] = {}
@@ -158,6 +181,11 @@ class File:
             entry = len(codes), self.model.operatorCodes[op.opcodeIndex]
             op.opcodeIndex = codes.setdefault((self.kind(op), self.version(op)), entry)[0]
         self.model.operatorCodes = [code for _, code in codes.values()]
+
+
+def short_name(tensor: schema.TensorT) -> str:
+    """The last of a tensor's names. The converter joins several with semicolons."""
+    return tensor.name.decode().rpartition(";")[2]
 
 
 def _parameters(grid: Grid, axis: int) -> schema.QuantizationParametersT:

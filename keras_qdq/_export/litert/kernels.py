@@ -1,12 +1,13 @@
 """LiteRT's integer kernels: which exist, what they demand, and their op versions."""
 
 import dataclasses
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
-from keras_qdq._export.program import Grid
+from keras_qdq._export.trained import Grid
 from keras_qdq.layers._fake_quant import NO_CLAMP
 from keras_qdq.ops._layer_ops import IntFormat
 
@@ -28,7 +29,7 @@ def _all(names: str, int8: int | None, int16: int | None) -> dict[str, Versions]
 # Inputs and outputs share one grid, and every output value is one of the input's.
 MOVING = {
     **_all("RESHAPE SQUEEZE EXPAND_DIMS", 1, 1),
-    **_all("MAX_POOL_2D CONCATENATION PACK PAD PADV2 MIRROR_PAD SPLIT_V", 2, 3),
+    **_all("MAX_POOL_2D CONCATENATION PACK PAD PADV2 MIRROR_PAD", 2, 3),
     **_all("REDUCE_MAX REDUCE_MIN RELU", 2, 3),
     **_all("GATHER SLICE SPLIT UNPACK MAXIMUM MINIMUM RESIZE_NEAREST_NEIGHBOR", 2, 4),
     **_all("SPACE_TO_DEPTH DEPTH_TO_SPACE", 2, None),
@@ -37,6 +38,7 @@ MOVING = {
     "REVERSE_V2": Versions(3, 3),
     "SELECT": Versions(2, 2),
     "SELECT_V2": Versions(1, 1),
+    "SPLIT_V": Versions(2, 1),
     "STRIDED_SLICE": Versions(2, 2),
     "TILE": Versions(3, 3),
     "TRANSPOSE": Versions(2, 5),
@@ -84,6 +86,42 @@ LINEAR = {
     "FULLY_CONNECTED": LinearKernel(0, Versions(4, 7), 12, 10),
     "TRANSPOSE_CONV": LinearKernel(0, Versions(4, 4), None, None, data_input=2),
 }
+
+# XNNPACK refuses a kernel that multiplies its sums by 256 or more.
+LARGEST_RESCALING = 255.9
+
+# The release that brought each op version that we write, where that is later than the oldest.
+_OLDEST_RELEASE = "1.14.0"
+_RELEASES = {
+    "1.15.0": "DEQUANTIZE:3 HARD_SWISH:1 MUL:3 QUANTIZE:2 SUM:2",
+    "2.1.0": "RELU:2",
+    "2.2.0": "SELECT_V2:1",
+    "2.3.0": """AVERAGE_POOL_2D:3 BATCH_MATMUL:1 BATCH_MATMUL:2 CONCATENATION:3 CONV_2D:4
+        DEPTHWISE_CONV_2D:5 DEPTHWISE_CONV_2D:6 FULLY_CONNECTED:7 LEAKY_RELU:2 LOGISTIC:3
+        MAX_POOL_2D:3 MAXIMUM:4 MINIMUM:4 MIRROR_PAD:2 MUL:4 PACK:3 SOFTMAX:3 SPLIT:4 SPLIT_V:2
+        TANH:3 UNPACK:4""",
+    "2.4.0": """ADD:3 BATCH_MATMUL:3 CONV_2D:5 GATHER:4 MEAN:3 PAD:3 PADV2:3
+        RESIZE_NEAREST_NEIGHBOR:4 SLICE:4 SUB:5 TRANSPOSE:5""",
+    "2.5.0": """BROADCAST_TO:3 DEPTH_TO_SPACE:2 GATHER_ND:3 REDUCE_MAX:3 REDUCE_MIN:3 RELU:3 RELU6:3
+        RESIZE_BILINEAR:4 REVERSE_V2:3""",
+    "2.7.0": "DEQUANTIZE:5",
+    "2.8.0": "CAST:3 TILE:3",
+    "2.9.0": "GELU:2",
+    "2.11.0": "CONV_2D:7 DEPTHWISE_CONV_2D:7 FULLY_CONNECTED:10",
+    "2.12.0": "MIRROR_PAD:3",
+    "2.13.0": "TRANSPOSE_CONV:4",
+    "2.17.0": "FULLY_CONNECTED:12",
+    "2.18.0": "DEQUANTIZE:6",
+}
+
+
+def oldest_runtime(ops: Iterable[tuple[str, int]], at_least: str) -> str:
+    """The first release that has all of these ops, at their versions."""
+    used = {f"{kind}:{version}" for kind, version in ops}
+    needed = [release for release, new in _RELEASES.items() if used.intersection(new.split())]
+    releases = [_OLDEST_RELEASE, at_least or _OLDEST_RELEASE, *needed]
+    return max(releases, key=lambda release: tuple(map(int, release.split("."))))
+
 
 FUSED_ACTIVATIONS = {
     NO_CLAMP: schema.ActivationFunctionType.NONE,

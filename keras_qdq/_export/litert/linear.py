@@ -8,8 +8,8 @@ from ai_edge_litert import schema_py_generated as schema
 from keras_qdq._export.litert import kernels
 from keras_qdq._export.litert.tensors import Tensors
 from keras_qdq._export.marking import Kernel
-from keras_qdq._export.program import Grid
 from keras_qdq._export.result import ExportError
+from keras_qdq._export.trained import Grid, check_channels
 from keras_qdq.layers._fake_quant import NO_CLAMP
 from keras_qdq.ops._layer_ops import IntFormat
 
@@ -30,6 +30,13 @@ def write_linear(
     data, kernel = op.inputs[layout.data_input], file.floats(op.inputs[kernels.KERNEL_INPUT])
     assert kernel is not None
     integers = grid.integers(kernel, layout.channel_axis)
+    check_channels(grid, integers, layout.channel_axis)
+    if integers.min() == np.iinfo(np.int8).min:
+        raise ExportError(
+            f"Layer {marker.layer!r} has weights of -128, and LiteRT's kernels take only -127 to "
+            "127. Quantize with QuantSpec(8, symmetric=True, narrow_range=True), as the scheme "
+            "'int8' does, and carry the training over with `keras_qdq.copy_weights`."
+        )
     bias = marker.bias
     bias = np.zeros(kernel.shape[layout.channel_axis], np.float32) if bias is None else bias
     source, version, outputs = tensors.grid(data), file.version(op), list(op.outputs)
@@ -41,7 +48,8 @@ def write_linear(
     if (is_dynamic or packed) and not grid.scale.ndim:  # Those kernels want a scale per channel.
         scale, zeros = np.full(bias.shape, grid.scale), np.zeros(bias.shape, np.int64)
         grid = dataclasses.replace(grid, scale=scale, zero_point=zeros)
-    weights = tensors.new_constant(integers, grid, layout.channel_axis, packed=packed)
+    written = _within_reach(grid, source, output) if is_integer else grid
+    weights = tensors.new_constant(integers, written, layout.channel_axis, packed=packed)
 
     inputs = [tensors.current(tensor) for tensor in op.inputs[: layout.bias_input]]
     if is_integer:
@@ -51,13 +59,13 @@ def write_linear(
                 f"Layer {marker.layer!r} reads {source.num_bits}-bit activations and writes "
                 f"{output.num_bits}-bit ones. Put a FakeQuant of the output's width before it."
             )
-        inputs.append(_integer_bias(tensors, bias, source, grid))
+        inputs.append(_integer_bias(tensors, bias, source, grid, written))
         outputs = [tensors.new_activation(op.outputs[0], output)]
         tensors.replace(op.outputs[0], outputs[0])
         needed = layout.int4_version if packed else layout.versions.of(output)
     else:
         inputs[layout.data_input] = tensors.as_float(data)
-        inputs.append(file.add_constant(f"{marker.layer}:bias", bias.astype(np.float32)))
+        inputs.append(tensors.new_bias(marker.layer, bias))
         weights = weights if is_dynamic else tensors.as_float(weights)
         needed = layout.dynamic_version if is_dynamic else 4 * (kind == "TRANSPOSE_CONV")
     inputs[kernels.KERNEL_INPUT] = weights
@@ -69,11 +77,24 @@ def write_linear(
     tensors.emit(kind, max(version, needed or 1), inputs, outputs, options)
 
 
-def _integer_bias(tensors: Tensors, bias: np.ndarray, source: Grid, kernel: Grid) -> int:
+def _within_reach(kernel: Grid, source: Grid | None, output: Grid | None) -> Grid:
+    """`kernel` with no scale that XNNPACK would refuse.
+
+    At such a scale every sum but 0 saturates the 8-bit output, so a lower one changes nothing.
+    """
+    if source is None or output is None or output.num_bits > 8:
+        return kernel
+    largest = np.float32(kernels.LARGEST_RESCALING * output.scale / source.scale)
+    return dataclasses.replace(kernel, scale=np.asarray(np.minimum(kernel.scale, largest)))
+
+
+def _integer_bias(
+    tensors: Tensors, bias: np.ndarray, source: Grid, kernel: Grid, written: Grid
+) -> int:
     fmt = IntFormat(-(2**31) + 1, 2**31 - 1, symmetric=True)
-    scale = np.asarray(source.scale * kernel.scale)
+    scale = np.asarray(source.scale * written.scale)
     grid = Grid(f"{kernel.name}/bias", kernel.layer, fmt, scale, kernel.zero_point)
-    integers = np.rint(bias.astype(np.float64) / scale)
+    integers = np.rint(bias.astype(np.float64) / (source.scale * kernel.scale))
     if np.abs(integers).max() > fmt.quant_max:
         raise ExportError(
             f"The bias of layer {kernel.layer!r} does not fit 32 bits, because the layer could not "

@@ -16,8 +16,9 @@ from keras_qdq._export.litert import kernels
 from keras_qdq._export.litert.flatbuffer import File
 from keras_qdq._export.litert.linear import write_linear
 from keras_qdq._export.litert.tensors import Tensors
-from keras_qdq._export.program import Grid, Program
-from keras_qdq._export.result import ExportError
+from keras_qdq._export.program import Program
+from keras_qdq._export.result import ConversionError, ExportError
+from keras_qdq._export.trained import Grid
 
 Op: TypeAlias = schema.OperatorT
 
@@ -80,6 +81,8 @@ class Rewriter:
             self._write_epilogue(source, output, marker)
         else:
             tensors.replace(output, tensors.current(source))
+        if isinstance(marker, marking.Kernel) and marker.result:
+            tensors.floats[tensors.current(output)] = marker.result
 
     def _write_linear(self, op: Op) -> bool:
         if self.file.kind(op) not in kernels.LINEAR:
@@ -95,7 +98,7 @@ class Rewriter:
         options = schema.AddOptionsT()
         options.fusedActivationFunction = kernels.FUSED_ACTIVATIONS[marker.clamp]
         bias = np.zeros(1, np.float32) if marker.bias is None else marker.bias
-        inputs = [self.tensors.as_float(source), self.file.add_constant("bias", bias)]
+        inputs = [self.tensors.as_float(source), self.tensors.new_bias(marker.layer, bias)]
         self.tensors.emit("ADD", 1, inputs, [output], options)
 
     def _as_matmul(self, op: Op) -> Op:
@@ -112,6 +115,11 @@ class Rewriter:
         file, tensors, kind = self.file, self.tensors, self.file.kind(op)
         operands = [tensor for tensor in op.inputs if file.is_float(tensor)]
         grid, versions = self._integer_form(op, operands)
+        if grid and kind in ("ARG_MAX", "ARG_MIN") and grid.dtype == np.int16:
+            wide = file.add_tensor(op.inputs[0], f"{grid.name}/wide", np.int32)  # It lacks int16.
+            tensors.emit("CAST", 1, [tensors.current(op.inputs[0])], [wide])
+            tensors.emit(kind, 1, [wide, op.inputs[1]], op.outputs, op.builtinOptions)
+            return True
         if grid is None or versions is None or (version := versions.of(grid)) is None:
             return False
         grid = kernels.required_output(kind, grid)
@@ -153,10 +161,10 @@ class Rewriter:
 
     def _write_float(self, op: Op) -> None:
         if self.file.is_custom(op):
-            layer, _ = self._program.blame(self.file.name(op.outputs[0]))
-            raise ExportError(
-                f"Layer {layer!r} needs the TensorFlow op {self.file.kind(op)}, which LiteRT does "
-                "not have, not even in float. Replace the layer, or export in another format."
+            raise ConversionError(
+                f"{self._program.subject(self.file.name(op.outputs[0]))} needs the TensorFlow op "
+                f"{self.file.kind(op)}, which LiteRT does not have, not even in float.",
+                "Replace the layer, or export in another format.",
             )
         op.inputs = [self.tensors.as_float(tensor) for tensor in op.inputs]
         self.tensors.ops.append(op)

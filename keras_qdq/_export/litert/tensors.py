@@ -1,13 +1,14 @@
 """The float and integer forms of each tensor while the graph is being rewritten."""
 
 import collections
+import dataclasses
 from typing import Any
 
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
 from keras_qdq._export.litert.flatbuffer import File
-from keras_qdq._export.program import Grid
+from keras_qdq._export.trained import Floats, Grid
 
 
 class Tensors:
@@ -18,6 +19,8 @@ class Tensors:
         self.ops: list[schema.OperatorT] = []
         self.grids: dict[int, Grid] = {}
         """For each integer tensor of the new graph."""
+        self.floats: dict[int, Floats] = {}
+        """For each float tensor that the audit or `verify` looks at."""
         self._current: dict[int, int] = {}
         self._converted: dict[int, list[int]] = collections.defaultdict(list)
         self._names: collections.Counter[str] = collections.Counter()
@@ -36,11 +39,19 @@ class Tensors:
         self.ops.append(self.file.make_op(kind, version, inputs, outputs, options))
 
     def new_activation(self, like: int, grid: Grid) -> int:
+        grid = grid if grid.values is None else dataclasses.replace(grid, values=None)
         return self._note(self.file.add_tensor(like, self._name(grid), grid.dtype, grid), grid)
 
     def new_constant(self, integers: np.ndarray, grid: Grid, axis: int = 0, **options: bool) -> int:
         tensor = self.file.add_constant(self._name(grid), integers, grid, axis, **options)
-        return self._note(tensor, grid)
+        return self._note(tensor, dataclasses.replace(grid, values=integers))
+
+    def new_bias(self, layer: str, values: np.ndarray) -> int:
+        """One in float."""
+        bias = Floats(f"{layer}:bias", layer, values.astype(np.float32))
+        tensor = self.file.add_constant(self._name(bias), values.astype(np.float32))
+        self.floats[tensor] = bias
+        return tensor
 
     def as_float(self, old: int) -> int:
         """`old` as an op without an integer kernel reads it."""
@@ -73,7 +84,7 @@ class Tensors:
         self._converted[tensor].append(result)
         return result
 
-    def _name(self, grid: Grid) -> str:
+    def _name(self, grid: Grid | Floats) -> str:
         self._names[grid.name] += 1
         return f"{grid.name}#{self._names[grid.name]}"
 

@@ -1,24 +1,30 @@
 """Converting the marked trace, and giving the result its inputs, outputs and signature."""
 
+import warnings
 from pathlib import Path
 
 import tensorflow as tf
 from ai_edge_litert import schema_py_generated as schema
 
 from keras_qdq._export.backend import Options
+from keras_qdq._export.litert import kernels
 from keras_qdq._export.litert.auditing import float_ops
-from keras_qdq._export.litert.flatbuffer import File
+from keras_qdq._export.litert.flatbuffer import File, short_name
 from keras_qdq._export.litert.rewriting import Rewriter
+from keras_qdq._export.litert.running import with_true_shapes
 from keras_qdq._export.litert.tensors import Tensors
-from keras_qdq._export.marking import MarkingProbe
-from keras_qdq._export.program import Grid, Program
-from keras_qdq._export.result import ExportError
+from keras_qdq._export.marking import Kernel, Marker, MarkingProbe
+from keras_qdq._export.program import Program
+from keras_qdq._export.quiet import without_native_logs
+from keras_qdq._export.result import ConversionError
+from keras_qdq._export.trained import Trained
+from keras_qdq._schemes import QuantSpec, spec_format
 
 
-def write(program: Program, path: Path, options: Options) -> dict[str, Grid]:
+def write(program: Program, path: Path, options: Options) -> Trained:
     probe = MarkingProbe(program, "LiteRT")
     # The fence takes the name that the converter gives to an output, so its op keeps its own.
-    file = _convert(program.trace(probe, finish=probe.fence))
+    file = _convert(program.trace(probe, finish=probe.fence), program)
     rewriter = Rewriter(file, probe.markers, program)
     rewriter.run()
     tensors, graph = rewriter.tensors, file.graph
@@ -31,23 +37,43 @@ def write(program: Program, path: Path, options: Options) -> dict[str, Grid]:
     else:
         graph.outputs = [tensors.as_float(tensor) for tensor in graph.outputs]
     _sign(file, program, tensors)
-    grids = [(file.tensors[tensor], grid) for tensor, grid in tensors.grids.items()]
-    path.write_bytes(file.to_bytes())
+    for tensor, entry in tensors.floats.items():
+        if entry.values is None and tensor not in graph.outputs:
+            file.tensors[tensor].name += f";{entry.name}".encode()
+    ops = [(file.kind(op), file.version(op)) for op in graph.operators]
+    file.set_runtime_version(kernels.oldest_runtime(ops, at_least=file.runtime_version()))
+    entries = [(file.tensors[n], entry) for n, entry in (tensors.floats | tensors.grids).items()]
+    path.write_bytes(with_true_shapes(file.to_bytes(), program))
+    _warn_of_dynamic_formats(probe.markers)
     kept = set(map(id, file.tensors))
-    return {tensor.name.decode(): grid for tensor, grid in grids if id(tensor) in kept}
+    return {short_name(tensor): entry for tensor, entry in entries if id(tensor) in kept}
 
 
-def _convert(function: tf.types.experimental.ConcreteFunction) -> File:
+def _convert(function: tf.types.experimental.ConcreteFunction, program: Program) -> File:
     converter = tf.lite.TFLiteConverter.from_concrete_functions([function])
     converter.allow_custom_ops = True
     try:
-        return File(converter.convert())
+        with without_native_logs():
+            return File(converter.convert())
     except Exception as error:
-        cause = next((line for line in str(error).splitlines() if "error:" in line), str(error))
-        raise ExportError(
-            f"TensorFlow's converter could not take the model: {cause[-500:]}\nLayers that loop "
-            "over a sequence need `batch_size=1`, or inputs of a fixed length."
+        line = next((line for line in str(error).splitlines() if "error:" in line), str(error))
+        raise ConversionError(
+            f"{program.subject(str(error))} is more than TensorFlow's converter can take: "
+            f"{line.rpartition('): ')[2][-300:]}.",
+            "Replace the layer, or export in another format.",
         ) from error
+
+
+def _warn_of_dynamic_formats(markers: list[Marker]) -> None:
+    own = spec_format(QuantSpec(8))
+    products = [marker for marker in markers if isinstance(marker, Kernel)]
+    if layers := [m.layer for m in products if m.input_format not in (None, own)]:
+        warnings.warn(
+            "LiteRT rounds dynamic activations to 8 bits with a zero point, and that is not what "
+            f"these layers were trained with: {layers}. Use the scheme 'dynamic-int8', or export "
+            "to ONNX.",
+            stacklevel=4,
+        )
 
 
 def _integer_input(tensors: Tensors, tensor: int) -> int:

@@ -1,4 +1,4 @@
-"""Reading an ONNX file back, to check its scales and list its float ops.
+"""Reading an ONNX file back, to check its numbers and list its float ops.
 
 On paper, every operator of such a file computes in float. What counts is the region of connected
 float tensors that it is in. A region stands for an integer kernel if it runs from DequantizeLinear
@@ -15,17 +15,22 @@ from keras_qdq._export.backend import FloatOp
 from keras_qdq._export.onnx import operators
 from keras_qdq._export.onnx.operators import BARRIER, DEQUANTIZE, QUANTIZE
 from keras_qdq._export.onnx.tensors import SCALE_SUFFIX, UNSIGNED_OFFSET
-from keras_qdq._export.program import Grid, check_grid
 from keras_qdq._export.result import ExportError
+from keras_qdq._export.trained import (
+    Grid,
+    Trained,
+    check_grid,
+    check_values,
+)
 
 Node = onnx.NodeProto
 _FLOAT_TYPES = {onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16, onnx.TensorProto.DOUBLE}
 _COMPUTE_NOTHING = operators.MOVING | {"Cast", "ConstantOfShape"}
 
 
-def audit(path: Path, trained: dict[str, Grid]) -> list[FloatOp]:
+def audit(path: Path, trained: Trained) -> list[FloatOp]:
     graph = onnx.shape_inference.infer_shapes(onnx.load_from_string(path.read_bytes())).graph
-    _check_grids(graph, trained)
+    _check_numbers(graph, trained)
     ends = _floats([*graph.input, *graph.output])
     constants = {constant.name for constant in graph.initializer}
     return [
@@ -37,24 +42,33 @@ def audit(path: Path, trained: dict[str, Grid]) -> list[FloatOp]:
     ]
 
 
-def _check_grids(graph: onnx.GraphProto, trained: dict[str, Grid]) -> None:
+def _check_numbers(graph: onnx.GraphProto, trained: Trained) -> None:
     constants = {constant.name: constant for constant in graph.initializer}
-    unseen = dict(trained)
+    for name, expected in trained.items():
+        check_values(expected, _signed(constants[name]) if name in constants else None)
+    grids = {grid.name: grid for grid in trained.values() if isinstance(grid, Grid)}
+    unseen = dict(grids)
     for node in graph.node:
         if node.op_type not in (QUANTIZE, DEQUANTIZE):
             continue
         name = node.input[1].removesuffix(SCALE_SUFFIX)
-        if name not in trained:
+        if name not in grids:
             raise ExportError(
                 f"The file has a quantizer, {node.name!r}, that training did not have. Export "
                 "again, without quantization ops of your own in the layers."
             )
-        scale, zero_point = (onnx.numpy_helper.to_array(constants[n]) for n in node.input[1:])
-        offset = UNSIGNED_OFFSET if zero_point.dtype == np.uint8 else 0
-        check_grid(trained[name], scale, zero_point.astype(np.int64) - offset)
+        check_grid(grids[name], *(_signed(constants[n]) for n in node.input[1:]))
         unseen.pop(name, None)
     for grid in unseen.values():
         check_grid(grid, np.empty(0), np.empty(0))
+
+
+def _signed(constant: onnx.TensorProto) -> np.ndarray:
+    """Its values, and for integers the signed ones that they stand for."""
+    values = onnx.numpy_helper.to_array(constant)
+    if constant.data_type in _FLOAT_TYPES:
+        return values
+    return values.astype(np.int32) - (UNSIGNED_OFFSET if values.dtype == np.uint8 else 0)
 
 
 def _floats(values: list[onnx.ValueInfoProto]) -> set[str]:

@@ -1,6 +1,7 @@
 """From the marked trace to a float ONNX graph that still has the markers."""
 
 import collections
+import traceback
 from typing import Any
 
 import onnx
@@ -9,16 +10,19 @@ from tf2onnx import optimizer, tf_loader, tfonnx
 
 from keras_qdq._export.marking import MARKER_ATTRIBUTE, MARKER_OP
 from keras_qdq._export.onnx.handlers import ANCHORED, HANDLERS
-from keras_qdq._export.result import ExportError
+from keras_qdq._export.program import Program
+from keras_qdq._export.quiet import without_native_logs
+from keras_qdq._export.result import ConversionError
 
 OPSET = 18
 AXES_ATTRIBUTE = "keras_axes"
 """Of a marker: the transposition that gives its tensor the layout that it has in Keras."""
+CURE = "Replace the layer, or export with format='saved_model'."
 
 
-def convert(
-    function: tf.types.experimental.ConcreteFunction, input_names: list[str]
-) -> onnx.GraphProto:
+@without_native_logs()
+def convert(function: tf.types.experimental.ConcreteFunction, program: Program) -> onnx.GraphProto:
+    input_names = program.input_names
     inputs = [x.name for x in function.inputs[: len(input_names)]]
     outputs = [y.name for y in function.outputs]
     try:
@@ -37,10 +41,15 @@ def convert(
             optimized = optimizer.optimize_graph(converted, False, _OPTIMIZERS)
             return optimized.make_model("").graph
     except Exception as error:
-        raise ExportError(
-            f"tf2onnx could not convert the model: {str(error)[-500:]}\nIf that concerns a shape, "
-            "export with a fixed `batch_size`. Otherwise replace the layer that it names."
-        ) from error
+        subject = program.subject(f"{error} {_failed_node(error)}")
+        cause = f"{subject} is more than tf2onnx can take: {str(error)[-300:]}."
+        raise ConversionError(cause, CURE) from error
+
+
+def _failed_node(error: Exception) -> str:
+    """The name of the node that tf2onnx was at, which its errors seldom give."""
+    nodes = [frame.f_locals.get("node") for frame, _ in traceback.walk_tb(error.__traceback__)]
+    return " ".join(str(getattr(node, "name", "")) for node in nodes)
 
 
 def _anchor_markers(graph: tf.compat.v1.GraphDef, anchor: tf.Tensor) -> None:

@@ -6,7 +6,7 @@ import onnx
 from keras_qdq._export.marking import Kernel
 from keras_qdq._export.onnx import operators
 from keras_qdq._export.onnx.tensors import Tensors
-from keras_qdq._export.program import Grid
+from keras_qdq._export.trained import Grid, check_channels
 from keras_qdq.ops._layer_ops import IntFormat
 
 _INT32 = IntFormat(-(2**31) + 1, 2**31 - 1, symmetric=True)
@@ -19,6 +19,7 @@ def write_linear(tensors: Tensors, product: onnx.NodeProto, marker: Kernel) -> s
     if kind == "MatMul":
         kind, kernel, attributes = "Gemm", kernel.T, {"transB": 1}
     axis, source = operators.PRODUCTS[kind], tensors.grid(data)
+    check_channels(marker.grid, marker.grid.integers(kernel, axis), axis)
     weights = tensors.weight(kernel, marker.grid, axis, is_kernel=True)
     bias = np.zeros(kernel.shape[axis], np.float32) if marker.bias is None else marker.bias
 
@@ -26,7 +27,7 @@ def write_linear(tensors: Tensors, product: onnx.NodeProto, marker: Kernel) -> s
         return tensors.emit(kind, scope, inputs, **attributes, **extra)
 
     def floats(values: np.ndarray) -> str:
-        return tensors.constant(f"{marker.layer}:bias", values)
+        return tensors.bias(marker.layer, values)
 
     if source is None or not _has_integer_kernel(marker, source, bias):
         return emit(data if source is None else tensors.barrier(scope, data), weights, floats(bias))

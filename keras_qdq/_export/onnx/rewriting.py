@@ -18,7 +18,7 @@ from keras_qdq._export.onnx.converting import AXES_ATTRIBUTE
 from keras_qdq._export.onnx.linear import write_linear
 from keras_qdq._export.onnx.tensors import Tensors
 from keras_qdq._export.onnx.tracing import Weight
-from keras_qdq._export.program import Grid
+from keras_qdq._export.trained import Grid
 from keras_qdq.layers._fake_quant import NO_CLAMP, Clamp
 
 Node = onnx.NodeProto
@@ -77,18 +77,27 @@ class Rewriter:
             return tensors.weight(tensors.values(source), marker.grid, marker.axis)
         if isinstance(marker, marking.Rounding):
             rounded = tensors.on_grid(source, marker.grid)
-            if tensors.grids[rounded] is marker.grid:  # For `load_activations`.
-                axes = operators.attributes(node).get(AXES_ATTRIBUTE)
+            if tensors.grids[rounded] is marker.grid:
                 tensors.producers[rounded].name = marker.grid.name
-                tensors.producers[rounded].doc_string = json.dumps({AXES_ATTRIBUTE: axes})
+                self._label(rounded, marker.grid.name, node)
             return rounded
         if isinstance(marker, marking.Kernel):
             fused = target if marker.mode == "integer" else None
             source = self._clamp(node, self._write_product(source, marker, fused), marker, fused)
+            if marker.result and source in tensors.producers:
+                tensors.checked[source] = marker.result
+                self._label(source, marker.result.name, node)
             if fused:
                 return source
         # It was computed in float, and must not be taken for an integer kernel's result.
         return tensors.barrier(node.name, source) if target else source
+
+    def _label(self, tensor: str, name: str, marker: Node) -> None:
+        """For `load_activations`."""
+        axes = operators.attributes(marker).get(AXES_ATTRIBUTE)
+        self._tensors.producers[tensor].doc_string = json.dumps(
+            {"name": name, AXES_ATTRIBUTE: axes}
+        )
 
     def _write_product(self, tensor: str, marker: marking.Kernel, target: Grid | None) -> str:
         """Writes the product behind `tensor` anew, and then the nodes that rearrange its result."""

@@ -10,9 +10,9 @@ import onnx
 import onnxruntime
 
 from keras_qdq._export.backend import Runner
-from keras_qdq._export.onnx.converting import AXES_ATTRIBUTE
+from keras_qdq._export.onnx.converting import AXES_ATTRIBUTE, CURE
 from keras_qdq._export.program import Program
-from keras_qdq._export.result import ExportError
+from keras_qdq._export.result import ConversionError
 
 
 def load(path: Path, program: Program) -> Runner:
@@ -22,7 +22,8 @@ def load(path: Path, program: Program) -> Runner:
 def load_activations(path: Path, program: Program, names: list[str]) -> Runner:
     # As outputs they stay readable without giving up the fused kernels.
     model = onnx.load_from_string(path.read_bytes())
-    by_name = {node.name: node for node in model.graph.node}
+    labels = [(json.loads(node.doc_string), node) for node in model.graph.node if node.doc_string]
+    by_name = {label["name"]: node for label, node in labels}
     nodes = [by_name[name] for name in names]
     del model.graph.output[:]
     model.graph.output.extend(onnx.ValueInfoProto(name=node.output[0]) for node in nodes)
@@ -37,22 +38,22 @@ def load_activations(path: Path, program: Program, names: list[str]) -> Runner:
 
 
 def _runner(content: bytes, program: Program) -> Runner:
-    with _as_export_errors():
-        session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 4  # Its errors arrive as exceptions too.
+    with _as_export_errors(program):
+        session = onnxruntime.InferenceSession(content, options, ["CPUExecutionProvider"])
 
     def run(inputs: list[np.ndarray]) -> list[np.ndarray]:
-        with _as_export_errors():
+        with _as_export_errors(program):
             return list(session.run(None, dict(zip(program.input_names, inputs, strict=True))))
 
     return run
 
 
 @contextlib.contextmanager
-def _as_export_errors() -> Iterator[None]:
+def _as_export_errors(program: Program) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # ONNX Runtime's errors have no common class.
-        raise ExportError(
-            f"ONNX Runtime could not run the file: {error}\nIf that concerns a shape, export with "
-            "a fixed `batch_size`."
-        ) from error
+        cause = f"{program.subject(str(error))} does not run in ONNX Runtime: {error}"
+        raise ConversionError(cause, CURE) from error

@@ -1,6 +1,7 @@
 """A graph under construction, which knows the grid that each of its float tensors lies on."""
 
 import collections
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 
 from keras_qdq._export.onnx.operators import BARRIER, DEQUANTIZE, QUANTIZE
-from keras_qdq._export.program import Grid
+from keras_qdq._export.trained import Floats, Grid
 
 SCALE_SUFFIX = "/scale"
 UNSIGNED_OFFSET = 128
@@ -26,6 +27,8 @@ class Tensors:
         self.producers: dict[str, onnx.NodeProto] = {}
         self.grids: dict[str, Grid] = {}
         """The grid behind each output of a DequantizeLinear."""
+        self.checked: dict[str, Grid | Floats] = {}
+        """The constants that the audit reads back, and the float results that `verify` does."""
         self.saturating: set[Grid] = set()
         """Those of weights that had to be int8, although the user did not ask for it."""
         self._names: collections.Counter[str] = collections.Counter()
@@ -43,6 +46,12 @@ class Tensors:
     def constant(self, name: str, values: np.ndarray) -> str:
         name = self._unique(name)
         self.constants[name] = numpy_helper.from_array(values, name)
+        return name
+
+    def bias(self, layer: str, values: np.ndarray) -> str:
+        """One in float."""
+        name = self.constant(f"{layer}:bias", values)
+        self.checked[name] = Floats(name, layer, values)
         return name
 
     def values(self, tensor: str) -> np.ndarray:
@@ -81,6 +90,7 @@ class Tensors:
 
     def integers(self, integers: np.ndarray, grid: Grid, axis: int, storage: int) -> str:
         constant = self.constant(grid.name, _stored(integers, storage))
+        self.checked[constant] = dataclasses.replace(grid, values=integers)
         per_channel = {"axis": axis} if grid.scale.ndim else {}
         return self._dequantize(constant, grid, self._parameters(grid, storage), **per_channel)
 

@@ -1,5 +1,6 @@
 """Converting the marked trace, and making a complete and valid model of the result."""
 
+import dataclasses
 from pathlib import Path
 
 import onnx
@@ -10,20 +11,21 @@ from keras_qdq._export.onnx import converting, operators
 from keras_qdq._export.onnx.rewriting import Rewriter
 from keras_qdq._export.onnx.tensors import Tensors
 from keras_qdq._export.onnx.tracing import OnnxProbe, Weight
-from keras_qdq._export.program import Grid, Program
-from keras_qdq._export.result import ExportError
+from keras_qdq._export.program import Program
+from keras_qdq._export.result import ConversionError
+from keras_qdq._export.trained import Trained
 
 _NEWER_TYPES = {onnx.TensorProto.INT4, onnx.TensorProto.INT16}
 _OPSET_OF_NEWER_TYPES = 21  # None of the operators that tf2onnx writes has changed since its opset.
 
 
-def write(program: Program, path: Path, options: Options) -> dict[str, Grid]:
+def write(program: Program, path: Path, options: Options) -> Trained:
     probe = OnnxProbe(program)
     function = program.trace(probe)
     inputs = program.input_names
     # Inputs and outputs share one namespace.
     outputs = [f"{name}_output" if name in inputs else name for name in program.output_names]
-    graph = converting.convert(function, inputs)
+    graph = converting.convert(function, program)
     _give_scopes(graph)
     signed = _has_no_zero_points(probe.markers)
     tensors = Tensors(graph, signed=signed, int8_weights=options.int8_weights)
@@ -34,8 +36,13 @@ def write(program: Program, path: Path, options: Options) -> dict[str, Grid]:
     constants = [constant for name, constant in tensors.constants.items() if name in used]
     _name_the_batch(graph)
     name = program.model.name
-    _save(onnx.helper.make_graph(nodes, name, graph.input, graph.output, constants), path)
-    return {grid.name: grid for tensor, grid in tensors.grids.items() if tensor in used}
+    _save(onnx.helper.make_graph(nodes, name, graph.input, graph.output, constants), path, program)
+    grids = [grid for tensor, grid in tensors.grids.items() if tensor in used]
+    trained: Trained = {grid.name: dataclasses.replace(grid, values=None) for grid in grids}
+    for tensor, entry in tensors.checked.items():
+        if tensor in used:
+            trained[entry.name if entry.values is None else tensor] = entry
+    return trained
 
 
 def _has_no_zero_points(markers: list[marking.Marker]) -> bool:
@@ -82,12 +89,11 @@ def _fenced(nodes: list[onnx.NodeProto], tensors: Tensors) -> list[onnx.NodeProt
 def _check_operators(nodes: list[onnx.NodeProto], program: Program) -> None:
     for node in (inner for outer in nodes for inner in operators.nested(outer)):
         if not onnx.defs.has(node.op_type):
-            layer, _ = program.blame(node.name)
             is_marker = node.op_type == marking.MARKER_OP
             need = "a quantizer inside a loop" if is_marker else f"the op {node.op_type}"
-            raise ExportError(
-                f"Layer {layer!r} needs {need}, which tf2onnx cannot convert. Replace the layer, "
-                "or export with format='saved_model'."
+            raise ConversionError(
+                f"{program.subject(node.name)} needs {need}, which tf2onnx cannot convert.",
+                converting.CURE,
             )
 
 
@@ -98,7 +104,7 @@ def _name_the_batch(graph: onnx.GraphProto) -> None:
                 dimension.dim_param = "batch"
 
 
-def _save(graph: onnx.GraphProto, path: Path) -> None:
+def _save(graph: onnx.GraphProto, path: Path, program: Program) -> None:
     is_newer = any(constant.data_type in _NEWER_TYPES for constant in graph.initializer)
     opset = onnx.helper.make_opsetid("", _OPSET_OF_NEWER_TYPES if is_newer else converting.OPSET)
     model = onnx.helper.make_model_gen_version(
@@ -107,8 +113,8 @@ def _save(graph: onnx.GraphProto, path: Path) -> None:
     try:
         onnx.checker.check_model(model, full_check=True)
     except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
-        raise ExportError(
-            f"tf2onnx made a graph that is not valid ONNX: {error}\nReplace the layer that this "
-            "names, or export with format='saved_model'."
+        raise ConversionError(
+            f"{program.subject(str(error))} came out of tf2onnx as invalid ONNX: {error}",
+            converting.CURE,
         ) from error
     path.write_bytes(model.SerializeToString())

@@ -1,0 +1,75 @@
+"""The class of quantized models."""
+
+import os
+import warnings
+from typing import Any
+
+import keras
+
+from keras_qdq._internals import keras_api, tf_api
+from keras_qdq._model import old_files
+from keras_qdq._model.probabilities import ProbabilityTail
+from keras_qdq.layers._base import serializable
+from keras_qdq.layers._quantized import Quantized, arguments_seen
+
+
+@serializable
+class QuantizedModel(tf_api.RestoresByName, keras_api.Functional):
+    """A Functional model whose losses see unrounded probabilities, and which reads old weights."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        if kwargs.get("trainable"):  # As a config has it. Assigning it would unfreeze everything.
+            del kwargs["trainable"]
+        super().__init__(*args, **kwargs)
+        tied: dict[Any, Any] = {}
+        for layer in self.layers:
+            if isinstance(layer, Quantized):
+                layer.tie_weights(tied)
+        self._tail = ProbabilityTail(self)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "trainable":
+            keras_api.set_trainable(self, value)
+        else:
+            super().__setattr__(name, value)
+
+    @tf_api.without_autograph
+    def _warn_of_outer_mask(self, inputs: Any, mask: Any) -> None:
+        masks = [mask, *map(keras_api.get_mask, keras.tree.flatten(inputs))]
+        if any(entry is not None for entry in keras.tree.flatten(masks)):
+            warnings.warn(
+                f"Model {self.name!r} got a mask from outside, which may not reach as far as in "
+                "its source. Quantize the model that makes the mask, or make the mask an input.",
+                stacklevel=2,
+            )
+
+    def __call__(self, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        self._warn_of_outer_mask(inputs, kwargs.get("mask"))
+        return super().__call__(inputs, *args, **kwargs)
+
+    def test_step(self, data: Any) -> Any:
+        token = arguments_seen.set({})
+        try:
+            return super().test_step(data)
+        finally:
+            arguments_seen.reset(token)
+
+    def compute_loss(
+        self,
+        x: Any = None,
+        y: Any = None,
+        y_pred: Any = None,
+        sample_weight: Any = None,
+        training: bool = True,
+    ) -> Any:
+        seen = arguments_seen.get()
+        if seen:
+            y_pred = self._tail.unrounded(y_pred, seen)
+        return super().compute_loss(x, y, y_pred, sample_weight, training)
+
+    def load_weights(self, filepath: str | os.PathLike[str], *args: Any, **kwargs: Any) -> None:
+        with old_files.rearranged_for(self, filepath) as path:
+            super().load_weights(path, *args, **kwargs)
+
+    def match_operations(self, saved: list[tf_api.SavedObject]) -> dict[str, Any] | None:
+        return old_files.match_checkpoint(self, saved)

@@ -1,0 +1,110 @@
+"""The end of a model: from a softmax or sigmoid, past no weight, to an output.
+
+A device rounds probabilities to steps of 1/256, so most of them become 0, and a loss that takes
+their logarithm is infinite or flat. Losses therefore get this part of the model unrounded.
+"""
+
+from typing import Any
+
+import keras
+
+from keras_qdq._internals import keras_api
+from keras_qdq._internals.keras_api import Call
+from keras_qdq._internals.tf_api import without_autograph
+from keras_qdq.layers import _links, _table
+from keras_qdq.layers._fake_quant import FakeQuant, epilogue
+from keras_qdq.layers._quantized import Quantized
+from keras_qdq.layers._table import Range, Row
+
+
+class ProbabilityTail:
+    """Finds the tail, and tells its quantizers not to round in training."""
+
+    def __init__(self, model: keras.Model) -> None:
+        self._outputs = model.outputs
+        self._calls = _tail_calls(model)
+        for call in self._calls:
+            stage = last_stage(call.operation)
+            is_wrapper = isinstance(stage, Quantized)
+            for layer in stage.quantizers_at(_site(call)) if is_wrapper else [stage]:
+                if isinstance(layer, FakeQuant):
+                    layer.feeds_loss = True
+
+    @without_autograph
+    def unrounded(self, outputs: Any, arguments: dict[Any, Any]) -> Any:
+        """The outputs of an inference pass, with the tail run again and not rounded."""
+        exact: dict[int, Any] = {}
+        for call in self._calls:
+            results = keras.tree.flatten(_run_again(call, arguments, exact))
+            exact.update(zip(map(id, call.outputs), results, strict=False))
+        flat = keras.tree.flatten(outputs)
+        for n, symbol in enumerate(self._outputs):
+            if (y := exact.get(id(symbol))) is not None:
+                keras_api.set_mask(y, keras_api.get_mask(flat[n]))
+                flat[n] = y
+        return keras.tree.pack_sequence_as(outputs, flat)
+
+
+def _tail_calls(model: keras.Model) -> list[Call]:
+    probable: set[int] = set()
+    constant: set[int] = set()
+    candidates = []
+    for call in keras_api.calls_of(model):
+        row = row_of(last_stage(call.operation))
+        operands = {id(x) for x in call.inputs if _table.is_float(x)} - constant
+        if row.range is Range.WEIGHT:
+            constant.update(map(id, call.outputs))
+        elif row.range is Range.UNIT or (
+            operands & probable
+            and (row.range in _links.INHERITED or operands <= probable)
+            and not _has_weights(call.operation)
+        ):
+            probable.update(map(id, call.outputs))
+            candidates.append(call)
+    wanted, tail = set(map(id, model.outputs)), []
+    for call in reversed(candidates):
+        if wanted.intersection(map(id, call.outputs)):
+            tail.append(call)
+            if row_of(last_stage(call.operation)).range is not Range.UNIT:
+                wanted.update(map(id, call.inputs))
+    return tail[::-1]
+
+
+def _has_weights(layer: keras.Operation) -> bool:
+    return isinstance(layer, Quantized) and bool(layer.float_weights() or layer.linear())
+
+
+def _run_again(call: Call, arguments: dict[Any, Any], exact: dict[int, Any]) -> Any:
+    """The call's unrounded outputs, or None if some argument is not to be had."""
+
+    def best(symbol: Any, rounded: Any) -> Any:
+        return rounded if exact.get(id(symbol)) is None else exact[id(symbol)]
+
+    stage = last_stage(call.operation)
+    if row_of(stage).range is Range.UNTOUCHED:
+        return exact.get(id(call.inputs[0]))
+    if isinstance(stage, Quantized):
+        args, kwargs = arguments[stage, _site(call)]
+        if stage is call.operation:
+            pairs = zip(*map(keras.tree.flatten, (call.args, args)), strict=True)
+            args = keras.tree.pack_sequence_as(args, [best(*pair) for pair in pairs])
+        outputs = stage.operate(_site(call), *args, in_training=True, **kwargs)
+        return keras.tree.map_structure(lambda y: epilogue(y, stage.clamp()), outputs)
+    if any(exact.get(id(x)) is None for x in call.inputs):
+        return None
+    args, kwargs = keras.tree.map_structure(lambda x: best(x, x), (call.args, call.kwargs))
+    return stage(*args, **kwargs)
+
+
+def last_stage(layer: keras.Operation) -> keras.Operation:
+    return (layer.activation or layer) if isinstance(layer, Quantized) else layer
+
+
+def row_of(layer: keras.Operation) -> Row:
+    if isinstance(layer, Quantized):
+        return layer.row()
+    return _table.UNTOUCHED if isinstance(layer, FakeQuant) else _table.row_of(layer) or Row()
+
+
+def _site(call: Call) -> int:
+    return call.kwargs.get("site", 0)

@@ -1,0 +1,198 @@
+"""Following Keras's masks, which are attributes that layers read, set and clear as a model runs.
+
+A symbolic call shows only part of that: attention also clears the masks of its inputs, a nested
+model sets them, and a layer that returns its input shares that input's fate. `SourceMasks` plays
+all of it through on the flat graph, and `FlatMasks` makes the quantized model agree with it.
+"""
+
+import collections
+import dataclasses
+import inspect
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import keras
+from keras import layers
+
+from keras_qdq._internals import keras_api
+from keras_qdq._internals.keras_api import get_mask, set_mask
+from keras_qdq._rewrite.graph import substitute, tensors_in
+from keras_qdq._rewrite.origin import Origin
+from keras_qdq._rewrite.rehearsal import rehearse
+from keras_qdq.layers import _primitives, _table
+
+Tensor: TypeAlias = keras.KerasTensor
+Mask: TypeAlias = keras.KerasTensor | None
+_READ_ATTRIBUTES = (layers.Multiply, layers.Maximum, layers.Minimum, layers.MultiHeadAttention)
+
+
+@dataclasses.dataclass(frozen=True)
+class CallMasks:
+    """The masks that a call's tensors have at the time of the call."""
+
+    inputs: list[Mask]
+    outputs: list[Mask]
+
+
+def masks_in(structure: Any) -> list[Mask]:
+    return [get_mask(x) for x in tensors_in(structure)]
+
+
+def explicit_arguments(
+    operation: keras.Operation, args: Any, kwargs: dict[str, Any]
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """Makes the first argument positional, and passes the masks that Keras would pass unseen.
+
+    Operations drop masks, so after flattening only an explicit one is sure to arrive.
+    """
+    names = _parameters(operation)
+    kwargs = dict(kwargs)
+    args = args or (kwargs.pop(names[0]),)
+    given = {**dict(zip(names, args, strict=False)), **kwargs}
+    tensors = {name: value for name, value in given.items() if tensors_in(value)}
+    for name, value in tensors.items() if isinstance(operation, keras.Layer) else ():
+        mask_name = "mask" if len(tensors) == 1 else f"{name}_mask"
+        mask = keras.tree.map_structure(get_mask, value)
+        if mask_name in names and given.get(mask_name) is None and tensors_in(mask):
+            if mask_name in names[: len(args)]:
+                args = tuple(mask if n == mask_name else given[n] for n in names[: len(args)])
+            else:
+                kwargs[mask_name] = mask
+    return tuple(args), kwargs
+
+
+def reads_attributes(operation: keras.Operation) -> bool:
+    """Whether it may look for a mask on the tensor itself, and not among its arguments."""
+    return _table.is_custom(operation) or any(
+        isinstance(part, _READ_ATTRIBUTES) for part in (operation, *keras_api.sublayers(operation))
+    )
+
+
+def reads_masks(operation: keras.Operation) -> bool:
+    takes_one = any(name.endswith("mask") for name in _parameters(operation))
+    return _table.is_layer(operation) and (takes_one or reads_attributes(operation))
+
+
+def _parameters(operation: keras.Operation) -> list[str]:
+    return list(inspect.signature(operation.call).parameters)
+
+
+class SourceMasks:
+    """Keeps on each symbolic tensor the mask that it would have now, as the source runs."""
+
+    def __init__(self, notes: list[str]) -> None:
+        self._notes = notes
+        self._twins: dict[int, list[tuple[Tensor, str | None]]] = collections.defaultdict(list)
+        """The symbols for one and the same tensor; with a layer's path, in inference only."""
+        self._doubts: dict[int, tuple[Tensor, str]] = {}
+        """The tensors whose mask depends on `training`, and the layer that causes that."""
+
+    def attach(self, x: Tensor, mask: Mask) -> None:
+        pending: list[tuple[Tensor, str | None]] = [(x, None)]
+        while pending:
+            x, cause = pending.pop()
+            if get_mask(x) is not mask:
+                set_mask(x, mask)
+                if cause:
+                    self._doubts[id(x)] = x, cause
+                pending += [(twin, cause or layer) for twin, layer in self._twins[id(x)]]
+
+    def check_reader(self, inputs: Any, reader: str) -> None:
+        for cause in self._causes(inputs):
+            self._notes.append(
+                f"{reader}: in Keras, {cause!r} lets a mask get here in only one of training and "
+                "inference. Now both are as inference was. Pass the mask explicitly."
+            )
+
+    def follow(
+        self, operation: keras.Operation, args: Any, kwargs: Any, outputs: Any, origin: Origin
+    ) -> None:
+        """Does to the masks what the call would do, beyond what `compute_mask` says."""
+        flat, masks = keras.tree.flatten(outputs), masks_in((args, kwargs))
+        if isinstance(operation, _primitives.TrainingSwitch):
+            set_mask(flat[0], masks[bool(origin.training)])
+            if origin.training is None and (masks[0] is None) != (masks[1] is None):
+                self._doubts[id(flat[0])] = flat[0], origin.path.rpartition("/")[0]
+            return
+        for cause in self._causes(args) if getattr(operation, "supports_masking", False) else ():
+            self._doubts.update({id(y): (y, cause) for y in flat})
+        is_masked = any(mask is not None for mask in masks)
+        may_be_idle = _table.row_of(operation) is _table.UNTOUCHED
+        if _table.is_custom(operation) or (
+            is_masked and (may_be_idle or reads_attributes(operation))
+        ):
+            self._follow_rehearsal(operation, args, kwargs, flat, origin)
+
+    def declare(self, layer: keras.Operation, first: Any, mask: Any, outputs: Any) -> None:
+        """Gives the outputs that have no mask yet the one that `layer.compute_mask` returns."""
+        if not getattr(layer, "supports_masking", False):
+            return
+        declared = keras.tree.flatten(layer.compute_mask(first, mask))
+        for output, mask in zip(keras.tree.flatten(outputs), declared, strict=False):
+            if mask is not None and not self._causes(first):
+                self._doubts.pop(id(output), None)
+            if mask is not None and get_mask(output) is None:
+                set_mask(output, mask)
+
+    def _causes(self, structure: Any) -> set[str]:
+        return {self._doubts[id(x)][1] for x in tensors_in(structure) if id(x) in self._doubts}
+
+    def _follow_rehearsal(
+        self, operation: Any, args: Any, kwargs: Any, outputs: list[Tensor], origin: Origin
+    ) -> None:
+        if (run := rehearse(operation, args, kwargs, bool(origin.training))) is None:
+            return
+        for y, actual in zip(outputs, run.outputs, strict=False):
+            mask = get_mask(actual)
+            if mask is None or (given := run.symbol_for(mask)) is not None:
+                set_mask(y, None if mask is None else given)
+            elif get_mask(y) is None:
+                set_mask(y, _primitives.MaskOf(shape=tuple(mask.shape))(y))
+            if (x := run.symbol_for(actual)) is not None and x is not y:
+                is_sure = origin.training is not None or "training" not in _parameters(operation)
+                self._twins[id(x)].append((y, None if is_sure else origin.path))
+                self._twins[id(y)].append((x, None if is_sure else origin.path))
+        for x, stand_in in run.stand_ins:
+            if get_mask(stand_in) is None:
+                self.attach(x, None)
+
+
+class FlatMasks:
+    """Knows which mask each tensor of the quantized model carries, and corrects it for readers."""
+
+    def __init__(self, compute: Callable[[Tensor], Tensor]) -> None:
+        self._compute = compute
+        self._carried: dict[int, tuple[Tensor, Tensor]] = {}
+        self._corrected: dict[tuple[int, int], Tensor] = {}
+
+    def carries(self, x: Tensor, mask: Mask) -> bool:
+        if mask is None:
+            return get_mask(x) is None
+        return id(x) in self._carried and self._carried[id(x)][1] is mask
+
+    def note(self, outputs: Any, masks: list[Mask]) -> None:
+        """Records that any mask on these outputs is the right one."""
+        for y, mask in zip(tensors_in(outputs), masks, strict=True):
+            if mask is not None and get_mask(y) is not None:
+                self._carried[id(y)] = y, mask
+
+    def pass_on(self, x: Tensor, y: Tensor) -> None:
+        if id(x) in self._carried:
+            self.note(y, [self._carried[id(x)][1]])
+
+    def with_masks(self, structure: Any, masks: list[Mask], *, only_strip: bool = False) -> Any:
+        """`structure`, with each tensor carrying its entry of `masks`."""
+        remaining = iter(masks)
+
+        def correct(x: Tensor) -> Tensor:
+            mask = next(remaining)
+            if self.carries(x, mask) or (only_strip and mask is not None):
+                return x
+            if (key := (id(x), id(mask))) not in self._corrected:
+                attached = () if mask is None else (self._compute(mask),)
+                dtype = x.dtype if _table.is_float(x) else None
+                self._corrected[key] = _primitives.WithMask(dtype=dtype)(x, *attached)
+                self.note(self._corrected[key], [mask])
+            return self._corrected[key]
+
+        return substitute(structure, correct)

@@ -1,0 +1,163 @@
+"""The values that must not be rounded: ids, categories and sentinels, and divisors.
+
+A float is taken for an id if something casts, floors or compares it, and if no learned weight lies
+between it and the model's input or an integer.
+"""
+
+import collections
+import dataclasses
+from collections.abc import Iterable
+
+import keras
+import tensorflow as tf
+
+from keras_qdq._internals import keras_api
+from keras_qdq._internals.keras_api import Call
+from keras_qdq._rewrite.flatten import FlatModel
+from keras_qdq._rewrite.graph import tensors_in
+from keras_qdq._rewrite.rehearsal import rehearse
+from keras_qdq._schemes import stored_activations
+from keras_qdq.layers import _links, _primitives, _table
+
+
+def _ops(names: str) -> frozenset[str]:
+    return frozenset(names.split())
+
+
+_DISCRETE = _ops("""Equal NotEqual Less LessEqual Greater GreaterEqual IsNan IsInf IsFinite Floor
+    Ceil Round Rint Sign FloorDiv FloorMod TruncateMod Bucketize UpperBound LowerBound Unique
+    AsString Bitcast PyFunc PyFuncStateless EagerPyFunc""")
+_MIXING = _ops("MatMul BatchMatMulV2 Einsum Conv2D Conv3D DepthwiseConv2dNative Shape Size Rank")
+_KEEP_ZERO = _ops("Identity Cast Reshape ExpandDims Squeeze BroadcastTo Abs Sqrt Square")
+_DIVIDING = _ops("RealDiv Div FloorDiv FloorMod TruncateMod")
+_WITH_POLE = _ops("Reciprocal Inv Rsqrt Log")
+
+IDS = "its values are ids, categories or sentinels"
+DIVISOR = "it computes a divisor"
+
+
+@dataclasses.dataclass
+class Unrounded:
+    calls: dict[Call, str] = dataclasses.field(default_factory=dict)
+    """The calls that stay in float, and why."""
+    id_operands: dict[Call, set[int]] = dataclasses.field(default_factory=dict)
+    """For a call that reads ids, their positions among its tensors."""
+    divisors: dict[Call, tuple[int, ...]] = dataclasses.field(default_factory=dict)
+    """For a call that divides, the divisors' positions among its tensors."""
+
+
+def find_unrounded(flat: FlatModel) -> Unrounded:
+    found = Unrounded()
+    _find_ids(flat, found)
+    _find_divisors(flat, found)
+    return found
+
+
+def _find_ids(flat: FlatModel, found: Unrounded) -> None:
+    calls = flat.graph.calls
+    unlearned = _keys(tensors_in(flat.inputs))
+    read_as_ids: set[int] = set()
+    for call in calls:
+        floats = _keys(filter(_table.is_float, call.inputs))
+        if positions := _read_as_ids(call, unlearned):
+            found.id_operands[call] = positions
+            read_as_ids |= _keys(call.inputs[n] for n in positions)
+        if _moves(call):
+            has_fill = _table.fill_values(call.operation, call.args, call.kwargs)
+            is_unlearned = bool(has_fill or floats & unlearned or not floats)
+        else:
+            is_unlearned = floats <= unlearned and not keras_api.learnable_weights(call.operation)
+        if is_unlearned:
+            unlearned |= _keys(call.outputs)
+
+    # Forward: a known id stays whole on its way to an output, and a sentinel until it is replaced.
+    known, from_integers, needed = set(read_as_ids), set[int](), set(read_as_ids)
+    for call in calls:
+        inputs, outputs = _keys(call.inputs), _keys(call.outputs)
+        if type(call.operation).__name__ in ("Where", "Multiply") and inputs & known:
+            if _keys(filter(_table.is_float, call.inputs)) <= unlearned:
+                found.calls[call] = IDS
+        elif _moves(call) and call not in found.id_operands:
+            known |= outputs if inputs & known & unlearned else set()
+            if inputs & from_integers or not any(map(_table.is_float, call.inputs)):
+                from_integers |= _keys(filter(_table.is_float, call.outputs))
+    needed |= (known | from_integers) & _keys(tensors_in(flat.graph.outputs))
+
+    for call in reversed(calls):
+        outputs = _keys(filter(_table.is_float, call.outputs))
+        if call in found.calls or (outputs & needed and (_moves(call) or outputs <= unlearned)):
+            found.calls[call] = IDS
+            needed |= _keys(call.inputs)
+
+
+def _read_as_ids(call: Call, unlearned: set[int]) -> set[int]:
+    layer, row = call.operation, _table.row_of(call.operation)
+    floats = {n: x for n, x in enumerate(call.inputs) if _table.is_float(x)}
+    is_cast = _table.operation_name(layer) == "Cast" and not _table.is_float(call.outputs[0])
+    if is_cast or isinstance(layer, keras.layers.Embedding):
+        return set(floats)
+    suspects = {n: x for n, x in floats.items() if id(x) in unlearned}
+    computes = row is not None and (row.linear or row.function or row.absorbs_clamp)
+    if not suspects or computes or isinstance(layer, _primitives.Primitive):
+        return set()
+    run = rehearse(layer, call.args, call.kwargs)
+    return {
+        n
+        for n, x in suspects.items()
+        if run is None or run.reaches(x, _is_discrete, lambda op: op.type not in _MIXING)
+    }
+
+
+def _is_discrete(op: tf.Operation, _: tf.Tensor) -> bool:
+    return op.type in _DISCRETE or (op.type == "Cast" and not op.outputs[0].dtype.is_floating)
+
+
+def _find_divisors(flat: FlatModel, found: Unrounded) -> None:
+    """Division runs in float, so the steps that serve only a divisor may as well."""
+    uses = collections.Counter(id(x) for call in flat.graph.calls for x in call.inputs)
+    uses.update(map(id, tensors_in(flat.graph.outputs)))
+    as_divisor: collections.Counter[int] = collections.Counter()
+    for call in reversed(flat.graph.calls):
+        layer, row = call.operation, _table.row_of(call.operation)
+        if not stored_activations(flat.origin(call).scheme):
+            continue
+        is_weight = isinstance(layer, _primitives.Weight)
+        outputs = _keys(call.outputs)
+        if (
+            any(as_divisor[key] for key in outputs)
+            and all(as_divisor[key] == uses[key] for key in outputs)
+            and (is_weight or not getattr(layer, "weights", None))
+        ):
+            found.calls.setdefault(call, DIVISOR)
+            as_divisor.update(() if is_weight else map(id, call.inputs))
+        if row is None and (positions := _divisors_of(call)):
+            found.divisors[call] = positions
+            as_divisor.update(
+                () if call in found.calls else (id(call.inputs[n]) for n in positions)
+            )
+
+
+def _divisors_of(call: Call) -> tuple[int, ...]:
+    if (run := rehearse(call.operation, call.args, call.kwargs)) is None:
+        return ()
+    return tuple(
+        n
+        for n, x in enumerate(tensors_in(call.args))
+        if _table.is_float(x) and run.reaches(x, _divides_by, lambda op: op.type in _KEEP_ZERO)
+    )
+
+
+def _divides_by(op: tf.Operation, x: tf.Tensor) -> bool:
+    if op.type == "Pow":
+        exponent = tf.get_static_value(op.inputs[1])
+        return exponent is not None and bool((exponent < 0).any())
+    return op.type in _WITH_POLE or (op.type in _DIVIDING and op.inputs[1] is x)
+
+
+def _moves(call: Call) -> bool:
+    row = _table.row_of(call.operation)
+    return row is not None and row.range in _links.INHERITED
+
+
+def _keys(tensors: Iterable[keras.KerasTensor]) -> set[int]:
+    return set(map(id, tensors))

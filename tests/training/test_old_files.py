@@ -1,0 +1,71 @@
+"""What each format version stored opens whole, and predicts as it did."""
+
+import archived
+import checks
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+import zoo
+from keras import layers as L
+
+import keras_qdq as qdq
+
+pytestmark = pytest.mark.filterwarnings("ignore:These layers stay in float")
+
+
+def assert_predicts_as_recorded(q, stem):
+    """Another CPU may sum in another order, which moves a rare value by one step."""
+    recorded = np.load(archived.FOLDER / f"{stem}.npz")
+    steps = np.abs(q(recorded["x"]) - recorded["y"]) / checks.output_step(q)
+    assert steps.max() < 1.001 and np.mean(steps > 0.001) < 0.01
+    return recorded
+
+
+@pytest.mark.parametrize("path", sorted(archived.FOLDER.glob("*.keras")), ids=lambda p: p.stem)
+def test_a_saved_model_predicts_as_it_did_and_trains_on(path):
+    q = keras.saving.load_model(path, safe_mode=True)
+    recorded = assert_predicts_as_recorded(q, path.stem)
+    q.compile(optimizer="adam", loss="mse", run_eagerly=True)
+    assert np.isfinite(q.train_on_batch(recorded["x"], recorded["y"]))
+
+
+def test_weights_without_an_optimizer_fit_a_newly_quantized_model():
+    q = qdq.quantize_model(zoo.convnet(width=4), "w4a8")
+    q.load_weights(archived.FOLDER / "v1_convnet.weights.h5")
+    assert_predicts_as_recorded(q, "v1_convnet")
+
+
+def from_weights_file(q, stem):
+    q.load_weights(archived.FOLDER / f"{stem}.weights.h5")
+
+
+def from_checkpoint(q, stem):
+    status = tf.train.Checkpoint(model=q).read(f"{archived.FOLDER}/{stem}.ckpt")
+    status.expect_partial().assert_existing_objects_matched()
+
+
+@pytest.mark.parametrize("restore", [from_weights_file, from_checkpoint])
+@pytest.mark.parametrize("make", archived.SAME_GRAPH + archived.CORRECTED, ids=lambda f: f.__name__)
+def test_weights_ranges_and_optimizer_fit_a_newly_quantized_model(make, restore):
+    for _ in range(9):  # Keras's automatic names are not those of the file.
+        L.Dense(1), L.Add(), L.MultiHeadAttention(1, 1)
+    (q, _), stem = archived.compiled(make), f"v1_{make.__name__}"
+    restore(q, stem)
+    recorded = np.load(archived.FOLDER / f"{stem}.npz")
+    state = [recorded[name] for name in recorded if name.startswith("arr_")]
+    checks.assert_same_bits(archived.state(q), state)
+    assert not qdq.report(q).unranged
+    if make in archived.SAME_GRAPH:
+        assert_predicts_as_recorded(q, stem)
+        return
+    old = keras.saving.load_model(archived.FOLDER / f"{stem}.keras")
+    ranges = [quantizer.bounds.numpy().tolist() for quantizer in checks.fake_quants(old)]
+    kept = [quantizer.bounds.numpy().tolist() for quantizer in checks.fake_quants(q)]
+    assert len(kept) < len(ranges) and all(bounds in ranges for bounds in kept)
+
+
+def test_the_weights_of_another_model_are_still_refused():
+    q, _ = archived.compiled(archived.float_ids)
+    with pytest.raises(ValueError, match="could not be loaded"):
+        from_weights_file(q, "v1_masked")
