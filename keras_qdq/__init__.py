@@ -13,6 +13,7 @@ from keras_qdq._calibration.batch_norm import reestimate_batch_norm
 from keras_qdq._calibration.ranges import calibrate
 from keras_qdq._export.api import export
 from keras_qdq._export.result import ExportError, ExportReport
+from keras_qdq._model.copy_weights import copy_weights
 from keras_qdq._report.api import report
 from keras_qdq._rewrite.quantize import quantize_model
 from keras_qdq._schemes import QuantSpec, Rule, Scheme
@@ -34,6 +35,7 @@ __all__ = [
     "build_info",
     "calibrate",
     "callbacks",
+    "copy_weights",
     "export",
     "freeze_batch_norm",
     "freeze_ranges",

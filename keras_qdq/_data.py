@@ -78,6 +78,35 @@ def first_samples(model: keras.Layer, data: Any, samples: int) -> list[Any]:
     return batches
 
 
+class EvenSample:
+    """Keeps about `size` samples, from all over a stream of batches."""
+
+    def __init__(self, model: keras.Layer, size: int) -> None:
+        self._size = size
+        self._may_cut = isinstance(model, keras.Model) and not _batch_size(input_specs(model), 0)
+        self._kept: list[Any] = []
+        self._offered, self._stride = 0, 1
+
+    def offer(self, batch: Any) -> None:
+        if self._offered % self._stride == 0:
+            self._kept.append(keras.tree.map_structure(np.copy, self._thinned(batch, self._size)))
+            if len(self._kept) > 4 and self._count() > 2 * self._size:
+                self._kept, self._stride = self._kept[::2], self._stride * 2
+        self._offered += 1
+
+    def batches(self) -> list[Any]:
+        return [self._thinned(batch, -(-self._size // len(self._kept))) for batch in self._kept]
+
+    def _count(self) -> int:
+        return sum(len(keras.tree.flatten(batch)[0]) for batch in self._kept)
+
+    def _thinned(self, batch: Any, size: int) -> Any:
+        def thin(x: np.ndarray) -> np.ndarray:
+            return x[np.linspace(0, len(x) - 1, size).astype(int)] if len(x) > size else x
+
+        return keras.tree.map_structure(thin, batch) if self._may_cut else batch
+
+
 def input_specs(model: keras.Layer) -> Any:
     """`tf.TensorSpec`s in the structure of the model's input, or None if it does not know it."""
     if isinstance(model, FakeQuant):

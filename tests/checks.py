@@ -17,6 +17,10 @@ from keras_qdq.layers._control import layers_of
 TESTS = Path(__file__).parent
 
 
+def normal(*shape):
+    return np.random.default_rng(0).normal(size=shape).astype("float32")
+
+
 def outputs(model, x, **kwargs):
     return [np.asarray(y) for y in keras.tree.flatten(model(x, **kwargs))]
 

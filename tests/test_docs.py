@@ -103,6 +103,8 @@ def test_imports_go_one_way_and_private_api_stays_in_one_place():
         "_model",
         "_rewrite",
         "_data",
+        "_running",
+        "_diagnosis",
         "_calibration",
         "_report",
         "callbacks",

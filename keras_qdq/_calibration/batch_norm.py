@@ -7,9 +7,9 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_qdq._calibration.running import traced, watch, with_progress
 from keras_qdq._data import count_batches, input_batches
 from keras_qdq._internals import keras_api
+from keras_qdq._running import restoring, running_state, traced, watch, with_progress
 from keras_qdq.layers._control import layers_of, quantizers_of
 from keras_qdq.layers._fake_quant import epilogue
 from keras_qdq.layers._folding import FoldedLinear
@@ -57,8 +57,9 @@ def reestimate_batch_norm(
     total = count_batches(model, data, steps=steps, batch_size=batch_size)
     estimator = _Estimator()
     infer = traced(model, estimator)
-    for batch in with_progress(batches, total, verbose):
-        infer(batch)
+    with restoring(running_state(model)):
+        for batch in with_progress(batches, total, verbose):
+            infer(batch)
     for norm, moments in estimator.moments.items():
         if not (moments.count and np.isfinite(moments.variance).all()):
             raise ValueError(

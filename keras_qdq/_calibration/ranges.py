@@ -1,24 +1,25 @@
 """`calibrate`: every range of a model, from one pass over data."""
 
-import functools
 import itertools
 import numbers
 from typing import Any
 
 import keras
 import numpy as np
-import tensorflow as tf
 
 from keras_qdq._calibration import methods
 from keras_qdq._calibration.histogram import Extremes, Histogram
-from keras_qdq._calibration.running import restoring, traced, watch, with_progress
-from keras_qdq._data import count_batches, input_batches
+from keras_qdq._data import EvenSample, count_batches, input_batches
+from keras_qdq._diagnosis.findings import diagnose, warn_of
+from keras_qdq._diagnosis.tap import Tap
+from keras_qdq._running import restoring, running_state, with_progress
 from keras_qdq._schemes import check_choice
 from keras_qdq.layers._control import layers_of, quantizers_of
 from keras_qdq.layers._fake_quant import FakeQuant
-from keras_qdq.layers._probe import Probe
 from keras_qdq.layers._quantized import Quantized
 from keras_qdq.ops._layer_ops import ZEROS_ONLY
+
+_CHECKED_SAMPLES = 32
 
 
 def calibrate(
@@ -36,6 +37,9 @@ def calibrate(
     It reads the data once, in constant memory, and replaces every observed or learned range,
     frozen ones too. Weights and batch-norm statistics stay as they are, and if it fails, so do the
     ranges. NaN and infinity are ignored.
+
+    Afterwards it runs a few of the samples with rounding on and off. If an output is mostly
+    noise, or a part of a tensor is drowned, it warns, and names the layers and a `Rule` to try.
 
     Args:
         model: A model from `quantize_model`, or any model or layer that holds quantizers.
@@ -67,42 +71,44 @@ def calibrate(
         batches = itertools.chain([first], batches)
     learned = [q.bounds for q in quantizers_of(model) if q.learn_range and q.built]
     observer = _Observer(Extremes if method == "minmax" else Histogram)
-    infer = traced(model, observer)
-    with restoring(learned, only_on_error=True):
+    tap, sample = Tap(model), EvenSample(model, _CHECKED_SAMPLES)
+    switches = [quantizer.enabled for quantizer in layers_of(model, FakeQuant)]
+    with restoring(learned, only_on_error=True), restoring(switches + running_state(model)):
         # The weights' ranges come first, since the activations depend on them.
         for wrapper in layers_of(model, Quantized):
             if wrapper.built:
                 wrapper.fit_weight_ranges()
-        for batch in with_progress(batches, total, verbose):
-            infer(batch)
+        for switch in switches:
+            switch.assign(0)
+        with tap.visiting(observer.add):
+            for batch in with_progress(batches, total, verbose):
+                tap.infer(batch)
+                sample.offer(batch)
         chosen = {
-            quantizer: [_choose(quantizer, summary, method, percentile) for summary in summaries]
-            for quantizer, summaries in observer.summaries.items()
+            q: [_choose(q, summary, method, percentile) for summary in observer.summaries[q]]
+            for q in layers_of(model, FakeQuant)
+            if q in observer.summaries
         }
     for quantizer, bounds in chosen.items():
         quantizer.bounds.assign(np.float32(bounds).T.reshape(quantizer.bounds.shape))
+    warn_of(diagnose(model, sample.batches(), tap))
 
 
-class _Observer(Probe):
-    """Passes activations through unrounded, and keeps a summary of each channel."""
-
-    rounds = False
+class _Observer:
+    """Keeps a summary of each channel."""
 
     def __init__(self, summary: type[Extremes]) -> None:
         self._summary = summary
         self.summaries: dict[FakeQuant, list[Extremes]] = {}
 
-    def activation(self, quantizer: FakeQuant, x: tf.Tensor) -> tf.Tensor:
+    def add(self, quantizer: FakeQuant, x: np.ndarray) -> bool:
         if quantizer.sharing.observes:
-            channels = 1 if quantizer.axis is None else quantizer.bounds.shape[1]
-            self.summaries.setdefault(quantizer, [self._summary() for _ in range(channels)])
-            watch(functools.partial(self._add, quantizer), x)
-        return x
-
-    def _add(self, quantizer: FakeQuant, x: np.ndarray) -> None:
-        channels = x[None] if quantizer.axis is None else np.moveaxis(x, quantizer.axis, 0)
-        for summary, values in zip(self.summaries[quantizer], channels, strict=True):
-            summary.add(values)
+            channels = x[None] if quantizer.axis is None else np.moveaxis(x, quantizer.axis, 0)
+            if quantizer not in self.summaries:
+                self.summaries[quantizer] = [self._summary() for _ in channels]
+            for summary, values in zip(self.summaries[quantizer], channels, strict=True):
+                summary.add(values)
+        return False
 
 
 def _choose(

@@ -51,7 +51,7 @@ def bare_operations(model: keras.Model) -> set[keras.Operation]:
 
 
 def _scoped_call(operation: keras.Operation) -> Callable[..., Any]:
-    """Layers name the nodes that they make, and so let an error be traced back. Operations don't."""
+    """Names the nodes that it makes, as a layer does, so that an error can be traced back."""
     call, kind = operation.call, _table.operation_name(operation)
     if kind in ("Argmax", "Argmin"):  # Keras's own use bit operations that no runtime has.
         options = {"axis": operation.axis, "keepdims": operation.keepdims}

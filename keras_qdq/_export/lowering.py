@@ -82,7 +82,7 @@ def _convolve_transposed(layer: tf.Module, x: tf.Tensor, kernel: tf.Tensor) -> t
     strides, dilations = ((1, *values)[-2:] for values in (layer.strides, layer.dilation_rate))
     extra = (None, None, *(layer.output_padding or ()))[-2:]
     with tf.init_scope():
-        kernel = tf.linalg.matrix_transpose(_dilated(kernel, dilations))
+        kernel = tf.linalg.matrix_transpose(_linear.dilated(kernel, dilations))
     batch, *sizes, _ = dimensions(x)
     for axis, (stride, taps) in enumerate(zip(strides, kernel.shape, strict=False)):
         if extra[axis] is None:
@@ -97,16 +97,6 @@ def _convolve_transposed(layer: tf.Module, x: tf.Tensor, kernel: tf.Tensor) -> t
         strides=[1, *strides, 1],
         padding=layer.padding.upper(),
     )
-
-
-def _dilated(kernel: tf.Tensor, dilations: tuple[int, ...]) -> tf.Tensor:
-    """The kernel with zeros between its taps, for an op that has no dilation."""
-    height, width, *channels = kernel.shape
-    down, across = dilations
-    gaps = [[0, 0], [0, down - 1], [0, 0], [0, across - 1], [0, 0], [0, 0]]
-    spread = tf.pad(kernel[:, None, :, None], gaps)
-    spread = tf.reshape(spread, [height * down, width * across, *channels])
-    return spread[: (height - 1) * down + 1, : (width - 1) * across + 1]
 
 
 def _convolve_volume(

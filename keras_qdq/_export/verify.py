@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from keras_qdq._calibration.running import restoring, running_state
 from keras_qdq._export.backend import Backend, Runner
 from keras_qdq._export.program import Grids, Program
 from keras_qdq._export.trained import Floats, Grid, Trained
+from keras_qdq._running import restoring, running_state
 from keras_qdq.layers._fake_quant import FakeQuant
 from keras_qdq.layers._folding import FoldedLinear
 from keras_qdq.layers._probe import Probe, Unrounding

@@ -47,7 +47,7 @@ def _match(saved: list[_Entry], present: list[_Entry]) -> dict[_Entry, _Entry] |
     for side, entries in enumerate((saved, present)):
         for entry in sorted(entries, key=_Entry.counters):
             by_kind[entry.kind()][side].append(entry)
-    twins = {}
+    twins: dict[_Entry, _Entry] = {}
     for old, new in by_kind.values():
         if len(old) == len(new):
             twins.update(zip(new, old, strict=True))

@@ -24,7 +24,7 @@ class ProbabilityTail:
         self._outputs = model.outputs
         self._calls = _tail_calls(model)
         for call in self._calls:
-            stage = last_stage(call.operation)
+            stage = _last_stage(call.operation)
             is_wrapper = isinstance(stage, Quantized)
             for layer in stage.quantizers_at(_site(call)) if is_wrapper else [stage]:
                 if isinstance(layer, FakeQuant):
@@ -50,7 +50,7 @@ def _tail_calls(model: keras.Model) -> list[Call]:
     constant: set[int] = set()
     candidates = []
     for call in keras_api.calls_of(model):
-        row = row_of(last_stage(call.operation))
+        row = _row_of(_last_stage(call.operation))
         operands = {id(x) for x in call.inputs if _table.is_float(x)} - constant
         if row.range is Range.WEIGHT:
             constant.update(map(id, call.outputs))
@@ -65,7 +65,7 @@ def _tail_calls(model: keras.Model) -> list[Call]:
     for call in reversed(candidates):
         if wanted.intersection(map(id, call.outputs)):
             tail.append(call)
-            if row_of(last_stage(call.operation)).range is not Range.UNIT:
+            if _row_of(_last_stage(call.operation)).range is not Range.UNIT:
                 wanted.update(map(id, call.inputs))
     return tail[::-1]
 
@@ -80,8 +80,8 @@ def _run_again(call: Call, arguments: dict[Any, Any], exact: dict[int, Any]) -> 
     def best(symbol: Any, rounded: Any) -> Any:
         return rounded if exact.get(id(symbol)) is None else exact[id(symbol)]
 
-    stage = last_stage(call.operation)
-    if row_of(stage).range is Range.UNTOUCHED:
+    stage = _last_stage(call.operation)
+    if _row_of(stage).range is Range.UNTOUCHED:
         return exact.get(id(call.inputs[0]))
     if isinstance(stage, Quantized):
         args, kwargs = arguments[stage, _site(call)]
@@ -96,11 +96,11 @@ def _run_again(call: Call, arguments: dict[Any, Any], exact: dict[int, Any]) -> 
     return stage(*args, **kwargs)
 
 
-def last_stage(layer: keras.Operation) -> keras.Operation:
-    return (layer.activation or layer) if isinstance(layer, Quantized) else layer
+def _last_stage(layer: keras.Operation) -> keras.Operation:
+    return layer.last_stage() if isinstance(layer, Quantized) else layer
 
 
-def row_of(layer: keras.Operation) -> Row:
+def _row_of(layer: keras.Operation) -> Row:
     if isinstance(layer, Quantized):
         return layer.row()
     return _table.UNTOUCHED if isinstance(layer, FakeQuant) else _table.row_of(layer) or Row()

@@ -6,12 +6,13 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_qdq._calibration.running import restoring
 from keras_qdq._data import first_samples
+from keras_qdq._diagnosis.errors import Noise
+from keras_qdq._diagnosis.findings import diagnose, warn_of
+from keras_qdq._diagnosis.units import Unit, units_of
 from keras_qdq._report import measure
-from keras_qdq._report.measure import Noise
 from keras_qdq._report.result import Report, Row
-from keras_qdq._report.units import Unit, units_of
+from keras_qdq._running import restoring
 from keras_qdq.layers import _kernels
 from keras_qdq.layers._control import quantizers_of
 from keras_qdq.layers._fake_quant import FakeQuant
@@ -23,7 +24,7 @@ def report(model: keras.Layer, data: Any = None, *, samples: int = 128) -> Repor
 
     With data it also ranks the layers by harm: the relative error of the model's output when that
     layer alone is quantized. This takes one pass over the samples for each layer. The model is
-    measured with rounding on, and is left as it was.
+    measured with rounding on, and is left as it was. Like `calibrate`, it warns of a ruined model.
 
     Args:
         model: A model from `quantize_model`, or any model or layer that holds quantizers.
@@ -42,24 +43,30 @@ def report(model: keras.Layer, data: Any = None, *, samples: int = 128) -> Repor
     units = [unit for unit, reason in reasons.items() if reason or unit.quantizers()]
     batches = [] if data is None else first_samples(model, data, samples)
     harms, output_error = measure.harms(model, units, batches) if batches else ({}, None)
+    tap = measure.NoiseTap(model) if batches else None
     with restoring(switches):
         for switch in switches:
             switch.assign(1)
-        noise = measure.activation_noise(model, batches) if batches else {}
+        noise = tap.noise(batches) if tap else {}
         rows = [_row(unit, noise, harms.get(unit)) for unit in units]
+    findings = diagnose(model, batches, tap) if tap else []
+    warn_of(findings)
     return Report(
         model_name=model.name,
         rows=sorted(rows, key=lambda row: -(row.harm or 0)),
         float_layers={unit.path: reason for unit, reason in reasons.items() if reason},
-        unranged=[unit.path for unit in units if not all(map(_has_range, unit.activations()))],
+        unranged=[
+            unit.path for unit in units if not all(map(FakeQuant.has_range, unit.activations()))
+        ],
         samples=sum(len(keras.tree.flatten(batch)[0]) for batch in batches),
         output_error=output_error,
+        findings=findings,
     )
 
 
 def _row(unit: Unit, noise: dict[FakeQuant, Noise], harm: float | None) -> Row:
     wrapper = unit.layer if isinstance(unit.layer, Quantized) else None
-    measured = [noise[q] for q in unit.activations() if q in noise and _has_range(q)]
+    measured = [noise[q] for q in unit.activations() if q in noise and q.has_range()]
     return Row(
         name=unit.path,
         kind=type(wrapper.layer if wrapper else unit.layer).__name__,
@@ -77,10 +84,6 @@ def _float_reason(unit: Unit) -> str | None:
     return unit.layer.placement.float_reason if isinstance(unit.layer, Quantized) else None
 
 
-def _has_range(quantizer: FakeQuant) -> bool:
-    return quantizer.built and bool(np.any(quantizer.scale))
-
-
 def _format(unit: Unit) -> str:
     weights = unit.layer.weight_quantizers if isinstance(unit.layer, Quantized) else []
     parts = [f"w{q.num_bits}" for q in weights[:1]]
@@ -93,9 +96,9 @@ def _format(unit: Unit) -> str:
 
 def _range(unit: Unit) -> tuple[float, float] | None:
     """The union over the channels, and the call sites, of the layer's last stage."""
-    last = getattr(unit.layer, "activation", None) or unit.layer
+    last = unit.layer.last_stage() if isinstance(unit.layer, Quantized) else unit.layer
     quantizers = last.output_quantizers if isinstance(last, Quantized) else [last]
-    ends = [np.ravel(quantizer.range) for quantizer in quantizers if _has_range(quantizer)]
+    ends = [np.ravel(quantizer.range) for quantizer in quantizers if quantizer.has_range()]
     return (float(min(map(np.min, ends))), float(max(map(np.max, ends)))) if ends else None
 
 

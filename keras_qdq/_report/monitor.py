@@ -7,8 +7,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from keras_qdq._diagnosis.units import units_of
 from keras_qdq._internals.tf_api import without_autograph
-from keras_qdq._report.units import units_of
 from keras_qdq._schemes import check_flags
 from keras_qdq.layers import _control, _fake_quant
 from keras_qdq.layers._fake_quant import FakeQuant

@@ -58,6 +58,8 @@ class Report:
     samples: int = 0
     output_error: float | None = None
     """The relative error of the model's output with all layers quantized."""
+    findings: list[str] = dataclasses.field(default_factory=list)
+    """The ways in which rounding ruins the model, each with its cause and a cure."""
 
     @property
     def size_bytes(self) -> int:
@@ -112,4 +114,4 @@ class Report:
         notes = [f"{path} stays in float: {reason}" for path, reason in self.float_layers.items()]
         if self.unranged:
             notes.append(f"No range yet, so calibrate or train first: {', '.join(self.unranged)}")
-        return notes
+        return notes + self.findings

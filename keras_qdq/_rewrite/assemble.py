@@ -178,6 +178,7 @@ class _Assembler:
             wrapper.placement = dataclasses.replace(
                 wrapper.placement,
                 source_weights=tuple(indices.get(id(weight)) for weight in weights),
+                source_count=len(self.flat.weights),
                 tied=tuple(n for n, weight in enumerate(weights) if holders[id(weight)] > 1),
             )
 

@@ -246,7 +246,7 @@ class _Flattener:
         if keras_api.sublayers(layer):
             modes = (False, True) if self._pin is None else (self._pin,)
             runs = [rehearse(layer, args, kwargs, mode) for mode in modes]
-            if len(left := {run and run.next_mode for run in runs}) == 1 and all(runs):
+            if all(runs) and len(left := {run.next_mode for run in runs if run}) == 1:
                 self._pin = left.pop()
 
     def _note(self, outputs: Any, origin: Origin) -> keras.KerasTensor:

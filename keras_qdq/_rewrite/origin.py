@@ -1,5 +1,6 @@
 """Where a layer sits in the source model, and which rule and scheme that gives it."""
 
+import collections
 import dataclasses
 import fnmatch
 from collections.abc import Hashable, Iterable, Iterator
@@ -41,6 +42,7 @@ class Rules:
                     f"Received: an entry {rule!r}"
                 )
         self._model = model
+        self._places = collections.Counter(map(id, _at_each_place(model) if self._rules else ()))
         self._default = default
         self._unused = set(range(len(self._rules)))
         self._names_seen: set[str] = set()
@@ -50,7 +52,9 @@ class Rules:
 
     def enter(self, parent: Origin, operation: keras.Operation, name: str) -> Origin:
         path = f"{parent.path}/{name}" if parent.path else name
-        names = {name, path, f"{self._model.name}/{path}", getattr(operation, "path", None) or path}
+        names = {name, path, f"{self._model.name}/{path}"}
+        if self._places[id(operation)] < 2:  # Keras's path tells only where it was first called.
+            names.add(getattr(operation, "path", None) or path)
         kind = type(operation).__name__
         self._names_seen |= {path, kind}
         matches = {
@@ -91,3 +95,10 @@ class Rules:
                 f"{did_you_mean(wanted, self._names_seen)} A glob is matched against a layer's "
                 "name, and against its path, such as 'encoder/attention/query'."
             )
+
+
+def _at_each_place(layer: keras.Layer) -> Iterator[keras.Layer]:
+    """The layers inside `layer`, each once for every path that leads to it."""
+    for child in keras_api.sublayers(layer, recursive=False):
+        yield child
+        yield from _at_each_place(child)

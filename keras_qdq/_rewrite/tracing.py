@@ -117,7 +117,7 @@ def _run(layer: keras.Layer, args: Any, kwargs: dict[str, Any]) -> Graph:
 
 
 def _generator_states(layer: keras.Layer) -> bytes:
-    """Changes when `layer` draws from Python or NumPy, which would leave a constant in the trace."""
+    """Changes when `layer` draws from Python or NumPy, which a trace takes for a constant."""
     kinds = (random.Random, np.random.Generator, np.random.RandomState)
     nearby = [*vars(layer).values(), *getattr(layer.call, "__globals__", {}).values()]
     generators = [x for x in nearby if type(x) in kinds]

@@ -42,16 +42,30 @@ class FoldedLinear:
     owner: "Quantized"
     view: Linear
 
-    def prepare(self, x: tf.Tensor) -> tf.Tensor:
-        return self.view.prepare(tf.cast(x, self.view.layer.compute_dtype))
+    def prepare(self, x: tf.Tensor, mask: tf.Tensor | None) -> tf.Tensor:
+        prepared = self.view.prepare(tf.cast(x, self.view.layer.compute_dtype))
+        if mask is not keras_api.get_mask(prepared):
+            keras_api.set_mask(prepared := tf.identity(prepared), mask)
+        return prepared
 
     def multiply(self, x: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
         return self.view.multiply(self._round_dynamically(x), tf.cast(kernel, x.dtype))
 
-    def run(self, x: tf.Tensor, deployed: Deployed) -> tf.Tensor:
-        """The deployed arithmetic on a prepared input, up to the output quantizer."""
+    def infer(self, x: tf.Tensor, site: int) -> tf.Tensor:
+        """Inference on a prepared input, up to the output quantizer."""
+        z, affine = self.product(x, site, False, bool(self.owner.placement.training))
+        return epilogue(z, self.owner.clamp(), affine)
+
+    def product(
+        self, x: tf.Tensor, site: int, training: bool | None, live_statistics: bool
+    ) -> tuple[tf.Tensor, ops.Affine | None]:
+        """The product with the rounded kernel, and the bias or batch norm that remains."""
+        if training or (live_statistics and self.owner.norm() is not None):
+            mask = keras_api.get_mask(x) if self.owner.layer.supports_masking else None
+            return self._train(x, site, live_statistics, mask)
+        deployed = self.deployed(site)
         affine = None if deployed.bias is None else ops.Affine(deployed.bias)
-        return epilogue(self.multiply(x, deployed.kernel), self.owner.clamp(), affine)
+        return self.multiply(x, deployed.kernel), affine
 
     def deployed(self, site: int) -> Deployed:
         """Kernel and bias with batch norm folded in, rounded as on the device."""
@@ -92,10 +106,9 @@ class FoldedLinear:
         kernel, factor = self.view.kernel(), self._rounding_factor()
         return kernel if factor is None else kernel * factor
 
-    def train(
+    def _train(
         self, x: tf.Tensor, site: int, live_statistics: bool, mask: tf.Tensor | None
     ) -> tuple[tf.Tensor, ops.Affine | None]:
-        """The product with the rounded kernel, and the bias or batch norm that remains."""
         owner, scale = self.owner, None
         kernel, factor = self.view.kernel(), self._rounding_factor()
         if kernel is not None and owner.weight_quantizers:
@@ -122,12 +135,16 @@ class FoldedLinear:
         step *= 1 if affine.gain is None else tf.abs(affine.gain)
         return z, affine._replace(offset=_round_bias(affine.offset, tf.stop_gradient(step)))
 
+    def rounded_kernel(self) -> tf.Tensor | None:
+        """The kernel with its deployed integers, and with no batch norm folded in."""
+        if not self.owner.weight_quantizers:
+            return self.view.kernel()
+        kernel = self.owner.weight_quantizers[0].apply(self.kernel_to_round()).y
+        return kernel if (factor := self._rounding_factor()) is None else kernel / factor
+
     def unnormalized(self, x: tf.Tensor) -> tf.Tensor:
         """What batch norm gets to see in training, for a prepared input."""
-        kernel, factor = self.view.kernel(), self._rounding_factor()
-        if kernel is not None and self.owner.weight_quantizers:
-            kernel = self.owner.weight_quantizers[0].apply(self.kernel_to_round()).y
-            kernel = kernel if factor is None else kernel / factor
+        kernel = self.rounded_kernel()
         z, bias = x if kernel is None else self.multiply(x, kernel), self.view.bias()
         return z if bias is None else z + tf.cast(bias, z.dtype)
 

@@ -5,6 +5,7 @@ In this view the output channels come last, in the kernel and in the result.
 
 import dataclasses
 import math
+from collections.abc import Sequence
 
 import keras
 import numpy as np
@@ -149,8 +150,10 @@ class ConvTranspose(Conv):
         return tf.linalg.matrix_transpose(kernel)
 
     def multiply(self, x: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
-        kernel, extra = tf.linalg.matrix_transpose(kernel), self.layer.output_padding
-        return ops.conv_transpose(x, kernel, output_padding=extra, **self.options())
+        # Without oneDNN, TensorFlow has no dilated transposed convolution on a CPU.
+        kernel = dilated(tf.linalg.matrix_transpose(kernel), self.layer.dilation_rate)
+        options = {**self.options(), "dilation_rate": 1}
+        return ops.conv_transpose(x, kernel, output_padding=self.layer.output_padding, **options)
 
 
 class Scaling(Linear):
@@ -217,6 +220,16 @@ class Normalization(Scaling):
 
     def channel_axis(self, rank: int) -> int:
         return (*self.layer.axis, -1)[0] % rank
+
+
+def dilated(kernel: tf.Tensor, rates: Sequence[int]) -> tf.Tensor:
+    """The kernel with zeros between its taps, for an op that has no dilation."""
+    for axis, rate in enumerate(rates):
+        if rate > 1:
+            taps = tf.unstack(kernel, axis=axis)
+            gap = [tf.zeros_like(taps[0])] * (rate - 1)
+            kernel = tf.stack([part for tap in taps for part in (*gap, tap)][rate - 1 :], axis)
+    return kernel
 
 
 def dimensions(x: tf.Tensor) -> list[int | tf.Tensor]:

@@ -33,6 +33,8 @@ class Placement:
     """Which of the tensors among its arguments it divides by."""
     source_weights: tuple[int | None, ...] = ()
     """For each of its float weights, the index of the original among the source model's."""
+    source_count: int = 0
+    """How many weights the source model has."""
     tied: tuple[int, ...] = ()
     """Which of its float weights another wrapper holds too."""
 

@@ -37,7 +37,7 @@ class Probe:
 
     def linear(self, linear: "FoldedLinear", x: tf.Tensor, site: int) -> tf.Tensor:
         """Runs a dense or convolution layer up to its ReLU. The result has channels last."""
-        return linear.run(x, linear.deployed(site))
+        return linear.infer(x, site)
 
     def operation(self, layer: "Quantized", site: int, *args: Any, **kwargs: Any) -> Any:
         """Runs any other wrapped layer, up to its output quantizer."""

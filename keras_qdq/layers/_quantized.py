@@ -19,7 +19,6 @@ from keras_qdq.layers._placement import Placement
 from keras_qdq.layers._probe import current_probe
 from keras_qdq.layers._table import Range, Row
 from keras_qdq.layers._weight_quantizer import WeightQuantizer
-from keras_qdq.ops._layer_ops import Affine
 
 # While it is set, wrappers leave their arguments here, by wrapper and site.
 arguments_seen: contextvars.ContextVar[dict[Any, Any] | None] = contextvars.ContextVar(
@@ -103,6 +102,10 @@ class Quantized(BaseLayer, _links.Linked):
     def linear(self) -> FoldedLinear | None:
         view = self.row().linear
         return None if view is None else FoldedLinear(self, view(self.layer))
+
+    def last_stage(self) -> "Quantized":
+        """The wrapper that makes the output: this one, or that of the layer's activation."""
+        return self.activation or self
 
     def float_weights(self) -> list[keras.Variable]:
         """The weights that the float model has too."""
@@ -289,8 +292,8 @@ class Quantized(BaseLayer, _links.Linked):
         pinned = self.placement.training
         layer_training = training if pinned is None else pinned
         if linear := self.linear():
-            mask = kwargs.get("mask", keras_api.get_mask(inputs))
-            y = self._call_linear(linear, inputs, site, training, bool(layer_training), mask)
+            x = linear.prepare(inputs, kwargs.get("mask", keras_api.get_mask(inputs)))
+            y = self._call_linear(linear, x, site, training, bool(layer_training))
             return y if self.activation is None else self.activation(y, site=site)
         if _table.is_layer(self.layer) and layer_training is not None:
             kwargs["training"] = layer_training
@@ -314,19 +317,11 @@ class Quantized(BaseLayer, _links.Linked):
         site: int,
         training: bool | None,
         live_statistics: bool,
-        mask: tf.Tensor | None,
     ) -> tf.Tensor:
-        x, clamp, affine = linear.prepare(x), self.clamp(), None
-        probe = current_probe()
-        if probe and not (live_statistics and self.normalizes_by_batch()):
-            z, clamp = probe.linear(linear, x, site), NO_CLAMP
-        elif training or (live_statistics and self.norm() is not None):
-            keeps_mask = self.layer.supports_masking
-            z, affine = linear.train(x, site, live_statistics, mask if keeps_mask else None)
+        if probe := current_probe():
+            z, affine, clamp = probe.linear(linear, x, site), None, NO_CLAMP
         else:
-            deployed = linear.deployed(site)
-            z = linear.multiply(x, deployed.kernel)
-            affine = None if deployed.bias is None else Affine(deployed.bias)
+            (z, affine), clamp = linear.product(x, site, training, live_statistics), self.clamp()
         if not self.output_quantizers:
             return linear.view.restore(epilogue(z, clamp, affine))
         return linear.view.restore(self.output_quantizers[site].apply(z, training, clamp, affine))

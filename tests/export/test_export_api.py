@@ -1,9 +1,16 @@
 """What `export` promises in every format, tried on LiteRT."""
 
+from importlib import import_module
+
 import checks
+import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 import zoo
+from ai_edge_litert import schema_py_generated as schema
+from keras import layers as L
+from keras import ops
 
 import keras_qdq as qdq
 from keras_qdq._export import litert
@@ -52,16 +59,181 @@ def test_the_audit_catches_one_damaged_number_and_the_old_file_stays(
     assert path.read_bytes() == b"earlier" and list(tmp_path.iterdir()) == [path]
 
 
-def test_verify_names_the_first_layer_that_differs(q, damage, tmp_path):
+@pytest.mark.parametrize("scheme", ["int8", "w4a8", "weights-int8"])
+@pytest.mark.parametrize("what", ["weights", "biases"])
+def test_the_audit_catches_reversed_weights_and_biases(damage, scheme, what, tmp_path):
     def tamper(file, tensor):
         buffer = file.model.buffers[tensor.buffer]
-        buffer.data = buffer.data[::-1].copy()
+        buffer.data = buffer.data.reshape(-1, 4)[::-1].ravel()
 
-    damage("pointwise:kernel#", tamper)
+    bias = "bias" if scheme == "weights-int8" else "kernel/bias"
+    damage(f"pointwise:{'kernel#' if what == 'weights' else bias}", tamper)
+    q = checks.quantized(zoo.randomize(zoo.convnet()), X, scheme)
+    with pytest.raises(qdq.ExportError, match=f"other {what} for layer 'pointwise'"):
+        qdq.export(q, tmp_path / "model.tflite")
+
+
+@pytest.mark.parametrize("scheme", ["int8", "w8a16", "weights-int8", "dynamic-int8"])
+def test_verify_names_the_first_layer_that_differs(damage, scheme, tmp_path):
+    def add_a_relu(file, tensor):
+        number = [t is tensor for t in file.tensors].index(True)
+        (op,) = [
+            op for op in file.graph.operators if number in op.inputs and file.kind(op) == "CONV_2D"
+        ]
+        op.builtinOptions.fusedActivationFunction = schema.ActivationFunctionType.RELU
+
+    damage(f"pointwise:{'kernel/bias' if scheme in ('int8', 'w8a16') else 'bias'}", add_a_relu)
+    q = checks.quantized(zoo.randomize(zoo.convnet()), X, scheme)
     with pytest.warns(UserWarning, match="first layer that differs is 'pointwise'"):
         report = qdq.export(q, tmp_path / "model.tflite", verify=X)
     assert report.first_mismatch == "pointwise" and "pointwise" in str(report)
     assert report.max_error_steps > 1 and report.mismatch_fraction > 0.1
+
+
+FORMATS = {"litert": "m.tflite", "onnx": "m.onnx", "saved_model": "m"}
+
+
+@pytest.mark.filterwarnings("ignore:These layers stay in float")
+@pytest.mark.parametrize("scheme", ["int8", "weights-int8"])
+@pytest.mark.parametrize("format", FORMATS)
+def test_verify_sees_a_fault_behind_the_last_quantizer(format, scheme, tmp_path, monkeypatch):
+    factor = [1.0]
+    last = L.Lambda(lambda x: x * factor[0], name="last")
+    model = keras.Sequential([keras.Input((8, 8, 1)), L.Flatten(), L.Dense(4), last])
+    q, backend = checks.quantized(model, X, scheme), import_module(f"keras_qdq._export.{format}")
+
+    def write(*args, original=backend.write):
+        factor[0] = 1.2
+        trained = original(*args)
+        factor[0] = 1.0
+        return trained
+
+    monkeypatch.setattr(backend, "write", write)
+    with pytest.warns(UserWarning, match="first layer that differs is 'last'"):
+        qdq.export(q, tmp_path / FORMATS[format], format=format, verify=X, allow_float=True)
+
+
+def test_verify_sees_dynamic_activations_that_litert_runs_at_another_width(tmp_path):
+    model, x = zoo.single("dense")
+    scheme = qdq.Scheme(
+        qdq.QuantSpec(symmetric=True, narrow_range=True), qdq.QuantSpec(4, observer="dynamic")
+    )
+    q = qdq.quantize_model(keras.Sequential([model, L.Dense(3)]), scheme)
+    with pytest.warns(UserWarning) as caught:
+        report = qdq.export(q, tmp_path / "m.tflite", verify=x)
+    assert "rounds dynamic activations to 8 bits" in str([w.message for w in caught])
+    assert report.first_mismatch.endswith("/dense")
+    assert qdq.export(q, tmp_path / "m.onnx", verify=x).first_mismatch is None
+
+
+@pytest.mark.parametrize(("activation", "agreement"), [("sigmoid", 0.0), (None, None)])
+def test_a_single_unit_agrees_by_its_threshold_or_not_at_all(
+    activation, agreement, tmp_path, monkeypatch
+):
+    model = keras.Sequential([keras.Input((8, 8, 1)), L.Flatten(), L.Dense(1, activation)])
+    q, load = checks.quantized(model, X), litert.load
+    x = X[np.abs(q(X)[:, 0] - 0.5) > 0.01]
+    monkeypatch.setattr(litert, "load", lambda *args: lambda inputs: [1 - load(*args)(inputs)[0]])
+    with pytest.warns(UserWarning, match="steps off"):
+        report = qdq.export(q, tmp_path / "m.tflite", verify=x)
+    assert report.top1_agreement == agreement and ("top-1" in str(report)) == bool(activation)
+
+
+@pytest.mark.parametrize("scheme", ["int8", "w8a16", "weights-int8"])
+@pytest.mark.parametrize("name", ["m.tflite", "m.onnx"])
+def test_argmax_and_argmin_export(name, scheme, tmp_path):
+    inputs = keras.Input((8, 8, 1))
+    y = L.Conv2D(5, 3)(inputs)
+    model = keras.Model(inputs, [ops.argmax(y, -1), ops.argmin(y, 1, keepdims=True)])
+    report = qdq.export(checks.quantized(model, X, scheme), tmp_path / name, verify=X)
+    assert report.top1_agreement > 0.999 and (scheme == "weights-int8" or not report.float_ops)
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_a_batch_norm_pinned_to_training_is_refused_until_it_is_frozen(format, tmp_path):
+    inputs = keras.Input((8, 8, 1))
+    y = L.BatchNormalization(name="pinned")(L.Conv2D(4, 3)(inputs), training=True)
+    q, path = checks.quantized(keras.Model(inputs, y), X), tmp_path / FORMATS[format]
+    with pytest.raises(qdq.ExportError, match=r"'pinned'.*freeze_batch_norm"):
+        qdq.export(q, path, format=format)
+    qdq.freeze_batch_norm(q)
+    qdq.calibrate(q, X, verbose=False)
+    assert qdq.export(q, path, format=format, verify=X).max_error_steps <= 1
+
+
+@pytest.mark.parametrize(
+    "apply",
+    [
+        lambda x: L.GRU(2, stateful=True, name="odd")(x),
+        lambda x: L.Dropout(0.5, name="odd")(x, training=True),
+    ],
+)
+def test_state_that_a_file_would_lose_is_refused_and_a_saved_model_keeps_it(apply, tmp_path):
+    inputs, x = keras.Input(batch_shape=(2, 8, 8)), X[..., 0]
+    q = checks.quantized(keras.Model(inputs, apply(L.Dense(4)(inputs))), x)
+    for name in ("m.tflite", "m.onnx"):
+        with pytest.raises(qdq.ExportError, match="'odd' keeps state"):
+            qdq.export(q, tmp_path / name, allow_float=True)
+    assert qdq.export(q, tmp_path / "m", format="saved_model", verify=x).max_error_steps <= 1
+
+
+@pytest.mark.filterwarnings("ignore:These layers stay in float")
+@pytest.mark.parametrize(
+    ("apply", "layer", "batch_helps"),
+    [
+        (lambda x: ops.bitwise_and(ops.cast(x, "int32"), 3), "bitwise_and", False),
+        (lambda x: L.Lambda(lambda x: tf.math.lgamma(x), (None, 8), name="odd")(x), "odd", False),
+        (lambda x: L.LSTM(2, name="odd")(x), "odd", True),
+    ],
+)
+def test_an_error_names_the_keras_layer_and_only_a_cure_that_works(
+    apply, layer, batch_helps, tmp_path
+):
+    inputs = keras.Input((None, 8))
+    q = checks.quantized(keras.Model(inputs, apply(L.Dense(8)(inputs))), X[..., 0])
+    with pytest.raises(qdq.ExportError, match=f"Layer '{layer}'") as caught:
+        qdq.export(q, tmp_path / "m.tflite", allow_float=True)
+    assert ("batch_size" in str(caught.value)) == batch_helps
+
+
+def test_a_file_that_does_not_load_is_not_moved_into_place(q, damage, tmp_path):
+    def tamper(file, tensor):
+        tensor.shape = tensor.shape[::-1]
+        tensor.quantization.quantizedDimension = 3
+
+    damage("stem:kernel#", tamper)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(litert, "audit", lambda *_: [])
+        with pytest.raises(qdq.ExportError, match="Layer 'stem' does not run in LiteRT"):
+            qdq.export(q, tmp_path / "model.tflite")
+    assert not list(tmp_path.iterdir())
+
+
+def test_exports_in_threads_leave_the_process_its_output_logging_and_warnings(tmp_path):
+    code = """
+        import concurrent.futures, logging, os, sys, time, warnings
+        import keras, keras_qdq as qdq, tf2onnx, onnxruntime
+
+        q = qdq.quantize_model(keras.Sequential([keras.Input((4,)), keras.layers.Dense(4)]))
+        qdq.calibrate(q, x := keras.ops.ones((4, 4)), verbose=False)
+        state = lambda: [*logging.root.handlers, *warnings.filters, sys.stdout, sys.stderr]
+        before, rounds = state(), 0
+        os.dup2(1, 2)
+        with concurrent.futures.ThreadPoolExecutor() as pool:
+            names = ["a.tflite", "b.onnx", "c.tflite"]
+            exports = [pool.submit(qdq.export, q, name, verify=x) for name in names]
+            while not all(export.done() for export in exports):
+                rounds += 1
+                print("out", flush=True), os.write(2, b"err\\n"), time.sleep(0.02)
+                logging.getLogger("mine").warning("log"), warnings.warn(f"warning {rounds}")
+        assert all(export.result().max_error_steps == 0 for export in exports)
+        assert state() == before and os.path.sameopenfile(1, 2)
+        print(rounds)
+    """
+    *lines, rounds = checks.run_python(code, cwd=tmp_path).splitlines()
+    for word in ("out", "err", "log", "UserWarning"):
+        assert sum(word in line for line in lines) == int(rounds) > 0
+    assert len(lines) == 4 * int(rounds)
 
 
 def test_export_is_quiet_and_changes_nothing(q, tmp_path, capfd):

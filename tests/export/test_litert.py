@@ -245,3 +245,57 @@ def test_augmentation_leaves_nothing_in_the_file(path):
     model = keras.Sequential([keras.Input((8, 8, 1)), *noise, L.Conv2D(2, 3)])
     exact(checks.quantized(model, X), path, X)
     assert kinds(path) == {"CONV_2D": 1}
+
+
+@pytest.mark.filterwarnings("ignore:Rounding ruins")
+def test_a_rescaling_of_256_or_more_loads_and_saturates_as_trained(path):
+    x = X[:, 0, :2, 0] * np.float32([1, 1e6])
+    model = keras.Sequential([keras.Input((2,)), L.Normalization(mean=[0, 0], variance=[1, 1e12])])
+    x[:8, 0] = np.linspace(-1e5, 1e5, 8)
+    assert exact(checks.quantized(model, x[8:]), path, x).max_error_steps == 0
+
+
+def test_weights_of_minus_128_are_refused_with_the_cure(path):
+    model, x = zoo.single("dense")
+    scheme = qdq.Scheme(qdq.QuantSpec(symmetric=True, per_channel=True), qdq.QuantSpec())
+    with pytest.raises(qdq.ExportError, match=r"'dense' has weights of -128.*narrow_range=True"):
+        qdq.export(checks.quantized(model, x, scheme), path)
+
+
+def test_an_uneven_split_of_int16_has_the_first_version(path):
+    inputs, x = keras.Input((8,)), X[:, 0, :, 0]
+    model = keras.Model(inputs, ops.split(L.Dense(8)(inputs), [3], axis=1))
+    exact(checks.quantized(model, x, "w8a16"), path, x)
+    file = File.read(path)
+    assert [file.version(op) for op in file.graph.operators if file.kind(op) == "SPLIT_V"] == [1]
+
+
+def test_the_file_names_the_oldest_runtime_that_has_its_ops(path):
+    model, x = zoo.single("conv2d")
+    converter = tf.lite.TFLiteConverter.from_keras_model(model)
+    converter.optimizations = [tf.lite.Optimize.DEFAULT]
+    converter.representative_dataset = lambda: [[x[:1]]]
+    versions = []
+    for scheme in ("int8", "w4a8"):
+        qdq.export(checks.quantized(model, x, scheme), path)
+        versions.append(File.read(path).runtime_version())
+    assert versions == [File(converter.convert()).runtime_version(), "2.11.0"]
+
+
+@pytest.mark.parametrize("kind", ["layer_norm", "time_distributed", "conv3d", "transposed2d"])
+def test_static_shapes_are_those_of_one_sample(kind, path):
+    model, x = zoo.single(kind)
+    qdq.export(checks.quantized(model, x), path)
+    interpreter = Interpreter(str(path), experimental_preserve_all_tensors=True)
+    written = [list(tensor["shape"]) for tensor in interpreter.get_tensor_details()]
+    interpreter.allocate_tensors()
+    interpreter.invoke()
+    assert written == [list(t["shape"]) for t in interpreter.get_tensor_details()][: len(written)]
+
+
+def test_a_file_for_images_of_any_size_loads_as_it_is(path):
+    qdq.export(checks.quantized(custom_models.unet(), X.repeat(3, -1)), path)
+    interpreter = Interpreter(str(path))
+    interpreter.allocate_tensors()
+    interpreter.invoke()
+    assert list(interpreter.get_input_details()[0]["shape_signature"]) == [-1, -1, -1, 3]

@@ -347,17 +347,39 @@ def test_audit_catches_damage(name, what, path):
         backend.audit(path, trained)
 
 
-def test_comparison_by_tensor_finds_a_damaged_kernel(path):
+@pytest.mark.parametrize(
+    ("scheme", "name"),
+    [
+        ("int8", "inner:kernel"),
+        ("int8", "inner:kernel/bias"),
+        ("w4a8", "inner:kernel"),
+        ("int8-symmetric", "inner:bias"),
+        ("weights-int8", "inner:bias"),
+    ],
+)
+def test_audit_catches_other_weights_and_biases(scheme, name, path):
+    model, x = cases.stack((4,), L.Dense(4, name="inner"), L.Dense(2))
+    trained = backend.write(Program(quantized(model, x, scheme), None, None), path, Options())
+    file = onnx.load(path)
+    constant = next(c for c in file.graph.initializer if c.name == name)
+    constant.raw_data = constant.raw_data[4:] + constant.raw_data[:4]
+    onnx.save(file, path)
+    with pytest.raises(qdq.ExportError, match=r"other (weights|biases) for layer 'inner'"):
+        backend.audit(path, trained)
+
+
+@pytest.mark.parametrize(("scheme", "count"), [("int8", 4), ("weights-int8", 3)])
+def test_comparison_by_tensor_finds_a_damaged_kernel(scheme, count, path):
     layers = [L.Conv2D(6, 3, padding="same", name=name) for name in "abc"]
     model, x = cases.stack((6, 6, 6), *layers)  # Any order of these axes has the same shape.
-    program = Program(quantized(model, x), None, None)
+    program = Program(quantized(model, x, scheme), None, None)
     trained = backend.write(program, path, Options())
     file = onnx.load(path)
     kernel = next(c for c in file.graph.initializer if c.name == "b:kernel")
     kernel.raw_data = kernel.raw_data[::-1]
     onnx.save(file, path)
     errors = verify.local_errors(program, backend, path, trained, [x])
-    assert len(errors) == 4
+    assert len(errors) == count
     assert [grid.layer for grid, error in errors if error > 1] == ["b"]
 
 

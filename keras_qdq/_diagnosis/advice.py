@@ -1,0 +1,90 @@
+"""The `Rule`s to suggest for a finding."""
+
+import glob
+
+import keras
+
+from keras_qdq._diagnosis.errors import Comparison
+from keras_qdq._diagnosis.units import Unit
+from keras_qdq._internals import keras_api
+from keras_qdq.layers import _links, _table
+from keras_qdq.layers._control import layers_of
+from keras_qdq.layers._fake_quant import FakeQuant
+from keras_qdq.layers._quantized import Quantized
+
+
+def for_probabilities(unit: Unit, scheme: str | None) -> str:
+    wrapper = unit.layer
+    assert isinstance(wrapper, Quantized)
+    suffix = "" if wrapper.activation is None else "/activation"
+    return _rules({path + suffix: scheme for path in _paths(wrapper)})
+
+
+def for_drowning(model: keras.Layer, unit: Unit) -> str:
+    """All that would put the tensor on one grid must stay float, up to a layer that mixes it."""
+    is_shared = any(len(quantizer.sharing.group) > 1 for quantizer in unit.activations())
+    own = [] if is_shared else _paths(unit.layer)
+    return _rules(dict.fromkeys(own + _readers(model, unit.layer)))
+
+
+def for_noise(model: keras.Layer, units: list[Unit], comparison: Comparison) -> str:
+    """The next wider format for each layer, by whether its weights or its output do the harm."""
+    schemes: dict[str, str | None] = {}
+    for unit in units:
+        outputs = unit.activations()
+        weights = [quantizer for quantizer in unit.quantizers() if quantizer not in outputs]
+        if not outputs or (weights and comparison.harm(weights) > comparison.harm(outputs)):
+            paths, narrow = _paths(unit.layer), weights[0].num_bits < 8
+            wider = "int8" if outputs else "weights-int8"
+            schemes |= dict.fromkeys(paths, wider if narrow else None)
+        else:  # A reader with 8 bits would round the same values again.
+            paths, bits = _paths(unit.layer) + _readers(model, unit.layer), outputs[0].num_bits
+            schemes |= dict.fromkeys(paths, "int8" if bits < 8 else "w8a16" if bits == 8 else None)
+    return _rules(schemes)
+
+
+def _rules(schemes: dict[str, str | None]) -> str:
+    if not schemes:
+        return "Try more bits there."
+    rules = ", ".join(
+        f"Rule({glob.escape(path)!r}, {scheme!r})" for path, scheme in schemes.items()
+    )
+    return f"Try `rules=[{rules}]`."
+
+
+def _paths(layer: keras.Operation) -> list[str]:
+    """What a rule for `layer` must match. None does for a layer that was wrapped by hand."""
+    if not isinstance(layer, Quantized) or layer.placement.path is None:
+        return []
+    is_operand = layer.row().range is _table.Range.WEIGHT and not isinstance(
+        layer.layer, keras.layers.Embedding
+    )
+    path = layer.placement.path  # An operand has the scheme of the layer around it.
+    return [(path.rpartition("/")[0] or "*") if is_operand else path]
+
+
+def _readers(model: keras.Layer, source: keras.Layer) -> list[str]:
+    """The layers that move the output of `source`, and the first ones that compute with it."""
+    graphs = [graph for graph in layers_of(model, keras.Model) if keras_api.is_functional(graph)]
+    reached: set[int] = set()
+    paths, bare = [], []
+    for call in (call for graph in graphs for call in keras_api.calls_of(graph)):
+        layer = call.operation
+        row = layer.row() if isinstance(layer, Quantized) else _table.row_of(layer)
+        is_reader = not reached.isdisjoint(map(id, call.inputs))
+        moves = isinstance(layer, FakeQuant) or (row is not None and row.range in _links.INHERITED)
+        if layer is source or (is_reader and moves):
+            reached.update(map(id, call.outputs))
+        if is_reader and isinstance(layer, Quantized):
+            paths += _paths(layer)
+        elif is_reader and row is not None and row.range is _table.Range.OPERANDS:
+            bare.append(layer.name)
+    # A step of an opened layer has no name of its own in the source, but that layer has.
+    parents = {p.rpartition("/")[0] for w in layers_of(model, Quantized) for p in _paths(w)} - {""}
+    named = [
+        next((p for p in sorted(parents) if name.startswith(p.split("/")[-1] + "_")), name)
+        for name in bare
+    ]
+    return (
+        list(dict.fromkeys(named + paths)) if any(map(_paths, layers_of(model, Quantized))) else []
+    )

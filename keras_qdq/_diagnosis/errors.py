@@ -1,0 +1,168 @@
+"""How far a model's outputs move when some of its quantizers round."""
+
+import contextlib
+import dataclasses
+import math
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import keras
+import numpy as np
+
+from keras_qdq._internals import keras_api
+from keras_qdq._running import restoring, running_state
+from keras_qdq.layers import _links, _table
+from keras_qdq.layers._control import quantizers_of
+from keras_qdq.layers._quantized import Quantized
+from keras_qdq.layers._quantizer import Quantizer
+
+MOSTLY_NOISE = 0.5
+SMALL_SHARE = 1 / 32
+"""Of a range. A part that is no larger than this may be drowned by the rest."""
+_MOST_COLUMNS = 64  # A wider output holds features, some of which may well be idle.
+_FEWEST_VALUES = 8
+
+
+@dataclasses.dataclass
+class Noise:
+    """Sums over the finite values of a tensor and of its rounded twin."""
+
+    signal: float = 0.0
+    error: float = 0.0
+    count: int = 0
+    clipped: int = 0
+
+    def add(self, exact: Any, rounded: Any, is_clipped: Any = False) -> None:
+        exact, rounded = np.asarray(exact, np.float64), np.asarray(rounded, np.float64)
+        finite = np.isfinite(exact)
+        exact, rounded = exact[finite], rounded[finite]
+        self.signal += float(np.square(exact).sum())
+        self.error += float(np.square(rounded - exact).sum())
+        self.count += exact.size
+        self.clipped += int(np.count_nonzero(finite & (is_clipped > 0)))
+
+    def relative_error(self) -> float:
+        """The root of error power over signal power."""
+        if not self.error:
+            return 0.0
+        is_known = self.signal and math.isfinite(self.error)
+        return math.sqrt(self.error / self.signal) if is_known else math.inf
+
+    def snr_db(self) -> float:
+        error = self.relative_error()
+        return -20 * math.log10(error) if error else math.inf
+
+
+@dataclasses.dataclass(frozen=True)
+class Part:
+    """Some entries along one axis of an output."""
+
+    output: int
+    axis: int
+    entries: list[int]
+
+
+class Comparison:
+    """Runs a model on fixed batches, each time from the same state, with chosen quantizers on."""
+
+    def __init__(self, model: keras.Layer, batches: list[Any], infer: Callable[[Any], Any]) -> None:
+        self._batches = batches
+        self._infer = infer
+        self._state = running_state(model)
+        self.exact = self.run([])
+        self.rounded = self.run(quantizers_of(model))
+        self.drowned = list(self._drowned_parts(getattr(model, "outputs", None)))
+
+    @classmethod
+    @contextlib.contextmanager
+    def of(cls, model: keras.Layer, *args: Any) -> Iterator["Comparison"]:
+        """Leaves the model's switches as they were."""
+        switches = [quantizer.enabled for quantizer in quantizers_of(model)]
+        with restoring(switches):
+            for switch in switches:
+                switch.assign(0)
+            yield cls(model, *args)
+
+    def run(self, rounding: Iterable[Quantizer]) -> list[list[np.ndarray]]:
+        """The batches of each output."""
+        switches = [quantizer.enabled for quantizer in rounding]
+        with restoring(switches + self._state):
+            for switch in switches:
+                switch.assign(1)
+            by_batch = [keras.tree.flatten(self._infer(batch)) for batch in self._batches]
+        return [list(map(np.asarray, output)) for output in zip(*by_batch, strict=True)]
+
+    def errors(self, outputs: list[list[np.ndarray]], centered: bool = False) -> list[float]:
+        """That of each output, relative to its size or, if `centered`, to its variation."""
+        pairs = zip(self.exact, outputs, strict=True)
+        return [_error(_joined(exact), _joined(other), centered) for exact, other in pairs]
+
+    def worst_error(self, outputs: list[list[np.ndarray]]) -> float:
+        """A drowned part counts as an output of its own."""
+        errors = self.errors(outputs)
+        for part in self.drowned:
+            exact, other = (_rows(y[part.output], part.axis) for y in (self.exact, outputs))
+            errors.append(_error(exact[part.entries], other[part.entries]))
+        return max(errors)
+
+    def harm(self, rounding: Iterable[Quantizer]) -> float:
+        return self.worst_error(self.run(rounding))
+
+    def _drowned_parts(self, symbols: list[keras.KerasTensor] | None) -> Iterator[Part]:
+        for number, batches in enumerate(zip(self.exact, self.rounded, strict=True)):
+            first = batches[0][0]
+            if first.dtype.kind != "f" or first.ndim < 2:
+                continue
+            for axis in _axes_with_parts(symbols[number] if symbols else None, first.shape):
+                if len({y.shape[axis] for y in batches[0]}) > 1:
+                    continue
+                exact, rounded = (_rows(y, axis) for y in batches)
+                sizes = np.abs(exact).max(axis=1, initial=0)
+                is_dense = np.count_nonzero(exact, axis=1) >= max(
+                    _FEWEST_VALUES, exact.shape[1] / 2
+                )
+                suspects = np.flatnonzero(is_dense & (sizes <= sizes.max() * SMALL_SHARE))
+                lost = [
+                    int(n) for n in suspects if _error(exact[n], rounded[n], True) > MOSTLY_NOISE
+                ]
+                if lost:
+                    yield Part(number, axis, lost)
+                    break
+
+
+def _axes_with_parts(output: keras.KerasTensor | None, shape: tuple[int, ...]) -> list[int]:
+    """Where an output may hold unlike things side by side, such as boxes and scores."""
+    axes = list(range(len(shape) - 1, 0, -1))
+    while (call := keras_api.producer(output)) is not None:
+        layer = call.operation
+        row = layer.last_stage().row() if isinstance(layer, Quantized) else _table.row_of(layer)
+        if row is not None and row.range is _table.Range.UNIT:
+            return []  # Most probabilities are meant to be small.
+        if row is None or row.range not in _links.INHERITED:
+            break
+        if sum(map(_table.is_float, call.inputs)) > 1:
+            return axes
+        output = call.inputs[0]
+    return axes[:1] if shape[-1] <= _MOST_COLUMNS else []
+
+
+def _joined(batches: list[np.ndarray]) -> np.ndarray:
+    return np.concatenate([y.ravel() for y in batches])
+
+
+def _rows(batches: list[np.ndarray], axis: int) -> np.ndarray:
+    return np.hstack([np.moveaxis(y, axis, 0).reshape(y.shape[axis], -1) for y in batches])
+
+
+def _error(exact: np.ndarray, rounded: np.ndarray, centered: bool = False) -> float:
+    """For classes and other whole numbers, the share that differs."""
+    if exact.shape != rounded.shape:
+        return 0.0  # As behind a threshold: nothing can be said value by value.
+    if exact.dtype.kind in "iubOSU":
+        return float(np.mean(exact != rounded)) if exact.size else 0.0
+    exact, rounded = exact.astype(np.float64), rounded.astype(np.float64)
+    finite = exact[np.isfinite(exact)]
+    middle = finite.mean() if centered and np.ptp(finite if finite.size else 0) > 0 else 0.0
+    noise = Noise()
+    noise.add(exact - middle, rounded - middle)
+    return noise.relative_error()

@@ -1,0 +1,197 @@
+"""Noticing that rounding has ruined a model, or a part of one, and naming the cause."""
+
+import dataclasses
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import keras
+import numpy as np
+
+from keras_qdq._diagnosis import advice
+from keras_qdq._diagnosis.errors import MOSTLY_NOISE, SMALL_SHARE, Comparison
+from keras_qdq._diagnosis.tap import Tap
+from keras_qdq._diagnosis.units import Unit, units_of
+from keras_qdq.layers import _table
+from keras_qdq.layers._control import layers_of
+from keras_qdq.layers._fake_quant import FakeQuant
+from keras_qdq.layers._quantized import Quantized
+
+_Item = TypeVar("_Item")
+
+_LAYERS_NAMED = 3
+_FEW_STEPS = 8
+# How far the output may move for drowned channels alone. Hidden layers always have some idle ones.
+_TOLERATED_AT_AN_INPUT = 0.05
+_TOLERATED_INSIDE = 0.25
+
+
+def diagnose(model: keras.Layer, batches: list[Any], tap: Tap) -> list[str]:
+    """One message for each way in which the model is ruined. A healthy one takes three passes."""
+    listener = _Listener(model)
+    with Comparison.of(model, batches, tap.infer) as comparison:
+        with tap.visiting(listener.note):
+            comparison.run([])
+        units = [unit for unit in units_of(model) if unit.quantizers()]
+        causes = {
+            **dict(_lost_probabilities(units, listener)),
+            **dict(_drowned_channels(model, units, listener, comparison, tap)),
+        }
+        symptom = _ruined_output(model, units, comparison, explained=set(causes))
+    return [*causes.values(), *symptom]
+
+
+def warn_of(findings: list[str]) -> None:
+    if findings:
+        lines = "".join(f"\n- {finding}" for finding in findings)
+        warnings.warn(f"Rounding ruins this model, or a part of it:{lines}", stacklevel=3)
+
+
+@dataclasses.dataclass
+class _Seen:
+    low: Any = np.inf
+    high: Any = -np.inf
+    """The extremes of each channel."""
+    mass: float = 0.0
+    mass_at_8_bits: float = 0.0
+    mass_at_16_bits: float = 0.0
+    """For probabilities, their sum, and how much of it does not round to 0."""
+
+
+class _Listener:
+    """Notes what each quantizer gets while rounding is off."""
+
+    def __init__(self, model: keras.Layer) -> None:
+        softmaxes = [
+            w for w in layers_of(model, Quantized) if w.row() is _table.FUNCTIONS["softmax"]
+        ]
+        self.softmaxes = {quantizer: w for w in softmaxes for quantizer in w.output_quantizers}
+        self.seen: dict[FakeQuant, _Seen] = {}
+
+    def note(self, quantizer: FakeQuant, x: np.ndarray) -> bool:
+        seen = self.seen.setdefault(quantizer, _Seen())
+        if quantizer in self.softmaxes:
+            seen.mass += x.sum()
+            seen.mass_at_8_bits += x[x > 2.0**-9].sum()
+            seen.mass_at_16_bits += x[x > 2.0**-16].sum()
+        elif x.ndim > 1 and x.size and np.shape(seen.low) in ((), x.shape[-1:]):
+            rows = x.reshape(-1, x.shape[-1])
+            seen.low, seen.high = np.fmin(seen.low, rows.min(0)), np.fmax(seen.high, rows.max(0))
+        return False
+
+
+def _lost_probabilities(units: list[Unit], listener: _Listener) -> Iterator[tuple[Unit, str]]:
+    for unit in units:
+        for quantizer in (q for q in unit.activations() if q in listener.softmaxes):
+            seen = listener.seen.get(quantizer, _Seen())
+            kept = seen.mass_at_8_bits if quantizer.num_bits <= 8 else seen.mass_at_16_bits
+            if kept < seen.mass * MOSTLY_NOISE:
+                needs_float = seen.mass_at_16_bits < seen.mass * MOSTLY_NOISE
+                cure = advice.for_probabilities(unit, None if needs_float else "w8a16")
+                yield (
+                    unit,
+                    f"The probabilities of {unit.path!r} round to 0, all but "
+                    f"{kept / seen.mass:.0%} of their sum. {cure}",
+                )
+
+
+def _drowned_channels(
+    model: keras.Layer, units: list[Unit], listener: _Listener, comparison: Comparison, tap: Tap
+) -> Iterator[tuple[Unit, str]]:
+    """Channels that span only a few steps of their range, and that the output depends on."""
+    if max(comparison.errors(comparison.rounded, centered=True)) <= _TOLERATED_AT_AN_INPUT:
+        return
+    small = {q: found for q, seen in listener.seen.items() if (found := _small(q, seen)).any()}
+
+    def small_channels(quantizer: FakeQuant, x: np.ndarray) -> np.ndarray | bool:
+        return quantizer in small and small[quantizer].shape == x.shape[-1:] and small[quantizer]
+
+    def harm(suspects: list[Unit]) -> float:
+        with tap.visiting(small_channels):
+            outputs = comparison.run(q for u in suspects for q in u.activations() if q in small)
+        return max(comparison.errors(outputs, centered=True))
+
+    for cls, tolerated in ((FakeQuant, _TOLERATED_AT_AN_INPUT), (Quantized, _TOLERATED_INSIDE)):
+        suspects = [u for u in units if isinstance(u.layer, cls) and small.keys() & u.activations()]
+        for unit, error in _worst(suspects, harm, tolerated):
+            quantizer = next(q for q in unit.activations() if q in small)
+            low, high = (float(end) + 0 for end in quantizer.range)
+            channels = _listed(np.flatnonzero(small[quantizer]).tolist())
+            yield (
+                unit,
+                f"In {unit.path!r}, channels {channels} are drowned in a range of {low:.3g} to "
+                f"{high:.3g}, which alone moves the output by {error:.0%}. Scale them alike before "
+                f"they share a tensor. {advice.for_drowning(model, unit)}",
+            )
+
+
+def _small(quantizer: FakeQuant, seen: _Seen) -> np.ndarray:
+    is_masked = any(member.sharing.headroom for member in quantizer.sharing.group)
+    if quantizer.axis is not None or is_masked or not quantizer.sharing.observes:
+        return np.zeros(0, bool)
+    low, high = quantizer.range
+    limit = min(float(quantizer.scale) * _FEW_STEPS, float(high - low) * SMALL_SHARE)
+    spread = np.asarray(seen.high - seen.low)
+    return (spread > 0) & (spread < limit)
+
+
+def _ruined_output(
+    model: keras.Layer, units: list[Unit], comparison: Comparison, explained: set[Unit]
+) -> list[str]:
+    errors = comparison.errors(comparison.rounded)
+    if max(errors) <= MOSTLY_NOISE and not comparison.drowned:
+        return []
+    if max(comparison.errors(comparison.run([]))) > MOSTLY_NOISE / 2:
+        return []  # The model itself is random.
+
+    def harm(suspects: list[Unit]) -> float:
+        return comparison.harm(q for unit in suspects for q in unit.quantizers())
+
+    worst = _worst(units, harm, 0.0)
+    if not worst or worst[0][0] in explained:
+        return []
+    names = getattr(model, "output_names", None) or [model.name] * len(errors)
+    if max(errors) > MOSTLY_NOISE:
+        symptom = f"Output {names[np.argmax(errors)]!r} is mostly noise: {max(errors):.0%} off"
+        culprits = [unit for unit, error in worst if error > worst[0][1] / 3]
+        cure = advice.for_noise(model, culprits, comparison)
+    else:
+        part = comparison.drowned[0]
+        symptom = (
+            f"In output {names[part.output]!r}, entries {_listed(part.entries)} of axis "
+            f"{part.axis} are drowned in the range of the others"
+        )
+        cure = f"Make them an output of their own. {advice.for_drowning(model, worst[0][0])}"
+    layers = ", ".join(f"{unit.path!r} ({error:.0%} alone)" for unit, error in worst)
+    return [f"{symptom}. The worst layers are {layers}. {cure}"]
+
+
+def _worst(
+    items: list[_Item], harm: Callable[[list[_Item]], float], above: float
+) -> list[tuple[_Item, float]]:
+    """The few most harmful items. Halving the worst group takes far fewer passes than one each."""
+    groups: list[tuple[float, int, int]] = []
+    found: list[tuple[_Item, float]] = []
+
+    def consider(start: int, stop: int) -> None:
+        if start < stop and (error := harm(items[start:stop])) > above:
+            groups.append((-error, start, stop))
+
+    consider(0, len(items))
+    passes_left = 2 * _LAYERS_NAMED * len(items).bit_length()
+    while groups and len(found) < _LAYERS_NAMED:
+        # When harm is spread evenly, groups outweigh single items. Then it goes for the smallest.
+        group = min(groups) if passes_left > 0 else min(groups, key=lambda g: (g[2] - g[1], g[0]))
+        groups.remove(group)
+        error, start, stop = group
+        if stop - start == 1:
+            found.append((items[start], -error))
+        else:
+            consider(start, (start + stop) // 2)
+            consider((start + stop) // 2, stop)
+            passes_left -= 2
+    return sorted(found, key=lambda pair: -pair[1])
+
+
+def _listed(numbers: list[int]) -> str:
+    return f"[{', '.join(map(str, numbers[:8]))}{', ...' * (len(numbers) > 8)}]"

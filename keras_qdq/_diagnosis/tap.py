@@ -1,0 +1,38 @@
+"""One trace of a model, in which Python sees each activation and chooses what of it is rounded."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from keras_qdq._running import traced
+from keras_qdq.layers._fake_quant import FakeQuant
+from keras_qdq.layers._probe import Probe
+
+Visitor = Callable[[FakeQuant, np.ndarray], np.ndarray | bool]
+"""Gets a quantizer's input. Returns whether to round it, or which of its channels."""
+
+
+class Tap(Probe):
+    def __init__(self, model: keras.Layer) -> None:
+        self._visitor: Visitor = lambda quantizer, x: True
+        self.infer = traced(model, self)
+
+    @contextlib.contextmanager
+    def visiting(self, visitor: Visitor) -> Iterator[None]:
+        previous, self._visitor = self._visitor, visitor
+        try:
+            yield
+        finally:
+            self._visitor = previous
+
+    def activation(self, quantizer: FakeQuant, x: tf.Tensor) -> tf.Tensor:
+        visit = functools.partial(self._visit, quantizer)
+        chosen = tf.numpy_function(visit, [tf.cast(x, tf.float32)], tf.bool)
+        return tf.ensure_shape(tf.where(chosen, quantizer.snap(x), x), x.shape)
+
+    def _visit(self, quantizer: FakeQuant, x: np.ndarray) -> np.ndarray:
+        return np.asarray(self._visitor(quantizer, x))

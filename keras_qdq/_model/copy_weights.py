@@ -1,0 +1,106 @@
+"""`copy_weights`: between a float model and its quantized forms."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from keras_qdq._internals import keras_api
+from keras_qdq._model.pairing import pair_weights
+from keras_qdq._schemes import check_flags
+from keras_qdq.layers import _kernels, _primitives
+from keras_qdq.layers._control import layers_of
+from keras_qdq.layers._quantized import Quantized
+from keras_qdq.layers._quantizer import Quantizer
+
+
+def copy_weights(source: keras.Layer, destination: keras.Layer, *, rounded: bool = False) -> None:
+    """Copies the weights between two forms of one model, each of them float or quantized.
+
+    It reaches into layers that `quantize_model` has opened or fused. Between two quantized models
+    it also copies each range whose format is the same in both; calibrate to get the others. If the
+    models do not match, it changes nothing.
+
+    Args:
+        source: The model to read.
+        destination: The model to write. A float model may also hold the matching one as a layer.
+        rounded: Whether to copy the kernels as the quantized source rounds them, and not the float
+            ones that it trains. LoRA factors are merged into them.
+
+    Example:
+
+    >>> model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(2)])
+    >>> q = qdq.quantize_model(model, "weights-int8")
+    >>> copy_weights(q, model, rounded=True)
+    >>> x = np.ones((1, 4), "float32")
+    >>> bool(np.allclose(model(x), q(x)))
+    True
+    """
+    check_flags(rounded=rounded)
+    for name, model in (("source", source), ("destination", destination)):
+        if not isinstance(model, keras.Layer):
+            raise TypeError(f"`{name}` must be a Keras 3 model or layer. Received: {model!r}")
+        if not model.built:
+            raise ValueError(f"`{name}` is not built, so it has no weights. Call it on a batch.")
+    if rounded and not layers_of(source, Quantized):
+        raise ValueError(
+            f"`rounded=True` needs a quantized source, and {source.name!r} is float. "
+            "The order is copy_weights(source, destination)."
+        )
+    pairs = pair_weights(source, destination)
+    replaced = dict(_rounded_kernels(source)) if rounded else {}
+    for old, new in pairs:
+        new.assign(replaced.get(id(old), old))
+    for layer in layers_of(destination, keras.layers.Normalization):
+        layer.finalize_state()
+    for wrapper in layers_of(destination, Quantized):
+        wrapper.fit_weight_ranges()
+    _copy_ranges(source, destination)
+
+
+def _rounded_kernels(model: keras.Layer) -> Iterator[tuple[int, Any]]:
+    """By the id of each variable. Where one is rounded in several ways, the first comes last."""
+    for wrapper in reversed(layers_of(model, Quantized)):
+        if not wrapper.weight_quantizers or isinstance(wrapper.layer, _primitives.TiedWeight):
+            continue
+        switches = [(quantizer.enabled, 1.0) for quantizer in wrapper.weight_quantizers]
+        with keras_api.Substituting(switches):
+            assignments = list(_rounded_in(wrapper))
+        yield from ((id(variable), value) for variable, value in assignments)
+
+
+def _rounded_in(wrapper: Quantized) -> Iterator[tuple[keras.Variable, Any]]:
+    if (linear := wrapper.linear()) is None:
+        pairs = zip(_kernels.kernels_of(wrapper.layer), wrapper.rounded_weights(), strict=True)
+        for kernel, (quantizer, value) in pairs:
+            yield from kernel.assignments(quantizer.apply(value).y)
+        return
+    variable, *factors = keras_api.lora_weights(wrapper.layer) or [wrapper.layer.kernel]
+    # Arranging the positions shows where each value came from.
+    positions = linear.view.arrange(tf.reshape(tf.range(math.prod(variable.shape)), variable.shape))
+    values = tf.reshape(linear.rounded_kernel(), [-1]).numpy()
+    yield variable, values[np.argsort(np.ravel(positions))].reshape(variable.shape)
+    yield from ((b, np.zeros(b.shape, b.dtype)) for b in factors[1:])
+
+
+def _copy_ranges(source: keras.Layer, destination: keras.Layer) -> None:
+    known = dict(_ranges(source))
+    for key, quantizer in _ranges(destination):
+        if key in known:
+            quantizer.bounds.assign(known[key].bounds)
+
+
+def _ranges(model: keras.Layer) -> Iterator[tuple[Any, Quantizer]]:
+    """Each quantizer that holds a range, under a key of its place and its format."""
+    places = {
+        quantizer: (wrapper.source_path(), wrapper.name)
+        for wrapper in layers_of(model, Quantized)
+        for quantizer in keras_api.sublayers(wrapper, recursive=False)
+    }
+    for quantizer in layers_of(model, Quantizer):
+        if hasattr(quantizer, "bounds"):
+            place = places.get(quantizer), quantizer.name
+            yield (place, quantizer.format, tuple(quantizer.bounds.shape)), quantizer
