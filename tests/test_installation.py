@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -84,13 +85,27 @@ def test_the_sdist_installs_without_a_compiler(dist, tmp_path):
     assert "install a C++17 compiler" in log
 
 
-@pytest.mark.skipif(not (ROOT / ".git").exists(), reason="not a git checkout")
-def test_a_git_url_gives_native_kernels_even_if_nvcc_is_broken(tmp_path):
-    info, log = install_and_try(
-        tmp_path, f"keras-qdq @ git+{ROOT.as_uri()}", "scikit-learn", CUDACXX=shutil.which("false")
-    )
-    assert info["native"]
-    assert not info["cuda"]
-    assert WARNING not in log
+ONLY_ON_REQUEST = pytest.mark.skipif(
+    not os.environ.get("KERAS_QDQ_TEST_ALL_INSTALLS"), reason="each takes minutes"
+)
+
+
+@pytest.mark.parametrize(
+    "source", ["folder", *(pytest.param(s, marks=ONLY_ON_REQUEST) for s in ("git", "wheel"))]
+)
+def test_plain_pip_gives_native_kernels_even_if_nvcc_is_broken(source, tmp_path, request):
+    """uv would not do here: it isolates a build in another way."""
+    (requirement,) = re.findall(r"run `pip install (\S+)`", (ROOT / "README.md").read_text())
+    if source == "git":
+        requirement = f"git+{ROOT.as_uri()}"
+    elif source == "wheel":
+        (requirement,) = request.getfixturevalue("dist").glob("*.whl")
+    run(sys.executable, "-m", "venv", "venv", cwd=tmp_path)
+    pip, python = tmp_path / "venv/bin/pip", tmp_path / "venv/bin/python"
+    run(pip, "install", requirement, "scikit-learn", cwd=ROOT, CUDACXX=shutil.which("false"))
+    trial = run(python, "-c", TRIAL, cwd=tmp_path)
+    info = json.loads(trial.stdout)
+    assert info["native"] and info["y"] == [0, 3] and WARNING not in trial.stderr
+    assert source == "wheel" or not info["cuda"]
     shutil.copy(ROOT / "examples/quickstart.py", tmp_path)
-    run(tmp_path / "venv/bin/python", "quickstart.py", cwd=tmp_path, KERAS_QDQ_KERNELS="native")
+    run(python, "quickstart.py", cwd=tmp_path, KERAS_QDQ_KERNELS="native")

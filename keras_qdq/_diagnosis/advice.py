@@ -23,7 +23,8 @@ def for_probabilities(unit: Unit, scheme: str | None) -> str:
 def for_drowning(model: keras.Layer, unit: Unit) -> str:
     """All that would put the tensor on one grid must stay float, up to a layer that mixes it."""
     is_shared = any(len(quantizer.sharing.group) > 1 for quantizer in unit.activations())
-    own = [] if is_shared else _paths(unit.layer)
+    joins = isinstance(unit.layer, Quantized) and unit.layer.row().range is _table.Range.OPERANDS
+    own = _paths(unit.layer) if joins or not is_shared else []
     return _rules(dict.fromkeys(own + _readers(model, unit.layer)))
 
 

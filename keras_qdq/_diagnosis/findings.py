@@ -150,11 +150,11 @@ def _ruined_output(
     worst = _worst(units, harm, 0.0)
     if not worst or worst[0][0] in explained:
         return []
+    worst = [(unit, error) for unit, error in worst if error >= worst[0][1] / 3]
     names = getattr(model, "output_names", None) or [model.name] * len(errors)
     if max(errors) > MOSTLY_NOISE:
         symptom = f"Output {names[np.argmax(errors)]!r} is mostly noise: {max(errors):.0%} off"
-        culprits = [unit for unit, error in worst if error > worst[0][1] / 3]
-        cure = advice.for_noise(model, culprits, comparison)
+        cure = advice.for_noise(model, [unit for unit, _ in worst], comparison)
     else:
         part = comparison.drowned[0]
         symptom = (

@@ -153,7 +153,10 @@ class Quantized(BaseLayer, _links.Linked):
         if not self.output_quantizers or (probe and not probe.rounds):
             return None
         if source is None and site in self.links.saved_scales:
-            return tf.multiply(self.links.saved_scales[site], self.output_quantizers[0].enabled)
+            return (
+                tf.convert_to_tensor(self.output_quantizers[0].enabled)
+                * self.links.saved_scales[site]
+            )
         return source and source.scale()
 
     def rounded_weights(self) -> list[tuple[WeightQuantizer, tf.Tensor]]:

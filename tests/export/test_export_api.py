@@ -83,7 +83,7 @@ def test_verify_names_the_first_layer_that_differs(damage, scheme, tmp_path):
         op.builtinOptions.fusedActivationFunction = schema.ActivationFunctionType.RELU
 
     damage(f"pointwise:{'kernel/bias' if scheme in ('int8', 'w8a16') else 'bias'}", add_a_relu)
-    q = checks.quantized(zoo.randomize(zoo.convnet()), X, scheme)
+    q = checks.quantized(zoo.randomize(zoo.convnet(activation=None)), X, scheme)
     with pytest.warns(UserWarning, match="first layer that differs is 'pointwise'"):
         report = qdq.export(q, tmp_path / "model.tflite", verify=X)
     assert report.first_mismatch == "pointwise" and "pointwise" in str(report)
@@ -182,7 +182,7 @@ def test_state_that_a_file_would_lose_is_refused_and_a_saved_model_keeps_it(appl
     ("apply", "layer", "batch_helps"),
     [
         (lambda x: ops.bitwise_and(ops.cast(x, "int32"), 3), "bitwise_and", False),
-        (lambda x: L.Lambda(lambda x: tf.math.lgamma(x), (None, 8), name="odd")(x), "odd", False),
+        (lambda x: L.Lambda(lambda x: tf.math.digamma(x), (None, 8), name="odd")(x), "odd", False),
         (lambda x: L.LSTM(2, name="odd")(x), "odd", True),
     ],
 )

@@ -79,7 +79,7 @@ def test_shared_weights_stay_tied_in_every_kind_of_copy(tmp_path):
 
 
 def test_two_copies_in_one_file_stay_apart(tmp_path):
-    q, x = archived.compiled(archived.shared)
+    q, _ = archived.compiled(archived.shared)
     first, second = (checks.reloaded(q, tmp_path) for _ in range(2))
     second.name, inputs = "second", keras.Input((4,))
     both = checks.reloaded(keras.Model(inputs, [first(inputs), second(inputs)]), tmp_path)
@@ -124,7 +124,9 @@ MODELS = {
 
 def disturb(model):
     for weight in model.weights:
-        if weight.name in ("moving_mean", "moving_variance") or weight.trainable:
+        if weight.name in ("moving_mean", "moving_variance") or (
+            weight.trainable and weight.name != "range_step"
+        ):
             weight.assign(weight * np.random.uniform(0.5, 1.5, weight.shape) + 0.01)
 
 

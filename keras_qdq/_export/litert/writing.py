@@ -56,10 +56,12 @@ def _convert(function: tf.types.experimental.ConcreteFunction, program: Program)
         with without_native_logs():
             return File(converter.convert())
     except Exception as error:
-        line = next((line for line in str(error).splitlines() if "error:" in line), str(error))
+        failures = [e for e in getattr(error, "errors", []) if e.location.call]
+        nodes = " ".join(call.name for e in failures for call in e.location.call)
+        reasons = [e.error_message.partition(": %")[0] for e in failures] or [str(error)]
         raise ConversionError(
-            f"{program.subject(str(error))} is more than TensorFlow's converter can take: "
-            f"{line.rpartition('): ')[2][-300:]}.",
+            f"{program.subject(nodes)} is more than TensorFlow's converter can take: "
+            f"{reasons[0][:300]}.",
             "Replace the layer, or export in another format.",
         ) from error
 
