@@ -27,10 +27,14 @@ EXCEPTIONS = {
 }
 
 
+def has_kernel(kind):
+    """A kind without one has nothing to round under a scheme with float activations."""
+    return any(weight.name.endswith("kernel") for weight in zoo.single(kind)[0].weights)
+
+
 def check(kind, scheme, folder):
+    keras.utils.set_random_seed(0)
     model, x = zoo.single(kind)
-    if scheme in FLOAT_SCHEMES and not any(len(weight.shape) > 1 for weight in model.weights):
-        return None
     q = qdq.quantize_model(model, scheme)
     q(x, training=True)
     report = qdq.export(q, folder / "m.tflite", verify=x, allow_float=kind in zoo.FLOAT_INSIDE)
@@ -42,12 +46,12 @@ def check(kind, scheme, folder):
 @pytest.mark.slow
 @pytest.mark.parametrize("scheme", INTEGER_SCHEMES + FLOAT_SCHEMES)
 def test_each_kind_is_within_a_step(scheme, tmp_path):
-    errors = {}
-    for kind in ALL_KINDS:
-        keras.utils.set_random_seed(0)
-        errors[kind] = check(kind, scheme, tmp_path) or 0
-    allowed = EXCEPTIONS.get(scheme, {})
-    assert {kind: error for kind, error in errors.items() if error > allowed.get(kind, 1)} == {}
+    kinds = ALL_KINDS if scheme in INTEGER_SCHEMES else list(filter(has_kernel, ALL_KINDS))
+    assert len(kinds) >= 43
+    errors = {kind: check(kind, scheme, tmp_path) for kind in kinds}
+    # With float activations there is nothing to round the other way.
+    most, allowed = 0.01 if scheme.startswith("weights") else 1, EXCEPTIONS.get(scheme, {})
+    assert {kind: error for kind, error in errors.items() if error > allowed.get(kind, most)} == {}
 
 
 @pytest.mark.parametrize(

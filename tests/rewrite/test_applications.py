@@ -31,6 +31,9 @@ MODELS = {
 }
 
 
+SHALLOW = ["keyword spotter", "U-Net", "subclassed residual"]
+
+
 def settle_batch_norm(model, x):
     """Untrained statistics let the signal die out, and then any two models would agree."""
     model(x[:1])
@@ -60,7 +63,12 @@ def test_it_matches_trains_reloads_and_exports_without_a_float_op(name, tmp_path
     checks.assert_same_bits(loaded(x), q(x))
     report = qdq.export(loaded, tmp_path / "model.tflite", verify=x)
     assert report.float_ops == []
-    assert report.first_mismatch is None
+    assert report.first_mismatch is None  # No single layer is more than a step off.
+    # Those steps add up in a deep untrained network, but to no more than its own rounding does.
+    rounded = loaded(x)
+    with checks.switched_off(loaded):
+        noise = np.abs(loaded(x) - rounded).max() / checks.output_step(q)
+    assert report.max_error_steps <= (1 if name in SHALLOW else max(1, np.sqrt(2) * noise))
 
 
 def test_a_graph_of_5000_layers_needs_no_deep_stack():

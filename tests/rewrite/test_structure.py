@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 import zoo
+from checks import normal
 from keras import layers as L
 from keras import ops
 
@@ -17,8 +18,8 @@ from keras_qdq.layers._control import layers_of
 pytestmark = pytest.mark.filterwarnings("error:These layers stay in float")
 
 
-def normal(*shape):
-    return np.random.default_rng(0).normal(size=shape).astype("float32")
+# In dB. One rounding of normal data leaves about 41, and these kinds lose more than the others.
+LEAST_SNR = {"attention": 32, "attention_causal": 32, "layer_norm_axis1": 34, "average_pool2d": 35}
 
 
 def wrapping(layer, shape=(6,)):
@@ -43,7 +44,9 @@ def test_each_kind_of_layer_matches_its_source_trains_and_reloads(kind, tmp_path
     gradients = tape.gradient(loss, q.trainable_weights)
     assert len(gradients) == len(model.trainable_weights)
     assert all(np.isfinite(tf.convert_to_tensor(g)).all() for g in gradients)
-    assert checks.snr(q, model, x) > 15
+    qdq.copy_weights(q, model)  # Training has moved any batch norm's statistics.
+    qdq.calibrate(q, x, verbose=False)
+    assert checks.snr(q, model, x) > LEAST_SNR.get(kind, 36)
     checks.assert_same_bits(checks.reloaded(q, tmp_path)(x), q(x))
 
 
