@@ -9,6 +9,7 @@ from pathlib import Path
 
 import keras
 import numpy as np
+import pytest
 
 import keras_qdq as qdq
 from keras_qdq._export.program import Program
@@ -52,6 +53,12 @@ def output_step(q):
 def reloaded(q, folder):
     q.save(folder / "model.keras")
     return keras.saving.load_model(folder / "model.keras", safe_mode=True)
+
+
+def archived_model(path):
+    if "grouped_query" in path.name and not hasattr(keras.layers, "GroupedQueryAttention"):
+        pytest.skip("Keras 3.16 wrote this file, with a class name that 3.15 does not have")
+    return keras.saving.load_model(path, safe_mode=True)
 
 
 def assert_same_bits(ours, theirs):

@@ -77,16 +77,16 @@ class SavedObject(NamedTuple):
 class RestoresByName:
     """Lets a Functional model choose the layers that a checkpoint's operations are restored to."""
 
-    def match_operations(self, saved: list[SavedObject]) -> dict[str, Any] | None:
-        """The layer for each key, or None if `saved` is not to be rearranged for this model."""
+    def match_operations(self, graphs: list[list[SavedObject]]) -> dict[str, Any] | None:
+        """The layer for each key of this model's graph among `graphs`; None to go by position."""
         raise NotImplementedError
 
     def _checkpoint_adapter(self, path: str) -> None:
         """TensorFlow calls this just before it looks up the children that the checkpoint has."""
         nodes = object_metadata(path).nodes
         lists = [c.node_id for n in nodes for c in n.children if c.local_name == "_operations"]
-        matches = (self.match_operations(_saved_children(nodes, number)) for number in lists)
-        vars(self)["_operations_to_restore"] = next(filter(None, matches), None)
+        graphs = [_saved_children(nodes, number) for number in lists]
+        vars(self)["_operations_to_restore"] = self.match_operations(graphs)
 
     def _lookup_dependency(self, name: str, *args: Any) -> Any:
         if name == "_operations" and (layers := vars(self).pop("_operations_to_restore", None)):

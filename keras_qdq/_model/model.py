@@ -71,5 +71,5 @@ class QuantizedModel(tf_api.RestoresByName, keras_api.Functional):
         with old_files.rearranged_for(self, filepath) as path:
             super().load_weights(path, *args, **kwargs)
 
-    def match_operations(self, saved: list[tf_api.SavedObject]) -> dict[str, Any] | None:
-        return old_files.match_checkpoint(self, saved)
+    def match_operations(self, graphs: list[list[tf_api.SavedObject]]) -> dict[str, Any] | None:
+        return old_files.match_checkpoint(self, graphs)

@@ -11,6 +11,7 @@ import difflib
 import os
 import re
 import tempfile
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -41,6 +42,16 @@ class _Entry:
         return not self.has_float_weights or self.kind()[0].endswith("_constant")
 
 
+def _fits_by_position(saved: list[_Entry], present: list[_Entry]) -> bool:
+    """Also if layers are named otherwise, but not if the same names come in another order."""
+    places, kinds = (
+        [[read(entry) for entry in side] for side in (saved, present)]
+        for read in (lambda entry: (entry.place, entry.has_float_weights), _Entry.kind)
+    )
+    is_reordered = kinds[0] != kinds[1] and sorted(kinds[0]) == sorted(kinds[1])
+    return places[0] == places[1] and not is_reordered
+
+
 def _match(saved: list[_Entry], present: list[_Entry]) -> dict[_Entry, _Entry] | None:
     """The saved twin of each present layer that has one. None if this is another model."""
     by_kind: dict[Any, tuple[list[_Entry], ...]] = collections.defaultdict(lambda: ([], []))
@@ -59,6 +70,12 @@ def _match(saved: list[_Entry], present: list[_Entry]) -> dict[_Entry, _Entry] |
     after = [twins.get(entry) or entry.kind() for entry in present]
     for i, j, size in difflib.SequenceMatcher(None, before, after, False).get_matching_blocks():
         twins.update(zip(present[j : j + size], saved[i : i + size], strict=True))
+    if missing := [e.name for e in present if e not in twins and not e.has_float_weights]:
+        warnings.warn(
+            f"These weights have no ranges for {missing}, which the model did not have when they "
+            "were saved. Calibrate it, or train on with its ranges unfrozen.",
+            stacklevel=2,
+        )
     return twins
 
 
@@ -104,7 +121,8 @@ def _file_entries(file: h5py.File) -> list[_Entry]:
 def _rearrange(old: h5py.File, model: keras.Model, draft: Path) -> bool:
     model.save_weights(draft)
     with h5py.File(draft, "r+") as new:
-        if not (twins := _match(_file_entries(old), _file_entries(new))):
+        entries = _file_entries(old), _file_entries(new)
+        if _fits_by_position(*entries) or not (twins := _match(*entries)):
             return False
         for entry, twin in twins.items():
             target, source = new["layers"][entry.place], old["layers"][twin.place]
@@ -117,21 +135,30 @@ def _rearrange(old: h5py.File, model: keras.Model, draft: Path) -> bool:
     return True
 
 
-def match_checkpoint(model: keras.Model, saved: list[SavedObject]) -> dict[str, Any] | None:
-    """The layer to restore from each saved operation, or None to go by position."""
+def match_checkpoint(model: keras.Model, graphs: list[list[SavedObject]]) -> dict[str, Any] | None:
+    """The layer to restore from each saved operation, or None to go by position.
 
-    def entry(place: Any, paths: list[str]) -> _Entry:
-        # A quantizer's path starts with the name of its wrapper.
-        own = [path for path in paths if re.search(r"/(enabled|live|bounds|range_step)$", path)]
+    `graphs` has the operations of each Functional model in the checkpoint.
+    """
+
+    def of_quantizers(paths: list[str]) -> list[str]:
+        return [path for path in paths if re.search(r"/(enabled|live|bounds|range_step)$", path)]
+
+    def entry(place: str, paths: list[str]) -> _Entry:
+        own = of_quantizers(paths)  # Their paths start with the name of their wrapper.
         return _Entry(place, min(own or paths).partition("/")[0], len(own) < len(paths))
 
-    old = [entry(key, paths) for key, paths in saved if paths]
-    new = [
+    present = [
         entry(str(n), [weight.path for weight in operation.weights])
         for n, operation in enumerate(model.operations)
         if getattr(operation, "weights", None)
     ]
-    if [(e.place, e.kind()) for e in old] == [(e.place, e.kind()) for e in new]:
+    candidates = [
+        [entry(key, paths) for key, paths in graph if paths]
+        for graph in graphs
+        if any(of_quantizers(paths) for _, paths in graph)
+    ]
+    if any(_fits_by_position(saved, present) for saved in candidates):
         return None
-    twins = _match(old, new) or {}
+    twins = next(filter(None, (_match(saved, present) for saved in candidates)), {})
     return {twin.place: model.operations[int(e.place)] for e, twin in twins.items()} or None

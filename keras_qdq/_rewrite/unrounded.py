@@ -6,7 +6,7 @@ between it and the model's input or an integer.
 
 import collections
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import keras
 import tensorflow as tf
@@ -15,7 +15,7 @@ from keras_qdq._internals import keras_api
 from keras_qdq._internals.keras_api import Call
 from keras_qdq._rewrite.flatten import FlatModel
 from keras_qdq._rewrite.graph import tensors_in
-from keras_qdq._rewrite.rehearsal import rehearse
+from keras_qdq._rewrite.rehearsal import Rehearsal, rehearse
 from keras_qdq._schemes import stored_activations
 from keras_qdq.layers import _links, _primitives, _table
 
@@ -24,9 +24,11 @@ def _ops(names: str) -> frozenset[str]:
     return frozenset(names.split())
 
 
+# The last few hide what they do.
 _DISCRETE = _ops("""Equal NotEqual Less LessEqual Greater GreaterEqual IsNan IsInf IsFinite Floor
     Ceil Round Rint Sign FloorDiv FloorMod TruncateMod Bucketize UpperBound LowerBound Unique
-    AsString Bitcast PyFunc PyFuncStateless EagerPyFunc""")
+    AsString Bitcast PyFunc PyFuncStateless EagerPyFunc PartitionedCall
+    StatefulPartitionedCall""")
 _MIXING = _ops("MatMul BatchMatMulV2 Einsum Conv2D Conv3D DepthwiseConv2dNative Shape Size Rank")
 _KEEP_ZERO = _ops("Identity Cast Reshape ExpandDims Squeeze BroadcastTo Abs Sqrt Square")
 _DIVIDING = _ops("RealDiv Div FloorDiv FloorMod TruncateMod")
@@ -130,21 +132,24 @@ def _find_divisors(flat: FlatModel, found: Unrounded) -> None:
         ):
             found.calls.setdefault(call, DIVISOR)
             as_divisor.update(() if is_weight else map(id, call.inputs))
-        if row is None and (positions := _divisors_of(call)):
-            found.divisors[call] = positions
-            as_divisor.update(
-                () if call in found.calls else (id(call.inputs[n]) for n in positions)
-            )
+        if row is None and (run := rehearse(layer, call.args, call.kwargs)):
+            found.divisors[call] = _reaching(call, run, _divides_by)
+            # `divide_no_nan` has its own answer for 0, so its divisor needs no guard.
+            positions = {*found.divisors[call], *_reaching(call, run, _safely_divides_by)}
+            if call not in found.calls:
+                as_divisor.update(id(call.inputs[n]) for n in positions)
 
 
-def _divisors_of(call: Call) -> tuple[int, ...]:
-    if (run := rehearse(call.operation, call.args, call.kwargs)) is None:
-        return ()
+def _reaching(call: Call, run: Rehearsal, is_goal: Callable[..., bool]) -> tuple[int, ...]:
     return tuple(
         n
         for n, x in enumerate(tensors_in(call.args))
-        if _table.is_float(x) and run.reaches(x, _divides_by, lambda op: op.type in _KEEP_ZERO)
+        if _table.is_float(x) and run.reaches(x, is_goal, lambda op: op.type in _KEEP_ZERO)
     )
+
+
+def _safely_divides_by(op: tf.Operation, x: tf.Tensor) -> bool:
+    return op.type == "DivNoNan" and op.inputs[1] is x
 
 
 def _divides_by(op: tf.Operation, x: tf.Tensor) -> bool:

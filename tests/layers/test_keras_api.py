@@ -51,3 +51,29 @@ def test_softmax_keeps_its_logits():
     target = keras.ops.zeros((1, 2))
     keras_api.carry_logits(keras.activations.softmax(logits), target)
     assert keras.losses.categorical_crossentropy([[1.0, 0.0]], target) == np.float32(np.log(2))
+
+
+def test_calls_come_in_the_order_in_which_they_run():
+    order = []
+
+    class Noting(keras.Layer):
+        def call(self, x):
+            order.append(self)
+            return x + 0
+
+    inputs = keras.Input((2,))
+    short, long = Noting()(inputs), Noting()(Noting()(inputs))
+    model = keras.Model(inputs, [short, long])
+    order.clear()
+    model(np.ones((1, 2)))
+    assert [call.operation for call in keras_api.calls_of(model)] == order
+    assert keras_api.serial_number(keras_api.producer(short)) < keras_api.serial_number(
+        keras_api.producer(long)
+    )
+
+
+def test_a_substitution_lets_other_updates_through():
+    read, written = keras.Variable(1.0), keras.Variable(2.0)
+    with keras_api.Substituting([(read, 5.0)]):
+        written.assign(read + written)
+    assert (float(read), float(written)) == (1, 7)

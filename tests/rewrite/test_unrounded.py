@@ -123,13 +123,14 @@ def of_hidden(function):
         lambda h: h / ops.sqrt(squares(h)),
         lambda h: h / (ops.max(ops.abs(h), -1, keepdims=True) + 1e-6),
         lambda h: ops.power(squares(h), -0.5),
+        lambda h: ops.divide_no_nan(h, squares(h)),
         lambda h: L.Lambda(lambda pair: pair[0] / pair[1])([h, ops.sqrt(squares(h))]),
     ],
 )
 def test_the_steps_that_make_a_divisor_are_not_rounded(divide):
     q = checks.quantized(of_hidden(divide), UNEVEN)
     hidden = keras.Model(q.input, q.get_layer("hidden").output)(UNEVEN[16:])
-    np.testing.assert_allclose(q(UNEVEN[16:]), divide(hidden), atol=1e-6)
+    np.testing.assert_allclose(q(UNEVEN[16:]), divide(hidden), rtol=1e-6)
 
 
 @pytest.mark.filterwarnings("ignore:Rounding ruins")

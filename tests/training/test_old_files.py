@@ -24,7 +24,7 @@ def assert_predicts_as_recorded(q, stem):
 
 @pytest.mark.parametrize("path", sorted(archived.FOLDER.glob("*.keras")), ids=lambda p: p.stem)
 def test_a_saved_model_predicts_as_it_did_and_trains_on(path):
-    q = keras.saving.load_model(path, safe_mode=True)
+    q = checks.archived_model(path)
     recorded = assert_predicts_as_recorded(q, path.stem)
     q.compile(optimizer="adam", loss="mse", run_eagerly=True)
     assert np.isfinite(q.train_on_batch(recorded["x"], recorded["y"]))
@@ -69,3 +69,20 @@ def test_the_weights_of_another_model_are_still_refused():
     q, _ = archived.compiled(archived.float_ids)
     with pytest.raises(ValueError, match="could not be loaded"):
         from_weights_file(q, "v1_masked")
+
+
+def test_weights_still_load_by_position_if_only_names_differ(tmp_path):
+    def build(input_name, add_name):
+        x = keras.Input((4,), name=input_name)
+        return qdq.quantize_model(keras.Model(x, L.Add(name=add_name)([x, L.Dense(4)(x)])))
+
+    saved, x = build("x", "sum"), checks.normal(8, 4)
+    qdq.calibrate(saved, x, verbose=False)
+    saved.save_weights(tmp_path / "m.weights.h5")
+    teacher = keras.Model(inputs := keras.Input((4,)), L.Dense(4)(inputs))
+    path = tf.train.Checkpoint(a=teacher, model=saved).write(tmp_path / "m")
+    first, second = (build("features", "total") for _ in range(2))
+    first.load_weights(tmp_path / "m.weights.h5")
+    tf.train.Checkpoint(a=teacher, model=second).read(path).assert_consumed()
+    for twin in (first, second):
+        checks.assert_same_bits(twin.get_weights(), saved.get_weights())

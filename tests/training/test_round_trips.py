@@ -202,7 +202,7 @@ def test_a_model_of_format_version_1_goes_back_by_its_layers_names(make):
     for earlier in archived.SAME_GRAPH[: archived.SAME_GRAPH.index(make)]:
         earlier()  # As when the file was written.
     model, _, x = make()
-    q = keras.saving.load_model(archived.FOLDER / f"v1_{make.__name__}.keras")
+    q = checks.archived_model(archived.FOLDER / f"v1_{make.__name__}.keras")
     qdq.copy_weights(q, model)
     checks.assert_same_function(q, model, x)
 
