@@ -55,7 +55,14 @@ def outlier():
     return model, normal(64, 8)
 
 
+def one_huge_sample():
+    x = normal(512, 4)
+    x[0] *= 500
+    return keras.Sequential([keras.Input((4,)), L.Dense(3)]), x
+
+
 RUINED = {
+    "one_huge_sample": (one_huge_sample, "mostly noise.*for a typical sample"),
     "normalization": (lambda: tabular(normalized), r"channels \[0, 2\] are drowned"),
     "behind_moves": (lambda: tabular(lambda x: normalized(L.Flatten()(x))), "drowned"),
     "concatenated": (
@@ -108,7 +115,8 @@ def noisy():
 
 
 def sorted_by_size():
-    x = normal(640, 8) * np.geomspace(1e-6, 1, 640, dtype="float32")[:, None]
+    x = normal(640, 8)
+    x[:100] /= 1e4  # As audio starts in silence.
     return keras.Sequential([keras.Input((8,)), L.Dense(8)]), x
 
 

@@ -71,6 +71,13 @@ class Comparison:
         self._state = running_state(model)
         self.exact = self.run([])
         self.rounded = self.run(quantizers_of(model))
+        self.has_outliers = [
+            _typical_error(exact, rounded)
+            > MOSTLY_NOISE
+            >= _error(_joined(exact), _joined(rounded))
+            for exact, rounded in zip(self.exact, self.rounded, strict=True)
+        ]
+        """For each output, whether a few large samples hide that the others are ruined."""
         self.drowned = list(self._drowned_parts(getattr(model, "outputs", None)))
 
     @classmethod
@@ -94,8 +101,12 @@ class Comparison:
 
     def errors(self, outputs: list[list[np.ndarray]], centered: bool = False) -> list[float]:
         """That of each output, relative to its size or, if `centered`, to its variation."""
-        pairs = zip(self.exact, outputs, strict=True)
-        return [_error(_joined(exact), _joined(other), centered) for exact, other in pairs]
+        return [
+            _typical_error(exact, other)
+            if hidden
+            else _error(_joined(exact), _joined(other), centered)
+            for exact, other, hidden in zip(self.exact, outputs, self.has_outliers, strict=True)
+        ]
 
     def worst_error(self, outputs: list[list[np.ndarray]]) -> float:
         """A drowned part counts as an output of its own."""
@@ -152,6 +163,22 @@ def _joined(batches: list[np.ndarray]) -> np.ndarray:
 
 def _rows(batches: list[np.ndarray], axis: int) -> np.ndarray:
     return np.hstack([np.moveaxis(y, axis, 0).reshape(y.shape[axis], -1) for y in batches])
+
+
+def _typical_error(exact: list[np.ndarray], rounded: list[np.ndarray]) -> float:
+    """The median error of a sample, over the median size of one."""
+    pairs = list(zip(exact, rounded, strict=True))
+    if any(a.shape != b.shape or not a.ndim or a.dtype.kind != "f" for a, b in pairs):
+        return 0.0
+    values = _joined(exact)
+    is_probability = np.all((values >= 0) & (values <= 1))  # Most are rightly too small to show.
+    samples = [(np.float64(x), y) for a, b in pairs for x, y in zip(a, b, strict=True)]
+    if is_probability or len(samples) < _FEWEST_VALUES:
+        return 0.0
+    size, error = np.median(
+        [(np.linalg.norm(x), np.linalg.norm(x - y)) for x, y in samples], axis=0
+    )
+    return float(error / size) if size > 0 else 0.0
 
 
 def _error(exact: np.ndarray, rounded: np.ndarray, centered: bool = False) -> float:

@@ -155,6 +155,9 @@ def _ruined_output(
     if max(errors) > MOSTLY_NOISE:
         symptom = f"Output {names[np.argmax(errors)]!r} is mostly noise: {max(errors):.0%} off"
         cure = advice.for_noise(model, [unit for unit, _ in worst], comparison)
+        if any(comparison.has_outliers):
+            symptom += " for a typical sample, while a few are far larger"
+            cure += ' Or leave those out, or calibrate with `method="percentile"`.'
     else:
         part = comparison.drowned[0]
         symptom = (

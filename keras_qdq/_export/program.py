@@ -117,6 +117,12 @@ class Program:
         def infer(*inputs: tf.Tensor) -> list[tf.Tensor]:
             return [finish(y) for y in self(probe, list(inputs))]
 
+        for layer in layers_of(self.model, keras.Layer):
+            if hasattr(layer, "lookup_table"):
+                raise ExportError(
+                    f"Layer {layer.name!r} has a lookup table, which only a SavedModel can hold. "
+                    "Look the values up before the model, or export with format='saved_model'."
+                )
         with stock_ops():
             function = tf.function(infer, autograph=False).get_concrete_function(*self.input_specs)
         if (update := _state_update(function)) is not None:
@@ -210,13 +216,19 @@ class Program:
                     )
 
 
-def _state_update(function: tf.types.experimental.ConcreteFunction) -> tf.Operation | None:
-    """An op that writes a variable on which the outputs depend."""
+def ops_behind(function: tf.types.experimental.ConcreteFunction) -> set[tf.Operation]:
+    """Those on whose results the outputs depend."""
     reached, pending = set(), [y.op for y in function.outputs]
     while pending:
         if (op := pending.pop()) not in reached:
             reached.add(op)
             pending += [x.op for x in op.inputs]
+    return reached
+
+
+def _state_update(function: tf.types.experimental.ConcreteFunction) -> tf.Operation | None:
+    """An op that writes a variable on which the outputs depend."""
+    reached = ops_behind(function)
     writes = (op for op in function.graph.get_operations() if op.type.startswith("Assign"))
     return next((op for op in writes if op.inputs[0].op in reached), None)
 

@@ -1,6 +1,7 @@
 """Running the written file beside the model, and finding where they part."""
 
 import dataclasses
+import warnings
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_qdq._export.backend import Backend, Runner
-from keras_qdq._export.program import Grids, Program
+from keras_qdq._export.program import Grids, Program, ops_behind
 from keras_qdq._export.trained import Floats, Grid, Trained
 from keras_qdq._running import restoring, running_state
 from keras_qdq.layers._fake_quant import FakeQuant
@@ -24,6 +25,7 @@ _ALLOWED_IF_DYNAMIC = 1.5  # An input that rounds the other way moves the result
 _ALLOWED_IN_FLOAT = 0.05
 _ALLOWED_ON_AVERAGE = 0.75  # Rounding goes both ways, so a step that all values share is a fault.
 _VALUES_FOR_AN_AVERAGE = 16
+_RANDOM_OPS = ("Random", "TruncatedNormal", "Multinomial")
 
 
 @dataclasses.dataclass
@@ -79,7 +81,14 @@ def verify(
                     ours, theirs = (np.atleast_1d(y)[kept] for y in pair)
                     tally.add(part, ours, theirs, *kind)
         mismatch = None
-        if tally.worst_error > _ALLOWED_IN_FLOAT:
+        draws = [op.name for op in ops_behind(predict) if op.type.startswith(_RANDOM_OPS)]
+        if tally.worst_error and draws:
+            warnings.warn(
+                f"{program.subject(min(draws))} draws random numbers in inference, so `verify` "
+                "can't tell whether the file is right. Verify a model without that noise.",
+                stacklevel=3,
+            )
+        elif tally.worst_error > _ALLOWED_IN_FLOAT:
             teacher = _teach(program, backend, path, trained, tally.worst_batch)
             mismatch = next(iter(teacher.faults), None)
             mismatch = mismatch or _faulty_output(program, runner, tally.worst_batch)

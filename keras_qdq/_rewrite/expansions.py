@@ -47,6 +47,11 @@ class Parts:
             given = [weight for weight in weights if weight is not None]
             for own, weight in zip(part.weights, given, strict=True):
                 keras_api.replace_weight(part, own, weight)
+                # Saving goes by the layer's settings, and not by those of its weights.
+                role = "depthwise" if name == "depthwise" else own.name
+                for setting in ("regularizer", "constraint"):
+                    if hasattr(part, f"{role}_{setting}"):
+                        setattr(part, f"{role}_{setting}", getattr(weight, setting))
             self._made[name] = part
         return self._made[name](x)
 

@@ -182,7 +182,12 @@ class _Flattener:
                 keras_api.set_mask(output, None)
         self.masks.declare(layer, args[0], mask, outputs)
         if trace.is_expansion:
-            self.masks.follow(layer, args, kwargs, outputs, origin)
+            self.masks.follow(layer, args, kwargs, outputs, origin, is_opened=True)
+        if isinstance(layer, keras.layers.TimeDistributed) and layer.layer.activity_regularizer:
+            self.notes.append(
+                f"{origin.path}: Keras ignores the activity regularizer of the layer inside it, "
+                "and now it counts. Drop it, or give it to the TimeDistributed."
+            )
         return self._penalized(layer, outputs, origin)
 
     def _penalized(self, layer: keras.Operation, outputs: Any, origin: Origin) -> Any:

@@ -105,7 +105,13 @@ class SourceMasks:
             )
 
     def follow(
-        self, operation: keras.Operation, args: Any, kwargs: Any, outputs: Any, origin: Origin
+        self,
+        operation: keras.Operation,
+        args: Any,
+        kwargs: Any,
+        outputs: Any,
+        origin: Origin,
+        is_opened: bool = False,
     ) -> None:
         """Does to the masks what the call would do, beyond what `compute_mask` says."""
         flat, masks = keras.tree.flatten(outputs), masks_in((args, kwargs))
@@ -121,7 +127,7 @@ class SourceMasks:
         if _table.is_custom(operation) or (
             is_masked and (may_be_idle or reads_attributes(operation))
         ):
-            self._follow_rehearsal(operation, args, kwargs, flat, origin)
+            self._follow_rehearsal(operation, args, kwargs, flat, origin, is_opened)
 
     def declare(self, layer: keras.Operation, first: Any, mask: Any, outputs: Any) -> None:
         """Gives the outputs that have no mask yet the one that `layer.compute_mask` returns."""
@@ -138,7 +144,13 @@ class SourceMasks:
         return {self._doubts[id(x)][1] for x in tensors_in(structure) if id(x) in self._doubts}
 
     def _follow_rehearsal(
-        self, operation: Any, args: Any, kwargs: Any, outputs: list[Tensor], origin: Origin
+        self,
+        operation: Any,
+        args: Any,
+        kwargs: Any,
+        outputs: list[Tensor],
+        origin: Origin,
+        is_opened: bool,
     ) -> None:
         if (run := rehearse(operation, args, kwargs, bool(origin.training))) is None:
             return
@@ -146,7 +158,7 @@ class SourceMasks:
             mask = get_mask(actual)
             if mask is None or (given := run.symbol_for(mask)) is not None:
                 set_mask(y, None if mask is None else given)
-            elif get_mask(y) is None:
+            elif get_mask(y) is None and not is_opened:
                 set_mask(y, _primitives.MaskOf(shape=tuple(mask.shape))(y))
             if (x := run.symbol_for(actual)) is not None and x is not y:
                 is_sure = origin.training is not None or "training" not in _parameters(operation)

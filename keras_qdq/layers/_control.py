@@ -31,6 +31,11 @@ def layers_of(model: Any, cls: type[_Layer]) -> list[_Layer]:
 def quantizers_of(model: Any) -> list[Quantizer]:
     if quantizers := layers_of(model, Quantizer):
         return quantizers
+    if layers_of(model, Quantized) and model.built:
+        raise ValueError(
+            f"Model {model.name!r} has no quantizers, since all of its layers stay in float. See "
+            "the warning of `quantize_model`, and its scheme and rules."
+        )
     raise ValueError(
         f"Model {model.name!r} has no quantizers. Pass the model that `quantize_model` returned, "
         "or a built one with FakeQuant or Quantized layers."

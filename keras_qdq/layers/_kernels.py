@@ -36,6 +36,8 @@ def kernels_of(layer: keras.Operation) -> list[Kernel]:
 
 
 def _own_kernels(layer: keras.Layer) -> list[Kernel]:
+    if not layer.built:
+        return []
     row = _table.row_of(layer)
     if row is not None and row.weights:
         return [_named_kernel(layer, name, axis) for name, axis in row.weights.items()]

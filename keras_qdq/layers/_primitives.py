@@ -1,6 +1,10 @@
 """Small layers that `quantize_model` builds composite layers from."""
 
 import dataclasses
+import inspect
+import itertools
+import json
+import warnings
 from typing import Any
 
 import keras
@@ -28,16 +32,50 @@ class Primitive(BaseLayer):
         return {**super().get_config(), **{name: getattr(self, name) for name in self.fields}}
 
 
+class Holder(Primitive):
+    """Holds weights of a layer that was opened, and saves their regularizers and constraints."""
+
+    def __init__(self, **kwargs: Any) -> None:
+        settings = kwargs.pop("weight_settings", {})
+        super().__init__(**kwargs)
+        # As a string, it is safe from Keras's and TensorFlow's tracking.
+        self._saved_settings = json.dumps(settings)
+
+    def hold(self, name: str, **options: Any) -> keras.Variable:
+        settings = json.loads(self._saved_settings).get(name, {})
+        options |= keras.saving.deserialize_keras_object(settings)
+        return self.add_weight(name=name, shape=self.shape, **options)
+
+    def get_config(self) -> dict[str, Any]:
+        found: dict[str, dict[str, Any]] = {}
+        for weight, kind in itertools.product(self.weights, ("regularizer", "constraint")):
+            if (setting := getattr(weight, kind)) is None:
+                continue
+            cls = setting if inspect.isfunction(setting) else type(setting)
+            if (
+                cls.__module__.startswith("keras.")
+                or ">" in keras.saving.get_registered_name(cls)[:-1]
+            ):
+                found.setdefault(weight.name, {})[kind] = keras.saving.serialize_keras_object(
+                    setting
+                )
+            else:
+                warnings.warn(
+                    f"The {kind} {cls.__name__!r} of a weight of an opened layer is not saved. "
+                    "Register it with `keras.saving.register_keras_serializable`.",
+                    stacklevel=2,
+                )
+        return {**super().get_config(), **({"weight_settings": found} if found else {})}
+
+
 @serializable
-class Weight(Primitive):
+class Weight(Holder):
     """Returns a weight or a constant. Its input only ties it into the graph."""
 
     fields = ("shape", "learns")
 
     def build(self, input_shape: Any) -> None:
-        self.value = self.add_weight(
-            name="value", shape=self.shape, initializer="zeros", trainable=self.learns
-        )
+        self.value = self.hold("value", initializer="zeros", trainable=self.learns)
 
     def call(self, inputs: tf.Tensor) -> tf.Tensor:
         return tf.convert_to_tensor(self.value)
@@ -79,14 +117,14 @@ class TiedWeight(Primitive):
 
 
 @serializable
-class ChannelScale(Primitive):
+class ChannelScale(Holder):
     """`x * gain + bias` along the last axis: the trained half of a layer norm."""
 
     fields = ("shape", "use_gain", "use_bias")
 
     def build(self, input_shape: Any) -> None:
-        self.gamma = self.add_weight(name="gamma", shape=self.shape) if self.use_gain else None
-        self.beta = self.add_weight(name="beta", shape=self.shape) if self.use_bias else None
+        self.gamma = self.hold("gamma") if self.use_gain else None
+        self.beta = self.hold("beta") if self.use_bias else None
 
     @property
     def gain(self) -> tf.Tensor:

@@ -397,7 +397,9 @@ class Quantized(BaseLayer, _links.Linked):
         return {"output_shapes": [list(shape) for shape in self._output_shapes]}
 
     def build_from_config(self, config: dict[str, Any]) -> None:
-        if getattr(self.layer, "built", True):
+        # A layer may leave its sublayers to its first call, which a flat model is about to make.
+        inner = keras_api.sublayers(self.layer) if self.placement.path else []
+        if all(getattr(part, "built", True) for part in (self.layer, *inner)):
             self._build_for(config["output_shapes"])
 
     def save_own_variables(self, store: Any) -> None:

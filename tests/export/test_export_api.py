@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 import tensorflow as tf
 import zoo
-from ai_edge_litert import schema_py_generated as schema
 from keras import layers as L
 from keras import ops
 
@@ -74,15 +73,13 @@ def test_the_audit_catches_reversed_weights_and_biases(damage, scheme, what, tmp
 
 
 @pytest.mark.parametrize("scheme", ["int8", "w8a16", "weights-int8", "dynamic-int8"])
-def test_verify_names_the_first_layer_that_differs(damage, scheme, tmp_path):
-    def add_a_relu(file, tensor):
-        number = [t is tensor for t in file.tensors].index(True)
-        (op,) = [
-            op for op in file.graph.operators if number in op.inputs and file.kind(op) == "CONV_2D"
-        ]
-        op.builtinOptions.fusedActivationFunction = schema.ActivationFunctionType.RELU
+def test_verify_names_the_first_layer_that_differs(damage, scheme, tmp_path, monkeypatch):
+    def tamper(file, tensor):
+        buffer = file.model.buffers[tensor.buffer]
+        buffer.data = buffer.data[::-1].copy()
 
-    damage(f"pointwise:{'kernel/bias' if scheme in ('int8', 'w8a16') else 'bias'}", add_a_relu)
+    damage("pointwise:kernel#", tamper)
+    monkeypatch.setattr(litert, "audit", lambda *_: [])  # It would not let this file through.
     q = checks.quantized(zoo.randomize(zoo.convnet(activation=None)), X, scheme)
     with pytest.warns(UserWarning, match="first layer that differs is 'pointwise'"):
         report = qdq.export(q, tmp_path / "model.tflite", verify=X)
@@ -277,3 +274,19 @@ def test_bad_arguments_are_refused_and_nothing_is_lost(name, options, message, t
     with pytest.raises(ValueError, match=message):
         qdq.export(q, tmp_path / name, **options)
     assert [path.name for path in tmp_path.rglob("*")] == ["notes", "mine.txt"]
+
+
+@pytest.mark.filterwarnings("ignore:These layers stay in float")
+def test_verify_blames_a_random_draw_and_no_other_layer(tmp_path):
+    noise = L.Lambda(lambda x: x + tf.random.normal(tf.shape(x)), name="sampling")
+    q = checks.quantized(keras.Sequential([keras.Input((8, 8, 1)), noise, L.Dense(2)]), X)
+    with pytest.warns(UserWarning, match="'sampling' draws random numbers"):
+        assert qdq.export(q, tmp_path / "m.onnx", verify=X, allow_float=True).first_mismatch is None
+
+
+@pytest.mark.filterwarnings("ignore:These layers stay in float")
+def test_a_lookup_table_is_named(tmp_path):
+    layers = [L.IntegerLookup(vocabulary=[3], name="odd"), L.Embedding(2, 2)]
+    q = qdq.quantize_model(keras.Sequential([keras.Input((1,), dtype="int64"), *layers]))
+    with pytest.raises(qdq.ExportError, match=r"'odd' has a lookup table.*saved_model"):
+        qdq.export(q, tmp_path / "m.tflite")

@@ -299,3 +299,8 @@ def test_a_file_for_images_of_any_size_loads_as_it_is(path):
     interpreter.allocate_tensors()
     interpreter.invoke()
     assert list(interpreter.get_input_details()[0]["shape_signature"]) == [-1, -1, -1, 3]
+
+
+def test_an_input_may_be_an_output_too(path):
+    inputs, x = keras.Input((8,)), X[:, 0, :, 0]
+    exact(checks.quantized(keras.Model(inputs, [L.Dense(4)(inputs), inputs]), x), path, x)

@@ -299,3 +299,10 @@ def test_a_rule_holds_on_each_path_of_a_shared_layer(path, scheme, tmp_path):
     formats = {row.name: row.format for row in qdq.report(q).rows if row.kind == "Dense"}
     assert formats.pop(f"{path}/shared") == (scheme or "float") and [*formats.values()] == ["w8a8"]
     assert len(q.trainable_weights) == 2
+
+
+def test_masked_attention_returns_its_scores():
+    ids = keras.Input((6,), dtype="int32")
+    x = embedded(ids)
+    model = keras.Model(ids, L.MultiHeadAttention(2, 2)(x, x, return_attention_scores=True))
+    checks.assert_same_function(qdq.quantize_model(model), model, TOKENS)

@@ -217,3 +217,35 @@ def test_a_mismatch_is_named_and_changes_nothing():
     with pytest.raises(TypeError, match="`destination`"):
         qdq.copy_weights(q, "model.keras")
     checks.assert_same_bits(other.get_weights(), before)
+
+
+def test_opened_layers_keep_their_regularizers_and_constraints(tmp_path):
+    def settings(*roles):
+        kinds = {"regularizer": "l1", "constraint": "non_neg"}
+        return {f"{role}_{kind}": value for role in roles for kind, value in kinds.items()}
+
+    inputs, x = keras.Input((6, 4)), normal(4, 6, 4)
+    y = L.SeparableConv1D(4, 3, **settings("depthwise", "pointwise", "bias"))(inputs)
+    y = L.PReLU(**settings("alpha"))(L.LayerNormalization(**settings("gamma", "beta"))(y))
+    y = L.MultiHeadAttention(2, 2, **settings("kernel", "bias"))(y, y)
+    model = zoo.randomize(keras.Model(inputs, y))
+    q = checks.reloaded(checks.reloaded(checks.quantized(model, x), tmp_path), tmp_path)
+    assert float(sum(q.losses)) == pytest.approx(float(sum(model.losses)))
+    assert all(weight.constraint for weight in q.trainable_weights)
+
+
+@keras.saving.register_keras_serializable("tests")
+class TokensAndPositions(keras.Layer):
+    def __init__(self, **kwargs):
+        super().__init__(**kwargs)
+        self.tokens, self.positions = L.Embedding(20, 4), L.Embedding(9, 4)
+
+    def call(self, ids):
+        return self.tokens(ids) + self.positions(keras.ops.arange(keras.ops.shape(ids)[-1]))
+
+
+@pytest.mark.filterwarnings("ignore:`build")
+def test_a_layer_that_builds_its_sublayers_by_calling_them_reloads(tmp_path):
+    layers = [keras.Input((None,), dtype="int32"), TokensAndPositions(), L.Dense(2)]
+    q = checks.quantized(keras.Sequential(layers), x := custom_models.padded_tokens())
+    checks.assert_same_bits(checks.reloaded(q, tmp_path)(x), q(x))

@@ -164,7 +164,7 @@ class Rewriter:
             raise ConversionError(
                 f"{self._program.subject(self.file.name(op.outputs[0]))} needs the TensorFlow op "
                 f"{self.file.kind(op)}, which LiteRT does not have, not even in float.",
-                "Replace the layer, or export in another format.",
+                "Replace the layer, or export with format='saved_model'.",
             )
         op.inputs = [self.tensors.as_float(tensor) for tensor in op.inputs]
         self.tensors.ops.append(op)

@@ -19,7 +19,7 @@ from keras_qdq._export.result import ConversionError
 
 # For axes of a free size, in the order in which they are tried.
 _TRIAL_SIZES = (1, 32, 64, 256, 8)
-_CURE = "Keep the layer in float with Rule(name, None), or export in another format."
+_CURE = "Keep the layer in float with Rule(name, None), or export with format='saved_model'."
 
 
 def load(path: Path, program: Program) -> Runner:

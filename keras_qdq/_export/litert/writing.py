@@ -32,8 +32,8 @@ def write(program: Program, path: Path, options: Options) -> Trained:
         if tensors.grids[tensor].name == name:
             file.tensors[tensor].name = name.encode()
     if not float_ops(file) if options.integer_io is None else options.integer_io:
-        graph.inputs = [_integer_input(tensors, tensor) for tensor in graph.inputs]
         graph.outputs = [tensors.current(tensor) for tensor in graph.outputs]
+        graph.inputs = [_integer_input(tensors, tensor) for tensor in graph.inputs]
     else:
         graph.outputs = [tensors.as_float(tensor) for tensor in graph.outputs]
     _sign(file, program, tensors)
@@ -62,7 +62,7 @@ def _convert(function: tf.types.experimental.ConcreteFunction, program: Program)
         raise ConversionError(
             f"{program.subject(nodes)} is more than TensorFlow's converter can take: "
             f"{reasons[0][:300]}.",
-            "Replace the layer, or export in another format.",
+            "Replace the layer, or export with format='saved_model'.",
         ) from error
 
 
@@ -84,7 +84,7 @@ def _integer_input(tensors: Tensors, tensor: int) -> int:
     readers = [op for op in tensors.ops if tensor in op.inputs]
     quantizers = [op for op in readers if file.kind(op) == "QUANTIZE"]
     others = [op for op in readers if file.kind(op) not in ("QUANTIZE", "SHAPE")]
-    if len(quantizers) != 1 or others:
+    if len(quantizers) != 1 or others or tensor in file.graph.outputs:
         return tensor
     tensors.ops.remove(quantizers[0])
     integer = quantizers[0].outputs[0]
