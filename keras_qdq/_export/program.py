@@ -141,6 +141,12 @@ class Program:
         steps = [None if scale is None else float(scale) for scale in scales]
         return steps or [None] * len(self.output_names)
 
+    def output_bits(self) -> list[int | None]:
+        """The width of each output that is known to have a grid."""
+        sources = [_links.source_of(y) for y in _symbols(self.model)[1]]
+        bits = [source.quantizer.num_bits if source else None for source in sources]
+        return bits or [None] * len(self.output_names)
+
     def output_probabilities(self) -> list[bool]:
         """Which outputs come from a softmax or a sigmoid."""
         fixed = [w for w in self.wrappers if w.row().range is Range.UNIT]
@@ -151,9 +157,8 @@ class Program:
             last = call and (getattr(call.operation, "activation", None) or call.operation)
             return last in fixed or (source is not None and source.quantizer in quantizers)
 
-        return list(map(is_probability, _symbols(self.model)[1])) or [False] * len(
-            self.output_names
-        )
+        known = list(map(is_probability, _symbols(self.model)[1]))
+        return known or [False] * len(self.output_names)
 
     def output_layers(self) -> list[str]:
         names = map(keras_api.producer_name, _symbols(self.model)[1])

@@ -139,8 +139,7 @@ class _Teacher(Probe):
 
     def activation(self, quantizer: FakeQuant, x: tf.Tensor) -> tf.Tensor:
         grid = self._grids.of_activation(quantizer)
-        allowed = _ALLOWED_AT_8_BITS if grid.num_bits <= 8 else _ALLOWED_AT_16_BITS
-        return self._compare(grid, quantizer.snap(x), allowed)
+        return self._compare(grid, quantizer.snap(x), _allowed_at(grid.num_bits))
 
     def linear(self, linear: FoldedLinear, x: tf.Tensor, site: int) -> tf.Tensor:
         ours, result = super().linear(linear, x, site), self._grids.of_result(linear)
@@ -162,6 +161,10 @@ class _Teacher(Probe):
         return tf.constant(theirs, ours.dtype)
 
 
+def _allowed_at(num_bits: int) -> float:
+    return _ALLOWED_AT_8_BITS if num_bits <= 8 else _ALLOWED_AT_16_BITS
+
+
 def _faulty_output(program: Program, runner: Runner, inputs: list[np.ndarray]) -> str | None:
     """The first output that is further off than if every value had been rounded the other way.
 
@@ -170,13 +173,12 @@ def _faulty_output(program: Program, runner: Runner, inputs: list[np.ndarray]) -
     """
     tensors = [tf.constant(x) for x in inputs]
     outputs = program(None, tensors), runner(inputs), program(Unrounding(), tensors)
-    for *results, step, layer in zip(
-        *outputs, program.output_steps(), program.output_layers(), strict=True
-    ):
+    facts = program.output_steps(), program.output_bits(), program.output_layers()
+    for *results, step, bits, layer in zip(*outputs, *facts, strict=True):
         ours, *others = (np.reshape(y, -1) for y in results)
         if ours.dtype.kind == "f":
             errors = [_errors_in_steps(ours, other, step) for other in others]
-            floor = _ALLOWED_ON_AVERAGE if step else _ALLOWED_IN_FLOAT
+            floor = _allowed_at(bits) * _ALLOWED_ON_AVERAGE if step else _ALLOWED_IN_FLOAT
         else:
             errors, floor = [ours != other for other in others], 0.5
         error, noise = (np.sqrt(np.mean(np.square(e, dtype=np.float64))) for e in errors)

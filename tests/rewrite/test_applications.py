@@ -64,11 +64,12 @@ def test_it_matches_trains_reloads_and_exports_without_a_float_op(name, tmp_path
     report = qdq.export(loaded, tmp_path / "model.tflite", verify=x)
     assert report.float_ops == []
     assert report.first_mismatch is None  # No single layer is more than a step off.
-    # Those steps add up in a deep untrained network, but to no more than its own rounding does.
+    # They add up in a deep untrained network. Two roundings that are each as far from float as
+    # this one can be twice that far apart.
     rounded = loaded(x)
     with checks.switched_off(loaded):
         noise = np.abs(loaded(x) - rounded).max() / checks.output_step(q)
-    assert report.max_error_steps <= (1 if name in SHALLOW else max(1, np.sqrt(2) * noise))
+    assert report.max_error_steps <= (1 if name in SHALLOW else max(1, 2 * noise))
 
 
 def test_a_graph_of_5000_layers_needs_no_deep_stack():
