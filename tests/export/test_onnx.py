@@ -38,10 +38,10 @@ def path(tmp_path):
     return tmp_path / "model.onnx"
 
 
-def check(q, path, x, share=0.005, **options):
+def check(q, path, x, share=0.005, steps=1, **options):
     """A rare value may be a step off, as it lies within float rounding of a tie."""
     report = qdq.export(q, path, verify=x, **options)
-    assert report.max_error_steps <= 1 and report.first_mismatch is None
+    assert report.max_error_steps <= steps and report.first_mismatch is None
     assert report.mismatch_fraction <= share
     return report
 
@@ -102,7 +102,9 @@ def test_each_kind_is_within_a_step(kind, scheme, path):
     model, x = zoo.single(kind)
     # Bilinear weights of 1/4 give true ties. At 16 bits, float32's own error reaches more of them.
     share = 0.03 if kind == "upsampling_bilinear" else 0.01 if scheme == "w8a16" else 0.005
-    check(quantized(model, x, scheme), path, x, share, allow_float=kind in zoo.FLOAT_INSIDE)
+    # On some CPUs, two of attention's 16-bit steps round the other way for one value.
+    steps = 2 if kind.startswith("attention") and scheme == "w8a16" else 1
+    check(quantized(model, x, scheme), path, x, share, steps, allow_float=kind in zoo.FLOAT_INSIDE)
 
 
 @pytest.mark.parametrize(
