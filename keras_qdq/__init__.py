@@ -9,14 +9,14 @@ if _keras.backend.backend() != "tensorflow":
     )
 
 from keras_qdq import callbacks, layers, ops, raw_ops
-from keras_qdq._calibration.batch_norm import reestimate_batch_norm
-from keras_qdq._calibration.ranges import calibrate
 from keras_qdq._export.api import export
 from keras_qdq._export.result import ExportError, ExportReport
 from keras_qdq._model.copy_weights import copy_weights
 from keras_qdq._report.api import report
 from keras_qdq._rewrite.quantize import quantize_model
 from keras_qdq._schemes import QuantSpec, Rule, Scheme
+from keras_qdq._tuning.batch_norm import reestimate_batch_norm
+from keras_qdq._tuning.ranges import calibrate
 from keras_qdq.layers._control import (
     freeze_batch_norm,
     freeze_ranges,

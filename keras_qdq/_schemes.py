@@ -7,7 +7,7 @@ from typing import Any
 
 import keras
 
-from keras_qdq.ops._layer_ops import IntFormat
+from keras_qdq.ops._layer_ops import IntType
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
@@ -42,10 +42,10 @@ def int_format(
     narrow_range: bool,
     signed: bool = True,
     round_mode: str = "HALF_TO_EVEN",
-) -> IntFormat:
+) -> IntType:
     half = 2 ** (int(num_bits) - 1)
     low, high = (-half + narrow_range, half - 1) if signed else (0, 2 * half - 1)
-    return IntFormat(low, high, symmetric, round_mode)
+    return IntType(low, high, symmetric, round_mode)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -85,7 +85,7 @@ class QuantSpec:
             )
 
 
-def spec_format(spec: QuantSpec) -> IntFormat:
+def spec_format(spec: QuantSpec) -> IntType:
     return int_format(spec.num_bits, symmetric=spec.symmetric, narrow_range=spec.narrow_range)
 
 

@@ -8,7 +8,7 @@ import zoo
 from keras import layers as L
 
 import keras_qdq as qdq
-from keras_qdq._calibration.histogram import Histogram
+from keras_qdq._tuning.histogram import Histogram
 from keras_qdq.layers import FakeQuant, Quantized
 from keras_qdq.layers._control import layers_of
 

@@ -105,7 +105,7 @@ def test_imports_go_one_way_and_private_api_stays_in_one_place():
         "_data",
         "_running",
         "_diagnosis",
-        "_calibration",
+        "_tuning",
         "_report",
         "callbacks",
         "_export",

@@ -12,7 +12,7 @@ namespace qdq {
 
 // The grid of QuantizeAndDequantize for the range [low, high]. Its step is NaN if there is none.
 template <class R>
-QDQ_HOST_DEVICE RangePass::Channel<R> RangeGrid(R low, R high, const IntFormat& format) {
+QDQ_HOST_DEVICE RangePass::Channel<R> RangeGrid(R low, R high, const IntType& format) {
   const R quant_min = static_cast<R>(format.quant_min);
   const R quant_max = static_cast<R>(format.quant_max);
   // A tiny range would overflow these to infinity, and the result to NaN.
@@ -76,7 +76,7 @@ struct ScaleAndZeroPoint {
   float scale, zero_point;
 };
 
-QDQ_HOST_DEVICE inline ScaleAndZeroPoint Cover(Bounds bounds, const IntFormat& format) {
+QDQ_HOST_DEVICE inline ScaleAndZeroPoint Cover(Bounds bounds, const IntType& format) {
   if (bounds.unseen()) return {0, 0};
   const float quant_min = static_cast<float>(format.quant_min);
   const float quant_max = static_cast<float>(format.quant_max);
@@ -95,7 +95,7 @@ QDQ_HOST_DEVICE inline ScaleAndZeroPoint Cover(Bounds bounds, const IntFormat& f
 }
 
 template <class R>
-QDQ_HOST_DEVICE Grid<R> AffineGrid(R scale, R zero_point, const IntFormat& format) {
+QDQ_HOST_DEVICE Grid<R> AffineGrid(R scale, R zero_point, const IntType& format) {
   const R zero = scalar::Round(zero_point);
   return {scale, static_cast<R>(format.quant_min) - zero, static_cast<R>(format.quant_max) - zero};
 }

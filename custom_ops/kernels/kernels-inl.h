@@ -23,7 +23,7 @@
 namespace qdq {
 
 template <class R>
-QDQ_HOST_DEVICE Activation<R> ActivationOf(const Prologue<R>& p, int64_t channel) {
+QDQ_HOST_DEVICE Activation<R> ActivationOf(const Epilogue<R>& p, int64_t channel) {
   return {p.gain ? p.gain[channel] : R{1}, p.offset ? p.offset[channel] : -R{0},
           p.floor > -kInfinity<float> ? R{p.floor} : kNaN<R>,
           p.ceiling < kInfinity<float> ? R{p.ceiling} : kNaN<R>};
@@ -35,11 +35,11 @@ Totals AllocateTotals(Device& device, int64_t count) {
 }
 
 template <class Device, class R>
-void FindExtremes(Device& device, const Tensors& tensors, const Prologue<R>& prologue,
+void FindExtremes(Device& device, const Tensors& tensors, const Epilogue<R>& epilogue,
                   Totals extremes, const bool* gate = nullptr) {
   auto* channels = device.template Allocate<Activation<R>>(tensors.layout.channels);
   device.ForEach(tensors.layout.channels, [=] QDQ_HOST_DEVICE(int64_t c) {
-    if (!gate || *gate) channels[c] = ActivationOf(prologue, c);
+    if (!gate || *gate) channels[c] = ActivationOf(epilogue, c);
   });
   device.Sweep(ObservePass{}, tensors, channels, extremes, gate);
 }
@@ -58,7 +58,7 @@ const RangePass::Channel<R>* Kernels<Device, R>::QuantizeAndDequantize(Device& d
     });
   } else {
     const Totals extremes = AllocateTotals(device, count);
-    FindExtremes(device, args.tensors, Prologue<R>{}, extremes);
+    FindExtremes(device, args.tensors, Epilogue<R>{}, extremes);
     device.ForEach(count, [=] QDQ_HOST_DEVICE(int64_t c) {
       const R low = static_cast<R>(scalar::AtMost(extremes.values[c].first, 0.0));
       const R high = static_cast<R>(scalar::AtLeast(extremes.values[c].second, 0.0));
@@ -90,7 +90,7 @@ const SnapChannel<R>* Kernels<Device, R>::Snap(Device& device, const SnapArgs<R>
   device.ForEach(args.tensors.layout.channels, [=] QDQ_HOST_DEVICE(int64_t c) {
     const R scale = args.scale[c], zero_point = args.zero_point[c];
     const bool valid = scale > 0 && scale <= kLargest<R> && zero_point - zero_point == 0;
-    channels[c] = {ActivationOf(Prologue<R>{}, c),
+    channels[c] = {ActivationOf(Epilogue<R>{}, c),
                    AffineGrid(valid || !args.strict ? scale : kNaN<R>, zero_point, args.format)};
   });
   device.Sweep(SnapPass<false>{{}, args.format.half_up}, args.tensors, channels);
@@ -120,7 +120,7 @@ void Kernels<Device, R>::Quantize(Device& device, const QuantizeArgs<R>& args) {
     }
     *gates = {blank, observe && !blank, !observe || blank};
   });
-  FindExtremes(device, args.tensors, args.prologue, extremes, &gates->beforehand);
+  FindExtremes(device, args.tensors, args.epilogue, extremes, &gates->beforehand);
 
   device.ForEach(grids, [=] QDQ_HOST_DEVICE(int64_t g) {
     Bounds bounds = Bounds::Load(args.bounds, grids, g);
@@ -134,7 +134,7 @@ void Kernels<Device, R>::Quantize(Device& device, const QuantizeArgs<R>& args) {
   });
   device.ForEach(count, [=] QDQ_HOST_DEVICE(int64_t c) {
     const int64_t g = grids == 1 ? 0 : c;
-    channels[c] = {ActivationOf(args.prologue, c),
+    channels[c] = {ActivationOf(args.epilogue, c),
                    AffineGrid<R>(args.scale[g], args.zero_point[g], args.format)};
   });
   const bool half_up = args.format.half_up;
@@ -156,7 +156,7 @@ void GridGrad(Device& device, const SnapGradArgs<R>& args) {
   const Totals sums = AllocateTotals(device, args.grids);
   device.ForEach(args.tensors.layout.channels, [=] QDQ_HOST_DEVICE(int64_t c) {
     const int64_t g = args.grids == 1 ? 0 : c;
-    channels[c] = {ActivationOf(args.prologue, c),
+    channels[c] = {ActivationOf(args.epilogue, c),
                    AffineGrid(args.scale[g], args.zero_point[g], args.format)};
   });
   device.Sweep(GridGradPass{{}, args.format.half_up}, args.tensors, channels, sums);
@@ -175,14 +175,14 @@ void Kernels<Device, R>::SnapGrad(Device& device, const SnapGradArgs<R>& args) {
   if (args.d_scale) GridGrad(device, args);  // First, since dx may overwrite dy.
 
   const Tensors& tensors = args.tensors;
-  const Prologue<R> prologue = args.prologue;
+  const Epilogue<R> epilogue = args.epilogue;
   const int64_t count = tensors.layout.channels;
   auto* channels = device.template Allocate<GradChannel<R>>(count);
   device.ForEach(count, [=] QDQ_HOST_DEVICE(int64_t c) {
     const int64_t g = args.grids == 1 ? 0 : c;
-    channels[c] = {ActivationOf(prologue, c),
+    channels[c] = {ActivationOf(epilogue, c),
                    AffineGrid(args.masked ? args.scale[g] : 0, args.zero_point[g], args.format),
-                   prologue.mean ? prologue.mean[c] : 0};
+                   epilogue.mean ? epilogue.mean[c] : 0};
   });
   if (!args.d_offset) {
     device.Sweep(SnapGradPass<kWrites, Reduction::kNone>{}, tensors, channels);
@@ -194,7 +194,7 @@ void Kernels<Device, R>::SnapGrad(Device& device, const SnapGradArgs<R>& args) {
   const Totals sums = AllocateTotals(device, count);
   if (!device.ok()) return;
   device.ForEach(1, [=] QDQ_HOST_DEVICE(int64_t) {
-    const bool live = prologue.live && *prologue.live != 0;
+    const bool live = epilogue.live && *epilogue.live != 0;
     *gates = {live, !live};
   });
   device.Sweep(SnapGradPass<kWrites, Reduction::kSums>{}, tensors, channels, sums, &gates->frozen);
@@ -206,7 +206,7 @@ void Kernels<Device, R>::SnapGrad(Device& device, const SnapGradArgs<R>& args) {
     if (args.d_gain) args.d_gain[c] = static_cast<R>(centered + channels[c].mean * plain);
     if (gates->live) {
       corrected[c] = {channels[c], static_cast<R>(plain * weight),
-                      static_cast<R>(centered * weight * prologue.inverse_variance[c])};
+                      static_cast<R>(centered * weight * epilogue.inverse_variance[c])};
     }
   });
   device.Sweep(BatchNormGradPass{}, tensors, corrected, {}, &gates->live);
@@ -215,7 +215,7 @@ void Kernels<Device, R>::SnapGrad(Device& device, const SnapGradArgs<R>& args) {
 template <class Device, class R>
 void Kernels<Device, R>::FiniteBounds(Device& device, const Tensors& tensors, float* bounds) {
   const Totals extremes = AllocateTotals(device, tensors.layout.channels);
-  FindExtremes(device, tensors, Prologue<R>{}, extremes);
+  FindExtremes(device, tensors, Epilogue<R>{}, extremes);
   device.ForEach(extremes.count, [=] QDQ_HOST_DEVICE(int64_t c) {
     FromExtremes(extremes.values[c]).Store(bounds, extremes.count, c);
   });

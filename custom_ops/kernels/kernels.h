@@ -11,7 +11,7 @@
 
 namespace qdq {
 
-struct IntFormat {
+struct IntType {
   int64_t quant_min = 0, quant_max = 0;
   bool symmetric = false;
   bool half_up = false;
@@ -19,7 +19,7 @@ struct IntFormat {
 
 // What happens to x before it is quantized. The arrays have one entry per channel, or are null.
 template <class R>
-struct Prologue {
+struct Epilogue {
   const R* offset = nullptr;
   const R* gain = nullptr;
   // A batch norm's statistics, and a 0/1 scalar: whether they are this batch's.
@@ -31,7 +31,7 @@ struct Prologue {
 
 struct RangeArgs {
   Tensors tensors;
-  IntFormat format;
+  IntType format;
   bool range_given = false;
   // A given range: arrays in x's storage, or where those are null, the constants.
   const void* min = nullptr;
@@ -44,7 +44,7 @@ struct RangeArgs {
 template <class R>
 struct SnapArgs {
   Tensors tensors;
-  IntFormat format;
+  IntType format;
   const R* scale;
   const R* zero_point;
   bool strict;  // Whether a scale that is not positive and finite gives NaN.
@@ -53,8 +53,8 @@ struct SnapArgs {
 template <class R>
 struct QuantizeArgs {
   Tensors tensors;
-  IntFormat format;
-  Prologue<R> prologue;
+  IntType format;
+  Epilogue<R> epilogue;
   int64_t grids;
   const float* bounds;   // [2, grids]
   const float* shared;   // [2, grids], or null.
@@ -69,8 +69,8 @@ struct QuantizeArgs {
 template <class R>
 struct SnapGradArgs {
   Tensors tensors;
-  IntFormat format;
-  Prologue<R> prologue;
+  IntType format;
+  Epilogue<R> epilogue;
   int64_t grids;
   const R* scale;
   const R* zero_point;

@@ -98,7 +98,7 @@ absl::Status OptionalAttr(tf::OpKernelConstruction* op, const char* name, T* val
   return op->HasAttr(name) ? op->GetAttr(name, value) : absl::OkStatus();
 }
 
-inline absl::Status ReadRoundMode(tf::OpKernelConstruction* op, IntFormat* format) {
+inline absl::Status ReadRoundMode(tf::OpKernelConstruction* op, IntType* format) {
   std::string mode;
   TF_RETURN_IF_ERROR(OptionalAttr(op, "round_mode", &mode));
   format->half_up = mode == "HALF_UP";
@@ -122,7 +122,7 @@ inline absl::Status ReadAxis(tf::OpKernelConstruction* op, std::optional<int64_t
   return absl::OkStatus();
 }
 
-inline absl::Status SetBits(int64_t num_bits, bool is_signed, bool narrow, IntFormat* format) {
+inline absl::Status SetBits(int64_t num_bits, bool is_signed, bool narrow, IntType* format) {
   const int most = is_signed ? 61 : 62;
   if (num_bits < 1 || num_bits > most) {
     return Invalid("num_bits must be between 1 and ", most, ". Received: ", num_bits);
@@ -134,7 +134,7 @@ inline absl::Status SetBits(int64_t num_bits, bool is_signed, bool narrow, IntFo
 
 // The attributes of Snap, Quantize and SnapGrad.
 struct AffineAttrs {
-  IntFormat format;
+  IntType format;
   std::optional<int64_t> axis;
   float floor = -kInfinity<float>, ceiling = kInfinity<float>;
 
@@ -161,10 +161,10 @@ struct AffineAttrs {
 
   // Reads the `affine` inputs. They run along the last axis, so they change how `x` is split.
   template <class R>
-  absl::Status ReadPrologue(tf::OpKernelContext* context, const tf::Tensor& x, Tensors* tensors,
-                            Prologue<R>* prologue) const {
-    prologue->floor = floor;
-    prologue->ceiling = ceiling;
+  absl::Status ReadEpilogue(tf::OpKernelContext* context, const tf::Tensor& x, Tensors* tensors,
+                            Epilogue<R>* epilogue) const {
+    epilogue->floor = floor;
+    epilogue->ceiling = ceiling;
     tf::OpInputList inputs;
     TF_RETURN_IF_ERROR(context->input_list("affine", &inputs));
     if (inputs.size() == 0) return absl::OkStatus();
@@ -176,14 +176,14 @@ struct AffineAttrs {
     TF_RETURN_IF_ERROR(SplitAlong(x, -1, &last));
     tensors->layout = last.tensors.layout;
     const std::pair<const char*, const R**> fields[] = {
-        {"offset", &prologue->offset},
-        {"gain", &prologue->gain},
-        {"mean", &prologue->mean},
-        {"inverse_variance", &prologue->inverse_variance},
-        {"live", &prologue->live}};
+        {"offset", &epilogue->offset},
+        {"gain", &epilogue->gain},
+        {"mean", &epilogue->mean},
+        {"inverse_variance", &epilogue->inverse_variance},
+        {"live", &epilogue->live}};
     for (int i = 0; i < inputs.size(); ++i) {
       const auto [name, elements] = fields[i];
-      const bool scalar = elements == &prologue->live;
+      const bool scalar = elements == &epilogue->live;
       TF_RETURN_IF_ERROR(
           Elements(name, inputs[i], scalar ? tf::TensorShape{} : last.per_channel, elements));
     }

@@ -183,7 +183,7 @@ struct QuantizeOp {
     if (num_shared == 1) {
       TF_RETURN_IF_ERROR(Elements("shared", context->input(4), bounds_shape, &args.shared));
     }
-    TF_RETURN_IF_ERROR(attrs.ReadPrologue(context, x, &args.tensors, &args.prologue));
+    TF_RETURN_IF_ERROR(attrs.ReadEpilogue(context, x, &args.tensors, &args.epilogue));
     TF_RETURN_IF_ERROR(MainOutput(context, {0}, x, &args.tensors));
     TF_RETURN_IF_ERROR(NewOutput(context, 1, bounds_shape, &args.new_bounds));
     TF_RETURN_IF_ERROR(NewOutput(context, 2, split.per_channel, &args.scale));
@@ -219,7 +219,7 @@ struct SnapGradOp {
     TF_RETURN_IF_ERROR(Elements("scale", context->input(2), split.per_channel, &args.scale));
     TF_RETURN_IF_ERROR(
         Elements("zero_point", context->input(3), split.per_channel, &args.zero_point));
-    TF_RETURN_IF_ERROR(attrs.ReadPrologue(context, x, &args.tensors, &args.prologue));
+    TF_RETURN_IF_ERROR(attrs.ReadEpilogue(context, x, &args.tensors, &args.epilogue));
     TF_RETURN_IF_ERROR(MainOutput(context, {0, 1}, x, &args.tensors));
 
     const auto output_if = [&](bool wanted, int index, const tf::TensorShape& shape, R** elements) {

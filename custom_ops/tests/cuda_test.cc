@@ -80,7 +80,7 @@ void Benchmark(CudaMachine& gpu, const Layout& layout) {
   const float *low = array(channels, -1), *high = array(channels, 1), *one = array(1, 1);
   float* bounds = array(2 * channels, 1);
   std::fill_n(bounds, channels, 0);
-  const IntFormat format{-128, 127};
+  const IntType format{-128, 127};
   const QuantizeArgs<float> quantize{tensors,
                                      format,
                                      {},

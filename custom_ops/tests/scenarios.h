@@ -128,7 +128,7 @@ class Scenario {
     return {case_.layout, case_.storage, x, dy, out};
   }
 
-  Prologue<R> NewPrologue(bool affine) {
+  Epilogue<R> NewEpilogue(bool affine) {
     if (!affine) return {};
     return {
         Array<R>(channels(), -1, 1), Array<R>(channels(), -2, 2), nullptr, nullptr, nullptr, 0, 6};
@@ -173,7 +173,7 @@ class Scenario {
     QuantizeArgs<R> args{};
     args.tensors = NewTensors(true, false);
     args.format = {-128, 127, false, blank};
-    args.prologue = NewPrologue(affine);
+    args.epilogue = NewEpilogue(affine);
     args.grids = affine ? 1 : channels();
     float* bounds = Array<float>(2 * args.grids, 1, 3);
     for (int64_t g = 0; g < args.grids; ++g) bounds[g] *= -1;
@@ -196,7 +196,7 @@ class Scenario {
     SnapGradArgs<R> args{};
     args.tensors = NewTensors(false, true);
     args.format = {-8, 7};
-    args.prologue = NewPrologue(affine);
+    args.epilogue = NewEpilogue(affine);
     args.grids = affine ? 1 : channels();
     args.scale = Array<R>(args.grids, 0.1, 0.4);
     args.zero_point = Array<R>(args.grids, -3, 3);
@@ -204,9 +204,9 @@ class Scenario {
     args.d_scale = Array<R>(args.grids);
     args.d_zero_point = Array<R>(args.grids);
     if (affine) {
-      args.prologue.mean = Array<R>(channels(), -1, 1);
-      args.prologue.inverse_variance = Array<R>(channels(), 0.1, 0.3);
-      args.prologue.live = Array<R>(1, live, live);
+      args.epilogue.mean = Array<R>(channels(), -1, 1);
+      args.epilogue.inverse_variance = Array<R>(channels(), 0.1, 0.3);
+      args.epilogue.live = Array<R>(1, live, live);
       args.d_offset = Array<R>(channels());
       args.d_gain = Array<R>(channels());
     }

@@ -27,7 +27,7 @@ from keras_qdq.layers._folding import FoldedLinear
 from keras_qdq.layers._probe import Probe
 from keras_qdq.layers._quantized import Quantized
 from keras_qdq.layers._weight_quantizer import WeightQuantizer
-from keras_qdq.ops._layer_ops import IntFormat
+from keras_qdq.ops._layer_ops import IntType
 
 MARKER_OP = "DebugIdentityV2"
 MARKER_ATTRIBUTE = "output_slot"
@@ -53,7 +53,7 @@ class Kernel:
     """How the product is computed: "integer", "dynamic", or "float" on dequantized weights."""
     result: Floats | None
     """The name by which `verify` finds the result, if that has no grid."""
-    input_format: IntFormat | None
+    input_format: IntType | None
     """To which a dynamic product rounds its input."""
 
 

@@ -25,7 +25,7 @@ from keras_qdq.layers._quantized import Quantized
 from keras_qdq.layers._quantizer import Quantizer
 from keras_qdq.layers._table import Range
 from keras_qdq.layers._weight_quantizer import WeightQuantizer
-from keras_qdq.ops._layer_ops import IntFormat
+from keras_qdq.ops._layer_ops import IntType
 from keras_qdq.ops._library import stock_ops
 
 
@@ -63,7 +63,7 @@ class Grids:
         self._seen[name] += 1
         return f"{name}_{self._seen[name] - 1}" if self._seen[name] > 1 else name
 
-    def make(self, layer: str, role: str, fmt: IntFormat, scale: Any, zero_point: Any) -> Grid:
+    def make(self, layer: str, role: str, fmt: IntType, scale: Any, zero_point: Any) -> Grid:
         name = self._name(layer, role)
         shift = (fmt.quant_max + 1) // 2 if fmt.quant_min == 0 else 0
         signed = dataclasses.replace(

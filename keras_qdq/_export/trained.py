@@ -7,7 +7,7 @@ import numpy as np
 
 from keras_qdq._export.result import ExportError
 from keras_qdq.layers._fake_quant import FakeQuant
-from keras_qdq.ops._layer_ops import IntFormat
+from keras_qdq.ops._layer_ops import IntType
 
 _CURE = (
     "Export again; if that does not help, keep the layer in float with Rule(name, None) and "
@@ -22,7 +22,7 @@ class Grid:
     name: str
     """Unique within a trace, and the same in every trace of one model."""
     layer: str
-    format: IntFormat
+    format: IntType
     scale: np.ndarray
     zero_point: np.ndarray
     values: np.ndarray | None = None

@@ -339,7 +339,7 @@ def epilogue(x: tf.Tensor, clamp: Clamp, affine: ops.Affine | None = None) -> tf
     probe = current_probe()
     if probe and affine is None and (clamped := probe.clamp(x, clamp)) is not None:
         return clamped
-    any_format = ops.IntFormat(0, 1, symmetric=True)
+    any_format = ops.IntType(0, 1, symmetric=True)
     return ops.quantize(x, tf.zeros(2), any_format, enabled=0.0, clamp=clamp, affine=affine).y
 
 

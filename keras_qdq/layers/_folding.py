@@ -31,7 +31,7 @@ class Deployed(NamedTuple):
 
     kernel: tf.Tensor
     bias: tf.Tensor | None
-    format: ops.IntFormat | None = None
+    format: ops.IntType | None = None
     """None if the kernel stays float."""
     scale: tf.Tensor | None = None
     zero_point: tf.Tensor | None = None
@@ -209,7 +209,7 @@ class FoldedLinear:
         gain = tf.stop_gradient(tf.where(tf.abs(gain) < _SMALLEST_GAIN, _SMALLEST_GAIN, gain))
         return tf.sign(gain) if per_channel else gain
 
-    def dynamic_format(self) -> ops.IntFormat | None:
+    def dynamic_format(self) -> ops.IntType | None:
         """The format to which the input is rounded at run time, if it is."""
         spec = self.owner.scheme.activations
         if spec is None or spec.observer != "dynamic" or not self.owner.weight_quantizers:

@@ -7,7 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_qdq.layers._base import BaseLayer
-from keras_qdq.ops._layer_ops import IntFormat
+from keras_qdq.ops._layer_ops import IntType
 
 # A learned range is trained in log space. Under Adam it moves this many times faster than a
 # weight does; the gradient is divided by as much, so under SGD it moves like a batch-norm gain.
@@ -21,7 +21,7 @@ class Quantizer(BaseLayer):
     `bounds` holds the minimum and maximum, with one column per channel. See `ops._bounds`.
     """
 
-    def __init__(self, fmt: IntFormat, axis: int | None, learn_range: bool, **kwargs: Any) -> None:
+    def __init__(self, fmt: IntType, axis: int | None, learn_range: bool, **kwargs: Any) -> None:
         kwargs["autocast"] = False
         super().__init__(**kwargs)
         self.format = fmt

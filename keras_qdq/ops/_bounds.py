@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from keras_qdq._internals.tf_api import without_autograph
 from keras_qdq.ops._arithmetic import choose, clip, divide, round_straight_through
-from keras_qdq.ops._types import IntFormat
+from keras_qdq.ops._types import IntType
 
 ZEROS_ONLY = 1e-30
 _FLOAT32 = np.finfo(np.float32)
@@ -53,7 +53,7 @@ def update_bounds(bounds: tf.Tensor, observed: tf.Tensor, momentum: float | None
 
 
 @without_autograph
-def grid(bounds: tf.Tensor, fmt: IntFormat) -> tuple[tf.Tensor, tf.Tensor]:
+def grid(bounds: tf.Tensor, fmt: IntType) -> tuple[tf.Tensor, tf.Tensor]:
     """The float32 `(scale, zero_point)` that cover `bounds`, differentiable in them.
 
     Unseen bounds give `(0, 0)`, which means "do not quantize". Bounds too narrow to give a scale
@@ -85,7 +85,7 @@ def grid_in_use(
     bounds: tf.Tensor,
     new_bounds: tf.Tensor,
     shared: tf.Tensor | None,
-    fmt: IntFormat,
+    fmt: IntType,
     observe: tf.Tensor | float,
 ) -> tuple[tf.Tensor, tf.Tensor]:
     """The grid of the old bounds; while observing, of the new ones where the old are blank."""

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from keras_qdq._internals import tf_api
 from keras_qdq.ops import _bounds, _library, _portable
-from keras_qdq.ops._types import Affine, IntFormat, compute_dtype
+from keras_qdq.ops._types import Affine, IntType, compute_dtype
 
 Gradients = Sequence[tf.Tensor | None]
 
@@ -84,7 +84,7 @@ def _through_grid(op: tf.Operation, d_scale: tf.Tensor, d_zero_point: tf.Tensor)
     bounds, observe = op.inputs[1], op.inputs[3]
     shared = op.inputs[4] if op.get_attr("num_shared") else None
     sources = [bounds] if shared is None else [bounds, shared]
-    fmt = IntFormat(*map(op.get_attr, ("quant_min", "quant_max", "symmetric")))
+    fmt = IntType(*map(op.get_attr, ("quant_min", "quant_max", "symmetric")))
     with tf.GradientTape(watch_accessed_variables=False) as tape:
         tape.watch(sources)
         grid = _bounds.grid_in_use(bounds, op.outputs[1], shared, fmt, observe)

@@ -12,12 +12,12 @@ from keras_qdq._internals.tf_api import without_autograph
 from keras_qdq.ops import _checks, _library, _portable
 from keras_qdq.ops._arithmetic import as_tensor
 from keras_qdq.ops._bounds import ZEROS_ONLY, grid, is_blank, update_bounds
-from keras_qdq.ops._types import GRADIENTS, Affine, IntFormat, Quantization, compute_dtype
+from keras_qdq.ops._types import GRADIENTS, Affine, IntType, Quantization, compute_dtype
 
 __all__ = [
     "ZEROS_ONLY",
     "Affine",
-    "IntFormat",
+    "IntType",
     "Quantization",
     "channel_moments",
     "finite_bounds",
@@ -110,7 +110,7 @@ def snap(
 def quantize(
     x: tf.Tensor,
     bounds: tf.Tensor,
-    fmt: IntFormat,
+    fmt: IntType,
     *,
     axis: int | None = None,
     enabled: tf.Tensor | float = 1.0,

@@ -19,7 +19,7 @@ from keras_qdq.ops._arithmetic import (
     round_to_integer,
     tangent,
 )
-from keras_qdq.ops._types import Affine, IntFormat, Quantization, compute_dtype
+from keras_qdq.ops._types import Affine, IntType, Quantization, compute_dtype
 
 
 def widen(x: tf.Tensor) -> tf.Tensor:
@@ -119,7 +119,7 @@ def with_gradient_of(x: tf.Tensor, y: tf.Tensor) -> tuple[tf.Tensor, object]:
 def quantize(
     x: tf.Tensor,
     bounds: tf.Tensor,
-    fmt: IntFormat,
+    fmt: IntType,
     *,
     axis: int | None,
     enabled: tf.Tensor | float,

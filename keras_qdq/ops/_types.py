@@ -13,7 +13,7 @@ GRADIENTS = ("identity", "mask", "learned")
 
 
 @dataclass(frozen=True)
-class IntFormat:
+class IntType:
     """The integers that a tensor is rounded to. A symmetric format has its zero point at 0."""
 
     quant_min: int

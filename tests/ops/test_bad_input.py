@@ -11,7 +11,7 @@ from op_cases import DTYPES, assert_equal, examples, generators, gradients, spoi
 
 from keras_qdq import ops, raw_ops
 from keras_qdq.ops import _library
-from keras_qdq.ops._layer_ops import Affine, IntFormat, quantize
+from keras_qdq.ops._layer_ops import Affine, IntType, quantize
 
 any_shape = st.lists(st.integers(0, 3), max_size=3)
 odd_integers = st.sampled_from([-(2**31), -1, 0, 1, 2, 61, 62, 63, 64, 2**31 - 1])
@@ -172,7 +172,7 @@ def test_threads_may_share_an_op():
     @tf.function
     def step(x):
         def op(x, offset):
-            fmt = IntFormat(-8, 7, False)
+            fmt = IntType(-8, 7, False)
             return quantize(x, [0, 0], fmt, observe=1, affine=Affine(offset)).y ** 2
 
         return gradients(op, x, tf.ones(24))

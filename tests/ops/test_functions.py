@@ -9,7 +9,7 @@ from op_cases import DTYPES, MODES, assert_close, assert_equal, gradients
 
 from keras_qdq import ops
 from keras_qdq.ops import _functions
-from keras_qdq.ops._layer_ops import Affine, IntFormat, quantize, snap
+from keras_qdq.ops._layer_ops import Affine, IntType, quantize, snap
 
 pytestmark = pytest.mark.usefixtures("kernels")
 Invalid = tf.errors.InvalidArgumentError
@@ -113,7 +113,7 @@ QUANTIZERS = {
         quantize(
             x,
             [-4, 3],
-            IntFormat(-4, 3, False),
+            IntType(-4, 3, False),
             observe=1,
             clamp=(-6, 6),
             affine=Affine(tf.zeros(3), tf.ones(3)),

@@ -26,7 +26,7 @@ from keras_qdq import ops
 from keras_qdq.ops._layer_ops import (
     ZEROS_ONLY,
     Affine,
-    IntFormat,
+    IntType,
     channel_moments,
     finite_bounds,
     grid,
@@ -36,8 +36,8 @@ from keras_qdq.ops._layer_ops import (
 )
 from keras_qdq.ops._library import stock_ops
 
-INT8 = IntFormat(-128, 127, symmetric=False)
-SYMMETRIC = IntFormat(-127, 127, symmetric=True)
+INT8 = IntType(-128, 127, symmetric=False)
+SYMMETRIC = IntType(-127, 127, symmetric=True)
 UNSEEN, ZEROS = [0.0, 0.0], np.float32([0, ZEROS_ONLY])
 
 
@@ -47,12 +47,12 @@ UNSEEN, ZEROS = [0.0, 0.0], np.float32([0, ZEROS_ONLY])
         ([-1, 2], INT8, 3 / 255, -43),
         ([0, 6], INT8, 6 / 255, -128),
         ([-3, 2], SYMMETRIC, 3 / 127, 0),
-        ([-3, 2], IntFormat(0, 255, True), 2 / 255, 0),
-        ([-3, 0], IntFormat(0, 255, True), 1 / 255, 0),
+        ([-3, 2], IntType(0, 255, True), 2 / 255, 0),
+        ([-3, 0], IntType(0, 255, True), 1 / 255, 0),
         (UNSEEN, INT8, 0, 0),
         (ZEROS, INT8, 1 / 255, -128),
         (ZEROS, SYMMETRIC, 1 / 127, 0),
-        ([-(2.0**127), 2.0**127], IntFormat(0, 256, False), 2.0**120, 128),
+        ([-(2.0**127), 2.0**127], IntType(0, 256, False), 2.0**120, 128),
     ],
 )
 @pytest.mark.parametrize("mode", MODES)
@@ -110,7 +110,7 @@ class TestMeaning:
         assert_equal(y, [1e6, -(2**30)])
 
     def test_the_grid_is_the_old_one_unless_that_is_blank(self):
-        x, fmt = [[0.4, 0.4], [14.0, 14.0]], IntFormat(-7, 7, True)
+        x, fmt = [[0.4, 0.4], [14.0, 14.0]], IntType(-7, 7, True)
         q = quantize(x, [[0, 0], [7, 0]], fmt, axis=1, observe=1)
         assert_equal(q.y, [[0, 0], [7, 14]])
         assert_equal(q.scale, [1, 2])
@@ -132,9 +132,7 @@ class TestMeaning:
         for gradient, expected in [("mask", [0, 1, 1, 0, 0]), ("identity", [0, 1, 1, 1, 0])]:
 
             def op(x, gradient=gradient):
-                return quantize(
-                    x, [0, 3], IntFormat(0, 3, False), clamp=(0, 6), gradient=gradient
-                ).y
+                return quantize(x, [0, 3], IntType(0, 3, False), clamp=(0, 6), gradient=gradient).y
 
             assert_equal(gradients(op, x)[0], expected)
 
@@ -167,7 +165,7 @@ class TestMeaning:
 
     def test_a_learned_range_follows_the_values_that_it_clips(self):
         def op(bounds, shared):
-            fmt = IntFormat(0, 8, False)
+            fmt = IntType(0, 8, False)
             return quantize([-50.0, 50, 50], bounds, fmt, shared=shared, gradient="learned").y
 
         d_bounds, d_shared = gradients(op, tf.constant([-2.0, 1]), tf.constant([-1.0, 6]))
@@ -183,7 +181,7 @@ def quantize_calls(draw):
     axis = None if fields else draw(st.none() | st.integers(-len(shape), len(shape) - 1))
     bits, signed = draw(st.integers(2, 16)), draw(st.booleans())
     quant_min = -(2 ** (bits - 1)) * signed
-    fmt = IntFormat(quant_min, quant_min + 2**bits - 1, draw(st.booleans()), draw(round_modes))
+    fmt = IntType(quant_min, quant_min + 2**bits - 1, draw(st.booleans()), draw(round_modes))
 
     def some_bounds():
         channels = () if axis is None else (shape[axis],)

@@ -9,7 +9,7 @@ from ai_edge_litert import schema_py_generated as schema
 
 from keras_qdq._export.trained import Grid
 from keras_qdq.layers._fake_quant import NO_CLAMP
-from keras_qdq.ops._layer_ops import IntFormat
+from keras_qdq.ops._layer_ops import IntType
 
 
 class Versions(NamedTuple):
@@ -146,5 +146,5 @@ def required_output(kind: str, wanted: Grid) -> Grid:
     if wanted.equals(grid := fixed(*_FIXED_OUTPUTS[kind])):
         return wanted
     # Rounding twice does no harm when the first grid is much the finer.
-    wide = IntFormat(-(2**15), 2**15 - 1, symmetric=False)
+    wide = IntType(-(2**15), 2**15 - 1, symmetric=False)
     return fixed(2**16, -(2**15), format=wide) if kind == "SOFTMAX" else grid

@@ -11,7 +11,7 @@ from keras_qdq._export.marking import Kernel
 from keras_qdq._export.result import ExportError
 from keras_qdq._export.trained import Grid, check_channels
 from keras_qdq.layers._fake_quant import NO_CLAMP
-from keras_qdq.ops._layer_ops import IntFormat
+from keras_qdq.ops._layer_ops import IntType
 
 
 def write_linear(
@@ -91,7 +91,7 @@ def _within_reach(kernel: Grid, source: Grid | None, output: Grid | None) -> Gri
 def _integer_bias(
     tensors: Tensors, bias: np.ndarray, source: Grid, kernel: Grid, written: Grid
 ) -> int:
-    fmt = IntFormat(-(2**31) + 1, 2**31 - 1, symmetric=True)
+    fmt = IntType(-(2**31) + 1, 2**31 - 1, symmetric=True)
     scale = np.asarray(source.scale * written.scale)
     grid = Grid(f"{kernel.name}/bias", kernel.layer, fmt, scale, kernel.zero_point)
     integers = np.rint(bias.astype(np.float64) / (source.scale * kernel.scale))

@@ -7,9 +7,9 @@ from keras_qdq._export.marking import Kernel
 from keras_qdq._export.onnx import operators
 from keras_qdq._export.onnx.tensors import Tensors
 from keras_qdq._export.trained import Grid, check_channels
-from keras_qdq.ops._layer_ops import IntFormat
+from keras_qdq.ops._layer_ops import IntType
 
-_INT32 = IntFormat(-(2**31) + 1, 2**31 - 1, symmetric=True)
+_INT32 = IntType(-(2**31) + 1, 2**31 - 1, symmetric=True)
 
 
 def write_linear(tensors: Tensors, product: onnx.NodeProto, marker: Kernel) -> str:

@@ -16,7 +16,7 @@ from keras_qdq.layers._folding import FoldedLinear
 from keras_qdq.layers._quantized import Quantized
 from keras_qdq.layers._weight_quantizer import WeightQuantizer
 from keras_qdq.ops._arithmetic import divide
-from keras_qdq.ops._layer_ops import IntFormat
+from keras_qdq.ops._layer_ops import IntType
 
 
 class Weight(Rounding):
@@ -102,7 +102,7 @@ def _convolve_transposed(view: _linear.Linear, x: tf.Tensor, kernel: tf.Tensor) 
     )
 
 
-def _round_dynamically(x: tf.Tensor, fmt: IntFormat, axes: list[int]) -> tf.Tensor:
+def _round_dynamically(x: tf.Tensor, fmt: IntType, axes: list[int]) -> tf.Tensor:
     """Rounds to a range of its own along `axes`, as `ops.quantize` does for finite values.
 
     DynamicQuantizeLinear takes one range for the whole batch, so it would give other numbers.

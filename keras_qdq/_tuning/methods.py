@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from keras_qdq._calibration.histogram import Histogram
-from keras_qdq.ops._layer_ops import IntFormat
+from keras_qdq._tuning.histogram import Histogram
+from keras_qdq.ops._layer_ops import IntType
 
 Bounds = tuple[float, float]
 
@@ -28,7 +28,7 @@ def by_percentile(histogram: Histogram, percentile: float) -> Bounds:
     return min(cut(edges, counts), 0.0), max(cut(edges[::-1], counts[::-1]), 0.0)
 
 
-def by_squared_error(histogram: Histogram, fmt: IntFormat) -> Bounds:
+def by_squared_error(histogram: Histogram, fmt: IntType) -> Bounds:
     """The range with the least error from clipping and rounding together."""
     edges, counts = _nonzero_bins(histogram)
     used = counts > 0
@@ -48,7 +48,7 @@ def by_squared_error(histogram: Histogram, fmt: IntFormat) -> Bounds:
     return _search(error, histogram.widest(), fmt)
 
 
-def by_entropy(histogram: Histogram, fmt: IntFormat) -> Bounds:
+def by_entropy(histogram: Histogram, fmt: IntType) -> Bounds:
     """The range that loses the least information: the KL divergence of TensorRT's calibrator."""
     edges, counts = _nonzero_bins(histogram)
     even_edges = np.linspace(*histogram.widest(), _ENTROPY_BINS + 1)
@@ -81,7 +81,7 @@ def _nonzero_bins(histogram: Histogram) -> tuple[np.ndarray, np.ndarray]:
     return edges, counts
 
 
-def _search(cost: Callable[[Bounds], float], widest: Bounds, fmt: IntFormat) -> Bounds:
+def _search(cost: Callable[[Bounds], float], widest: Bounds, fmt: IntType) -> Bounds:
     """Shrinks both ends together and then, if the grid can be lopsided, each by itself."""
     low, high = widest
     best = min(((low * share, high * share) for share in _SHARES), key=cost)
@@ -92,7 +92,7 @@ def _search(cost: Callable[[Bounds], float], widest: Bounds, fmt: IntFormat) -> 
     return best
 
 
-def _grid(bounds: Bounds, fmt: IntFormat) -> tuple[float, int, int]:
+def _grid(bounds: Bounds, fmt: IntType) -> tuple[float, int, int]:
     """The scale, and the ends in steps from zero. `ops.grid` is too slow for a search."""
     low, high = bounds
     if fmt.symmetric:

@@ -7,13 +7,13 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_qdq._calibration import methods
-from keras_qdq._calibration.histogram import Extremes, Histogram
 from keras_qdq._data import EvenSample, count_batches, input_batches
 from keras_qdq._diagnosis.findings import diagnose, warn_of
 from keras_qdq._diagnosis.tap import Tap
 from keras_qdq._running import restoring, running_state, with_progress
 from keras_qdq._schemes import check_choice
+from keras_qdq._tuning import methods
+from keras_qdq._tuning.histogram import Extremes, Histogram
 from keras_qdq.layers._control import layers_of, quantizers_of
 from keras_qdq.layers._fake_quant import FakeQuant
 from keras_qdq.layers._quantized import Quantized
