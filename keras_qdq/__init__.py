@@ -9,6 +9,7 @@ if _keras.backend.backend() != "tensorflow":
     )
 
 from keras_qdq import callbacks, layers, ops, raw_ops
+from keras_qdq._catalog.registry import register_layer
 from keras_qdq._export.api import export
 from keras_qdq._export.result import ExportError, ExportReport
 from keras_qdq._model.copy_weights import copy_weights
@@ -23,7 +24,6 @@ from keras_qdq.layers._control import (
     set_quantization,
     unfreeze_ranges,
 )
-from keras_qdq.layers._table import register_layer
 from keras_qdq.ops._library import build_info
 
 __all__ = [

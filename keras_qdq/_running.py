@@ -12,16 +12,16 @@ from keras_qdq._data import input_specs
 from keras_qdq._internals import keras_api
 from keras_qdq._internals.tf_api import without_autograph
 from keras_qdq.layers._control import layers_of
-from keras_qdq.layers._probe import Probe, probing
+from keras_qdq.layers._probe import PLAIN, Probe, probing
 from keras_qdq.layers._quantizer import Quantizer
 
 
-def traced(model: keras.Layer, probe: Probe | None = None) -> Callable[[Any], Any]:
+def traced(model: keras.Layer, probe: Probe = PLAIN) -> Callable[[Any], Any]:
     """The model's inference, as a function that is traced once for batches of all sizes."""
 
     @without_autograph
     def infer(inputs: Any) -> Any:
-        with probing(probe) if probe else contextlib.nullcontext():
+        with probing(probe):
             return model(inputs, training=False)
 
     specs = input_specs(model) if isinstance(model, keras.Model) else None

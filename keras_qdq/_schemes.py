@@ -1,4 +1,4 @@
-"""Number formats, and the rules that assign them to layers."""
+"""What users ask for: specs, schemes, and the rules that assign them to layers."""
 
 import dataclasses
 import difflib
@@ -7,7 +7,7 @@ from typing import Any
 
 import keras
 
-from keras_qdq.ops._layer_ops import IntType
+from keras_qdq._formats.formats import Format, IntType
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
@@ -33,19 +33,6 @@ def check_num_bits(num_bits: Any) -> None:
         raise ValueError(
             f"`num_bits` must be an integer from 2 to 16. Received: num_bits={num_bits!r}"
         )
-
-
-def int_format(
-    num_bits: int,
-    *,
-    symmetric: bool,
-    narrow_range: bool,
-    signed: bool = True,
-    round_mode: str = "HALF_TO_EVEN",
-) -> IntType:
-    half = 2 ** (int(num_bits) - 1)
-    low, high = (-half + narrow_range, half - 1) if signed else (0, 2 * half - 1)
-    return IntType(low, high, symmetric, round_mode)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -85,8 +72,23 @@ class QuantSpec:
             )
 
 
-def spec_format(spec: QuantSpec) -> IntType:
-    return int_format(spec.num_bits, symmetric=spec.symmetric, narrow_range=spec.narrow_range)
+def spec_format(spec: QuantSpec, channel_axis: int | None = -1) -> Format:
+    """The format that `spec` asks for, of a tensor that has its channels on `channel_axis`."""
+    element = IntType.of_width(
+        spec.num_bits, symmetric=spec.symmetric, narrow_range=spec.narrow_range
+    )
+    return Format(element, channel_axis if spec.per_channel else None)
+
+
+def can_read(spec: QuantSpec, fmt: Format) -> bool:
+    """Whether a layer with activations in `spec` takes a tensor in `fmt` as it is."""
+    bits = fmt.element.num_bits
+    return (
+        (spec.per_channel or not fmt.per_channel)
+        and bits <= spec.num_bits
+        and (bits > 8) == (spec.num_bits > 8)
+        and (fmt.element.symmetric or not spec.symmetric)
+    )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -115,18 +117,18 @@ def stored_activations(scheme: Scheme) -> QuantSpec | None:
 
 
 FLOAT = Scheme()
-INT8_WEIGHTS = QuantSpec(8, symmetric=True, narrow_range=True, per_channel=True)
-_INT4_WEIGHTS = dataclasses.replace(INT8_WEIGHTS, num_bits=4, learn_range=True)
+_INT8_WEIGHTS = QuantSpec(8, symmetric=True, narrow_range=True, per_channel=True)
+_INT4_WEIGHTS = dataclasses.replace(_INT8_WEIGHTS, num_bits=4, learn_range=True)
 
 NAMED_SCHEMES = {
-    "int8": Scheme(INT8_WEIGHTS, QuantSpec(8)),
-    "int8-symmetric": Scheme(INT8_WEIGHTS, QuantSpec(8, symmetric=True)),
+    "int8": Scheme(_INT8_WEIGHTS, QuantSpec(8)),
+    "int8-symmetric": Scheme(_INT8_WEIGHTS, QuantSpec(8, symmetric=True)),
     "w4a8": Scheme(_INT4_WEIGHTS, QuantSpec(8)),
-    "w8a16": Scheme(INT8_WEIGHTS, QuantSpec(16, symmetric=True)),
+    "w8a16": Scheme(_INT8_WEIGHTS, QuantSpec(16, symmetric=True)),
     "w4a4": Scheme(_INT4_WEIGHTS, QuantSpec(4, learn_range=True)),
-    "weights-int8": Scheme(INT8_WEIGHTS),
+    "weights-int8": Scheme(_INT8_WEIGHTS),
     "weights-int4": Scheme(_INT4_WEIGHTS),
-    "dynamic-int8": Scheme(INT8_WEIGHTS, QuantSpec(8, observer="dynamic")),
+    "dynamic-int8": Scheme(_INT8_WEIGHTS, QuantSpec(8, observer="dynamic")),
 }
 
 

@@ -16,6 +16,11 @@ from keras_qdq._export.program import Program
 from keras_qdq.layers._control import layers_of
 
 TESTS = Path(__file__).parent
+SOURCES = sorted((TESTS.parent / "keras_qdq").rglob("*.py"))
+
+
+def module_name(path):
+    return ".".join(path.relative_to(TESTS.parent).with_suffix("").parts).removesuffix(".__init__")
 
 
 def normal(*shape):
@@ -47,7 +52,7 @@ def snr(q, model, x):
 
 def output_step(q):
     """That of the last quantizer, if no other is known."""
-    return Program(q, None, None).output_steps()[0] or float(fake_quants(q)[-1].scale)
+    return Program(q, None, None).outputs()[0].step or float(fake_quants(q)[-1].scale)
 
 
 def reloaded(q, folder):

@@ -1,6 +1,5 @@
 """The docs against the code."""
 
-import ast
 import doctest
 import importlib
 import inspect
@@ -12,22 +11,17 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
+from checks import SOURCES, module_name
 
 import keras_qdq as qdq
-from keras_qdq._rewrite import expansions
-from keras_qdq.layers import _table
+from keras_qdq._catalog.registry import EXPANSIONS, FUNCTIONS, LAYERS, OPERATIONS
 
 ROOT = checks.TESTS.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-SOURCES = sorted((ROOT / "keras_qdq").rglob("*.py"))
 
 
 def samples(page):
     return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
-
-
-def module_name(path):
-    return ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
 
 
 @pytest.mark.slow
@@ -71,10 +65,11 @@ def test_the_tables_of_supported_layers_are_those_of_the_code():
     def plain(names):
         return {name.lower().replace("_", "") for name in names}
 
-    assert listed("Layers") == {*_table.LAYERS, *(c.__name__ for c in expansions.EXPANDED_LAYERS)}
-    assert listed("Functions") == set(_table.FUNCTIONS)
-    operations = plain([*_table.OPERATIONS, *expansions.EXPANDED_OPERATIONS])
-    assert plain(listed("Operations")) == operations - plain(_table.FUNCTIONS)
+    opened = {kind.__name__ for kind in EXPANSIONS if isinstance(kind, type)}
+    assert listed("Layers") == {*LAYERS, *opened, "Sequential"}
+    assert listed("Functions") == set(FUNCTIONS)
+    operations = plain([*OPERATIONS, *(kind for kind in EXPANSIONS if isinstance(kind, str))])
+    assert plain(listed("Operations")) == operations - plain(FUNCTIONS)
 
 
 def test_the_reference_has_every_public_name_with_its_arguments():
@@ -91,29 +86,3 @@ def test_the_reference_has_every_public_name_with_its_arguments():
             parameters = [p for p in actual.parameters.values() if p.name not in ("self", "kwargs")]
             written = inspect.signature(eval(f"lambda {arguments}: None")).parameters.values()
             assert [p.replace(annotation=p.empty) for p in parameters] == list(written), name
-
-
-def test_imports_go_one_way_and_private_api_stays_in_one_place():
-    order = [
-        "_internals",
-        "ops",
-        "raw_ops",
-        "_schemes",
-        "layers",
-        "_model",
-        "_rewrite",
-        "_data",
-        "_running",
-        "_diagnosis",
-        "_tuning",
-        "_report",
-        "callbacks",
-        "_export",
-    ]
-    for path in SOURCES:
-        part = (*module_name(path).split("."), "_export")[1]
-        for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.ImportFrom):
-                top, below, *_ = [*node.module.split("."), node.names[0].name]
-                assert top != "keras_qdq" or order.index(below) <= order.index(part), path
-                assert below not in ("src", "python") or part == "_internals", path

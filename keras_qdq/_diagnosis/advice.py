@@ -4,12 +4,11 @@ import glob
 
 import keras
 
+from keras_qdq._catalog.rows import Range
 from keras_qdq._diagnosis.errors import Comparison
 from keras_qdq._diagnosis.units import Unit
 from keras_qdq._internals import keras_api
-from keras_qdq.layers import _links, _table
-from keras_qdq.layers._control import layers_of
-from keras_qdq.layers._fake_quant import FakeQuant
+from keras_qdq.layers._control import effective_row, layers_of
 from keras_qdq.layers._quantized import Quantized
 
 
@@ -23,7 +22,7 @@ def for_probabilities(unit: Unit, scheme: str | None) -> str:
 def for_drowning(model: keras.Layer, unit: Unit) -> str:
     """All that would put the tensor on one grid must stay float, up to a layer that mixes it."""
     is_shared = any(len(quantizer.sharing.group) > 1 for quantizer in unit.activations())
-    joins = isinstance(unit.layer, Quantized) and unit.layer.row().range is _table.Range.OPERANDS
+    joins = effective_row(unit.layer).range is Range.OPERANDS
     own = _paths(unit.layer) if joins or not is_shared else []
     return _rules(dict.fromkeys(own + _readers(model, unit.layer)))
 
@@ -57,11 +56,8 @@ def _paths(layer: keras.Operation) -> list[str]:
     """What a rule for `layer` must match. None does for a layer that was wrapped by hand."""
     if not isinstance(layer, Quantized) or layer.placement.path is None:
         return []
-    is_operand = layer.row().range is _table.Range.WEIGHT and not isinstance(
-        layer.layer, keras.layers.Embedding
-    )
     path = layer.placement.path  # An operand has the scheme of the layer around it.
-    return [(path.rpartition("/")[0] or "*") if is_operand else path]
+    return [(path.rpartition("/")[0] or "*") if layer.plan.row.is_operand else path]
 
 
 def _readers(model: keras.Layer, source: keras.Layer) -> list[str]:
@@ -70,15 +66,13 @@ def _readers(model: keras.Layer, source: keras.Layer) -> list[str]:
     reached: set[int] = set()
     paths, bare = [], []
     for call in (call for graph in graphs for call in keras_api.calls_of(graph)):
-        layer = call.operation
-        row = layer.row() if isinstance(layer, Quantized) else _table.row_of(layer)
+        layer, row = call.operation, effective_row(call.operation)
         is_reader = not reached.isdisjoint(map(id, call.inputs))
-        moves = isinstance(layer, FakeQuant) or (row is not None and row.range in _links.INHERITED)
-        if layer is source or (is_reader and moves):
+        if layer is source or (is_reader and row.inherits_range):
             reached.update(map(id, call.outputs))
         if is_reader and isinstance(layer, Quantized):
             paths += _paths(layer)
-        elif is_reader and row is not None and row.range is _table.Range.OPERANDS:
+        elif is_reader and row.range is Range.OPERANDS:
             bare.append(layer.name)
     # A step of an opened layer has no name of its own in the source, but that layer has.
     parents = {p.rpartition("/")[0] for w in layers_of(model, Quantized) for p in _paths(w)} - {""}

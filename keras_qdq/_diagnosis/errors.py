@@ -9,11 +9,10 @@ from typing import Any
 import keras
 import numpy as np
 
+from keras_qdq._catalog.rows import Range, is_float
 from keras_qdq._internals import keras_api
 from keras_qdq._running import restoring, running_state
-from keras_qdq.layers import _links, _table
-from keras_qdq.layers._control import quantizers_of
-from keras_qdq.layers._quantized import Quantized
+from keras_qdq.layers._control import effective_row, quantizers_of
 from keras_qdq.layers._quantizer import Quantizer
 
 MOSTLY_NOISE = 0.5
@@ -65,11 +64,18 @@ class Part:
 class Comparison:
     """Runs a model on fixed batches, each time from the same state, with chosen quantizers on."""
 
-    def __init__(self, model: keras.Layer, batches: list[Any], infer: Callable[[Any], Any]) -> None:
+    def __init__(
+        self,
+        model: keras.Layer,
+        batches: list[Any],
+        infer: Callable[[Any], Any],
+        while_exact: contextlib.AbstractContextManager[None] | None = None,
+    ) -> None:
         self._batches = batches
         self._infer = infer
         self._state = running_state(model)
-        self.exact = self.run([])
+        with while_exact or contextlib.nullcontext():
+            self.exact = self.run([])
         self.rounded = self.run(quantizers_of(model))
         self.has_outliers = [
             _typical_error(exact, rounded)
@@ -145,13 +151,12 @@ def _axes_with_parts(output: keras.KerasTensor | None, shape: tuple[int, ...]) -
     """Where an output may hold unlike things side by side, such as boxes and scores."""
     axes = list(range(len(shape) - 1, 0, -1))
     while (call := keras_api.producer(output)) is not None:
-        layer = call.operation
-        row = layer.last_stage().row() if isinstance(layer, Quantized) else _table.row_of(layer)
-        if row is not None and row.range is _table.Range.UNIT:
+        row = effective_row(call.operation)
+        if row.range is Range.UNIT:
             return []  # Most probabilities are meant to be small.
-        if row is None or row.range not in _links.INHERITED:
+        if not row.inherits_range:
             break
-        if sum(map(_table.is_float, call.inputs)) > 1:
+        if sum(map(is_float, call.inputs)) > 1:
             return axes
         output = call.inputs[0]
     return axes[:1] if shape[-1] <= _MOST_COLUMNS else []

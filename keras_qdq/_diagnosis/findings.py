@@ -12,7 +12,6 @@ from keras_qdq._diagnosis import advice
 from keras_qdq._diagnosis.errors import MOSTLY_NOISE, SMALL_SHARE, Comparison
 from keras_qdq._diagnosis.tap import Tap
 from keras_qdq._diagnosis.units import Unit, units_of
-from keras_qdq.layers import _table
 from keras_qdq.layers._control import layers_of
 from keras_qdq.layers._fake_quant import FakeQuant
 from keras_qdq.layers._quantized import Quantized
@@ -27,11 +26,9 @@ _TOLERATED_INSIDE = 0.25
 
 
 def diagnose(model: keras.Layer, batches: list[Any], tap: Tap) -> list[str]:
-    """One message for each way in which the model is ruined. A healthy one takes three passes."""
+    """One message for each way in which the model is ruined. A healthy one takes two passes."""
     listener = _Listener(model)
-    with Comparison.of(model, batches, tap.infer) as comparison:
-        with tap.visiting(listener.note):
-            comparison.run([])
+    with Comparison.of(model, batches, tap.infer, tap.visiting(listener.note)) as comparison:
         units = [unit for unit in units_of(model) if unit.quantizers()]
         causes = {
             **dict(_lost_probabilities(units, listener)),
@@ -62,9 +59,7 @@ class _Listener:
     """Notes what each quantizer gets while rounding is off."""
 
     def __init__(self, model: keras.Layer) -> None:
-        softmaxes = [
-            w for w in layers_of(model, Quantized) if w.row() is _table.FUNCTIONS["softmax"]
-        ]
+        softmaxes = [w for w in layers_of(model, Quantized) if w.plan.row.is_softmax]
         self.softmaxes = {quantizer: w for w in softmaxes for quantizer in w.output_quantizers}
         self.seen: dict[FakeQuant, _Seen] = {}
 

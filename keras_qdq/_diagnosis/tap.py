@@ -3,12 +3,14 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
 
 from keras_qdq._running import traced
+from keras_qdq.layers._epilogue import Epilogue
 from keras_qdq.layers._fake_quant import FakeQuant
 from keras_qdq.layers._probe import Probe
 
@@ -29,8 +31,8 @@ class Tap(Probe):
         finally:
             self._visitor = previous
 
-    def activation(self, quantizer: FakeQuant, x: tf.Tensor) -> tf.Tensor:
-        visit = functools.partial(self._visit, quantizer)
+    def activation(self, quantizer: Any, x: tf.Tensor, epilogue: Epilogue, training: Any) -> Any:
+        x, visit = epilogue(x), functools.partial(self._visit, quantizer)
         chosen = tf.numpy_function(visit, [tf.cast(x, tf.float32)], tf.bool)
         return tf.ensure_shape(tf.where(chosen, quantizer.snap(x), x), x.shape)
 

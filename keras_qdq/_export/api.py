@@ -1,4 +1,4 @@
-"""`export`: write beside the target, audit, verify, and only then move into place."""
+"""`export`: write a draft, audit, verify, and only then move into place."""
 
 import importlib
 import itertools
@@ -17,7 +17,6 @@ import tensorflow as tf
 from keras_qdq._data import input_batches
 from keras_qdq._export import verify as verification
 from keras_qdq._export.backend import Backend, FloatOp, Options
-from keras_qdq._export.deployed import as_deployed
 from keras_qdq._export.program import Program
 from keras_qdq._export.quiet import without_python_logs
 from keras_qdq._export.result import ConversionError, ExportError, ExportReport
@@ -28,8 +27,7 @@ from keras_qdq.layers._quantizer import Quantizer
 
 _SUFFIXES = {".tflite": "litert", ".onnx": "onnx"}
 _LAYERS_LISTED = 8
-# The converters are not thread-safe, and two exports may be of one model.
-_ONE_AT_A_TIME = threading.RLock()
+_ONE_AT_A_TIME = threading.RLock()  # The converters are not thread-safe.
 
 
 def export(
@@ -64,8 +62,8 @@ def export(
 
     >>> print(export(q, "model.tflite", verify=x_test))  # doctest: +SKIP
     """
-    target = Path(path)
-    format = _format_of(target, format)
+    destination = Path(path)
+    format = _format_of(destination, format)
     _check_arguments(model, format, batch_size, integer_io, int8_weights)
     check_flags(allow_float=allow_float)
     allow_float |= format == "saved_model"  # It has no other kind of op.
@@ -74,10 +72,10 @@ def export(
     sample = next(batches, None)
     program = Program(model, sample, batch_size)
     program.check_trained()
-    target.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=target.parent, prefix=".qdq-") as folder:
-        draft = Path(folder, "draft").with_suffix(target.suffix)
-        with _ONE_AT_A_TIME, as_deployed(model), without_python_logs(), tf.device("CPU"):
+    destination.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=destination.parent, prefix=".qdq-") as folder:
+        draft = Path(folder, "draft").with_suffix(destination.suffix)
+        with _ONE_AT_A_TIME, without_python_logs(), tf.device("CPU"):
             options = Options(integer_io, int8_weights)
             try:
                 trained = backend.write(program, draft, options)
@@ -94,8 +92,8 @@ def export(
                     raise ExportError(f"{error.cause} Export with `batch_size=1`.") from error
                 raise
         size = sum(file.stat().st_size for file in (draft, *draft.rglob("*")) if file.is_file())
-        _move_into_place(draft, target)
-    report = ExportReport(target, size, float_ops, **agreement)
+        _move_into_place(draft, destination)
+    report = ExportReport(destination, size, float_ops, **agreement)
     if report.first_mismatch is not None:
         warnings.warn(
             f"The file is up to {report.max_error_steps:.3g} steps off, which is more than "
@@ -121,20 +119,20 @@ def _works_with_a_fixed_batch(
     return True
 
 
-def _format_of(target: Path, format: str | None) -> str:
-    if format is None and target.suffix.lower() not in _SUFFIXES:
+def _format_of(destination: Path, format: str | None) -> str:
+    if format is None and destination.suffix.lower() not in _SUFFIXES:
         raise ExportError(
             "`path` must end in .tflite or .onnx. For a SavedModel folder, pass "
-            f"format='saved_model'. Received: path={str(target)!r}"
+            f"format='saved_model'. Received: path={str(destination)!r}"
         )
-    format = format or _SUFFIXES[target.suffix.lower()]
+    format = format or _SUFFIXES[destination.suffix.lower()]
     check_choice("format", format, (*_SUFFIXES.values(), "saved_model"))
-    is_foreign = target.is_dir() and any(target.iterdir())
-    is_foreign &= not (target / "saved_model.pb").is_file()
-    if (is_foreign or target.is_file()) if format == "saved_model" else target.is_dir():
+    is_foreign = destination.is_dir() and any(destination.iterdir())
+    is_foreign &= not (destination / "saved_model.pb").is_file()
+    if (is_foreign or destination.is_file()) if format == "saved_model" else destination.is_dir():
         raise ExportError(
-            f"{str(target)!r} exists and is not an earlier export in this format, so it is not "
-            "replaced. Choose another path."
+            f"{str(destination)!r} exists and is not an earlier export in this format, so it is "
+            "not replaced. Choose another path."
         )
     return format
 
@@ -184,14 +182,14 @@ def _check_float_ops(program: Program, ops: list[FloatOp], allow_float: bool) ->
     return [f"{layer}: {kind}" for kind, layer, _ in blamed]
 
 
-def _move_into_place(draft: Path, target: Path) -> None:
-    if not target.is_dir():
-        os.replace(draft, target)
+def _move_into_place(draft: Path, destination: Path) -> None:
+    if not destination.is_dir():
+        os.replace(draft, destination)
         return
     old = draft.with_name("old")  # A folder can't be replaced in one step.
-    os.replace(target, old)
+    os.replace(destination, old)
     try:
-        os.replace(draft, target)
+        os.replace(draft, destination)
     except OSError:
-        shutil.move(old, target)
+        shutil.move(old, destination)
         raise

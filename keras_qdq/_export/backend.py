@@ -18,6 +18,8 @@ Runner = Callable[[list[np.ndarray]], list[np.ndarray]]
 class Options:
     integer_io: bool | None = None
     int8_weights: bool = False
+    target: str | None = None
+    """A module of `_targets`. By default the format chooses."""
 
 
 class FloatOp(NamedTuple):

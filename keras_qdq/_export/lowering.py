@@ -3,86 +3,69 @@
 Every convolution becomes one two-dimensional, channels-last op, with its dilation as an attribute.
 """
 
+import functools
 from collections.abc import Callable
+from typing import TypeAlias
 
+import numpy as np
 import tensorflow as tf
 
-from keras_qdq.layers import _linear
-from keras_qdq.layers._linear import dimensions
+from keras_qdq._catalog.linear import ConvTranspose, dilated
+from keras_qdq._catalog.views import View, dimensions, reshape_like
 
-Finish = Callable[[tf.Tensor], tf.Tensor]
+Multiply: TypeAlias = Callable[[Callable[[np.ndarray], tf.Tensor], np.ndarray], tf.Tensor]
+"""Gets the one op that takes the kernel, and the kernel as `[*taps, inputs, outputs]`."""
 
 
-def multiply(view: _linear.Linear, x: tf.Tensor, kernel: tf.Tensor, finish: Finish) -> tf.Tensor:
-    """`view.multiply(x, kernel)`, with `finish` applied right behind the op that takes the kernel.
-
-    `kernel` is an eager tensor, so that the op's kernel is a constant in its final layout.
-    """
-    if isinstance(view, _linear.Dense):
-        return finish(tf.matmul(x, kernel))
-    if isinstance(view, _linear.Scaling):
-        return _scale(x, kernel, finish)
+def lower(view: View, x: tf.Tensor, kernel: np.ndarray, multiply: Multiply) -> tf.Tensor:
+    """`view.multiply(x, kernel)`. It only moves the kernel's values, and pads them with zeros."""
+    if view.product == "dense":
+        return multiply(functools.partial(tf.matmul, x), kernel)
+    if view.product == "scaling":
+        return _scale(x, kernel, multiply)
     rank = view.layer.rank
-    if rank == 3 and isinstance(view, _linear.ConvTranspose):
-        return finish(view.multiply(x, kernel))
+    if isinstance(view, ConvTranspose):
+        with tf.init_scope():
+            kernel = np.asarray(dilated(kernel, view.layer.dilation_rate))
+        if rank == 3:
+            return multiply(functools.partial(view.multiply_undilated, x), kernel)
+    elif view.product == "depthwise":
+        kernel = kernel[..., None, :]
     if rank == 3:
-        return _convolve_volume(view, x, kernel, finish)
+        return _convolve_volume(view, x, kernel, multiply)
     if rank == 1:
-        y = _convolve(view, tf.expand_dims(x, 1), _reshaped(kernel, [1, *kernel.shape]))
-        return tf.squeeze(finish(y), 1)
-    return finish(_convolve(view, x, kernel))
+        return tf.squeeze(_convolve(view, tf.expand_dims(x, 1), kernel[None], multiply), 1)
+    return _convolve(view, x, kernel, multiply)
 
 
-def sum_of_squares(x: tf.Tensor) -> tf.Tensor:
-    """Over the last axis, as a matrix product, which sums in 32 bits."""
-    rows = tf.reshape(x, [-1, 1, x.shape[-1]])
-    return reshape_like(tf.matmul(rows, rows, transpose_b=True), x, [1])
+def _scale(x: tf.Tensor, gain: np.ndarray, multiply: Multiply) -> tf.Tensor:
+    image = x if len(x.shape) == 4 else tf.reshape(x, [-1, 1, 1, gain.size])
+    op = functools.partial(_depthwise, image, strides=[1] * 4, padding="VALID")
+    y = multiply(op, gain.reshape(1, 1, 1, -1))
+    return y if image is x else reshape_like(y, x, [gain.size])
 
 
-def _reshaped(kernel: tf.Tensor, shape: list[int]) -> tf.Tensor:
-    with tf.init_scope():
-        return tf.reshape(kernel, shape)
+def _depthwise(x: tf.Tensor, kernel: np.ndarray, /, **geometry: object) -> tf.Tensor:
+    kernel = kernel.reshape(*kernel.shape[:2], x.shape[-1], -1)
+    return tf.raw_ops.DepthwiseConv2dNative(input=x, filter=kernel, **geometry)
 
 
-def reshape_like(y: tf.Tensor, x: tf.Tensor, tail: list[int]) -> tf.Tensor:
-    """`y` with the shape of `x`, but for the last axis."""
-    head = list(x.shape[:-1])
-    if head.count(None) > 1:
-        return tf.reshape(y, dimensions(x)[:-1] + tail)
-    return tf.reshape(y, [-1 if size is None else size for size in head] + tail)
-
-
-def _scale(x: tf.Tensor, gain: tf.Tensor, finish: Finish) -> tf.Tensor:
-    channels = gain.shape[-1]
-    image = x if len(x.shape) == 4 else tf.reshape(x, [-1, 1, 1, channels])
-    y = tf.raw_ops.DepthwiseConv2dNative(
-        input=image, filter=_reshaped(gain, [1, 1, channels, 1]), strides=[1] * 4, padding="VALID"
-    )
-    return finish(y) if image is x else reshape_like(finish(y), x, [channels])
-
-
-def _convolve(view: _linear.Linear, x: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
+def _convolve(view: View, x: tf.Tensor, kernel: np.ndarray, multiply: Multiply) -> tf.Tensor:
     layer = view.layer
+    if view.product == "transposed":
+        return multiply(functools.partial(_convolve_transposed, layer, x), kernel)
     # A missing height is 1, but some depthwise kernels want both strides alike.
     strides, dilations = ([1, *(v[-2:] * 2)[:2], 1] for v in (layer.strides, layer.dilation_rate))
     padding = "SAME" if layer.padding == "same" else "VALID"
-    if isinstance(view, _linear.ConvTranspose):
-        return _convolve_transposed(layer, x, kernel)
-    if isinstance(view, _linear.DepthwiseConv):
-        kernel = _reshaped(kernel, [*kernel.shape[:2], x.shape[-1], -1])
-        return tf.raw_ops.DepthwiseConv2dNative(
-            input=x, filter=kernel, strides=strides, padding=padding, dilations=dilations
-        )
-    return tf.raw_ops.Conv2D(
-        input=x, filter=kernel, strides=strides, padding=padding, dilations=dilations
-    )
+    geometry = {"strides": strides, "padding": padding, "dilations": dilations}
+    if view.product == "depthwise":
+        return multiply(functools.partial(_depthwise, x, **geometry), kernel)
+    return multiply(lambda taps: tf.raw_ops.Conv2D(input=x, filter=taps, **geometry), kernel)
 
 
-def _convolve_transposed(layer: tf.Module, x: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
-    strides, dilations = ((1, *values)[-2:] for values in (layer.strides, layer.dilation_rate))
+def _convolve_transposed(layer: tf.Module, x: tf.Tensor, kernel: np.ndarray) -> tf.Tensor:
+    strides, kernel = (1, *layer.strides)[-2:], kernel.swapaxes(-1, -2)
     extra = (None, None, *(layer.output_padding or ()))[-2:]
-    with tf.init_scope():
-        kernel = tf.linalg.matrix_transpose(_linear.dilated(kernel, dilations))
     batch, *sizes, _ = dimensions(x)
     for axis, (stride, taps) in enumerate(zip(strides, kernel.shape, strict=False)):
         if extra[axis] is None:
@@ -99,13 +82,11 @@ def _convolve_transposed(layer: tf.Module, x: tf.Tensor, kernel: tf.Tensor) -> t
     )
 
 
-def _convolve_volume(
-    view: _linear.Linear, x: tf.Tensor, kernel: tf.Tensor, finish: Finish
-) -> tf.Tensor:
+def _convolve_volume(view: View, x: tf.Tensor, kernel: np.ndarray, multiply: Multiply) -> tf.Tensor:
     """Moves the depth into the batch, and the kernel's taps in depth into the channels."""
     layer = view.layer
     if None in x.shape[1:]:
-        return finish(view.multiply(x, kernel))
+        return multiply(functools.partial(view.multiply, x), kernel)
     _, depth, height, width, channels = x.shape
     taps, stride, dilation = kernel.shape[0], layer.strides[0], layer.dilation_rate[0]
     reach = (taps - 1) * dilation + 1
@@ -116,8 +97,6 @@ def _convolve_volume(
     x = tf.reshape(x, [-1, depth, height * width * channels])
     x = tf.pad(x, [[0, 0], [missing // 2, missing - missing // 2], [0, 0]])
     x = tf.stack([x[:, t * dilation : t * dilation + span : stride] for t in range(taps)], axis=-1)
-    with tf.init_scope():
-        kernel = tf.transpose(kernel, [1, 2, 3, 0, 4])
-        kernel = tf.reshape(kernel, [*kernel.shape[:2], -1, kernel.shape[-1]])
-    y = finish(_convolve(view, tf.reshape(x, [-1, height, width, channels * taps]), kernel))
+    kernel = kernel.transpose(1, 2, 3, 0, 4).reshape(*kernel.shape[1:3], -1, kernel.shape[-1])
+    y = _convolve(view, tf.reshape(x, [-1, height, width, channels * taps]), kernel, multiply)
     return tf.reshape(y, [-1, planes, *y.shape[1:]])

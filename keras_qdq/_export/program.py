@@ -1,86 +1,85 @@
 """A model as every format sees it: named inputs and outputs, and the layers' trained grids."""
 
 import collections
-import contextlib
-import dataclasses
 import re
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_qdq._export.deployed import bare_operations
+from keras_qdq._catalog.rows import Range
+from keras_qdq._export.deployed import bare_operations, deployed_copy
 from keras_qdq._export.result import ExportError
-from keras_qdq._export.trained import Floats, Grid
+from keras_qdq._export.trained import Constant, Floats, NamedGrid
+from keras_qdq._formats.tensors import Grid, QuantizedTensor
 from keras_qdq._internals import keras_api
-from keras_qdq._schemes import stored_activations
 from keras_qdq.layers import _links
-from keras_qdq.layers._control import layers_of
+from keras_qdq.layers._activation_quantizer import ActivationQuantizer
+from keras_qdq.layers._control import effective_row, layers_of
 from keras_qdq.layers._fake_quant import FakeQuant
-from keras_qdq.layers._folding import FoldedLinear
+from keras_qdq.layers._linear_step import LinearStep
+from keras_qdq.layers._plan import Arithmetic
 from keras_qdq.layers._probe import Probe, probing
 from keras_qdq.layers._quantized import Quantized
 from keras_qdq.layers._quantizer import Quantizer
-from keras_qdq.layers._table import Range
 from keras_qdq.layers._weight_quantizer import WeightQuantizer
-from keras_qdq.ops._layer_ops import IntType
+from keras_qdq.layers._weights import WeightSlot
 from keras_qdq.ops._library import stock_ops
 
 
-class Grids:
+class GridNamer:
     """Reads grids in the order in which a trace meets them, and names them."""
 
     def __init__(self, program: "Program") -> None:
         self._program = program
         self._seen: collections.Counter[str] = collections.Counter()
-        self._wrappers = {id(q): w for w in program.wrappers for q in w.weight_quantizers}
 
-    def of_activation(self, quantizer: FakeQuant) -> Grid:
+    def activation(self, quantizer: ActivationQuantizer) -> NamedGrid:
         with tf.init_scope():
-            layer = self._program.owner(quantizer)
-            return self.make(layer, "output", quantizer.format, *quantizer.grid())
+            grid = Grid.of(quantizer.format, *quantizer.scale_and_zero_point())
+        layer = self._program.owner(quantizer)
+        return NamedGrid.label(grid, self._name(layer, "output"), layer)
 
-    def of_weight(self, quantizer: WeightQuantizer) -> tuple[tf.Tensor, Grid]:
-        """The rounded weight, as an eager tensor, and its grid."""
-        wrapper = self._wrappers[id(quantizer)]
+    def weight(self, quantizer: WeightQuantizer, slot: WeightSlot) -> Constant:
         with tf.init_scope():
-            weight = next(weight for q, weight in wrapper.rounded_weights() if q is quantizer)
-            rounded, _, scale, zero_point = quantizer.apply(weight)
-        layer = wrapper.source_path()
-        return rounded, self.make(layer, "weight", quantizer.format, scale, zero_point)
+            weight = quantizer.deployed(slot.value())
+        return self.constant(weight, self._program.owner(quantizer), "weight")
 
-    def of_result(self, linear: FoldedLinear) -> Floats | None:
-        """The result of a product with a rounded kernel, if it has no grid."""
-        owner = linear.owner
-        if stored_activations(owner.scheme) or not owner.weight_quantizers:
+    def constant(self, tensor: QuantizedTensor, layer: str, role: str) -> Constant:
+        grid = NamedGrid.label(tensor.grid, self._name(layer, role), layer)
+        return QuantizedTensor(tensor.codes, grid)
+
+    def result(self, step: LinearStep) -> Floats | None:
+        """That of a product with a rounded kernel, if it has no grid."""
+        if step.plan.arithmetic is Arithmetic.INTEGER or step.weights is None:
             return None
-        return Floats(self._name(owner.source_path(), "result"), owner.source_path())
+        return Floats(self._name(step.path, "result"), step.path)
 
     def _name(self, layer: str, role: str) -> str:
         name = f"{layer}:{role}"
         self._seen[name] += 1
         return f"{name}_{self._seen[name] - 1}" if self._seen[name] > 1 else name
 
-    def make(self, layer: str, role: str, fmt: IntType, scale: Any, zero_point: Any) -> Grid:
-        name = self._name(layer, role)
-        shift = (fmt.quant_max + 1) // 2 if fmt.quant_min == 0 else 0
-        signed = dataclasses.replace(
-            fmt, quant_min=fmt.quant_min - shift, quant_max=fmt.quant_max - shift
-        )
-        zero_point = np.asarray(np.asarray(zero_point).astype(np.int64) - shift)
-        return Grid(name, layer, signed, np.asarray(scale, np.float32), zero_point)
+
+class Output(NamedTuple):
+    """What is known of one output of a model."""
+
+    layer: str
+    step: float | None = None
+    num_bits: int | None = None
+    is_probability: bool = False
 
 
 class Program:
     """The inference of `model`, as a function from a list of tensors to a list of tensors."""
 
     def __init__(self, model: keras.Model, sample: Any, batch_size: int | None) -> None:
-        self.model = model
-        self.wrappers = layers_of(model, Quantized)
+        self.model = deployed_copy(model)
+        self.wrappers = layers_of(self.model, Quantized)
         self._owners = {
-            id(quantizer): wrapper.source_path()
+            _key(quantizer): wrapper.source_path()
             for wrapper in self.wrappers
             for quantizer in (*wrapper.weight_quantizers, *wrapper.output_quantizers)
         }
@@ -95,15 +94,15 @@ class Program:
 
     def owner(self, quantizer: Quantizer) -> str:
         """The layer by which users know a quantizer."""
-        return self._owners.get(id(quantizer)) or str(quantizer.name)
+        return self._owners.get(_key(quantizer)) or str(quantizer.name)
 
     def as_inputs(self, batch: Any) -> list[np.ndarray]:
         pairs = zip(keras.tree.flatten(batch), self.input_specs, strict=True)
         return [np.asarray(x, spec.dtype.as_numpy_dtype) for x, spec in pairs]
 
-    def __call__(self, probe: Probe | None, inputs: list[tf.Tensor]) -> list[tf.Tensor]:
+    def __call__(self, probe: Probe, inputs: list[tf.Tensor]) -> list[tf.Tensor]:
         packed = keras.tree.pack_sequence_as(self._structure, inputs)
-        with probing(probe) if probe else contextlib.nullcontext():
+        with probing(probe):
             outputs = self.model(packed, training=False)
         layer_names = [keras_api.producer_name(y) for y in _symbols(self.model)[1]]
         self.output_names = _names(outputs, "output", layer_names)
@@ -134,35 +133,23 @@ class Program:
             )
         return function
 
-    def output_steps(self) -> list[float | None]:
-        """The scale of each output that is known to have one."""
-        sources = [_links.source_of(y) for y in _symbols(self.model)[1]]
-        scales = [source.scale() if source else None for source in sources]
-        steps = [None if scale is None else float(scale) for scale in scales]
-        return steps or [None] * len(self.output_names)
+    def outputs(self) -> list[Output]:
+        """A subclassed model tells nothing of them, and their number only once it has run."""
+        unit = [w for w in self.wrappers if w.plan.row.range is Range.UNIT]
+        probabilities = {_key(q) for wrapper in unit for q in wrapper.output_quantizers}
 
-    def output_bits(self) -> list[int | None]:
-        """The width of each output that is known to have a grid."""
-        sources = [_links.source_of(y) for y in _symbols(self.model)[1]]
-        bits = [source.quantizer.num_bits if source else None for source in sources]
-        return bits or [None] * len(self.output_names)
+        def describe(y: keras.KerasTensor) -> Output:
+            call, source = keras_api.producer(y), _links.source_of(y)
+            layer = self.blame(keras_api.producer_name(y))[0]
+            is_last = call is not None and effective_row(call.operation).range is Range.UNIT
+            if source is None:
+                return Output(layer, is_probability=is_last)
+            quantizer, scale = source.quantizer, source.scale()
+            step = None if scale is None else float(scale)
+            return Output(layer, step, quantizer.num_bits, _key(quantizer) in probabilities)
 
-    def output_probabilities(self) -> list[bool]:
-        """Which outputs come from a softmax or a sigmoid."""
-        fixed = [w for w in self.wrappers if w.row().range is Range.UNIT]
-        quantizers = {quantizer for wrapper in fixed for quantizer in wrapper.output_quantizers}
-
-        def is_probability(y: keras.KerasTensor) -> bool:
-            source, call = _links.source_of(y), keras_api.producer(y)
-            last = call and (getattr(call.operation, "activation", None) or call.operation)
-            return last in fixed or (source is not None and source.quantizer in quantizers)
-
-        known = list(map(is_probability, _symbols(self.model)[1]))
-        return known or [False] * len(self.output_names)
-
-    def output_layers(self) -> list[str]:
-        names = map(keras_api.producer_name, _symbols(self.model)[1])
-        return [self.blame(name)[0] for name in names] or [self.model.name] * len(self.output_names)
+        known = list(map(describe, _symbols(self.model)[1]))
+        return known or [Output(self.model.name)] * len(self.output_names)
 
     def subject(self, text: str) -> str:
         """The start of a sentence about the first layer that a node's name or an error mentions."""
@@ -180,11 +167,9 @@ class Program:
         # The last part is the node's own name, such as `add`, and no scope.
         stems = stems[:-2] if len(parts) > 1 else stems
         if wrapper := next((wrappers[name] for name in stems if name in wrappers), None):
-            placement, scheme = wrapper.placement, wrapper.scheme
-            if placement.float_reason:
-                return wrapper.source_path(), placement.float_by_rule
-            keeps_weights = scheme.weights is None and bool(wrapper.linear())
-            return wrapper.source_path(), keeps_weights or not stored_activations(scheme)
+            if wrapper.placement.float_reason:
+                return wrapper.source_path(), wrapper.placement.float_by_rule
+            return wrapper.source_path(), wrapper.plan.arithmetic is not Arithmetic.INTEGER
         operations = [*layers_of(self.model, keras.Layer), *bare_operations(self.model)]
         known = {operation.name for operation in operations} - {self.model.name}
         name = next((name for name in reversed(stems) if name in known), self.model.name)
@@ -207,9 +192,10 @@ class Program:
                     "subclassed model trains its ranges only if its `call` takes `training`."
                 )
         for layer in self.wrappers:
-            if layer.placement.training and layer.normalizes_by_batch():
+            norm = layer.norm() if layer.placement.training else None
+            if norm is not None and norm.trainable and np.asarray(layer.statistics_live):
                 raise ExportError(
-                    f"Batch norm {layer.norm().name!r} gets `training=True`, its own or that of an "
+                    f"Batch norm {norm.name!r} gets `training=True`, its own or that of an "
                     "earlier call, so it normalizes by each batch, which no device does. Call "
                     "`keras_qdq.freeze_batch_norm(model)` and calibrate, or drop the argument."
                 )
@@ -219,6 +205,11 @@ class Program:
                         f"Layer {layer.source_path()!r} has NaN or infinite values in its "
                         f"{weight.name}. Go back to a checkpoint from before training diverged."
                     )
+
+
+def _key(quantizer: Quantizer) -> int:
+    """The same for a quantizer and its copy, which share their variables."""
+    return id(quantizer.enabled)
 
 
 def ops_behind(function: tf.types.experimental.ConcreteFunction) -> set[tf.Operation]:

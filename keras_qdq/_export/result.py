@@ -12,7 +12,9 @@ class ExportError(ValueError):
 class ConversionError(ExportError):
     """A converter or runtime has failed. `cure` is for when a fixed batch size does not help."""
 
-    def __init__(self, cause: str, cure: str = "") -> None:
+    def __init__(
+        self, cause: str, cure: str = "Replace the layer, or export with format='saved_model'."
+    ) -> None:
         super().__init__(f"{cause} {cure}")
         self.cause = cause
 

@@ -9,22 +9,23 @@ import numpy as np
 import tensorflow as tf
 
 from keras_qdq._export.backend import FloatOp, Options, Runner
-from keras_qdq._export.marking import clamped
-from keras_qdq._export.program import Grids, Program
+from keras_qdq._export.marking import StockProbe
+from keras_qdq._export.program import Program
 from keras_qdq._export.result import ExportError
 from keras_qdq._export.trained import (
+    Constant,
     Floats,
-    Grid,
+    NamedGrid,
     Trained,
     check_grid,
     check_values,
 )
+from keras_qdq._formats.tensors import QuantizedTensor
 from keras_qdq.layers._control import layers_of
-from keras_qdq.layers._fake_quant import Clamp, FakeQuant
-from keras_qdq.layers._folding import FoldedLinear
-from keras_qdq.layers._kernels import call_with_kernels
-from keras_qdq.layers._probe import Probe
-from keras_qdq.layers._quantized import Quantized
+from keras_qdq.layers._epilogue import Epilogue
+from keras_qdq.layers._linear_step import LinearStep
+from keras_qdq.layers._weight_quantizer import WeightQuantizer
+from keras_qdq.layers._weights import WeightSlot
 from keras_qdq.ops._arithmetic import along, clip, divide, round_to_integer
 from keras_qdq.ops._library import stock_ops
 from keras_qdq.ops._types import compute_dtype
@@ -75,7 +76,7 @@ def audit(path: Path, trained: Trained) -> list[FloatOp]:
         return np.empty(0) if node is None else tf.make_ndarray(node.attr["value"].tensor)
 
     for scope, grid in trained.items():
-        if isinstance(grid, Grid):
+        if isinstance(grid, NamedGrid):
             check_grid(grid, read(f"{scope}/scale"), read(f"{scope}/zero_point"))
         check_values(grid, read(f"{scope}/values"))
     return [FloatOp(node.op, node.name) for node in nodes if _computes_in_float(node)]
@@ -101,63 +102,56 @@ def _computes_in_float(node: Any) -> bool:
     return is_float and node.op not in _COMPUTE_NOTHING and _GRID_SCOPE not in node.name
 
 
-class _FreezingProbe(Probe):
+class _FreezingProbe(StockProbe):
     """Replaces ranges, batch norms and float weights by the constants that they come to."""
 
     def __init__(self, program: Program) -> None:
+        super().__init__(program)
         self.trained: Trained = {}
         """By the name scope of their constants."""
-        self._program = program
-        self._grids = Grids(program)
 
-    def activation(self, quantizer: FakeQuant, x: tf.Tensor) -> tf.Tensor:
-        grid, wide = self._grids.of_activation(quantizer), compute_dtype(x.dtype)
+    def activation(self, quantizer: Any, x: tf.Tensor, epilogue: Epilogue, training: Any) -> Any:
+        grid, wide = self.namer.activation(quantizer), compute_dtype(x.dtype)
+        x, element = self.unrounded(x, epilogue), grid.element
         with self._scope(grid):
-            scale, zero_point = (tf.cast(v, wide) for v in _constants(grid, x, quantizer.axis))
-            steps = round_to_integer(divide(tf.cast(x, wide), scale), grid.format.round_mode)
-            low, high = grid.format.quant_min - zero_point, grid.format.quant_max - zero_point
+            scale, zero_point = (tf.cast(v, wide) for v in _constants(grid, x))
+            steps = round_to_integer(divide(tf.cast(x, wide), scale), element.round_mode)
+            low, high = element.quant_min - zero_point, element.quant_max - zero_point
             return tf.cast(clip(steps, low, high) * scale, x.dtype)
 
-    def clamp(self, x: tf.Tensor, clamp: Clamp) -> tf.Tensor:
-        return clamped(x, clamp)
+    def weight(self, quantizer: WeightQuantizer, slot: WeightSlot, training: Any) -> tf.Tensor:
+        if slot.variable.dtype == "float32":
+            return self._stored(self.namer.weight(quantizer, slot))
+        with tf.init_scope():  # A grid's float32 scale would not give the same bits.
+            return super().weight(quantizer, slot, training=False)
 
-    def operation(self, layer: Quantized, site: int, *args: Any, **kwargs: Any) -> Any:
-        if not layer.weight_quantizers:
-            return super().operation(layer, site, *args, **kwargs)
-        # The layer's own way reads the float weights first, which would put them in the file.
-        rounded = [self._stored(*self._grids.of_weight(q), q.axis) for q in layer.weight_quantizers]
-        return call_with_kernels(layer.layer, rounded, args, kwargs)
-
-    def linear(self, linear: FoldedLinear, x: tf.Tensor, site: int) -> tf.Tensor:
+    def linear(self, step: LinearStep, x: tf.Tensor, training: Any) -> tuple[tf.Tensor, Epilogue]:
         with tf.init_scope():
-            kernel, bias, fmt, scale, zero_point = linear.deployed(site)
-        if fmt is not None:
-            grid = self._grids.make(linear.owner.source_path(), "kernel", fmt, scale, zero_point)
-            kernel = self._stored(kernel, grid, -1)
+            kernel, bias = step.deployed()
+            if step.view.layer.variable_dtype != "float32":
+                kernel = step.folded().rounded_kernel()
+        if isinstance(kernel, QuantizedTensor):
+            kernel = self._stored(self.namer.constant(kernel, step.path, "kernel"))
         if bias is not None:
-            layer = linear.owner.source_path()
-            with self._scope(Floats(f"{layer}:bias", layer, np.asarray(bias))):
-                bias = tf.constant(np.asarray(bias), name="values")
-        y = linear.multiply(x, kernel)
-        return clamped(y if bias is None else y + tf.cast(bias, y.dtype), linear.owner.clamp())
+            with self._scope(Floats(f"{step.path}:bias", step.path, bias)):
+                bias = tf.constant(bias, name="values")
+        y = step.multiply(x, kernel)
+        return y if bias is None else y + tf.cast(bias, y.dtype), Epilogue(clamp=step.plan.clamp)
 
-    def _stored(self, rounded: tf.Tensor, grid: Grid, axis: int | None) -> tf.Tensor:
-        """A weight as integers, which TensorFlow turns back into floats when it loads the graph."""
-        if rounded.dtype != tf.float32:  # A grid's float32 scale would not give the same bits.
-            return rounded
-        grid = dataclasses.replace(grid, values=grid.integers(np.asarray(rounded), axis or 0))
-        with self._scope(grid):
-            integers = tf.constant(grid.values, name="values")
-            scale, zero_point = _constants(grid, integers, axis)
-            return (tf.cast(integers, tf.float32) - zero_point) * scale
+    def _stored(self, weight: Constant) -> tf.Tensor:
+        """As integers, which TensorFlow turns back into floats when it loads the graph."""
+        with self._scope(dataclasses.replace(weight.grid, values=weight.codes)):
+            codes = tf.constant(weight.codes, name="values")
+            scale, zero_point = _constants(weight.grid, codes)
+            return (tf.cast(codes, tf.float32) - zero_point) * scale
 
-    def _scope(self, grid: Grid | Floats) -> Any:
+    def _scope(self, grid: NamedGrid | Floats) -> Any:
         scope = f"{_GRID_SCOPE}{len(self.trained)}"
         self.trained[scope] = grid
         return tf.name_scope(scope)
 
 
-def _constants(grid: Grid, x: tf.Tensor, axis: int | None) -> list[tf.Tensor]:
+def _constants(grid: NamedGrid, x: tf.Tensor) -> list[tf.Tensor]:
     """Scale and zero point, in the shape that broadcasts against `x`."""
-    named = {"scale": grid.scale, "zero_point": grid.zero_point}
+    axis, named = grid.format.axis, {"scale": grid.scale, "zero_point": grid.zero_point}
     return [along(tf.constant(v, tf.float32, name=name), x, axis) for name, v in named.items()]

@@ -6,8 +6,7 @@ from typing import TypeAlias
 import numpy as np
 
 from keras_qdq._export.result import ExportError
-from keras_qdq.layers._fake_quant import FakeQuant
-from keras_qdq.ops._layer_ops import IntType
+from keras_qdq._formats.tensors import Grid, QuantizedTensor
 
 _CURE = (
     "Export again; if that does not help, keep the layer in float with Rule(name, None) and "
@@ -16,38 +15,21 @@ _CURE = (
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Grid:
-    """A trained grid, in signed integers. `scale` has no axis, or one entry per channel."""
+class NamedGrid(Grid):
+    """A trained grid, with its place in the model."""
 
     name: str
     """Unique within a trace, and the same in every trace of one model."""
     layer: str
-    format: IntType
-    scale: np.ndarray
-    zero_point: np.ndarray
     values: np.ndarray | None = None
-    """Of a constant: its integers, as the file lays them out."""
+    """Of a constant: its codes, as the file lays them out."""
 
-    @property
-    def num_bits(self) -> int:
-        return (self.format.quant_max - self.format.quant_min).bit_length()
+    @staticmethod
+    def label(grid: Grid, name: str, layer: str) -> "NamedGrid":
+        return NamedGrid(grid.format, grid.scale, grid.zero_point, name, layer)
 
-    @property
-    def dtype(self) -> type[np.signedinteger]:
-        return np.int8 if self.num_bits <= 8 else np.int16
 
-    def equals(self, other: "Grid") -> bool:
-        return (
-            self.dtype == other.dtype
-            and np.array_equal(self.scale, other.scale)
-            and np.array_equal(self.zero_point, other.zero_point)
-        )
-
-    def integers(self, values: np.ndarray, axis: int = -1) -> np.ndarray:
-        shape = [-1 if a == axis % max(values.ndim, 1) else 1 for a in range(values.ndim)]
-        scale, zero = (v.reshape(shape) if v.ndim else v for v in (self.scale, self.zero_point))
-        rounded = np.rint(values.astype(np.float32) / scale) + zero
-        return np.clip(rounded, self.format.quant_min, self.format.quant_max).astype(self.dtype)
+Constant: TypeAlias = QuantizedTensor[NamedGrid]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -59,11 +41,11 @@ class Floats:
     values: np.ndarray | None = None
 
 
-Trained: TypeAlias = dict[str, Grid | Floats]
+Trained: TypeAlias = dict[str, NamedGrid | Floats]
 """By the tensor's name in the file."""
 
 
-def check_values(trained: Grid | Floats, found: np.ndarray | None) -> None:
+def check_values(trained: NamedGrid | Floats, found: np.ndarray | None) -> None:
     """Raises unless a constant of the file has the trained values."""
     expected = trained.values
     if expected is not None and (found is None or not np.array_equal(expected, found)):
@@ -73,21 +55,16 @@ def check_values(trained: Grid | Floats, found: np.ndarray | None) -> None:
         )
 
 
-def check_channels(kernel: Grid, converted: np.ndarray, axis: int) -> None:
-    """Raises unless each channel still has its integers, in whatever order a converter chose."""
-
-    def census(integers: np.ndarray, axis: int) -> np.ndarray:
-        rows = np.moveaxis(integers, axis, 0).reshape(integers.shape[axis], -1)
-        steps = rows.astype(np.int32) - kernel.zero_point.reshape(-1, 1).astype(np.int32)
-        return np.stack([steps.sum(1), np.abs(steps).sum(1)])
-
-    assert kernel.values is not None
-    check_values(
-        dataclasses.replace(kernel, values=census(kernel.values, -1)), census(converted, axis)
-    )
+def in_file_layout(
+    kernel: Constant, steps: np.ndarray, axis: int, converted: np.ndarray
+) -> Constant:
+    """The kernel with its `steps` rearranged. Raises unless the converter has the same values."""
+    arranged = kernel.grid.along(axis).from_steps(steps.reshape(converted.shape))
+    check_values(dataclasses.replace(kernel.grid, values=arranged.dequantize()), converted)
+    return arranged
 
 
-def check_grid(trained: Grid, scale: np.ndarray, zero_point: np.ndarray) -> None:
+def check_grid(trained: NamedGrid, scale: np.ndarray, zero_point: np.ndarray) -> None:
     """Raises unless what a file holds is the trained grid, bit for bit."""
     pairs = {"scale": (trained.scale, scale), "zero point": (trained.zero_point, zero_point)}
     for what, (expected, found) in pairs.items():
@@ -98,20 +75,7 @@ def check_grid(trained: Grid, scale: np.ndarray, zero_point: np.ndarray) -> None
             )
 
 
-def check_activation_format(quantizer: FakeQuant, grid: Grid, runtime: str) -> None:
-    """Refuses what an integer runtime would compute in another way than training did."""
-    fmt = quantizer.format
-    if quantizer.axis is not None:
-        lack, cure = "per-channel activations", "Use one range per tensor"
-    elif fmt.quant_max - fmt.quant_min not in (2**8 - 1, 2**16 - 1):
-        narrow = " narrow-range" if quantizer.narrow_range else ""
-        lack = f"{quantizer.num_bits}-bit{narrow} activations"
-        cure = "Use 8 or 16 bits with the full range, as the scheme 'w4a8' does"
-    elif fmt.round_mode != "HALF_TO_EVEN":
-        lack, cure = f"round_mode={fmt.round_mode!r}", "Use 'HALF_TO_EVEN'"
-    else:
-        return
-    raise ExportError(
-        f"Layer {grid.layer!r} has {lack}, which {runtime} does not have. {cure}, "
-        "or export with format='saved_model'."
-    )
+def refuse(layer: str, objection: str | None) -> None:
+    """Raises if a target has an objection."""
+    if objection is not None:
+        raise ExportError(f"Layer {layer!r} has {objection}")

@@ -10,12 +10,11 @@ import numpy as np
 import tensorflow as tf
 
 from keras_qdq._export.backend import Backend, Runner
-from keras_qdq._export.program import Grids, Program, ops_behind
-from keras_qdq._export.trained import Floats, Grid, Trained
-from keras_qdq._running import restoring, running_state
-from keras_qdq.layers._fake_quant import FakeQuant
-from keras_qdq.layers._folding import FoldedLinear
-from keras_qdq.layers._probe import Probe, Unrounding
+from keras_qdq._export.program import GridNamer, Output, Program, ops_behind
+from keras_qdq._export.trained import Floats, NamedGrid, Trained
+from keras_qdq.layers._epilogue import Epilogue
+from keras_qdq.layers._linear_step import LinearStep
+from keras_qdq.layers._probe import PLAIN, Probe, Unrounding
 
 _FLOAT_STEPS = 255
 # How far a layer that reads the runtime's own inputs may be off, in steps.
@@ -38,16 +37,16 @@ class _Tally:
     worst_error: float = 0.0
     worst_batch: list[np.ndarray] = dataclasses.field(default_factory=list)
 
-    def add(self, inputs: Any, ours: Any, theirs: Any, step: float | None, is_prob: bool) -> None:
+    def add(self, inputs: Any, ours: Any, theirs: Any, output: Output) -> None:
         theirs = theirs.reshape(ours.shape)
-        errors = _errors_in_steps(ours, theirs, step)
+        errors = _errors_in_steps(ours, theirs, output.step)
         self.values += errors.size
         self.differing += int(np.sum(errors >= 0.5))
         if (worst := float(errors.max(initial=0))) > self.worst_error:
             self.worst_error, self.worst_batch = worst, inputs
-        if (answers := _answers(ours, is_prob)) is not None:
+        if (answers := _answers(ours, output.is_probability)) is not None:
             self.answers += answers.size
-            self.agreeing += int(np.sum(answers == _answers(theirs, is_prob)))
+            self.agreeing += int(np.sum(answers == _answers(theirs, output.is_probability)))
 
 
 def _answers(y: np.ndarray, is_probability: bool) -> np.ndarray | None:
@@ -68,30 +67,29 @@ def verify(
     batches: Iterable[Any],
 ) -> dict[str, Any]:
     """The fields of an `ExportReport` that need data. Holds one batch at a time."""
-    simulate = tf.function(lambda *inputs: program(None, list(inputs)), autograph=False)
+    simulate = tf.function(lambda *inputs: program(PLAIN, list(inputs)), autograph=False)
     predict, tally = simulate.get_concrete_function(*program.input_specs), _Tally()
-    kinds = list(zip(program.output_steps(), program.output_probabilities(), strict=True))
-    with restoring(running_state(program.model)):
-        for batch in batches:
-            for part, count in _in_parts(program.as_inputs(batch), program.input_specs[0].shape[0]):
-                tally.samples += count
-                kept = slice(None) if count == len(part[0]) else slice(count)
-                results = predict(*map(tf.constant, part)), runner(part)
-                for *pair, kind in zip(*results, kinds, strict=True):
-                    ours, theirs = (np.atleast_1d(y)[kept] for y in pair)
-                    tally.add(part, ours, theirs, *kind)
-        mismatch = None
-        draws = [op.name for op in ops_behind(predict) if op.type.startswith(_RANDOM_OPS)]
-        if tally.worst_error and draws:
-            warnings.warn(
-                f"{program.subject(min(draws))} draws random numbers in inference, so `verify` "
-                "can't tell whether the file is right. Verify a model without that noise.",
-                stacklevel=3,
-            )
-        elif tally.worst_error > _ALLOWED_IN_FLOAT:
-            teacher = _teach(program, backend, path, trained, tally.worst_batch)
-            mismatch = next(iter(teacher.faults), None)
-            mismatch = mismatch or _faulty_output(program, runner, tally.worst_batch)
+    outputs = program.outputs()
+    for batch in batches:
+        for part, count in _in_parts(program.as_inputs(batch), program.input_specs[0].shape[0]):
+            tally.samples += count
+            kept = slice(None) if count == len(part[0]) else slice(count)
+            results = predict(*map(tf.constant, part)), runner(part)
+            for *pair, output in zip(*results, outputs, strict=True):
+                ours, theirs = (np.atleast_1d(y)[kept] for y in pair)
+                tally.add(part, ours, theirs, output)
+    mismatch = None
+    draws = [op.name for op in ops_behind(predict) if op.type.startswith(_RANDOM_OPS)]
+    if tally.worst_error and draws:
+        warnings.warn(
+            f"{program.subject(min(draws))} draws random numbers in inference, so `verify` "
+            "can't tell whether the file is right. Verify a model without that noise.",
+            stacklevel=3,
+        )
+    elif tally.worst_error > _ALLOWED_IN_FLOAT:
+        comparison = _compare_layers(program, backend, path, trained, tally.worst_batch)
+        mismatch = next(iter(comparison.faults), None)
+        mismatch = mismatch or _faulty_output(program, runner, tally.worst_batch)
     return {
         "samples": tally.samples,
         "top1_agreement": tally.agreeing / tally.answers if tally.answers else None,
@@ -103,54 +101,58 @@ def verify(
 
 def local_errors(
     program: Program, backend: Backend, path: Path, trained: Trained, inputs: Any
-) -> list[tuple[Grid | Floats, float]]:
+) -> list[tuple[NamedGrid | Floats, float]]:
     """How many steps each activation is off, when its layer is fed the runtime's own inputs.
 
     In a deep network one value that rounds the other way moves many after it. That is harmless,
     and this comparison does not see it.
     """
-    return _teach(program, backend, path, trained, inputs).errors
+    return _compare_layers(program, backend, path, trained, inputs).errors
 
 
-def _teach(
+def _compare_layers(
     program: Program, backend: Backend, path: Path, trained: Trained, inputs: Any
-) -> "_Teacher":
+) -> "_LayerComparison":
     names = [
         name
         for name, tensor in trained.items()
         if name == tensor.name and name.rpartition(":")[2].startswith(("output", "result"))
     ]
     runner = backend.load_activations(path, program, names) if names else None
-    teacher = _Teacher(program, dict(zip(names, runner(inputs), strict=True)) if runner else {})
+    comparison = _LayerComparison(
+        program, dict(zip(names, runner(inputs), strict=True)) if runner else {}
+    )
     if runner:
-        program(teacher, [tf.constant(x) for x in inputs])
-    return teacher
+        program(comparison, [tf.constant(x) for x in inputs])
+    return comparison
 
 
-class _Teacher(Probe):
+class _LayerComparison(Probe):
     """Compares each activation with the runtime's, and then goes on with the runtime's."""
 
     def __init__(self, program: Program, theirs: dict[str, np.ndarray]) -> None:
-        self.errors: list[tuple[Grid | Floats, float]] = []
+        self.errors: list[tuple[NamedGrid | Floats, float]] = []
         self.faults: list[str] = []
         """The layers that are further off than rounding explains."""
-        self._grids = Grids(program)
+        self._namer = GridNamer(program)
         self._theirs = theirs
 
-    def activation(self, quantizer: FakeQuant, x: tf.Tensor) -> tf.Tensor:
-        grid = self._grids.of_activation(quantizer)
-        return self._compare(grid, quantizer.snap(x), _allowed_at(grid.num_bits))
+    def activation(self, quantizer: Any, x: tf.Tensor, epilogue: Epilogue, training: Any) -> Any:
+        grid, ours = self._namer.activation(quantizer), quantizer.snap(epilogue(x))
+        return self._compare(grid, ours, _allowed_at(quantizer.num_bits))
 
-    def linear(self, linear: FoldedLinear, x: tf.Tensor, site: int) -> tf.Tensor:
-        ours, result = super().linear(linear, x, site), self._grids.of_result(linear)
-        allowed = _ALLOWED_IF_DYNAMIC if linear.dynamic_format() else _ALLOWED_IN_FLOAT
-        return ours if result is None else self._compare(result, ours, allowed)
+    def linear(self, step: LinearStep, x: tf.Tensor, training: Any) -> tuple[tf.Tensor, Epilogue]:
+        z, epilogue = super().linear(step, x, training)
+        if (result := self._namer.result(step)) is None:
+            return z, epilogue
+        allowed = _ALLOWED_IF_DYNAMIC if step.dynamic else _ALLOWED_IN_FLOAT
+        return self._compare(result, epilogue(z), allowed), Epilogue()
 
-    def _compare(self, tensor: Grid | Floats, ours: tf.Tensor, allowed: float) -> tf.Tensor:
+    def _compare(self, tensor: NamedGrid | Floats, ours: tf.Tensor, allowed: float) -> tf.Tensor:
         if tensor.name not in self._theirs:
             return ours
         theirs = self._theirs[tensor.name].reshape(ours.shape)
-        step = float(tensor.scale) if isinstance(tensor, Grid) else None
+        step = float(tensor.scale) if isinstance(tensor, NamedGrid) else None
         errors = _errors_in_steps(np.asarray(ours), theirs, step)
         self.errors.append((tensor, float(errors.max(initial=0))))
         is_biased = errors.size >= _VALUES_FOR_AN_AVERAGE and (
@@ -172,13 +174,12 @@ def _faulty_output(program: Program, runner: Runner, inputs: list[np.ndarray]) -
     lie behind the last tensor that a runtime shows.
     """
     tensors = [tf.constant(x) for x in inputs]
-    outputs = program(None, tensors), runner(inputs), program(Unrounding(), tensors)
-    facts = program.output_steps(), program.output_bits(), program.output_layers()
-    for *results, step, bits, layer in zip(*outputs, *facts, strict=True):
+    outputs = program(PLAIN, tensors), runner(inputs), program(Unrounding(), tensors)
+    for *results, (layer, step, bits, _) in zip(*outputs, program.outputs(), strict=True):
         ours, *others = (np.reshape(y, -1) for y in results)
         if ours.dtype.kind == "f":
             errors = [_errors_in_steps(ours, other, step) for other in others]
-            floor = _allowed_at(bits) * _ALLOWED_ON_AVERAGE if step else _ALLOWED_IN_FLOAT
+            floor = _allowed_at(bits) * _ALLOWED_ON_AVERAGE if step and bits else _ALLOWED_IN_FLOAT
         else:
             errors, floor = [ours != other for other in others], 0.5
         error, noise = (np.sqrt(np.mean(np.square(e, dtype=np.float64))) for e in errors)

@@ -3,7 +3,9 @@
 import contextlib
 import dataclasses
 import inspect
+import operator
 import string
+import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -12,7 +14,10 @@ import tensorflow as tf
 from keras.src.backend.common import global_state, masking, stateless_scope
 from keras.src.layers.layer import CallContext
 from keras.src.models.functional import Functional as Functional
+from keras.src.ops.node import Node
 from keras.src.saving.serialization_lib import SafeModeScope
+
+from keras_qdq._internals.tf_api import without_autograph
 
 get_mask = masking.get_keras_mask
 set_mask = masking.set_keras_mask
@@ -113,6 +118,16 @@ def set_trainable(layer: keras.Layer, value: bool) -> None:
     keras.Layer.trainable.fset(layer, value)
 
 
+class DeeplyTrainable:
+    """For a layer whose `trainable` always reaches its sublayers."""
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "trainable":
+            set_trainable(self, value)
+        else:
+            super().__setattr__(name, value)
+
+
 def replace_weight(layer: keras.Layer, old: keras.Variable, new: keras.Variable) -> None:
     """Makes `layer` hold `new` wherever it held `old`."""
     for store in (layer._trainable_variables, layer._non_trainable_variables):
@@ -125,6 +140,42 @@ def copy_operation(operation: keras.Operation) -> keras.Operation:
     twin = object.__new__(type(operation))
     vars(twin).update(vars(operation), _inbound_nodes=[], _outbound_nodes=[])
     return twin
+
+
+def mirror(model: keras.Layer, own_variables: list[keras.Variable]) -> Any:
+    """A twin of `model`, layer by layer, whose settings can change without touching the model's.
+
+    It shares all variables but `own_variables`, and is for calling on real tensors only.
+    """
+    twins: dict[int, Any] = {
+        id(v): keras.Variable(v.value, dtype=v.dtype, trainable=False, name=v.name)
+        for v in own_variables
+    }
+
+    def twin_of(value: Any) -> Any:
+        if id(value) in twins:
+            return twins[id(value)]
+        if isinstance(value, keras.Operation | keras.random.SeedGenerator | Node):
+            twins[id(value)] = twin = object.__new__(type(value))
+            for name, entry in vars(value).items():
+                is_history = name in ("_inbound_nodes", "_outbound_nodes")
+                vars(twin)[name] = entry if is_history else twin_of(entry)
+            vars(twin).pop("build", None)  # It is bound to the original.
+            vars(twin).update(_losses=[], _loss_ids=set())
+            return twin
+        if isinstance(value, types.MethodType):
+            return types.MethodType(value.__func__, twin_of(value.__self__))
+        if not isinstance(value, dict | list | tuple):
+            return value
+        old = list(value.values() if isinstance(value, dict) else value)
+        new = list(map(twin_of, old))
+        if all(map(operator.is_, old, new)):
+            return value
+        if isinstance(value, dict):
+            return dict(zip(value, new, strict=True))
+        return new if isinstance(value, list) else getattr(value, "_make", tuple)(new)
+
+    return twin_of(model)
 
 
 def forget_calls(operation: keras.Operation) -> None:
@@ -181,6 +232,20 @@ class Substituting(keras.StatelessScope):
             update[0]._direct_assign(update[1])
 
 
+def train_function_within(model: keras.Model, context: Callable[[], Any]) -> Any:
+    """A second training function, whose steps run inside `context()` on each replica's thread."""
+    twin = object.__new__(type(model))
+    vars(twin).update(vars(model))
+
+    def train_step(data: Any) -> Any:
+        with context():
+            return model.train_step(data)
+
+    vars(twin).update(train_step=without_autograph(train_step))
+    twin.make_train_function(force=True)
+    return twin.train_function
+
+
 def objects_being_loaded() -> dict[Any, Any]:
     """A registry that lasts for one `load_model`. Outside of that, it is a new one each time."""
     registry = global_state.get_global_attribute("shared_objects/id_to_obj_map")
@@ -206,6 +271,14 @@ def carry_logits(source: tf.Tensor, target: tf.Tensor) -> None:
     """Keeps the logits from which Keras computes cross-entropy, if `source` has them."""
     if hasattr(source, "_keras_logits"):
         target._keras_logits = source._keras_logits
+
+
+def carry_attributes(source: tf.Tensor, target: tf.Tensor) -> tf.Tensor:
+    """Gives `target` the logits and the mask that Keras has attached to `source`."""
+    carry_logits(source, target)
+    if (mask := get_mask(source)) is not None:
+        set_mask(target, mask)
+    return target
 
 
 def batch_moments(

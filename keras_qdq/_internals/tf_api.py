@@ -10,6 +10,8 @@ from tensorflow.python.checkpoint.checkpoint import object_metadata
 from tensorflow.python.framework import op_callbacks, op_def_registry
 from tensorflow.python.saved_model import save_context
 
+MARKER_OP, MARKER_ATTRIBUTE = "DebugIdentityV2", "output_slot"
+
 _Function = TypeVar("_Function", bound=Callable[..., object])
 
 
@@ -67,6 +69,23 @@ def without_autograph(function: _Function) -> _Function:
     """
     function.__dict__["autograph_info__"] = None
     return function
+
+
+def mark(x: tf.Tensor, number: int) -> tf.Tensor:
+    """`x`, through a stock op that no converter knows, and so none moves or fuses across."""
+    return tf.raw_ops.DebugIdentityV2(input=x, output_slot=number)
+
+
+class GrowsOnRestore:
+    """Lets a layer add a variable when a checkpoint turns out to have it."""
+
+    def grow(self, name: str) -> None:
+        raise NotImplementedError
+
+    def _lookup_dependency(self, name: str, children: Any = None) -> Any:
+        if children is not None:  # Only a restore passes them.
+            self.grow(name)
+        return super()._lookup_dependency(name)  # type: ignore[misc]
 
 
 class SavedObject(NamedTuple):

@@ -8,13 +8,14 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from keras_qdq._catalog.tables import TiedWeight
 from keras_qdq._internals import keras_api
 from keras_qdq._model.pairing import pair_weights
 from keras_qdq._schemes import check_flags
-from keras_qdq.layers import _kernels, _primitives
-from keras_qdq.layers._control import layers_of
+from keras_qdq.layers._control import fit_weight_ranges, layers_of
 from keras_qdq.layers._quantized import Quantized
 from keras_qdq.layers._quantizer import Quantizer
+from keras_qdq.layers._weight_quantizer import WeightQuantizer
 
 
 def copy_weights(source: keras.Layer, destination: keras.Layer, *, rounded: bool = False) -> None:
@@ -56,15 +57,14 @@ def copy_weights(source: keras.Layer, destination: keras.Layer, *, rounded: bool
         new.assign(replaced.get(id(old), old))
     for layer in layers_of(destination, keras.layers.Normalization):
         layer.finalize_state()
-    for wrapper in layers_of(destination, Quantized):
-        wrapper.fit_weight_ranges()
+    fit_weight_ranges(destination)
     _copy_ranges(source, destination)
 
 
 def _rounded_kernels(model: keras.Layer) -> Iterator[tuple[int, Any]]:
     """By the id of each variable. Where one is rounded in several ways, the first comes last."""
     for wrapper in reversed(layers_of(model, Quantized)):
-        if not wrapper.weight_quantizers or isinstance(wrapper.layer, _primitives.TiedWeight):
+        if not wrapper.weight_quantizers or isinstance(wrapper.layer, TiedWeight):
             continue
         switches = [(quantizer.enabled, 1.0) for quantizer in wrapper.weight_quantizers]
         with keras_api.Substituting(switches):
@@ -74,9 +74,8 @@ def _rounded_kernels(model: keras.Layer) -> Iterator[tuple[int, Any]]:
 
 def _rounded_in(wrapper: Quantized) -> Iterator[tuple[keras.Variable, Any]]:
     if (linear := wrapper.linear()) is None:
-        pairs = zip(_kernels.kernels_of(wrapper.layer), wrapper.rounded_weights(), strict=True)
-        for kernel, (quantizer, value) in pairs:
-            yield from kernel.assignments(quantizer.apply(value).y)
+        for quantizer, slot in wrapper.weight_slots():
+            yield from slot.assignments(quantizer.apply(slot.value()).y)
         return
     variable, *factors = keras_api.lora_weights(wrapper.layer) or [wrapper.layer.kernel]
     # Arranging the positions shows where each value came from.
@@ -87,20 +86,24 @@ def _rounded_in(wrapper: Quantized) -> Iterator[tuple[keras.Variable, Any]]:
 
 
 def _copy_ranges(source: keras.Layer, destination: keras.Layer) -> None:
-    known = dict(_ranges(source))
-    for key, quantizer in _ranges(destination):
-        if key in known:
-            quantizer.bounds.assign(known[key].bounds)
+    known = {key: q for key, q in _by_place(source) if hasattr(q, "bounds")}
+    for key, quantizer in _by_place(destination):
+        if (twin := known.get(key)) is None:
+            continue
+        if isinstance(quantizer, WeightQuantizer) and not (
+            quantizer.learn_range or twin.learn_range
+        ):
+            quantizer.hold(twin.bounds)
+        elif hasattr(quantizer, "bounds") and quantizer.bounds.shape == twin.bounds.shape:
+            quantizer.bounds.assign(twin.bounds)
 
 
-def _ranges(model: keras.Layer) -> Iterator[tuple[Any, Quantizer]]:
-    """Each quantizer that holds a range, under a key of its place and its format."""
+def _by_place(model: keras.Layer) -> Iterator[tuple[Any, Quantizer]]:
+    """Each quantizer, under a key of its place and its format."""
     places = {
         quantizer: (wrapper.source_path(), wrapper.name)
         for wrapper in layers_of(model, Quantized)
         for quantizer in keras_api.sublayers(wrapper, recursive=False)
     }
     for quantizer in layers_of(model, Quantizer):
-        if hasattr(quantizer, "bounds"):
-            place = places.get(quantizer), quantizer.name
-            yield (place, quantizer.format, tuple(quantizer.bounds.shape)), quantizer
+        yield (places.get(quantizer), quantizer.name, quantizer.format), quantizer

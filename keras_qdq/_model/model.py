@@ -8,13 +8,14 @@ import keras
 
 from keras_qdq._internals import keras_api, tf_api
 from keras_qdq._model import old_files
-from keras_qdq._model.probabilities import ProbabilityTail
-from keras_qdq.layers._base import serializable
-from keras_qdq.layers._quantized import Quantized, arguments_seen
+from keras_qdq._model.probabilities import OperationRecorder, ProbabilityTail
+from keras_qdq._saving import serializable
+from keras_qdq.layers._probe import current_probe, probing
+from keras_qdq.layers._quantized import Quantized
 
 
 @serializable
-class QuantizedModel(tf_api.RestoresByName, keras_api.Functional):
+class QuantizedModel(keras_api.DeeplyTrainable, tf_api.RestoresByName, keras_api.Functional):
     """A Functional model whose losses see unrounded probabilities, and which reads old weights."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -26,12 +27,6 @@ class QuantizedModel(tf_api.RestoresByName, keras_api.Functional):
             if isinstance(layer, Quantized):
                 layer.tie_weights(tied)
         self._tail = ProbabilityTail(self)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name == "trainable":
-            keras_api.set_trainable(self, value)
-        else:
-            super().__setattr__(name, value)
 
     @tf_api.without_autograph
     def _warn_of_outer_mask(self, inputs: Any, mask: Any) -> None:
@@ -48,11 +43,8 @@ class QuantizedModel(tf_api.RestoresByName, keras_api.Functional):
         return super().__call__(inputs, *args, **kwargs)
 
     def test_step(self, data: Any) -> Any:
-        token = arguments_seen.set({})
-        try:
+        with probing(OperationRecorder()):
             return super().test_step(data)
-        finally:
-            arguments_seen.reset(token)
 
     def compute_loss(
         self,
@@ -62,9 +54,8 @@ class QuantizedModel(tf_api.RestoresByName, keras_api.Functional):
         sample_weight: Any = None,
         training: bool = True,
     ) -> Any:
-        seen = arguments_seen.get()
-        if seen:
-            y_pred = self._tail.unrounded(y_pred, seen)
+        if isinstance(recorder := current_probe(), OperationRecorder) and recorder.arguments:
+            y_pred = self._tail.unrounded(y_pred, recorder.arguments)
         return super().compute_loss(x, y, y_pred, sample_weight, training)
 
     def load_weights(self, filepath: str | os.PathLike[str], *args: Any, **kwargs: Any) -> None:

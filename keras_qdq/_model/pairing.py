@@ -11,8 +11,8 @@ from typing import TypeAlias
 
 import keras
 
+from keras_qdq._catalog.tables import Weight
 from keras_qdq._internals import keras_api
-from keras_qdq.layers import _primitives
 from keras_qdq.layers._quantized import Quantized
 from keras_qdq.layers._quantizer import Quantizer
 
@@ -161,7 +161,7 @@ def _float_weights(layer: keras.Layer) -> list[keras.Variable]:
 
 
 def _is_operand(layer: keras.Layer) -> bool:
-    return isinstance(layer, _primitives.Weight)
+    return isinstance(layer, Weight)
 
 
 def _is_constant(layer: keras.Layer) -> bool:

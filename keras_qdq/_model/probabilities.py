@@ -8,13 +8,27 @@ from typing import Any
 
 import keras
 
+from keras_qdq._catalog.rows import Range, is_float
 from keras_qdq._internals import keras_api
 from keras_qdq._internals.keras_api import Call
 from keras_qdq._internals.tf_api import without_autograph
-from keras_qdq.layers import _links, _table
-from keras_qdq.layers._fake_quant import FakeQuant, epilogue
+from keras_qdq.layers._control import effective_row
+from keras_qdq.layers._epilogue import Epilogue
+from keras_qdq.layers._fake_quant import FakeQuant
+from keras_qdq.layers._operation_step import OperationStep
+from keras_qdq.layers._probe import PLAIN, Probe
 from keras_qdq.layers._quantized import Quantized
-from keras_qdq.layers._table import Range, Row
+
+
+class OperationRecorder(Probe):
+    """Keeps the arguments of each operation, by the key of its step."""
+
+    def __init__(self) -> None:
+        self.arguments: dict[Any, Any] = {}
+
+    def operation(self, step: OperationStep, args: Any, kwargs: Any, training: Any) -> Any:
+        self.arguments[step.key] = args, kwargs
+        return super().operation(step, args, kwargs, training)
 
 
 class ProbabilityTail:
@@ -50,13 +64,13 @@ def _tail_calls(model: keras.Model) -> list[Call]:
     constant: set[int] = set()
     candidates = []
     for call in keras_api.calls_of(model):
-        row = _row_of(_last_stage(call.operation))
-        operands = {id(x) for x in call.inputs if _table.is_float(x)} - constant
+        row = effective_row(call.operation)
+        operands = {id(x) for x in call.inputs if is_float(x)} - constant
         if row.range is Range.WEIGHT:
             constant.update(map(id, call.outputs))
         elif row.range is Range.UNIT or (
             operands & probable
-            and (row.range in _links.INHERITED or operands <= probable)
+            and (row.inherits_range or operands <= probable)
             and not _has_weights(call.operation)
         ):
             probable.update(map(id, call.outputs))
@@ -65,13 +79,13 @@ def _tail_calls(model: keras.Model) -> list[Call]:
     for call in reversed(candidates):
         if wanted.intersection(map(id, call.outputs)):
             tail.append(call)
-            if _row_of(_last_stage(call.operation)).range is not Range.UNIT:
+            if effective_row(call.operation).range is not Range.UNIT:
                 wanted.update(map(id, call.inputs))
     return tail[::-1]
 
 
 def _has_weights(layer: keras.Operation) -> bool:
-    return isinstance(layer, Quantized) and bool(layer.float_weights() or layer.linear())
+    return isinstance(layer, Quantized) and bool(layer.float_weights() or layer.plan.row.view)
 
 
 def _run_again(call: Call, arguments: dict[Any, Any], exact: dict[int, Any]) -> Any:
@@ -81,15 +95,16 @@ def _run_again(call: Call, arguments: dict[Any, Any], exact: dict[int, Any]) -> 
         return rounded if exact.get(id(symbol)) is None else exact[id(symbol)]
 
     stage = _last_stage(call.operation)
-    if _row_of(stage).range is Range.UNTOUCHED:
+    if effective_row(stage).is_inert:
         return exact.get(id(call.inputs[0]))
     if isinstance(stage, Quantized):
-        args, kwargs = arguments[stage, _site(call)]
+        step = stage.operation(_site(call))
+        args, kwargs = arguments[step.key]
         if stage is call.operation:
             pairs = zip(*map(keras.tree.flatten, (call.args, args)), strict=True)
             args = keras.tree.pack_sequence_as(args, [best(*pair) for pair in pairs])
-        outputs = stage.operate(_site(call), *args, in_training=True, **kwargs)
-        return keras.tree.map_structure(lambda y: epilogue(y, stage.clamp()), outputs)
+        outputs = PLAIN.operation(step, args, kwargs, training=True)
+        return keras.tree.map_structure(Epilogue(clamp=step.plan.clamp), outputs)
     if any(exact.get(id(x)) is None for x in call.inputs):
         return None
     args, kwargs = keras.tree.map_structure(lambda x: best(x, x), (call.args, call.kwargs))
@@ -98,12 +113,6 @@ def _run_again(call: Call, arguments: dict[Any, Any], exact: dict[int, Any]) -> 
 
 def _last_stage(layer: keras.Operation) -> keras.Operation:
     return layer.last_stage() if isinstance(layer, Quantized) else layer
-
-
-def _row_of(layer: keras.Operation) -> Row:
-    if isinstance(layer, Quantized):
-        return layer.row()
-    return _table.UNTOUCHED if isinstance(layer, FakeQuant) else _table.row_of(layer) or Row()
 
 
 def _site(call: Call) -> int:

@@ -11,9 +11,9 @@ from keras_qdq._diagnosis.errors import Noise
 from keras_qdq._diagnosis.findings import diagnose, warn_of
 from keras_qdq._diagnosis.units import Unit, units_of
 from keras_qdq._report import measure
-from keras_qdq._report.result import Report, Row
+from keras_qdq._report.layer_report import LayerReport
+from keras_qdq._report.result import Report
 from keras_qdq._running import restoring
-from keras_qdq.layers import _kernels
 from keras_qdq.layers._control import quantizers_of
 from keras_qdq.layers._fake_quant import FakeQuant
 from keras_qdq.layers._quantized import Quantized
@@ -64,10 +64,10 @@ def report(model: keras.Layer, data: Any = None, *, samples: int = 128) -> Repor
     )
 
 
-def _row(unit: Unit, noise: dict[FakeQuant, Noise], harm: float | None) -> Row:
+def _row(unit: Unit, noise: dict[FakeQuant, Noise], harm: float | None) -> LayerReport:
     wrapper = unit.layer if isinstance(unit.layer, Quantized) else None
     measured = [noise[q] for q in unit.activations() if q in noise and q.has_range()]
-    return Row(
+    return LayerReport(
         name=unit.path,
         kind=type(wrapper.layer if wrapper else unit.layer).__name__,
         format=_format(unit),
@@ -104,7 +104,7 @@ def _range(unit: Unit) -> tuple[float, float] | None:
 
 def _weight_snr(wrapper: Quantized) -> float | None:
     noise = Noise()
-    for quantizer, weight in wrapper.rounded_weights():
+    for quantizer, weight in wrapper.weights_to_round():
         noise.add(weight, quantizer.apply(weight).y)
     return noise.snr_db() if noise.count else None
 
@@ -112,17 +112,16 @@ def _weight_snr(wrapper: Quantized) -> float | None:
 def _size(wrapper: Quantized) -> int:
     """Rounded weights are packed, and scales, biases and all other weights take 4 bytes."""
     bits = floats = 0
-    for quantizer, weight in wrapper.rounded_weights():
+    for quantizer, weight in wrapper.weights_to_round():
         bits += math.prod(weight.shape) * quantizer.num_bits
-        floats += 1 if quantizer.axis is None else weight.shape[quantizer.axis]
+        floats += math.prod(quantizer.format.scale_shape(weight.shape))
     if linear := wrapper.linear():  # Batch norm is folded in.
-        kernel, bias, fmt, *_ = linear.deployed(0)
+        kernel, bias, fmt, *_ = linear.folded()
         floats += 0 if bias is None else math.prod(bias.shape)
         if not wrapper.weight_quantizers:
-            bits += math.prod(kernel.shape) * (32 if fmt is None else 8)
+            bits += math.prod(kernel.shape) * (32 if fmt is None else fmt.element.num_bits)
     else:
-        kernels = _kernels.kernels_of(wrapper.layer) if wrapper.weight_quantizers else []
-        rounded = {id(kernel.variable) for kernel in kernels}
+        rounded = {id(slot.variable) for _, slot in wrapper.weight_slots()}
         weights = getattr(wrapper.layer, "weights", [])
         floats += sum(math.prod(w.shape) for w in weights if id(w) not in rounded)
     return math.ceil(bits / 8) + 4 * floats

@@ -1,6 +1,5 @@
 """The callback that puts the health of the ranges into the logs of `fit`."""
 
-import functools
 from typing import Any
 
 import keras
@@ -8,10 +7,13 @@ import numpy as np
 import tensorflow as tf
 
 from keras_qdq._diagnosis.units import units_of
+from keras_qdq._internals import keras_api
 from keras_qdq._internals.tf_api import without_autograph
 from keras_qdq._schemes import check_flags
-from keras_qdq.layers import _control, _fake_quant
+from keras_qdq.layers import _control
+from keras_qdq.layers._epilogue import Epilogue
 from keras_qdq.layers._fake_quant import FakeQuant
+from keras_qdq.layers._probe import Probe, probing
 
 
 class RangeMonitor(keras.callbacks.Callback):
@@ -44,19 +46,17 @@ class RangeMonitor(keras.callbacks.Callback):
         model = self.model
         _control.quantizers_of(model)
         self._units = [unit for unit in units_of(model) if unit.quantizers()]
-        # A weight's range has a state only if it is learned.
+        # A weight's range has a state only if it is learned or held.
         ranged = [q for unit in self._units for q in unit.quantizers() if hasattr(q, "bounds")]
         self._starts = {q: tf.Variable(q.bounds, trainable=False) for q in ranged}
         with model.distribute_strategy.scope():
             self._counts = {
                 q: _counter() for q in ranged if isinstance(q, FakeQuant) and not q.sharing.headroom
             }
-        self._taps = {q: functools.partial(self._count, q) for q in self._counts}
         self._read = tf.function(self._figures)
         # The counting goes into a training function of its own, and the model keeps the plain one.
-        self._plain_step = model.train_function
-        model.make_train_function(force=True)
-        self._counting_step, model.train_function = model.train_function, self._plain_step
+        self._plain_step, counter = model.train_function, _ClipCounter(self._counts)
+        self._counting_step = keras_api.train_function_within(model, lambda: probing(counter))
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         for quantizer, start in self._starts.items():
@@ -70,16 +70,7 @@ class RangeMonitor(keras.callbacks.Callback):
     def _step(self, iterator: Any) -> dict[str, Any]:
         """Stands in for one call. Figures in the step's own logs reach callbacks in any order."""
         self.model.train_function = self._plain_step
-        _fake_quant.taps.update(self._taps)
-        try:
-            return {**self._counting_step(iterator), **self._read()}
-        finally:
-            for quantizer in self._taps:
-                del _fake_quant.taps[quantizer]
-
-    def _count(self, quantizer: FakeQuant, x: tf.Tensor) -> None:
-        clipped = tf.reduce_sum(tf.cast(quantizer.clips(x), tf.float32))
-        self._counts[quantizer].assign_add([clipped, tf.cast(tf.size(x), tf.float32)])
+        return {**self._counting_step(iterator), **self._read()}
 
     @without_autograph
     def _figures(self) -> dict[str, tf.Tensor]:
@@ -92,6 +83,17 @@ class RangeMonitor(keras.callbacks.Callback):
                 if own := [values[q] for q in unit.quantizers() if q in values]:
                     figures[f"{name}/{unit.path}"] = tf.reduce_max(own)
         return figures
+
+
+class _ClipCounter(Probe):
+    def __init__(self, counts: dict[FakeQuant, tf.Variable]) -> None:
+        self._counts = counts
+
+    def activation(self, quantizer: Any, x: tf.Tensor, epilogue: Epilogue, training: Any) -> Any:
+        if training and quantizer in self._counts:
+            clipped = tf.reduce_sum(tf.cast(quantizer.clips(epilogue(x)), tf.float32))
+            self._counts[quantizer].assign_add([clipped, tf.cast(tf.size(x), tf.float32)])
+        return super().activation(quantizer, x, epilogue, training)
 
 
 def _counter() -> tf.Variable:

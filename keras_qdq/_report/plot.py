@@ -1,10 +1,9 @@
 """The report as bar charts."""
 
 import math
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-if TYPE_CHECKING:
-    from keras_qdq._report.result import Row
+from keras_qdq._report.layer_report import LayerReport
 
 # Each panel's title, the factor on its values, and its fields with their labels.
 _PANELS: list[tuple[str, float, dict[str, str | None]]] = [
@@ -15,7 +14,7 @@ _PANELS: list[tuple[str, float, dict[str, str | None]]] = [
 ]
 
 
-def plot_rows(rows: list["Row"]) -> Any:
+def plot_rows(rows: list[LayerReport]) -> Any:
     try:
         import matplotlib.pyplot as plt
     except ImportError as error:

@@ -5,30 +5,8 @@ import html
 from collections.abc import Callable
 from typing import Any
 
+from keras_qdq._report.layer_report import LayerReport
 from keras_qdq._report.plot import plot_rows
-
-
-@dataclasses.dataclass(frozen=True)
-class Row:
-    """One layer. A field is None where it does not apply, or needs data that was not given."""
-
-    name: str
-    """The layer's path in the source model, which a `Rule` can match."""
-    kind: str
-    format: str
-    """Such as `"w4a8"`, `"w8"`, `"a8"` or `"float"`."""
-    range: tuple[float, float] | None
-    """The lowest and highest output; None until the layer has seen data."""
-    weight_snr_db: float | None
-    snr_db: float | None
-    """Of the output's rounding and clipping."""
-    clipped: float | None
-    """The share of output values outside the range, from 0 to 1."""
-    size_bytes: int
-    """Of the packed weights, their scales and the bias."""
-    harm: float | None
-    """The relative error of the model's output when only this layer is quantized."""
-
 
 # The heading, the field, how to write it, and whether it is aligned to the right.
 _COLUMNS: list[tuple[str, str, Callable[[Any], str], bool]] = [
@@ -49,7 +27,7 @@ class Report:
     """What `report` returns. Print it, show it in a notebook, or call `plot`."""
 
     model_name: str
-    rows: list[Row]
+    rows: list[LayerReport]
     """With data, the most harmful layer comes first. Without, they are in the model's order."""
     float_layers: dict[str, str]
     """The path of each layer that stays in float, and why."""

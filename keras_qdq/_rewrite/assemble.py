@@ -9,6 +9,13 @@ from typing import Any
 import keras
 import numpy as np
 
+from keras_qdq._catalog.registry import (
+    is_layer,
+    operation_name,
+    row_of,
+)
+from keras_qdq._catalog.rows import INERT, Range, Row, is_float
+from keras_qdq._catalog.tables import Weight
 from keras_qdq._internals import keras_api
 from keras_qdq._internals.keras_api import Call
 from keras_qdq._rewrite import masks
@@ -18,12 +25,12 @@ from keras_qdq._rewrite.graph import Values, calls_behind, substitute, tensors_i
 from keras_qdq._rewrite.masks import FlatMasks
 from keras_qdq._rewrite.origin import Origin
 from keras_qdq._rewrite.unrounded import find_unrounded
-from keras_qdq._schemes import FLOAT, QuantSpec, Scheme, stored_activations
-from keras_qdq.layers import _kernels, _links, _primitives, _table
+from keras_qdq._schemes import FLOAT, QuantSpec, Scheme, can_read, stored_activations
+from keras_qdq.layers import _links
 from keras_qdq.layers._fake_quant import FakeQuant
-from keras_qdq.layers._placement import Placement
+from keras_qdq.layers._plan import Placement
+from keras_qdq.layers._planning import has_kernels
 from keras_qdq.layers._quantized import Quantized
-from keras_qdq.layers._table import Range, Row
 
 
 def assemble(flat: FlatModel, groups: list[Group], output_names: list[str]) -> tuple[Any, Any]:
@@ -59,7 +66,7 @@ class _Assembler:
         self._wrappers: dict[Hashable, Quantized] = {}
         self._rounded: dict[tuple[int, QuantSpec], keras.KerasTensor] = {}
         self._names = {x.name for x in keras.tree.flatten(self.inputs)}
-        self._wished_names: dict[int, tuple[keras.Operation, str]] = {}
+        self._proposed_names: dict[int, tuple[keras.Operation, str]] = {}
 
     def add(self, group: Group) -> None:
         call, origin = group.head, self.flat.origin(group.head)
@@ -68,10 +75,10 @@ class _Assembler:
         layer, arguments = call.operation, self.values[call.args, call.kwargs]
         given_masks = self.flat.masks_of(call).inputs
         has_right_masks = all(map(self.masks.carries, tensors_in(arguments), given_masks))
-        row = _table.UNTOUCHED if origin.is_identity else _table.row_of(layer)
+        row = INERT if origin.is_identity else row_of(layer)
         scheme = self._scheme_of(call, row)
         rounds_output = True
-        if row and row.range is not Range.UNTOUCHED and stored_activations(scheme):
+        if row and not row.is_inert and stored_activations(scheme):
             arguments, scheme, rounds_output = self._round_operands(call, row, scheme, *arguments)
         if group.batch_norm or masks.reads_masks(layer):
             only_strip = not masks.reads_attributes(layer)  # Any other mask is an argument.
@@ -84,7 +91,7 @@ class _Assembler:
             site = self._sites_used[id(layer)]
             self._sites_used[id(layer)] += 1
             kwargs = {**kwargs, "site": site} if site else kwargs
-        outputs = self._wish(layer, origin.name)(*args, **kwargs)
+        outputs = self._propose_name(layer, origin.name)(*args, **kwargs)
         self.values.bind(group.outputs, outputs)
         if has_right_masks:
             self.masks.note(outputs, self.flat.masks_of((call, *group.absorbed)[-1]).outputs)
@@ -99,13 +106,11 @@ class _Assembler:
 
     def _scheme_of(self, call: Call, row: Row | None) -> Scheme:
         layer, scheme = call.operation, self.flat.origin(call).scheme
-        if row is None or call in self._unrounded.calls or not _makes_floats(call):
-            return FLOAT
         # A slice of a float tensor is rounded after slicing, to a range of its own.
-        if _table.operation_name(layer) in ("GetItem", "Slice"):
+        if row is None or row.slices or call in self._unrounded.calls or not _makes_floats(call):
             return FLOAT
         # If only weights are rounded, that leaves out traced biases and gains.
-        is_vector = isinstance(layer, _primitives.Weight) and len(layer.shape) < 2
+        is_vector = isinstance(layer, Weight) and len(layer.shape) < 2
         return FLOAT if is_vector and not stored_activations(scheme) else scheme
 
     def _round_operands(
@@ -115,15 +120,15 @@ class _Assembler:
         layer, origin, spec = call.operation, self.flat.origin(call), scheme.activations
         assert spec is not None
         ids = {id(self.values[call.inputs[n]]) for n in self._unrounded.id_operands.get(call, ())}
-        if _table.operation_name(layer) or isinstance(layer, keras.layers.Concatenate):
+        if operation_name(layer) or row.takes_constants:
             args = self._with_tensor_operands(row, args, call.outputs[0].dtype, origin)
-        operands = [x for x in _table.operands(row, layer, args, kwargs) if id(x) not in ids]
+        operands = [x for x in row.operands(args, kwargs) if id(x) not in ids]
         rounded = {id(x): self._on_grid(x, spec, row, origin) for x in operands}
         args, kwargs = substitute((args, kwargs), lambda x: rounded.get(id(x), x))
         if row.range is not Range.OPERANDS:
             return (args, kwargs), scheme, True
         sources = [_links.source_of(x) for x in rounded.values()]
-        makes_values = bool(row.makes_values or _table.fill_values(layer, args, kwargs))
+        makes_values = bool(row.makes_values or row.fill_values(args, kwargs))
         is_one_grid = all(_links.can_share(source, spec) for source in sources)
         only_moves = len(sources) == 1 and not makes_values  # That needs no wrapper.
         return (args, kwargs), FLOAT if only_moves else scheme, makes_values or not is_one_grid
@@ -135,7 +140,7 @@ class _Assembler:
             computes = row is not None and row.range is not Range.OPERANDS
             if origin.scheme == FLOAT and origin.rule is not None:
                 reason, is_wanted = "a rule says so", True
-            elif _loses(call.operation, origin.scheme):
+            elif _is_affected(call.operation, origin.scheme):
                 is_wanted = computes and call in self._unrounded.calls
                 reason = self._unrounded.calls[call] if is_wanted else origin.float_reason
         return dataclasses.replace(
@@ -190,12 +195,12 @@ class _Assembler:
         if row.makes_values:  # Its kernel has one grid for both ends, which a fixed one can't be.
             if _links.can_share(source, spec):
                 return x
-        elif source and (row.range is Range.OPERANDS or _links.fits(source.quantizer, spec)):
+        elif source and (row.range is Range.OPERANDS or can_read(spec, source.quantizer.format)):
             return x
         if (id(x), spec) not in self._rounded:
             call = keras_api.producer(x)
             name = f"{x.name}_quantizer" if call is None else f"{reader.name}_input_quantizer"
-            quantizer = self._wish(FakeQuant.from_spec(spec, name=name), name)
+            quantizer = self._propose_name(FakeQuant.from_spec(spec, name=name), name)
             self._rounded[id(x), spec] = quantizer(x)
             self.masks.pass_on(x, self._rounded[id(x), spec])
         return self._rounded[id(x), spec]
@@ -206,10 +211,10 @@ class _Assembler:
 
         def convert(value: Any) -> Any:
             if isinstance(value, keras.KerasTensor):
-                if _table.is_float(value) or not is_arithmetic:
+                if is_float(value) or not is_arithmetic:
                     return value
                 return keras.ops.cast(value, dtype)
-            is_array = hasattr(value, "shape") and (is_arithmetic or _table.is_float(value))
+            is_array = hasattr(value, "shape") and (is_arithmetic or is_float(value))
             if is_array and not is_arithmetic and len(value.shape) == 0:
                 return float(value)
             if not (is_array or (is_arithmetic and isinstance(value, numbers.Real))):
@@ -220,15 +225,17 @@ class _Assembler:
 
     def _constant(self, value: np.ndarray, dtype: str, reader: Origin) -> keras.KerasTensor:
         policy = f"mixed_{dtype}" if dtype in ("float16", "bfloat16") else dtype
-        weight = _primitives.Weight(shape=value.shape, learns=False, dtype=policy, name="constant")
+        weight = Weight(shape=value.shape, learns=False, dtype=policy, name="constant")
         placement, name = Placement(path=f"{reader.path}/constant"), f"{reader.name}_constant"
-        wrapper = self._wish(Quantized(weight, reader.scheme, placement=placement, name=name), name)
+        wrapper = self._propose_name(
+            Quantized(weight, reader.scheme, placement=placement, name=name), name
+        )
         tensor = wrapper(keras.tree.flatten(self.inputs)[0])
         weight.value.assign(value.astype(weight.value.dtype))
         return tensor
 
-    def _wish(self, layer: keras.Operation, name: str) -> keras.Operation:
-        self._wished_names.setdefault(id(layer), (layer, name))
+    def _propose_name(self, layer: keras.Operation, name: str) -> keras.Operation:
+        self._proposed_names.setdefault(id(layer), (layer, name))
         return layer
 
     def name_layers(self, outputs: list[keras.KerasTensor], output_names: list[str]) -> None:
@@ -237,37 +244,37 @@ class _Assembler:
         for output, name in zip(outputs, output_names, strict=False):
             if (call := keras_api.producer(output)) is not None:
                 first[id(call.operation)] = call.operation, name
-        rest = {key: wish for key, wish in self._wished_names.items() if key not in first}
+        rest = {key: proposed for key, proposed in self._proposed_names.items() if key not in first}
         repeats: collections.Counter[str] = collections.Counter()
-        for layer, wish in (*first.values(), *rest.values()):
-            name = wish
+        for layer, proposed in (*first.values(), *rest.values()):
+            name = proposed
             while name in self._names:
-                repeats[wish] += 1
-                name = f"{wish}_{repeats[wish]}"
+                repeats[proposed] += 1
+                name = f"{proposed}_{repeats[proposed]}"
             self._names.add(name)
             layer.name = name
 
 
 def _makes_floats(call: Call) -> bool:
-    return any(map(_table.is_float, call.outputs))
+    return any(map(is_float, call.outputs))
 
 
-def _loses(layer: keras.Operation, scheme: Scheme) -> bool:
-    """Whether staying float keeps from `layer` something that its scheme asks for."""
-    return bool(stored_activations(scheme) or (scheme.weights and _kernels.kernels_of(layer)))
+def _is_affected(layer: keras.Operation, scheme: Scheme) -> bool:
+    """Whether `scheme` asks for anything that `layer` would lack if it stayed float."""
+    return bool(stored_activations(scheme) or (scheme.weights and has_kernels(layer)))
 
 
 def _is_inert(row: Row | None) -> bool:
-    return row is not None and row.range is Range.UNTOUCHED
+    return row is not None and row.is_inert
 
 
 def _needs_wrapper(group: Group, row: Row | None, scheme: Scheme, placement: Placement) -> bool:
     layer = group.head.operation
     if group.absorbed or placement.float_reason or placement.is_identity:
         return True
-    if not _table.is_layer(layer):
+    if not is_layer(layer):
         return scheme != FLOAT and not _is_inert(row)
     # A wrapper also freezes batch norm, restores a tie, and gives a name to a layer not ours.
-    if row is None or row.linear or row.range is Range.WEIGHT or placement.training is not None:
+    if row is None or row.view or row.range is Range.WEIGHT or placement.training is not None:
         return True
     return scheme != FLOAT and not _is_inert(row)

@@ -10,11 +10,14 @@ from typing import Any
 import keras
 from keras import ops
 
+from keras_qdq._catalog.moving import RepeatBatch
+from keras_qdq._catalog.parts import CannotOpen
+from keras_qdq._catalog.registry import (
+    operation_name,
+)
 from keras_qdq._internals.keras_api import Call
 from keras_qdq._rewrite.branches import settings
-from keras_qdq._rewrite.graph import CannotOpen, Graph, Values, calls_behind
-from keras_qdq.layers._primitives import RepeatBatch
-from keras_qdq.layers._table import operation_name
+from keras_qdq._rewrite.graph import Graph, Values, calls_behind
 
 STAND_IN = 7919  # A prime, so that its multiples are unlikely to be anything else.
 

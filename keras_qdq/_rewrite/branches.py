@@ -8,9 +8,10 @@ from typing import Any
 import keras
 import numpy as np
 
+from keras_qdq._catalog.inert import TrainingSwitch
+from keras_qdq._catalog.parts import CannotOpen
 from keras_qdq._internals.keras_api import Call
-from keras_qdq._rewrite.graph import CannotOpen, Graph, Values, calls_behind
-from keras_qdq.layers._primitives import TrainingSwitch
+from keras_qdq._rewrite.graph import Graph, Values, calls_behind
 
 
 def fingerprints(graph: Graph, inputs: list[Any], lasting: set[int]) -> dict[Hashable, Call]:

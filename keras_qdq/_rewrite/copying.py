@@ -7,8 +7,10 @@ from typing import Any
 
 import keras
 
+from keras_qdq._catalog.registry import (
+    row_of,
+)
 from keras_qdq._internals import keras_api
-from keras_qdq.layers._table import row_of
 
 
 class Copier:

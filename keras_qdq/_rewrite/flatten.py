@@ -9,16 +9,27 @@ from typing import Any
 
 import keras
 
+from keras_qdq._catalog.inert import Penalty
+from keras_qdq._catalog.parts import CannotOpen, Parts, Primitive
+from keras_qdq._catalog.registry import (
+    expansion_of,
+    function_row,
+    is_custom,
+    is_layer,
+    known_class,
+    row_of,
+)
+from keras_qdq._catalog.rows import INERT
+from keras_qdq._catalog.tables import TiedWeight, Weight
 from keras_qdq._internals import keras_api
 from keras_qdq._internals.keras_api import Call
 from keras_qdq._rewrite import masks, tracing
 from keras_qdq._rewrite.copying import Copier
-from keras_qdq._rewrite.expansions import Parts, expansion_of
-from keras_qdq._rewrite.graph import CannotOpen, Graph, Values, calls_behind, tensors_in
+from keras_qdq._rewrite.graph import Graph, Values, calls_behind, tensors_in
 from keras_qdq._rewrite.origin import Origin, Rules
 from keras_qdq._rewrite.rehearsal import rehearse
 from keras_qdq._schemes import FLOAT, Scheme, stored_activations
-from keras_qdq.layers import _kernels, _primitives, _table
+from keras_qdq.layers._planning import has_kernels
 
 
 @dataclasses.dataclass(frozen=True)
@@ -98,11 +109,11 @@ class _Flattener:
             return self._inline_model(operation, args, kwargs, origin)
         if _depends_on_mode(operation):
             origin = dataclasses.replace(origin, training=self._pin)
-        if masks.reads_masks(operation) and not _table.is_custom(operation):
+        if masks.reads_masks(operation) and not is_custom(operation):
             self.masks.check_reader((args, kwargs), origin.path)
         args, kwargs = masks.explicit_arguments(operation, args, kwargs)
         is_asked_for = [o.scheme != FLOAT for o in (origin, *self.rules.inside(origin, operation))]
-        row = _table.row_of(operation)
+        row = row_of(operation)
         try:
             if any(is_asked_for) and (trace := self._open(operation, args, kwargs, origin)):
                 return self._inline_trace(operation, trace, args, kwargs, origin)
@@ -110,7 +121,7 @@ class _Flattener:
             origin = dataclasses.replace(origin, is_identity=True)
         except CannotOpen as error:
             origin = origin if row else dataclasses.replace(origin, float_reason=str(error))
-        if row and row.linear and (step := self._activation_step(operation, origin)):
+        if row and row.view and (step := self._activation_step(operation, origin)):
             x = self._call_copy(operation, args, kwargs, origin, activation="linear")
             return self.inline(step, (x,), {}, self._enter(origin, step, "activation", False))
         return self._call_copy(operation, args, kwargs, origin)
@@ -140,18 +151,20 @@ class _Flattener:
     def _open(
         self, operation: keras.Operation, args: Any, kwargs: Any, origin: Origin
     ) -> tracing.Trace | None:
-        """The graph inside `operation`, or None if the table knows it as it is."""
+        """The graph inside `operation`, or None if the catalog knows it as it is."""
         is_integer = stored_activations(origin.scheme) is not None
-        if expansion := expansion_of(operation, integer_activations=is_integer):
+        if (expansion := expansion_of(operation)) and (is_integer or expansion.holds_kernels):
             parts = self._parts.setdefault(id(operation), Parts(operation))
-            return tracing.trace_function(functools.partial(expansion, parts), args, kwargs)
-        if _table.row_of(operation) is not None:
+            trace = tracing.trace_function(functools.partial(expansion.expand, parts), args, kwargs)
+            self.notes += [f"{origin.path}: {note}" for note in parts.notes]
+            return trace
+        if row_of(operation) is not None:
             return None
         if not isinstance(operation, keras.Layer):
             raise CannotOpen(f"keras.ops' {type(operation).__name__} has no integer form")
         if isinstance(operation, keras.layers.Lambda):
             raise CannotOpen("it is a Lambda; call keras.ops in the model directly")
-        if not (is_integer or _kernels.kernels_of(operation)):
+        if not (is_integer or has_kernels(operation)):
             return None
         is_builtin = type(operation).__module__.startswith("keras.src.layers")
         is_foreign_function = isinstance(operation, keras.layers.Activation)
@@ -162,12 +175,12 @@ class _Flattener:
     def _activation_step(self, layer: keras.Layer, origin: Origin) -> keras.Layer | None:
         """A layer's built-in activation, if it has to be opened or to differ from the layer."""
         step = getattr(layer, "activation", keras.activations.linear)
-        row = _table.function_row(step)
-        if row is _table.UNTOUCHED:
+        row = function_row(step)
+        if row == INERT:
             return None
         if not isinstance(step, keras.Layer):
             step = keras.layers.Activation(step, dtype=layer.dtype_policy, name="activation")
-        is_opened = origin.scheme != FLOAT and row in (None, _table.FUNCTIONS["silu"])
+        is_opened = origin.scheme != FLOAT and (row is None or expansion_of(step) is not None)
         return step if is_opened or self.rules.singles_out(origin, "activation") else None
 
     def _inline_trace(
@@ -183,17 +196,12 @@ class _Flattener:
         self.masks.declare(layer, args[0], mask, outputs)
         if trace.is_expansion:
             self.masks.follow(layer, args, kwargs, outputs, origin, is_opened=True)
-        if isinstance(layer, keras.layers.TimeDistributed) and layer.layer.activity_regularizer:
-            self.notes.append(
-                f"{origin.path}: Keras ignores the activity regularizer of the layer inside it, "
-                "and now it counts. Drop it, or give it to the TimeDistributed."
-            )
         return self._penalized(layer, outputs, origin)
 
     def _penalized(self, layer: keras.Operation, outputs: Any, origin: Origin) -> Any:
         if getattr(layer, "activity_regularizer", None) is None:
             return outputs
-        penalty = _primitives.Penalty(activity_regularizer=layer.activity_regularizer)
+        penalty = Penalty(activity_regularizer=layer.activity_regularizer)
         return self.inline(penalty, (outputs,), {}, self._enter(origin, penalty, "activity", False))
 
     def _replay(self, graph: Graph, values: Values, parent: Origin, is_model: bool) -> Any:
@@ -229,7 +237,7 @@ class _Flattener:
         given = masks.masks_in((args, kwargs))
         _, outputs = self.copier.call_copy(source, args, kwargs, origin.variant(), **changes)
         first = self._note(outputs, origin)
-        if _table.is_custom(source):
+        if is_custom(source):
             self.masks.check_reader((args, kwargs), origin.path)
             self._follow_inner_pins(source, args, kwargs)
         self.masks.follow(source, args, kwargs, outputs, origin)
@@ -242,7 +250,7 @@ class _Flattener:
                 )
             self._stateful_seen.add(id(source))
         for index, weight in enumerate(getattr(source, "weights", [])):
-            if not isinstance(source, _primitives.Primitive):
+            if not isinstance(source, Primitive):
                 self._weight_owners.setdefault(id(weight), (first, index))
         return outputs
 
@@ -268,7 +276,7 @@ class _Flattener:
         if reader.scheme not in by_scheme:
             if id(weight) in self._weight_owners:
                 anchor, index = self._weight_owners[id(weight)]
-                layer = _primitives.TiedWeight(index=index, dtype=weight.dtype)
+                layer = TiedWeight(index=index, dtype=weight.dtype)
                 layer.tie(anchor)
                 tensor = layer(anchor)
             else:
@@ -276,7 +284,7 @@ class _Flattener:
                     tuple(weight.shape),
                     weight.trainable or id(weight) in self._learnable,
                 )
-                layer = _primitives.Weight(
+                layer = Weight(
                     shape=shape, learns=learns, dtype=weight.dtype, trainable=weight.trainable
                 )
                 tensor = layer(self.anchor)
@@ -290,22 +298,22 @@ class _Flattener:
 
 
 def _is_sequential(operation: keras.Operation) -> bool:
-    return _table.known_class(operation, {keras.Sequential: None}) is not None
+    return known_class(operation, {keras.Sequential: None}) is not None
 
 
 def _depends_on_mode(operation: keras.Operation) -> bool:
     """Whether `training` may change what it does. A switch goes by the layer that it came from."""
-    if isinstance(operation, _primitives.Primitive | keras.layers.Dense | keras.layers.EinsumDense):
+    if isinstance(operation, Primitive | keras.layers.Dense | keras.layers.EinsumDense):
         return False
     takes_flag = "training" in inspect.signature(operation.call).parameters
-    return _table.is_layer(operation) and (takes_flag or bool(keras_api.sublayers(operation)))
+    return is_layer(operation) and (takes_flag or bool(keras_api.sublayers(operation)))
 
 
 def _steady_names(calls: list[Call]) -> dict[Call, str]:
     """Names for the calls that a trace made anew. Keras's counter differs from run to run."""
     names, counts = {}, collections.Counter[str]()
     for call in calls:
-        if isinstance(call.operation, _primitives.Primitive) or not _table.is_layer(call.operation):
+        if isinstance(call.operation, Primitive) or not is_layer(call.operation):
             name = re.sub(r"_\d+$", "", call.operation.name)
             names[call] = f"{name}_{counts[name]}" if counts[name] else name
             counts[name] += 1

@@ -7,11 +7,15 @@ import numbers
 
 import keras
 
+from keras_qdq._catalog.registry import (
+    operation_name,
+    row_of,
+)
+from keras_qdq._catalog.rows import is_float
 from keras_qdq._internals.keras_api import Call
 from keras_qdq._rewrite.flatten import FlatModel
 from keras_qdq._rewrite.graph import tensors_in
-from keras_qdq.layers import _linear, _table
-from keras_qdq.layers._placement import Placement
+from keras_qdq.layers._plan import Placement
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,8 +61,8 @@ def fuse(flat: FlatModel) -> list[Group]:
 
 def _grow(head: Call, flat: FlatModel, readers: dict[int, list[Call | None]]) -> Group:
     group, layer = Group(head), head.operation
-    row, origin = _table.row_of(layer), flat.origin(head)
-    if row is None or not row.absorbs_clamp or not _table.is_float(head.outputs[0]):
+    row, origin = row_of(layer), flat.origin(head)
+    if row is None or not row.absorbs_clamp or not is_float(head.outputs[0]):
         return group
     if getattr(layer, "activation", keras.activations.linear) is not keras.activations.linear:
         return group
@@ -78,25 +82,23 @@ def _grow(head: Call, flat: FlatModel, readers: dict[int, list[Call | None]]) ->
         placement = dataclasses.replace(group.placement, **changes)  # type: ignore[arg-type]
         return Group(head, (*group.absorbed, call), batch_norm or group.batch_norm, placement)
 
-    has_kernel = row.linear is not None and not issubclass(row.linear, _linear.Scaling)
-    if has_kernel and (call := follower()):
-        assert row.linear is not None
-        if _normalizes_axis(call, row.linear(layer).channel_axis(len(head.outputs[0].shape))):
+    if row.view and row.view.has_kernel() and (call := follower()):
+        if _normalizes_axis(call, row.view(layer).channel_axis(len(head.outputs[0].shape))):
             group = absorb(call, call.operation, training=flat.origin(call).training)
         elif (factor := _constant_factor(call)) is not None:
             group = absorb(call, gain=factor)
-    if (call := follower()) and (after := _table.row_of(call.operation)) and after.clamp:
+    if (call := follower()) and (after := row_of(call.operation)) and after.clamp:
         ceiling = after.clamp[1]
         group = absorb(call, relu=True, relu_max=None if math.isinf(ceiling) else ceiling)
     return group
 
 
 def _normalizes_axis(call: Call, axis: int | None) -> bool:
-    row = _table.row_of(call.operation)
-    is_batch_norm = row is not None and row.linear is _linear.BatchNorm
+    row = row_of(call.operation)
+    is_batch_norm = row is not None and row.view is not None and row.view.is_batch_norm
     return is_batch_norm and call.operation.axis % len(call.outputs[0].shape) == axis
 
 
 def _constant_factor(call: Call) -> float | None:
     factors = [float(value) for value in call.args if isinstance(value, numbers.Real)]
-    return factors[0] if factors and _table.operation_name(call.operation) == "Multiply" else None
+    return factors[0] if factors and operation_name(call.operation) == "Multiply" else None

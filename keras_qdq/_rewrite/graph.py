@@ -6,11 +6,8 @@ from typing import Any
 
 import keras
 
+from keras_qdq._catalog.parts import CannotOpen
 from keras_qdq._internals.keras_api import Call, producer
-
-
-class CannotOpen(Exception):
-    """A layer can't be turned into a graph. The message completes "it stays float because"."""
 
 
 @dataclasses.dataclass(frozen=True)

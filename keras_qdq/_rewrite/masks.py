@@ -12,18 +12,23 @@ from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import keras
-from keras import layers
 
+from keras_qdq._catalog.inert import MaskOf, TrainingSwitch, WithMask
+from keras_qdq._catalog.registry import (
+    MASK_READERS,
+    is_custom,
+    is_layer,
+    row_of,
+)
+from keras_qdq._catalog.rows import INERT, is_float
 from keras_qdq._internals import keras_api
 from keras_qdq._internals.keras_api import get_mask, set_mask
 from keras_qdq._rewrite.graph import substitute, tensors_in
 from keras_qdq._rewrite.origin import Origin
 from keras_qdq._rewrite.rehearsal import rehearse
-from keras_qdq.layers import _primitives, _table
 
 Tensor: TypeAlias = keras.KerasTensor
 Mask: TypeAlias = keras.KerasTensor | None
-_READ_ATTRIBUTES = (layers.Multiply, layers.Maximum, layers.Minimum, layers.MultiHeadAttention)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,14 +68,15 @@ def explicit_arguments(
 
 def reads_attributes(operation: keras.Operation) -> bool:
     """Whether it may look for a mask on the tensor itself, and not among its arguments."""
-    return _table.is_custom(operation) or any(
-        isinstance(part, _READ_ATTRIBUTES) for part in (operation, *keras_api.sublayers(operation))
+    return is_custom(operation) or any(
+        isinstance(part, tuple(MASK_READERS))
+        for part in (operation, *keras_api.sublayers(operation))
     )
 
 
 def reads_masks(operation: keras.Operation) -> bool:
     takes_one = any(name.endswith("mask") for name in _parameters(operation))
-    return _table.is_layer(operation) and (takes_one or reads_attributes(operation))
+    return is_layer(operation) and (takes_one or reads_attributes(operation))
 
 
 def _parameters(operation: keras.Operation) -> list[str]:
@@ -115,7 +121,7 @@ class SourceMasks:
     ) -> None:
         """Does to the masks what the call would do, beyond what `compute_mask` says."""
         flat, masks = keras.tree.flatten(outputs), masks_in((args, kwargs))
-        if isinstance(operation, _primitives.TrainingSwitch):
+        if isinstance(operation, TrainingSwitch):
             set_mask(flat[0], masks[bool(origin.training)])
             if origin.training is None and (masks[0] is None) != (masks[1] is None):
                 self._doubts[id(flat[0])] = flat[0], origin.path.rpartition("/")[0]
@@ -123,10 +129,8 @@ class SourceMasks:
         for cause in self._causes(args) if getattr(operation, "supports_masking", False) else ():
             self._doubts.update({id(y): (y, cause) for y in flat})
         is_masked = any(mask is not None for mask in masks)
-        may_be_idle = _table.row_of(operation) is _table.UNTOUCHED
-        if _table.is_custom(operation) or (
-            is_masked and (may_be_idle or reads_attributes(operation))
-        ):
+        may_be_idle = row_of(operation) == INERT
+        if is_custom(operation) or (is_masked and (may_be_idle or reads_attributes(operation))):
             self._follow_rehearsal(operation, args, kwargs, flat, origin, is_opened)
 
     def declare(self, layer: keras.Operation, first: Any, mask: Any, outputs: Any) -> None:
@@ -159,7 +163,7 @@ class SourceMasks:
             if mask is None or (given := run.symbol_for(mask)) is not None:
                 set_mask(y, None if mask is None else given)
             elif get_mask(y) is None and not is_opened:
-                set_mask(y, _primitives.MaskOf(shape=tuple(mask.shape))(y))
+                set_mask(y, MaskOf(shape=tuple(mask.shape))(y))
             if (x := run.symbol_for(actual)) is not None and x is not y:
                 is_sure = origin.training is not None or "training" not in _parameters(operation)
                 self._twins[id(x)].append((y, None if is_sure else origin.path))
@@ -202,8 +206,8 @@ class FlatMasks:
                 return x
             if (key := (id(x), id(mask))) not in self._corrected:
                 attached = () if mask is None else (self._compute(mask),)
-                dtype = x.dtype if _table.is_float(x) else None
-                self._corrected[key] = _primitives.WithMask(dtype=dtype)(x, *attached)
+                dtype = x.dtype if is_float(x) else None
+                self._corrected[key] = WithMask(dtype=dtype)(x, *attached)
                 self.note(self._corrected[key], [mask])
             return self._corrected[key]
 

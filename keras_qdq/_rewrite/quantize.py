@@ -16,7 +16,7 @@ from keras_qdq._rewrite.flatten import flatten
 from keras_qdq._rewrite.fusion import fuse
 from keras_qdq._rewrite.origin import Rules
 from keras_qdq._schemes import Rule, Scheme, get_scheme
-from keras_qdq.layers._control import layers_of
+from keras_qdq.layers._control import fit_weight_ranges, layers_of
 from keras_qdq.layers._quantized import Quantized
 from keras_qdq.layers._quantizer import Quantizer
 
@@ -61,8 +61,7 @@ def quantize_model(
         inputs, outputs = assemble(flat, groups, _output_names(model))
         with _stack_for(len(flat.graph.calls)):
             quantized = QuantizedModel(inputs, outputs, name=model.name)
-    for wrapper in layers_of(quantized, Quantized):
-        wrapper.fit_weight_ranges()
+    fit_weight_ranges(quantized)
     if sample is not None:
         _check_against_source(quantized, model, sample)
     _warn_of_losses(quantized, model)

@@ -12,10 +12,13 @@ from typing import Any
 import keras
 import numpy as np
 
+from keras_qdq._catalog.parts import CannotOpen
+from keras_qdq._catalog.registry import (
+    row_of,
+)
 from keras_qdq._internals import keras_api, tf_api
 from keras_qdq._rewrite import batch_size, branches
-from keras_qdq._rewrite.graph import CannotOpen, Graph, calls_behind, substitute, tensors_in
-from keras_qdq.layers._table import row_of
+from keras_qdq._rewrite.graph import Graph, calls_behind, substitute, tensors_in
 
 # A layer with inputs of unknown size is traced at both, to show that it does not depend on them.
 _TRIAL_SIZES = (64, 128)
@@ -88,7 +91,7 @@ def _trace_at(size: int, layer: keras.Layer, args: Any, kwargs: Any, lasting: se
     return Trace(graph, inputs, [*actual, *(variable for _, variable in weights)])
 
 
-class _Watchful(keras.StatelessScope):
+class _ReadDetector(keras.StatelessScope):
     """Keeps the source unchanged, and notices a variable whose value would become a constant."""
 
     was_read = False
@@ -100,7 +103,7 @@ class _Watchful(keras.StatelessScope):
 
 def _run(layer: keras.Layer, args: Any, kwargs: dict[str, Any]) -> Graph:
     generators = _generator_states(layer)
-    with _Watchful(collect_losses=True) as scope, tf_api.noting_stateful_ops() as stateful:
+    with _ReadDetector(collect_losses=True) as scope, tf_api.noting_stateful_ops() as stateful:
         try:
             outputs = layer.call(*args, **kwargs)
         except Exception as error:  # A user's code may fail on symbolic tensors in any way.

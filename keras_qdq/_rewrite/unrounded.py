@@ -11,13 +11,19 @@ from collections.abc import Callable, Iterable
 import keras
 import tensorflow as tf
 
+from keras_qdq._catalog.parts import Primitive
+from keras_qdq._catalog.registry import (
+    operation_name,
+    row_of,
+)
+from keras_qdq._catalog.rows import is_float
+from keras_qdq._catalog.tables import Weight
 from keras_qdq._internals import keras_api
 from keras_qdq._internals.keras_api import Call
 from keras_qdq._rewrite.flatten import FlatModel
 from keras_qdq._rewrite.graph import tensors_in
 from keras_qdq._rewrite.rehearsal import Rehearsal, rehearse
 from keras_qdq._schemes import stored_activations
-from keras_qdq.layers import _links, _primitives, _table
 
 
 def _ops(names: str) -> frozenset[str]:
@@ -60,12 +66,12 @@ def _find_ids(flat: FlatModel, found: Unrounded) -> None:
     unlearned = _keys(tensors_in(flat.inputs))
     read_as_ids: set[int] = set()
     for call in calls:
-        floats = _keys(filter(_table.is_float, call.inputs))
+        floats = _keys(filter(is_float, call.inputs))
         if positions := _read_as_ids(call, unlearned):
             found.id_operands[call] = positions
             read_as_ids |= _keys(call.inputs[n] for n in positions)
-        if _moves(call):
-            has_fill = _table.fill_values(call.operation, call.args, call.kwargs)
+        if (row := row_of(call.operation)) and row.inherits_range:
+            has_fill = row.fill_values(call.args, call.kwargs)
             is_unlearned = bool(has_fill or floats & unlearned or not floats)
         else:
             is_unlearned = floats <= unlearned and not keras_api.learnable_weights(call.operation)
@@ -77,30 +83,30 @@ def _find_ids(flat: FlatModel, found: Unrounded) -> None:
     for call in calls:
         inputs, outputs = _keys(call.inputs), _keys(call.outputs)
         if type(call.operation).__name__ in ("Where", "Multiply") and inputs & known:
-            if _keys(filter(_table.is_float, call.inputs)) <= unlearned:
+            if _keys(filter(is_float, call.inputs)) <= unlearned:
                 found.calls[call] = IDS
         elif _moves(call) and call not in found.id_operands:
             known |= outputs if inputs & known & unlearned else set()
-            if inputs & from_integers or not any(map(_table.is_float, call.inputs)):
-                from_integers |= _keys(filter(_table.is_float, call.outputs))
+            if inputs & from_integers or not any(map(is_float, call.inputs)):
+                from_integers |= _keys(filter(is_float, call.outputs))
     needed |= (known | from_integers) & _keys(tensors_in(flat.graph.outputs))
 
     for call in reversed(calls):
-        outputs = _keys(filter(_table.is_float, call.outputs))
+        outputs = _keys(filter(is_float, call.outputs))
         if call in found.calls or (outputs & needed and (_moves(call) or outputs <= unlearned)):
             found.calls[call] = IDS
             needed |= _keys(call.inputs)
 
 
 def _read_as_ids(call: Call, unlearned: set[int]) -> set[int]:
-    layer, row = call.operation, _table.row_of(call.operation)
-    floats = {n: x for n, x in enumerate(call.inputs) if _table.is_float(x)}
-    is_cast = _table.operation_name(layer) == "Cast" and not _table.is_float(call.outputs[0])
-    if is_cast or isinstance(layer, keras.layers.Embedding):
+    layer, row = call.operation, row_of(call.operation)
+    floats = {n: x for n, x in enumerate(call.inputs) if is_float(x)}
+    is_cast = operation_name(layer) == "Cast" and not is_float(call.outputs[0])
+    if is_cast or (row is not None and row.reads_ids):
         return set(floats)
     suspects = {n: x for n, x in floats.items() if id(x) in unlearned}
-    computes = row is not None and (row.linear or row.function or row.absorbs_clamp)
-    if not suspects or computes or isinstance(layer, _primitives.Primitive):
+    computes = row is not None and (row.view or row.function or row.absorbs_clamp)
+    if not suspects or computes or isinstance(layer, Primitive):
         return set()
     run = rehearse(layer, call.args, call.kwargs)
     return {
@@ -120,10 +126,10 @@ def _find_divisors(flat: FlatModel, found: Unrounded) -> None:
     uses.update(map(id, tensors_in(flat.graph.outputs)))
     as_divisor: collections.Counter[int] = collections.Counter()
     for call in reversed(flat.graph.calls):
-        layer, row = call.operation, _table.row_of(call.operation)
+        layer, row = call.operation, row_of(call.operation)
         if not stored_activations(flat.origin(call).scheme):
             continue
-        is_weight = isinstance(layer, _primitives.Weight)
+        is_weight = isinstance(layer, Weight)
         outputs = _keys(call.outputs)
         if (
             any(as_divisor[key] for key in outputs)
@@ -144,7 +150,7 @@ def _reaching(call: Call, run: Rehearsal, is_goal: Callable[..., bool]) -> tuple
     return tuple(
         n
         for n, x in enumerate(tensors_in(call.args))
-        if _table.is_float(x) and run.reaches(x, is_goal, lambda op: op.type in _KEEP_ZERO)
+        if is_float(x) and run.reaches(x, is_goal, lambda op: op.type in _KEEP_ZERO)
     )
 
 
@@ -160,8 +166,8 @@ def _divides_by(op: tf.Operation, x: tf.Tensor) -> bool:
 
 
 def _moves(call: Call) -> bool:
-    row = _table.row_of(call.operation)
-    return row is not None and row.range in _links.INHERITED
+    row = row_of(call.operation)
+    return row is not None and row.inherits_range
 
 
 def _keys(tensors: Iterable[keras.KerasTensor]) -> set[int]:

@@ -8,11 +8,10 @@ import numpy as np
 import tensorflow as tf
 
 from keras_qdq._data import count_batches, input_batches
-from keras_qdq._internals import keras_api
 from keras_qdq._running import restoring, running_state, traced, watch, with_progress
 from keras_qdq.layers._control import layers_of, quantizers_of
-from keras_qdq.layers._fake_quant import epilogue
-from keras_qdq.layers._folding import FoldedLinear
+from keras_qdq.layers._epilogue import Epilogue
+from keras_qdq.layers._linear_step import LinearStep
 from keras_qdq.layers._probe import Probe
 from keras_qdq.layers._quantized import Quantized
 
@@ -48,7 +47,7 @@ def reestimate_batch_norm(
     (3.0, 4.0)
     """
     quantizers_of(model)
-    if not any(map(_has_live_norm, layers_of(model, Quantized))):
+    if not any(_is_live(w.norm(), w.placement.training) for w in layers_of(model, Quantized)):
         raise ValueError(
             f"Model {model.name!r} has no trainable batch norm inside a quantized layer, so there "
             "is nothing to re-estimate. Set `trainable = True` on those that should change."
@@ -71,9 +70,8 @@ def reestimate_batch_norm(
         norm.moving_variance.assign(moments.variance)
 
 
-def _has_live_norm(wrapper: Quantized) -> bool:
-    norm = wrapper.norm()
-    return norm is not None and norm.trainable and wrapper.placement.training is not False
+def _is_live(norm: Any, pinned: bool | None) -> bool:
+    return norm is not None and norm.trainable and pinned is not False
 
 
 class _Moments:
@@ -100,17 +98,12 @@ class _Estimator(Probe):
     def __init__(self) -> None:
         self.moments: dict[Any, _Moments] = collections.defaultdict(_Moments)
 
-    def linear(self, linear: FoldedLinear, x: tf.Tensor, site: int) -> tf.Tensor:
-        owner = linear.owner
-        if not _has_live_norm(owner):
-            return super().linear(linear, x, site)
-        norm = owner.norm()
-        z = tf.cast(linear.unnormalized(x), norm.variable_dtype)
-        rows = tf.reshape(z, [-1, owner.channels])
-        mask = keras_api.get_mask(x) if owner.layer.supports_masking else None
-        if mask is not None:
-            rows = tf.reshape(tf.boolean_mask(z, mask), [-1, owner.channels])
+    def linear(self, step: LinearStep, x: tf.Tensor, training: Any) -> tuple[tf.Tensor, Epilogue]:
+        if not _is_live(norm := step.norm, step.pinned):
+            return super().linear(step, x, training)
+        z, mask = tf.cast(step.unnormalized(x), norm.variable_dtype), step.mask_of(x)
+        rows = tf.reshape(z if mask is None else tf.boolean_mask(z, mask), [-1, step.channels])
         mean, variance = tf.nn.moments(rows, [0])
         watch(self.moments[norm].add, tf.shape(rows)[0], mean, variance)
         y = tf.nn.batch_normalization(z, mean, variance, norm.beta, norm.gamma, norm.epsilon)
-        return epilogue(tf.cast(y, x.dtype), owner.clamp())
+        return tf.cast(y, x.dtype), Epilogue(clamp=step.plan.clamp)

@@ -1,11 +1,13 @@
 """Ways to choose, from a histogram, where a range should clip."""
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
+from keras_qdq._formats.formats import IntType
 from keras_qdq._tuning.histogram import Histogram
-from keras_qdq.ops._layer_ops import IntType
+from keras_qdq.ops import _layer_ops as ops
 
 Bounds = tuple[float, float]
 
@@ -28,7 +30,7 @@ def by_percentile(histogram: Histogram, percentile: float) -> Bounds:
     return min(cut(edges, counts), 0.0), max(cut(edges[::-1], counts[::-1]), 0.0)
 
 
-def by_squared_error(histogram: Histogram, fmt: IntType) -> Bounds:
+def by_squared_error(histogram: Histogram, element: IntType) -> Bounds:
     """The range with the least error from clipping and rounding together."""
     edges, counts = _nonzero_bins(histogram)
     used = counts > 0
@@ -37,18 +39,17 @@ def by_squared_error(histogram: Histogram, fmt: IntType) -> Bounds:
     right = np.maximum(right, left + np.abs(left) * 1e-6)
     ends, density = np.stack([left, right]), counts / (right - left)
 
-    def error(bounds: Bounds) -> float:
-        scale, lowest, highest = _grid(bounds, fmt)
+    def error(scale: float, lowest: int, highest: int) -> float:
         steps = ends / scale
         nearest = np.clip(np.rint(steps), lowest, highest)
         offset = steps - nearest
         integral = nearest / 12 + offset * offset * offset / 3  # Of the squared error, from 0.
         return float(density @ (integral[1] - integral[0])) * scale**3
 
-    return _search(error, histogram.widest(), fmt)
+    return _search(error, histogram.widest(), element)
 
 
-def by_entropy(histogram: Histogram, fmt: IntType) -> Bounds:
+def by_entropy(histogram: Histogram, element: IntType) -> Bounds:
     """The range that loses the least information: the KL divergence of TensorRT's calibrator."""
     edges, counts = _nonzero_bins(histogram)
     even_edges = np.linspace(*histogram.widest(), _ENTROPY_BINS + 1)
@@ -57,8 +58,7 @@ def by_entropy(histogram: Histogram, fmt: IntType) -> Bounds:
     shares = np.diff(passed, prepend=0, append=1)
     centers = (even_edges[:-1] + even_edges[1:]) / 2
 
-    def divergence(bounds: Bounds) -> float:
-        scale, lowest, highest = _grid(bounds, fmt)
+    def divergence(scale: float, lowest: int, highest: int) -> float:
         start, stop = np.searchsorted(centers, [(lowest - 0.5) * scale, (highest + 0.5) * scale])
         if stop - start < min(highest - lowest, _ENTROPY_BINS // 2):
             return np.inf  # These bins are too coarse to judge so fine a grid.
@@ -71,7 +71,7 @@ def by_entropy(histogram: Histogram, fmt: IntType) -> Bounds:
         spread = np.bincount(level, kept[used])[level] / np.bincount(level)[level]
         return float(clipped[used] @ np.log(clipped[used] / np.maximum(spread, 1e-12)))
 
-    return _search(divergence, histogram.widest(), fmt)
+    return _search(divergence, histogram.widest(), element)
 
 
 def _nonzero_bins(histogram: Histogram) -> tuple[np.ndarray, np.ndarray]:
@@ -81,24 +81,25 @@ def _nonzero_bins(histogram: Histogram) -> tuple[np.ndarray, np.ndarray]:
     return edges, counts
 
 
-def _search(cost: Callable[[Bounds], float], widest: Bounds, fmt: IntType) -> Bounds:
-    """Shrinks both ends together and then, if the grid can be lopsided, each by itself."""
+def _search(cost: Callable[[float, int, int], float], widest: Bounds, element: IntType) -> Bounds:
+    """Shrinks both ends together and then, if the zero point is free, each by itself.
+
+    `cost` takes a grid's scale, and its ends in steps from zero.
+    """
+
+    def cheapest(lows: Any, highs: Any) -> Bounds:
+        candidates = np.stack(np.broadcast_arrays(lows, highs))
+        scales, zeros = (v.numpy().tolist() for v in ops.grid(np.float32(candidates), element))
+        costs = [
+            cost(scale, element.quant_min - int(zero), element.quant_max - int(zero))
+            for scale, zero in zip(scales, zeros, strict=True)
+        ]
+        return tuple(candidates[:, np.argmin(costs)])
+
     low, high = widest
-    best = min(((low * share, high * share) for share in _SHARES), key=cost)
-    if low < 0 < high and not fmt.symmetric:
+    best = cheapest(low * _SHARES, high * _SHARES)
+    if low < 0 < high and not element.symmetric:
         for _ in range(2):
-            best = min([(low * share, best[1]) for share in _SHARES], key=cost)
-            best = min([(best[0], high * share) for share in _SHARES], key=cost)
+            best = cheapest(low * _SHARES, best[1])
+            best = cheapest(best[0], high * _SHARES)
     return best
-
-
-def _grid(bounds: Bounds, fmt: IntType) -> tuple[float, int, int]:
-    """The scale, and the ends in steps from zero. `ops.grid` is too slow for a search."""
-    low, high = bounds
-    if fmt.symmetric:
-        scale = max(high / fmt.quant_max, low / fmt.quant_min if fmt.quant_min else 0)
-        return scale or 1 / fmt.quant_max, fmt.quant_min, fmt.quant_max
-    steps = fmt.quant_max - fmt.quant_min
-    scale = (high - low) / steps
-    lowest = round(low / scale)
-    return scale, lowest, lowest + steps

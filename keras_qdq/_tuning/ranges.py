@@ -14,9 +14,8 @@ from keras_qdq._running import restoring, running_state, with_progress
 from keras_qdq._schemes import check_choice
 from keras_qdq._tuning import methods
 from keras_qdq._tuning.histogram import Extremes, Histogram
-from keras_qdq.layers._control import layers_of, quantizers_of
+from keras_qdq.layers._control import fit_weight_ranges, layers_of, quantizers_of
 from keras_qdq.layers._fake_quant import FakeQuant
-from keras_qdq.layers._quantized import Quantized
 from keras_qdq.ops._layer_ops import ZEROS_ONLY
 
 _CHECKED_SAMPLES = 32
@@ -69,15 +68,13 @@ def calibrate(
     if isinstance(model, keras.Layer) and not model.built:
         model(first := next(batches), training=False)
         batches = itertools.chain([first], batches)
-    learned = [q.bounds for q in quantizers_of(model) if q.learn_range and q.built]
+    stored = [q.bounds for q in quantizers_of(model) if hasattr(q, "bounds")]
     observer = _Observer(Extremes if method == "minmax" else Histogram)
     tap, sample = Tap(model), EvenSample(model, _CHECKED_SAMPLES)
     switches = [quantizer.enabled for quantizer in layers_of(model, FakeQuant)]
-    with restoring(learned, only_on_error=True), restoring(switches + running_state(model)):
+    with restoring(stored, only_on_error=True), restoring(switches + running_state(model)):
         # The weights' ranges come first, since the activations depend on them.
-        for wrapper in layers_of(model, Quantized):
-            if wrapper.built:
-                wrapper.fit_weight_ranges()
+        fit_weight_ranges(model)
         for switch in switches:
             switch.assign(0)
         with tap.visiting(observer.add):
@@ -127,8 +124,8 @@ def _choose(
     if method == "percentile":
         low, high = methods.by_percentile(summary, percentile)
     elif method == "mse":
-        low, high = methods.by_squared_error(summary, quantizer.format)
+        low, high = methods.by_squared_error(summary, quantizer.format.element)
     else:
-        low, high = methods.by_entropy(summary, quantizer.format)
+        low, high = methods.by_entropy(summary, quantizer.format.element)
     # In a tensor that is nearly all zeros, a percentile would clip all the rest.
     return (low, high) if high - low > ZEROS_ONLY else widest

@@ -1,13 +1,16 @@
-"""Switches that reach every quantizer of a model, at any depth and in traced functions too."""
+"""Finding the quantizers of a model at any depth, and switching them, in traced functions too."""
 
 import warnings
 from typing import Any, TypeVar
 
 import keras
 
+from keras_qdq._catalog import registry
+from keras_qdq._catalog.rows import COMPUTES, INERT, Row
 from keras_qdq._internals import keras_api
 from keras_qdq._schemes import check_flags
-from keras_qdq.layers._fake_quant import FakeQuant, warn_of_idle_ranges
+from keras_qdq.layers._activation_quantizer import warn_of_idle_ranges
+from keras_qdq.layers._fake_quant import FakeQuant
 from keras_qdq.layers._quantized import Quantized
 from keras_qdq.layers._quantizer import Quantizer
 
@@ -28,6 +31,13 @@ def layers_of(model: Any, cls: type[_Layer]) -> list[_Layer]:
     return [layer for layer in found.values() if isinstance(layer, cls)]
 
 
+def effective_row(layer: keras.Operation) -> Row:
+    """That of whatever makes the output of `layer`, which may be a wrapper or bare."""
+    if isinstance(layer, Quantized):
+        return layer.last_stage().plan.row
+    return INERT if isinstance(layer, FakeQuant) else registry.row_of(layer) or COMPUTES
+
+
 def quantizers_of(model: Any) -> list[Quantizer]:
     if quantizers := layers_of(model, Quantizer):
         return quantizers
@@ -40,6 +50,14 @@ def quantizers_of(model: Any) -> list[Quantizer]:
         f"Model {model.name!r} has no quantizers. Pass the model that `quantize_model` returned, "
         "or a built one with FakeQuant or Quantized layers."
     )
+
+
+def fit_weight_ranges(model: keras.Layer) -> None:
+    """Starts each stored weight range afresh from the weights as they are."""
+    for wrapper in layers_of(model, Quantized):
+        if wrapper.built and any(q.stores_range for q in wrapper.weight_quantizers):
+            for quantizer, weight in wrapper.weights_to_round():
+                quantizer.fit_range(weight)
 
 
 def freeze_ranges(model: keras.Layer) -> None:

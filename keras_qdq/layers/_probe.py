@@ -1,47 +1,50 @@
-"""A way to run a quantized model while watching or replacing its steps.
+"""The one hook into a running model.
 
-Calibration, the report and export each call the model, with `training=False`, inside `probing`.
+Layers hand each of their steps to the current probe, and the plain `Probe` just runs it. A tool
+that watches overrides a method and calls the inherited one. Export returns other tensors.
 """
 
 import contextlib
 import contextvars
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import tensorflow as tf
 
-if TYPE_CHECKING:
-    from keras_qdq.layers._fake_quant import FakeQuant
-    from keras_qdq.layers._folding import FoldedLinear
-    from keras_qdq.layers._quantized import Quantized
-    from keras_qdq.layers._weight_quantizer import WeightQuantizer
+from keras_qdq.layers._activation_quantizer import ActivationQuantizer
+from keras_qdq.layers._epilogue import Epilogue
+from keras_qdq.layers._linear_step import LinearStep
+from keras_qdq.layers._operation_step import OperationStep
+from keras_qdq.layers._weight_quantizer import WeightQuantizer
+from keras_qdq.layers._weights import WeightSlot
 
 
 class Probe:
-    """The steps of inference. Each method's default is what the model does anyway."""
-
     rounds = True
-    """False if `activation` passes tensors through, so that layers can't rely on their grids."""
+    """False if `activation` does not round, so that steps can't rely on their inputs' grids."""
 
-    def activation(self, quantizer: "FakeQuant", x: tf.Tensor) -> tf.Tensor:
-        """Quantizes an activation, after any bias and ReLU."""
-        return quantizer.snap(x)
+    def linear(self, step: LinearStep, x: tf.Tensor, training: Any) -> tuple[tf.Tensor, Epilogue]:
+        """Runs a linear layer on a prepared input."""
+        return step.run(x, training)
 
-    def clamp(self, x: tf.Tensor, clamp: tuple[float, float]) -> tf.Tensor | None:
-        """Applies a ReLU. None leaves that to the op that layers use."""
-        return None
+    def operation(self, step: OperationStep, args: Any, kwargs: Any, training: Any) -> Any:
+        """Runs any other wrapped layer."""
+        rounded = [self.weight(quantizer, slot, training) for quantizer, slot in step.weights]
+        return step.run(args, kwargs, rounded, training)
 
-    def weight(self, quantizer: "WeightQuantizer", weight: tf.Tensor) -> tf.Tensor:
-        """Quantizes a weight that is not the kernel of a linear layer."""
-        return quantizer.apply(weight).y
+    def weight(self, quantizer: WeightQuantizer, slot: WeightSlot, training: Any) -> tf.Tensor:
+        """Rounds one of that layer's weights."""
+        return quantizer.apply(slot.value(), training).y
 
-    def linear(self, linear: "FoldedLinear", x: tf.Tensor, site: int) -> tf.Tensor:
-        """Runs a dense or convolution layer up to its ReLU. The result has channels last."""
-        return linear.infer(x, site)
+    def activation(
+        self, quantizer: ActivationQuantizer, x: tf.Tensor, epilogue: Epilogue, training: Any
+    ) -> tf.Tensor:
+        """Rounds `epilogue(x)`."""
+        return quantizer.apply(x, epilogue, training)
 
-    def operation(self, layer: "Quantized", site: int, *args: Any, **kwargs: Any) -> Any:
-        """Runs any other wrapped layer, up to its output quantizer."""
-        return layer.operate(site, *args, **kwargs)
+    def unrounded(self, x: tf.Tensor, epilogue: Epilogue) -> tf.Tensor:
+        """Finishes an output that has no quantizer."""
+        return epilogue(x)
 
 
 class Unrounding(Probe):
@@ -49,16 +52,18 @@ class Unrounding(Probe):
 
     rounds = False
 
-    def activation(self, quantizer: "FakeQuant", x: tf.Tensor) -> tf.Tensor:
-        return x
+    def activation(self, quantizer: Any, x: tf.Tensor, epilogue: Epilogue, training: Any) -> Any:
+        return epilogue(x)
 
 
-_current: contextvars.ContextVar[Probe | None] = contextvars.ContextVar("probe", default=None)
+PLAIN = Probe()
+_current = contextvars.ContextVar("probe", default=PLAIN)
 current_probe = _current.get
 
 
 @contextlib.contextmanager
 def probing(probe: Probe) -> Iterator[None]:
+    """Holds for this thread, and for the functions that it traces meanwhile."""
     token = _current.set(probe)
     try:
         yield

@@ -1,33 +1,34 @@
 """The wrapper that quantizes one layer or operation."""
 
-import contextvars
 import dataclasses
+import functools
 import inspect
-import itertools
 from typing import Any
 
 import keras
 import tensorflow as tf
 
+from keras_qdq._catalog.rows import Range, is_float
+from keras_qdq._catalog.tables import TiedWeight
 from keras_qdq._internals import keras_api
-from keras_qdq._schemes import Scheme, get_scheme, scheme_from_config, stored_activations
-from keras_qdq.layers import _kernels, _linear, _links, _primitives, _table
-from keras_qdq.layers._base import BaseLayer, serializable, split_store
-from keras_qdq.layers._fake_quant import NO_CLAMP, Clamp, FakeQuant, epilogue
-from keras_qdq.layers._folding import FoldedLinear
-from keras_qdq.layers._placement import Placement
-from keras_qdq.layers._probe import current_probe
-from keras_qdq.layers._table import Range, Row
+from keras_qdq._saving import BaseLayer, serializable, split_store
+from keras_qdq._schemes import Scheme, get_scheme, scheme_from_config, spec_format
+from keras_qdq._targets import DEFAULT
+from keras_qdq.layers import _planning, _version1
+from keras_qdq.layers._activation_quantizer import ActivationQuantizer
+from keras_qdq.layers._epilogue import Epilogue
+from keras_qdq.layers._fake_quant import FakeQuant
+from keras_qdq.layers._linear_step import LinearStep
+from keras_qdq.layers._links import Linked, Links, Source
+from keras_qdq.layers._operation_step import OperationStep
+from keras_qdq.layers._plan import Arithmetic, Placement, Plan
+from keras_qdq.layers._probe import Probe, current_probe
 from keras_qdq.layers._weight_quantizer import WeightQuantizer
-
-# While it is set, wrappers leave their arguments here, by wrapper and site.
-arguments_seen: contextvars.ContextVar[dict[Any, Any] | None] = contextvars.ContextVar(
-    "arguments_seen", default=None
-)
+from keras_qdq.layers._weights import WeightSlot, find_slot
 
 
 @serializable
-class Quantized(BaseLayer, _links.Linked):
+class Quantized(keras_api.DeeplyTrainable, BaseLayer, Linked):
     """Runs a layer with fake-quantized weights, and fake-quantizes its output.
 
     The input is left as it comes, so start a model with a `FakeQuant`. In a Functional or
@@ -57,9 +58,10 @@ class Quantized(BaseLayer, _links.Linked):
         if isinstance(layer, Quantized | FakeQuant):
             raise ValueError(f"Layer {layer.name!r} is already quantized. Wrap a float layer.")
         # Only `quantize_model` and `from_config` pass these.
-        placement = kwargs.pop("placement", Placement())
-        batch_norm = kwargs.pop("batch_norm", None)
-        ties = tuple(kwargs.pop("ties", ()))
+        placement, batch_norm = kwargs.pop("placement", Placement()), kwargs.pop("batch_norm", None)
+        plan, planner = kwargs.pop("plan", None), kwargs.pop("planner", _planning.make_plan)
+        links = kwargs.pop("links", None) or Links()
+        ties, held = (tuple(kwargs.pop(name, ())) for name in ("ties", "held"))
         # Weights are rounded at full precision, and cast to the layer's compute type afterwards.
         kwargs.update(dtype=getattr(layer, "variable_dtype", "float32"), autocast=False)
         trainable = kwargs.pop("trainable", True)
@@ -69,17 +71,11 @@ class Quantized(BaseLayer, _links.Linked):
         self.batch_norm = batch_norm
         self.scheme = get_scheme(scheme)
         self.placement = placement
-        self.links = _links.Links()
-        self._ties = ties
+        self.links = links
+        self._plan, self._planner, self._ties, self._held = plan, planner, ties, held
         self._output_shapes: Any = None
         if not trainable:
             self.trainable = False
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name == "trainable":
-            keras_api.set_trainable(self, value)
-        else:
-            super().__setattr__(name, value)
 
     @property
     def stateful(self) -> bool:
@@ -94,83 +90,60 @@ class Quantized(BaseLayer, _links.Linked):
 
     # Structure
 
-    def row(self) -> Row:
-        if self.placement.is_identity:
-            return _table.UNTOUCHED
-        return _table.row_of(self.layer) or Row()
-
-    def linear(self) -> FoldedLinear | None:
-        view = self.row().linear
-        return None if view is None else FoldedLinear(self, view(self.layer))
-
-    def last_stage(self) -> "Quantized":
-        """The wrapper that makes the output: this one, or that of the layer's activation."""
-        return self.activation or self
-
-    def float_weights(self) -> list[keras.Variable]:
-        """The weights that the float model has too."""
-        return [w for part in (self.layer, self.batch_norm) for w in getattr(part, "weights", [])]
-
-    def norm(self) -> Any:
-        """The batch norm that this wrapper applies, if any."""
-        return self.layer if self.row().linear is _linear.BatchNorm else self.batch_norm
-
-    def clamp(self) -> Clamp:
-        """The ReLU that runs in the same pass as the output quantizer."""
-        own = _table.function_row(self.layer.activation) if self._has_activation() else self.row()
-        return self.placement.clamp() or (own and own.clamp) or NO_CLAMP
-
-    def normalizes_by_batch(self) -> bool:
-        """Whether its batch norm, if called in training, uses the batch's statistics."""
-        norm = self.norm()
-        with tf.init_scope():
-            return norm is not None and norm.trainable and bool(self.statistics_live.numpy())
-
-    def _has_activation(self) -> bool:
-        return self.row().linear is not None and hasattr(self.layer, "activation")
+    @property
+    def plan(self) -> Plan:
+        """It is final once the wrapper is built."""
+        return self._plan or self._planner(self.layer, self.scheme, self.placement)
 
     def source_path(self) -> str:
         """The name by which users know this layer."""
         return self.placement.path or self.name
 
-    def quantizers_at(self, site: int) -> list[FakeQuant]:
+    def last_stage(self) -> "Quantized":
+        """The wrapper that makes the output: this one, or that of the layer's activation."""
+        return self.activation or self
+
+    def norm(self) -> Any:
+        """The batch norm that this wrapper applies, if any."""
+        view = self.plan.row.view
+        return self.layer if view and view.is_batch_norm else self.batch_norm
+
+    def float_weights(self) -> list[keras.Variable]:
+        """The weights that the float model has too."""
+        return [w for part in (self.layer, self.batch_norm) for w in getattr(part, "weights", [])]
+
+    def weight_slots(self) -> list[tuple[WeightQuantizer, WeightSlot]]:
+        """Those of a layer that is not linear."""
+        pairs = zip(self.weight_quantizers, self.plan.weights, strict=True)
+        return [(quantizer, find_slot(self.layer, weight)) for quantizer, weight in pairs]
+
+    def weights_to_round(self) -> list[tuple[WeightQuantizer, tf.Tensor]]:
+        if linear := self.linear():
+            return [(quantizer, linear.kernel_to_round()) for quantizer in self.weight_quantizers]
+        return [(quantizer, slot.value()) for quantizer, slot in self.weight_slots()]
+
+    def quantizers_at(self, site: int) -> list[ActivationQuantizer]:
         """The output quantizers for one of the places where a shared layer is called."""
         count = len(self.output_quantizers) // self.placement.sites
         return list(self.output_quantizers)[site * count : (site + 1) * count]
 
-    def output_source(self, site: int, index: int) -> _links.Source | None:
+    def output_source(self, site: int, index: int) -> Source | None:
         if self.activation is not None:
             return self.activation.output_source(site, index)
         if self.output_quantizers:
-            return _links.Source(self.quantizers_at(site)[index])
-        if self.row().range is Range.WEIGHT and stored_activations(self.scheme):
-            return _links.Source(self.weight_quantizers[0], lambda: self.rounded_weights()[0][1])
-        return self.links.inputs.get(site) if self.row().range in _links.INHERITED else None
+            return Source(self.quantizers_at(site)[index])
+        if self.plan.row.range is Range.WEIGHT and self.plan.arithmetic is Arithmetic.INTEGER:
+            return Source(*self.weight_slots()[0])
+        return self.links.inputs.get(site) if self.plan.row.inherits_range else None
 
-    def input_scale(self, site: int) -> tf.Tensor | None:
+    def _input_scale(self, site: int, rounds: bool = True) -> tf.Tensor | None:
         """The scale of the input's grid, if it has one that is known. It is 0 while disabled."""
-        source, probe = self.links.inputs.get(site), current_probe()
-        if not self.output_quantizers or (probe and not probe.rounds):
+        source, saved = self.links.inputs.get(site), self.links.saved_scales.get(site)
+        if not (self.output_quantizers and rounds):
             return None
-        if source is None and site in self.links.saved_scales:
-            return (
-                tf.convert_to_tensor(self.output_quantizers[0].enabled)
-                * self.links.saved_scales[site]
-            )
+        if source is None and saved is not None:
+            return tf.convert_to_tensor(self.output_quantizers[0].enabled) * saved
         return source and source.scale()
-
-    def rounded_weights(self) -> list[tuple[WeightQuantizer, tf.Tensor]]:
-        """Each weight quantizer, with the tensor that it rounds."""
-        if linear := self.linear():
-            return [(quantizer, linear.kernel_to_round()) for quantizer in self.weight_quantizers]
-        pairs = zip(self.weight_quantizers, _kernels.kernels_of(self.layer), strict=False)
-        return [(quantizer, kernel.value()) for quantizer, kernel in pairs]
-
-    def fit_weight_ranges(self) -> None:
-        """Starts each learned weight range afresh from the weights as they are."""
-        if any(quantizer.learn_range for quantizer in self.weight_quantizers):
-            for quantizer, weight in self.rounded_weights():
-                quantizer.fit_range(weight)
 
     # Building
 
@@ -178,7 +151,7 @@ class Quantized(BaseLayer, _links.Linked):
         args = args or (kwargs.pop(next(iter(inspect.signature(self.layer.call).parameters))),)
         if self._output_shapes is None:  # Loading marks it as built, even if it could not be.
             self.built = False
-        if isinstance(self.layer, _primitives.TiedWeight) and not self.built:
+        if isinstance(self.layer, TiedWeight) and not self.built:
             self.layer.tie(args[0])
         if not self.built:
             specs = keras.tree.map_structure(_as_spec, (args, _for_layer(kwargs)))
@@ -186,11 +159,13 @@ class Quantized(BaseLayer, _links.Linked):
                 outputs = self._layer_spec(*specs[0], **specs[1])
             self._build_for([x.shape for x in keras.tree.flatten(outputs)])
         if any(isinstance(x, keras.KerasTensor) for x in keras.tree.flatten(args)):
-            _links.connect(self, kwargs.get("site", 0), args, _for_layer(kwargs))
+            site, divisors = kwargs.get("site", 0), self.placement.divisors
+            outputs = self.quantizers_at(site)
+            self.links.connect(site, self.plan, outputs, divisors, args, _for_layer(kwargs))
         return super().__call__(*args, **kwargs)
 
     def _layer_spec(self, *args: Any, **kwargs: Any) -> Any:
-        if _table.is_layer(self.layer) and not self.layer.built:
+        if isinstance(self.layer, keras.Layer) and not self.layer.built:
             with keras_api.forgetting_calls([self.layer]):
                 return self.layer(*args, **kwargs)
         return self.layer.compute_output_spec(*args, **kwargs)
@@ -207,21 +182,24 @@ class Quantized(BaseLayer, _links.Linked):
                 self.layer.build(input_shape)
             self._output_shapes = (tuple(self.layer.compute_output_shape(input_shape)),)
         self.tie_weights(keras_api.objects_being_loaded())
-        row, linear = self.row(), self.linear()
-        if linear is not None:
+        self._plan = plan = self.plan
+        if plan.row.view:
             self.activity_regularizer = self.layer.activity_regularizer
-            kernel, shape = linear.view.kernel(), self._output_shapes[0]
+            view, shape = plan.row.view(self.layer), self._output_shapes[0]
+            kernel: Any = view.kernel()
             self.channels = (
-                shape[linear.view.channel_axis(len(shape))] if kernel is None else kernel.shape[-1]
+                shape[view.channel_axis(len(shape))] if kernel is None else kernel.shape[-1]
             )
-            kernels: list[Any] = [] if kernel is None else [(kernel, -1)]
+            weights, shapes = [kernel] * len(plan.weights), [(self.channels,)]
         else:
-            kernels = [(k.variable, k.axis) for k in _kernels.kernels_of(self.layer)]
-        self.weight_quantizers = self._make_weight_quantizers(row, kernels)
-        self.output_quantizers = self._make_output_quantizers(row)
+            weights = [find_slot(self.layer, weight).variable for weight in plan.weights]
+            shapes = list(self._output_shapes)
+        self.weight_quantizers = [self._weight_quantizer(n, w.shape) for n, w in enumerate(weights)]
+        shapes *= self.placement.sites if plan.output else 0
+        self.output_quantizers = [self._output_quantizer(*entry) for entry in enumerate(shapes)]
         for quantizer in (*self.weight_quantizers, *self.output_quantizers):
             setattr(self, quantizer.name, quantizer)  # tf.train.Checkpoint skips lists of layers.
-        self.activation = self._make_activation()
+        self.activation = self._activation_stage() if plan.activation else None
         if self.norm() is not None:
             self.statistics_live = self.add_state("statistics_live", 1)
 
@@ -234,57 +212,43 @@ class Quantized(BaseLayer, _links.Linked):
                 for holder in holders:
                     keras_api.replace_weight(holder, weight, first)
 
-    def _make_weight_quantizers(self, row: Row, kernels: list[Any]) -> list[WeightQuantizer]:
-        spec, stored = self.scheme.weights, stored_activations(self.scheme)
-        if row.range is Range.WEIGHT and stored:  # Its values flow on as activations.
-            is_operand = isinstance(self.layer, _primitives.Weight | _primitives.TiedWeight)
-            spec = dataclasses.replace(stored, learn_range=False) if is_operand else spec
-            spec = spec and dataclasses.replace(spec, per_channel=False)
-        if spec is None:
-            return []
-        return [
-            WeightQuantizer(
-                spec,
-                tuple(kernel.shape),
-                axis,
-                trainable=self.trainable and self.layer.trainable,
-                name=f"weight_quantizer_{n}",
-            )
-            for n, (kernel, axis) in enumerate(kernels)
-        ]
+    def _weight_quantizer(self, number: int, shape: Any) -> WeightQuantizer:
+        weight = self.plan.weights[number]
+        quantizer = WeightQuantizer(
+            spec_format(weight.spec, weight.axis),
+            weight.spec.learn_range,
+            tuple(shape),
+            trainable=self.trainable and self.layer.trainable,
+            name=f"weight_quantizer_{number}",
+        )
+        if number in self._held:
+            quantizer.grow("bounds")
+        return quantizer
 
-    def _make_output_quantizers(self, row: Row) -> list[FakeQuant]:
-        spec = stored_activations(self.scheme)
-        if spec is None or not self.placement.rounds_output or row.range is Range.UNTOUCHED:
-            return []
-        if row.range is Range.WEIGHT and any(
-            _links.fits(quantizer, spec) for quantizer in self.weight_quantizers
-        ):
-            return []
-        shapes = [(self.channels,)] if row.linear else self._output_shapes
-        quantizers = []
-        for n, shape in enumerate(list(shapes) * self.placement.sites):
-            quantizer = _links.output_quantizer(spec, row.range, f"output_quantizer_{n}")
-            quantizer.build(shape)
-            if not self.trainable:
-                quantizer.trainable = False
-            quantizers.append(quantizer)
-        return quantizers
+    def _output_quantizer(self, number: int, shape: Any) -> FakeQuant:
+        spec, fixed = self.plan.output, self.plan.output_range
+        assert spec is not None
+        quantizer = FakeQuant.from_spec(
+            spec, initial_range=fixed, name=f"output_quantizer_{number}"
+        )
+        quantizer.build(shape)
+        quantizer.sharing.observes = fixed is None
+        quantizer.feeds_loss = self.plan.row.range is Range.UNIT  # Until a layer reads it.
+        if not self.trainable:
+            quantizer.trainable = False
+        return quantizer
 
-    def _make_activation(self) -> "Quantized | None":
-        """A second stage for an activation that is more than a clamp."""
-        if not self._has_activation():
-            return None
-        row = _table.function_row(self.layer.activation)
-        if row is _table.UNTOUCHED or (row is not None and row.clamp):
-            return None
-        function = keras.layers.Activation(self.layer.activation, dtype=self.layer.dtype_policy)
-        placement = Placement(path=self.source_path(), sites=self.placement.sites)
+    def _activation_stage(self) -> "Quantized":
         stage = Quantized(
-            function, self.scheme, placement=placement, trainable=self.trainable, name="activation"
+            keras.layers.Activation(self.layer.activation, dtype=self.layer.dtype_policy),
+            self.scheme,
+            plan=self.plan.activation,
+            placement=Placement(path=self.source_path(), sites=self.placement.sites),
+            trainable=self.trainable,
+            name="activation",
         )
         stage.build(self._output_shapes[0])
-        stage.links.inputs.update(enumerate(map(_links.Source, self.output_quantizers)))
+        stage.links.inputs.update(enumerate(map(Source, self.output_quantizers)))
         return stage
 
     # Running
@@ -292,90 +256,62 @@ class Quantized(BaseLayer, _links.Linked):
     def call(
         self, inputs: Any, *args: Any, training: bool | None = None, site: int = 0, **kwargs: Any
     ) -> Any:
-        pinned = self.placement.training
-        layer_training = training if pinned is None else pinned
-        if linear := self.linear():
+        probe = current_probe()
+        if linear := self.linear(site, probe.rounds):
             x = linear.prepare(inputs, kwargs.get("mask", keras_api.get_mask(inputs)))
-            y = self._call_linear(linear, x, site, training, bool(layer_training))
+            y = _finish(probe, linear.output, *probe.linear(linear, x, training), training)
+            y = linear.view.restore(y)
             return y if self.activation is None else self.activation(y, site=site)
-        if _table.is_layer(self.layer) and layer_training is not None:
-            kwargs["training"] = layer_training
-        if (seen := arguments_seen.get()) is not None:
-            seen[self, site] = (inputs, *args), kwargs
-        probe = current_probe()
+        mode = training if self.placement.training is None else self.placement.training
+        if isinstance(self.layer, keras.Layer) and mode is not None:
+            kwargs["training"] = mode
+        step, epilogue = self.operation(site, probe.rounds), Epilogue(clamp=self.plan.clamp)
         with keras_api.keeping_training_flag():
-            if probe is None:
-                outputs = self.operate(site, inputs, *args, in_training=training, **kwargs)
-            else:
-                outputs = probe.operation(self, site, inputs, *args, **kwargs)
+            outputs = probe.operation(step, (inputs, *args), kwargs, training)
         flat = keras.tree.flatten(outputs)
-        quantizers: list[Any] = [*self.quantizers_at(site)] or [None] * len(flat)
-        rounded = [self._round(q, y, training) for q, y in zip(quantizers, flat, strict=True)]
-        return keras.tree.pack_sequence_as(outputs, rounded)
+        quantizers: list[Any] = step.outputs or [None] * len(flat)
+        for n, (quantizer, y) in enumerate(zip(quantizers, flat, strict=True)):
+            if is_float(y):
+                flat[n] = _finish(probe, quantizer, y, epilogue, training)
+                keras_api.carry_attributes(y, flat[n])
+        return keras.tree.pack_sequence_as(outputs, flat)
 
-    def _call_linear(
-        self,
-        linear: FoldedLinear,
-        x: tf.Tensor,
-        site: int,
-        training: bool | None,
-        live_statistics: bool,
-    ) -> tf.Tensor:
-        if probe := current_probe():
-            z, affine, clamp = probe.linear(linear, x, site), None, NO_CLAMP
-        else:
-            (z, affine), clamp = linear.product(x, site, training, live_statistics), self.clamp()
-        if not self.output_quantizers:
-            return linear.view.restore(epilogue(z, clamp, affine))
-        return linear.view.restore(self.output_quantizers[site].apply(z, training, clamp, affine))
-
-    def operate(self, site: int, *args: Any, in_training: bool | None = None, **kwargs: Any) -> Any:
-        """Calls the wrapped layer with rounded weights, and leaves the result unrounded."""
-        row = self.row()
-        if row.clamp:  # The output quantizer applies it.
-            return args[0]
-        outputs = self._with_rounded_weights(in_training, self._off_poles(site, args), kwargs)
-        if row.breaks_ties and not in_training and self.input_scale(site) is not None:
-            return _break_ties(outputs, self.quantizers_at(site)[0])
-        return outputs
-
-    def _off_poles(self, site: int, args: tuple[Any, ...]) -> tuple[Any, ...]:
-        """Keeps a value that was rounded to 0 from giving an infinite result or gradient."""
-        row, probe = self.row(), current_probe()
-        if row.function == "sqrt":
-            return (tf.where(tf.equal(args[0], 0), tf.stop_gradient(args[0]), args[0]),)
-        sources = dict(
-            zip(self.placement.divisors, self.links.divisors.get(site, ()), strict=False)
+    def linear(self, site: int = 0, rounds: bool = True) -> LinearStep | None:
+        """The step of a linear layer. Unless it `rounds`, that takes its input to be on no grid."""
+        plan, spec = self.plan, self.scheme.activations
+        if plan.row.view is None:
+            return None
+        is_dynamic = rounds and plan.arithmetic is Arithmetic.DYNAMIC
+        return LinearStep(
+            path=self.source_path(),
+            view=plan.row.view(self.layer),
+            plan=plan,
+            target=DEFAULT,
+            channels=self.channels,
+            factor=self.placement.gain,
+            norm=self.norm(),
+            statistics_live=getattr(self, "statistics_live", None),
+            pinned=self.placement.training,
+            weights=self.weight_quantizers[0] if plan.weights else None,
+            output=self.output_quantizers[site] if plan.output else None,
+            input_scale=functools.partial(self._input_scale, site, rounds),
+            dynamic=spec_format(spec).element if spec and is_dynamic else None,
         )
-        sources = {0: self.links.inputs.get(site)} if row.has_pole else sources
-        if not sources or (probe and not probe.rounds):
-            return args
-        numbers = itertools.count()
 
-        def guard(x: Any) -> Any:
-            source = sources.get(next(numbers)) if isinstance(x, tf.Tensor) else None
-            return x if source is None else _carry(x, source.off_zero(x))
-
-        return keras.tree.map_structure(guard, args)
-
-    def _with_rounded_weights(self, training: bool | None, args: Any, kwargs: Any) -> Any:
-        if not self.weight_quantizers:
-            return self.layer(*args, **kwargs)
-        probe = current_probe()
-        rounded = [
-            quantizer.apply(weight, training).y
-            if probe is None
-            else probe.weight(quantizer, weight)
-            for quantizer, weight in self.rounded_weights()
-        ]
-        return _kernels.call_with_kernels(self.layer, rounded, args, kwargs)
-
-    def _round(self, quantizer: FakeQuant | None, y: Any, training: bool | None) -> Any:
-        if not _table.is_float(y):
-            return y
-        if quantizer is None:
-            return _carry(y, epilogue(y, self.clamp()))
-        return _carry(y, quantizer.apply(y, training, self.clamp()))
+    def operation(self, site: int = 0, rounds: bool = True) -> OperationStep:
+        """Likewise, the step of any other layer."""
+        return OperationStep(
+            key=(self, site),
+            path=self.source_path(),
+            layer=self.layer,
+            plan=self.plan,
+            target=DEFAULT,
+            weights=self.weight_slots(),
+            outputs=self.quantizers_at(site),
+            source=self.links.inputs.get(site) if rounds else None,
+            divisors=self.links.divisors.get(site, {}) if rounds else {},
+            input_scale=functools.partial(self._input_scale, site, rounds),
+        )
 
     # Keras's protocols
 
@@ -392,21 +328,22 @@ class Quantized(BaseLayer, _links.Linked):
 
     def get_build_config(self) -> dict[str, Any] | None:
         # A tied weight can be found only once the wrapper is called in its graph.
-        if not self.built or isinstance(self.layer, _primitives.TiedWeight):
+        if not self.built or isinstance(self.layer, TiedWeight):
             return None
         return {"output_shapes": [list(shape) for shape in self._output_shapes]}
 
     def build_from_config(self, config: dict[str, Any]) -> None:
         # A layer may leave its sublayers to its first call, which a flat model is about to make.
-        inner = keras_api.sublayers(self.layer) if self.placement.path else []
+        needs_inner = self.placement.path or (self._plan and self._plan.weights)
+        inner = keras_api.sublayers(self.layer) if needs_inner else []
         if all(getattr(part, "built", True) for part in (self.layer, *inner)):
             self._build_for(config["output_shapes"])
 
     def save_own_variables(self, store: Any) -> None:
         """Adds the inputs' scales, since a cut of the model may leave out their quantizers."""
         super().save_own_variables(store)
-        for site in range(self.placement.sites) if self.built and self.linear() else ():
-            if (scale := self.input_scale(site)) is not None:
+        for site in range(self.placement.sites) if self.built and self.plan.row.view else ():
+            if (scale := self._input_scale(site)) is not None:
                 store[f"input_scale_{site}"] = scale.numpy()
 
     def load_own_variables(self, store: Any) -> None:
@@ -417,25 +354,45 @@ class Quantized(BaseLayer, _links.Linked):
     def get_config(self) -> dict[str, Any]:
         serialize = keras.saving.serialize_keras_object
         ties = [id(self.float_weights()[index]) for index in self.placement.tied]
+        quantizers = getattr(self, "weight_quantizers", [])
+        held = [n for n, q in enumerate(quantizers) if q.stores_range and not q.learn_range]
         return {
             **super().get_config(),
             "layer": serialize(self.layer),
             "batch_norm": serialize(self.batch_norm),
             "scheme": dataclasses.asdict(self.scheme),
             "placement": dataclasses.asdict(self.placement),
-            **({"ties": ties} if ties else {}),
+            "plan": self._plan and self._plan.get_config(),
+            "links": self.links.get_config(),
+            "ties": ties,
+            "held": held,
         }
 
     @classmethod
-    def arguments_from_config(cls, config: dict[str, Any]) -> dict[str, Any]:
+    def arguments_from_config(cls, config: dict[str, Any], version: int) -> dict[str, Any]:
         deserialize = keras.saving.deserialize_keras_object
-        return {
-            **config,
+        scheme = scheme_from_config(config["scheme"])
+        arguments = config | {
             "layer": deserialize(config["layer"]),
             "batch_norm": deserialize(config["batch_norm"]),
-            "scheme": scheme_from_config(config["scheme"]),
+            "scheme": scheme,
             "placement": Placement(**config["placement"]),
         }
+        if version == 1:
+            return arguments | {
+                "planner": _version1.make_plan,
+                "links": Links((), _version1.row_of),
+            }
+        plan = config["plan"] and Plan.from_config(config["plan"])
+        if plan and plan.scheme == scheme:  # A config may have been edited.
+            return arguments | {"plan": plan, "links": Links(config["links"])}
+        return arguments | {"plan": None, "links": None, "held": ()}
+
+
+def _finish(probe: Probe, quantizer: Any, x: tf.Tensor, epilogue: Epilogue, training: Any) -> Any:
+    if quantizer is None:
+        return probe.unrounded(x, epilogue)
+    return probe.activation(quantizer, x, epilogue, training)
 
 
 def _for_layer(kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -446,18 +403,3 @@ def _as_spec(value: Any) -> Any:
     if hasattr(value, "shape") and hasattr(value, "dtype"):
         return keras.KerasTensor(tuple(value.shape), value.dtype)
     return value
-
-
-def _carry(source: tf.Tensor, target: tf.Tensor) -> tf.Tensor:
-    """Gives `target` what Keras has attached to `source`."""
-    keras_api.carry_logits(source, target)
-    if (mask := keras_api.get_mask(source)) is not None:
-        keras_api.set_mask(target, mask)
-    return target
-
-
-def _break_ties(mean: tf.Tensor, quantizer: FakeQuant) -> tf.Tensor:
-    """Nudges a mean that lies between two grid points the way LiteRT does: from integer 0."""
-    scale, zero_point = (tf.cast(value, mean.dtype) for value in quantizer.grid_in_use())
-    nudge = 2.0**-10 if quantizer.num_bits <= 8 else 2.0**-6  # Above float32's own error.
-    return mean + tf.sign(mean + zero_point * scale) * (scale * nudge)

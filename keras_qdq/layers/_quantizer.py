@@ -6,8 +6,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_qdq.layers._base import BaseLayer
-from keras_qdq.ops._layer_ops import IntType
+from keras_qdq._formats.formats import Format
+from keras_qdq._saving import BaseLayer
 
 # A learned range is trained in log space. Under Adam it moves this many times faster than a
 # weight does; the gradient is divided by as much, so under SGD it moves like a batch-norm gain.
@@ -21,11 +21,10 @@ class Quantizer(BaseLayer):
     `bounds` holds the minimum and maximum, with one column per channel. See `ops._bounds`.
     """
 
-    def __init__(self, fmt: IntType, axis: int | None, learn_range: bool, **kwargs: Any) -> None:
+    def __init__(self, fmt: Format, learn_range: bool, **kwargs: Any) -> None:
         kwargs["autocast"] = False
         super().__init__(**kwargs)
         self.format = fmt
-        self.axis = axis
         self.learn_range = learn_range
         self.enabled = self.add_state("enabled", 1)
         self.live = self.add_state("live", 1)
@@ -43,7 +42,7 @@ class Quantizer(BaseLayer):
             )
 
     def learned_bounds(self) -> tf.Tensor:
-        """The bounds, with a path for their gradient if they are learned."""
+        """The bounds; if learned, `bounds * exp(range_step / speed)`, with `range_step` at 0."""
         bounds = tf.convert_to_tensor(self.bounds)
         if not self.learn_range:
             return bounds
@@ -51,7 +50,11 @@ class Quantizer(BaseLayer):
 
     @property
     def num_bits(self) -> int:
-        return (self.format.quant_max - self.format.quant_min).bit_length()
+        return self.format.element.num_bits
+
+    @property
+    def axis(self) -> int | None:
+        return self.format.axis
 
     @property
     def frozen(self) -> bool:

@@ -25,7 +25,7 @@ def update_bounds(
 
     def merge(strategy: tf.distribute.Strategy, rows: tf.Tensor, observe: tf.Tensor) -> tf.Tensor:
         def gather() -> tf.Tensor:
-            return widest(strategy.reduce("SUM", rows, axis=None))
+            return ops.widest(strategy.reduce("SUM", rows, axis=None))
 
         observe = strategy.experimental_local_results(observe)[0]
         old = tf.identity(tf.convert_to_tensor(bounds))
@@ -36,9 +36,3 @@ def update_bounds(
         return tf.where(ops.is_blank(old), new, old)
 
     return context.merge_call(merge, args=(rows, observe))
-
-
-def widest(bounds: tf.Tensor) -> tf.Tensor:
-    """The union of bounds that are stacked along the first axis."""
-    lows, highs = tf.unstack(bounds, axis=1)
-    return tf.stack([tf.reduce_min(lows, axis=0), tf.reduce_max(highs, axis=0)])

@@ -8,9 +8,9 @@ it says nothing about the size of the data.
 import numpy as np
 import tensorflow as tf
 
+from keras_qdq._formats.formats import IntType
 from keras_qdq._internals.tf_api import without_autograph
 from keras_qdq.ops._arithmetic import choose, clip, divide, round_straight_through
-from keras_qdq.ops._types import IntType
 
 ZEROS_ONLY = 1e-30
 _FLOAT32 = np.finfo(np.float32)
@@ -29,6 +29,12 @@ def unite(bounds: tf.Tensor, other: tf.Tensor) -> tf.Tensor:
     """The smallest bounds that hold both. In a tie the gradient goes to `bounds`."""
     (low, high), (other_low, other_high) = tf.unstack(bounds, 2), tf.unstack(other, 2)
     return tf.stack([tf.minimum(low, other_low), tf.maximum(high, other_high)])
+
+
+def widest(stacked: tf.Tensor) -> tf.Tensor:
+    """The union of many bounds, stacked along a new first axis."""
+    lows, highs = tf.unstack(stacked, axis=1)
+    return tf.stack([tf.reduce_min(lows, axis=0), tf.reduce_max(highs, axis=0)])
 
 
 def from_extremes(least: tf.Tensor, greatest: tf.Tensor) -> tf.Tensor:
@@ -52,8 +58,28 @@ def update_bounds(bounds: tf.Tensor, observed: tf.Tensor, momentum: float | None
     return tf.where(is_unseen(observed), bounds, tf.where(is_blank(bounds), observed, moved))
 
 
+def scale_for(low: tf.Tensor, high: tf.Tensor, element: IntType) -> tf.Tensor:
+    """`(high - low) / (quant_max - quant_min)`; if symmetric, the least that reaches both ends."""
+    if not element.symmetric:  # Halved, the width cannot overflow.
+        return divide(high * 0.5 - low * 0.5, _steps(element) / 2)
+    scale = divide(high, _steps(element))
+    if element.quant_min < 0:
+        scale = tf.maximum(divide(low, float(element.quant_min)), scale)
+    return scale
+
+
+def zero_point_for(low: tf.Tensor, scale: tf.Tensor, element: IntType) -> tf.Tensor:
+    """`quant_min - low / scale`, not yet rounded, for a type that is not symmetric."""
+    return float(element.quant_min) - divide(low, scale)
+
+
+def _steps(element: IntType) -> np.float32:
+    """How many a range from 0 upwards is cut into."""
+    return np.float32(element.quant_max) - np.float32(0 if element.symmetric else element.quant_min)
+
+
 @without_autograph
-def grid(bounds: tf.Tensor, fmt: IntType) -> tuple[tf.Tensor, tf.Tensor]:
+def grid(bounds: tf.Tensor, element: IntType) -> tuple[tf.Tensor, tf.Tensor]:
     """The float32 `(scale, zero_point)` that cover `bounds`, differentiable in them.
 
     Unseen bounds give `(0, 0)`, which means "do not quantize". Bounds too narrow to give a scale
@@ -61,23 +87,16 @@ def grid(bounds: tf.Tensor, fmt: IntType) -> tuple[tf.Tensor, tf.Tensor]:
     """
     bounds = tf.convert_to_tensor(bounds, tf.float32)
     low, high = tf.unstack(bounds, 2)
-    quant_min, quant_max = float(fmt.quant_min), float(fmt.quant_max)
-    if fmt.symmetric:
-        steps = np.float32(quant_max)
-        scale = divide(high, steps)
-        if quant_min < 0:
-            scale = tf.maximum(divide(low, quant_min), scale)
-    else:
-        steps = np.float32(quant_max) - np.float32(quant_min)
-        scale = divide(high * 0.5 - low * 0.5, steps / 2)  # Halved, the width cannot overflow.
+    scale = scale_for(low, high, element)
     too_narrow = is_blank(bounds) | (scale < _FLOAT32.tiny)
-    scale = tf.where(too_narrow, 1 / steps, tf.minimum(scale, _FLOAT32.max))
+    scale = tf.where(too_narrow, 1 / _steps(element), tf.minimum(scale, _FLOAT32.max))
 
     unseen = is_unseen(bounds)
-    if fmt.symmetric:
+    if element.symmetric:
         return tf.where(unseen, 0.0, scale), tf.zeros_like(scale)
-    zero_point = round_straight_through(quant_min - divide(tf.where(too_narrow, 0.0, low), scale))
-    zero_point = clip(zero_point, quant_min, quant_max)
+    zero_point = zero_point_for(tf.where(too_narrow, 0.0, low), scale, element)
+    limits = float(element.quant_min), float(element.quant_max)
+    zero_point = clip(round_straight_through(zero_point), *limits)
     return tf.where(unseen, 0.0, scale), tf.where(unseen, 0.0, zero_point)
 
 
@@ -85,11 +104,11 @@ def grid_in_use(
     bounds: tf.Tensor,
     new_bounds: tf.Tensor,
     shared: tf.Tensor | None,
-    fmt: IntType,
+    element: IntType,
     observe: tf.Tensor | float,
 ) -> tuple[tf.Tensor, tf.Tensor]:
     """The grid of the old bounds; while observing, of the new ones where the old are blank."""
     if isinstance(observe, tf.Tensor) or observe:
         filled = tf.where(is_blank(bounds), tf.stop_gradient(new_bounds), bounds)
         bounds = choose(observe, filled, bounds)
-    return grid(bounds if shared is None else unite(bounds, shared), fmt)
+    return grid(bounds if shared is None else unite(bounds, shared), element)

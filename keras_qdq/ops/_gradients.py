@@ -6,9 +6,10 @@ from typing import Any
 
 import tensorflow as tf
 
+from keras_qdq._formats.formats import IntType
 from keras_qdq._internals import tf_api
 from keras_qdq.ops import _bounds, _library, _portable
-from keras_qdq.ops._types import Affine, IntType, compute_dtype
+from keras_qdq.ops._types import Affine, compute_dtype
 
 Gradients = Sequence[tf.Tensor | None]
 

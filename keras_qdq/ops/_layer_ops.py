@@ -4,15 +4,14 @@
 NumPy, and `axis=None` treats the whole tensor as one channel.
 """
 
-import math
-
 import tensorflow as tf
 
+from keras_qdq._formats.formats import IntType
 from keras_qdq._internals.tf_api import without_autograph
 from keras_qdq.ops import _checks, _library, _portable
 from keras_qdq.ops._arithmetic import as_tensor
-from keras_qdq.ops._bounds import ZEROS_ONLY, grid, is_blank, update_bounds
-from keras_qdq.ops._types import GRADIENTS, Affine, IntType, Quantization, compute_dtype
+from keras_qdq.ops._bounds import ZEROS_ONLY, grid, is_blank, update_bounds, widest
+from keras_qdq.ops._types import GRADIENTS, NO_CLAMP, Affine, Clamp, Quantization, compute_dtype
 
 __all__ = [
     "ZEROS_ONLY",
@@ -26,6 +25,7 @@ __all__ = [
     "quantize",
     "snap",
     "update_bounds",
+    "widest",
 ]
 
 
@@ -110,14 +110,14 @@ def snap(
 def quantize(
     x: tf.Tensor,
     bounds: tf.Tensor,
-    fmt: IntType,
+    element: IntType,
     *,
     axis: int | None = None,
     enabled: tf.Tensor | float = 1.0,
     observe: tf.Tensor | float = 0.0,
     momentum: float | None = None,
     shared: tf.Tensor | None = None,
-    clamp: tuple[float, float] = (-math.inf, math.inf),
+    clamp: Clamp = NO_CLAMP,
     affine: Affine | None = None,
     gradient: str = "mask",
 ) -> Quantization:
@@ -129,7 +129,7 @@ def quantize(
     Args:
         x: The tensor.
         bounds: Its range so far.
-        fmt: The integers to round to.
+        element: The integers to round to.
         axis: The axis that has one range per channel.
         enabled: 0 or 1. At 0 nothing is rounded, and the returned scale is 0.
         observe: 0 or 1. At 1 the returned bounds take in this batch, as in `update_bounds`.
@@ -145,7 +145,9 @@ def quantize(
     fields = _affine_fields(affine, x, axis)
     shape = [2, *_checks.channel_shape(x, axis)]
     _checks.check_shapes(shape, bounds=bounds, **({} if shared is None else {"shared": shared}))
-    _checks.check_format(fmt.quant_min, fmt.quant_max, fmt.round_mode, fmt.symmetric)
+    _checks.check_format(
+        element.quant_min, element.quant_max, element.round_mode, element.symmetric
+    )
     _checks.check_choice("gradient", gradient, GRADIENTS)
     if momentum is not None and not 0 <= momentum <= 1:
         raise _checks.invalid(f"momentum must be None, or from 0 to 1. Received: {momentum}")
@@ -160,11 +162,11 @@ def quantize(
             observe,
             [] if shared is None else [shared],
             fields,
-            quant_min=fmt.quant_min,
-            quant_max=fmt.quant_max,
-            symmetric=fmt.symmetric,
+            quant_min=element.quant_min,
+            quant_max=element.quant_max,
+            symmetric=element.symmetric,
             axis=_axes(axis),
-            round_mode=fmt.round_mode,
+            round_mode=element.round_mode,
             gradient=gradient,
             momentum=-1.0 if momentum is None else float(momentum),
             floor=float(clamp[0]),
@@ -174,7 +176,7 @@ def quantize(
     return _portable.quantize(
         x,
         bounds,
-        fmt,
+        element,
         axis=axis,
         enabled=enabled,
         observe=observe,

@@ -8,6 +8,7 @@ import math
 
 import tensorflow as tf
 
+from keras_qdq._formats.formats import IntType
 from keras_qdq.ops import _bounds
 from keras_qdq.ops._arithmetic import (
     along,
@@ -19,7 +20,7 @@ from keras_qdq.ops._arithmetic import (
     round_to_integer,
     tangent,
 )
-from keras_qdq.ops._types import Affine, IntType, Quantization, compute_dtype
+from keras_qdq.ops._types import Affine, Quantization, compute_dtype
 
 
 def widen(x: tf.Tensor) -> tf.Tensor:
@@ -119,7 +120,7 @@ def with_gradient_of(x: tf.Tensor, y: tf.Tensor) -> tuple[tf.Tensor, object]:
 def quantize(
     x: tf.Tensor,
     bounds: tf.Tensor,
-    fmt: IntType,
+    element: IntType,
     *,
     axis: int | None,
     enabled: tf.Tensor | float,
@@ -135,16 +136,16 @@ def quantize(
     if isinstance(observe, tf.Tensor) or observe:
         updated = _bounds.update_bounds(bounds, finite_bounds(t, axis), momentum)
         new_bounds = choose(observe, updated, bounds)
-    scale, zero_point = _bounds.grid_in_use(bounds, new_bounds, shared, fmt, observe)
+    scale, zero_point = _bounds.grid_in_use(bounds, new_bounds, shared, element, observe)
     scale = choose(enabled, scale, tf.zeros_like(scale))
     y = snap(
         t,
         tf.cast(scale, t.dtype),
         tf.cast(zero_point, t.dtype),
-        quant_min=fmt.quant_min,
-        quant_max=fmt.quant_max,
+        quant_min=element.quant_min,
+        quant_max=element.quant_max,
         axis=axis,
-        round_mode=fmt.round_mode,
+        round_mode=element.round_mode,
         gradient=gradient,
     )
     state = (new_bounds, scale, zero_point)

@@ -1,6 +1,6 @@
 """The values that the ops take and return."""
 
-from dataclasses import dataclass
+import math
 from typing import Any, NamedTuple, TypeAlias
 
 import tensorflow as tf
@@ -11,15 +11,8 @@ FLOAT_TYPES = (tf.float16, tf.bfloat16, tf.float32, tf.float64)
 ROUND_MODES = ("HALF_TO_EVEN", "HALF_UP")
 GRADIENTS = ("identity", "mask", "learned")
 
-
-@dataclass(frozen=True)
-class IntType:
-    """The integers that a tensor is rounded to. A symmetric format has its zero point at 0."""
-
-    quant_min: int
-    quant_max: int
-    symmetric: bool
-    round_mode: str = "HALF_TO_EVEN"
+Clamp: TypeAlias = tuple[float, float]
+NO_CLAMP: Clamp = (-math.inf, math.inf)
 
 
 class RangeOptions(NamedTuple):

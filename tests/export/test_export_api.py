@@ -14,6 +14,7 @@ from keras import ops
 import keras_qdq as qdq
 from keras_qdq._export import litert
 from keras_qdq._export.litert.flatbuffer import File
+from keras_qdq.layers._control import layers_of
 
 X = np.random.default_rng(0).normal(size=(40, 8, 8, 1)).astype("float32")
 
@@ -290,3 +291,40 @@ def test_a_lookup_table_is_named(tmp_path):
     q = qdq.quantize_model(keras.Sequential([keras.Input((1,), dtype="int64"), *layers]))
     with pytest.raises(qdq.ExportError, match=r"'odd' has a lookup table.*saved_model"):
         qdq.export(q, tmp_path / "m.tflite")
+
+
+def settings_and_state(model):
+    parts = [*layers_of(model, keras.Layer), *model.operations]
+    names = ("dtype_policy", "unroll", "dropout", "call")
+    state = [
+        *model.variables,
+        *(s for rnn in layers_of(model, L.RNN) for s in rnn.states if rnn.stateful),
+    ]
+    return [repr(getattr(x, n, None)) for x in parts for n in names], [
+        v.numpy().tolist() for v in state
+    ]
+
+
+@pytest.mark.filterwarnings("ignore:These layers stay in float")
+@pytest.mark.parametrize("format", FORMATS)
+def test_the_model_is_as_it_was_at_every_moment_of_an_export(format, tmp_path):
+    seen = []
+
+    def look(x):
+        seen.extend(settings_and_state(model) for model in watched)
+        return x * 2
+
+    watched, inputs, x = [], keras.Input((3, 4), batch_size=2), checks.normal(4, 3, 4)
+    y = L.Dense(4, dtype="mixed_bfloat16")(inputs)
+    y = L.GRU(3, dropout=0.1, stateful=format == "saved_model")(y)
+    model = keras.Model(inputs, ops.argmax(L.Lambda(look, output_shape=(3,))(y), -1))
+    watched.append(q := qdq.quantize_model(model, "weights-int8"))
+    before = settings_and_state(q)
+
+    def batches():
+        for batch in (x[:2], x[2:]):
+            yield batch
+            seen.append(settings_and_state(q))
+
+    qdq.export(q, tmp_path / FORMATS[format], format=format, verify=batches(), allow_float=True)
+    assert len(seen) > 3 and all(moment == before for moment in seen)

@@ -271,7 +271,7 @@ def test_only_int8_weights_saturate_without_vnni(tmp_path):
     ]:
         q = quantized(model, x, scheme)
         qdq.export(q, tmp_path / f"{name}.onnx", int8_weights=int8_weights)
-        expected[name] = q(x), Program(q, None, None).output_steps()[0]
+        expected[name] = q(x), Program(q, None, None).outputs()[0].step
     np.save(tmp_path / "x.npy", x)
     code = """
 import sys, numpy, onnxruntime

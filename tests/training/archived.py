@@ -1,6 +1,7 @@
 """The models behind the files in `saved/`.
 
-Run with a release installed, this writes that release's files: `python archived.py v1`.
+Run with a release installed, this writes that release's files:
+`PYTHONPATH=.. python archived.py v2 convnet masked`.
 Neither the files nor these models may change afterwards.
 """
 
@@ -10,6 +11,7 @@ from pathlib import Path
 import keras
 import numpy as np
 import tensorflow as tf
+import zoo
 from keras import layers as L
 from keras import ops
 
@@ -82,6 +84,10 @@ def float_ids():
     return keras.Model(ids, L.Dense(4)(y)), "int8", tokens().astype("float32")
 
 
+def convnet():
+    return zoo.convnet(width=4), "w4a8", normal(16, 8, 8, 1)
+
+
 SAME_GRAPH = [recurrent, grouped_query, custom, shared]
 CORRECTED = [masked, float_ids]
 
@@ -100,7 +106,7 @@ def state(model):
 
 
 if __name__ == "__main__":
-    for make in SAME_GRAPH + CORRECTED:
+    for make in (globals()[name] for name in sys.argv[2:]):
         keras.utils.set_random_seed(1)
         (q, x), stem = compiled(make), f"{FOLDER}/{sys.argv[1]}_{make.__name__}"
         q.fit(x, normal(*q(x).shape), epochs=3, verbose=0)

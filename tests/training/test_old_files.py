@@ -65,6 +65,14 @@ def test_weights_ranges_and_optimizer_fit_a_newly_quantized_model(make, restore)
     assert len(kept) < len(ranges) and all(bounds in ranges for bounds in kept)
 
 
+@pytest.mark.parametrize("restore", [from_weights_file, from_checkpoint])
+@pytest.mark.parametrize("make", [archived.convnet, archived.masked], ids=lambda f: f.__name__)
+def test_weights_of_version_2_fit_a_newly_quantized_model(make, restore):
+    q, _ = archived.compiled(make)
+    restore(q, stem := f"v2_{make.__name__}")
+    assert_predicts_as_recorded(q, stem)
+
+
 def test_the_weights_of_another_model_are_still_refused():
     q, _ = archived.compiled(archived.float_ids)
     with pytest.raises(ValueError, match="could not be loaded"):

@@ -6,17 +6,18 @@ import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
 from keras_qdq._export.backend import FloatOp
-from keras_qdq._export.litert import kernels
 from keras_qdq._export.litert.flatbuffer import File, short_name
 from keras_qdq._export.trained import (
-    Grid,
+    NamedGrid,
     Trained,
     check_grid,
     check_values,
 )
+from keras_qdq._targets import litert
 
 # They cross between float and integer, or look at a shape, and compute nothing.
 _CONVERSIONS = ("QUANTIZE", "DEQUANTIZE", "CAST", "SHAPE")
+_SELECTING = ("RELU", "MAXIMUM", "MINIMUM", "MAX_POOL_2D", "REDUCE_MAX", "REDUCE_MIN")
 
 
 def audit(path: Path, trained: Trained) -> list[FloatOp]:
@@ -24,7 +25,7 @@ def audit(path: Path, trained: Trained) -> list[FloatOp]:
     numbers = {short_name(tensor): number for number, tensor in enumerate(file.tensors)}
     for name, expected in trained.items():
         number = numbers.get(name)
-        if isinstance(expected, Grid):
+        if isinstance(expected, NamedGrid):
             found = None if number is None else file.tensors[number].quantization
             found = found or schema.QuantizationParametersT()
             check_grid(expected, np.asarray(found.scale), np.asarray(found.zeroPoint))
@@ -40,7 +41,4 @@ def float_ops(file: File) -> list[FloatOp]:
         if file.kind(op) not in _CONVERSIONS and any(map(file.is_float, [*op.inputs, *op.outputs]))
     ]
     # Moving floats about is the fault of the op that made them, or that needs them.
-    return [op for op in ops if op.kind not in kernels.MOVING or op.kind in _SELECTING] or ops
-
-
-_SELECTING = ("RELU", "MAXIMUM", "MINIMUM", "MAX_POOL_2D", "REDUCE_MAX", "REDUCE_MIN")
+    return [op for op in ops if op.kind not in litert.TARGET.moving or op.kind in _SELECTING] or ops

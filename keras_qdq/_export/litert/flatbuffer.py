@@ -8,7 +8,7 @@ import flatbuffers
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
-from keras_qdq._export.trained import Grid
+from keras_qdq._formats.tensors import Grid
 
 TYPES = {
     np.float32: schema.TensorType.FLOAT32,
@@ -16,6 +16,11 @@ TYPES = {
     np.int16: schema.TensorType.INT16,
     np.int32: schema.TensorType.INT32,
     np.int64: schema.TensorType.INT64,
+}
+FUSED_ACTIVATIONS = {
+    None: schema.ActivationFunctionType.NONE,
+    "relu": schema.ActivationFunctionType.RELU,
+    "relu6": schema.ActivationFunctionType.RELU6,
 }
 _OP_NAMES = {code: name for name, code in vars(schema.BuiltinOperator).items() if name.isupper()}
 _ALIGNMENT = 16
@@ -94,7 +99,7 @@ class File:
         """A new activation with the shape of `like`."""
         tensor = copy.copy(self.tensors[like])
         tensor.name, tensor.type, tensor.buffer = name.encode(), TYPES[dtype], 0
-        tensor.quantization = None if grid is None else _parameters(grid, 0)
+        tensor.quantization = None if grid is None else _parameters(grid, 1)
         self.tensors.append(tensor)
         return len(self.tensors) - 1
 
@@ -103,7 +108,6 @@ class File:
         name: str,
         values: np.ndarray,
         grid: Grid | None = None,
-        axis: int = 0,
         *,
         packed: bool = False,
     ) -> int:
@@ -111,7 +115,7 @@ class File:
         tensor, buffer = schema.TensorT(), schema.BufferT()
         tensor.name, tensor.shape, tensor.hasRank = name.encode(), list(values.shape), True
         tensor.type, tensor.buffer = TYPES[values.dtype.type], len(self.model.buffers)
-        tensor.quantization = None if grid is None else _parameters(grid, axis)
+        tensor.quantization = None if grid is None else _parameters(grid, values.ndim)
         buffer.data = np.frombuffer(values.tobytes(), np.uint8)
         if packed:
             nibbles = np.pad(buffer.data & 0x0F, (0, values.size % 2))
@@ -188,8 +192,8 @@ def short_name(tensor: schema.TensorT) -> str:
     return tensor.name.decode().rpartition(";")[2]
 
 
-def _parameters(grid: Grid, axis: int) -> schema.QuantizationParametersT:
+def _parameters(grid: Grid, rank: int) -> schema.QuantizationParametersT:
     parameters = schema.QuantizationParametersT()
     parameters.scale, parameters.zeroPoint = grid.scale.ravel(), grid.zero_point.ravel()
-    parameters.quantizedDimension = axis if grid.scale.ndim else 0
+    parameters.quantizedDimension = 0 if grid.format.axis is None else grid.format.axis % rank
     return parameters

@@ -5,101 +5,100 @@ import dataclasses
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
-from keras_qdq._export.litert import kernels
-from keras_qdq._export.litert.tensors import Tensors
-from keras_qdq._export.marking import Kernel
+from keras_qdq._export.litert.building import LiteRTBuilder
+from keras_qdq._export.litert.flatbuffer import FUSED_ACTIVATIONS
+from keras_qdq._export.marking import Product
 from keras_qdq._export.result import ExportError
-from keras_qdq._export.trained import Grid, check_channels
-from keras_qdq.layers._fake_quant import NO_CLAMP
-from keras_qdq.ops._layer_ops import IntType
+from keras_qdq._export.trained import Constant, NamedGrid, in_file_layout, refuse
+from keras_qdq._formats.formats import Format
+from keras_qdq._formats.tensors import Grid, QuantizedTensor
+from keras_qdq._targets.litert import LiteRTTarget
+from keras_qdq.layers._plan import Arithmetic
+
+_KERNEL_INPUT = 1
 
 
 def write_linear(
-    tensors: Tensors, op: schema.OperatorT, marker: Kernel, output: Grid | None
+    builder: LiteRTBuilder,
+    target: LiteRTTarget,
+    op: schema.OperatorT,
+    marker: Product,
+    output: NamedGrid | None,
 ) -> None:
     """Writes `op` as an integer kernel if both of its ends have grids, and else in float."""
-    file, grid = tensors.file, marker.grid
-    kind = file.kind(op)
-    layout = kernels.LINEAR[kind]
-    if grid.num_bits > 8 or not grid.format.symmetric:
-        raise ExportError(
-            f"Layer {marker.layer!r} has {grid.num_bits}-bit weights"
-            f"{'' if grid.format.symmetric else ' with a zero point'}, which LiteRT does not "
-            "have. Use symmetric weights of at most 8 bits, or export with format='saved_model'."
-        )
-    data, kernel = op.inputs[layout.data_input], file.floats(op.inputs[kernels.KERNEL_INPUT])
-    assert kernel is not None
-    integers = grid.integers(kernel, layout.channel_axis)
-    check_channels(grid, integers, layout.channel_axis)
-    if integers.min() == np.iinfo(np.int8).min:
-        raise ExportError(
-            f"Layer {marker.layer!r} has weights of -128, and LiteRT's kernels take only -127 to "
-            "127. Quantize with QuantSpec(8, symmetric=True, narrow_range=True), as the scheme "
-            "'int8' does, and carry the training over with `keras_qdq.copy_weights`."
-        )
-    bias = marker.bias
-    bias = np.zeros(kernel.shape[layout.channel_axis], np.float32) if bias is None else bias
-    source, version, outputs = tensors.grid(data), file.version(op), list(op.outputs)
-    is_integer = marker.mode == "integer" and source is not None and output is not None
-    is_dynamic = marker.mode == "dynamic" and layout.dynamic_version is not None
-    # In float the kernel is dequantized first, and that op reads any 4-bit tensor.
-    reads_int4 = layout.int4_version and output and output.dtype == np.int8
-    packed = grid.num_bits <= 4 and not is_dynamic and bool(reads_int4 or not is_integer)
-    if (is_dynamic or packed) and not grid.scale.ndim:  # Those kernels want a scale per channel.
-        scale, zeros = np.full(bias.shape, grid.scale), np.zeros(bias.shape, np.int64)
-        grid = dataclasses.replace(grid, scale=scale, zero_point=zeros)
-    written = _within_reach(grid, source, output) if is_integer else grid
-    weights = tensors.new_constant(integers, written, layout.channel_axis, packed=packed)
+    file, kind, bias = builder.file, builder.file.kind(op), marker.bias_or_zeros()
+    versions = target.linear[kind]
+    channel_axis = 3 if kind == "DEPTHWISE_CONV_2D" else 0
+    data_input = 2 if kind == "TRANSPOSE_CONV" else 0
+    refuse(marker.layer, target.objection_to_kernel(marker.kernel))
+    steps = np.moveaxis(marker.kernel.steps(), -1, channel_axis)
+    converted = file.floats(op.inputs[_KERNEL_INPUT])
+    assert converted is not None
+    kernel = in_file_layout(marker.kernel, steps, channel_axis, converted)
 
-    inputs = [tensors.current(tensor) for tensor in op.inputs[: layout.bias_input]]
+    data, grid, arithmetic = op.inputs[data_input], kernel.grid, marker.plan.arithmetic
+    source, version, outputs = builder.grid(data), file.version(op), list(op.outputs)
+    is_integer = arithmetic is Arithmetic.INTEGER and source is not None and output is not None
+    is_dynamic = arithmetic is Arithmetic.DYNAMIC and versions.dynamic is not None
+    # In float the kernel is dequantized first, and that op reads any 4-bit tensor.
+    reads_int4 = versions.int4 and output and output.dtype == np.int8
+    packed = grid.element.num_bits <= 4 and not is_dynamic and bool(reads_int4 or not is_integer)
+    if (is_dynamic or packed) and not grid.format.per_channel:  # Those want a scale per channel.
+        repeated = Grid.of(Format(grid.element, channel_axis), np.full(bias.shape, grid.scale))
+        grid = NamedGrid.label(repeated, grid.name, grid.layer)
+    written = _within_reach(target, grid, source, output) if is_integer else grid
+    weights = builder.new_constant(QuantizedTensor(kernel.codes, written), packed=packed)
+
+    inputs = [builder.current(tensor) for tensor in op.inputs[: max(data_input, _KERNEL_INPUT) + 1]]
     if is_integer:
         assert source is not None and output is not None
         if source.dtype != output.dtype:
             raise ExportError(
-                f"Layer {marker.layer!r} reads {source.num_bits}-bit activations and writes "
-                f"{output.num_bits}-bit ones. Put a FakeQuant of the output's width before it."
+                f"Layer {marker.layer!r} reads {source.element.num_bits}-bit activations and "
+                f"writes {output.element.num_bits}-bit ones. Put a FakeQuant of the output's "
+                "width before it."
             )
-        inputs.append(_integer_bias(tensors, bias, source, grid, written))
-        outputs = [tensors.new_activation(op.outputs[0], output)]
-        tensors.replace(op.outputs[0], outputs[0])
-        needed = layout.int4_version if packed else layout.versions.of(output)
+        inputs.append(builder.new_constant(_integer_bias(target, bias, source, grid, written)))
+        outputs = [builder.new_activation(op.outputs[0], output)]
+        builder.replace(op.outputs[0], outputs[0])
+        needed = versions.int4 if packed else versions.integer.of(output)
     else:
-        inputs[layout.data_input] = tensors.as_float(data)
-        inputs.append(tensors.new_bias(marker.layer, bias))
-        weights = weights if is_dynamic else tensors.as_float(weights)
-        needed = layout.dynamic_version if is_dynamic else 4 * (kind == "TRANSPOSE_CONV")
-    inputs[kernels.KERNEL_INPUT] = weights
+        inputs[data_input] = builder.as_float(data)
+        inputs.append(builder.new_bias(marker.layer, bias))
+        weights = weights if is_dynamic else builder.as_float(weights)
+        needed = versions.dynamic if is_dynamic else 4 * (kind == "TRANSPOSE_CONV")
+    inputs[_KERNEL_INPUT] = weights
     options = op.builtinOptions
     if kind == "FULLY_CONNECTED":
         options.asymmetricQuantizeInputs = is_dynamic
-    if marker.clamp != NO_CLAMP:
-        options.fusedActivationFunction = kernels.FUSED_ACTIVATIONS[marker.clamp]
-    tensors.emit(kind, max(version, needed or 1), inputs, outputs, options)
+    if marker.plan.relu:
+        options.fusedActivationFunction = FUSED_ACTIVATIONS[marker.plan.relu]
+    builder.emit(kind, max(version, needed or 1), inputs, outputs, options)
 
 
-def _within_reach(kernel: Grid, source: Grid | None, output: Grid | None) -> Grid:
-    """`kernel` with no scale that XNNPACK would refuse.
+def _within_reach(
+    target: LiteRTTarget, kernel: NamedGrid, source: Grid | None, output: Grid | None
+) -> NamedGrid:
+    """`kernel` with no scale that the target would refuse.
 
     At such a scale every sum but 0 saturates the 8-bit output, so a lower one changes nothing.
     """
-    if source is None or output is None or output.num_bits > 8:
+    if source is None or output is None or output.element.num_bits > 8:
         return kernel
-    largest = np.float32(kernels.LARGEST_RESCALING * output.scale / source.scale)
+    largest = np.float32(target.largest_rescaling * output.scale / source.scale)
     return dataclasses.replace(kernel, scale=np.asarray(np.minimum(kernel.scale, largest)))
 
 
 def _integer_bias(
-    tensors: Tensors, bias: np.ndarray, source: Grid, kernel: Grid, written: Grid
-) -> int:
-    fmt = IntType(-(2**31) + 1, 2**31 - 1, symmetric=True)
-    scale = np.asarray(source.scale * written.scale)
-    grid = Grid(f"{kernel.name}/bias", kernel.layer, fmt, scale, kernel.zero_point)
-    integers = np.rint(bias.astype(np.float64) / (source.scale * kernel.scale))
-    if np.abs(integers).max() > fmt.quant_max:
+    target: LiteRTTarget, bias: np.ndarray, source: Grid, kernel: NamedGrid, written: Grid
+) -> Constant:
+    """The codes that training had, on the scale of the kernel as it is `written`."""
+    trained = target.bias_grid(source, kernel)
+    if not trained.holds(bias):
         raise ExportError(
             f"The bias of layer {kernel.layer!r} does not fit 32 bits, because the layer could not "
             "see its input's quantizer in training. Put both in one Functional or Sequential model."
         )
-    return tensors.new_constant(
-        integers.astype(np.int32 if source.dtype == np.int8 else np.int64), grid
-    )
+    codes = trained.quantize(bias).codes.astype(np.int32 if source.dtype == np.int8 else np.int64)
+    grid = NamedGrid.label(target.bias_grid(source, written), f"{kernel.name}/bias", kernel.layer)
+    return QuantizedTensor(codes, grid)

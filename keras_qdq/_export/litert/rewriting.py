@@ -12,25 +12,32 @@ from ai_edge_litert import schema_py_generated as schema
 from flatbuffers import flexbuffers
 
 from keras_qdq._export import marking
-from keras_qdq._export.litert import kernels
-from keras_qdq._export.litert.flatbuffer import File
+from keras_qdq._export.litert.building import LiteRTBuilder
+from keras_qdq._export.litert.flatbuffer import FUSED_ACTIVATIONS, File
 from keras_qdq._export.litert.linear import write_linear
-from keras_qdq._export.litert.tensors import Tensors
 from keras_qdq._export.program import Program
 from keras_qdq._export.result import ConversionError, ExportError
-from keras_qdq._export.trained import Grid
+from keras_qdq._export.trained import NamedGrid, refuse
+from keras_qdq._formats.formats import Format, IntType
+from keras_qdq._formats.tensors import Grid
+from keras_qdq._internals.tf_api import MARKER_ATTRIBUTE, MARKER_OP
+from keras_qdq._targets.litert import LiteRTTarget, Versions
 
 Op: TypeAlias = schema.OperatorT
+_MUL_THAT_RESCALES_UP = 3  # An op version.
 
 
-class Rewriter:
-    def __init__(self, file: File, markers: list[marking.Marker], program: Program) -> None:
+class LiteRTRewriter:
+    def __init__(
+        self, file: File, markers: list[marking.Marker], program: Program, target: LiteRTTarget
+    ) -> None:
         self.file = file
-        self.tensors = Tensors(file)
+        self.builder = LiteRTBuilder(file)
         self.activations: dict[str, int] = {}
         """The tensor behind each rounding marker, by the name of its grid."""
         self._markers = markers
         self._program = program
+        self._target = target
         self._readers: dict[int, list[Op]] = collections.defaultdict(list)
         self._written_kernels: set[int] = set()
         for op in file.graph.operators:
@@ -43,12 +50,12 @@ class Rewriter:
                 self._write_marker(op, marker)
             elif not (self._write_linear(op) or self._write_integer(self._as_matmul(op))):
                 self._write_float(op)
-        self.file.graph.operators = self.tensors.ops
+        self.file.graph.operators = self.builder.ops
 
     def _marker(self, op: Op) -> marking.Marker | None:
-        if self.file.kind(op) != marking.MARKER_OP:
+        if self.file.kind(op) != MARKER_OP:
             return None
-        return self._markers[flexbuffers.Loads(bytes(op.customOptions))[marking.MARKER_ATTRIBUTE]]
+        return self._markers[flexbuffers.Loads(bytes(op.customOptions))[MARKER_ATTRIBUTE]]
 
     def _next_marker(self, tensor: int, cls: type) -> tuple[Any, int]:
         """The marker of class `cls` that `tensor` reaches, unseen by others, by being moved."""
@@ -56,50 +63,46 @@ class Rewriter:
             marker, tensor = self._marker(readers[0]), readers[0].outputs[0]
             if isinstance(marker, cls):
                 return marker, tensor
-            if marker is not None or self.file.kind(readers[0]) not in kernels.MOVING:
+            if marker is not None or self.file.kind(readers[0]) not in self._target.moving:
                 break
         return None, tensor
 
-    def _target(self, tensor: int) -> Grid | None:
+    def _next_grid(self, tensor: int) -> NamedGrid | None:
         """The grid to which `tensor` is about to be rounded."""
         marker, _ = self._next_marker(tensor, marking.Rounding)
         return marker.grid if marker else None
 
     def _write_marker(self, op: Op, marker: marking.Marker) -> None:
-        tensors, source, output = self.tensors, op.inputs[0], op.outputs[0]
+        builder, source, output = self.builder, op.inputs[0], op.outputs[0]
         if isinstance(marker, marking.Function):
             self._write_function(source, output, marker)
         elif isinstance(marker, marking.Rounding):
-            if marker.grid.dtype == np.int16 and marker.grid.zero_point.any():
-                raise ExportError(
-                    f"Layer {marker.grid.layer!r} has 16-bit values with a zero point, which "
-                    "LiteRT does not have. Make them symmetric, as the scheme 'w8a16' does."
-                )
-            tensors.replace(output, tensors.on_grid(source, marker.grid, marker.axis))
-            self.activations[marker.grid.name] = tensors.current(output)
-        elif isinstance(marker, marking.Kernel) and id(marker) not in self._written_kernels:
+            refuse(marker.grid.layer, self._target.objection_to_zero_point(marker.grid))
+            builder.replace(output, builder.on_grid(source, marker.grid, marker.weight))
+            self.activations[marker.grid.name] = builder.current(output)
+        elif isinstance(marker, marking.Product) and id(marker) not in self._written_kernels:
             self._write_epilogue(source, output, marker)
         else:
-            tensors.replace(output, tensors.current(source))
-        if isinstance(marker, marking.Kernel) and marker.result:
-            tensors.floats[tensors.current(output)] = marker.result
+            builder.replace(output, builder.current(source))
+        if isinstance(marker, marking.Product) and marker.result:
+            builder.floats[builder.current(output)] = marker.result
 
     def _write_linear(self, op: Op) -> bool:
-        if self.file.kind(op) not in kernels.LINEAR:
+        if self.file.kind(op) not in self._target.linear:
             return False
-        marker, marked = self._next_marker(op.outputs[0], marking.Kernel)
+        marker, marked = self._next_marker(op.outputs[0], marking.Product)
         if marker is not None:
             self._written_kernels.add(id(marker))
-            write_linear(self.tensors, op, marker, self._target(marked))
+            write_linear(self.builder, self._target, op, marker, self._next_grid(marked))
         return marker is not None
 
-    def _write_epilogue(self, source: int, output: int, marker: marking.Kernel) -> None:
+    def _write_epilogue(self, source: int, output: int, marker: marking.Product) -> None:
         """Bias and ReLU in float, behind a product that LiteRT has no integer kernel for."""
         options = schema.AddOptionsT()
-        options.fusedActivationFunction = kernels.FUSED_ACTIVATIONS[marker.clamp]
+        options.fusedActivationFunction = FUSED_ACTIVATIONS[marker.plan.relu]
         bias = np.zeros(1, np.float32) if marker.bias is None else marker.bias
-        inputs = [self.tensors.as_float(source), self.tensors.new_bias(marker.layer, bias)]
-        self.tensors.emit("ADD", 1, inputs, [output], options)
+        inputs = [self.builder.as_float(source), self.builder.new_bias(marker.layer, bias)]
+        self.builder.emit("ADD", 1, inputs, [output], options)
 
     def _as_matmul(self, op: Op) -> Op:
         """The converter takes any matrix for a kernel, which as integers may have no zero point."""
@@ -112,89 +115,105 @@ class Rewriter:
         return file.make_op("BATCH_MATMUL", 1, op.inputs[:2], op.outputs, options)
 
     def _write_integer(self, op: Op) -> bool:
-        file, tensors, kind = self.file, self.tensors, self.file.kind(op)
+        file, builder, kind = self.file, self.builder, self.file.kind(op)
         operands = [tensor for tensor in op.inputs if file.is_float(tensor)]
         grid, versions = self._integer_form(op, operands)
         if grid and kind in ("ARG_MAX", "ARG_MIN") and grid.dtype == np.int16:
             wide = file.add_tensor(op.inputs[0], f"{grid.name}/wide", np.int32)  # It lacks int16.
-            tensors.emit("CAST", 1, [tensors.current(op.inputs[0])], [wide])
-            tensors.emit(kind, 1, [wide, op.inputs[1]], op.outputs, op.builtinOptions)
+            builder.emit("CAST", 1, [builder.current(op.inputs[0])], [wide])
+            builder.emit(kind, 1, [wide, op.inputs[1]], op.outputs, op.builtinOptions)
             return True
         if grid is None or versions is None or (version := versions.of(grid)) is None:
             return False
-        grid = kernels.required_output(kind, grid)
-        inputs = [tensors.current(tensor) for tensor in op.inputs]
-        if versions is not kernels.COMPUTING.get(kind):
+        grid = self._writable(kind, grid)
+        inputs = [builder.current(tensor) for tensor in op.inputs]
+        if versions is not self._target.computing.get(kind):
             inputs = [
-                tensors.on_grid(old, grid) if old in operands else new
+                builder.on_grid(old, grid) if old in operands else new
                 for old, new in zip(op.inputs, inputs, strict=True)
             ]
         for tensor in filter(file.is_float, op.outputs):
-            tensors.replace(tensor, tensors.new_activation(tensor, grid))
+            builder.replace(tensor, builder.new_activation(tensor, grid))
         if kind in ("ADD", "SUB"):
             op.builtinOptions.potScaleInt16 = False
-        if kind == "MUL" and np.prod([tensors.grids[t].scale for t in inputs]) >= grid.scale:
-            version = max(version, kernels.MUL_THAT_RESCALES_UP)
-        outputs = [tensors.current(tensor) for tensor in op.outputs]
-        tensors.emit(kind, max(version, file.version(op)), inputs, outputs, op.builtinOptions)
+        if kind == "MUL" and np.prod([builder.grids[t].scale for t in inputs]) >= grid.scale:
+            version = max(version, _MUL_THAT_RESCALES_UP)
+        outputs = [builder.current(tensor) for tensor in op.outputs]
+        builder.emit(kind, max(version, file.version(op)), inputs, outputs, op.builtinOptions)
         return True
 
     def _integer_form(
         self, op: Op, operands: list[int]
-    ) -> tuple[Grid | None, kernels.Versions | None]:
+    ) -> tuple[NamedGrid | None, Versions | None]:
         """The grid that `op` would work on, and its kernel. Either is None if there is none."""
         kind = self.file.kind(op)
-        target = self._target(op.outputs[0]) if len(op.outputs) == 1 else None
-        values = [self.file.floats(self.tensors.current(tensor)) for tensor in operands]
-        grids = [self.tensors.grid(t) for t, v in zip(operands, values, strict=True) if v is None]
+        wanted = self._next_grid(op.outputs[0]) if len(op.outputs) == 1 else None
+        values = [self.file.floats(self.builder.current(tensor)) for tensor in operands]
+        grids = [self.builder.grid(t) for t, v in zip(operands, values, strict=True) if v is None]
         sources = [grid for grid in grids if grid is not None and not grid.scale.ndim]
-        alike = [source for source in sources if target and source.dtype == target.dtype]
-        if kind in kernels.COMPUTING and len(alike) == len(operands) > 0:
-            return target, kernels.COMPUTING[kind]
+        alike = [source for source in sources if wanted and source.dtype == wanted.dtype]
+        if kind in self._target.computing and len(alike) == len(operands) > 0:
+            return wanted, self._target.computing[kind]
         is_one_grid = len(sources) == len(grids) > 0 and all(map(sources[0].equals, sources))
-        if kind in kernels.INTERPOLATING:
-            return sources[0] if is_one_grid and target else None, kernels.INTERPOLATING[kind]
+        if kind in self._target.interpolating:
+            return sources[0] if is_one_grid and wanted else None, self._target.interpolating[kind]
         if is_one_grid and not any(v.any() for v in values if v is not None):
-            return sources[0], kernels.MOVING.get(kind) or kernels.INSPECTING.get(kind)
+            return sources[0], self._target.moving.get(kind) or self._target.inspecting.get(kind)
         # Rounding before values are moved is the same as rounding after.
-        return target if operands else None, kernels.MOVING.get(kind)
+        return wanted if operands else None, self._target.moving.get(kind)
+
+    def _writable(self, kind: str, wanted: NamedGrid) -> NamedGrid:
+        """`wanted` if the kernel can write it, and else a grid that it can, to requantize from."""
+        if kind not in self._target.fixed_outputs:
+            return wanted
+
+        def fixed(steps: int, zero_point: int, fmt: Format = wanted.format) -> NamedGrid:
+            grid = Grid.of(fmt, 1 / steps, zero_point)
+            return NamedGrid.label(grid, f"{wanted.name}/{kind}", wanted.layer)
+
+        is_wide = wanted.dtype == np.int16
+        grid = fixed(2**15, 0) if is_wide else fixed(*self._target.fixed_outputs[kind])
+        if wanted.equals(grid):
+            return wanted
+        if kind == "SOFTMAX" and not is_wide:  # Rounding twice does no harm if first much finer.
+            return fixed(2**16, -(2**15), Format(IntType.of_width(16)))
+        return grid
 
     def _write_float(self, op: Op) -> None:
         if self.file.is_custom(op):
             raise ConversionError(
                 f"{self._program.subject(self.file.name(op.outputs[0]))} needs the TensorFlow op "
                 f"{self.file.kind(op)}, which LiteRT does not have, not even in float.",
-                "Replace the layer, or export with format='saved_model'.",
             )
-        op.inputs = [self.tensors.as_float(tensor) for tensor in op.inputs]
-        self.tensors.ops.append(op)
+        op.inputs = [self.builder.as_float(tensor) for tensor in op.inputs]
+        self.builder.ops.append(op)
 
     def _write_function(self, source: int, output: int, marker: marking.Function) -> None:
-        tensors, file, layer = self.tensors, self.file, marker.layer
-        grid, target = tensors.grid(source), self._target(output)
-        if grid is None or target is None:  # The layers before it were float after all.
+        builder, file, step = self.builder, self.file, marker.step
+        grid, wanted = builder.grid(source), self._next_grid(output)
+        if grid is None or wanted is None:  # The layers before it were float after all.
             raise ExportError(
-                f"The input of layer {layer.source_path()!r} is not an integer tensor in LiteRT. "
+                f"The input of layer {step.path!r} is not an integer tensor in LiteRT. "
                 "Put a FakeQuant before it, or keep it in float with Rule(name, None)."
             )
-        result = tensors.new_activation(output, target)
-        tensors.replace(output, result)
-        kind, versions = kernels.FUNCTIONS.get(layer.row().function or "", ("", None))
-        version = versions.of(target) if versions and grid.dtype == target.dtype else None
-        if version and kernels.required_output(kind, target) is target:
-            options = _function_options(kind, layer.layer)
-            tensors.emit(kind, version, [tensors.current(source)], [result], options)
+        result = builder.new_activation(output, wanted)
+        builder.replace(output, result)
+        kind, versions = self._target.functions.get(step.plan.row.function or "", ("", None))
+        version = versions.of(wanted) if versions and grid.dtype == wanted.dtype else None
+        if version and self._writable(kind, wanted) is wanted:
+            options = _function_options(kind, step.layer)
+            builder.emit(kind, version, [builder.current(source)], [result], options)
             return
         limits = np.iinfo(grid.dtype)
         points = (np.arange(limits.min, limits.max + 1) - grid.zero_point).astype(np.float32)
-        table = target.integers(np.nan_to_num(marker.apply(points * grid.scale)))
-        signed, index = (file.add_tensor(source, f"{target.name}/{n}", np.int32) for n in "01")
+        table = wanted.quantize(np.nan_to_num(marker.apply(points * grid.scale)))
+        signed, index = (file.add_tensor(source, f"{wanted.name}/{n}", np.int32) for n in "01")
         offset = file.add_constant("table_offset", np.asarray(-limits.min, np.int32))
-        tensors.emit("CAST", 3 if grid.dtype == np.int8 else 1, [tensors.current(source)], [signed])
-        tensors.emit("ADD", 1, [signed, offset], [index], schema.AddOptionsT())
-        inputs = [tensors.new_constant(table, target), index]
-        version = kernels.MOVING["GATHER"].of(target)
-        tensors.emit("GATHER", version or 1, inputs, [result], schema.GatherOptionsT())
+        builder.emit("CAST", 3 if grid.dtype == np.int8 else 1, [builder.current(source)], [signed])
+        builder.emit("ADD", 1, [signed, offset], [index], schema.AddOptionsT())
+        inputs = [builder.new_constant(table), index]
+        version = self._target.moving["GATHER"].of(wanted)
+        builder.emit("GATHER", version or 1, inputs, [result], schema.GatherOptionsT())
 
 
 def _function_options(kind: str, layer: Any) -> Any:

@@ -7,44 +7,46 @@ import tensorflow as tf
 from ai_edge_litert import schema_py_generated as schema
 
 from keras_qdq._export.backend import Options
-from keras_qdq._export.litert import kernels
 from keras_qdq._export.litert.auditing import float_ops
+from keras_qdq._export.litert.building import LiteRTBuilder
 from keras_qdq._export.litert.flatbuffer import File, short_name
-from keras_qdq._export.litert.rewriting import Rewriter
+from keras_qdq._export.litert.releases import oldest_runtime
+from keras_qdq._export.litert.rewriting import LiteRTRewriter
 from keras_qdq._export.litert.running import with_true_shapes
-from keras_qdq._export.litert.tensors import Tensors
-from keras_qdq._export.marking import Kernel, Marker, MarkingProbe
+from keras_qdq._export.marking import Fence, Marker, MarkingProbe, Product
 from keras_qdq._export.program import Program
 from keras_qdq._export.quiet import without_native_logs
 from keras_qdq._export.result import ConversionError
 from keras_qdq._export.trained import Trained
-from keras_qdq._schemes import QuantSpec, spec_format
+from keras_qdq._targets import get_target
+from keras_qdq._targets.target import Target
 
 
 def write(program: Program, path: Path, options: Options) -> Trained:
-    probe = MarkingProbe(program, "LiteRT")
+    target = get_target(options.target or "litert")
+    probe = MarkingProbe(program, target)
     # The fence takes the name that the converter gives to an output, so its op keeps its own.
-    file = _convert(program.trace(probe, finish=probe.fence), program)
-    rewriter = Rewriter(file, probe.markers, program)
+    file = _convert(program.trace(probe, finish=lambda y: probe.mark(y, Fence())), program)
+    rewriter = LiteRTRewriter(file, probe.markers, program, target)
     rewriter.run()
-    tensors, graph = rewriter.tensors, file.graph
+    builder, graph = rewriter.builder, file.graph
     for name, tensor in reversed(rewriter.activations.items()):
-        if tensors.grids[tensor].name == name:
+        if builder.grids[tensor].name == name:
             file.tensors[tensor].name = name.encode()
     if not float_ops(file) if options.integer_io is None else options.integer_io:
-        graph.outputs = [tensors.current(tensor) for tensor in graph.outputs]
-        graph.inputs = [_integer_input(tensors, tensor) for tensor in graph.inputs]
+        graph.outputs = [builder.current(tensor) for tensor in graph.outputs]
+        graph.inputs = [_integer_input(builder, tensor) for tensor in graph.inputs]
     else:
-        graph.outputs = [tensors.as_float(tensor) for tensor in graph.outputs]
-    _sign(file, program, tensors)
-    for tensor, entry in tensors.floats.items():
+        graph.outputs = [builder.as_float(tensor) for tensor in graph.outputs]
+    _sign(file, program, builder)
+    for tensor, entry in builder.floats.items():
         if entry.values is None and tensor not in graph.outputs:
             file.tensors[tensor].name += f";{entry.name}".encode()
     ops = [(file.kind(op), file.version(op)) for op in graph.operators]
-    file.set_runtime_version(kernels.oldest_runtime(ops, at_least=file.runtime_version()))
-    entries = [(file.tensors[n], entry) for n, entry in (tensors.floats | tensors.grids).items()]
+    file.set_runtime_version(oldest_runtime(ops, at_least=file.runtime_version()))
+    entries = [(file.tensors[n], entry) for n, entry in (builder.floats | builder.grids).items()]
     path.write_bytes(with_true_shapes(file.to_bytes(), program))
-    _warn_of_dynamic_formats(probe.markers)
+    _warn_of_dynamic_formats(probe.markers, target)
     kept = set(map(id, file.tensors))
     return {short_name(tensor): entry for tensor, entry in entries if id(tensor) in kept}
 
@@ -62,38 +64,37 @@ def _convert(function: tf.types.experimental.ConcreteFunction, program: Program)
         raise ConversionError(
             f"{program.subject(nodes)} is more than TensorFlow's converter can take: "
             f"{reasons[0][:300]}.",
-            "Replace the layer, or export with format='saved_model'.",
         ) from error
 
 
-def _warn_of_dynamic_formats(markers: list[Marker]) -> None:
-    own = spec_format(QuantSpec(8))
-    products = [marker for marker in markers if isinstance(marker, Kernel)]
-    if layers := [m.layer for m in products if m.input_format not in (None, own)]:
+def _warn_of_dynamic_formats(markers: list[Marker], target: Target) -> None:
+    own = target.dynamic_activations
+    products = [marker for marker in markers if isinstance(marker, Product)]
+    if layers := [m.layer for m in products if own and m.dynamic not in (None, own)]:
         warnings.warn(
-            "LiteRT rounds dynamic activations to 8 bits with a zero point, and that is not what "
-            f"these layers were trained with: {layers}. Use the scheme 'dynamic-int8', or export "
-            "to ONNX.",
+            f"{target.runtime} rounds dynamic activations to 8 bits with a zero point, and that is "
+            f"not what these layers were trained with: {layers}. Use the scheme 'dynamic-int8', or "
+            "export to ONNX.",
             stacklevel=4,
         )
 
 
-def _integer_input(tensors: Tensors, tensor: int) -> int:
+def _integer_input(builder: LiteRTBuilder, tensor: int) -> int:
     """The integer form of an input, if quantizing it is all that the graph does with it."""
-    file = tensors.file
-    readers = [op for op in tensors.ops if tensor in op.inputs]
+    file = builder.file
+    readers = [op for op in builder.ops if tensor in op.inputs]
     quantizers = [op for op in readers if file.kind(op) == "QUANTIZE"]
     others = [op for op in readers if file.kind(op) not in ("QUANTIZE", "SHAPE")]
     if len(quantizers) != 1 or others or tensor in file.graph.outputs:
         return tensor
-    tensors.ops.remove(quantizers[0])
+    builder.ops.remove(quantizers[0])
     integer = quantizers[0].outputs[0]
     for op in readers:
         op.inputs = [integer if other == tensor else other for other in op.inputs]
     return integer
 
 
-def _sign(file: File, program: Program, tensors: Tensors) -> None:
+def _sign(file: File, program: Program, builder: LiteRTBuilder) -> None:
     def entries(names: list[str], numbers: list[int]) -> list[schema.TensorMapT]:
         pairs = zip(names, numbers, strict=True)
         return [schema.TensorMapT(name=name, tensorIndex=int(number)) for name, number in pairs]
@@ -105,5 +106,5 @@ def _sign(file: File, program: Program, tensors: Tensors) -> None:
     file.model.signatureDefs = [signature]
     file.model.description = "keras_qdq"
     for entry in (*signature.outputs, *signature.inputs):
-        if entry.tensorIndex not in tensors.grids:
+        if entry.tensorIndex not in builder.grids:
             file.tensors[entry.tensorIndex].name = entry.name.encode()

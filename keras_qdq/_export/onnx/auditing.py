@@ -13,11 +13,11 @@ import onnx
 
 from keras_qdq._export.backend import FloatOp
 from keras_qdq._export.onnx import operators
+from keras_qdq._export.onnx.building import SCALE_SUFFIX, UNSIGNED_OFFSET
 from keras_qdq._export.onnx.operators import BARRIER, DEQUANTIZE, QUANTIZE
-from keras_qdq._export.onnx.tensors import SCALE_SUFFIX, UNSIGNED_OFFSET
 from keras_qdq._export.result import ExportError
 from keras_qdq._export.trained import (
-    Grid,
+    NamedGrid,
     Trained,
     check_grid,
     check_values,
@@ -46,7 +46,7 @@ def _check_numbers(graph: onnx.GraphProto, trained: Trained) -> None:
     constants = {constant.name: constant for constant in graph.initializer}
     for name, expected in trained.items():
         check_values(expected, _signed(constants[name]) if name in constants else None)
-    grids = {grid.name: grid for grid in trained.values() if isinstance(grid, Grid)}
+    grids = {grid.name: grid for grid in trained.values() if isinstance(grid, NamedGrid)}
     unseen = dict(grids)
     for node in graph.node:
         if node.op_type not in (QUANTIZE, DEQUANTIZE):

@@ -14,23 +14,24 @@ import onnx
 
 from keras_qdq._export import marking
 from keras_qdq._export.onnx import operators
-from keras_qdq._export.onnx.converting import AXES_ATTRIBUTE
+from keras_qdq._export.onnx.building import OnnxBuilder
 from keras_qdq._export.onnx.linear import write_linear
-from keras_qdq._export.onnx.tensors import Tensors
-from keras_qdq._export.onnx.tracing import Weight
-from keras_qdq._export.trained import Grid
-from keras_qdq.layers._fake_quant import NO_CLAMP, Clamp
+from keras_qdq._export.trained import NamedGrid, refuse
+from keras_qdq._internals.tf2onnx_api import AXES_ATTRIBUTE
+from keras_qdq._internals.tf_api import MARKER_ATTRIBUTE, MARKER_OP
+from keras_qdq.layers._plan import Arithmetic
+from keras_qdq.ops._types import NO_CLAMP, Clamp
 
 Node = onnx.NodeProto
 
 
-class Rewriter:
+class OnnxRewriter:
     def __init__(
-        self, graph: onnx.GraphProto, markers: list[marking.Marker], tensors: Tensors
+        self, graph: onnx.GraphProto, markers: list[marking.Marker], builder: OnnxBuilder
     ) -> None:
         self._graph = graph
         self._markers = markers
-        self._tensors = tensors
+        self._builder = builder
         self._replaced: dict[str, str] = {}
         self._outputs = {output.name for output in graph.output}
         self._readers: dict[str, list[Node]] = collections.defaultdict(list)
@@ -39,7 +40,7 @@ class Rewriter:
                 self._readers[tensor].append(node)
 
     def run(self, output_names: list[str]) -> None:
-        """Writes the new nodes to `tensors`, where some end up unused."""
+        """Writes the new nodes to `builder`, where some end up unused."""
         for original in self._graph.node:
             node = copy.deepcopy(original)
             for inner in operators.nested(node):
@@ -50,21 +51,21 @@ class Rewriter:
                 self._write_operator(node)
         for output, name in zip(self._graph.output, output_names, strict=True):
             result, output.name = self._replaced.get(output.name, output.name), name
-            self._tensors.add(onnx.helper.make_node("Identity", [result], [name], f"{name}:result"))
+            self._builder.add(onnx.helper.make_node("Identity", [result], [name], f"{name}:result"))
 
     def _marker(self, node: Node) -> marking.Marker | None:
-        if node.op_type != marking.MARKER_OP:
+        if node.op_type != MARKER_OP:
             return None
-        return self._markers[operators.attributes(node)[marking.MARKER_ATTRIBUTE]]
+        return self._markers[operators.attributes(node)[MARKER_ATTRIBUTE]]
 
-    def _target(self, tensor: str) -> Grid | None:
+    def _next_grid(self, tensor: str) -> NamedGrid | None:
         """The grid to which `tensor` is about to be rounded, with nothing else reading it."""
         while len(readers := self._readers[tensor]) == 1 and tensor not in self._outputs:
             reader = readers[0]
             if isinstance(marker := self._marker(reader), marking.Rounding):
                 return marker.grid
             commutes = reader.op_type in operators.RESHAPING or (
-                reader.op_type in operators.CLAMPS and not self._tensors.signed
+                reader.op_type in operators.CLAMPS and not self._builder.target.fuses_relu
             )
             if not commutes or reader.input[0] != tensor:
                 break
@@ -72,65 +73,67 @@ class Rewriter:
         return None
 
     def _write_marker(self, node: Node, marker: marking.Marker) -> str:
-        tensors, source, target = self._tensors, node.input[0], self._target(node.output[0])
-        if isinstance(marker, Weight):
-            return tensors.weight(tensors.values(source), marker.grid, marker.axis)
+        builder, source, wanted = self._builder, node.input[0], self._next_grid(node.output[0])
+        if isinstance(marker, marking.Rounding) and not marker.weight:
+            refuse(marker.grid.layer, builder.target.objection_to_zero_point(marker.grid))
+        if isinstance(marker, marking.Rounding) and marker.weight:
+            return builder.weight(marker.weight)
         if isinstance(marker, marking.Rounding):
-            rounded = tensors.on_grid(source, marker.grid)
-            if tensors.grids[rounded] is marker.grid:
-                tensors.producers[rounded].name = marker.grid.name
+            rounded = builder.on_grid(source, marker.grid)
+            if builder.grids[rounded] is marker.grid:
+                builder.producers[rounded].name = marker.grid.name
                 self._label(rounded, marker.grid.name, node)
             return rounded
-        if isinstance(marker, marking.Kernel):
-            fused = target if marker.mode == "integer" else None
+        if isinstance(marker, marking.Product):
+            fused = wanted if marker.plan.arithmetic is Arithmetic.INTEGER else None
             source = self._clamp(node, self._write_product(source, marker, fused), marker, fused)
-            if marker.result and source in tensors.producers:
-                tensors.checked[source] = marker.result
+            if marker.result and source in builder.producers:
+                builder.checked[source] = marker.result
                 self._label(source, marker.result.name, node)
             if fused:
                 return source
         # It was computed in float, and must not be taken for an integer kernel's result.
-        return tensors.barrier(node.name, source) if target else source
+        return builder.barrier(node.name, source) if wanted else source
 
     def _label(self, tensor: str, name: str, marker: Node) -> None:
         """For `load_activations`."""
         axes = operators.attributes(marker).get(AXES_ATTRIBUTE)
-        self._tensors.producers[tensor].doc_string = json.dumps(
+        self._builder.producers[tensor].doc_string = json.dumps(
             {"name": name, AXES_ATTRIBUTE: axes}
         )
 
-    def _write_product(self, tensor: str, marker: marking.Kernel, target: Grid | None) -> str:
+    def _write_product(self, tensor: str, marker: marking.Product, wanted: NamedGrid | None) -> str:
         """Writes the product behind `tensor` anew, and then the nodes that rearrange its result."""
-        tensors = self._tensors
-        if (
-            node := tensors.producers.get(tensor)
-        ) is None:  # It had a constant input, and is folded.
-            total = tensors.values(tensor) + (0 if marker.bias is None else marker.bias)
-            result = tensors.constant(f"{marker.layer}:folded", total)
+        builder = self._builder
+        node = builder.producers.get(tensor)
+        if node is None:  # It had a constant input, and is folded.
+            total = builder.values(tensor) + (0 if marker.bias is None else marker.bias)
+            result = builder.constant(f"{marker.layer}:folded", total)
         elif node.op_type in operators.PRODUCTS:
-            result = write_linear(tensors, node, marker)
+            result = write_linear(builder, node, marker)
         else:
-            inputs = [self._write_product(node.input[0], marker, target), *node.input[1:]]
-            result = tensors.emit(node.op_type, node.name, inputs, **operators.attributes(node))
-        # TensorRT fuses a ReLU before the rounding, and ONNX Runtime only one that does nothing.
-        if target is None or (tensors.signed and marker.clamp != NO_CLAMP):
+            inputs = [self._write_product(node.input[0], marker, wanted), *node.input[1:]]
+            result = builder.emit(node.op_type, node.name, inputs, **operators.attributes(node))
+        if wanted is None or (builder.target.fuses_relu and marker.plan.clamp != NO_CLAMP):
             return result
-        return tensors.on_grid(result, target)
+        return builder.on_grid(result, wanted)
 
-    def _clamp(self, node: Node, tensor: str, marker: marking.Kernel, target: Grid | None) -> str:
-        tensors, (low, high) = self._tensors, marker.clamp
-        if marker.clamp == NO_CLAMP or _lies_within(tensors.grid(tensor), marker.clamp):
+    def _clamp(
+        self, node: Node, tensor: str, marker: marking.Product, wanted: NamedGrid | None
+    ) -> str:
+        builder, (low, high) = self._builder, marker.plan.clamp
+        if marker.plan.clamp == NO_CLAMP or _lies_within(builder.grid(tensor), marker.plan.clamp):
             return tensor
         if high == np.inf:
-            tensor = tensors.emit("Relu", node.name, [tensor])
+            tensor = builder.emit("Relu", node.name, [tensor])
         else:
-            limits = [tensors.constant("limit", np.asarray(v, np.float32)) for v in (low, high)]
-            tensor = tensors.emit("Clip", node.name, [tensor, *limits])
-        return tensors.on_grid(tensor, target) if target else tensor
+            limits = [builder.constant("limit", np.asarray(v, np.float32)) for v in (low, high)]
+            tensor = builder.emit("Clip", node.name, [tensor, *limits])
+        return builder.on_grid(tensor, wanted) if wanted else tensor
 
     def _write_operator(self, node: Node) -> None:
-        tensors, grids = self._tensors, [self._result_grid(node, y) for y in node.output]
-        source = tensors.grid(node.input[0]) if node.input else None
+        builder, grids = self._builder, [self._result_grid(node, y) for y in node.output]
+        source = builder.grid(node.input[0]) if node.input else None
         if (
             source
             and grids[0]
@@ -142,26 +145,28 @@ class Rewriter:
         if node.op_type == "Where" and grids[0]:
             # ONNX Runtime would make up a grid for a constant, such as a mask's -1e9.
             node.input[1:] = [
-                tensors.weight(tensors.values(x), grids[0]) if x in tensors.constants else x
+                builder.weight(grids[0].quantize(builder.values(x)))
+                if x in builder.constants
+                else x
                 for x in node.input[1:]
             ]
-        tensors.add(node)
+        builder.add(node)
         for output, grid in zip(node.output, grids, strict=True):
             if grid:
-                self._replaced[output] = tensors.on_grid(output, grid)
+                self._replaced[output] = builder.on_grid(output, grid)
 
-    def _result_grid(self, node: Node, output: str) -> Grid | None:
-        inherited, target = self._inherited(node), self._target(output)
+    def _result_grid(self, node: Node, output: str) -> NamedGrid | None:
+        inherited, wanted = self._inherited(node), self._next_grid(output)
         # Equal grids may differ in name, and the file should name the layer that comes now.
-        return target if target and (not inherited or inherited.equals(target)) else inherited
+        return wanted if wanted and (not inherited or inherited.equals(wanted)) else inherited
 
-    def _inherited(self, node: Node) -> Grid | None:
+    def _inherited(self, node: Node) -> NamedGrid | None:
         """The one grid of all values that `node` passes on. Zero is on every grid."""
-        tensors = self._tensors
+        builder = self._builder
         grids = [
-            tensors.grid(source)
+            builder.grid(source)
             for source in operators.sources(node)
-            if source not in tensors.constants or tensors.values(source).any()
+            if source not in builder.constants or builder.values(source).any()
         ]
         first = grids[0] if grids else None
         return first if first and all(grid and grid.equals(first) for grid in grids) else None
@@ -170,15 +175,15 @@ class Rewriter:
         if node.op_type == "Relu":
             return 0.0, np.inf
         limits = node.input[1:]
-        if node.op_type == "Clip" and sum(v in self._tensors.constants for v in limits) == 2:
-            low, high = (float(self._tensors.values(limit)) for limit in limits)
+        if node.op_type == "Clip" and sum(v in self._builder.constants for v in limits) == 2:
+            low, high = (float(self._builder.values(limit)) for limit in limits)
             return low, high
         return None
 
 
-def _lies_within(grid: Grid | None, clamp: Clamp | None) -> bool:
+def _lies_within(grid: NamedGrid | None, clamp: Clamp | None) -> bool:
     """Whether clamping a tensor on `grid`, and rounding it again, leaves it as it is."""
     if grid is None or clamp is None:
         return False
-    ends = [grid.format.quant_min, grid.format.quant_max]
-    return grid.integers(np.array(clamp)).tolist() == ends
+    ends = [grid.element.quant_min, grid.element.quant_max]
+    return grid.quantize(clamp).codes.tolist() == ends

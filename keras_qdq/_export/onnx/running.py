@@ -10,9 +10,9 @@ import onnx
 import onnxruntime
 
 from keras_qdq._export.backend import Runner
-from keras_qdq._export.onnx.converting import AXES_ATTRIBUTE, CURE
 from keras_qdq._export.program import Program
 from keras_qdq._export.result import ConversionError
+from keras_qdq._internals.tf2onnx_api import AXES_ATTRIBUTE
 
 
 def load(path: Path, program: Program) -> Runner:
@@ -56,4 +56,4 @@ def _as_export_errors(program: Program) -> Iterator[None]:
         yield
     except Exception as error:  # ONNX Runtime's errors have no common class.
         cause = f"{program.subject(str(error))} does not run in ONNX Runtime: {error}"
-        raise ConversionError(cause, CURE) from error
+        raise ConversionError(cause) from error

@@ -6,75 +6,55 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from keras_qdq._catalog.views import View, dimensions, reshape_like
 from keras_qdq._export import lowering
-from keras_qdq._export.marking import MarkingProbe, Rounding
-from keras_qdq._export.program import Program
-from keras_qdq._schemes import stored_activations
-from keras_qdq.layers import _linear, _table
+from keras_qdq._export.marking import MarkingProbe
+from keras_qdq._formats.formats import IntType
 from keras_qdq.layers._control import layers_of
-from keras_qdq.layers._folding import FoldedLinear
-from keras_qdq.layers._quantized import Quantized
-from keras_qdq.layers._weight_quantizer import WeightQuantizer
-from keras_qdq.ops._arithmetic import divide
-from keras_qdq.ops._layer_ops import IntType
-
-
-class Weight(Rounding):
-    """The marked tensor is a weight, and on its grid already."""
+from keras_qdq.layers._epilogue import Epilogue
+from keras_qdq.layers._linear_step import LinearStep
+from keras_qdq.layers._operation_step import OperationStep
+from keras_qdq.layers._plan import Arithmetic
+from keras_qdq.ops._bounds import scale_for, zero_point_for
 
 
 class OnnxProbe(MarkingProbe):
-    def __init__(self, program: Program) -> None:
-        super().__init__(program, "ONNX")
-        self._is_in_loop = False
-
     @staticmethod
-    def multiply(
-        view: _linear.Linear, x: tf.Tensor, kernel: tf.Tensor, finish: lowering.Finish
-    ) -> tf.Tensor:
-        if not isinstance(view, _linear.ConvTranspose) or view.layer.rank == 3:
-            return lowering.multiply(view, x, kernel, finish)
+    def lower(view: View, x: tf.Tensor, kernel: np.ndarray, multiply: lowering.Multiply) -> Any:
+        if view.product != "transposed" or view.layer.rank == 3:
+            return lowering.lower(view, x, kernel, multiply)
         if view.layer.rank == 2:
-            return finish(_convolve_transposed(view, x, kernel))
-        return tf.squeeze(finish(_convolve_transposed(view, tf.expand_dims(x, 1), kernel)), 1)
+            return _convolve_transposed(view, x, kernel, multiply)
+        return tf.squeeze(
+            _convolve_transposed(view, tf.expand_dims(x, 1), kernel[None], multiply), 1
+        )
 
-    def weight(self, quantizer: WeightQuantizer, weight: tf.Tensor) -> tf.Tensor:
-        rounded, grid = self._grids.of_weight(quantizer)
-        if self._is_in_loop:  # tf2onnx makes an LSTM operator of it, but only from plain constants.
-            return rounded
-        return self.mark(rounded, Weight(grid, quantizer.axis or 0))
-
-    def linear(self, linear: FoldedLinear, x: tf.Tensor, site: int) -> tf.Tensor:
-        is_dense = isinstance(linear.view, _linear.Dense)
-        if (fmt := linear.dynamic_format()) is not None:
-            x = _round_dynamically(x, fmt, [-1] if is_dense else list(range(1, len(x.shape))))
+    def linear(self, step: LinearStep, x: tf.Tensor, training: Any) -> tuple[tf.Tensor, Epilogue]:
+        is_dense = step.view.product == "dense"
+        if step.dynamic is not None:
+            axes = [-1] if is_dense else list(range(1, len(x.shape)))
+            x = _round_dynamically(x, step.dynamic, axes)
         if len(x.shape) == 2 or not is_dense:
-            return super().linear(linear, x, site)
+            return super().linear(step, x, training)
         # Only Gemm takes a bias, and it takes only matrices.
-        y = super().linear(linear, tf.reshape(x, [-1, x.shape[-1]]), site)
-        return lowering.reshape_like(y, x, [y.shape[-1]])
+        y, epilogue = super().linear(step, tf.reshape(x, [-1, x.shape[-1]]), training)
+        return reshape_like(y, x, [y.shape[-1]]), epilogue
 
-    def operation(self, layer: Quantized, site: int, *args: Any, **kwargs: Any) -> Any:
+    def operation(self, step: OperationStep, args: Any, kwargs: Any, training: Any) -> Any:
         """ONNX leaves kernels to the runtime, so the file holds the trained arithmetic itself."""
-        self._is_in_loop = _has_lstm_loop(layer)
-        outputs = layer.operate(site, *args, **kwargs)
-        if not _computes_in_float(layer):
-            return outputs
-        return tf.nest.map_structure(lambda y: self.fence(y) if _table.is_float(y) else y, outputs)
+        if step.weights and not all(rnn.unroll for rnn in layers_of(step.layer, keras.layers.LSTM)):
+            # tf2onnx makes an LSTM operator of the loop, but only from plain constants.
+            rounded = [tf.constant(self.namer.weight(*pair).dequantize()) for pair in step.weights]
+        else:
+            rounded = [self.weight(*pair, training) for pair in step.weights]
+        outputs, plan = step.run(args, kwargs, rounded, training), step.plan
+        is_integer = plan.arithmetic is Arithmetic.INTEGER and not plan.is_opaque
+        return outputs if is_integer or plan.row.is_inert else self.fence(outputs)
 
 
-def _computes_in_float(layer: Quantized) -> bool:
-    if layer.row().range is _table.Range.UNTOUCHED:
-        return False
-    is_opaque = _table.row_of(layer.layer) is None or bool(layer.placement.float_reason)
-    return is_opaque or not stored_activations(layer.scheme)
-
-
-def _has_lstm_loop(layer: Quantized) -> bool:
-    return any(not lstm.unroll for lstm in layers_of(layer, keras.layers.LSTM))
-
-
-def _convolve_transposed(view: _linear.Linear, x: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
+def _convolve_transposed(
+    view: View, x: tf.Tensor, kernel: np.ndarray, multiply: lowering.Multiply
+) -> tf.Tensor:
     """With explicit padding, which holds for inputs of any size. `x` is an image."""
     layer = view.layer
     missing = (1,) * (2 - layer.rank)
@@ -86,34 +66,33 @@ def _convolve_transposed(view: _linear.Linear, x: tf.Tensor, kernel: tf.Tensor) 
     excess = (taps - 1) * dilations + 1 - from_one
     cropped, grown = np.maximum(excess, 0), np.maximum(-excess, 0)
     before = cropped // 2 if layer.padding == "same" else 0 * cropped
-    with tf.init_scope():
-        kernel = tf.reshape(tf.linalg.matrix_transpose(kernel), [*taps, layer.filters, -1])
-        kernel = tf.pad(kernel, [*((0, extra) for extra in grown), (0, 0), (0, 0)])
-    batch, *sizes, _ = _linear.dimensions(x)
+    batch, *sizes, _ = dimensions(x)
     growth = zip(sizes, strides, from_one, strict=True)
-    return tf.raw_ops.Conv2DBackpropInput(
-        input_sizes=[batch, *((n - 1) * step + first for n, step, first in growth), layer.filters],
-        filter=kernel,
-        out_backprop=x,
-        strides=[1, *strides, 1],
-        dilations=[1, *dilations, 1],
-        padding="EXPLICIT",
-        explicit_paddings=[0, 0, *np.stack([before, cropped - before], 1).ravel().tolist(), 0, 0],
-    )
+    output_shape = [batch, *((n - 1) * step + first for n, step, first in growth), layer.filters]
+    paddings = [0, 0, *np.stack([before, cropped - before], 1).ravel().tolist(), 0, 0]
+
+    def op(kernel: np.ndarray) -> tf.Tensor:
+        return tf.raw_ops.Conv2DBackpropInput(
+            input_sizes=output_shape,
+            filter=kernel.swapaxes(-1, -2),
+            out_backprop=x,
+            strides=[1, *strides, 1],
+            dilations=[1, *dilations, 1],
+            padding="EXPLICIT",
+            explicit_paddings=paddings,
+        )
+
+    return multiply(op, np.pad(kernel, [*((0, extra) for extra in grown), (0, 0), (0, 0)]))
 
 
-def _round_dynamically(x: tf.Tensor, fmt: IntType, axes: list[int]) -> tf.Tensor:
+def _round_dynamically(x: tf.Tensor, element: IntType, axes: list[int]) -> tf.Tensor:
     """Rounds to a range of its own along `axes`, as `ops.quantize` does for finite values.
 
     DynamicQuantizeLinear takes one range for the whole batch, so it would give other numbers.
     """
     low = tf.minimum(tf.reduce_min(x, axes, keepdims=True), 0.0)
     high = tf.maximum(tf.reduce_max(x, axes, keepdims=True), 0.0)
-    if fmt.symmetric:
-        scale = tf.maximum(divide(high, fmt.quant_max), divide(low, fmt.quant_min))
-    else:
-        scale = divide(high - low, fmt.quant_max - fmt.quant_min)
-    scale = tf.maximum(scale, np.finfo(np.float32).tiny)
-    zero_point = 0.0 if fmt.symmetric else tf.round(fmt.quant_min - low / scale)
-    steps = tf.maximum(tf.round(x / scale), fmt.quant_min - zero_point)
-    return tf.minimum(steps, fmt.quant_max - zero_point) * scale
+    scale = tf.maximum(scale_for(low, high, element), np.finfo(np.float32).tiny)
+    zero_point = 0.0 if element.symmetric else tf.round(zero_point_for(low, scale, element))
+    steps = tf.maximum(tf.round(x / scale), element.quant_min - zero_point)
+    return tf.minimum(steps, element.quant_max - zero_point) * scale

@@ -4,51 +4,67 @@ import dataclasses
 from pathlib import Path
 
 import onnx
+import tensorflow as tf
 
 from keras_qdq._export import marking
 from keras_qdq._export.backend import Options
-from keras_qdq._export.onnx import converting, operators
-from keras_qdq._export.onnx.rewriting import Rewriter
-from keras_qdq._export.onnx.tensors import Tensors
-from keras_qdq._export.onnx.tracing import OnnxProbe, Weight
+from keras_qdq._export.onnx import operators
+from keras_qdq._export.onnx.building import OnnxBuilder
+from keras_qdq._export.onnx.rewriting import OnnxRewriter
+from keras_qdq._export.onnx.tracing import OnnxProbe
 from keras_qdq._export.program import Program
+from keras_qdq._export.quiet import without_native_logs
 from keras_qdq._export.result import ConversionError
 from keras_qdq._export.trained import Trained
+from keras_qdq._internals import tf2onnx_api
+from keras_qdq._internals.tf_api import MARKER_OP
+from keras_qdq._targets import get_target
 
 _NEWER_TYPES = {onnx.TensorProto.INT4, onnx.TensorProto.INT16}
 _OPSET_OF_NEWER_TYPES = 21  # None of the operators that tf2onnx writes has changed since its opset.
 
 
 def write(program: Program, path: Path, options: Options) -> Trained:
-    probe = OnnxProbe(program)
+    probe = OnnxProbe(program, get_target(options.target or "onnxruntime"))
     function = program.trace(probe)
     inputs = program.input_names
     # Inputs and outputs share one namespace.
     outputs = [f"{name}_output" if name in inputs else name for name in program.output_names]
-    graph = converting.convert(function, program)
+    graph = _convert(function, program)
     _give_scopes(graph)
-    signed = _has_no_zero_points(probe.markers)
-    tensors = Tensors(graph, signed=signed, int8_weights=options.int8_weights)
-    Rewriter(graph, probe.markers, tensors).run(outputs)
-    nodes = _fenced(_needed(tensors.nodes, outputs), tensors)
+    target = get_target(options.target or _target_for(probe.markers))
+    builder = OnnxBuilder(graph, target, int8_weights=options.int8_weights)
+    OnnxRewriter(graph, probe.markers, builder).run(outputs)
+    nodes = _fenced(_needed(builder.nodes, outputs), builder)
     _check_operators(nodes, program)
     used = {tensor for node in nodes for tensor in operators.reads(node)}
-    constants = [constant for name, constant in tensors.constants.items() if name in used]
+    constants = [constant for name, constant in builder.constants.items() if name in used]
     _name_the_batch(graph)
     name = program.model.name
     _save(onnx.helper.make_graph(nodes, name, graph.input, graph.output, constants), path, program)
-    grids = [grid for tensor, grid in tensors.grids.items() if tensor in used]
+    grids = [grid for tensor, grid in builder.grids.items() if tensor in used]
     trained: Trained = {grid.name: dataclasses.replace(grid, values=None) for grid in grids}
-    for tensor, entry in tensors.checked.items():
+    for tensor, entry in builder.checked.items():
         if tensor in used:
             trained[entry.name if entry.values is None else tensor] = entry
     return trained
 
 
-def _has_no_zero_points(markers: list[marking.Marker]) -> bool:
-    roundings = [m for m in markers if isinstance(m, marking.Rounding)]
-    grids = [rounding.grid for rounding in roundings if not isinstance(rounding, Weight)]
-    return all(grid.format.symmetric and not grid.zero_point.any() for grid in grids)
+def _convert(function: tf.types.experimental.ConcreteFunction, program: Program) -> onnx.GraphProto:
+    try:
+        with without_native_logs():
+            return tf2onnx_api.convert(function, program.input_names)
+    except Exception as error:
+        subject = program.subject(f"{error} {tf2onnx_api.failed_node(error)}")
+        cause = f"{subject} is more than tf2onnx can take: {str(error)[-300:]}."
+        raise ConversionError(cause) from error
+
+
+def _target_for(markers: list[marking.Marker]) -> str:
+    """Symmetric activations are the sign that a file is meant for TensorRT."""
+    grids = [m.grid for m in markers if isinstance(m, marking.Rounding) and m.weight is None]
+    is_symmetric = all(grid.element.symmetric and not grid.zero_point.any() for grid in grids)
+    return "tensorrt" if is_symmetric else "onnxruntime"
 
 
 def _give_scopes(graph: onnx.GraphProto) -> None:
@@ -69,31 +85,30 @@ def _needed(nodes: list[onnx.NodeProto], outputs: list[str]) -> list[onnx.NodePr
     return kept[::-1]
 
 
-def _fenced(nodes: list[onnx.NodeProto], tensors: Tensors) -> list[onnx.NodeProto]:
+def _fenced(nodes: list[onnx.NodeProto], builder: OnnxBuilder) -> list[onnx.NodeProto]:
     """Puts a barrier before each product that ONNX Runtime would compute with other numbers."""
-    tensors.nodes = []
+    builder.nodes = []
     for node in nodes:
         if node.op_type in operators.PRODUCTS:
             data, kernel = node.input[:2]
-            weights = tensors.grids.get(kernel) if node.op_type == "MatMul" else None
-            if data in tensors.grids and kernel in tensors.constants:  # It would round the kernel,
-                node.input[0] = tensors.barrier(node.name, data)
-            elif weights and data not in tensors.grids:  # or round the data,
-                node.input[1] = tensors.barrier(node.name, kernel)
-            elif weights in tensors.saturating:  # or saturate on a CPU without VNNI.
-                node.input[1] = tensors.emit(operators.INTEGER_BARRIER, node.name, [kernel])
-        tensors.add(node)
-    return tensors.nodes
+            weights = builder.grids.get(kernel) if node.op_type == "MatMul" else None
+            if data in builder.grids and kernel in builder.constants:  # It would round the kernel,
+                node.input[0] = builder.barrier(node.name, data)
+            elif weights and data not in builder.grids:  # or round the data,
+                node.input[1] = builder.barrier(node.name, kernel)
+            elif weights in builder.saturating:  # or saturate on a CPU without VNNI.
+                node.input[1] = builder.emit(operators.INTEGER_BARRIER, node.name, [kernel])
+        builder.add(node)
+    return builder.nodes
 
 
 def _check_operators(nodes: list[onnx.NodeProto], program: Program) -> None:
     for node in (inner for outer in nodes for inner in operators.nested(outer)):
         if not onnx.defs.has(node.op_type):
-            is_marker = node.op_type == marking.MARKER_OP
+            is_marker = node.op_type == MARKER_OP
             need = "a quantizer inside a loop" if is_marker else f"the op {node.op_type}"
             raise ConversionError(
                 f"{program.subject(node.name)} needs {need}, which tf2onnx cannot convert.",
-                converting.CURE,
             )
 
 
@@ -106,7 +121,7 @@ def _name_the_batch(graph: onnx.GraphProto) -> None:
 
 def _save(graph: onnx.GraphProto, path: Path, program: Program) -> None:
     is_newer = any(constant.data_type in _NEWER_TYPES for constant in graph.initializer)
-    opset = onnx.helper.make_opsetid("", _OPSET_OF_NEWER_TYPES if is_newer else converting.OPSET)
+    opset = onnx.helper.make_opsetid("", _OPSET_OF_NEWER_TYPES if is_newer else tf2onnx_api.OPSET)
     model = onnx.helper.make_model_gen_version(
         graph, opset_imports=[opset], producer_name="keras_qdq"
     )
@@ -115,6 +130,5 @@ def _save(graph: onnx.GraphProto, path: Path, program: Program) -> None:
     except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
         raise ConversionError(
             f"{program.subject(str(error))} came out of tf2onnx as invalid ONNX: {error}",
-            converting.CURE,
         ) from error
     path.write_bytes(model.SerializeToString())

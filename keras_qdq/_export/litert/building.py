@@ -8,16 +8,16 @@ import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
 from keras_qdq._export.litert.flatbuffer import File
-from keras_qdq._export.trained import Floats, Grid
+from keras_qdq._export.trained import Constant, Floats, NamedGrid
 
 
-class Tensors:
+class LiteRTBuilder:
     """Collects the new graph's ops. Converts a tensor of the old graph when an op needs that."""
 
     def __init__(self, file: File) -> None:
         self.file = file
         self.ops: list[schema.OperatorT] = []
-        self.grids: dict[int, Grid] = {}
+        self.grids: dict[int, NamedGrid] = {}
         """For each integer tensor of the new graph."""
         self.floats: dict[int, Floats] = {}
         """For each float tensor that the audit or `verify` looks at."""
@@ -29,7 +29,7 @@ class Tensors:
         """The tensor that stands for `old` in the new graph."""
         return self._current.get(old, old)
 
-    def grid(self, old: int) -> Grid | None:
+    def grid(self, old: int) -> NamedGrid | None:
         return self.grids.get(self.current(old))
 
     def replace(self, old: int, new: int) -> None:
@@ -38,13 +38,14 @@ class Tensors:
     def emit(self, kind: str, version: int, inputs: Any, outputs: Any, options: Any = None) -> None:
         self.ops.append(self.file.make_op(kind, version, inputs, outputs, options))
 
-    def new_activation(self, like: int, grid: Grid) -> int:
+    def new_activation(self, like: int, grid: NamedGrid) -> int:
         grid = grid if grid.values is None else dataclasses.replace(grid, values=None)
         return self._note(self.file.add_tensor(like, self._name(grid), grid.dtype, grid), grid)
 
-    def new_constant(self, integers: np.ndarray, grid: Grid, axis: int = 0, **options: bool) -> int:
-        tensor = self.file.add_constant(self._name(grid), integers, grid, axis, **options)
-        return self._note(tensor, dataclasses.replace(grid, values=integers))
+    def new_constant(self, constant: Constant, *, packed: bool = False) -> int:
+        codes, grid = constant.codes, constant.grid
+        tensor = self.file.add_constant(self._name(grid), codes, grid, packed=packed)
+        return self._note(tensor, dataclasses.replace(grid, values=codes))
 
     def new_bias(self, layer: str, values: np.ndarray) -> int:
         """One in float."""
@@ -68,26 +69,24 @@ class Tensors:
         self._converted[tensor].append(result)
         return result
 
-    def on_grid(self, old: int, grid: Grid, axis: int = 0) -> int:
-        """`old` in the integers of `grid`. It is converted only if it is not in them yet."""
+    def on_grid(self, old: int, grid: NamedGrid, weight: Constant | None = None) -> int:
+        """`old` in the integers of `grid`, converted if need be. A weight brings its own."""
         tensor = self.current(old)
         for other in (tensor, *self._converted[tensor]):
             if other in self.grids and self.grids[other].equals(grid):
                 return other
         if (values := self.file.floats(tensor)) is not None:
-            result = self.new_constant(
-                grid.integers(values, axis), grid, axis % max(values.ndim, 1)
-            )
+            result = self.new_constant(weight or grid.quantize(values))
         else:
             result = self.new_activation(tensor, grid)
             self.emit("QUANTIZE", 1 if grid.dtype == np.int8 else 2, [tensor], [result])
         self._converted[tensor].append(result)
         return result
 
-    def _name(self, grid: Grid | Floats) -> str:
+    def _name(self, grid: NamedGrid | Floats) -> str:
         self._names[grid.name] += 1
         return f"{grid.name}#{self._names[grid.name]}"
 
-    def _note(self, tensor: int, grid: Grid) -> int:
+    def _note(self, tensor: int, grid: NamedGrid) -> int:
         self.grids[tensor] = grid
         return tensor

@@ -1,4 +1,4 @@
-"""From the marked trace to a float ONNX graph that still has the markers."""
+"""Everything that keras_qdq needs from tf2onnx, little of which is public."""
 
 import collections
 import traceback
@@ -8,45 +8,34 @@ import onnx
 import tensorflow as tf
 from tf2onnx import optimizer, tf_loader, tfonnx
 
-from keras_qdq._export.marking import MARKER_ATTRIBUTE, MARKER_OP
-from keras_qdq._export.onnx.handlers import ANCHORED, HANDLERS
-from keras_qdq._export.program import Program
-from keras_qdq._export.quiet import without_native_logs
-from keras_qdq._export.result import ConversionError
+from keras_qdq._internals.tf2onnx_handlers import ANCHORED, HANDLERS
+from keras_qdq._internals.tf_api import MARKER_ATTRIBUTE, MARKER_OP
 
 OPSET = 18
 AXES_ATTRIBUTE = "keras_axes"
 """Of a marker: the transposition that gives its tensor the layout that it has in Keras."""
-CURE = "Replace the layer, or export with format='saved_model'."
 
 
-@without_native_logs()
-def convert(function: tf.types.experimental.ConcreteFunction, program: Program) -> onnx.GraphProto:
-    input_names = program.input_names
-    inputs = [x.name for x in function.inputs[: len(input_names)]]
+def convert(function: tf.types.experimental.ConcreteFunction, names: list[str]) -> onnx.GraphProto:
+    """A float graph that still has the markers, and whose inputs have `names`."""
+    inputs = [x.name for x in function.inputs[: len(names)]]
     outputs = [y.name for y in function.outputs]
-    try:
-        frozen = tf_loader.from_function(function, inputs, outputs)
-        _anchor_markers(frozen, function.inputs[0])
-        with tf.Graph().as_default() as graph:
-            tf.import_graph_def(frozen, name="")
-            converted = tfonnx.process_tf_graph(
-                graph,
-                opset=OPSET,
-                input_names=inputs,
-                output_names=outputs,
-                tensors_to_rename=dict(zip(inputs, input_names, strict=True)),
-                custom_op_handlers={op: (handler, []) for op, handler in HANDLERS.items()},
-            )
-            optimized = optimizer.optimize_graph(converted, False, _OPTIMIZERS)
-            return optimized.make_model("").graph
-    except Exception as error:
-        subject = program.subject(f"{error} {_failed_node(error)}")
-        cause = f"{subject} is more than tf2onnx can take: {str(error)[-300:]}."
-        raise ConversionError(cause, CURE) from error
+    frozen = tf_loader.from_function(function, inputs, outputs)
+    _anchor_markers(frozen, function.inputs[0])
+    with tf.Graph().as_default() as graph:
+        tf.import_graph_def(frozen, name="")
+        converted = tfonnx.process_tf_graph(
+            graph,
+            opset=OPSET,
+            input_names=inputs,
+            output_names=outputs,
+            tensors_to_rename=dict(zip(inputs, names, strict=True)),
+            custom_op_handlers={op: (handler, []) for op, handler in HANDLERS.items()},
+        )
+        return optimizer.optimize_graph(converted, False, _OPTIMIZERS).make_model("").graph
 
 
-def _failed_node(error: Exception) -> str:
+def failed_node(error: Exception) -> str:
     """The name of the node that tf2onnx was at, which its errors seldom give."""
     nodes = [frame.f_locals.get("node") for frame, _ in traceback.walk_tb(error.__traceback__)]
     return " ".join(str(getattr(node, "name", "")) for node in nodes)

@@ -10,26 +10,26 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 
 from keras_qdq._export.onnx.operators import BARRIER, DEQUANTIZE, QUANTIZE
-from keras_qdq._export.trained import Floats, Grid
+from keras_qdq._export.trained import Constant, Floats, NamedGrid
+from keras_qdq._targets.onnxruntime import OnnxTarget
 
 SCALE_SUFFIX = "/scale"
 UNSIGNED_OFFSET = 128
 """Added to a grid's signed integers, and to its zero point, to store them as uint8."""
 
 
-class Tensors:
-    def __init__(self, graph: onnx.GraphProto, *, signed: bool, int8_weights: bool) -> None:
-        self.signed = signed
-        """Whether 8-bit activations are int8, for TensorRT, or uint8, for ONNX Runtime."""
+class OnnxBuilder:
+    def __init__(self, graph: onnx.GraphProto, target: OnnxTarget, *, int8_weights: bool) -> None:
+        self.target = target
         self.int8_weights = int8_weights
         self.nodes: list[onnx.NodeProto] = []
         self.constants = {constant.name: constant for constant in graph.initializer}
         self.producers: dict[str, onnx.NodeProto] = {}
-        self.grids: dict[str, Grid] = {}
+        self.grids: dict[str, NamedGrid] = {}
         """The grid behind each output of a DequantizeLinear."""
-        self.checked: dict[str, Grid | Floats] = {}
+        self.checked: dict[str, NamedGrid | Floats] = {}
         """The constants that the audit reads back, and the float results that `verify` does."""
-        self.saturating: set[Grid] = set()
+        self.saturating: set[NamedGrid] = set()
         """Those of weights that had to be int8, although the user did not ask for it."""
         self._names: collections.Counter[str] = collections.Counter()
 
@@ -57,15 +57,15 @@ class Tensors:
     def values(self, tensor: str) -> np.ndarray:
         return numpy_helper.to_array(self.constants[tensor])
 
-    def grid(self, tensor: str) -> Grid | None:
+    def grid(self, tensor: str) -> NamedGrid | None:
         """The grid of `tensor`, if it has one for all of its values."""
         grid = self.grids.get(tensor)
-        return None if grid is None or grid.scale.ndim else grid
+        return None if grid is None or grid.format.per_channel else grid
 
     def barrier(self, scope: str, tensor: str) -> str:
         return self.emit(BARRIER, scope, [tensor])
 
-    def on_grid(self, tensor: str, grid: Grid) -> str:
+    def on_grid(self, tensor: str, grid: NamedGrid) -> str:
         """`tensor` behind a QuantizeLinear and a DequantizeLinear, unless already on `grid`."""
         if (source := self.grid(tensor)) and source.equals(grid):
             return tensor
@@ -75,31 +75,30 @@ class Tensors:
         integers = self.emit(QUANTIZE, grid.name, [tensor, *parameters])
         return self._dequantize(integers, grid, parameters)
 
-    def weight(
-        self, values: np.ndarray, grid: Grid, axis: int = 0, *, is_kernel: bool = False
-    ) -> str:
-        """`values` as an integer constant behind a DequantizeLinear."""
-        storage = self._activation_type(grid)
-        if grid.num_bits <= 4 and not self.int8_weights:
+    def weight(self, weight: Constant, *, is_kernel: bool = False) -> str:
+        """An integer constant behind a DequantizeLinear, in the type that suits the target."""
+        storage, num_bits = self._activation_type(weight.grid), weight.grid.element.num_bits
+        if num_bits <= 4 and not self.int8_weights:
             storage = TensorProto.INT4
-        elif grid.num_bits <= 8 and self.int8_weights and is_kernel:
+        elif num_bits <= 8 and self.int8_weights and is_kernel:
             storage = TensorProto.INT8
         if storage == TensorProto.INT8 and not self.int8_weights:
-            self.saturating.add(grid)
-        return self.integers(grid.integers(values, axis), grid, axis % (values.ndim or 1), storage)
+            self.saturating.add(weight.grid)
+        return self.integers(weight, storage)
 
-    def integers(self, integers: np.ndarray, grid: Grid, axis: int, storage: int) -> str:
-        constant = self.constant(grid.name, _stored(integers, storage))
-        self.checked[constant] = dataclasses.replace(grid, values=integers)
-        per_channel = {"axis": axis} if grid.scale.ndim else {}
+    def integers(self, tensor: Constant, storage: int) -> str:
+        codes, grid, axis = tensor.codes, tensor.grid, tensor.grid.format.axis
+        constant = self.constant(grid.name, _stored(codes, storage))
+        self.checked[constant] = dataclasses.replace(grid, values=codes)
+        per_channel = {} if axis is None else {"axis": axis % codes.ndim}
         return self._dequantize(constant, grid, self._parameters(grid, storage), **per_channel)
 
-    def _activation_type(self, grid: Grid) -> int:
-        if grid.num_bits > 8:
+    def _activation_type(self, grid: NamedGrid) -> int:
+        if grid.element.num_bits > 8:
             return TensorProto.INT16
-        return TensorProto.INT8 if self.signed else TensorProto.UINT8
+        return TensorProto.INT8 if self.target.signed else TensorProto.UINT8
 
-    def _parameters(self, grid: Grid, storage: int) -> list[str]:
+    def _parameters(self, grid: NamedGrid, storage: int) -> list[str]:
         zero_point = _stored(grid.zero_point, storage)
         parameters = {
             grid.name + SCALE_SUFFIX: grid.scale,
@@ -109,7 +108,9 @@ class Tensors:
             self.constants[name] = numpy_helper.from_array(values, name)
         return list(parameters)
 
-    def _dequantize(self, integers: str, grid: Grid, parameters: list[str], **axis: int) -> str:
+    def _dequantize(
+        self, integers: str, grid: NamedGrid, parameters: list[str], **axis: int
+    ) -> str:
         tensor = self.emit(DEQUANTIZE, grid.name, [integers, *parameters], **axis)
         self.grids[tensor] = grid
         return tensor

@@ -1,61 +1,18 @@
-"""One view of every layer that multiplies by a kernel and adds a bias.
+"""Dense layers and convolutions."""
 
-In this view the output channels come last, in the kernel and in the result.
-"""
-
-import dataclasses
 import math
 from collections.abc import Sequence
 
-import keras
-import numpy as np
 import tensorflow as tf
-from keras import ops
+from keras import layers, ops
+
+from keras_qdq._catalog.parts import Parts, Tensor
+from keras_qdq._catalog.registry import add_layers, expands
+from keras_qdq._catalog.rows import Row
+from keras_qdq._catalog.views import View, reshape_tail
 
 
-@dataclasses.dataclass(frozen=True)
-class Linear:
-    layer: keras.Layer
-
-    def fits(self) -> bool:
-        """Whether this layer's settings allow the view."""
-        return True
-
-    def kernel(self) -> tf.Tensor | None:
-        """The kernel, with any LoRA factors merged in."""
-        return self.arrange(
-            tf.cast(tf.convert_to_tensor(self.layer.kernel), self.layer.variable_dtype)
-        )
-
-    def arrange(self, kernel: tf.Tensor) -> tf.Tensor:
-        """Rearranges a tensor of the shape of the layer's kernel."""
-        return kernel
-
-    def gain(self) -> tf.Tensor | None:
-        """A factor for each channel, applied before the bias."""
-        return None
-
-    def bias(self) -> tf.Tensor | None:
-        bias = self.layer.bias
-        return None if bias is None else tf.convert_to_tensor(bias)
-
-    def channel_axis(self, rank: int) -> int | None:
-        """Where the layer's own output has its channels; None if they span several axes."""
-        return rank - 1
-
-    def prepare(self, x: tf.Tensor) -> tf.Tensor:
-        """Rearranges the layer's input so that its channels come last."""
-        return _move_axis(x, self.channel_axis(len(x.shape)), len(x.shape) - 1)
-
-    def multiply(self, x: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
-        return ops.matmul(x, kernel)
-
-    def restore(self, y: tf.Tensor) -> tf.Tensor:
-        """Rearranges the result as the layer would return it."""
-        return _move_axis(y, len(y.shape) - 1, self.channel_axis(len(y.shape)))
-
-
-class Dense(Linear):
+class Dense(View):
     pass
 
 
@@ -113,7 +70,9 @@ class EinsumDense(Dense):
         return _reorder(y, self._free_axes() + "".join(kept), self._labels()[2])
 
 
-class Conv(Linear):
+class Conv(View):
+    product = "conv"
+
     def channel_axis(self, rank: int) -> int:
         return rank - 1 if self.layer.data_format == "channels_last" else 1
 
@@ -137,6 +96,8 @@ class Conv(Linear):
 
 
 class DepthwiseConv(Conv):
+    product = "depthwise"
+
     def arrange(self, kernel: tf.Tensor) -> tf.Tensor:
         return tf.reshape(kernel, [*self.layer.kernel_size, -1])
 
@@ -146,80 +107,59 @@ class DepthwiseConv(Conv):
 
 
 class ConvTranspose(Conv):
+    product = "transposed"
+    kernel_axis = -2
+
     def arrange(self, kernel: tf.Tensor) -> tf.Tensor:
         return tf.linalg.matrix_transpose(kernel)
 
     def multiply(self, x: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
         # Without oneDNN, TensorFlow has no dilated transposed convolution on a CPU.
-        kernel = dilated(tf.linalg.matrix_transpose(kernel), self.layer.dilation_rate)
+        return self.multiply_undilated(x, dilated(kernel, self.layer.dilation_rate))
+
+    def multiply_undilated(self, x: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
+        kernel = tf.linalg.matrix_transpose(kernel)
         options = {**self.options(), "dilation_rate": 1}
         return ops.conv_transpose(x, kernel, output_padding=self.layer.output_padding, **options)
 
 
-class Scaling(Linear):
-    """A gain and a bias for each channel. Devices run it as a 1x1 depthwise convolution."""
-
-    def kernel(self) -> None:
-        return None
-
-    def gain(self) -> tf.Tensor | None:
-        gain = self.layer.gain
-        return None if gain is None else tf.convert_to_tensor(gain)
-
-    def multiply(self, x: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
-        return x * kernel
+add_layers(Row(view=Dense, absorbs_clamp=True), "Dense")
+add_layers(Row(view=EinsumDense, absorbs_clamp=True), "EinsumDense")
+add_layers(Row(view=Conv, absorbs_clamp=True), "Conv1D Conv2D Conv3D")
+add_layers(Row(view=DepthwiseConv, absorbs_clamp=True), "DepthwiseConv1D DepthwiseConv2D")
+add_layers(
+    Row(view=ConvTranspose, absorbs_clamp=True), "Conv1DTranspose Conv2DTranspose Conv3DTranspose"
+)
 
 
-class BatchNorm(Scaling):
-    """Batch norm with no layer to fold into. It is folded into the identity."""
-
-    def fits(self) -> bool:
-        return not getattr(self.layer, "renorm", False)
-
-    def gain(self) -> None:
-        return None
-
-    def bias(self) -> None:
-        return None
-
-    def channel_axis(self, rank: int) -> int:
-        return self.layer.axis % rank
-
-
-class Rescaling(Scaling):
-    def fits(self) -> bool:
-        ranks = {np.ndim(self.layer.scale), np.ndim(self.layer.offset)}
-        last = keras.config.image_data_format() == "channels_last"
-        return ranks <= ({0, 1} if last else {0})
-
-    def gain(self) -> tf.Tensor:
-        return tf.cast(self.layer.scale, self.layer.variable_dtype)
-
-    def bias(self) -> tf.Tensor:
-        return tf.cast(self.layer.offset, self.layer.variable_dtype)
-
-
-class Normalization(Scaling):
-    def fits(self) -> bool:
-        return len(self.layer.axis) <= 1
-
-    def _statistics(self) -> tuple[tf.Tensor, tf.Tensor]:
-        layer = self.layer
-        given = layer.input_mean is not None
-        pair = (layer.mean, layer.variance) if given else (layer.adapt_mean, layer.adapt_variance)
-        mean, variance = (tf.reshape(tf.cast(v, layer.variable_dtype), [-1]) for v in pair)
-        return mean, tf.maximum(tf.sqrt(variance), keras.config.epsilon())
-
-    def gain(self) -> tf.Tensor:
-        _, deviation = self._statistics()
-        return deviation if self.layer.invert else 1 / deviation
-
-    def bias(self) -> tf.Tensor:
-        mean, deviation = self._statistics()
-        return mean if self.layer.invert else -mean / deviation
-
-    def channel_axis(self, rank: int) -> int:
-        return (*self.layer.axis, -1)[0] % rank
+@expands(layers.SeparableConv1D, layers.SeparableConv2D, holds_kernels=True)
+def _separable(parts: Parts, x: Tensor) -> Tensor:
+    layer = parts.source
+    is_1d = layer.rank == 1
+    x = parts.call(
+        "depthwise",
+        layers.DepthwiseConv1D if is_1d else layers.DepthwiseConv2D,
+        x,
+        (layer.depthwise_kernel,),
+        kernel_size=layer.kernel_size,
+        strides=layer.strides,
+        padding=layer.padding,
+        dilation_rate=layer.dilation_rate,
+        depth_multiplier=layer.depth_multiplier,
+        data_format=layer.data_format,
+        use_bias=False,
+    )
+    return parts.call(
+        "pointwise",
+        layers.Conv1D if is_1d else layers.Conv2D,
+        x,
+        (layer.pointwise_kernel, layer.bias),
+        filters=layer.filters,
+        kernel_size=1,
+        data_format=layer.data_format,
+        use_bias=layer.use_bias,
+        activation=layer.activation,
+    )
 
 
 def dilated(kernel: tf.Tensor, rates: Sequence[int]) -> tf.Tensor:
@@ -230,25 +170,6 @@ def dilated(kernel: tf.Tensor, rates: Sequence[int]) -> tf.Tensor:
             gap = [tf.zeros_like(taps[0])] * (rate - 1)
             kernel = tf.stack([part for tap in taps for part in (*gap, tap)][rate - 1 :], axis)
     return kernel
-
-
-def dimensions(x: tf.Tensor) -> list[int | tf.Tensor]:
-    """The shape of `x`, with a tensor only for each size that is unknown."""
-    return [tf.shape(x)[axis] if size is None else size for axis, size in enumerate(x.shape)]
-
-
-def reshape_tail(x: tf.Tensor, count: int, sizes: list[int]) -> tf.Tensor:
-    """Reshapes the last `count` axes to `sizes`, by a constant shape where that is possible."""
-    head = list(x.shape)[: len(x.shape) - count]
-    if list(x.shape) == head + sizes:
-        return x
-    if head.count(None) > 1:
-        return tf.reshape(x, dimensions(x)[: len(head)] + sizes)
-    return tf.reshape(x, [-1 if size is None else size for size in head] + sizes)
-
-
-def _move_axis(x: tf.Tensor, source: int | None, destination: int | None) -> tf.Tensor:
-    return x if source == destination else ops.moveaxis(x, source, destination)
 
 
 def _reorder(x: tf.Tensor, labels: str, wanted: str) -> tf.Tensor:

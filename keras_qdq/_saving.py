@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from keras_qdq._internals.tf_api import without_autograph
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 serializable = keras.saving.register_keras_serializable("keras_qdq")
 
@@ -50,9 +50,9 @@ class BaseLayer(keras.Layer):
                 f"Layer {config.get('name')!r} was saved in format version {version} by a newer "
                 f"keras_qdq; this one reads up to version {FORMAT_VERSION}. Upgrade keras_qdq."
             )
-        return super().from_config(cls.arguments_from_config(config))
+        return super().from_config(cls.arguments_from_config(config, version))
 
     @classmethod
-    def arguments_from_config(cls, config: dict[str, Any]) -> dict[str, Any]:
+    def arguments_from_config(cls, config: dict[str, Any], version: int) -> dict[str, Any]:
         """Turns the serialized entries of `config` back into objects."""
         return config

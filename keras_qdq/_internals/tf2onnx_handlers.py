@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 from tf2onnx.onnx_opset import controlflow, nn, reduction, tensor
 
-from keras_qdq._export.marking import MARKER_ATTRIBUTE, MARKER_OP
+from keras_qdq._internals.tf_api import MARKER_ATTRIBUTE, MARKER_OP
 
 ANCHORED = "_marker"
 """The attribute with the number of a marker that is written as an IdentityN."""

@@ -1,0 +1,155 @@
+"""Attention, and what it is made of: softmax and products of two activations."""
+
+import functools
+import math
+import string
+from typing import Any
+
+import keras
+import tensorflow as tf
+from keras import layers, ops
+
+from keras_qdq._catalog.parts import CannotOpen, Parts, Primitive, Tensor
+from keras_qdq._catalog.registry import (
+    MASK_READERS,
+    add_function,
+    add_layers,
+    add_operations,
+    expands,
+)
+from keras_qdq._catalog.rows import COMPUTES, Range, Row
+from keras_qdq._internals import keras_api
+from keras_qdq._saving import serializable
+
+_MASKED_SCORE = -1e9
+
+
+@serializable
+class Window(Primitive):
+    """Which keys each query may attend to, by position alone: a `[1, queries, keys]` mask."""
+
+    fields = ("causal", "width")
+
+    def call(self, inputs: tf.Tensor, keys: tf.Tensor) -> tf.Tensor:
+        rows, columns = (tf.range(x.shape[1] or tf.shape(x)[1]) for x in (inputs, keys))
+        lag = rows[None, :, None] - columns[None, None, :]
+        if self.width is None:
+            return lag >= 0
+        return (lag >= 0 if self.causal else lag > -self.width) & (lag < self.width)
+
+    def compute_output_spec(
+        self, inputs: keras.KerasTensor, keys: keras.KerasTensor
+    ) -> keras.KerasTensor:
+        return keras.KerasTensor((1, inputs.shape[1], keys.shape[1]), "bool")
+
+
+add_function(Row(Range.UNIT), "softmax")
+add_layers(Row(Range.UNIT), "Softmax")
+add_layers(COMPUTES, "MultiHeadAttention GroupQueryAttention Dot")
+add_operations(COMPUTES, "Matmul Einsum Tensordot")
+MASK_READERS.append(layers.MultiHeadAttention)
+
+
+@expands(layers.MultiHeadAttention, holds_kernels=True)
+def _attention(
+    parts: Parts,
+    query: Tensor,
+    value: Tensor,
+    key: Tensor | None = None,
+    query_mask: Tensor | None = None,
+    value_mask: Tensor | None = None,
+    key_mask: Tensor | None = None,
+    attention_mask: Tensor | None = None,
+    return_attention_scores: bool = False,
+    use_causal_mask: bool = False,
+) -> Any:
+    """`softmax(where(mask, q @ k.T / sqrt(key_dim), -1e9)) @ v`, between the projections."""
+    layer = parts.source
+    config = layer.get_config()
+    query_mask = keras_api.get_mask(query)  # Keras ignores the argument.
+    masks = [
+        ops.expand_dims(_as_bool(mask), axis)
+        for mask, axis in ((query_mask, -1), (value_mask, -2), (key_mask, -2))
+        if mask is not None
+    ]
+    masks += [] if attention_mask is None else [_as_bool(attention_mask)]
+    if use_causal_mask or config.get("sliding_window"):
+        window = Window(causal=use_causal_mask, width=config.get("sliding_window"))
+        masks.append(window(query, value))
+    grid = query.shape[1:-1]
+    spans_grid = sorted(config["attention_axes"] or ()) in ([], list(range(1, len(grid) + 1)))
+    is_plain = not (masks or return_attention_scores or None in grid + value.shape[1:])
+    if not spans_grid or (len(grid) != 1 and not is_plain):
+        raise CannotOpen("it attends over several axes")
+
+    def heads_first(x: Tensor) -> Tensor:
+        if len(grid) != 1:
+            x = ops.reshape(x, (-1, math.prod(x.shape[1:-2]), *x.shape[-2:]))
+        return ops.transpose(x, (0, 2, 1, 3))
+
+    queries = heads_first(
+        _project(parts, layer.query_dense, query) * (1 / math.sqrt(layer.key_dim))
+    )
+    keys = heads_first(_project(parts, layer.key_dense, value if key is None else key))
+    scores = ops.matmul(queries, ops.transpose(keys, (0, 1, 3, 2)))
+    mask = functools.reduce(ops.logical_and, masks) if masks else None
+    while mask is not None and len(mask.shape) < 4:
+        mask = ops.expand_dims(mask, -3)
+    if mask is not None:
+        scores = _mask_out(mask, scores)
+    weights = attention = parts.call("softmax", layers.Softmax, scores)
+    # Only on this path does Keras give no weight at all to a row that is wholly masked.
+    if mask is not None and (layer.dropout or return_attention_scores):
+        weights = attention = ops.where(mask, attention, 0.0)
+    if layer.dropout:
+        weights = parts.call(
+            "dropout", layers.Dropout, weights, rate=layer.dropout, seed=layer.seed
+        )
+    y = ops.transpose(
+        ops.matmul(weights, heads_first(_project(parts, layer.value_dense, value))), (0, 2, 1, 3)
+    )
+    if len(grid) != 1:
+        y = ops.reshape(y, (-1, *grid, *y.shape[-2:]))
+    if (gate := keras_api.attention_gate(layer)) is not None:
+        y = y * _project(parts, gate, query)
+    y = _project(parts, layer.output_dense, y, summed=2)
+    return (y, attention) if return_attention_scores else y
+
+
+def _project(parts: Parts, dense: layers.EinsumDense, x: Tensor, summed: int = 1) -> Tensor:
+    """One of attention's projections, in a form that does not forget the sequence's length."""
+    axes = string.ascii_lowercase[: len(dense.kernel.shape)]
+    return parts.call(
+        dense.name,
+        layers.EinsumDense,
+        x,
+        dense.weights,
+        dense,
+        equation=f"...{axes[:summed]},{axes}->...{axes[summed:]}",
+        output_shape=tuple(dense.kernel.shape[summed:]),
+        bias_axes=None if dense.bias is None else axes[summed:],
+        activation=dense.activation,
+        activity_regularizer=dense.activity_regularizer,
+        **(
+            {"lora_rank": dense.lora_rank, "lora_alpha": dense.lora_alpha}
+            if dense.lora_rank
+            else {}
+        ),
+    )
+
+
+@expands(layers.Softmax)
+def _softmax(parts: Parts, x: Tensor, mask: Tensor | None = None) -> Tensor:
+    if mask is None:
+        raise CannotOpen("it is one step already")
+    mask = mask if mask.dtype == "bool" else mask > 0.5
+    y = parts.call("softmax", layers.Softmax, _mask_out(mask, x), axis=parts.source.axis)
+    return ops.where(mask, y, 0.0)
+
+
+def _as_bool(mask: Any) -> Any:
+    return mask if keras.backend.standardize_dtype(mask.dtype) == "bool" else ops.cast(mask, "bool")
+
+
+def _mask_out(mask: Tensor, scores: Tensor) -> Tensor:
+    return ops.where(mask, scores, -3e4 if scores.dtype == "float16" else _MASKED_SCORE)

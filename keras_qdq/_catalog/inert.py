@@ -1,0 +1,87 @@
+"""Layers that return their input in inference: noise, augmentation, masks and casts."""
+
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from keras_qdq._catalog.parts import Primitive
+from keras_qdq._catalog.registry import add_class, add_layers, add_operations
+from keras_qdq._catalog.rows import INERT
+from keras_qdq._internals import keras_api
+from keras_qdq._saving import serializable
+
+
+@serializable
+class TrainingSwitch(Primitive):
+    """An `if training:` of a traced layer."""
+
+    def call(
+        self, inputs: tf.Tensor, in_training: tf.Tensor, training: bool | None = None
+    ) -> tf.Tensor:
+        return in_training if training else inputs
+
+    def compute_mask(self, inputs: Any, previous_mask: Any) -> Any:
+        return previous_mask
+
+    def compute_output_spec(
+        self, inputs: keras.KerasTensor, in_training: keras.KerasTensor, training: Any = None
+    ) -> keras.KerasTensor:
+        return keras.KerasTensor(inputs.shape, inputs.dtype)
+
+
+@serializable
+class Penalty(Primitive):
+    """Carries the activity regularizer of a layer that was opened."""
+
+    def call(self, inputs: tf.Tensor) -> tf.Tensor:
+        return inputs
+
+    def compute_mask(self, inputs: Any, previous_mask: Any) -> Any:
+        return previous_mask
+
+
+@serializable
+class WithMask(Primitive):
+    """Attaches a mask, or none, to a tensor whose reader looks for one there."""
+
+    def call(self, inputs: tf.Tensor, attached: tf.Tensor | None = None) -> tf.Tensor:
+        outputs = tf.identity(inputs)
+        keras_api.carry_logits(inputs, outputs)
+        keras_api.set_mask(outputs, attached)
+        return outputs
+
+    def compute_output_spec(
+        self, inputs: keras.KerasTensor, attached: keras.KerasTensor | None = None
+    ) -> keras.KerasTensor:
+        outputs = keras.KerasTensor(inputs.shape, inputs.dtype)
+        keras_api.set_mask(outputs, attached)
+        return outputs
+
+
+@serializable
+class MaskOf(Primitive):
+    """Returns the mask that a layer attached to its output as it ran."""
+
+    fields = ("shape",)
+
+    def call(self, inputs: tf.Tensor) -> tf.Tensor:
+        return tf.cast(keras_api.get_mask(inputs), "bool")
+
+    def compute_output_spec(self, inputs: keras.KerasTensor) -> keras.KerasTensor:
+        return keras.KerasTensor(self.shape, "bool")
+
+
+add_layers(
+    INERT,
+    """Identity Masking ActivityRegularization Dropout SpatialDropout1D SpatialDropout2D
+    SpatialDropout3D AlphaDropout GaussianDropout GaussianNoise
+    AugMix CutMix MixUp RandAugment RandomBrightness RandomColorDegeneration
+    RandomColorJitter RandomContrast RandomElasticTransform RandomErasing RandomFlip
+    RandomGaussianBlur RandomGrayscale RandomHue RandomInvert RandomPerspective
+    RandomPosterization RandomRotation RandomSaturation RandomSharpness RandomShear
+    RandomTranslation RandomZoom""",
+)
+add_operations(INERT, "Cast ConvertToTensor Copy StopGradient")
+for _cls in (TrainingSwitch, Penalty, WithMask, MaskOf):
+    add_class(INERT, _cls)

@@ -1,0 +1,61 @@
+"""Layers that move or select values, and so keep the range of their input."""
+
+import keras
+import numpy as np
+import tensorflow as tf
+from keras import layers, ops
+
+from keras_qdq._catalog.parts import CannotOpen, Parts, Primitive, Tensor
+from keras_qdq._catalog.registry import MASK_READERS, add_class, add_layers, add_operations, expands
+from keras_qdq._catalog.rows import MOVES, Range, Row
+from keras_qdq._saving import serializable
+
+
+@serializable
+class RepeatBatch(Primitive):
+    """Repeats a batch of one until it is as long as the batch `like`."""
+
+    def call(self, inputs: tf.Tensor, like: tf.Tensor) -> tf.Tensor:
+        return tf.gather(inputs, tf.zeros(tf.shape(like)[:1], tf.int32))
+
+    def compute_output_spec(
+        self, inputs: keras.KerasTensor, like: keras.KerasTensor
+    ) -> keras.KerasTensor:
+        return keras.KerasTensor((like.shape[0], *inputs.shape[1:]), inputs.dtype)
+
+
+def _resizing(layer: keras.Operation) -> Row:
+    return Row(Range.OPERANDS, makes_values=layer.interpolation != "nearest")
+
+
+add_layers(
+    MOVES,
+    """Maximum Minimum Flatten Reshape Permute RepeatVector CenterCrop RandomCrop
+    ZeroPadding1D ZeroPadding2D ZeroPadding3D Cropping1D Cropping2D Cropping3D
+    UpSampling1D UpSampling3D""",
+)
+add_layers(Row(Range.OPERANDS, takes_constants=True), "Concatenate")
+add_layers(_resizing, "UpSampling2D Resizing")
+add_operations(
+    MOVES,
+    """Reshape Ravel Transpose Moveaxis Swapaxes ExpandDims Squeeze Split Unstack Concatenate Stack
+    Hstack Vstack Repeat Tile BroadcastTo Flip Roll Take TakeAlongAxis DepthToSpace SpaceToDepth""",
+)
+add_operations(Row(Range.OPERANDS, slices=True), "GetItem Slice")
+add_operations(Row(Range.OPERANDS, fills=True), "Where Pad Maximum Minimum")
+add_operations(_resizing, "Resize")
+add_class(Row(Range.OPERANDS, reads_first_only=True), RepeatBatch)
+MASK_READERS.extend([layers.Maximum, layers.Minimum])
+
+
+@expands("ExtractPatches")
+def _patches(parts: Parts, x: Tensor) -> Tensor:
+    op = parts.source
+    size, strides = ((keras.tree.flatten(v or op.size) * 2)[:2] for v in (op.size, op.strides))
+    is_image = len(x.shape) == 4 and None not in x.shape[1:] and op.data_format == "channels_last"
+    is_dense = strides == size and np.max(op.dilation_rate) == 1 and np.size(op.size) < 3
+    if not (is_image and is_dense) or np.mod(x.shape[1:3], size).any():
+        raise CannotOpen("only patches that tile an image of known size have an integer form")
+    rows, columns = x.shape[1] // size[0], x.shape[2] // size[1]
+    x = ops.reshape(x, (-1, rows, size[0], columns, size[1] * x.shape[3]))
+    return ops.reshape(ops.transpose(x, (0, 1, 3, 2, 4)), (-1, rows, columns, size[0] * x.shape[4]))

@@ -1,0 +1,182 @@
+"""Normalization: a gain and a bias for each channel, and layer norm and RMS norm."""
+
+import math
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+from keras import layers, ops
+
+from keras_qdq._catalog.parts import CannotOpen, Holder, Lowered, Parts, Primitive, Tensor
+from keras_qdq._catalog.registry import add_class, add_layers, expands
+from keras_qdq._catalog.rows import COMPUTES, Row
+from keras_qdq._catalog.views import View, reshape_like
+from keras_qdq._saving import serializable
+
+
+class Scaling(View):
+    """A gain and a bias for each channel. Devices run it as a 1x1 depthwise convolution."""
+
+    product = "scaling"
+
+    def kernel(self) -> None:
+        return None
+
+    def gain(self) -> tf.Tensor | None:
+        gain = self.layer.gain
+        return None if gain is None else tf.convert_to_tensor(gain)
+
+    def multiply(self, x: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
+        return x * kernel
+
+
+class BatchNorm(Scaling):
+    """Batch norm with no layer to fold into. It is folded into the identity."""
+
+    is_batch_norm = True
+
+    def fits(self) -> bool:
+        return not getattr(self.layer, "renorm", False)
+
+    def gain(self) -> None:
+        return None
+
+    def bias(self) -> None:
+        return None
+
+    def channel_axis(self, rank: int) -> int:
+        return self.layer.axis % rank
+
+
+class Rescaling(Scaling):
+    def fits(self) -> bool:
+        ranks = {np.ndim(self.layer.scale), np.ndim(self.layer.offset)}
+        last = keras.config.image_data_format() == "channels_last"
+        return ranks <= ({0, 1} if last else {0})
+
+    def gain(self) -> tf.Tensor:
+        return tf.cast(self.layer.scale, self.layer.variable_dtype)
+
+    def bias(self) -> tf.Tensor:
+        return tf.cast(self.layer.offset, self.layer.variable_dtype)
+
+
+class Normalization(Scaling):
+    def fits(self) -> bool:
+        return len(self.layer.axis) <= 1
+
+    def _statistics(self) -> tuple[tf.Tensor, tf.Tensor]:
+        layer = self.layer
+        given = layer.input_mean is not None
+        pair = (layer.mean, layer.variance) if given else (layer.adapt_mean, layer.adapt_variance)
+        mean, variance = (tf.reshape(tf.cast(v, layer.variable_dtype), [-1]) for v in pair)
+        return mean, tf.maximum(tf.sqrt(variance), keras.config.epsilon())
+
+    def gain(self) -> tf.Tensor:
+        _, deviation = self._statistics()
+        return deviation if self.layer.invert else 1 / deviation
+
+    def bias(self) -> tf.Tensor:
+        mean, deviation = self._statistics()
+        return mean if self.layer.invert else -mean / deviation
+
+    def channel_axis(self, rank: int) -> int:
+        return (*self.layer.axis, -1)[0] % rank
+
+
+@serializable
+class ChannelScale(Holder):
+    """`x * gain + bias` along the last axis: the trained half of a layer norm."""
+
+    fields = ("shape", "use_gain", "use_bias")
+
+    def build(self, input_shape: Any) -> None:
+        self.gamma = self.hold("gamma") if self.use_gain else None
+        self.beta = self.hold("beta") if self.use_bias else None
+
+    @property
+    def gain(self) -> tf.Tensor:
+        if self.gamma is None:
+            return tf.ones([], self.variable_dtype)
+        return tf.reshape(self.gamma, [-1])
+
+    @property
+    def bias(self) -> tf.Tensor | None:
+        return None if self.beta is None else tf.reshape(self.beta, [-1])
+
+    def call(self, inputs: tf.Tensor) -> tf.Tensor:
+        scaled = inputs * tf.cast(self.gain, inputs.dtype)
+        return scaled if self.beta is None else scaled + self.bias
+
+    def compute_output_shape(self, input_shape: Any) -> Any:
+        return input_shape
+
+
+@serializable
+class SumOfSquares(Lowered):
+    """Over the last axis. Devices run it as a matrix product, so no square is ever rounded."""
+
+    def call(self, inputs: tf.Tensor) -> tf.Tensor:
+        wide = tf.cast(inputs, self.compute_dtype)
+        return tf.reduce_sum(tf.square(wide), axis=-1, keepdims=True)
+
+    def lowered(self, x: tf.Tensor) -> tf.Tensor:
+        rows = tf.reshape(x, [-1, 1, x.shape[-1]])
+        return reshape_like(tf.matmul(rows, rows, transpose_b=True), x, [1])
+
+    def compute_output_shape(self, input_shape: Any) -> tuple[int | None, ...]:
+        return (*input_shape[:-1], 1)
+
+
+@serializable
+class InverseNorm(Primitive):
+    """`1 / sqrt(x / size + epsilon)`, where `x` is a sum of `size` squares."""
+
+    fields = ("size", "epsilon")
+
+    def call(self, inputs: tf.Tensor) -> tf.Tensor:
+        return tf.math.rsqrt(inputs / self.size + self.epsilon)
+
+    def compute_output_shape(self, input_shape: Any) -> Any:
+        return input_shape
+
+
+add_layers(Row(view=BatchNorm, absorbs_clamp=True), "BatchNormalization")
+add_layers(Row(view=Rescaling, absorbs_clamp=True), "Rescaling")
+add_layers(Row(view=Normalization, absorbs_clamp=True), "Normalization")
+add_class(Row(view=Scaling, absorbs_clamp=True), ChannelScale)
+add_class(COMPUTES, SumOfSquares)
+add_class(Row(function="inverse_norm", has_pole=True), InverseNorm)
+
+
+@expands(layers.LayerNormalization, layers.RMSNormalization)
+def _normalization(parts: Parts, x: Tensor) -> Tensor:
+    """`c * InverseNorm(SumOfSquares(c)) * gamma + beta`, with `c = x - mean(x)` or just `x`."""
+    layer, rank, original = parts.source, len(x.shape), x.shape
+    axes = sorted(axis % rank for axis in keras.tree.flatten(layer.axis))
+    if len(axes) == 1:
+        x = x if axes == [rank - 1] else ops.moveaxis(x, axes[0], -1)
+    elif axes == list(range(axes[0], rank)) and None not in original[1:]:
+        x = ops.reshape(x, (-1, *original[1 : axes[0]], math.prod(original[axes[0] :])))
+    else:
+        raise CannotOpen(
+            "it normalizes over several axes that are not the last, or of unknown size"
+        )
+    if isinstance(layer, layers.LayerNormalization):
+        centered = x - ops.mean(x, axis=-1, keepdims=True)
+        gamma, beta = layer.gamma, layer.beta
+        x = x if layer.rms_scaling else centered
+    else:
+        centered, gamma, beta = x, layer.scale, None
+    squares = parts.call("sum_of_squares", SumOfSquares, centered)
+    y = x * parts.call(
+        "inverse_norm", InverseNorm, squares, size=x.shape[-1], epsilon=layer.epsilon
+    )
+    if gamma is not None or beta is not None:
+        uses = {"use_gain": gamma is not None, "use_bias": beta is not None}
+        shape = tuple(original[axis] for axis in axes)
+        y = parts.call("scale", ChannelScale, y, (gamma, beta), shape=shape, **uses)
+    if len(axes) > 1:
+        return ops.reshape(y, (-1, *original[1:]))
+    return y if axes == [rank - 1] else ops.moveaxis(y, -1, axes[0])

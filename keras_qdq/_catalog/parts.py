@@ -1,0 +1,116 @@
+"""What expansions are made of: small layers of our own, and stand-ins for a layer's pieces."""
+
+import inspect
+import itertools
+import json
+import warnings
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import keras
+
+from keras_qdq._internals import keras_api
+from keras_qdq._saving import BaseLayer
+
+Tensor: TypeAlias = keras.KerasTensor
+
+
+class CannotOpen(Exception):
+    """A layer can't be turned into a graph. The message completes "it stays float because"."""
+
+
+class Parts:
+    """Makes the layers that stand in for pieces of one source layer, once for all of its calls."""
+
+    def __init__(self, source: keras.Operation) -> None:
+        self.source = source
+        self.notes: list[str] = []
+        """Where the steps can't do what Keras does with the source."""
+        self._made: dict[str, keras.Layer] = {}
+
+    def call(
+        self,
+        name: str,
+        cls: type,
+        x: Tensor,
+        weights: Sequence[Any] = (),
+        owner: keras.Layer | None = None,
+        **config: Any,
+    ) -> Tensor:
+        """Calls a `cls(**config)` that holds the `weights` of `owner`, by default the source."""
+        if name not in self._made:
+            source = owner or self.source
+            part = cls(name=name, dtype=source.dtype_policy, trainable=source.trainable, **config)
+            part.build(x.shape)
+            given = [weight for weight in weights if weight is not None]
+            for own, weight in zip(part.weights, given, strict=True):
+                keras_api.replace_weight(part, own, weight)
+                # Saving goes by the layer's settings, and not by those of its weights.
+                role = "depthwise" if name == "depthwise" else own.name
+                for setting in ("regularizer", "constraint"):
+                    if hasattr(part, f"{role}_{setting}"):
+                        setattr(part, f"{role}_{setting}", getattr(weight, setting))
+            self._made[name] = part
+        return self._made[name](x)
+
+
+class Primitive(BaseLayer):
+    """Has the plain arguments that `fields` names. Masks are passed explicitly between these."""
+
+    fields: tuple[str, ...] = ()
+
+    def __init__(self, **kwargs: Any) -> None:
+        values = {name: kwargs.pop(name) for name in self.fields}
+        super().__init__(**kwargs)
+        for name, value in values.items():
+            setattr(self, name, value)
+
+    def compute_mask(self, inputs: Any, previous_mask: Any) -> Any:
+        return None
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), **{name: getattr(self, name) for name in self.fields}}
+
+
+class Lowered(Primitive):
+    """One whose `call` is not in the ops that LiteRT has integer kernels for."""
+
+    def lowered(self, x: Any) -> Any:
+        """The same function in those ops."""
+        raise NotImplementedError
+
+
+class Holder(Primitive):
+    """Holds weights of a layer that was opened, and saves their regularizers and constraints."""
+
+    def __init__(self, **kwargs: Any) -> None:
+        settings = kwargs.pop("weight_settings", {})
+        super().__init__(**kwargs)
+        # As a string, it is safe from Keras's and TensorFlow's tracking.
+        self._saved_settings = json.dumps(settings)
+
+    def hold(self, name: str, **options: Any) -> keras.Variable:
+        settings = json.loads(self._saved_settings).get(name, {})
+        options |= keras.saving.deserialize_keras_object(settings)
+        return self.add_weight(name=name, shape=self.shape, **options)
+
+    def get_config(self) -> dict[str, Any]:
+        found: dict[str, dict[str, Any]] = {}
+        for weight, kind in itertools.product(self.weights, ("regularizer", "constraint")):
+            if (setting := getattr(weight, kind)) is None:
+                continue
+            cls = setting if inspect.isfunction(setting) else type(setting)
+            if (
+                cls.__module__.startswith("keras.")
+                or ">" in keras.saving.get_registered_name(cls)[:-1]
+            ):
+                found.setdefault(weight.name, {})[kind] = keras.saving.serialize_keras_object(
+                    setting
+                )
+            else:
+                warnings.warn(
+                    f"The {kind} {cls.__name__!r} of a weight of an opened layer is not saved. "
+                    "Register it with `keras.saving.register_keras_serializable`.",
+                    stacklevel=2,
+                )
+        return {**super().get_config(), **({"weight_settings": found} if found else {})}

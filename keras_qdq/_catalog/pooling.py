@@ -1,0 +1,70 @@
+"""Pooling and reductions."""
+
+import functools
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from keras_qdq._catalog.parts import Parts, Primitive, Tensor
+from keras_qdq._catalog.registry import (
+    add_class,
+    add_layers,
+    add_operations,
+    before_export,
+    expands,
+    operation_name,
+)
+from keras_qdq._catalog.rows import COMPUTES, INERT, MOVES, Range, Row, is_float
+from keras_qdq._saving import serializable
+
+
+@serializable
+class ArgExtreme(Primitive):
+    """`argmax` or `argmin` as devices have it. Keras's own ranks -0 below 0."""
+
+    fields = ("largest", "axis", "keepdims")
+
+    def call(self, inputs: tf.Tensor) -> tf.Tensor:
+        return _find_extreme(inputs, self.largest, self.axis, self.keepdims)
+
+    def compute_output_spec(self, inputs: keras.KerasTensor) -> keras.KerasTensor:
+        like = keras.ops.argmax(keras.KerasTensor(inputs.shape), self.axis, self.keepdims)
+        return keras.KerasTensor(like.shape, "int32")
+
+
+_AVERAGES = Row(Range.OPERANDS, makes_values=True, has_ties=True)
+
+add_layers(_AVERAGES, "AveragePooling1D AveragePooling2D AveragePooling3D")
+add_layers(COMPUTES, "GlobalAveragePooling1D GlobalAveragePooling2D GlobalAveragePooling3D")
+add_layers(MOVES, "MaxPooling1D MaxPooling2D MaxPooling3D")
+add_layers(MOVES, "GlobalMaxPooling1D GlobalMaxPooling2D GlobalMaxPooling3D")
+add_operations(_AVERAGES, "AveragePool")
+add_operations(COMPUTES, "Mean Sum")
+add_operations(MOVES, "MaxPool Max Amax Min Amin")
+add_class(INERT, ArgExtreme)
+
+
+@expands("Argmax", "Argmin")
+def _arg_extreme(parts: Parts, x: Tensor) -> Tensor:
+    return ArgExtreme(**_settings(parts.source), dtype=x.dtype if is_float(x) else None)(x)
+
+
+@before_export("Argmax", "Argmin")
+def _avoid_bit_operations(operation: keras.Operation) -> None:
+    """Keras's own use some that no runtime has."""
+    operation.call = functools.partial(_find_extreme, **_settings(operation))
+
+
+def _settings(operation: keras.Operation) -> dict[str, Any]:
+    largest = operation_name(operation) == "Argmax"
+    return {"largest": largest, "axis": operation.axis, "keepdims": operation.keepdims}
+
+
+def _find_extreme(x: tf.Tensor, largest: bool, axis: int | None, keepdims: bool) -> tf.Tensor:
+    find = tf.argmax if largest else tf.argmin
+    if axis is None:
+        index = find(tf.reshape(x, [-1]), output_type=tf.int32)
+        return tf.reshape(index, [1] * len(x.shape)) if keepdims else index
+    index = find(x, axis, output_type=tf.int32)
+    return tf.expand_dims(index, axis) if keepdims else index

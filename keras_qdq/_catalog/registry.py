@@ -1,0 +1,178 @@
+"""Entering rows and expansions, and finding those of a layer."""
+
+from collections.abc import Callable, Container, Mapping
+from typing import Any, NamedTuple, TypeAlias, TypeVar
+
+import keras
+
+from keras_qdq._catalog.rows import Range, Row
+from keras_qdq._schemes import check_choice
+
+RowRule: TypeAlias = Row | Callable[[Any], Row | None]
+"""A row, or a function that chooses one by the settings of a layer."""
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+class Expansion(NamedTuple):
+    """Writes a compound layer out as the steps that an integer device takes."""
+
+    expand: Callable[..., Any]
+    """Takes `Parts` and the layer's arguments. Raises `CannotOpen` for settings that it lacks."""
+    holds_kernels: bool
+    """If not, the layer is opened only where activations are integers."""
+
+
+LAYERS: dict[str, RowRule] = {}
+"""By the name in `keras.layers`."""
+OPERATIONS: dict[str, RowRule] = {}
+"""By the class name behind a function of `keras.ops`."""
+FUNCTIONS: dict[str, Row] = {}
+"""By the name in `keras.activations` or `keras.ops`."""
+EXPANSIONS: dict[type | str, Expansion] = {}
+"""By a layer's class, an operation's class name, or a function's name."""
+REGISTERED: dict[type, Row] = {}
+"""What users have given to `register_layer`."""
+MASK_READERS: list[type] = []
+"""The layers that look for a mask on their input tensors, and not among their arguments."""
+_BY_CLASS: dict[type, RowRule] = {}
+_EXPORT_CHANGES: dict[type | str, Callable[[Any], None]] = {}
+
+
+def add_layers(row: RowRule, names: str) -> None:
+    """Names that this release of Keras lacks are left out."""
+    for name in names.split():
+        LAYERS[name] = row
+        if hasattr(keras.layers, name):
+            add_class(row, getattr(keras.layers, name))
+
+
+def add_class(row: RowRule, cls: type) -> None:
+    _BY_CLASS[cls] = row
+
+
+def add_operations(row: RowRule, names: str) -> None:
+    OPERATIONS.update(dict.fromkeys(names.split(), row))
+
+
+def add_function(row: Row, name: str) -> None:
+    """As an activation, and as an operation."""
+    FUNCTIONS[name] = OPERATIONS["".join(map(str.capitalize, name.split("_")))] = row
+
+
+def expands(*kinds: type | str, holds_kernels: bool = False) -> Callable[[_Function], _Function]:
+    def enter(expand: _Function) -> _Function:
+        EXPANSIONS.update(dict.fromkeys(kinds, Expansion(expand, holds_kernels)))
+        return expand
+
+    return enter
+
+
+def before_export(*kinds: type | str) -> Callable[[_Function], _Function]:
+    """Enters a function that changes export's own copy of such a layer or operation."""
+
+    def enter(change: _Function) -> _Function:
+        _EXPORT_CHANGES.update(dict.fromkeys(kinds, change))
+        return change
+
+    return enter
+
+
+def register_layer(
+    layer_class: type, *, weights: Mapping[str, int | None] | None = None, output: str = "own"
+) -> None:
+    """Tells keras_qdq how to quantize a layer of your own as a whole.
+
+    Layers written with `keras.ops` need none of this: they are traced.
+
+    Args:
+        layer_class: The class.
+        weights: The attributes that hold the weights to round, each with its output-channel
+            axis, or `None` for one scale in all.
+        output: `"own"` if the output needs a range of its own, or `"input"` if the layer only
+            moves or selects its input's values.
+
+    Example:
+
+    >>> class Projection(keras.layers.Layer):
+    ...     def build(self, shape):
+    ...         self.w = self.add_weight(shape=(shape[-1], 16))
+    ...     def call(self, x):
+    ...         return tf.matmul(x, self.w)
+    >>> register_layer(Projection, weights={"w": -1})
+    """
+    if not (isinstance(layer_class, type) and issubclass(layer_class, keras.Layer)):
+        raise TypeError(
+            f"`layer_class` must be a subclass of keras.Layer. Received: {layer_class!r}"
+        )
+    if not isinstance(weights, Mapping | None):
+        raise TypeError(
+            "`weights` must map attribute names to axes, as in {'kernel': -1}. "
+            f"Received: weights={weights!r}"
+        )
+    check_choice("output", output, ("own", "input"))
+    REGISTERED[layer_class] = _BY_CLASS[layer_class] = Row(
+        Range.OWN if output == "own" else Range.OPERANDS, weights=dict(weights or {})
+    )
+
+
+def row_of(operation: keras.Operation) -> Row | None:
+    """What `operation` means, or None if the catalog does not know it."""
+    if cls := known_class(operation, _BY_CLASS):
+        rule: RowRule | None = _BY_CLASS[cls]
+    else:
+        rule = OPERATIONS.get(operation_name(operation) or "")
+    row = rule(operation) if callable(rule) else rule
+    is_unfit = row is not None and row.view and operation.built and not row.view(operation).fits()
+    return None if is_unfit else row
+
+
+def function_row(function: Any) -> Row | None:
+    """The row of an activation function. Only Keras's own are known."""
+    is_builtin = getattr(function, "__module__", "").startswith("keras.")
+    return FUNCTIONS.get(getattr(function, "__name__", "")) if is_builtin else None
+
+
+def expansion_of(operation: keras.Operation) -> Expansion | None:
+    row = row_of(operation)
+    kinds = known_class(operation, EXPANSIONS), row and row.function, operation_name(operation)
+    return next((EXPANSIONS[kind] for kind in kinds if kind in EXPANSIONS), None)
+
+
+def change_for_export(operation: keras.Operation) -> None:
+    for kind in (*type(operation).__mro__, operation_name(operation)):
+        if kind in _EXPORT_CHANGES:
+            _EXPORT_CHANGES[kind](operation)
+
+
+def known_class(operation: keras.Operation, known: Container[Any]) -> type | None:
+    """The nearest class in `known` that `operation` is, unless it overrides what that computes."""
+    for cls in type(operation).__mro__:
+        if cls in known:
+            return cls
+        if not cls.__module__.startswith("keras.src.layers") and _overrides_a_step(cls):
+            break
+    return None
+
+
+def _overrides_a_step(cls: type) -> bool:
+    """Whether `cls` replaces `call`, or a private method such as `_compute_attention`."""
+    private = [name for name in vars(cls) if name.startswith("_") and not name.startswith("__")]
+    inherited = [getattr(base, name, None) for base in cls.__bases__ for name in private]
+    return bool({"call", "convolution_op"} & vars(cls).keys()) or any(map(callable, inherited))
+
+
+def operation_name(operation: keras.Operation) -> str | None:
+    """The class name of one of Keras's own operations, such as `x + y`; None for a layer."""
+    is_builtin = type(operation).__module__.startswith("keras.")
+    return type(operation).__name__ if is_builtin and not is_layer(operation) else None
+
+
+def is_layer(operation: keras.Operation) -> bool:
+    return isinstance(operation, keras.Layer)
+
+
+def is_custom(operation: keras.Operation) -> bool:
+    """Whether it is a layer that may run any code: one that is unknown, or only registered."""
+    cls = known_class(operation, _BY_CLASS)
+    is_registered = cls is not None and not cls.__module__.startswith(("keras.", "keras_qdq."))
+    return is_layer(operation) and (is_registered or row_of(operation) is None)

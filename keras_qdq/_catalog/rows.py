@@ -1,0 +1,111 @@
+"""A row: the facts about one kind of layer that quantization needs."""
+
+import dataclasses
+import enum
+import math
+import numbers
+from collections.abc import Mapping
+from typing import Any
+
+import keras
+
+from keras_qdq._catalog.views import VIEWS, View
+from keras_qdq.ops._types import Clamp
+
+CLAMPS: dict[str | None, Clamp] = {"relu": (0.0, math.inf), "relu6": (0.0, 6.0)}
+"""The functions that an integer kernel can apply to its own result."""
+
+
+class Range(enum.StrEnum):
+    """Where the range of an output comes from."""
+
+    OWN = "own"  # It is observed.
+    OPERANDS = "operands"  # It is shared with the inputs.
+    UNIT = "unit"  # It is fixed, from 0 to 1.
+    SIGNED_UNIT = "signed_unit"  # It is fixed, from -1 to 1.
+    WEIGHT = "weight"  # The output is made of a weight's values.
+    UNTOUCHED = "untouched"  # In inference the layer returns its input.
+
+
+@dataclasses.dataclass(frozen=True)
+class Row:
+    """Each wrapper saves its row. So a field keeps its meaning, and a new one needs a default."""
+
+    range: Range = Range.OWN
+    weights: Mapping[str, int | None] = dataclasses.field(default_factory=dict)
+    """The attributes that hold weights to round, each with its output-channel axis."""
+    view: type[View] | None = None
+    """Set for a linear layer, into which batch norm folds, and whose bias is rounded."""
+    function: str | None = None
+    """The name of the function that it applies to each element, if that is all it does."""
+    absorbs_clamp: bool = False
+    """A ReLU that follows is fused into it."""
+    makes_values: bool = False
+    """Under `Range.OPERANDS`: its results fall between the points of the grid."""
+    has_ties: bool = False
+    """Its results often lie exactly halfway, where the target's own rule decides."""
+    has_pole: bool = False
+    """It is infinite at 0, so its input must not round to that."""
+    is_steep_at_zero: bool = False
+    """Its derivative is infinite at 0, so an input of 0 gets no gradient."""
+    reads_first_only: bool = False
+    """Any tensor after its first argument only lends its shape."""
+    reads_ids: bool = False
+    """Its input holds indices, even if they are floats."""
+    takes_constants: bool = False
+    """It is a layer that accepts arrays among its operands, as every operation does."""
+    fills: bool = False
+    """It writes the numbers among its arguments into its output."""
+    slices: bool = False
+    """It returns a part of its input, which may deserve a narrower range than the whole."""
+    is_operand: bool = False
+    """Under `Range.WEIGHT`: it returns the whole weight, for arithmetic to read."""
+
+    @property
+    def clamp(self) -> Clamp | None:
+        return CLAMPS.get(self.function)
+
+    @property
+    def is_inert(self) -> bool:
+        return self.range is Range.UNTOUCHED
+
+    @property
+    def is_softmax(self) -> bool:
+        return self.range is Range.UNIT and self.function is None
+
+    @property
+    def inherits_range(self) -> bool:
+        return self.range in (Range.OPERANDS, Range.UNTOUCHED)
+
+    def operands(self, args: Any, kwargs: Mapping[str, Any]) -> list[keras.KerasTensor]:
+        """The symbolic arguments of a call that carry numbers to quantize: no masks, no indices."""
+        if self.range is Range.WEIGHT:
+            return []
+        if self.view or self.is_inert or self.reads_first_only:
+            return [args[0]] if isinstance(args[0], keras.KerasTensor) else []
+        given = keras.tree.flatten([args, [v for k, v in kwargs.items() if not k.endswith("mask")]])
+        return [v for v in given if isinstance(v, keras.KerasTensor) and is_float(v)]
+
+    def fill_values(self, args: Any, kwargs: Mapping[str, Any]) -> list[float]:
+        """The nonzero numbers that a call writes among the values of its input."""
+        given = [*args, *kwargs.values()] if self.fills else []
+        return [float(v) for v in given if isinstance(v, numbers.Real) and v != 0]
+
+    def get_config(self) -> dict[str, Any]:
+        config = {name: value for name, value in vars(self).items() if value}
+        return config | {"range": str(self.range), "view": self.view and self.view.__name__}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> "Row":
+        config = config | {"range": Range(config["range"])}
+        config["view"] = config["view"] and VIEWS[config["view"]]
+        return cls(**config)
+
+
+COMPUTES = Row()
+MOVES = Row(Range.OPERANDS)
+INERT = Row(Range.UNTOUCHED)
+
+
+def is_float(value: Any) -> bool:
+    return hasattr(value, "dtype") and keras.backend.is_float_dtype(value.dtype)

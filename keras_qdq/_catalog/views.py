@@ -1,0 +1,91 @@
+"""One view of every layer that multiplies by a kernel and adds a bias: `x @ kernel + bias`.
+
+In this view the output channels come last, in the kernel and in the result.
+"""
+
+import dataclasses
+from typing import ClassVar
+
+import keras
+import tensorflow as tf
+from keras import ops
+
+VIEWS: dict[str, type["View"]] = {}
+"""By class name. Saved plans hold those names, so they never change."""
+
+
+@dataclasses.dataclass(frozen=True)
+class View:
+    layer: keras.Layer
+
+    product: ClassVar[str] = "dense"
+    """What a device runs: "dense", "conv", "depthwise", "transposed" or "scaling"."""
+    kernel_axis: ClassVar[int] = -1
+    """That of the output channels in the layer's own kernel."""
+    is_batch_norm: ClassVar[bool] = False
+
+    def __init_subclass__(cls) -> None:
+        VIEWS[cls.__name__] = cls
+
+    @classmethod
+    def has_kernel(cls) -> bool:
+        return cls.product != "scaling"
+
+    def fits(self) -> bool:
+        """Whether this layer's settings allow the view. To allow more, add another view."""
+        return True
+
+    def kernel(self) -> tf.Tensor | None:
+        """The kernel, with any LoRA factors merged in."""
+        return self.arrange(
+            tf.cast(tf.convert_to_tensor(self.layer.kernel), self.layer.variable_dtype)
+        )
+
+    def arrange(self, kernel: tf.Tensor) -> tf.Tensor:
+        """Rearranges a tensor of the shape of the layer's kernel."""
+        return kernel
+
+    def gain(self) -> tf.Tensor | None:
+        """A factor for each channel, applied before the bias."""
+        return None
+
+    def bias(self) -> tf.Tensor | None:
+        bias = self.layer.bias
+        return None if bias is None else tf.convert_to_tensor(bias)
+
+    def channel_axis(self, rank: int) -> int | None:
+        """Where the layer's own output has its channels; None if they span several axes."""
+        return rank - 1
+
+    def prepare(self, x: tf.Tensor) -> tf.Tensor:
+        """Rearranges the layer's input so that its channels come last."""
+        return _move_axis(x, self.channel_axis(len(x.shape)), len(x.shape) - 1)
+
+    def multiply(self, x: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
+        return ops.matmul(x, kernel)
+
+    def restore(self, y: tf.Tensor) -> tf.Tensor:
+        """Rearranges the result as the layer would return it."""
+        return _move_axis(y, len(y.shape) - 1, self.channel_axis(len(y.shape)))
+
+
+def dimensions(x: tf.Tensor) -> list[int | tf.Tensor]:
+    """The shape of `x`, with a tensor only for each size that is unknown."""
+    return [tf.shape(x)[axis] if size is None else size for axis, size in enumerate(x.shape)]
+
+
+def reshape_tail(x: tf.Tensor, count: int, sizes: list[int]) -> tf.Tensor:
+    """Reshapes the last `count` axes to `sizes`."""
+    return x if list(x.shape)[len(x.shape) - count :] == sizes else reshape_like(x, x, sizes, count)
+
+
+def reshape_like(y: tf.Tensor, x: tf.Tensor, tail: list[int], count: int = 1) -> tf.Tensor:
+    """`y` in the shape of `x`, with `tail` for the last `count` axes; by a constant if possible."""
+    head = list(x.shape)[: len(x.shape) - count]
+    if head.count(None) > 1:
+        return tf.reshape(y, dimensions(x)[: len(head)] + tail)
+    return tf.reshape(y, [-1 if size is None else size for size in head] + tail)
+
+
+def _move_axis(x: tf.Tensor, source: int | None, destination: int | None) -> tf.Tensor:
+    return x if source == destination else ops.moveaxis(x, source, destination)

@@ -1,0 +1,1 @@
+"""Number formats, grids and integer tensors. Nothing here knows a layer or a runtime."""

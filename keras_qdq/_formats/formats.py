@@ -1,0 +1,80 @@
+"""A format: the type of each element, and which elements share a scale."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import numpy as np
+
+
+@dataclasses.dataclass(frozen=True)
+class IntType:
+    """The integers that an element is rounded to. A symmetric type has its zero point at 0."""
+
+    quant_min: int
+    quant_max: int
+    symmetric: bool
+    round_mode: str = "HALF_TO_EVEN"
+
+    @classmethod
+    def of_width(
+        cls,
+        num_bits: int,
+        *,
+        symmetric: bool = False,
+        narrow_range: bool = False,
+        signed: bool = True,
+        round_mode: str = "HALF_TO_EVEN",
+    ) -> "IntType":
+        half = 2 ** (int(num_bits) - 1)
+        low, high = (-half + narrow_range, half - 1) if signed else (0, 2 * half - 1)
+        return cls(low, high, symmetric, round_mode)
+
+    @property
+    def num_bits(self) -> int:
+        return (self.quant_max - self.quant_min).bit_length()
+
+    @property
+    def is_narrow(self) -> bool:
+        """Whether it leaves out an integer that its bits could hold."""
+        return self.quant_max - self.quant_min < 2**self.num_bits - 1
+
+    @property
+    def is_balanced(self) -> bool:
+        """Whether `-x` always rounds to the negative of what `x` rounds to."""
+        return self.symmetric and self.quant_min == -self.quant_max
+
+    @property
+    def dtype(self) -> type[np.signedinteger]:
+        """The narrowest NumPy type for its signed form."""
+        return np.int8 if self.num_bits <= 8 else np.int16 if self.num_bits <= 16 else np.int32
+
+    def signed(self) -> "IntType":
+        """The same number of integers, centered on 0."""
+        shift = 2 ** (self.num_bits - 1) if self.quant_min == 0 else 0
+        low, high = self.quant_min - shift, self.quant_max - shift
+        return dataclasses.replace(self, quant_min=low, quant_max=high)
+
+
+@dataclasses.dataclass(frozen=True)
+class Format:
+    """How a tensor is quantized. All rules for the shapes of scales are here."""
+
+    element: IntType
+    axis: int | None = None
+    """The granularity: one scale for each entry of this axis, or with None one in all."""
+
+    @property
+    def per_channel(self) -> bool:
+        return self.axis is not None
+
+    def scale_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
+        """That of the scales of a tensor of `shape`, and of its zero points."""
+        return () if self.axis is None else (shape[self.axis],)
+
+    def shared_axes(self, rank: int) -> list[int]:
+        """Those along which elements have the same scale."""
+        return [a for a in range(rank) if self.axis is None or a != self.axis % rank]
+
+    def broadcast_shape(self, rank: int) -> list[int]:
+        """The shape in which scales broadcast against a tensor of `rank`."""
+        return [] if self.axis is None else [-1] + [1] * (rank - 1 - self.axis % rank)

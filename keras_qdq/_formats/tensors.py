@@ -1,0 +1,100 @@
+"""Grids, and the tensors of integers that lie on them. `real = (code - zero_point) * scale`."""
+
+import dataclasses
+from typing import Any, Generic, Self, TypeVar
+
+import numpy as np
+
+from keras_qdq._formats.formats import Format, IntType
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Grid:
+    """The real numbers that the integers of a format stand for."""
+
+    format: Format
+    """Its element type is signed."""
+    scale: np.ndarray
+    """float32, with no axis, or one entry per channel."""
+    zero_point: np.ndarray
+    """int64, in the shape of `scale`."""
+
+    @staticmethod
+    def of(format: Format, scale: Any, zero_point: Any = 0) -> "Grid":
+        """From tensors or numbers. An unsigned format is shifted, along with its zero point."""
+        element, scale = format.element.signed(), np.asarray(scale, np.float32)
+        shifted = np.asarray(zero_point) + (element.quant_min - format.element.quant_min)
+        zero_point = np.full(scale.shape, shifted, np.int64)
+        return Grid(dataclasses.replace(format, element=element), scale, zero_point)
+
+    @property
+    def element(self) -> IntType:
+        return self.format.element
+
+    @property
+    def dtype(self) -> type[np.signedinteger]:
+        return self.element.dtype
+
+    def equals(self, other: "Grid") -> bool:
+        """Whether a runtime would read the integers of both alike."""
+        return (
+            self.dtype == other.dtype
+            and np.array_equal(self.scale, other.scale)
+            and np.array_equal(self.zero_point, other.zero_point)
+        )
+
+    def along(self, axis: int) -> Self:
+        """The same grid, for a tensor that has its channels on another axis."""
+        if not self.format.per_channel:
+            return self
+        return dataclasses.replace(self, format=dataclasses.replace(self.format, axis=axis))
+
+    def broadcast(self, rank: int) -> tuple[np.ndarray, np.ndarray]:
+        """Scale and zero point, shaped for a tensor of `rank`."""
+        shape = self.format.broadcast_shape(rank)
+        return self.scale.reshape(shape), self.zero_point.reshape(shape)
+
+    def holds(self, values: np.ndarray) -> bool:
+        """Whether `quantize` would clip none of the values."""
+        return np.array_equal(self._nearest(values), self.quantize(values).codes)
+
+    def quantize(self, values: Any) -> "QuantizedTensor[Self]":
+        """`clip(round(values / scale) + zero_point)`, with ties to even."""
+        codes = np.clip(self._nearest(values), self.element.quant_min, self.element.quant_max)
+        return QuantizedTensor(np.asarray(codes, self.dtype), self)
+
+    def from_steps(self, steps: np.ndarray) -> "QuantizedTensor[Self]":
+        """The inverse of `QuantizedTensor.steps`."""
+        return QuantizedTensor(np.asarray(steps + self.broadcast(steps.ndim)[1], self.dtype), self)
+
+    def _nearest(self, values: Any) -> np.ndarray:
+        # Training divides in float32, which has too few digits for a 32-bit code.
+        values = np.asarray(values, np.float32 if self.element.num_bits <= 16 else np.float64)
+        scale, zero_point = self.broadcast(values.ndim)
+        return np.rint(values / scale) + zero_point.astype(values.dtype)
+
+
+_Grid = TypeVar("_Grid", bound=Grid, covariant=True)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class QuantizedTensor(Generic[_Grid]):
+    """Integer codes, with the grid that gives them their values."""
+
+    codes: np.ndarray
+    grid: _Grid
+
+    def __post_init__(self) -> None:
+        expected = self.grid.format.scale_shape(self.codes.shape)
+        if not expected == self.grid.scale.shape == self.grid.zero_point.shape:
+            raise ValueError(
+                f"Codes of shape {self.codes.shape} need scales and zero points of shape "
+                f"{expected}. Received: {self.grid.scale.shape} and {self.grid.zero_point.shape}"
+            )
+
+    def steps(self) -> np.ndarray:
+        """`codes - zero_point`, in which 0 stands for 0, so that they can be padded."""
+        return self.codes - self.grid.broadcast(self.codes.ndim)[1].astype(np.int32)
+
+    def dequantize(self) -> np.ndarray:
+        return np.asarray(self.steps().astype(np.float32) * self.grid.broadcast(self.codes.ndim)[0])

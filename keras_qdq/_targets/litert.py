@@ -1,0 +1,103 @@
+"""LiteRT on a CPU: its integer kernels by op name, each with the op version that has it."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from keras_qdq._formats.formats import IntType
+from keras_qdq._formats.tensors import Grid
+from keras_qdq._targets.target import Target
+
+
+class Versions(NamedTuple):
+    """By the type of the activations. None where there is no such kernel."""
+
+    int8: int | None
+    int16: int | None
+
+    def of(self, grid: Grid) -> int | None:
+        return self.int8 if grid.dtype == np.int8 else self.int16
+
+
+class LinearVersions(NamedTuple):
+    integer: Versions
+    dynamic: int | None
+    int4: int | None
+    """With packed weights and 8-bit activations."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class LiteRTTarget(Target):
+    """A runtime that reads LiteRT files."""
+
+    linear: Mapping[str, LinearVersions]
+    moving: Mapping[str, Versions]
+    """Inputs and outputs share one grid, and every output value is one of the input's."""
+    interpolating: Mapping[str, Versions]
+    """Inputs and outputs share one grid, to which new values are rounded."""
+    computing: Mapping[str, Versions]
+    """The output has a grid of its own."""
+    inspecting: Mapping[str, Versions]
+    """They read any type, and return integers that have no grid."""
+    functions: Mapping[str, tuple[str, Versions]]
+    """By `Row.function`. Any other becomes a table of all results, which is exact but slower."""
+    fixed_outputs: Mapping[str, tuple[int, int]]
+    """The steps per unit and the zero point that a kernel writes at 8 bits."""
+    largest_rescaling: float
+    """The most by which a linear kernel multiplies its sums."""
+
+
+def _all(names: str, int8: int | None, int16: int | None) -> dict[str, Versions]:
+    return dict.fromkeys(names.split(), Versions(int8, int16))
+
+
+def _away_from_code_zero(mean: tf.Tensor, scale: tf.Tensor, zero_point: tf.Tensor) -> tf.Tensor:
+    """AVERAGE_POOL averages the stored integers, and rounds half away from 0."""
+    return tf.sign(mean + zero_point * scale)
+
+
+TARGET = LiteRTTarget(
+    runtime="LiteRT",
+    zero_point_bits=(8,),
+    widest_kernel=IntType(-127, 127, symmetric=True),
+    dynamic_activations=IntType(-128, 127, symmetric=False),
+    break_ties=_away_from_code_zero,
+    linear={
+        "CONV_2D": LinearVersions(Versions(3, 4), dynamic=5, int4=7),
+        "DEPTHWISE_CONV_2D": LinearVersions(Versions(3, 5), dynamic=6, int4=7),
+        "FULLY_CONNECTED": LinearVersions(Versions(4, 7), dynamic=12, int4=10),
+        "TRANSPOSE_CONV": LinearVersions(Versions(4, 4), dynamic=None, int4=None),
+    },
+    moving={
+        **_all("RESHAPE SQUEEZE EXPAND_DIMS SELECT_V2", 1, 1),
+        **_all("MAX_POOL_2D CONCATENATION PACK PAD PADV2 MIRROR_PAD", 2, 3),
+        **_all("REDUCE_MAX REDUCE_MIN RELU", 2, 3),
+        **_all("GATHER SLICE SPLIT UNPACK MAXIMUM MINIMUM RESIZE_NEAREST_NEIGHBOR", 2, 4),
+        **_all("SPACE_TO_DEPTH DEPTH_TO_SPACE", 2, None),
+        **_all("BROADCAST_TO REVERSE_V2 TILE", 3, 3),
+        **_all("SELECT STRIDED_SLICE", 2, 2),
+        "GATHER_ND": Versions(1, 3),
+        "SPLIT_V": Versions(2, 1),
+        "TRANSPOSE": Versions(2, 5),
+    },
+    interpolating={"AVERAGE_POOL_2D": Versions(2, 3), "RESIZE_BILINEAR": Versions(2, 4)},
+    computing={
+        **_all("ADD BATCH_MATMUL MEAN RELU RELU6 SOFTMAX", 2, 3),
+        "MUL": Versions(2, 4),
+        "SUB": Versions(2, 5),
+        "SUM": Versions(2, 2),
+    },
+    inspecting={"SHAPE": Versions(1, 1), **_all("ARG_MAX ARG_MIN", 2, None)},
+    functions={
+        "sigmoid": ("LOGISTIC", Versions(2, 3)),
+        "tanh": ("TANH", Versions(2, 3)),
+        "gelu": ("GELU", Versions(2, None)),
+        "hard_silu": ("HARD_SWISH", Versions(1, None)),
+        "leaky_relu": ("LEAKY_RELU", Versions(1, 2)),
+    },
+    fixed_outputs={"SOFTMAX": (256, -128), "LOGISTIC": (256, -128), "TANH": (128, 0)},
+    largest_rescaling=255.9,  # XNNPACK refuses 256.
+)

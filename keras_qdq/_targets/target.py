@@ -1,0 +1,96 @@
+"""The facts that every target states, and the objections that follow from them."""
+
+import dataclasses
+from collections.abc import Callable
+
+import tensorflow as tf
+
+from keras_qdq._formats.formats import Format, IntType
+from keras_qdq._formats.tensors import Grid, QuantizedTensor
+
+_OR_SAVED_MODEL = "or export with format='saved_model'"
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Target:
+    """The defaults are what integer runtimes have in common."""
+
+    runtime: str
+    """Its name in messages."""
+
+    activation_bits: tuple[int, ...] = (8, 16)
+    """Each with all of its integers, and with one scale per tensor."""
+    zero_point_bits: tuple[int, ...] = (8, 16)
+    """The widths at which a tensor between layers may have a zero point."""
+    round_mode: str = "HALF_TO_EVEN"
+    widest_kernel: IntType | None = None
+    """The type that every kernel's integers must fit into, if there is one."""
+    dynamic_activations: IntType | None = None
+    """The type to which it rounds inputs at run time, if the file has no say in that."""
+    dynamic_products: tuple[str, ...] = ("dense", "conv", "depthwise")
+    """Those that round their input at run time. The others run on dequantized weights."""
+
+    gain: IntType = IntType(-127, 127, symmetric=True)  # noqa: RUF009
+    """For a layer with one weight per channel, which this holds exactly whatever the scheme."""
+    bias: IntType = IntType(-(2**31) + 1, 2**31 - 1, symmetric=True)  # noqa: RUF009
+    largest_bias: float = 2.0**30
+    """In steps. It leaves half of the accumulator for the products."""
+    break_ties: Callable[[tf.Tensor, tf.Tensor, tf.Tensor], tf.Tensor] | None = None
+    """From an average, its scale and zero point: the sign of where a tie goes. None is to even."""
+
+    def fixed_range(self, element: IntType, *, has_negatives: bool) -> tuple[float, float]:
+        """The range that its sigmoid and softmax write, or with `has_negatives` its tanh."""
+        half = 2 ** (element.num_bits - 1)
+        if has_negatives or element.symmetric:
+            return element.quant_min / half, element.quant_max / half
+        return 0.0, (element.quant_max - element.quant_min) / (2 * half)
+
+    def bias_grid(self, inputs: Grid, kernel: Grid) -> Grid:
+        """That of the accumulator, with steps of `input scale * kernel scale`."""
+        axis = -1 if kernel.format.per_channel else None
+        return Grid.of(Format(self.bias, axis), inputs.scale * kernel.scale)
+
+    # Each objection completes the sentence "Layer 'name' has", and ends with the cure.
+
+    def objection_to_activations(self, fmt: Format) -> str | None:
+        element = fmt.element
+        if fmt.per_channel:
+            lack, cure = "per-channel activations", "Use one range per tensor"
+        elif element.is_narrow or element.num_bits not in self.activation_bits:
+            lack = f"{element.num_bits}-bit{' narrow-range' * element.is_narrow} activations"
+            widths = " or ".join(map(str, self.activation_bits))
+            cure = f"Use {widths} bits with the full range, as the scheme 'w4a8' does"
+        elif element.round_mode != self.round_mode:
+            lack, cure = f"round_mode={element.round_mode!r}", f"Use {self.round_mode!r}"
+        else:
+            return None
+        return f"{lack}, which {self.runtime} does not have. {cure}, {_OR_SAVED_MODEL}."
+
+    def objection_to_zero_point(self, grid: Grid) -> str | None:
+        bits = 8 * grid.dtype().itemsize
+        if bits in self.zero_point_bits or not grid.zero_point.any():
+            return None
+        scheme = "w8a16" if bits == 16 else "int8-symmetric"
+        return (
+            f"{bits}-bit values with a zero point, which {self.runtime} does not have. "
+            f"Make them symmetric, as the scheme {scheme!r} does."
+        )
+
+    def objection_to_kernel(self, kernel: QuantizedTensor) -> str | None:
+        widest, element = self.widest_kernel, kernel.grid.element
+        if widest is None:
+            return None
+        if element.num_bits > widest.num_bits or (widest.symmetric and not element.symmetric):
+            return (
+                f"{element.num_bits}-bit weights{'' if element.symmetric else ' with a zero point'}"
+                f", which {self.runtime} does not have. Use symmetric weights of at most "
+                f"{widest.num_bits} bits, {_OR_SAVED_MODEL}."
+            )
+        if (lowest := kernel.codes.min()) < widest.quant_min:
+            return (
+                f"weights of {lowest}, and {self.runtime}'s kernels take only {widest.quant_min} "
+                f"to {widest.quant_max}. Quantize with QuantSpec({widest.num_bits}, "
+                "symmetric=True, narrow_range=True), as the scheme 'int8' does, and carry the "
+                "training over with `keras_qdq.copy_weights`."
+            )
+        return None

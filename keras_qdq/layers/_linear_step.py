@@ -1,0 +1,273 @@
+"""One call of a linear layer with its batch norm and ReLU, as trained and as deployed.
+
+With `gain = gamma / sqrt(variance + epsilon)` and `offset = beta + (bias - mean) * gain`:
+
+    training:   (x @ round(kernel)) * gain + offset
+    inference:  x @ round(kernel * gain) + round(offset)
+
+A gain per channel only stretches that channel's scale, so both round to the same integers. The
+offset is rounded to steps of `input scale * kernel scale` (Jacob et al., 2018).
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from keras_qdq._catalog.views import View
+from keras_qdq._formats.formats import Format
+from keras_qdq._formats.tensors import Grid, QuantizedTensor
+from keras_qdq._internals import keras_api
+from keras_qdq._targets.target import Target
+from keras_qdq.layers._activation_quantizer import ActivationQuantizer
+from keras_qdq.layers._epilogue import Epilogue
+from keras_qdq.layers._plan import Plan
+from keras_qdq.layers._weight_quantizer import WeightQuantizer
+from keras_qdq.ops import _layer_ops as ops
+
+_SMALLEST_SCALE = 1e-20  # Keeps `input_scale * weight_scale` a normal float.
+_SMALLEST_GAIN = 1e-12
+
+
+class Folded(NamedTuple):
+    """The kernel with batch norm folded in, the grid that it is rounded to, and the final bias."""
+
+    kernel: tf.Tensor
+    bias: tf.Tensor | None
+    format: Format | None = None
+    """None if the kernel stays float."""
+    scale: tf.Tensor | None = None
+    zero_point: tf.Tensor | None = None
+
+    def rounded_kernel(self) -> tf.Tensor:
+        if self.format is None:
+            return self.kernel
+        return _snap(self.kernel, self.format, self.scale, self.zero_point)
+
+
+class Deployed(NamedTuple):
+    """The numbers that the device gets."""
+
+    kernel: QuantizedTensor[Grid] | np.ndarray
+    bias: np.ndarray | None
+    """In float, since a runtime without an integer kernel adds it that way."""
+
+
+@dataclasses.dataclass(frozen=True)
+class LinearStep:
+    """All that a linear layer computes before its output quantizer. Channels come last."""
+
+    path: str
+    view: View
+    plan: Plan
+    target: Target
+    channels: int
+    factor: float
+    """A constant that followed the layer."""
+    norm: Any
+    """The batch norm that follows, or that the layer is; or None."""
+    statistics_live: keras.Variable | None
+    pinned: bool | None
+    """The `training` that the source model gives to the batch norm."""
+    weights: WeightQuantizer | None
+    output: ActivationQuantizer | None
+    input_scale: Callable[[], tf.Tensor | None]
+    dynamic: ops.IntType | None
+    """The type to which the input is rounded at run time, if it is."""
+
+    def prepare(self, x: tf.Tensor, mask: tf.Tensor | None) -> tf.Tensor:
+        prepared = self.view.prepare(tf.cast(x, self.view.layer.compute_dtype))
+        if mask is not keras_api.get_mask(prepared):
+            keras_api.set_mask(prepared := tf.identity(prepared), mask)
+        return prepared
+
+    def mask_of(self, x: tf.Tensor) -> tf.Tensor | None:
+        """The mask that batch norm gets."""
+        return keras_api.get_mask(x) if self.view.layer.supports_masking else None
+
+    def multiply(self, x: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
+        return self.view.multiply(self._round_dynamically(x), tf.cast(kernel, x.dtype))
+
+    def run(self, x: tf.Tensor, training: bool | None) -> tuple[tf.Tensor, Epilogue]:
+        """The product of a prepared input with the rounded kernel, and what remains to be done."""
+        live_statistics = bool(training if self.pinned is None else self.pinned)
+        if training or (live_statistics and self.norm is not None):
+            z, affine = self._train(x, live_statistics)
+        else:
+            folded = self.folded()
+            z = self.multiply(x, folded.rounded_kernel())
+            affine = None if folded.bias is None else ops.Affine(folded.bias)
+        return z, Epilogue(affine, self.plan.clamp)
+
+    def deployed(self) -> Deployed:
+        kernel, bias, fmt, scale, zero_point = self.folded()
+        return Deployed(
+            np.asarray(kernel) if fmt is None else Grid.of(fmt, scale, zero_point).quantize(kernel),
+            None if bias is None else np.asarray(bias),
+        )
+
+    def folded(self) -> Folded:
+        """What inference computes with. Gradients flow through it."""
+        gain, bias = self._fold()
+        kernel = self.view.kernel()
+        if kernel is None:
+            assert gain is not None
+            if self.output is None:
+                return Folded(gain, bias)
+            kernel, fmt = gain, Format(self.target.gain, axis=-1)
+            on = tf.cast(self.output.enabled, gain.dtype)
+            scale, zero_point = tf.abs(gain) * (on / fmt.element.quant_max), tf.zeros_like(gain)
+        elif self.weights is None:
+            return Folded(kernel if gain is None else kernel * gain, bias)
+        else:
+            fmt, on = self.weights.format, tf.cast(self.weights.enabled, kernel.dtype)
+            grid = self.weights.apply(self.kernel_to_round())
+            scale, zero_point = (tf.cast(v, kernel.dtype) for v in (grid.scale, grid.zero_point))
+            if gain is not None:
+                kernel *= gain
+                scale *= tf.abs(gain) if fmt.per_channel else 1
+        scale = tf.maximum(tf.stop_gradient(scale), _SMALLEST_SCALE * on)
+        if bias is not None and (input_scale := self.input_scale()) is not None:
+            # Tiny weights get a coarser scale, until the bias fits the accumulator.
+            input_scale = tf.cast(input_scale, bias.dtype)
+            reach = input_scale * self.target.largest_bias
+            needed = tf.stop_gradient(tf.math.divide_no_nan(tf.abs(bias), reach) * on)
+            scale = tf.maximum(scale, needed if fmt.per_channel else tf.reduce_max(needed))
+            bias = self._round_bias(bias, input_scale * scale)
+        return Folded(kernel, bias, fmt, scale, zero_point)
+
+    def kernel_to_round(self) -> tf.Tensor:
+        """The kernel, with as much of the fold in it as changes its integers."""
+        kernel, factor = self.view.kernel(), self._rounding_factor()
+        return kernel if factor is None else kernel * factor
+
+    def rounded_kernel(self) -> tf.Tensor | None:
+        """The kernel with its deployed integers, and with no batch norm folded in."""
+        if self.weights is None:
+            return self.view.kernel()
+        kernel = self.weights.apply(self.kernel_to_round()).y
+        return kernel if (factor := self._rounding_factor()) is None else kernel / factor
+
+    def unnormalized(self, x: tf.Tensor) -> tf.Tensor:
+        """What batch norm gets to see in training, for a prepared input."""
+        kernel = self.rounded_kernel()
+        z, bias = x if kernel is None else self.multiply(x, kernel), self.view.bias()
+        return z if bias is None else z + tf.cast(bias, z.dtype)
+
+    def _train(self, x: tf.Tensor, live_statistics: bool) -> tuple[tf.Tensor, ops.Affine | None]:
+        kernel, factor, scale = self.view.kernel(), self._rounding_factor(), None
+        if kernel is not None and self.weights is not None:
+            kernel = kernel if factor is None else kernel * factor
+            kernel, _, scale, _ = self.weights.apply(kernel, training=True)
+            if factor is not None:
+                kernel, scale = kernel / factor, tf.cast(scale, kernel.dtype) / tf.abs(factor)
+        z = x if kernel is None else self.multiply(x, kernel)
+        if self.norm is not None and live_statistics and self.norm.trainable:
+            affine, live = self._normalize(z, self.mask_of(x))
+        else:
+            gain, bias = self._fold()
+            if bias is None:
+                return (z if gain is None else z * tf.cast(gain, z.dtype)), None
+            affine, live = ops.Affine(bias, gain), None
+        if scale is None or (input_scale := self.input_scale()) is None:
+            return z, affine
+        dtype = affine.offset.dtype
+        # A bias that comes from batch statistics is not the deployed one, and a step of 0 skips it.
+        step = tf.cast(scale, dtype) * tf.cast(input_scale, dtype)
+        step *= 1 if live is None else tf.cast(1 - live, dtype)
+        step *= 1 if affine.gain is None else tf.abs(affine.gain)
+        return z, affine._replace(offset=self._round_bias(affine.offset, tf.stop_gradient(step)))
+
+    def _normalize(self, z: tf.Tensor, mask: tf.Tensor | None) -> tuple[ops.Affine, tf.Tensor]:
+        """Batch norm on this batch's statistics, or on the moving ones once frozen."""
+        norm = self.norm
+        live = tf.convert_to_tensor(self.statistics_live)
+        moving = [tf.convert_to_tensor(v) for v in (norm.moving_mean, norm.moving_variance)]
+        is_fused = mask is None and not norm.synchronized
+        if is_fused:
+            z_mean, variance = ops.channel_moments(z, live)
+        else:
+            whole = self.view.restore(tf.cast(z, norm.variable_dtype))
+            z_mean, variance = keras_api.batch_moments(norm, whole, mask)
+        bias, is_live = self.view.bias(), live > 0
+        mean = tf.where(is_live, z_mean if bias is None else z_mean + bias, moving[0])
+        variance = tf.where(is_live, variance, moving[1])
+        norm.moving_mean.assign(moving[0] + (mean - moving[0]) * (1 - norm.momentum))
+        norm.moving_variance.assign(moving[1] + (variance - moving[1]) * (1 - norm.momentum))
+        inverse_deviation = tf.math.rsqrt(variance + norm.epsilon)
+        gain, offset = self._fold_norm(mean, inverse_deviation)
+        if not is_fused:
+            return ops.Affine(offset, gain), live
+        return ops.Affine(offset, gain, z_mean, tf.square(inverse_deviation), live), live
+
+    def _fold(self) -> tuple[tf.Tensor | None, tf.Tensor | None]:
+        """The gain and the bias that follow the product, in inference."""
+        if (norm := self.norm) is not None:
+            inverse_deviation = tf.math.rsqrt(norm.moving_variance + norm.epsilon)
+            return self._fold_norm(tf.convert_to_tensor(norm.moving_mean), inverse_deviation)
+        gain, bias, factor = self.view.gain(), self.view.bias(), self.factor
+        if factor != 1:
+            gain = tf.constant(factor, self.view.layer.variable_dtype) * (
+                1 if gain is None else gain
+            )
+            bias = None if bias is None else bias * factor
+        return self._per_channel(gain), self._per_channel(bias)
+
+    def _fold_norm(
+        self, mean: tf.Tensor, inverse_deviation: tf.Tensor
+    ) -> tuple[tf.Tensor, tf.Tensor]:
+        norm, bias = self.norm, self.view.bias()
+        gain = inverse_deviation * norm.gamma if norm.scale else inverse_deviation
+        shift = (mean if bias is None else mean - bias) * gain
+        return gain, norm.beta - shift if norm.center else -shift
+
+    def _per_channel(self, value: tf.Tensor | None) -> tf.Tensor | None:
+        if value is None or value.shape == [self.channels]:
+            return value
+        return tf.broadcast_to(value, [self.channels])
+
+    def _rounding_factor(self) -> tf.Tensor | None:
+        """The part of the gain that changes which integers the kernel rounds to.
+
+        With one scale for the tensor that is all of it. With one per channel it is only the sign,
+        and not even that if the grid has as many points below 0 as above.
+        """
+        if self.weights is None:
+            return None
+        fmt = self.weights.format
+        if (fmt.per_channel and fmt.element.is_balanced) or (gain := self._fold()[0]) is None:
+            return None
+        gain = tf.stop_gradient(tf.where(tf.abs(gain) < _SMALLEST_GAIN, _SMALLEST_GAIN, gain))
+        return tf.sign(gain) if fmt.per_channel else gain
+
+    def _round_bias(self, bias: tf.Tensor, step: tf.Tensor) -> tf.Tensor:
+        fmt = Format(self.target.bias, -1 if step.shape.rank else None)
+        return _snap(bias, fmt, step, tf.constant(0, step.dtype, step.shape))
+
+    def _round_dynamically(self, x: tf.Tensor) -> tf.Tensor:
+        """Rounds each row of a dense layer's input, or each image, to its own range."""
+        if self.dynamic is None or self.weights is None:
+            return x
+        shape = tf.shape(x)
+        size = shape[-1] if self.view.product == "dense" else tf.reduce_prod(shape[1:])
+        rows = tf.reshape(x, [-1, size])
+        rounded = ops.quantize(
+            rows,
+            tf.zeros([2, tf.shape(rows)[0]]),
+            self.dynamic,
+            axis=0,
+            enabled=self.weights.enabled,
+            observe=1.0,
+            gradient="identity",
+        )
+        return tf.ensure_shape(tf.reshape(rounded.y, shape), x.shape)
+
+
+def _snap(x: tf.Tensor, fmt: Format, scale: Any, zero_point: Any) -> tf.Tensor:
+    low, high = fmt.element.quant_min, fmt.element.quant_max
+    return ops.snap(
+        x, scale, zero_point, quant_min=low, quant_max=high, axis=fmt.axis, gradient="identity"
+    )

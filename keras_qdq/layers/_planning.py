@@ -1,0 +1,94 @@
+"""From a layer's row, its scheme and its place to the plan of its wrapper."""
+
+import dataclasses
+from collections.abc import Iterator
+
+import keras
+
+from keras_qdq._catalog.registry import function_row, row_of
+from keras_qdq._catalog.rows import COMPUTES, INERT, Range, Row
+from keras_qdq._internals import keras_api
+from keras_qdq._schemes import QuantSpec, Scheme, can_read, spec_format, stored_activations
+from keras_qdq._targets import DEFAULT
+from keras_qdq.layers._plan import Arithmetic, Placement, Plan, WeightPlan
+from keras_qdq.layers._weights import find_slot, parts_of
+
+
+def make_plan(layer: keras.Operation, scheme: Scheme, placement: Placement) -> Plan:
+    """`layer` must be built."""
+    known = row_of(layer)
+    row = INERT if placement.is_identity else known or COMPUTES
+    weights = _weights(layer, row, scheme)
+    output = _output(row, scheme, weights) if placement.rounds_output else None
+    output_range = None
+    if output and row.range in (Range.UNIT, Range.SIGNED_UNIT):
+        output = dataclasses.replace(output, per_channel=False, learn_range=False)
+        element, has_negatives = spec_format(output).element, row.range is Range.SIGNED_UNIT
+        output_range = DEFAULT.fixed_range(element, has_negatives=has_negatives)
+
+    last, activation = row, None
+    if row.view and hasattr(layer, "activation"):
+        last = function_row(layer.activation) or COMPUTES
+        if not (last.is_inert or last.clamp):
+            function = keras.layers.Activation(layer.activation, name="activation")
+            activation = make_plan(function, scheme, Placement())
+    relu = last.function if last.clamp else None
+    if placement.relu:
+        relu = "relu6" if placement.relu_max else "relu"
+    arithmetic = _arithmetic(row, scheme, bool(weights))
+    return Plan(
+        scheme, row, known is None, arithmetic, weights, output, output_range, relu, activation
+    )
+
+
+def _arithmetic(row: Row, scheme: Scheme, rounds_weights: bool) -> Arithmetic:
+    if row.view and row.view.has_kernel() and not rounds_weights:
+        return Arithmetic.FLOAT
+    if stored_activations(scheme):
+        return Arithmetic.INTEGER
+    if scheme.activations and row.view and row.view.product in DEFAULT.dynamic_products:
+        return Arithmetic.DYNAMIC
+    return Arithmetic.FLOAT
+
+
+def _weights(layer: keras.Operation, row: Row, scheme: Scheme) -> tuple[WeightPlan, ...]:
+    spec, stored = scheme.weights, stored_activations(scheme)
+    if row.range is Range.WEIGHT and stored:  # Its values flow on as activations.
+        spec = dataclasses.replace(stored, learn_range=False) if row.is_operand else spec
+        spec = spec and dataclasses.replace(spec, per_channel=False)
+    if spec is None:
+        return ()
+    if row.view:
+        return (WeightPlan(spec),) if row.view.has_kernel() else ()
+    found = [
+        WeightPlan(spec, axis, number, key)
+        for number, part in enumerate(parts_of(layer))
+        for key, axis in _own_kernels(part)
+    ]
+    return tuple({id(find_slot(layer, weight).variable): weight for weight in found}.values())
+
+
+def _output(row: Row, scheme: Scheme, weights: tuple[WeightPlan, ...]) -> QuantSpec | None:
+    spec = stored_activations(scheme)
+    if spec is None or row.is_inert:
+        return None
+    has_grid = row.range is Range.WEIGHT and any(
+        can_read(spec, spec_format(weight.spec)) for weight in weights
+    )
+    return None if has_grid else spec
+
+
+def has_kernels(layer: keras.Operation) -> bool:
+    """Whether there is a weight to round in `layer` or inside it."""
+    return any(list(_own_kernels(part)) for part in parts_of(layer))
+
+
+def _own_kernels(layer: keras.Layer) -> Iterator[tuple[str | int, int | None]]:
+    row = row_of(layer) or COMPUTES
+    if row.weights and (layer.built or row.is_operand):
+        yield from row.weights.items()
+    elif layer.built:
+        for number, weight in enumerate(keras_api.own_weights(layer)):
+            # Rank alone does not identify a kernel: some biases are matrices.
+            if len(weight.shape) > 1 and weight.name not in ("bias", "gamma", "beta"):
+                yield number, row.view.kernel_axis if row.view else -1
