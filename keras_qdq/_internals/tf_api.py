@@ -77,10 +77,16 @@ def mark(x: tf.Tensor, number: int) -> tf.Tensor:
 
 
 class GrowsOnRestore:
-    """Lets a layer add a variable when a checkpoint turns out to have it."""
+    """For a layer with a variable that a checkpoint may or may not have."""
 
     def grow(self, name: str) -> None:
         raise NotImplementedError
+
+    def release(self) -> None:
+        raise NotImplementedError
+
+    def _checkpoint_adapter(self, path: str) -> None:
+        self.release()
 
     def _lookup_dependency(self, name: str, children: Any = None) -> Any:
         if children is not None:  # Only a restore passes them.

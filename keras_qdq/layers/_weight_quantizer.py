@@ -59,6 +59,11 @@ class WeightQuantizer(tf_api.GrowsOnRestore, Quantizer):
         self.bounds.assign(bounds)
         self.freeze()
 
+    def release(self) -> None:
+        """Undoes `hold`, unless the range is a learned one."""
+        if self.stores_range and not self.learn_range:
+            self.bounds.assign(tf.zeros(self._bounds_shape))
+
     def grow(self, name: str) -> None:
         if name == "bounds" and not self.stores_range:
             self.add_bounds(self._bounds_shape)
@@ -67,8 +72,7 @@ class WeightQuantizer(tf_api.GrowsOnRestore, Quantizer):
         """Starts afresh: a learned range at the least squared error, and a held one is let go."""
         if self.learn_range:
             self.bounds.assign(self._best_bounds(weight))
-        elif self.stores_range:
-            self.bounds.assign(tf.zeros(self._bounds_shape))
+        self.release()
 
     def _best_bounds(self, weight: tf.Tensor) -> tf.Tensor:
         widest = ops.finite_bounds(weight, self.axis)

@@ -296,13 +296,10 @@ def test_a_lookup_table_is_named(tmp_path):
 def settings_and_state(model):
     parts = [*layers_of(model, keras.Layer), *model.operations]
     names = ("dtype_policy", "unroll", "dropout", "call")
-    state = [
-        *model.variables,
-        *(s for rnn in layers_of(model, L.RNN) for s in rnn.states if rnn.stateful),
-    ]
-    return [repr(getattr(x, n, None)) for x in parts for n in names], [
-        v.numpy().tolist() for v in state
-    ]
+    states = [rnn.states for rnn in layers_of(model, L.RNN) if rnn.stateful]
+    with tf.init_scope():
+        values = [v.numpy().tolist() for v in keras.tree.flatten([model.variables, states])]
+    return [repr(getattr(x, name, None)) for x in parts for name in names], values
 
 
 @pytest.mark.filterwarnings("ignore:These layers stay in float")
