@@ -7,7 +7,7 @@ from typing import Any
 
 import keras
 
-from keras_qdq._formats.formats import Format, IntType
+from keras_qdq._formats import Format, IntType
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:

@@ -5,8 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from keras_qdq._formats.formats import Format, IntType
-from keras_qdq._formats.tensors import Grid, QuantizedTensor
+from keras_qdq._formats import Format, Grid, IntType, QuantizedTensor
 from keras_qdq.ops import _layer_ops as ops
 
 

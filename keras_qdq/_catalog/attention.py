@@ -9,14 +9,8 @@ import keras
 import tensorflow as tf
 from keras import layers, ops
 
+from keras_qdq._catalog import registry
 from keras_qdq._catalog.parts import CannotOpen, Parts, Primitive, Tensor
-from keras_qdq._catalog.registry import (
-    MASK_READERS,
-    add_function,
-    add_layers,
-    add_operations,
-    expands,
-)
 from keras_qdq._catalog.rows import COMPUTES, Range, Row
 from keras_qdq._internals import keras_api
 from keras_qdq._saving import serializable
@@ -43,14 +37,14 @@ class Window(Primitive):
         return keras.KerasTensor((1, inputs.shape[1], keys.shape[1]), "bool")
 
 
-add_function(Row(Range.UNIT), "softmax")
-add_layers(Row(Range.UNIT), "Softmax")
-add_layers(COMPUTES, "MultiHeadAttention GroupQueryAttention Dot")
-add_operations(COMPUTES, "Matmul Einsum Tensordot")
-MASK_READERS.append(layers.MultiHeadAttention)
+registry.add_function(Row(Range.UNIT), "softmax")
+registry.add_layers(Row(Range.UNIT), "Softmax")
+registry.add_layers(COMPUTES, "MultiHeadAttention GroupQueryAttention Dot")
+registry.add_operations(COMPUTES, "Matmul Einsum Tensordot")
+registry.MASK_READERS.append(layers.MultiHeadAttention)
 
 
-@expands(layers.MultiHeadAttention, holds_kernels=True)
+@registry.expands(layers.MultiHeadAttention, holds_kernels=True)
 def _attention(
     parts: Parts,
     query: Tensor,
@@ -130,15 +124,12 @@ def _project(parts: Parts, dense: layers.EinsumDense, x: Tensor, summed: int = 1
         bias_axes=None if dense.bias is None else axes[summed:],
         activation=dense.activation,
         activity_regularizer=dense.activity_regularizer,
-        **(
-            {"lora_rank": dense.lora_rank, "lora_alpha": dense.lora_alpha}
-            if dense.lora_rank
-            else {}
-        ),
+        lora_rank=dense.lora_rank,
+        lora_alpha=dense.lora_alpha,
     )
 
 
-@expands(layers.Softmax)
+@registry.expands(layers.Softmax)
 def _softmax(parts: Parts, x: Tensor, mask: Tensor | None = None) -> Tensor:
     if mask is None:
         raise CannotOpen("it is one step already")

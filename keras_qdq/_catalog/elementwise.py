@@ -7,17 +7,8 @@ import keras
 import numpy as np
 from keras import layers, ops
 
+from keras_qdq._catalog import registry
 from keras_qdq._catalog.parts import CannotOpen, Parts, Tensor
-from keras_qdq._catalog.registry import (
-    FUNCTIONS,
-    MASK_READERS,
-    add_class,
-    add_function,
-    add_layers,
-    add_operations,
-    expands,
-    function_row,
-)
 from keras_qdq._catalog.rows import INERT, Range, Row
 from keras_qdq._internals import keras_api
 
@@ -34,37 +25,37 @@ for _row in (
     *(Row(function=name, has_pole=True) for name in ("log", "reciprocal", "rsqrt")),
     *(Row(function=name) for name in _WITH_OWN_RANGE.split()),
 ):
-    add_function(_row, str(_row.function))
-add_function(INERT, "linear")
+    registry.add_function(_row, str(_row.function))
+registry.add_function(INERT, "linear")
 
 
 def _relu(layer: layers.ReLU) -> Row:
     is_plain = not (layer.negative_slope or layer.threshold) and layer.max_value in (None, 6)
     name = "relu" if layer.max_value is None else "relu6"
-    return FUNCTIONS[name] if is_plain else Row(function="threshold_relu")
+    return registry.FUNCTIONS[name] if is_plain else Row(function="threshold_relu")
 
 
-add_class(lambda layer: function_row(layer.activation), layers.Activation)
-add_layers(_relu, "ReLU")
-add_operations(_relu, "ReLU")
-add_layers(FUNCTIONS["leaky_relu"], "LeakyReLU")
-add_layers(FUNCTIONS["elu"], "ELU")
-add_layers(Row(absorbs_clamp=True), "Add Subtract Multiply")
-add_operations(Row(absorbs_clamp=True), "Add Subtract Multiply")
-MASK_READERS.append(layers.Multiply)
+registry.add_classes(lambda layer: registry.function_row(layer.activation), layers.Activation)
+registry.add_layers(_relu, "ReLU")
+registry.add_operations(_relu, "ReLU")
+registry.add_layers(registry.FUNCTIONS["leaky_relu"], "LeakyReLU")
+registry.add_layers(registry.FUNCTIONS["elu"], "ELU")
+registry.add_layers(Row(absorbs_clamp=True), "Add Subtract Multiply")
+registry.add_operations(Row(absorbs_clamp=True), "Add Subtract Multiply")
+registry.MASK_READERS.append(layers.Multiply)
 
 
-@expands(layers.PReLU)
+@registry.expands(layers.PReLU)
 def _prelu(parts: Parts, x: Tensor) -> Tensor:
     return ops.maximum(x, 0.0) + ops.multiply(ops.minimum(x, 0.0), parts.source.alpha)
 
 
-@expands("silu")
+@registry.expands("silu")
 def _swish(parts: Parts, x: Tensor) -> Tensor:
     return x * ops.sigmoid(x)
 
 
-@expands(layers.Add, layers.Multiply, layers.Average)
+@registry.expands(layers.Add, layers.Multiply, layers.Average)
 def _pairwise(parts: Parts, inputs: list[Tensor]) -> Tensor:
     """Integer kernels take two operands at a time."""
     is_product = isinstance(parts.source, layers.Multiply)
@@ -82,7 +73,7 @@ def _pairwise(parts: Parts, inputs: list[Tensor]) -> Tensor:
     return total * (1 / len(inputs)) if is_average else total
 
 
-@expands("Divide", "TrueDivide")
+@registry.expands("Divide", "TrueDivide")
 def _divide(parts: Parts, x: Any, divisor: Any) -> Tensor:
     if isinstance(divisor, keras.KerasTensor):
         raise CannotOpen("integer devices do not divide by a tensor")
@@ -90,7 +81,7 @@ def _divide(parts: Parts, x: Any, divisor: Any) -> Tensor:
     return x * (float(reciprocal) if reciprocal.ndim == 0 else reciprocal.astype(np.float32))
 
 
-@expands("Power")
+@registry.expands("Power")
 def _power(parts: Parts, x: Any, exponent: Any) -> Tensor:
     if not isinstance(exponent, int | float) or exponent not in (2, 0.5):
         raise CannotOpen("only the powers 2 and 0.5 have an integer form")

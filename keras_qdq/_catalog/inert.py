@@ -6,7 +6,7 @@ import keras
 import tensorflow as tf
 
 from keras_qdq._catalog.parts import Primitive
-from keras_qdq._catalog.registry import add_class, add_layers, add_operations
+from keras_qdq._catalog.registry import add_classes, add_layers, add_operations
 from keras_qdq._catalog.rows import INERT
 from keras_qdq._internals import keras_api
 from keras_qdq._saving import serializable
@@ -83,5 +83,4 @@ add_layers(
     RandomTranslation RandomZoom""",
 )
 add_operations(INERT, "Cast ConvertToTensor Copy StopGradient")
-for _cls in (TrainingSwitch, Penalty, WithMask, MaskOf):
-    add_class(INERT, _cls)
+add_classes(INERT, TrainingSwitch, Penalty, WithMask, MaskOf)

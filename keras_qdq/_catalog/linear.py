@@ -7,8 +7,7 @@ import tensorflow as tf
 from keras import layers, ops
 
 from keras_qdq._catalog.parts import Parts, Tensor
-from keras_qdq._catalog.registry import add_layers, expands
-from keras_qdq._catalog.rows import Row
+from keras_qdq._catalog.registry import add_layers, expands, linear_row
 from keras_qdq._catalog.views import View, reshape_tail
 
 
@@ -123,13 +122,11 @@ class ConvTranspose(Conv):
         return ops.conv_transpose(x, kernel, output_padding=self.layer.output_padding, **options)
 
 
-add_layers(Row(view=Dense, absorbs_clamp=True), "Dense")
-add_layers(Row(view=EinsumDense, absorbs_clamp=True), "EinsumDense")
-add_layers(Row(view=Conv, absorbs_clamp=True), "Conv1D Conv2D Conv3D")
-add_layers(Row(view=DepthwiseConv, absorbs_clamp=True), "DepthwiseConv1D DepthwiseConv2D")
-add_layers(
-    Row(view=ConvTranspose, absorbs_clamp=True), "Conv1DTranspose Conv2DTranspose Conv3DTranspose"
-)
+add_layers(linear_row(Dense), "Dense")
+add_layers(linear_row(EinsumDense), "EinsumDense")
+add_layers(linear_row(Conv), "Conv1D Conv2D Conv3D")
+add_layers(linear_row(DepthwiseConv), "DepthwiseConv1D DepthwiseConv2D")
+add_layers(linear_row(ConvTranspose), "Conv1DTranspose Conv2DTranspose Conv3DTranspose")
 
 
 @expands(layers.SeparableConv1D, layers.SeparableConv2D, holds_kernels=True)

@@ -6,7 +6,13 @@ import tensorflow as tf
 from keras import layers, ops
 
 from keras_qdq._catalog.parts import CannotOpen, Parts, Primitive, Tensor
-from keras_qdq._catalog.registry import MASK_READERS, add_class, add_layers, add_operations, expands
+from keras_qdq._catalog.registry import (
+    MASK_READERS,
+    add_classes,
+    add_layers,
+    add_operations,
+    expands,
+)
 from keras_qdq._catalog.rows import MOVES, Range, Row
 from keras_qdq._saving import serializable
 
@@ -44,7 +50,7 @@ add_operations(
 add_operations(Row(Range.OPERANDS, slices=True), "GetItem Slice")
 add_operations(Row(Range.OPERANDS, fills=True), "Where Pad Maximum Minimum")
 add_operations(_resizing, "Resize")
-add_class(Row(Range.OPERANDS, reads_first_only=True), RepeatBatch)
+add_classes(Row(Range.OPERANDS, reads_first_only=True), RepeatBatch)
 MASK_READERS.extend([layers.Maximum, layers.Minimum])
 
 

@@ -8,8 +8,8 @@ import numpy as np
 import tensorflow as tf
 from keras import layers, ops
 
-from keras_qdq._catalog.parts import CannotOpen, Holder, Lowered, Parts, Primitive, Tensor
-from keras_qdq._catalog.registry import add_class, add_layers, expands
+from keras_qdq._catalog.parts import CannotOpen, Holder, Parts, Primitive, Tensor
+from keras_qdq._catalog.registry import add_classes, add_layers, expands, linear_row
 from keras_qdq._catalog.rows import COMPUTES, Row
 from keras_qdq._catalog.views import View, reshape_like
 from keras_qdq._saving import serializable
@@ -109,12 +109,9 @@ class ChannelScale(Holder):
         scaled = inputs * tf.cast(self.gain, inputs.dtype)
         return scaled if self.beta is None else scaled + self.bias
 
-    def compute_output_shape(self, input_shape: Any) -> Any:
-        return input_shape
-
 
 @serializable
-class SumOfSquares(Lowered):
+class SumOfSquares(Primitive):
     """Over the last axis. Devices run it as a matrix product, so no square is ever rounded."""
 
     def call(self, inputs: tf.Tensor) -> tf.Tensor:
@@ -138,16 +135,13 @@ class InverseNorm(Primitive):
     def call(self, inputs: tf.Tensor) -> tf.Tensor:
         return tf.math.rsqrt(inputs / self.size + self.epsilon)
 
-    def compute_output_shape(self, input_shape: Any) -> Any:
-        return input_shape
 
-
-add_layers(Row(view=BatchNorm, absorbs_clamp=True), "BatchNormalization")
-add_layers(Row(view=Rescaling, absorbs_clamp=True), "Rescaling")
-add_layers(Row(view=Normalization, absorbs_clamp=True), "Normalization")
-add_class(Row(view=Scaling, absorbs_clamp=True), ChannelScale)
-add_class(COMPUTES, SumOfSquares)
-add_class(Row(function="inverse_norm", has_pole=True), InverseNorm)
+add_layers(linear_row(BatchNorm), "BatchNormalization")
+add_layers(linear_row(Rescaling), "Rescaling")
+add_layers(linear_row(Normalization), "Normalization")
+add_classes(linear_row(Scaling), ChannelScale)
+add_classes(COMPUTES, SumOfSquares)
+add_classes(Row(function="inverse_norm", has_pole=True), InverseNorm)
 
 
 @expands(layers.LayerNormalization, layers.RMSNormalization)

@@ -58,6 +58,8 @@ class Primitive(BaseLayer):
     """Has the plain arguments that `fields` names. Masks are passed explicitly between these."""
 
     fields: tuple[str, ...] = ()
+    lowered: Any = None
+    """If need be, a method that does as `call` does, in ops that have integer kernels."""
 
     def __init__(self, **kwargs: Any) -> None:
         values = {name: kwargs.pop(name) for name in self.fields}
@@ -65,19 +67,14 @@ class Primitive(BaseLayer):
         for name, value in values.items():
             setattr(self, name, value)
 
+    def compute_output_shape(self, input_shape: Any) -> Any:
+        return input_shape
+
     def compute_mask(self, inputs: Any, previous_mask: Any) -> Any:
         return None
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), **{name: getattr(self, name) for name in self.fields}}
-
-
-class Lowered(Primitive):
-    """One whose `call` is not in the ops that LiteRT has integer kernels for."""
-
-    def lowered(self, x: Any) -> Any:
-        """The same function in those ops."""
-        raise NotImplementedError
 
 
 class Holder(Primitive):

@@ -6,15 +6,8 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from keras_qdq._catalog import registry
 from keras_qdq._catalog.parts import Parts, Primitive, Tensor
-from keras_qdq._catalog.registry import (
-    add_class,
-    add_layers,
-    add_operations,
-    before_export,
-    expands,
-    operation_name,
-)
 from keras_qdq._catalog.rows import COMPUTES, INERT, MOVES, Range, Row, is_float
 from keras_qdq._saving import serializable
 
@@ -35,29 +28,33 @@ class ArgExtreme(Primitive):
 
 _AVERAGES = Row(Range.OPERANDS, makes_values=True, has_ties=True)
 
-add_layers(_AVERAGES, "AveragePooling1D AveragePooling2D AveragePooling3D")
-add_layers(COMPUTES, "GlobalAveragePooling1D GlobalAveragePooling2D GlobalAveragePooling3D")
-add_layers(MOVES, "MaxPooling1D MaxPooling2D MaxPooling3D")
-add_layers(MOVES, "GlobalMaxPooling1D GlobalMaxPooling2D GlobalMaxPooling3D")
-add_operations(_AVERAGES, "AveragePool")
-add_operations(COMPUTES, "Mean Sum")
-add_operations(MOVES, "MaxPool Max Amax Min Amin")
-add_class(INERT, ArgExtreme)
+registry.add_layers(_AVERAGES, "AveragePooling1D AveragePooling2D AveragePooling3D")
+registry.add_layers(
+    COMPUTES, "GlobalAveragePooling1D GlobalAveragePooling2D GlobalAveragePooling3D"
+)
+registry.add_layers(MOVES, "MaxPooling1D MaxPooling2D MaxPooling3D")
+registry.add_layers(MOVES, "GlobalMaxPooling1D GlobalMaxPooling2D GlobalMaxPooling3D")
+registry.add_operations(_AVERAGES, "AveragePool")
+registry.add_operations(COMPUTES, "Mean Sum")
+registry.add_operations(MOVES, "MaxPool Max Amax Min Amin")
+registry.add_classes(INERT, ArgExtreme)
 
 
-@expands("Argmax", "Argmin")
+@registry.expands("Argmax", "Argmin")
 def _arg_extreme(parts: Parts, x: Tensor) -> Tensor:
     return ArgExtreme(**_settings(parts.source), dtype=x.dtype if is_float(x) else None)(x)
 
 
-@before_export("Argmax", "Argmin")
 def _avoid_bit_operations(operation: keras.Operation) -> None:
     """Keras's own use some that no runtime has."""
     operation.call = functools.partial(_find_extreme, **_settings(operation))
 
 
+registry.EXPORT_CHANGES.update(Argmax=_avoid_bit_operations, Argmin=_avoid_bit_operations)
+
+
 def _settings(operation: keras.Operation) -> dict[str, Any]:
-    largest = operation_name(operation) == "Argmax"
+    largest = registry.operation_name(operation) == "Argmax"
     return {"largest": largest, "axis": operation.axis, "keepdims": operation.keepdims}
 
 

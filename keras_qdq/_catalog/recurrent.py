@@ -5,7 +5,7 @@ from typing import Any
 from keras import layers, ops
 
 from keras_qdq._catalog.parts import CannotOpen, Parts, Tensor
-from keras_qdq._catalog.registry import add_layers, before_export, expands
+from keras_qdq._catalog.registry import EXPORT_CHANGES, add_layers, expands
 from keras_qdq._catalog.rows import COMPUTES, Row
 
 add_layers(Row(weights={"kernel": -1, "recurrent_kernel": -1}), "SimpleRNNCell LSTMCell GRUCell")
@@ -29,7 +29,6 @@ def _time_distributed(parts: Parts, x: Tensor, mask: Any = None) -> Tensor:
     return ops.reshape(y, (-1, x.shape[1], *y.shape[1:]))
 
 
-@before_export(layers.RNN)
 def _unroll(layer: layers.RNN) -> None:
     config = layer.get_build_config() or {}
     shape = config.get("input_shape") or config.get("shapes_dict", {}).get("sequences_shape")
@@ -37,3 +36,6 @@ def _unroll(layer: layers.RNN) -> None:
         layer.unroll = True
     for rate in {"dropout", "recurrent_dropout"} & vars(layer.cell).keys():
         setattr(layer.cell, rate, 0.0)  # Keras draws the masks in inference too.
+
+
+EXPORT_CHANGES[layers.RNN] = _unroll

@@ -1,16 +1,16 @@
 """Entering rows and expansions, and finding those of a layer."""
 
 from collections.abc import Callable, Container, Mapping
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from typing import Any, NamedTuple, TypeAlias
 
 import keras
 
 from keras_qdq._catalog.rows import Range, Row
+from keras_qdq._catalog.views import VIEWS, View
 from keras_qdq._schemes import check_choice
 
 RowRule: TypeAlias = Row | Callable[[Any], Row | None]
 """A row, or a function that chooses one by the settings of a layer."""
-_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 class Expansion(NamedTuple):
@@ -32,22 +32,26 @@ EXPANSIONS: dict[type | str, Expansion] = {}
 """By a layer's class, an operation's class name, or a function's name."""
 REGISTERED: dict[type, Row] = {}
 """What users have given to `register_layer`."""
+EXPORT_CHANGES: dict[type | str, Callable[[Any], None]] = {}
+"""By class or operation name: what export changes in its own copy of such a layer."""
 MASK_READERS: list[type] = []
 """The layers that look for a mask on their input tensors, and not among their arguments."""
 _BY_CLASS: dict[type, RowRule] = {}
-_EXPORT_CHANGES: dict[type | str, Callable[[Any], None]] = {}
 
 
 def add_layers(row: RowRule, names: str) -> None:
     """Names that this release of Keras lacks are left out."""
-    for name in names.split():
-        LAYERS[name] = row
-        if hasattr(keras.layers, name):
-            add_class(row, getattr(keras.layers, name))
+    LAYERS.update(dict.fromkeys(names.split(), row))
+    add_classes(row, *(getattr(keras.layers, n) for n in names.split() if hasattr(keras.layers, n)))
 
 
-def add_class(row: RowRule, cls: type) -> None:
-    _BY_CLASS[cls] = row
+def linear_row(view: type[View]) -> Row:
+    VIEWS[view.__name__] = view
+    return Row(linear=view.__name__, absorbs_clamp=True)
+
+
+def add_classes(row: RowRule, *classes: type) -> None:
+    _BY_CLASS.update(dict.fromkeys(classes, row))
 
 
 def add_operations(row: RowRule, names: str) -> None:
@@ -59,20 +63,10 @@ def add_function(row: Row, name: str) -> None:
     FUNCTIONS[name] = OPERATIONS["".join(map(str.capitalize, name.split("_")))] = row
 
 
-def expands(*kinds: type | str, holds_kernels: bool = False) -> Callable[[_Function], _Function]:
-    def enter(expand: _Function) -> _Function:
+def expands(*kinds: type | str, holds_kernels: bool = False) -> Callable[[Any], Any]:
+    def enter(expand: Any) -> Any:
         EXPANSIONS.update(dict.fromkeys(kinds, Expansion(expand, holds_kernels)))
         return expand
-
-    return enter
-
-
-def before_export(*kinds: type | str) -> Callable[[_Function], _Function]:
-    """Enters a function that changes export's own copy of such a layer or operation."""
-
-    def enter(change: _Function) -> _Function:
-        _EXPORT_CHANGES.update(dict.fromkeys(kinds, change))
-        return change
 
     return enter
 
@@ -140,8 +134,8 @@ def expansion_of(operation: keras.Operation) -> Expansion | None:
 
 def change_for_export(operation: keras.Operation) -> None:
     for kind in (*type(operation).__mro__, operation_name(operation)):
-        if kind in _EXPORT_CHANGES:
-            _EXPORT_CHANGES[kind](operation)
+        if kind in EXPORT_CHANGES:
+            EXPORT_CHANGES[kind](operation)
 
 
 def known_class(operation: keras.Operation, known: Container[Any]) -> type | None:

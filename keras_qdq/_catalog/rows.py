@@ -34,8 +34,8 @@ class Row:
     range: Range = Range.OWN
     weights: Mapping[str, int | None] = dataclasses.field(default_factory=dict)
     """The attributes that hold weights to round, each with its output-channel axis."""
-    view: type[View] | None = None
-    """Set for a linear layer, into which batch norm folds, and whose bias is rounded."""
+    linear: str | None = None
+    """The name of a linear layer's `View`, through which batch norm folds and the bias rounds."""
     function: str | None = None
     """The name of the function that it applies to each element, if that is all it does."""
     absorbs_clamp: bool = False
@@ -60,6 +60,10 @@ class Row:
     """It returns a part of its input, which may deserve a narrower range than the whole."""
     is_operand: bool = False
     """Under `Range.WEIGHT`: it returns the whole weight, for arithmetic to read."""
+
+    @property
+    def view(self) -> type[View] | None:
+        return VIEWS[self.linear] if self.linear else None
 
     @property
     def clamp(self) -> Clamp | None:
@@ -90,16 +94,6 @@ class Row:
         """The nonzero numbers that a call writes among the values of its input."""
         given = [*args, *kwargs.values()] if self.fills else []
         return [float(v) for v in given if isinstance(v, numbers.Real) and v != 0]
-
-    def get_config(self) -> dict[str, Any]:
-        config = {name: value for name, value in vars(self).items() if value}
-        return config | {"range": str(self.range), "view": self.view and self.view.__name__}
-
-    @classmethod
-    def from_config(cls, config: dict[str, Any]) -> "Row":
-        config = config | {"range": Range(config["range"])}
-        config["view"] = config["view"] and VIEWS[config["view"]]
-        return cls(**config)
 
 
 COMPUTES = Row()

@@ -7,10 +7,7 @@ import keras
 import tensorflow as tf
 
 from keras_qdq._catalog.parts import Holder, Primitive
-from keras_qdq._catalog.registry import (
-    add_class,
-    add_layers,
-)
+from keras_qdq._catalog.registry import add_classes, add_layers
 from keras_qdq._catalog.rows import Range, Row
 from keras_qdq._internals import keras_api
 from keras_qdq._saving import BaseLayer, serializable
@@ -66,5 +63,5 @@ class TiedWeight(Primitive):
 
 
 add_layers(Row(Range.WEIGHT, weights={"embeddings": 0}, reads_ids=True), "Embedding")
-add_class(Row(Range.WEIGHT, weights={"value": -1}, is_operand=True), Weight)
-add_class(Row(Range.WEIGHT, weights={"variable": -1}, is_operand=True), TiedWeight)
+add_classes(Row(Range.WEIGHT, weights={"value": -1}, is_operand=True), Weight)
+add_classes(Row(Range.WEIGHT, weights={"variable": -1}, is_operand=True), TiedWeight)

@@ -4,7 +4,7 @@ In this view the output channels come last, in the kernel and in the result.
 """
 
 import dataclasses
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import keras
 import tensorflow as tf
@@ -23,9 +23,6 @@ class View:
     kernel_axis: ClassVar[int] = -1
     """That of the output channels in the layer's own kernel."""
     is_batch_norm: ClassVar[bool] = False
-
-    def __init_subclass__(cls) -> None:
-        VIEWS[cls.__name__] = cls
 
     @classmethod
     def has_kernel(cls) -> bool:
@@ -56,6 +53,10 @@ class View:
     def channel_axis(self, rank: int) -> int | None:
         """Where the layer's own output has its channels; None if they span several axes."""
         return rank - 1
+
+    def count_channels(self, kernel: tf.Tensor | None, output_shape: Any) -> int:
+        axis = self.channel_axis(len(output_shape))
+        return output_shape[axis] if kernel is None else kernel.shape[-1]
 
     def prepare(self, x: tf.Tensor) -> tf.Tensor:
         """Rearranges the layer's input so that its channels come last."""

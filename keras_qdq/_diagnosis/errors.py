@@ -65,16 +65,13 @@ class Comparison:
     """Runs a model on fixed batches, each time from the same state, with chosen quantizers on."""
 
     def __init__(
-        self,
-        model: keras.Layer,
-        batches: list[Any],
-        infer: Callable[[Any], Any],
-        while_exact: contextlib.AbstractContextManager[None] | None = None,
+        self, model: keras.Layer, batches: list[Any], infer: Callable[[Any], Any], watch: Any = None
     ) -> None:
+        """`watch` is a context to run the unrounded pass in."""
         self._batches = batches
         self._infer = infer
         self._state = running_state(model)
-        with while_exact or contextlib.nullcontext():
+        with watch or contextlib.nullcontext():
             self.exact = self.run([])
         self.rounded = self.run(quantizers_of(model))
         self.has_outliers = [

@@ -1,7 +1,6 @@
 """One trace of a model, in which Python sees each activation and chooses what of it is rounded."""
 
 import contextlib
-import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -10,11 +9,9 @@ import numpy as np
 import tensorflow as tf
 
 from keras_qdq._running import traced
-from keras_qdq.layers._epilogue import Epilogue
-from keras_qdq.layers._fake_quant import FakeQuant
-from keras_qdq.layers._probe import Probe
+from keras_qdq.layers._probe import ActivationQuantizer, Pending, Probe
 
-Visitor = Callable[[FakeQuant, np.ndarray], np.ndarray | bool]
+Visitor = Callable[[Any, np.ndarray], np.ndarray | bool]
 """Gets a quantizer's input. Returns whether to round it, or which of its channels."""
 
 
@@ -31,10 +28,7 @@ class Tap(Probe):
         finally:
             self._visitor = previous
 
-    def activation(self, quantizer: Any, x: tf.Tensor, epilogue: Epilogue, training: Any) -> Any:
-        x, visit = epilogue(x), functools.partial(self._visit, quantizer)
-        chosen = tf.numpy_function(visit, [tf.cast(x, tf.float32)], tf.bool)
-        return tf.ensure_shape(tf.where(chosen, quantizer.snap(x), x), x.shape)
-
-    def _visit(self, quantizer: FakeQuant, x: np.ndarray) -> np.ndarray:
-        return np.asarray(self._visitor(quantizer, x))
+    def activation(self, quantizer: ActivationQuantizer, x: Pending, training: bool) -> tf.Tensor:
+        value, visit = x.value(), lambda array: np.asarray(self._visitor(quantizer, array))
+        chosen = tf.numpy_function(visit, [tf.cast(value, tf.float32)], tf.bool)
+        return tf.ensure_shape(tf.where(chosen, quantizer.snap(value), value), value.shape)

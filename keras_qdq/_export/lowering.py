@@ -5,7 +5,7 @@ Every convolution becomes one two-dimensional, channels-last op, with its dilati
 
 import functools
 from collections.abc import Callable
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 import tensorflow as tf
@@ -53,7 +53,7 @@ def _depthwise(x: tf.Tensor, kernel: np.ndarray, /, **geometry: object) -> tf.Te
 def _convolve(view: View, x: tf.Tensor, kernel: np.ndarray, multiply: Multiply) -> tf.Tensor:
     layer = view.layer
     if view.product == "transposed":
-        return multiply(functools.partial(_convolve_transposed, layer, x), kernel)
+        return multiply(functools.partial(_convolve_transposed, view, x), kernel)
     # A missing height is 1, but some depthwise kernels want both strides alike.
     strides, dilations = ([1, *(v[-2:] * 2)[:2], 1] for v in (layer.strides, layer.dilation_rate))
     padding = "SAME" if layer.padding == "same" else "VALID"
@@ -63,22 +63,23 @@ def _convolve(view: View, x: tf.Tensor, kernel: np.ndarray, multiply: Multiply) 
     return multiply(lambda taps: tf.raw_ops.Conv2D(input=x, filter=taps, **geometry), kernel)
 
 
-def _convolve_transposed(layer: tf.Module, x: tf.Tensor, kernel: np.ndarray) -> tf.Tensor:
-    strides, kernel = (1, *layer.strides)[-2:], kernel.swapaxes(-1, -2)
-    extra = (None, None, *(layer.output_padding or ()))[-2:]
+def transposed_size(view: View, sizes: list[Any]) -> list[Any]:
+    """The height and width that a transposed convolution makes of an image's."""
+    layer = view.layer
+    shape = layer.compute_output_shape((1,) * (layer.rank + 2))
+    from_one = (1, *(shape[1:-1] if layer.data_format == "channels_last" else shape[2:]))[-2:]
+    growth = zip(sizes, (1, *layer.strides)[-2:], from_one, strict=True)
+    return [(size - 1) * stride + first for size, stride, first in growth]
+
+
+def _convolve_transposed(view: View, x: tf.Tensor, kernel: np.ndarray) -> tf.Tensor:
     batch, *sizes, _ = dimensions(x)
-    for axis, (stride, taps) in enumerate(zip(strides, kernel.shape, strict=False)):
-        if extra[axis] is None:
-            sizes[axis] = sizes[axis] * stride + (layer.padding != "same") * max(taps - stride, 0)
-        else:
-            trimmed = 2 * (taps // 2) if layer.padding == "same" else 0
-            sizes[axis] = (sizes[axis] - 1) * stride + taps - trimmed + extra[axis]
     return tf.raw_ops.Conv2DBackpropInput(
-        input_sizes=[batch, *sizes, kernel.shape[2]],
-        filter=kernel,
+        input_sizes=[batch, *transposed_size(view, sizes), view.layer.filters],
+        filter=kernel.swapaxes(-1, -2),
         out_backprop=x,
-        strides=[1, *strides, 1],
-        padding=layer.padding.upper(),
+        strides=[1, *(1, *view.layer.strides)[-2:], 1],
+        padding=view.layer.padding.upper(),
     )
 
 

@@ -11,21 +11,24 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from keras_qdq._catalog.parts import Lowered
+from keras_qdq._catalog.parts import Primitive
 from keras_qdq._catalog.rows import is_float
 from keras_qdq._export import lowering
 from keras_qdq._export.program import GridNamer, Program
 from keras_qdq._export.trained import Constant, Floats, NamedGrid, refuse
-from keras_qdq._formats.formats import IntType
 from keras_qdq._internals import keras_api, tf_api
 from keras_qdq._targets.target import Target
-from keras_qdq.layers._epilogue import Epilogue
-from keras_qdq.layers._linear_step import LinearStep
-from keras_qdq.layers._operation_step import OperationStep
-from keras_qdq.layers._plan import Arithmetic, Plan
-from keras_qdq.layers._probe import Probe
-from keras_qdq.layers._weight_quantizer import WeightQuantizer
-from keras_qdq.layers._weights import WeightSlot
+from keras_qdq.layers._plan import Arithmetic
+from keras_qdq.layers._probe import (
+    ActivationQuantizer,
+    LinearStep,
+    OperationStep,
+    Pending,
+    Probe,
+    WeightQuantizer,
+    WeightSlot,
+)
+from keras_qdq.ops._types import Affine
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,18 +44,15 @@ class Rounding:
 class Product:
     """The marked tensor is a bare product with a kernel. Bias and clamp are still to come."""
 
-    layer: str
-    plan: Plan
+    step: LinearStep
     kernel: Constant
     """Of shape `[*taps, inputs, outputs]`."""
     bias: np.ndarray | None
     result: Floats | None
     """The name by which `verify` finds the result, if that has no grid."""
-    dynamic: IntType | None
-    """The type to which it rounds its input at run time."""
 
     def bias_or_zeros(self) -> np.ndarray:
-        return np.zeros(self.kernel.codes.shape[-1], np.float32) if self.bias is None else self.bias
+        return np.zeros(self.step.channels, np.float32) if self.bias is None else self.bias
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,10 +79,10 @@ class StockProbe(Probe):
     def __init__(self, program: Program) -> None:
         self.namer = GridNamer(program)
 
-    def unrounded(self, x: tf.Tensor, epilogue: Epilogue) -> tf.Tensor:
-        assert epilogue.affine is None
-        low, high = epilogue.clamp
-        return x if low < 0 else tf.nn.relu6(x) if high == 6 else tf.nn.relu(x)
+    def value(self, x: Pending) -> tf.Tensor:
+        y, affine, (low, high) = x
+        y = y if affine is None else tf.nn.bias_add(y, affine.offset)
+        return y if low < 0 else tf.nn.relu6(y) if high == 6 else tf.nn.relu(y)
 
 
 class MarkingProbe(StockProbe):
@@ -102,42 +102,37 @@ class MarkingProbe(StockProbe):
     def fence(self, outputs: Any) -> Any:
         return tf.nest.map_structure(lambda y: self.mark(y, Fence()) if is_float(y) else y, outputs)
 
-    def activation(self, quantizer: Any, x: tf.Tensor, epilogue: Epilogue, training: Any) -> Any:
+    def activation(self, quantizer: ActivationQuantizer, x: Pending, training: bool) -> tf.Tensor:
         grid = self.namer.activation(quantizer)
         refuse(grid.layer, self._target.objection_to_activations(grid.format))
-        return self.mark(self.unrounded(x, epilogue), Rounding(grid))
+        return self.mark(self.value(x), Rounding(grid))
 
-    def weight(self, quantizer: WeightQuantizer, slot: WeightSlot, training: Any) -> tf.Tensor:
+    def weight(self, quantizer: WeightQuantizer, slot: WeightSlot, training: bool) -> tf.Tensor:
         weight = self.namer.weight(quantizer, slot)
         return self.mark(tf.constant(weight.dequantize()), Rounding(weight.grid, weight))
 
-    def linear(self, step: LinearStep, x: tf.Tensor, training: Any) -> tuple[tf.Tensor, Epilogue]:
+    def linear(self, step: LinearStep, x: tf.Tensor, training: bool) -> Pending:
         with tf.init_scope():
             kernel, bias = step.deployed()
-        if isinstance(kernel, np.ndarray):
 
-            def in_float(op: Callable[..., tf.Tensor], kernel: np.ndarray) -> tf.Tensor:
-                y = op(kernel) if bias is None else tf.nn.bias_add(op(kernel), bias)
-                return self.fence(self.unrounded(y, Epilogue(clamp=step.plan.clamp)))
-
-            return self.lower(step.view, x, kernel, in_float), Epilogue()
-        grid, result = (
-            self.namer.constant(kernel, step.path, "kernel").grid,
-            self.namer.result(step),
-        )
+        def in_float(op: Callable[..., tf.Tensor], kernel: np.ndarray) -> tf.Tensor:
+            affine = None if bias is None else Affine(bias)
+            return self.fence(self.value(Pending(op(kernel), affine, step.plan.clamp)))
 
         def marked(op: Callable[..., tf.Tensor], steps: np.ndarray) -> tf.Tensor:
-            arranged = grid.from_steps(steps)
-            product = Product(step.path, step.plan, arranged, bias, result, step.dynamic)
-            return self.mark(op(arranged.dequantize()), product)
+            product = Product(step, grid.from_steps(steps), bias, self.namer.result(step))
+            return self.mark(op(product.kernel.dequantize()), product)
 
-        return self.lower(step.view, x, kernel.steps(), marked), Epilogue()
+        if isinstance(kernel, np.ndarray):
+            return Pending(self.lower(step.view, x, kernel, in_float))
+        grid = self.namer.constant(kernel, step.path, "kernel").grid
+        return Pending(self.lower(step.view, x, kernel.steps(), marked))
 
-    def operation(self, step: OperationStep, args: Any, kwargs: Any, training: Any) -> Any:
+    def operation(self, step: OperationStep, args: Any, kwargs: Any, training: bool) -> Any:
         row = step.plan.row
-        if step.outputs and row.function and not row.clamp and step.source:
+        if step.outputs and row.function and not row.clamp and step.link.source:
             return self.mark(args[0], Function(step))
-        if step.outputs and isinstance(step.layer, Lowered):
+        if step.outputs and isinstance(step.layer, Primitive) and step.layer.lowered:
             return step.layer.lowered(*args)
         if row.has_ties:  # The runtime's kernel breaks them by itself.
             return step.layer(*args, **kwargs)

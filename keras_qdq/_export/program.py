@@ -10,22 +10,26 @@ import numpy as np
 import tensorflow as tf
 
 from keras_qdq._catalog.rows import Range
+from keras_qdq._data import input_specs
 from keras_qdq._export.deployed import bare_operations, deployed_copy
 from keras_qdq._export.result import ExportError
 from keras_qdq._export.trained import Constant, Floats, NamedGrid
-from keras_qdq._formats.tensors import Grid, QuantizedTensor
+from keras_qdq._formats import Grid, QuantizedTensor
 from keras_qdq._internals import keras_api
 from keras_qdq.layers import _links
-from keras_qdq.layers._activation_quantizer import ActivationQuantizer
 from keras_qdq.layers._control import effective_row, layers_of
 from keras_qdq.layers._fake_quant import FakeQuant
-from keras_qdq.layers._linear_step import LinearStep
 from keras_qdq.layers._plan import Arithmetic
-from keras_qdq.layers._probe import Probe, probing
+from keras_qdq.layers._probe import (
+    ActivationQuantizer,
+    LinearStep,
+    Probe,
+    WeightQuantizer,
+    WeightSlot,
+    probing,
+)
 from keras_qdq.layers._quantized import Quantized
 from keras_qdq.layers._quantizer import Quantizer
-from keras_qdq.layers._weight_quantizer import WeightQuantizer
-from keras_qdq.layers._weights import WeightSlot
 from keras_qdq.ops._library import stock_ops
 
 
@@ -53,7 +57,7 @@ class GridNamer:
 
     def result(self, step: LinearStep) -> Floats | None:
         """That of a product with a rounded kernel, if it has no grid."""
-        if step.plan.arithmetic is Arithmetic.INTEGER or step.weights is None:
+        if step.plan.arithmetic is Arithmetic.INTEGER or not step.weights:
             return None
         return Floats(self._name(step.path, "result"), step.path)
 
@@ -234,8 +238,8 @@ def _symbols(model: keras.Model) -> tuple[list[keras.KerasTensor], list[keras.Ke
 
 
 def _input_structure(model: keras.Model, sample: Any) -> Any:
-    if inputs := _symbols(model)[0]:
-        return inputs[0] if isinstance(model, keras.Sequential) else model.input
+    if (specs := input_specs(model)) is not None:
+        return specs
     if sample is None:
         raise ExportError(
             f"Model {model.name!r} is subclassed or not built, so it does not know its inputs. "

@@ -12,20 +12,16 @@ from keras_qdq._export.backend import FloatOp, Options, Runner
 from keras_qdq._export.marking import StockProbe
 from keras_qdq._export.program import Program
 from keras_qdq._export.result import ExportError
-from keras_qdq._export.trained import (
-    Constant,
-    Floats,
-    NamedGrid,
-    Trained,
-    check_grid,
-    check_values,
-)
-from keras_qdq._formats.tensors import QuantizedTensor
+from keras_qdq._export.trained import Constant, Floats, NamedGrid, Trained, check_grid, check_values
+from keras_qdq._formats import QuantizedTensor
 from keras_qdq.layers._control import layers_of
-from keras_qdq.layers._epilogue import Epilogue
-from keras_qdq.layers._linear_step import LinearStep
-from keras_qdq.layers._weight_quantizer import WeightQuantizer
-from keras_qdq.layers._weights import WeightSlot
+from keras_qdq.layers._probe import (
+    ActivationQuantizer,
+    LinearStep,
+    Pending,
+    WeightQuantizer,
+    WeightSlot,
+)
 from keras_qdq.ops._arithmetic import along, clip, divide, round_to_integer
 from keras_qdq.ops._library import stock_ops
 from keras_qdq.ops._types import compute_dtype
@@ -110,25 +106,25 @@ class _FreezingProbe(StockProbe):
         self.trained: Trained = {}
         """By the name scope of their constants."""
 
-    def activation(self, quantizer: Any, x: tf.Tensor, epilogue: Epilogue, training: Any) -> Any:
-        grid, wide = self.namer.activation(quantizer), compute_dtype(x.dtype)
-        x, element = self.unrounded(x, epilogue), grid.element
+    def activation(self, quantizer: ActivationQuantizer, x: Pending, training: bool) -> tf.Tensor:
+        grid, y = self.namer.activation(quantizer), self.value(x)
+        element, wide = grid.element, compute_dtype(y.dtype)
         with self._scope(grid):
-            scale, zero_point = (tf.cast(v, wide) for v in _constants(grid, x))
-            steps = round_to_integer(divide(tf.cast(x, wide), scale), element.round_mode)
+            scale, zero_point = (tf.cast(v, wide) for v in _constants(grid, y))
+            steps = round_to_integer(divide(tf.cast(y, wide), scale), element.round_mode)
             low, high = element.quant_min - zero_point, element.quant_max - zero_point
-            return tf.cast(clip(steps, low, high) * scale, x.dtype)
+            return tf.cast(clip(steps, low, high) * scale, y.dtype)
 
-    def weight(self, quantizer: WeightQuantizer, slot: WeightSlot, training: Any) -> tf.Tensor:
+    def weight(self, quantizer: WeightQuantizer, slot: WeightSlot, training: bool) -> tf.Tensor:
         if slot.variable.dtype == "float32":
             return self._stored(self.namer.weight(quantizer, slot))
         with tf.init_scope():  # A grid's float32 scale would not give the same bits.
             return super().weight(quantizer, slot, training=False)
 
-    def linear(self, step: LinearStep, x: tf.Tensor, training: Any) -> tuple[tf.Tensor, Epilogue]:
+    def linear(self, step: LinearStep, x: tf.Tensor, training: bool) -> Pending:
         with tf.init_scope():
             kernel, bias = step.deployed()
-            if step.view.layer.variable_dtype != "float32":
+            if step.layer.variable_dtype != "float32":
                 kernel = step.folded().rounded_kernel()
         if isinstance(kernel, QuantizedTensor):
             kernel = self._stored(self.namer.constant(kernel, step.path, "kernel"))
@@ -136,7 +132,7 @@ class _FreezingProbe(StockProbe):
             with self._scope(Floats(f"{step.path}:bias", step.path, bias)):
                 bias = tf.constant(bias, name="values")
         y = step.multiply(x, kernel)
-        return y if bias is None else y + tf.cast(bias, y.dtype), Epilogue(clamp=step.plan.clamp)
+        return Pending(y if bias is None else y + tf.cast(bias, y.dtype), clamp=step.plan.clamp)
 
     def _stored(self, weight: Constant) -> tf.Tensor:
         """As integers, which TensorFlow turns back into floats when it loads the graph."""

@@ -6,7 +6,7 @@ from typing import TypeAlias
 import numpy as np
 
 from keras_qdq._export.result import ExportError
-from keras_qdq._formats.tensors import Grid, QuantizedTensor
+from keras_qdq._formats import Grid, QuantizedTensor
 
 _CURE = (
     "Export again; if that does not help, keep the layer in float with Rule(name, None) and "

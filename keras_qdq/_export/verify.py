@@ -12,9 +12,15 @@ import tensorflow as tf
 from keras_qdq._export.backend import Backend, Runner
 from keras_qdq._export.program import GridNamer, Output, Program, ops_behind
 from keras_qdq._export.trained import Floats, NamedGrid, Trained
-from keras_qdq.layers._epilogue import Epilogue
-from keras_qdq.layers._linear_step import LinearStep
-from keras_qdq.layers._probe import PLAIN, Probe, Unrounding
+from keras_qdq.layers._links import Link
+from keras_qdq.layers._probe import (
+    PLAIN,
+    ActivationQuantizer,
+    LinearStep,
+    OperationStep,
+    Pending,
+    Probe,
+)
 
 _FLOAT_STEPS = 255
 # How far a layer that reads the runtime's own inputs may be off, in steps.
@@ -87,7 +93,7 @@ def verify(
             stacklevel=3,
         )
     elif tally.worst_error > _ALLOWED_IN_FLOAT:
-        comparison = _compare_layers(program, backend, path, trained, tally.worst_batch)
+        comparison = LayerComparison(program, backend, path, trained, tally.worst_batch)
         mismatch = next(iter(comparison.faults), None)
         mismatch = mismatch or _faulty_output(program, runner, tally.worst_batch)
     return {
@@ -99,54 +105,38 @@ def verify(
     }
 
 
-def local_errors(
-    program: Program, backend: Backend, path: Path, trained: Trained, inputs: Any
-) -> list[tuple[NamedGrid | Floats, float]]:
-    """How many steps each activation is off, when its layer is fed the runtime's own inputs.
+class LayerComparison(Probe):
+    """Compares each activation with the runtime's, and then goes on with the runtime's.
 
     In a deep network one value that rounds the other way moves many after it. That is harmless,
     and this comparison does not see it.
     """
-    return _compare_layers(program, backend, path, trained, inputs).errors
 
-
-def _compare_layers(
-    program: Program, backend: Backend, path: Path, trained: Trained, inputs: Any
-) -> "_LayerComparison":
-    names = [
-        name
-        for name, tensor in trained.items()
-        if name == tensor.name and name.rpartition(":")[2].startswith(("output", "result"))
-    ]
-    runner = backend.load_activations(path, program, names) if names else None
-    comparison = _LayerComparison(
-        program, dict(zip(names, runner(inputs), strict=True)) if runner else {}
-    )
-    if runner:
-        program(comparison, [tf.constant(x) for x in inputs])
-    return comparison
-
-
-class _LayerComparison(Probe):
-    """Compares each activation with the runtime's, and then goes on with the runtime's."""
-
-    def __init__(self, program: Program, theirs: dict[str, np.ndarray]) -> None:
+    def __init__(
+        self, program: Program, backend: Backend, path: Path, trained: Trained, inputs: Any
+    ) -> None:
         self.errors: list[tuple[NamedGrid | Floats, float]] = []
+        """How many steps each is off."""
         self.faults: list[str] = []
         """The layers that are further off than rounding explains."""
         self._namer = GridNamer(program)
-        self._theirs = theirs
+        names = [
+            name
+            for name, tensor in trained.items()
+            if name == tensor.name and name.rpartition(":")[2].startswith(("output", "result"))
+        ]
+        if runner := names and backend.load_activations(path, program, names):
+            self._theirs = dict(zip(names, runner(inputs), strict=True))
+            program(self, [tf.constant(x) for x in inputs])
 
-    def activation(self, quantizer: Any, x: tf.Tensor, epilogue: Epilogue, training: Any) -> Any:
-        grid, ours = self._namer.activation(quantizer), quantizer.snap(epilogue(x))
+    def activation(self, quantizer: ActivationQuantizer, x: Pending, training: bool) -> tf.Tensor:
+        grid, ours = self._namer.activation(quantizer), quantizer.snap(x.value())
         return self._compare(grid, ours, _allowed_at(quantizer.num_bits))
 
-    def linear(self, step: LinearStep, x: tf.Tensor, training: Any) -> tuple[tf.Tensor, Epilogue]:
-        z, epilogue = super().linear(step, x, training)
-        if (result := self._namer.result(step)) is None:
-            return z, epilogue
+    def linear(self, step: LinearStep, x: tf.Tensor, training: bool) -> Pending:
+        ours, result = super().linear(step, x, training), self._namer.result(step)
         allowed = _ALLOWED_IF_DYNAMIC if step.dynamic else _ALLOWED_IN_FLOAT
-        return self._compare(result, epilogue(z), allowed), Epilogue()
+        return ours if result is None else Pending(self._compare(result, ours.value(), allowed))
 
     def _compare(self, tensor: NamedGrid | Floats, ours: tf.Tensor, allowed: float) -> tf.Tensor:
         if tensor.name not in self._theirs:
@@ -167,6 +157,19 @@ def _allowed_at(num_bits: int) -> float:
     return _ALLOWED_AT_8_BITS if num_bits <= 8 else _ALLOWED_AT_16_BITS
 
 
+class _Unrounding(Probe):
+    """Rounds the weights and no activation, so that no step may rely on its input's grid."""
+
+    def run(self, step: LinearStep | OperationStep, args: Any, kwargs: Any, training: bool) -> Any:
+        step = dataclasses.replace(step, link=Link())
+        if isinstance(step, LinearStep):
+            step = dataclasses.replace(step, dynamic=None)
+        return super().run(step, args, kwargs, training)
+
+    def activation(self, quantizer: ActivationQuantizer, x: Pending, training: bool) -> tf.Tensor:
+        return x.value()
+
+
 def _faulty_output(program: Program, runner: Runner, inputs: list[np.ndarray]) -> str | None:
     """The first output that is further off than if every value had been rounded the other way.
 
@@ -174,7 +177,7 @@ def _faulty_output(program: Program, runner: Runner, inputs: list[np.ndarray]) -
     lie behind the last tensor that a runtime shows.
     """
     tensors = [tf.constant(x) for x in inputs]
-    outputs = program(PLAIN, tensors), runner(inputs), program(Unrounding(), tensors)
+    outputs = program(PLAIN, tensors), runner(inputs), program(_Unrounding(), tensors)
     for *results, (layer, step, bits, _) in zip(*outputs, program.outputs(), strict=True):
         ours, *others = (np.reshape(y, -1) for y in results)
         if ours.dtype.kind == "f":

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -67,7 +68,7 @@ class Format:
     def per_channel(self) -> bool:
         return self.axis is not None
 
-    def scale_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
+    def scale_shape(self, shape: Sequence[Any]) -> tuple[int, ...]:
         """That of the scales of a tensor of `shape`, and of its zero points."""
         return () if self.axis is None else (shape[self.axis],)
 

@@ -95,14 +95,18 @@ def sublayers(layer: keras.Operation, *, recursive: bool = True) -> list[keras.L
     return layer._flatten_layers(include_self=False, recursive=recursive)
 
 
+def with_sublayers(layer: keras.Operation) -> list[keras.Layer]:
+    """The layer, and then those inside it. An operation has none."""
+    return [layer, *sublayers(layer)] if isinstance(layer, keras.Layer) else []
+
+
 def own_weights(layer: keras.Layer) -> list[keras.Variable]:
     return [*layer._trainable_variables, *layer._non_trainable_variables]
 
 
 def learnable_weights(layer: keras.Operation) -> list[keras.Variable]:
     """The weights, at any depth, that train once `layer.trainable` is set."""
-    parts = [layer, *sublayers(layer)] if isinstance(layer, keras.Layer) else []
-    return [weight for part in parts for weight in part._trainable_variables]
+    return [weight for part in with_sublayers(layer) for weight in part._trainable_variables]
 
 
 def lora_weights(layer: keras.Layer) -> tuple[keras.Variable, ...]:
@@ -148,7 +152,7 @@ def mirror(model: keras.Layer, own_variables: list[keras.Variable]) -> Any:
     It shares all variables but `own_variables`, and is for calling on real tensors only.
     """
     twins: dict[int, Any] = {
-        id(v): keras.Variable(v.value, dtype=v.dtype, trainable=False, name=v.name)
+        id(v): keras.Variable(v.numpy(), dtype=v.dtype, trainable=False, name=v.name)
         for v in own_variables
     }
 

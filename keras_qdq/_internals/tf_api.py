@@ -79,11 +79,8 @@ def mark(x: tf.Tensor, number: int) -> tf.Tensor:
 class GrowsOnRestore:
     """For a layer with a variable that a checkpoint may or may not have."""
 
-    def grow(self, name: str) -> None:
-        raise NotImplementedError
-
-    def release(self) -> None:
-        raise NotImplementedError
+    grow: Callable[..., None]
+    release: Callable[..., None]
 
     def _checkpoint_adapter(self, path: str) -> None:
         self.release()

@@ -15,6 +15,7 @@ from keras_qdq._schemes import check_flags
 from keras_qdq.layers._control import fit_weight_ranges, layers_of
 from keras_qdq.layers._quantized import Quantized
 from keras_qdq.layers._quantizer import Quantizer
+from keras_qdq.layers._steps import OperationStep
 from keras_qdq.layers._weight_quantizer import WeightQuantizer
 
 
@@ -73,14 +74,14 @@ def _rounded_kernels(model: keras.Layer) -> Iterator[tuple[int, Any]]:
 
 
 def _rounded_in(wrapper: Quantized) -> Iterator[tuple[keras.Variable, Any]]:
-    if (linear := wrapper.linear()) is None:
-        for quantizer, slot in wrapper.weight_slots():
+    if isinstance(step := wrapper.step(), OperationStep):
+        for quantizer, slot in step.slots():
             yield from slot.assignments(quantizer.apply(slot.value()).y)
         return
     variable, *factors = keras_api.lora_weights(wrapper.layer) or [wrapper.layer.kernel]
     # Arranging the positions shows where each value came from.
-    positions = linear.view.arrange(tf.reshape(tf.range(math.prod(variable.shape)), variable.shape))
-    values = tf.reshape(linear.rounded_kernel(), [-1]).numpy()
+    positions = step.view.arrange(tf.reshape(tf.range(math.prod(variable.shape)), variable.shape))
+    values = tf.reshape(step.rounded_kernel()[0], [-1]).numpy()
     yield variable, values[np.argsort(np.ravel(positions))].reshape(variable.shape)
     yield from ((b, np.zeros(b.shape, b.dtype)) for b in factors[1:])
 

@@ -116,7 +116,7 @@ def _by_path(flat: keras.Model, model: keras.Layer) -> list[Pair] | None:
             # A step of an opened layer, such as `depthwise`, has weights of the layer around it.
             parent, _, step = path.rpartition("/")
             owner = by_path.get(path) or (
-                by_path.get(parent) if parent or _is_operand(part) else None
+                by_path.get(parent) if parent or isinstance(part, Weight) else None
             )
             free = list(owner.weights) if owner else []
             for weight in part.weights:
@@ -160,12 +160,8 @@ def _float_weights(layer: keras.Layer) -> list[keras.Variable]:
     return own + [w for x in keras_api.sublayers(layer, recursive=False) for w in _float_weights(x)]
 
 
-def _is_operand(layer: keras.Layer) -> bool:
-    return isinstance(layer, Weight)
-
-
 def _is_constant(layer: keras.Layer) -> bool:
-    return _is_operand(layer) and layer.name == "constant"
+    return isinstance(layer, Weight) and layer.name == "constant"
 
 
 def _paths(layer: keras.Layer, path: str) -> Iterator[tuple[str, keras.Layer]]:

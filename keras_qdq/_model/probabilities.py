@@ -13,21 +13,19 @@ from keras_qdq._internals import keras_api
 from keras_qdq._internals.keras_api import Call
 from keras_qdq._internals.tf_api import without_autograph
 from keras_qdq.layers._control import effective_row
-from keras_qdq.layers._epilogue import Epilogue
 from keras_qdq.layers._fake_quant import FakeQuant
-from keras_qdq.layers._operation_step import OperationStep
-from keras_qdq.layers._probe import PLAIN, Probe
+from keras_qdq.layers._probe import PLAIN, OperationStep, Pending, Probe
 from keras_qdq.layers._quantized import Quantized
 
 
 class OperationRecorder(Probe):
-    """Keeps the arguments of each operation, by the key of its step."""
+    """Keeps the arguments of each operation, by the link of its step."""
 
     def __init__(self) -> None:
         self.arguments: dict[Any, Any] = {}
 
-    def operation(self, step: OperationStep, args: Any, kwargs: Any, training: Any) -> Any:
-        self.arguments[step.key] = args, kwargs
+    def operation(self, step: OperationStep, args: Any, kwargs: Any, training: bool) -> Any:
+        self.arguments[step.link] = args, kwargs
         return super().operation(step, args, kwargs, training)
 
 
@@ -38,9 +36,8 @@ class ProbabilityTail:
         self._outputs = model.outputs
         self._calls = _tail_calls(model)
         for call in self._calls:
-            stage = _last_stage(call.operation)
-            is_wrapper = isinstance(stage, Quantized)
-            for layer in stage.quantizers_at(_site(call)) if is_wrapper else [stage]:
+            step = _last_step(call)
+            for layer in step.outputs if step else [call.operation]:
                 if isinstance(layer, FakeQuant):
                     layer.feeds_loss = True
 
@@ -94,26 +91,24 @@ def _run_again(call: Call, arguments: dict[Any, Any], exact: dict[int, Any]) -> 
     def best(symbol: Any, rounded: Any) -> Any:
         return rounded if exact.get(id(symbol)) is None else exact[id(symbol)]
 
-    stage = _last_stage(call.operation)
-    if effective_row(stage).is_inert:
+    if effective_row(call.operation).is_inert:
         return exact.get(id(call.inputs[0]))
-    if isinstance(stage, Quantized):
-        step = stage.operation(_site(call))
-        args, kwargs = arguments[step.key]
-        if stage is call.operation:
+    if step := _last_step(call):
+        args, kwargs = arguments[step.link]
+        if step.layer is call.operation.layer:
             pairs = zip(*map(keras.tree.flatten, (call.args, args)), strict=True)
             args = keras.tree.pack_sequence_as(args, [best(*pair) for pair in pairs])
         outputs = PLAIN.operation(step, args, kwargs, training=True)
-        return keras.tree.map_structure(Epilogue(clamp=step.plan.clamp), outputs)
+        return keras.tree.map_structure(
+            lambda y: Pending(y, clamp=step.plan.clamp).value(), outputs
+        )
     if any(exact.get(id(x)) is None for x in call.inputs):
         return None
     args, kwargs = keras.tree.map_structure(lambda x: best(x, x), (call.args, call.kwargs))
-    return stage(*args, **kwargs)
+    return call.operation(*args, **kwargs)
 
 
-def _last_stage(layer: keras.Operation) -> keras.Operation:
-    return layer.last_stage() if isinstance(layer, Quantized) else layer
-
-
-def _site(call: Call) -> int:
-    return call.kwargs.get("site", 0)
+def _last_step(call: Call) -> Any:
+    """The step that makes the output of a wrapper's call; None for a bare layer."""
+    layer, site = call.operation, call.kwargs.get("site", 0)
+    return layer.last_stage().step(site) if isinstance(layer, Quantized) else None

@@ -16,6 +16,7 @@ from keras_qdq._report.result import Report
 from keras_qdq._running import restoring
 from keras_qdq.layers._control import quantizers_of
 from keras_qdq.layers._fake_quant import FakeQuant
+from keras_qdq.layers._linear_step import LinearStep
 from keras_qdq.layers._quantized import Quantized
 
 
@@ -104,7 +105,7 @@ def _range(unit: Unit) -> tuple[float, float] | None:
 
 def _weight_snr(wrapper: Quantized) -> float | None:
     noise = Noise()
-    for quantizer, weight in wrapper.weights_to_round():
+    for quantizer, weight in wrapper.step().weights_to_round():
         noise.add(weight, quantizer.apply(weight).y)
     return noise.snr_db() if noise.count else None
 
@@ -112,16 +113,16 @@ def _weight_snr(wrapper: Quantized) -> float | None:
 def _size(wrapper: Quantized) -> int:
     """Rounded weights are packed, and scales, biases and all other weights take 4 bytes."""
     bits = floats = 0
-    for quantizer, weight in wrapper.weights_to_round():
+    for quantizer, weight in wrapper.step().weights_to_round():
         bits += math.prod(weight.shape) * quantizer.num_bits
         floats += math.prod(quantizer.format.scale_shape(weight.shape))
-    if linear := wrapper.linear():  # Batch norm is folded in.
-        kernel, bias, fmt, *_ = linear.folded()
+    if isinstance(step := wrapper.step(), LinearStep):  # Batch norm is folded in.
+        kernel, bias, fmt, *_ = step.folded()
         floats += 0 if bias is None else math.prod(bias.shape)
         if not wrapper.weight_quantizers:
             bits += math.prod(kernel.shape) * (32 if fmt is None else fmt.element.num_bits)
     else:
-        rounded = {id(slot.variable) for _, slot in wrapper.weight_slots()}
+        rounded = {id(slot.variable) for _, slot in step.slots()}
         weights = getattr(wrapper.layer, "weights", [])
         floats += sum(math.prod(w.shape) for w in weights if id(w) not in rounded)
     return math.ceil(bits / 8) + 4 * floats

@@ -11,8 +11,8 @@ from keras_qdq._diagnosis.errors import Comparison, Noise
 from keras_qdq._diagnosis.tap import Tap
 from keras_qdq._diagnosis.units import Unit
 from keras_qdq._running import restoring, running_state, traced, watch
-from keras_qdq.layers._epilogue import Epilogue
 from keras_qdq.layers._fake_quant import FakeQuant
+from keras_qdq.layers._probe import ActivationQuantizer, Pending
 
 
 class NoiseTap(Tap):
@@ -23,11 +23,12 @@ class NoiseTap(Tap):
         self._state = running_state(model)
         super().__init__(model)
 
-    def activation(self, quantizer: Any, x: tf.Tensor, epilogue: Epilogue, training: Any) -> Any:
-        x = epilogue(x)
+    def activation(self, quantizer: ActivationQuantizer, x: Pending, training: bool) -> tf.Tensor:
+        value = x.value()
         if not quantizer.sharing.headroom:  # There, masked-out scores are meant to be clipped.
-            watch(functools.partial(self._add, quantizer), x, quantizer.snap(x), quantizer.clips(x))
-        return super().activation(quantizer, x, Epilogue(), training)
+            add = functools.partial(self._add, quantizer)
+            watch(add, value, quantizer.snap(value), quantizer.clips(value))
+        return super().activation(quantizer, Pending(value), training)
 
     def _add(self, quantizer: FakeQuant, *arrays: np.ndarray) -> None:
         if self._noise is not None:

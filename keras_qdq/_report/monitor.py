@@ -11,9 +11,8 @@ from keras_qdq._internals import keras_api
 from keras_qdq._internals.tf_api import without_autograph
 from keras_qdq._schemes import check_flags
 from keras_qdq.layers import _control
-from keras_qdq.layers._epilogue import Epilogue
 from keras_qdq.layers._fake_quant import FakeQuant
-from keras_qdq.layers._probe import Probe, probing
+from keras_qdq.layers._probe import ActivationQuantizer, Pending, Probe, probing
 
 
 class RangeMonitor(keras.callbacks.Callback):
@@ -89,11 +88,11 @@ class _ClipCounter(Probe):
     def __init__(self, counts: dict[FakeQuant, tf.Variable]) -> None:
         self._counts = counts
 
-    def activation(self, quantizer: Any, x: tf.Tensor, epilogue: Epilogue, training: Any) -> Any:
+    def activation(self, quantizer: ActivationQuantizer, x: Pending, training: bool) -> tf.Tensor:
         if training and quantizer in self._counts:
-            clipped = tf.reduce_sum(tf.cast(quantizer.clips(epilogue(x)), tf.float32))
-            self._counts[quantizer].assign_add([clipped, tf.cast(tf.size(x), tf.float32)])
-        return super().activation(quantizer, x, epilogue, training)
+            clipped = tf.reduce_sum(tf.cast(quantizer.clips(x.value()), tf.float32))
+            self._counts[quantizer].assign_add([clipped, tf.cast(tf.size(x.x), tf.float32)])
+        return super().activation(quantizer, x, training)
 
 
 def _counter() -> tf.Variable:

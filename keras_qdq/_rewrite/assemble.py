@@ -9,11 +9,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_qdq._catalog.registry import (
-    is_layer,
-    operation_name,
-    row_of,
-)
+from keras_qdq._catalog.registry import operation_name, row_of
 from keras_qdq._catalog.rows import INERT, Range, Row, is_float
 from keras_qdq._catalog.tables import Weight
 from keras_qdq._internals import keras_api
@@ -136,7 +132,7 @@ class _Assembler:
     def _placement(self, group: Group, row: Row | None, rounds_output: bool) -> Placement:
         call, origin = group.head, self.flat.origin(group.head)
         reason, is_wanted = None, False
-        if _makes_floats(call) and not origin.training_only and not _is_inert(row):
+        if _makes_floats(call) and not origin.training_only and row != INERT:
             computes = row is not None and row.range is not Range.OPERANDS
             if origin.scheme == FLOAT and origin.rule is not None:
                 reason, is_wanted = "a rule says so", True
@@ -264,17 +260,12 @@ def _is_affected(layer: keras.Operation, scheme: Scheme) -> bool:
     return bool(stored_activations(scheme) or (scheme.weights and has_kernels(layer)))
 
 
-def _is_inert(row: Row | None) -> bool:
-    return row is not None and row.is_inert
-
-
 def _needs_wrapper(group: Group, row: Row | None, scheme: Scheme, placement: Placement) -> bool:
     layer = group.head.operation
     if group.absorbed or placement.float_reason or placement.is_identity:
         return True
-    if not is_layer(layer):
-        return scheme != FLOAT and not _is_inert(row)
     # A wrapper also freezes batch norm, restores a tie, and gives a name to a layer not ours.
-    if row is None or row.view or row.range is Range.WEIGHT or placement.training is not None:
+    is_special = row is None or row.view or row.range is Range.WEIGHT
+    if isinstance(layer, keras.Layer) and (is_special or placement.training is not None):
         return True
-    return scheme != FLOAT and not _is_inert(row)
+    return scheme != FLOAT and row != INERT

@@ -12,9 +12,7 @@ from keras import ops
 
 from keras_qdq._catalog.moving import RepeatBatch
 from keras_qdq._catalog.parts import CannotOpen
-from keras_qdq._catalog.registry import (
-    operation_name,
-)
+from keras_qdq._catalog.registry import operation_name
 from keras_qdq._internals.keras_api import Call
 from keras_qdq._rewrite.branches import settings
 from keras_qdq._rewrite.graph import Graph, Values, calls_behind

@@ -7,9 +7,7 @@ from typing import Any
 
 import keras
 
-from keras_qdq._catalog.registry import (
-    row_of,
-)
+from keras_qdq._catalog.registry import row_of
 from keras_qdq._internals import keras_api
 
 
@@ -46,8 +44,8 @@ class Copier:
                 f"Layer {source.name!r} ({type(source).__name__}) has other weights when it is "
                 "rebuilt from its config. Make its `get_config` return all constructor arguments."
             )
-        parts = [copy, *keras_api.sublayers(copy)]
-        for part, original in zip(parts, [source, *keras_api.sublayers(source)], strict=False):
+        parts = keras_api.with_sublayers(copy)
+        for part, original in zip(parts, keras_api.with_sublayers(source), strict=False):
             keras_api.set_trainable(part, original.trainable)
             _copy_other_state(part, original)
         for weight, original in zip(copy.weights, source.weights, strict=True):
@@ -89,7 +87,7 @@ def _copy_other_state(copy: keras.Layer, source: keras.Layer) -> None:
 
 
 def _rebuild(source: keras.Layer, changes: dict[str, Any]) -> keras.Layer:
-    parts = [source, *keras_api.sublayers(source)]
+    parts = keras_api.with_sublayers(source)
     try:
         with keras.saving.custom_object_scope(_custom_objects(parts)), keras_api.trusting_configs():
             copy = type(source).from_config({**source.get_config(), **changes})
@@ -100,7 +98,7 @@ def _rebuild(source: keras.Layer, changes: dict[str, Any]) -> keras.Layer:
             f"saving it needs too. Keras said: {error}"
         ) from error
     # A function that went through a config has lost its globals.
-    for part, original in zip([copy, *keras_api.sublayers(copy)], parts, strict=False):
+    for part, original in zip(keras_api.with_sublayers(copy), parts, strict=False):
         if type(part) is type(original):
             functions = {k: v for k, v in vars(original).items() if _is_setting(k, v, original)}
             vars(part).update({k: v for k, v in functions.items() if k not in changes})

@@ -9,16 +9,9 @@ from typing import Any
 
 import keras
 
+from keras_qdq._catalog import registry
 from keras_qdq._catalog.inert import Penalty
 from keras_qdq._catalog.parts import CannotOpen, Parts, Primitive
-from keras_qdq._catalog.registry import (
-    expansion_of,
-    function_row,
-    is_custom,
-    is_layer,
-    known_class,
-    row_of,
-)
 from keras_qdq._catalog.rows import INERT
 from keras_qdq._catalog.tables import TiedWeight, Weight
 from keras_qdq._internals import keras_api
@@ -58,7 +51,7 @@ class FlatModel:
 
 def flatten(model: keras.Model, inputs: Any, rules: Rules) -> FlatModel:
     flattener = _Flattener(model, rules, anchor=tensors_in(inputs)[0])
-    with keras_api.forgetting_calls([model, *keras_api.sublayers(model)]):
+    with keras_api.forgetting_calls(keras_api.with_sublayers(model)):
         outputs = flattener.inline(model, (inputs,), {}, rules.top())
         flattener.masks.check_reader(outputs, "the loss")
         output_masks = masks.masks_in(outputs)
@@ -109,11 +102,11 @@ class _Flattener:
             return self._inline_model(operation, args, kwargs, origin)
         if _depends_on_mode(operation):
             origin = dataclasses.replace(origin, training=self._pin)
-        if masks.reads_masks(operation) and not is_custom(operation):
+        if masks.reads_masks(operation) and not registry.is_custom(operation):
             self.masks.check_reader((args, kwargs), origin.path)
         args, kwargs = masks.explicit_arguments(operation, args, kwargs)
         is_asked_for = [o.scheme != FLOAT for o in (origin, *self.rules.inside(origin, operation))]
-        row = row_of(operation)
+        row = registry.row_of(operation)
         try:
             if any(is_asked_for) and (trace := self._open(operation, args, kwargs, origin)):
                 return self._inline_trace(operation, trace, args, kwargs, origin)
@@ -153,12 +146,14 @@ class _Flattener:
     ) -> tracing.Trace | None:
         """The graph inside `operation`, or None if the catalog knows it as it is."""
         is_integer = stored_activations(origin.scheme) is not None
-        if (expansion := expansion_of(operation)) and (is_integer or expansion.holds_kernels):
+        if (expansion := registry.expansion_of(operation)) and (
+            is_integer or expansion.holds_kernels
+        ):
             parts = self._parts.setdefault(id(operation), Parts(operation))
             trace = tracing.trace_function(functools.partial(expansion.expand, parts), args, kwargs)
             self.notes += [f"{origin.path}: {note}" for note in parts.notes]
             return trace
-        if row_of(operation) is not None:
+        if registry.row_of(operation) is not None:
             return None
         if not isinstance(operation, keras.Layer):
             raise CannotOpen(f"keras.ops' {type(operation).__name__} has no integer form")
@@ -175,12 +170,14 @@ class _Flattener:
     def _activation_step(self, layer: keras.Layer, origin: Origin) -> keras.Layer | None:
         """A layer's built-in activation, if it has to be opened or to differ from the layer."""
         step = getattr(layer, "activation", keras.activations.linear)
-        row = function_row(step)
+        row = registry.function_row(step)
         if row == INERT:
             return None
         if not isinstance(step, keras.Layer):
             step = keras.layers.Activation(step, dtype=layer.dtype_policy, name="activation")
-        is_opened = origin.scheme != FLOAT and (row is None or expansion_of(step) is not None)
+        is_opened = origin.scheme != FLOAT and (
+            row is None or registry.expansion_of(step) is not None
+        )
         return step if is_opened or self.rules.singles_out(origin, "activation") else None
 
     def _inline_trace(
@@ -237,7 +234,7 @@ class _Flattener:
         given = masks.masks_in((args, kwargs))
         _, outputs = self.copier.call_copy(source, args, kwargs, origin.variant(), **changes)
         first = self._note(outputs, origin)
-        if is_custom(source):
+        if registry.is_custom(source):
             self.masks.check_reader((args, kwargs), origin.path)
             self._follow_inner_pins(source, args, kwargs)
         self.masks.follow(source, args, kwargs, outputs, origin)
@@ -298,7 +295,7 @@ class _Flattener:
 
 
 def _is_sequential(operation: keras.Operation) -> bool:
-    return known_class(operation, {keras.Sequential: None}) is not None
+    return registry.known_class(operation, {keras.Sequential: None}) is not None
 
 
 def _depends_on_mode(operation: keras.Operation) -> bool:
@@ -306,14 +303,14 @@ def _depends_on_mode(operation: keras.Operation) -> bool:
     if isinstance(operation, Primitive | keras.layers.Dense | keras.layers.EinsumDense):
         return False
     takes_flag = "training" in inspect.signature(operation.call).parameters
-    return is_layer(operation) and (takes_flag or bool(keras_api.sublayers(operation)))
+    return registry.is_layer(operation) and (takes_flag or bool(keras_api.sublayers(operation)))
 
 
 def _steady_names(calls: list[Call]) -> dict[Call, str]:
     """Names for the calls that a trace made anew. Keras's counter differs from run to run."""
     names, counts = {}, collections.Counter[str]()
     for call in calls:
-        if isinstance(call.operation, Primitive) or not is_layer(call.operation):
+        if isinstance(call.operation, Primitive) or not registry.is_layer(call.operation):
             name = re.sub(r"_\d+$", "", call.operation.name)
             names[call] = f"{name}_{counts[name]}" if counts[name] else name
             counts[name] += 1

@@ -7,10 +7,7 @@ import numbers
 
 import keras
 
-from keras_qdq._catalog.registry import (
-    operation_name,
-    row_of,
-)
+from keras_qdq._catalog.registry import operation_name, row_of
 from keras_qdq._catalog.rows import is_float
 from keras_qdq._internals.keras_api import Call
 from keras_qdq._rewrite.flatten import FlatModel

@@ -14,12 +14,7 @@ from typing import Any, TypeAlias
 import keras
 
 from keras_qdq._catalog.inert import MaskOf, TrainingSwitch, WithMask
-from keras_qdq._catalog.registry import (
-    MASK_READERS,
-    is_custom,
-    is_layer,
-    row_of,
-)
+from keras_qdq._catalog.registry import MASK_READERS, is_custom, is_layer, row_of
 from keras_qdq._catalog.rows import INERT, is_float
 from keras_qdq._internals import keras_api
 from keras_qdq._internals.keras_api import get_mask, set_mask

@@ -13,9 +13,7 @@ import keras
 import numpy as np
 
 from keras_qdq._catalog.parts import CannotOpen
-from keras_qdq._catalog.registry import (
-    row_of,
-)
+from keras_qdq._catalog.registry import row_of
 from keras_qdq._internals import keras_api, tf_api
 from keras_qdq._rewrite import batch_size, branches
 from keras_qdq._rewrite.graph import Graph, calls_behind, substitute, tensors_in

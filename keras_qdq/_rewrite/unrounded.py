@@ -12,10 +12,7 @@ import keras
 import tensorflow as tf
 
 from keras_qdq._catalog.parts import Primitive
-from keras_qdq._catalog.registry import (
-    operation_name,
-    row_of,
-)
+from keras_qdq._catalog.registry import operation_name, row_of
 from keras_qdq._catalog.rows import is_float
 from keras_qdq._catalog.tables import Weight
 from keras_qdq._internals import keras_api

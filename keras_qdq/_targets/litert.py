@@ -7,8 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from keras_qdq._formats.formats import IntType
-from keras_qdq._formats.tensors import Grid
+from keras_qdq._formats import Grid, IntType
 from keras_qdq._targets.target import Target
 
 

@@ -5,8 +5,7 @@ from collections.abc import Callable
 
 import tensorflow as tf
 
-from keras_qdq._formats.formats import Format, IntType
-from keras_qdq._formats.tensors import Grid, QuantizedTensor
+from keras_qdq._formats import Format, Grid, IntType, QuantizedTensor
 
 _OR_SAVED_MODEL = "or export with format='saved_model'"
 

@@ -10,9 +10,7 @@ import tensorflow as tf
 from keras_qdq._data import count_batches, input_batches
 from keras_qdq._running import restoring, running_state, traced, watch, with_progress
 from keras_qdq.layers._control import layers_of, quantizers_of
-from keras_qdq.layers._epilogue import Epilogue
-from keras_qdq.layers._linear_step import LinearStep
-from keras_qdq.layers._probe import Probe
+from keras_qdq.layers._probe import LinearStep, Pending, Probe
 from keras_qdq.layers._quantized import Quantized
 
 
@@ -98,12 +96,12 @@ class _Estimator(Probe):
     def __init__(self) -> None:
         self.moments: dict[Any, _Moments] = collections.defaultdict(_Moments)
 
-    def linear(self, step: LinearStep, x: tf.Tensor, training: Any) -> tuple[tf.Tensor, Epilogue]:
-        if not _is_live(norm := step.norm, step.pinned):
+    def linear(self, step: LinearStep, x: tf.Tensor, training: bool) -> Pending:
+        if not _is_live(norm := step.norm, step.placement.training):
             return super().linear(step, x, training)
         z, mask = tf.cast(step.unnormalized(x), norm.variable_dtype), step.mask_of(x)
         rows = tf.reshape(z if mask is None else tf.boolean_mask(z, mask), [-1, step.channels])
         mean, variance = tf.nn.moments(rows, [0])
         watch(self.moments[norm].add, tf.shape(rows)[0], mean, variance)
         y = tf.nn.batch_normalization(z, mean, variance, norm.beta, norm.gamma, norm.epsilon)
-        return tf.cast(y, x.dtype), Epilogue(clamp=step.plan.clamp)
+        return Pending(tf.cast(y, x.dtype), clamp=step.plan.clamp)

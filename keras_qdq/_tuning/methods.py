@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from keras_qdq._formats.formats import IntType
+from keras_qdq._formats import IntType
 from keras_qdq._tuning.histogram import Histogram
 from keras_qdq.ops import _layer_ops as ops
 

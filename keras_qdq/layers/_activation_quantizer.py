@@ -4,18 +4,34 @@ import dataclasses
 import functools
 import math
 import warnings
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
-from keras_qdq._formats.formats import Format
+from keras_qdq._formats import Format, IntType
 from keras_qdq._internals import keras_api
 from keras_qdq._saving import split_store
 from keras_qdq.layers import _replicas
-from keras_qdq.layers._epilogue import Epilogue
 from keras_qdq.layers._quantizer import Quantizer
 from keras_qdq.ops import _layer_ops as ops
+from keras_qdq.ops._types import NO_CLAMP, Clamp
+
+
+class Pending(NamedTuple):
+    """A tensor whose epilogue, `clip(x * gain + offset, *clamp)`, is left to its quantizer."""
+
+    x: tf.Tensor
+    affine: ops.Affine | None = None
+    clamp: Clamp = NO_CLAMP
+
+    def value(self) -> tf.Tensor:
+        """After the epilogue, with no rounding."""
+        if self.affine is None and self.clamp == NO_CLAMP:
+            return self.x
+        x, affine, clamp = self
+        any_grid = tf.zeros(2), IntType.of_width(8)
+        return ops.quantize(x, *any_grid, enabled=0.0, affine=affine, clamp=clamp).y
 
 
 @dataclasses.dataclass(eq=False)
@@ -46,11 +62,11 @@ class ActivationQuantizer(Quantizer):
         # Training does not round final probabilities: a loss takes their logarithm.
         self.feeds_loss: bool = False
 
-    def apply(self, x: tf.Tensor, epilogue: Epilogue, training: bool | None) -> tf.Tensor:
-        """Quantizes `epilogue(x)`, in one pass."""
+    def apply(self, pending: Pending, training: bool) -> tf.Tensor:
+        """Runs the epilogue, observes and rounds, in one pass."""
         if training and not self.trainable:
             self._warn_if_idle()
-        bounds, (affine, clamp) = self.learned_bounds(), epilogue
+        bounds, (x, affine, clamp) = self.learned_bounds(), pending
         enabled = 0.0 if training and self.feeds_loss else self.enabled
         quantize = functools.partial(self._quantize, x, enabled=enabled, affine=affine, clamp=clamp)
         if not (training and self.trainable and self.sharing.observes):

@@ -56,7 +56,7 @@ def fit_weight_ranges(model: keras.Layer) -> None:
     """Starts each stored weight range afresh from the weights as they are."""
     for wrapper in layers_of(model, Quantized):
         if wrapper.built and any(q.stores_range for q in wrapper.weight_quantizers):
-            for quantizer, weight in wrapper.weights_to_round():
+            for quantizer, weight in wrapper.step().weights_to_round():
                 quantizer.fit_range(weight)
 
 

@@ -7,11 +7,12 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_qdq._formats.formats import Format, IntType
+from keras_qdq._catalog.rows import Range
+from keras_qdq._formats import Format, IntType
 from keras_qdq._saving import serializable
 from keras_qdq._schemes import QuantSpec, check_choice, check_flags, check_num_bits
-from keras_qdq.layers._activation_quantizer import ActivationQuantizer
-from keras_qdq.layers._epilogue import Epilogue
+from keras_qdq.layers._activation_quantizer import ActivationQuantizer, Pending
+from keras_qdq.layers._plan import Plan
 from keras_qdq.layers._probe import current_probe
 
 
@@ -107,7 +108,13 @@ class FakeQuant(ActivationQuantizer):
     def build(self, input_shape: tuple[int | None, ...] | None) -> None:
         if self.built:
             return
-        channels = () if self.axis is None else (self._count_channels(input_shape or ()),)
+        shape = input_shape or ()
+        has_axis = self.axis is None or -len(shape) <= self.axis < len(shape)
+        if not has_axis or None in (channels := self.format.scale_shape(shape)):
+            raise ValueError(
+                f"Layer {self.name!r} needs `axis` to name a dimension of known size. "
+                f"Received: axis={self.axis}, input_shape={shape}"
+            )
         initial = np.zeros((2, *channels), np.float32)
         if self._initial is not None:
             if self._initial.shape[1:] not in ((), channels):
@@ -119,20 +126,10 @@ class FakeQuant(ActivationQuantizer):
             initial[1] = np.maximum(self._initial[1], 0)
         self.add_bounds(initial.shape, initial)
 
-    def _count_channels(self, shape: tuple[int | None, ...]) -> int:
-        assert self.axis is not None
-        count = shape[self.axis] if -len(shape) <= self.axis < len(shape) else None
-        if count is None:
-            raise ValueError(
-                f"Layer {self.name!r} needs `axis` to name a dimension of known size. "
-                f"Received: axis={self.axis}, input_shape={shape}"
-            )
-        return count
-
     def call(self, inputs: tf.Tensor, training: bool | None = None) -> tf.Tensor:
         if not inputs.dtype.is_floating:
             inputs = tf.cast(inputs, self.compute_dtype)
-        return current_probe().activation(self, inputs, Epilogue(), training)
+        return current_probe().activation(self, Pending(inputs), bool(training))
 
     def compute_output_spec(self, inputs: keras.KerasTensor, **_: Any) -> keras.KerasTensor:
         is_float = keras.backend.is_float_dtype(inputs.dtype)
@@ -155,6 +152,16 @@ class FakeQuant(ActivationQuantizer):
             "learn_range": self.learn_range,
             "initial_range": None if self._initial is None else self._initial.tolist(),
         }
+
+
+def output_quantizer(plan: Plan, shape: tuple[int | None, ...], **kwargs: Any) -> FakeQuant:
+    """The quantizer that a wrapper's plan asks for, for an output of `shape`."""
+    assert plan.output is not None
+    quantizer = FakeQuant.from_spec(plan.output, initial_range=plan.output_range, **kwargs)
+    quantizer.build(shape)
+    quantizer.sharing.observes = plan.output_range is None
+    quantizer.feeds_loss = plan.row.range is Range.UNIT  # Until a layer turns out to read it.
+    return quantizer
 
 
 def _checked_range(initial_range: Any, axis: int | None) -> np.ndarray:

@@ -10,7 +10,6 @@ offset is rounded to steps of `input scale * kernel scale` (Jacob et al., 2018).
 """
 
 import dataclasses
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import keras
@@ -18,13 +17,10 @@ import numpy as np
 import tensorflow as tf
 
 from keras_qdq._catalog.views import View
-from keras_qdq._formats.formats import Format
-from keras_qdq._formats.tensors import Grid, QuantizedTensor
+from keras_qdq._formats import Format, Grid, IntType, QuantizedTensor
 from keras_qdq._internals import keras_api
-from keras_qdq._targets.target import Target
-from keras_qdq.layers._activation_quantizer import ActivationQuantizer
-from keras_qdq.layers._epilogue import Epilogue
-from keras_qdq.layers._plan import Plan
+from keras_qdq.layers._activation_quantizer import Pending
+from keras_qdq.layers._steps import Step
 from keras_qdq.layers._weight_quantizer import WeightQuantizer
 from keras_qdq.ops import _layer_ops as ops
 
@@ -48,66 +44,47 @@ class Folded(NamedTuple):
         return _snap(self.kernel, self.format, self.scale, self.zero_point)
 
 
-class Deployed(NamedTuple):
-    """The numbers that the device gets."""
-
-    kernel: QuantizedTensor[Grid] | np.ndarray
-    bias: np.ndarray | None
-    """In float, since a runtime without an integer kernel adds it that way."""
-
-
-@dataclasses.dataclass(frozen=True)
-class LinearStep:
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class LinearStep(Step):
     """All that a linear layer computes before its output quantizer. Channels come last."""
 
-    path: str
     view: View
-    plan: Plan
-    target: Target
     channels: int
-    factor: float
-    """A constant that followed the layer."""
     norm: Any
     """The batch norm that follows, or that the layer is; or None."""
     statistics_live: keras.Variable | None
-    pinned: bool | None
-    """The `training` that the source model gives to the batch norm."""
-    weights: WeightQuantizer | None
-    output: ActivationQuantizer | None
-    input_scale: Callable[[], tf.Tensor | None]
-    dynamic: ops.IntType | None
+    dynamic: IntType | None
     """The type to which the input is rounded at run time, if it is."""
 
     def prepare(self, x: tf.Tensor, mask: tf.Tensor | None) -> tf.Tensor:
-        prepared = self.view.prepare(tf.cast(x, self.view.layer.compute_dtype))
+        prepared = self.view.prepare(tf.cast(x, self.layer.compute_dtype))
         if mask is not keras_api.get_mask(prepared):
             keras_api.set_mask(prepared := tf.identity(prepared), mask)
         return prepared
 
     def mask_of(self, x: tf.Tensor) -> tf.Tensor | None:
         """The mask that batch norm gets."""
-        return keras_api.get_mask(x) if self.view.layer.supports_masking else None
+        return keras_api.get_mask(x) if self.layer.supports_masking else None
 
     def multiply(self, x: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
         return self.view.multiply(self._round_dynamically(x), tf.cast(kernel, x.dtype))
 
-    def run(self, x: tf.Tensor, training: bool | None) -> tuple[tf.Tensor, Epilogue]:
-        """The product of a prepared input with the rounded kernel, and what remains to be done."""
-        live_statistics = bool(training if self.pinned is None else self.pinned)
+    def run(self, x: tf.Tensor, training: bool) -> Pending:
+        """The product of a prepared input with the rounded kernel."""
+        live_statistics = training if self.placement.training is None else self.placement.training
         if training or (live_statistics and self.norm is not None):
-            z, affine = self._train(x, live_statistics)
-        else:
-            folded = self.folded()
-            z = self.multiply(x, folded.rounded_kernel())
-            affine = None if folded.bias is None else ops.Affine(folded.bias)
-        return z, Epilogue(affine, self.plan.clamp)
+            return Pending(*self._train(x, live_statistics), self.plan.clamp)
+        folded = self.folded()
+        affine = None if folded.bias is None else ops.Affine(folded.bias)
+        return Pending(self.multiply(x, folded.rounded_kernel()), affine, self.plan.clamp)
 
-    def deployed(self) -> Deployed:
+    def deployed(self) -> tuple[QuantizedTensor[Grid] | np.ndarray, np.ndarray | None]:
+        """The device's kernel, and its bias in float, as a kernel that is not integer adds it."""
         kernel, bias, fmt, scale, zero_point = self.folded()
-        return Deployed(
-            np.asarray(kernel) if fmt is None else Grid.of(fmt, scale, zero_point).quantize(kernel),
-            None if bias is None else np.asarray(bias),
+        kernel = (
+            np.asarray(kernel) if fmt is None else Grid.of(fmt, scale, zero_point).quantize(kernel)
         )
+        return kernel, None if bias is None else np.asarray(bias)
 
     def folded(self) -> Folded:
         """What inference computes with. Gradients flow through it."""
@@ -115,16 +92,17 @@ class LinearStep:
         kernel = self.view.kernel()
         if kernel is None:
             assert gain is not None
-            if self.output is None:
+            if not self.outputs:
                 return Folded(gain, bias)
             kernel, fmt = gain, Format(self.target.gain, axis=-1)
-            on = tf.cast(self.output.enabled, gain.dtype)
+            on = tf.cast(self.outputs[0].enabled, gain.dtype)
             scale, zero_point = tf.abs(gain) * (on / fmt.element.quant_max), tf.zeros_like(gain)
-        elif self.weights is None:
+        elif not self.weights:
             return Folded(kernel if gain is None else kernel * gain, bias)
         else:
-            fmt, on = self.weights.format, tf.cast(self.weights.enabled, kernel.dtype)
-            grid = self.weights.apply(self.kernel_to_round())
+            ((quantizer, unrounded),) = self.weights_to_round()
+            fmt, on = quantizer.format, tf.cast(quantizer.enabled, kernel.dtype)
+            grid = quantizer.apply(unrounded)
             scale, zero_point = (tf.cast(v, kernel.dtype) for v in (grid.scale, grid.zero_point))
             if gain is not None:
                 kernel *= gain
@@ -139,31 +117,31 @@ class LinearStep:
             bias = self._round_bias(bias, input_scale * scale)
         return Folded(kernel, bias, fmt, scale, zero_point)
 
-    def kernel_to_round(self) -> tf.Tensor:
+    def weights_to_round(self) -> list[tuple[WeightQuantizer, tf.Tensor]]:
         """The kernel, with as much of the fold in it as changes its integers."""
         kernel, factor = self.view.kernel(), self._rounding_factor()
-        return kernel if factor is None else kernel * factor
+        return [(q, kernel if factor is None else kernel * factor) for q in self.weights]
 
-    def rounded_kernel(self) -> tf.Tensor | None:
-        """The kernel with its deployed integers, and with no batch norm folded in."""
-        if self.weights is None:
-            return self.view.kernel()
-        kernel = self.weights.apply(self.kernel_to_round()).y
-        return kernel if (factor := self._rounding_factor()) is None else kernel / factor
+    def rounded_kernel(self, training: bool = False) -> tuple[tf.Tensor | None, tf.Tensor | None]:
+        """The kernel with its deployed integers but no batch norm folded in, and its scale."""
+        kernel, factor = self.view.kernel(), self._rounding_factor()
+        if kernel is None or not self.weights:
+            return kernel, None
+        kernel, _, scale, _ = self.weights[0].apply(
+            kernel if factor is None else kernel * factor, training
+        )
+        if factor is None:
+            return kernel, scale
+        return kernel / factor, tf.cast(scale, kernel.dtype) / tf.abs(factor)
 
     def unnormalized(self, x: tf.Tensor) -> tf.Tensor:
         """What batch norm gets to see in training, for a prepared input."""
-        kernel = self.rounded_kernel()
+        kernel, _ = self.rounded_kernel()
         z, bias = x if kernel is None else self.multiply(x, kernel), self.view.bias()
         return z if bias is None else z + tf.cast(bias, z.dtype)
 
     def _train(self, x: tf.Tensor, live_statistics: bool) -> tuple[tf.Tensor, ops.Affine | None]:
-        kernel, factor, scale = self.view.kernel(), self._rounding_factor(), None
-        if kernel is not None and self.weights is not None:
-            kernel = kernel if factor is None else kernel * factor
-            kernel, _, scale, _ = self.weights.apply(kernel, training=True)
-            if factor is not None:
-                kernel, scale = kernel / factor, tf.cast(scale, kernel.dtype) / tf.abs(factor)
+        kernel, scale = self.rounded_kernel(training=True)
         z = x if kernel is None else self.multiply(x, kernel)
         if self.norm is not None and live_statistics and self.norm.trainable:
             affine, live = self._normalize(z, self.mask_of(x))
@@ -208,11 +186,9 @@ class LinearStep:
         if (norm := self.norm) is not None:
             inverse_deviation = tf.math.rsqrt(norm.moving_variance + norm.epsilon)
             return self._fold_norm(tf.convert_to_tensor(norm.moving_mean), inverse_deviation)
-        gain, bias, factor = self.view.gain(), self.view.bias(), self.factor
+        gain, bias, factor = self.view.gain(), self.view.bias(), self.placement.gain
         if factor != 1:
-            gain = tf.constant(factor, self.view.layer.variable_dtype) * (
-                1 if gain is None else gain
-            )
+            gain = tf.constant(factor, self.layer.variable_dtype) * (1 if gain is None else gain)
             bias = None if bias is None else bias * factor
         return self._per_channel(gain), self._per_channel(bias)
 
@@ -235,9 +211,9 @@ class LinearStep:
         With one scale for the tensor that is all of it. With one per channel it is only the sign,
         and not even that if the grid has as many points below 0 as above.
         """
-        if self.weights is None:
+        if not self.weights:
             return None
-        fmt = self.weights.format
+        fmt = self.weights[0].format
         if (fmt.per_channel and fmt.element.is_balanced) or (gain := self._fold()[0]) is None:
             return None
         gain = tf.stop_gradient(tf.where(tf.abs(gain) < _SMALLEST_GAIN, _SMALLEST_GAIN, gain))
@@ -249,7 +225,7 @@ class LinearStep:
 
     def _round_dynamically(self, x: tf.Tensor) -> tf.Tensor:
         """Rounds each row of a dense layer's input, or each image, to its own range."""
-        if self.dynamic is None or self.weights is None:
+        if self.dynamic is None or not self.weights:
             return x
         shape = tf.shape(x)
         size = shape[-1] if self.view.product == "dense" else tf.reduce_prod(shape[1:])
@@ -259,7 +235,7 @@ class LinearStep:
             tf.zeros([2, tf.shape(rows)[0]]),
             self.dynamic,
             axis=0,
-            enabled=self.weights.enabled,
+            enabled=self.weights[0].enabled,
             observe=1.0,
             gradient="identity",
         )
@@ -267,7 +243,4 @@ class LinearStep:
 
 
 def _snap(x: tf.Tensor, fmt: Format, scale: Any, zero_point: Any) -> tf.Tensor:
-    low, high = fmt.element.quant_min, fmt.element.quant_max
-    return ops.snap(
-        x, scale, zero_point, quant_min=low, quant_max=high, axis=fmt.axis, gradient="identity"
-    )
+    return ops.snap(x, scale, zero_point, fmt.element, axis=fmt.axis, gradient="identity")

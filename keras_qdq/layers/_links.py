@@ -5,7 +5,7 @@ the route that it took, so a loaded model is linked as it was trained, whatever 
 """
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import keras
@@ -13,14 +13,12 @@ import numpy as np
 import tensorflow as tf
 
 from keras_qdq._catalog import registry
-from keras_qdq._catalog.rows import Range, Row, is_float
+from keras_qdq._catalog.rows import MOVES, Range, Row, is_float
 from keras_qdq._internals import keras_api
-from keras_qdq._internals.keras_api import Call
 from keras_qdq._schemes import QuantSpec, spec_format
 from keras_qdq.layers._activation_quantizer import ActivationQuantizer
-from keras_qdq.layers._plan import Plan
+from keras_qdq.layers._plan import Plan, WeightSlot
 from keras_qdq.layers._weight_quantizer import WeightQuantizer
-from keras_qdq.layers._weights import WeightSlot
 
 # A number this negative stands for "masked out". On the grid it becomes the lowest point, which
 # is put far enough under every real score that a softmax gives it nothing.
@@ -66,72 +64,58 @@ class Linked:
         raise NotImplementedError
 
 
-class Links:
-    """What a wrapper has found in its graph, for each site. Keras does not track what is here."""
+@dataclasses.dataclass(eq=False)
+class Link:
+    """What one call of a wrapper has found in its graph. Keras does not track what is here."""
 
-    def __init__(self, config: Sequence[dict[str, Any]] = (), row_of: RowLookup = registry.row_of):
-        self._row_of = row_of
-        self._decided = {entry["site"]: entry for entry in config}
-        self.inputs: dict[int, Source | None] = {}
-        """The source of the first operand."""
-        self.divisors: dict[int, dict[int, Source | None]] = {}
-        """For each position in `Placement.divisors`, the last quantizer that it depends on."""
-        self.saved_scales: dict[int, np.ndarray] = {}
-        """The scale that the first operand had when the weights were saved."""
-
-    def get_config(self) -> list[dict[str, Any]]:
-        """For each site, the route of each operand, and which ones share the output's range."""
-        return list(self._decided.values())
+    routes: list[Route] = dataclasses.field(default_factory=list)
+    """One for each operand. This is saved, and so is `shared`."""
+    shared: list[int] = dataclasses.field(default_factory=list)
+    """The operands whose ranges are united with the output's."""
+    row_of: RowLookup = registry.row_of
+    """Decides where no route is known."""
+    source: Source | None = None
+    """That of the first operand."""
+    divisors: dict[int, Source | None] = dataclasses.field(default_factory=dict)
+    """For each position in `Placement.divisors`, the last quantizer that it depends on."""
+    saved_scale: np.ndarray | None = None
+    """The scale that the first operand had when the weights were saved."""
 
     def connect(
-        self,
-        site: int,
-        plan: Plan,
-        outputs: list[ActivationQuantizer],
-        divisors: tuple[int, ...],
-        args: Any,
-        kwargs: dict[str, Any],
+        self, plan: Plan, outputs: list[Any], divisors: tuple[int, ...], args: Any, kwargs: Any
     ) -> None:
         """Finds the sources of a call's operands, and unites the ranges that must be equal."""
         operands = plan.row.operands(args, kwargs)
-        if not operands or self.inputs.get(site) is not None:
+        if not operands or self.source is not None:
             return  # Calling the layer in a second graph must not change the first.
-        sources, shared = self._decide(site, plan, operands)
-        self.inputs[site] = sources[0]
+        known = self.routes if len(self.routes) == len(operands) else [[]] * len(operands)
+        walks = [
+            _walk_back(x, self.row_of, route) for x, route in zip(operands, known, strict=True)
+        ]
+        sources, routes = zip(*walks, strict=True)
+        spec = plan.scheme.activations if plan.row.range is Range.OPERANDS else None
+        # In a cut of the model, a route may end early.
+        is_as_known = all(route == known[n][: len(route)] for n, route in enumerate(routes))
+        candidates = self.shared if is_as_known else range(len(sources))
+        self.shared = [n for n in candidates if spec and can_share(sources[n], spec)]
+        self.routes, self.source = list(routes), sources[0]
         tensors = [x for x in keras.tree.flatten(args) if isinstance(x, keras.KerasTensor)]
-        self.divisors[site] = {n: _last_rounding(tensors[n]) for n in divisors}
+        self.divisors = {n: _last_rounding(tensors[n]) for n in divisors}
+
         for source in sources if outputs or plan.row.view else ():
             if source and isinstance(source.quantizer, ActivationQuantizer):
                 source.quantizer.feeds_loss = False
-        masks_out = any(value <= _MASKED_OUT for value in plan.row.fill_values(args, kwargs))
-        for output in outputs if shared and masks_out else ():
-            output.sharing.observes, output.sharing.headroom = False, _MASK_HEADROOM
+        shared = [sources[n].quantizer for n in self.shared]
+        if shared and any(value <= _MASKED_OUT for value in plan.row.fill_values(args, kwargs)):
+            for output in outputs:
+                output.sharing.observes, output.sharing.headroom = False, _MASK_HEADROOM
         for quantizer in [*shared[1:], *outputs] if shared else []:
             shared[0].share_with(quantizer)
-
-    def _decide(
-        self, site: int, plan: Plan, operands: list[keras.KerasTensor]
-    ) -> tuple[list[Source | None], list[Any]]:
-        """Their sources, and the quantizers to share. As before, if the graph is as it was."""
-        before = self._decided.get(site)
-        known = before["routes"] if before and len(before["routes"]) == len(operands) else None
-        taken = [
-            _walk_back(x, lambda call: _passed_input(call, self._row_of), known[n] if known else [])
-            for n, x in enumerate(operands)
-        ]
-        sources, routes = [source for source, _ in taken], [route for _, route in taken]
-        spec = plan.scheme.activations if plan.row.range is Range.OPERANDS else None
-        shared = [n for n, source in enumerate(sources) if spec and can_share(source, spec)]
-        # In a cut of the model, a route may end early.
-        if before and known and all(a == b[: len(a)] for a, b in zip(routes, known, strict=True)):
-            shared = [n for n in shared if n in before["shared"]]
-        self._decided[site] = {"site": site, "routes": routes, "shared": shared}
-        return sources, [s.quantizer for n, s in enumerate(sources) if s and n in shared]
 
 
 def source_of(tensor: keras.KerasTensor) -> Source | None:
     """Follows `tensor` back, through layers that only move values, to its quantizer."""
-    return _walk_back(tensor, lambda call: _passed_input(call, registry.row_of), [])[0]
+    return _walk_back(tensor, registry.row_of, [])[0]
 
 
 def can_share(source: Source | None, spec: QuantSpec) -> bool:
@@ -145,9 +129,7 @@ def can_share(source: Source | None, spec: QuantSpec) -> bool:
     )
 
 
-def _walk_back(
-    tensor: Any, choose_input: Callable[[Call], int | None], known: Route
-) -> tuple[Source | None, Route]:
+def _walk_back(tensor: Any, row_of: RowLookup, known: Route) -> tuple[Source | None, Route]:
     """Takes the `known` route for as long as the layers are of the same classes."""
     route: Route = []
     while is_float(tensor) and (call := keras_api.producer(tensor)) is not None:
@@ -161,15 +143,14 @@ def _walk_back(
             tensor = layer.outputs[index] if hasattr(layer, "outputs") else None
             continue
         is_known = len(known) > len(route) and known[len(route)][0] == kind
-        chosen = known[len(route)][1] if is_known else choose_input(call)
+        chosen = known[len(route)][1] if is_known else _passed_input(call, row_of(layer))
         route.append([kind, chosen])
         tensor = None if chosen is None else call.inputs[chosen]
     return None, route
 
 
-def _passed_input(call: Call, row_of: RowLookup) -> int | None:
+def _passed_input(call: keras_api.Call, row: Row | None) -> int | None:
     """The input whose grid the call's output lies on, if there is one."""
-    row = row_of(call.operation)
     if row is None or not row.inherits_range or row.makes_values or not call.args:
         return None
     operands = row.operands(call.args, call.kwargs)
@@ -179,12 +160,8 @@ def _passed_input(call: Call, row_of: RowLookup) -> int | None:
 
 
 def _last_rounding(tensor: keras.KerasTensor) -> Source | None:
-    """Like `source_of`, but it also goes back through float arithmetic."""
-
-    def first_float(call: Call) -> int:
-        return next((n for n, x in enumerate(call.inputs) if is_float(x)), 0)
-
-    while not (source := _walk_back(tensor, first_float, [])[0]):
+    """Like `source_of`, but it goes back through float arithmetic too, and needs no catalog."""
+    while not (source := _walk_back(tensor, lambda _: MOVES, [])[0]):
         if (call := keras_api.producer(tensor)) is None:
             break
         tensor = call.inputs[0]

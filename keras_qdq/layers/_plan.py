@@ -2,9 +2,13 @@
 
 import dataclasses
 import enum
-from typing import Any
+from typing import Any, NamedTuple
 
-from keras_qdq._catalog.rows import CLAMPS, Row
+import keras
+import tensorflow as tf
+
+from keras_qdq._catalog.rows import CLAMPS, Range, Row
+from keras_qdq._internals import keras_api
 from keras_qdq._schemes import QuantSpec, Scheme, scheme_from_config
 from keras_qdq.ops._types import NO_CLAMP, Clamp
 
@@ -54,6 +58,24 @@ class Arithmetic(enum.StrEnum):
     FLOAT = "float"  # On dequantized weights, if those are rounded.
 
 
+class WeightSlot(NamedTuple):
+    """Where a layer reads a weight."""
+
+    variable: keras.Variable
+    lora: keras.Layer | None = None
+    """The embedding whose LoRA factors are added to it before it is rounded."""
+
+    def value(self) -> tf.Tensor:
+        if self.lora is None:
+            return tf.convert_to_tensor(self.variable)
+        return tf.cast(self.lora.embeddings, self.variable.dtype)
+
+    def assignments(self, value: tf.Tensor) -> list[tuple[keras.Variable, tf.Tensor]]:
+        """What to put in which variable, for the layer to compute with `value`."""
+        factors = keras_api.lora_weights(self.lora)[2:]
+        return [(self.variable, value), *((b, tf.zeros(b.shape, b.dtype)) for b in factors)]
+
+
 @dataclasses.dataclass(frozen=True)
 class WeightPlan:
     """One weight to round."""
@@ -65,6 +87,21 @@ class WeightPlan:
     """Which layer has it: 0 for the wrapped one, and from 1 its sublayers."""
     key: str | int = "kernel"
     """The attribute that holds it, or its position among that layer's own weights."""
+    stores_range: bool = False
+    """Whether its range is a variable, as a learned or a held one is."""
+
+    def find_in(self, layer: keras.Layer) -> WeightSlot:
+        part = keras_api.with_sublayers(layer)[self.part]
+        if isinstance(self.key, int):
+            return WeightSlot(keras_api.own_weights(part)[self.key])
+        if self.key == "embeddings" and (lora := keras_api.lora_weights(part)):
+            return WeightSlot(lora[0], part)
+        if not isinstance(weight := getattr(part, self.key, None), keras.Variable):
+            raise ValueError(
+                f"Layer {part.name!r} is registered with the weight {self.key!r}, but that "
+                "attribute is not a Keras variable. Correct the name in `register_layer`."
+            )
+        return WeightSlot(weight)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -90,26 +127,17 @@ class Plan:
     def clamp(self) -> Clamp:
         return CLAMPS.get(self.relu, NO_CLAMP)
 
-    def get_config(self) -> dict[str, Any]:
-        return vars(self) | {
-            "scheme": dataclasses.asdict(self.scheme),
-            "row": self.row.get_config(),
-            "arithmetic": str(self.arithmetic),
-            "weights": [dataclasses.asdict(weight) for weight in self.weights],
-            "output": self.output and dataclasses.asdict(self.output),
-            "activation": self.activation and self.activation.get_config(),
-        }
 
-    @classmethod
-    def from_config(cls, config: dict[str, Any]) -> "Plan":
-        weights = [WeightPlan(**w | {"spec": QuantSpec(**w["spec"])}) for w in config["weights"]]
-        objects: dict[str, Any] = {
-            "scheme": scheme_from_config(config["scheme"]),
-            "row": Row.from_config(config["row"]),
-            "arithmetic": Arithmetic(config["arithmetic"]),
-            "weights": tuple(weights),
-            "output": config["output"] and QuantSpec(**config["output"]),
-            "output_range": config["output_range"] and tuple(config["output_range"]),
-            "activation": config["activation"] and cls.from_config(config["activation"]),
-        }
-        return cls(**config | objects)
+def plan_from_config(config: dict[str, Any]) -> Plan:
+    """The inverse of `dataclasses.asdict`."""
+    return Plan(
+        scheme_from_config(config["scheme"]),
+        Row(**config["row"] | {"range": Range(config["row"]["range"])}),
+        config["is_opaque"],
+        Arithmetic(config["arithmetic"]),
+        tuple(WeightPlan(**w | {"spec": QuantSpec(**w["spec"])}) for w in config["weights"]),
+        config["output"] and QuantSpec(**config["output"]),
+        config["output_range"] and tuple(config["output_range"]),
+        config["relu"],
+        config["activation"] and plan_from_config(config["activation"]),
+    )

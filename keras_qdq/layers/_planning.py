@@ -11,7 +11,6 @@ from keras_qdq._internals import keras_api
 from keras_qdq._schemes import QuantSpec, Scheme, can_read, spec_format, stored_activations
 from keras_qdq._targets import DEFAULT
 from keras_qdq.layers._plan import Arithmetic, Placement, Plan, WeightPlan
-from keras_qdq.layers._weights import find_slot, parts_of
 
 
 def make_plan(layer: keras.Operation, scheme: Scheme, placement: Placement) -> Plan:
@@ -62,10 +61,10 @@ def _weights(layer: keras.Operation, row: Row, scheme: Scheme) -> tuple[WeightPl
         return (WeightPlan(spec),) if row.view.has_kernel() else ()
     found = [
         WeightPlan(spec, axis, number, key)
-        for number, part in enumerate(parts_of(layer))
+        for number, part in enumerate(keras_api.with_sublayers(layer))
         for key, axis in _own_kernels(part)
     ]
-    return tuple({id(find_slot(layer, weight).variable): weight for weight in found}.values())
+    return tuple({id(weight.find_in(layer).variable): weight for weight in found}.values())
 
 
 def _output(row: Row, scheme: Scheme, weights: tuple[WeightPlan, ...]) -> QuantSpec | None:
@@ -80,7 +79,7 @@ def _output(row: Row, scheme: Scheme, weights: tuple[WeightPlan, ...]) -> QuantS
 
 def has_kernels(layer: keras.Operation) -> bool:
     """Whether there is a weight to round in `layer` or inside it."""
-    return any(list(_own_kernels(part)) for part in parts_of(layer))
+    return any(list(_own_kernels(part)) for part in keras_api.with_sublayers(layer))
 
 
 def _own_kernels(layer: keras.Layer) -> Iterator[tuple[str | int, int | None]]:

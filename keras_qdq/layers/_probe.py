@@ -9,51 +9,57 @@ import contextvars
 from collections.abc import Iterator
 from typing import Any
 
+import keras
 import tensorflow as tf
 
-from keras_qdq.layers._activation_quantizer import ActivationQuantizer
-from keras_qdq.layers._epilogue import Epilogue
+from keras_qdq._catalog.rows import is_float
+from keras_qdq._internals import keras_api
+from keras_qdq.layers._activation_quantizer import ActivationQuantizer, Pending
 from keras_qdq.layers._linear_step import LinearStep
-from keras_qdq.layers._operation_step import OperationStep
+from keras_qdq.layers._plan import WeightSlot
+from keras_qdq.layers._steps import OperationStep, Step
 from keras_qdq.layers._weight_quantizer import WeightQuantizer
-from keras_qdq.layers._weights import WeightSlot
 
 
 class Probe:
-    rounds = True
-    """False if `activation` does not round, so that steps can't rely on their inputs' grids."""
+    def run(self, step: LinearStep | OperationStep, args: Any, kwargs: Any, training: bool) -> Any:
+        """A whole call of a wrapper."""
+        if isinstance(step, LinearStep):
+            x = step.prepare(args[0], kwargs.get("mask", keras_api.get_mask(args[0])))
+            return step.view.restore(
+                self._finish(step, 0, self.linear(step, x, training), training)
+            )
+        with keras_api.keeping_training_flag():
+            outputs = self.operation(step, args, kwargs, training)
+        flat = keras.tree.flatten(outputs)
+        for n, y in enumerate(flat):
+            if is_float(y):
+                flat[n] = self._finish(step, n, Pending(y, clamp=step.plan.clamp), training)
+                keras_api.carry_attributes(y, flat[n])
+        return keras.tree.pack_sequence_as(outputs, flat)
 
-    def linear(self, step: LinearStep, x: tf.Tensor, training: Any) -> tuple[tf.Tensor, Epilogue]:
+    def _finish(self, step: Step, output: int, x: Pending, training: bool) -> tf.Tensor:
+        return self.activation(step.outputs[output], x, training) if step.outputs else self.value(x)
+
+    def linear(self, step: LinearStep, x: tf.Tensor, training: bool) -> Pending:
         """Runs a linear layer on a prepared input."""
         return step.run(x, training)
 
-    def operation(self, step: OperationStep, args: Any, kwargs: Any, training: Any) -> Any:
+    def operation(self, step: OperationStep, args: Any, kwargs: Any, training: bool) -> Any:
         """Runs any other wrapped layer."""
-        rounded = [self.weight(quantizer, slot, training) for quantizer, slot in step.weights]
+        rounded = [self.weight(quantizer, slot, training) for quantizer, slot in step.slots()]
         return step.run(args, kwargs, rounded, training)
 
-    def weight(self, quantizer: WeightQuantizer, slot: WeightSlot, training: Any) -> tf.Tensor:
+    def weight(self, quantizer: WeightQuantizer, slot: WeightSlot, training: bool) -> tf.Tensor:
         """Rounds one of that layer's weights."""
         return quantizer.apply(slot.value(), training).y
 
-    def activation(
-        self, quantizer: ActivationQuantizer, x: tf.Tensor, epilogue: Epilogue, training: Any
-    ) -> tf.Tensor:
-        """Rounds `epilogue(x)`."""
-        return quantizer.apply(x, epilogue, training)
+    def activation(self, quantizer: ActivationQuantizer, x: Pending, training: bool) -> tf.Tensor:
+        return quantizer.apply(x, training)
 
-    def unrounded(self, x: tf.Tensor, epilogue: Epilogue) -> tf.Tensor:
-        """Finishes an output that has no quantizer."""
-        return epilogue(x)
-
-
-class Unrounding(Probe):
-    """Rounds the weights, and no activation."""
-
-    rounds = False
-
-    def activation(self, quantizer: Any, x: tf.Tensor, epilogue: Epilogue, training: Any) -> Any:
-        return epilogue(x)
+    def value(self, x: Pending) -> tf.Tensor:
+        """Finishes an output that is not rounded."""
+        return x.value()
 
 
 PLAIN = Probe()

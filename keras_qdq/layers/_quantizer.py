@@ -6,7 +6,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_qdq._formats.formats import Format
+from keras_qdq._formats import Format
 from keras_qdq._saving import BaseLayer
 
 # A learned range is trained in log space. Under Adam it moves this many times faster than a

@@ -10,11 +10,9 @@ import keras
 
 from keras_qdq._catalog.registry import REGISTERED, operation_name
 from keras_qdq._catalog.rows import Range, Row
-from keras_qdq._catalog.views import VIEWS
 from keras_qdq._internals import keras_api
 from keras_qdq._schemes import QuantSpec, Scheme
 from keras_qdq.layers._plan import Arithmetic, Placement, Plan, WeightPlan
-from keras_qdq.layers._weights import find_slot, parts_of
 
 _MOVES, _INERT = Row(Range.OPERANDS), Row(Range.UNTOUCHED)
 _AVERAGES = Row(Range.OPERANDS, makes_values=True, has_ties=True)
@@ -42,12 +40,12 @@ _FUNCTIONS = {
     "tanh": Row(Range.SIGNED_UNIT, function="tanh"),
 }
 _LAYERS = _table(
-    *((Row(view=VIEWS[n]), n) for n in ("Dense", "EinsumDense", "Normalization", "Rescaling")),
-    (Row(view=VIEWS["Conv"]), "Conv#D"),
-    (Row(view=VIEWS["DepthwiseConv"]), "DepthwiseConv#D"),
-    (Row(view=VIEWS["ConvTranspose"]), "Conv#DTranspose"),
-    (Row(view=VIEWS["BatchNorm"]), "BatchNormalization"),
-    (Row(view=VIEWS["Scaling"]), "ChannelScale"),
+    *((Row(linear=n), n) for n in ("Dense", "EinsumDense", "Normalization", "Rescaling")),
+    (Row(linear="Conv"), "Conv#D"),
+    (Row(linear="DepthwiseConv"), "DepthwiseConv#D"),
+    (Row(linear="ConvTranspose"), "Conv#DTranspose"),
+    (Row(linear="BatchNorm"), "BatchNormalization"),
+    (Row(linear="Scaling"), "ChannelScale"),
     (Row(Range.WEIGHT, {"embeddings": 0}, reads_ids=True), "Embedding"),
     (Row(Range.WEIGHT, {"value": -1}, is_operand=True), "Weight"),
     (Row(Range.WEIGHT, {"variable": -1}, is_operand=True), "TiedWeight"),
@@ -150,12 +148,12 @@ def _weights(layer: Any, product: str | None, spec: QuantSpec) -> tuple[WeightPl
     if product:
         return () if product == "scaling" else (WeightPlan(spec),)
     found: list[WeightPlan] = []
-    for number, part in enumerate(parts_of(layer)):
+    for number, part in enumerate(keras_api.with_sublayers(layer)):
         row = row_of(part) or Row()
-        axis = -2 if row.view is VIEWS["ConvTranspose"] else -1
+        axis = -2 if row.linear == "ConvTranspose" else -1
         found += [WeightPlan(spec, own, number, name) for name, own in row.weights.items()] or [
             WeightPlan(spec, axis, number, n)
             for n, weight in enumerate(keras_api.own_weights(part))
             if len(weight.shape) > 1 and weight.name not in ("bias", "gamma", "beta")
         ]
-    return tuple({id(find_slot(layer, weight).variable): weight for weight in found}.values())
+    return tuple({id(weight.find_in(layer).variable): weight for weight in found}.values())

@@ -5,9 +5,10 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from keras_qdq._formats.formats import Format
-from keras_qdq._formats.tensors import Grid, QuantizedTensor
+from keras_qdq._formats import Grid, QuantizedTensor
 from keras_qdq._internals import tf_api
+from keras_qdq._schemes import spec_format
+from keras_qdq.layers._plan import WeightPlan
 from keras_qdq.layers._quantizer import Quantizer
 from keras_qdq.ops import _layer_ops as ops
 
@@ -19,10 +20,10 @@ class WeightQuantizer(tf_api.GrowsOnRestore, Quantizer):
     range gets the gradient of LSQ (Esser et al., 2020).
     """
 
-    def __init__(self, fmt: Format, learn_range: bool, shape: tuple[int, ...], **kwargs: Any):
-        super().__init__(fmt, learn_range, **kwargs)
-        self._bounds_shape = (2, *fmt.scale_shape(shape))
-        if learn_range:
+    def __init__(self, plan: WeightPlan, shape: tuple[int, ...], **kwargs: Any) -> None:
+        super().__init__(spec_format(plan.spec, plan.axis), plan.spec.learn_range, **kwargs)
+        self._bounds_shape = (2, *self.format.scale_shape(shape))
+        if self.learn_range or plan.stores_range:
             self.add_bounds(self._bounds_shape)
         self.built = True
 
@@ -69,12 +70,9 @@ class WeightQuantizer(tf_api.GrowsOnRestore, Quantizer):
             self.add_bounds(self._bounds_shape)
 
     def fit_range(self, weight: tf.Tensor) -> None:
-        """Starts afresh: a learned range at the least squared error, and a held one is let go."""
-        if self.learn_range:
-            self.bounds.assign(self._best_bounds(weight))
-        self.release()
-
-    def _best_bounds(self, weight: tf.Tensor) -> tf.Tensor:
+        """Releases a held range. A learned one starts afresh, at the least squared error."""
+        if not self.learn_range:
+            return self.release()
         widest = ops.finite_bounds(weight, self.axis)
         ratios = np.geomspace(1.0, 0.15, 24, dtype=np.float32)
         axes = self.format.shared_axes(len(weight.shape))
@@ -82,7 +80,7 @@ class WeightQuantizer(tf_api.GrowsOnRestore, Quantizer):
             tf.reduce_sum(tf.square(self._quantize(weight, widest * ratio).y - weight), axes)
             for ratio in ratios
         ]
-        return widest * ratios[np.argmin(errors, axis=0)]
+        self.bounds.assign(widest * ratios[np.argmin(errors, axis=0)])
 
     def _quantize(self, weight: tf.Tensor, bounds: tf.Tensor, **options: Any) -> ops.Quantization:
         # While observing, blank bounds give way to the tensor's own.

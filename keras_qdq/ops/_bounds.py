@@ -8,7 +8,7 @@ it says nothing about the size of the data.
 import numpy as np
 import tensorflow as tf
 
-from keras_qdq._formats.formats import IntType
+from keras_qdq._formats import IntType
 from keras_qdq._internals.tf_api import without_autograph
 from keras_qdq.ops._arithmetic import choose, clip, divide, round_straight_through
 

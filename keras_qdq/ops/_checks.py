@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
+from keras_qdq._formats import IntType
 from keras_qdq._internals import tf_api
 from keras_qdq.ops import _library
 from keras_qdq.ops._types import FLOAT_TYPES, ROUND_MODES
@@ -28,12 +29,12 @@ def check_choice(name: str, value: object, choices: Sequence[str]) -> None:
         raise invalid(f"{name} must be one of {', '.join(choices)}. Received: {value!r}")
 
 
-def check_format(quant_min: int, quant_max: int, round_mode: str, symmetric: bool = False) -> None:
-    check_choice("round_mode", round_mode, ROUND_MODES)
-    received = f"Received: {quant_min} and {quant_max}"
-    if quant_min >= quant_max:
+def check_element(element: IntType) -> None:
+    check_choice("round_mode", element.round_mode, ROUND_MODES)
+    received = f"Received: {element.quant_min} and {element.quant_max}"
+    if element.quant_min >= element.quant_max:
         raise invalid(f"quant_min must be less than quant_max. {received}")
-    if symmetric and not quant_min <= 0 < quant_max:
+    if element.symmetric and not element.quant_min <= 0 < element.quant_max:
         raise invalid(f"A symmetric format needs quant_min <= 0 < quant_max. {received}")
 
 

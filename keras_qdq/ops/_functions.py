@@ -2,6 +2,7 @@
 
 import tensorflow as tf
 
+from keras_qdq._formats import IntType
 from keras_qdq._internals.tf_api import without_autograph
 from keras_qdq.ops import _checks, _layer_ops, _range_ops
 from keras_qdq.ops._arithmetic import as_tensor
@@ -95,13 +96,5 @@ def fake_quantize(
     step, zero = as_tensor(scale, dtype), as_tensor(zero_point, dtype)
     if axis is not None and zero.shape.rank == 0:
         zero = tf.broadcast_to(zero, tf.shape(step))
-    return _layer_ops.snap(
-        x,
-        step,
-        zero,
-        quant_min=quant_min,
-        quant_max=quant_max,
-        axis=axis,
-        gradient="learned",
-        strict=True,
-    )
+    element = IntType(quant_min, quant_max, symmetric=False)
+    return _layer_ops.snap(x, step, zero, element, axis=axis, gradient="learned", strict=True)

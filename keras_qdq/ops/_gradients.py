@@ -6,7 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from keras_qdq._formats.formats import IntType
+from keras_qdq._formats import IntType
 from keras_qdq._internals import tf_api
 from keras_qdq.ops import _bounds, _library, _portable
 from keras_qdq.ops._types import Affine, compute_dtype
@@ -98,14 +98,15 @@ def _snap_grad(op: tf.Operation, *upstream: tf.Tensor | None) -> Gradients:
     inputs = [tf.identity(tensor) for tensor in op.inputs]  # One tensor may fill two roles.
     dy, x, scale, zero_point, *affine = inputs
     attrs = _grid_attrs(op)
-    axes = attrs.pop("axis")
+    element = IntType(attrs["quant_min"], attrs["quant_max"], False, attrs["round_mode"])
+    axis = attrs["axis"][0] if attrs["axis"] else None
     clamp = op.get_attr("floor"), op.get_attr("ceiling")
     with tf.GradientTape(watch_accessed_variables=False) as outer:
         outer.watch(inputs)
         with tf.GradientTape(watch_accessed_variables=False) as inner:
             inner.watch(inputs[1:])
             t = _portable.activate(x, Affine(*affine) if affine else None, clamp)
-            y = _portable.snap(t, scale, zero_point, axis=axes[0] if axes else None, **attrs)
+            y = _portable.snap(t, scale, zero_point, element, axis, attrs["gradient"])
             y = tf.cast(y, x.dtype)
         outputs = inner.gradient(y, inputs[1:6], dy)
     pairs = [

@@ -6,7 +6,7 @@ NumPy, and `axis=None` treats the whole tensor as one channel.
 
 import tensorflow as tf
 
-from keras_qdq._formats.formats import IntType
+from keras_qdq._formats import IntType
 from keras_qdq._internals.tf_api import without_autograph
 from keras_qdq.ops import _checks, _library, _portable
 from keras_qdq.ops._arithmetic import as_tensor
@@ -59,11 +59,9 @@ def snap(
     x: tf.Tensor,
     scale: tf.Tensor | float,
     zero_point: tf.Tensor | float,
+    element: IntType,
     *,
-    quant_min: int,
-    quant_max: int,
     axis: int | None = None,
-    round_mode: str = "HALF_TO_EVEN",
     gradient: str = "mask",
     strict: bool = False,
 ) -> tf.Tensor:
@@ -80,12 +78,11 @@ def snap(
     dtype = compute_dtype(x.dtype)
     scale, zero_point = as_tensor(scale, dtype), as_tensor(zero_point, dtype)
     _checks.check_shapes(_checks.channel_shape(x, axis), scale=scale, zero_point=zero_point)
-    _checks.check_format(quant_min, quant_max, round_mode)
+    _checks.check_element(element)
     _checks.check_choice("gradient", gradient, GRADIENTS)
     if native := _library.native_ops(x):
-        return native.keras_qdq_snap(
-            x, scale, zero_point, quant_min, quant_max, _axes(axis), round_mode, gradient, strict
-        )
+        attributes = element.quant_min, element.quant_max, _axes(axis), element.round_mode
+        return native.keras_qdq_snap(x, scale, zero_point, *attributes, gradient, strict)
     if strict:
         scale = _checks.per_channel("scale", scale, x, axis)
         zero_point = _checks.per_channel("zero_point", zero_point, x, axis)
@@ -94,16 +91,7 @@ def snap(
             (scale > 0) & tf.math.is_finite(scale) & tf.math.is_finite(zero_point),
             "The scale of channel {} must be positive and finite, and its zero point finite.",
         )
-    return _portable.snap(
-        x,
-        scale,
-        zero_point,
-        quant_min=quant_min,
-        quant_max=quant_max,
-        axis=axis,
-        round_mode=round_mode,
-        gradient=gradient,
-    )
+    return _portable.snap(x, scale, zero_point, element, axis, gradient)
 
 
 @without_autograph
@@ -145,9 +133,7 @@ def quantize(
     fields = _affine_fields(affine, x, axis)
     shape = [2, *_checks.channel_shape(x, axis)]
     _checks.check_shapes(shape, bounds=bounds, **({} if shared is None else {"shared": shared}))
-    _checks.check_format(
-        element.quant_min, element.quant_max, element.round_mode, element.symmetric
-    )
+    _checks.check_element(element)
     _checks.check_choice("gradient", gradient, GRADIENTS)
     if momentum is not None and not 0 <= momentum <= 1:
         raise _checks.invalid(f"momentum must be None, or from 0 to 1. Received: {momentum}")
@@ -162,30 +148,17 @@ def quantize(
             observe,
             [] if shared is None else [shared],
             fields,
-            quant_min=element.quant_min,
-            quant_max=element.quant_max,
-            symmetric=element.symmetric,
+            **vars(element),
             axis=_axes(axis),
-            round_mode=element.round_mode,
             gradient=gradient,
             momentum=-1.0 if momentum is None else float(momentum),
             floor=float(clamp[0]),
             ceiling=float(clamp[1]),
         )
         return Quantization(*outputs)
-    return _portable.quantize(
-        x,
-        bounds,
-        element,
-        axis=axis,
-        enabled=enabled,
-        observe=observe,
-        momentum=momentum,
-        shared=shared,
-        clamp=clamp,
-        affine=Affine(*fields) if fields else None,
-        gradient=gradient,
-    )
+    affine = Affine(*fields) if fields else None
+    options = axis, enabled, observe, momentum, shared, clamp, affine, gradient
+    return _portable.quantize(x, bounds, element, *options)
 
 
 def _flag(flag: tf.Tensor | float) -> tf.Tensor | float:

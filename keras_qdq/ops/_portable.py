@@ -8,7 +8,7 @@ import math
 
 import tensorflow as tf
 
-from keras_qdq._formats.formats import IntType
+from keras_qdq._formats import IntType
 from keras_qdq.ops import _bounds
 from keras_qdq.ops._arithmetic import (
     along,
@@ -83,22 +83,19 @@ def snap(
     x: tf.Tensor,
     scale: tf.Tensor,
     zero_point: tf.Tensor,
-    *,
-    quant_min: int,
-    quant_max: int,
+    element: IntType,
     axis: int | None,
-    round_mode: str,
     gradient: str,
 ) -> tf.Tensor:
     t = widen(x)
     free_scale = along(scale, t, axis)
     free_zero_point = along(round_straight_through(zero_point), t, axis)
     scale, zero_point = tf.stop_gradient(free_scale), tf.stop_gradient(free_zero_point)
-    low, high = float(quant_min) - zero_point, float(quant_max) - zero_point
+    low, high = float(element.quant_min) - zero_point, float(element.quant_max) - zero_point
     zero = tf.zeros([], t.dtype)
 
     exact = divide(tf.stop_gradient(t), scale)
-    steps = tf.stop_gradient(clip(round_to_integer(exact, round_mode), low, high))
+    steps = tf.stop_gradient(clip(round_to_integer(exact, element.round_mode), low, high))
     y = steps * scale
     if gradient == "identity":
         y = with_gradient_of(t, y)
@@ -121,7 +118,6 @@ def quantize(
     x: tf.Tensor,
     bounds: tf.Tensor,
     element: IntType,
-    *,
     axis: int | None,
     enabled: tf.Tensor | float,
     observe: tf.Tensor | float,
@@ -138,15 +134,6 @@ def quantize(
         new_bounds = choose(observe, updated, bounds)
     scale, zero_point = _bounds.grid_in_use(bounds, new_bounds, shared, element, observe)
     scale = choose(enabled, scale, tf.zeros_like(scale))
-    y = snap(
-        t,
-        tf.cast(scale, t.dtype),
-        tf.cast(zero_point, t.dtype),
-        quant_min=element.quant_min,
-        quant_max=element.quant_max,
-        axis=axis,
-        round_mode=element.round_mode,
-        gradient=gradient,
-    )
+    y = snap(t, tf.cast(scale, t.dtype), tf.cast(zero_point, t.dtype), element, axis, gradient)
     state = (new_bounds, scale, zero_point)
     return Quantization(tf.cast(y, x.dtype), *map(tf.stop_gradient, state))

@@ -24,12 +24,9 @@ def quantize_and_dequantize(
     t, axis = widen(x), options.axis
     zero = tf.zeros([], t.dtype)
     if options.range_given:
-        low = tf.stop_gradient(
-            tf.cast(_checks.per_channel("input_min", input_min, x, axis), t.dtype)
-        )
-        high = tf.stop_gradient(
-            tf.cast(_checks.per_channel("input_max", input_max, x, axis), t.dtype)
-        )
+        low = _checks.per_channel("input_min", input_min, x, axis)
+        high = _checks.per_channel("input_max", input_max, x, axis)
+        low, high = (tf.stop_gradient(tf.cast(end, t.dtype)) for end in (low, high))
     else:
         least, greatest = finite_extremes(t, axis)
         low, high = tf.minimum(least, zero), tf.maximum(greatest, zero)

@@ -384,7 +384,7 @@ def test_comparison_by_tensor_finds_a_damaged_kernel(scheme, count, path):
     kernel = next(c for c in file.graph.initializer if c.name == "b:kernel")
     kernel.raw_data = kernel.raw_data[::-1]
     onnx.save(file, path)
-    errors = verify.local_errors(program, backend, path, trained, [x])
+    errors = verify.LayerComparison(program, backend, path, trained, [x]).errors
     assert len(errors) == count
     assert [grid.layer for grid, error in errors if error > 1] == ["b"]
 

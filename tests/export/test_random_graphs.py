@@ -12,7 +12,7 @@ from keras import layers as L
 from keras_qdq._export import litert, onnx
 from keras_qdq._export.backend import Options
 from keras_qdq._export.program import Program
-from keras_qdq._export.verify import local_errors
+from keras_qdq._export.verify import LayerComparison
 
 STEPS = {
     "conv": lambda x, _: L.Conv2D(4, 3, padding="same")(x),
@@ -56,5 +56,5 @@ def test_every_tensor_of_a_random_graph_is_within_a_step(backend, tmp_path, step
     program, path = Program(checks.quantized(model, x, scheme), None, None), tmp_path / "model"
     trained = backend.write(program, path, Options())
     assert backend.audit(path, trained) == []
-    errors = local_errors(program, backend, path, trained, [x])
+    errors = LayerComparison(program, backend, path, trained, [x]).errors
     assert errors and max(error for _, error in errors) <= 1

@@ -108,7 +108,7 @@ def test_every_half_step_goes_to_the_same_integer(mode, scale):
 QUANTIZERS = {
     "quantize_and_dequantize": lambda x: ops.quantize_and_dequantize(x, -4, 3, num_bits=3),
     "fake_quantize": lambda x: ops.fake_quantize(x, 1, 0, quant_min=-4, quant_max=3),
-    "snap": lambda x: snap(x, [1, 1, 1], [0, 0, 0], quant_min=-4, quant_max=3, axis=-1),
+    "snap": lambda x: snap(x, [1, 1, 1], [0, 0, 0], IntType(-4, 3, False), axis=-1),
     "quantize": lambda x: (
         quantize(
             x,

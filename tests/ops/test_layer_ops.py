@@ -99,14 +99,14 @@ class TestMeaning:
 
     def test_a_scale_of_zero_passes_values_and_gradients(self):
         def op(x):
-            return snap(x, [0, 1], [0, 0], quant_min=0, quant_max=3, axis=1)
+            return snap(x, [0, 1], [0, 0], IntType(0, 3, False), axis=1)
 
         x = tf.constant([[0.25, 0.25], [np.inf, 9]])
         assert_equal(op(x), [[0.25, 0], [np.inf, 3]])
         assert_equal(gradients(op, x)[0], [[1, 1], [1, 0]])
 
     def test_snap_takes_the_limits_of_int32(self):
-        y = snap([1e6 + 0.25, -1e30], 0.5, 0, quant_min=1 - 2**31, quant_max=2**31 - 1)
+        y = snap([1e6 + 0.25, -1e30], 0.5, 0, IntType(1 - 2**31, 2**31 - 1, True))
         assert_equal(y, [1e6, -(2**30)])
 
     def test_the_grid_is_the_old_one_unless_that_is_blank(self):

@@ -358,7 +358,7 @@ def test_a_trace_that_differs_from_the_source_is_refused():
 def test_concatenated_tensors_share_one_grid_that_covers_all():
     model, x = zoo.single("concatenate")
     q = checks.quantized(model, x)
-    first, second = (w.output_quantizers[0] for w in layers_of(q, Quantized) if w.linear())
+    first, second = (w.output_quantizers[0] for w in layers_of(q, Quantized) if w.plan.row.linear)
     checks.assert_same_bits(first.range, second.range)
     assert checks.snr(q, model, x) > 30
 

@@ -113,7 +113,7 @@ def held(scheme="int8"):
 
 
 def scales(q):
-    return (q.get_layer("d").linear().deployed().kernel.grid.scale * 256).tolist()
+    return (q.get_layer("d").step().deployed()[0].grid.scale * 256).tolist()
 
 
 @pytest.mark.parametrize("scheme", ["int8", "w4a8"])

@@ -7,12 +7,7 @@ from ai_edge_litert import schema_py_generated as schema
 
 from keras_qdq._export.backend import FloatOp
 from keras_qdq._export.litert.flatbuffer import File, short_name
-from keras_qdq._export.trained import (
-    NamedGrid,
-    Trained,
-    check_grid,
-    check_values,
-)
+from keras_qdq._export.trained import NamedGrid, Trained, check_grid, check_values
 from keras_qdq._targets import litert
 
 # They cross between float and integer, or look at a shape, and compute nothing.

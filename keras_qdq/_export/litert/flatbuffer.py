@@ -8,7 +8,7 @@ import flatbuffers
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
-from keras_qdq._formats.tensors import Grid
+from keras_qdq._formats import Grid
 
 TYPES = {
     np.float32: schema.TensorType.FLOAT32,

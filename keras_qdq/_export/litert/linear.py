@@ -10,8 +10,7 @@ from keras_qdq._export.litert.flatbuffer import FUSED_ACTIVATIONS
 from keras_qdq._export.marking import Product
 from keras_qdq._export.result import ExportError
 from keras_qdq._export.trained import Constant, NamedGrid, in_file_layout, refuse
-from keras_qdq._formats.formats import Format
-from keras_qdq._formats.tensors import Grid, QuantizedTensor
+from keras_qdq._formats import Format, Grid, QuantizedTensor
 from keras_qdq._targets.litert import LiteRTTarget
 from keras_qdq.layers._plan import Arithmetic
 
@@ -30,13 +29,13 @@ def write_linear(
     versions = target.linear[kind]
     channel_axis = 3 if kind == "DEPTHWISE_CONV_2D" else 0
     data_input = 2 if kind == "TRANSPOSE_CONV" else 0
-    refuse(marker.layer, target.objection_to_kernel(marker.kernel))
+    refuse(marker.step.path, target.objection_to_kernel(marker.kernel))
     steps = np.moveaxis(marker.kernel.steps(), -1, channel_axis)
     converted = file.floats(op.inputs[_KERNEL_INPUT])
     assert converted is not None
     kernel = in_file_layout(marker.kernel, steps, channel_axis, converted)
 
-    data, grid, arithmetic = op.inputs[data_input], kernel.grid, marker.plan.arithmetic
+    data, grid, arithmetic = op.inputs[data_input], kernel.grid, marker.step.plan.arithmetic
     source, version, outputs = builder.grid(data), file.version(op), list(op.outputs)
     is_integer = arithmetic is Arithmetic.INTEGER and source is not None and output is not None
     is_dynamic = arithmetic is Arithmetic.DYNAMIC and versions.dynamic is not None
@@ -54,7 +53,7 @@ def write_linear(
         assert source is not None and output is not None
         if source.dtype != output.dtype:
             raise ExportError(
-                f"Layer {marker.layer!r} reads {source.element.num_bits}-bit activations and "
+                f"Layer {marker.step.path!r} reads {source.element.num_bits}-bit activations and "
                 f"writes {output.element.num_bits}-bit ones. Put a FakeQuant of the output's "
                 "width before it."
             )
@@ -64,15 +63,15 @@ def write_linear(
         needed = versions.int4 if packed else versions.integer.of(output)
     else:
         inputs[data_input] = builder.as_float(data)
-        inputs.append(builder.new_bias(marker.layer, bias))
+        inputs.append(builder.new_bias(marker.step.path, bias))
         weights = weights if is_dynamic else builder.as_float(weights)
         needed = versions.dynamic if is_dynamic else 4 * (kind == "TRANSPOSE_CONV")
     inputs[_KERNEL_INPUT] = weights
     options = op.builtinOptions
     if kind == "FULLY_CONNECTED":
         options.asymmetricQuantizeInputs = is_dynamic
-    if marker.plan.relu:
-        options.fusedActivationFunction = FUSED_ACTIVATIONS[marker.plan.relu]
+    if marker.step.plan.relu:
+        options.fusedActivationFunction = FUSED_ACTIVATIONS[marker.step.plan.relu]
     builder.emit(kind, max(version, needed or 1), inputs, outputs, options)
 
 

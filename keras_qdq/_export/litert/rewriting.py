@@ -18,8 +18,7 @@ from keras_qdq._export.litert.linear import write_linear
 from keras_qdq._export.program import Program
 from keras_qdq._export.result import ConversionError, ExportError
 from keras_qdq._export.trained import NamedGrid, refuse
-from keras_qdq._formats.formats import Format, IntType
-from keras_qdq._formats.tensors import Grid
+from keras_qdq._formats import Format, Grid, IntType
 from keras_qdq._internals.tf_api import MARKER_ATTRIBUTE, MARKER_OP
 from keras_qdq._targets.litert import LiteRTTarget, Versions
 
@@ -99,9 +98,9 @@ class LiteRTRewriter:
     def _write_epilogue(self, source: int, output: int, marker: marking.Product) -> None:
         """Bias and ReLU in float, behind a product that LiteRT has no integer kernel for."""
         options = schema.AddOptionsT()
-        options.fusedActivationFunction = FUSED_ACTIVATIONS[marker.plan.relu]
+        options.fusedActivationFunction = FUSED_ACTIVATIONS[marker.step.plan.relu]
         bias = np.zeros(1, np.float32) if marker.bias is None else marker.bias
-        inputs = [self.builder.as_float(source), self.builder.new_bias(marker.layer, bias)]
+        inputs = [self.builder.as_float(source), self.builder.new_bias(marker.step.path, bias)]
         self.builder.emit("ADD", 1, inputs, [output], options)
 
     def _as_matmul(self, op: Op) -> Op:
@@ -183,7 +182,7 @@ class LiteRTRewriter:
         if self.file.is_custom(op):
             raise ConversionError(
                 f"{self._program.subject(self.file.name(op.outputs[0]))} needs the TensorFlow op "
-                f"{self.file.kind(op)}, which LiteRT does not have, not even in float.",
+                f"{self.file.kind(op)}, which LiteRT does not have, not even in float."
             )
         op.inputs = [self.builder.as_float(tensor) for tensor in op.inputs]
         self.builder.ops.append(op)

@@ -16,12 +16,7 @@ from keras_qdq._export.onnx import operators
 from keras_qdq._export.onnx.building import SCALE_SUFFIX, UNSIGNED_OFFSET
 from keras_qdq._export.onnx.operators import BARRIER, DEQUANTIZE, QUANTIZE
 from keras_qdq._export.result import ExportError
-from keras_qdq._export.trained import (
-    NamedGrid,
-    Trained,
-    check_grid,
-    check_values,
-)
+from keras_qdq._export.trained import NamedGrid, Trained, check_grid, check_values
 
 Node = onnx.NodeProto
 _FLOAT_TYPES = {onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16, onnx.TensorProto.DOUBLE}

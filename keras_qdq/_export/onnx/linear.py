@@ -25,17 +25,17 @@ def write_linear(builder: OnnxBuilder, product: onnx.NodeProto, marker: Product)
         return builder.emit(kind, scope, inputs, **attributes, **extra)
 
     def floats(values: np.ndarray) -> str:
-        return builder.bias(marker.layer, values)
+        return builder.bias(marker.step.path, values)
 
     if source is None:
         return emit(data, weights, floats(bias))
     accumulator = builder.target.bias_grid(source, kernel.grid)
     # Integer kernels take one zero point for all channels, and a bias of 32 bits.
     fits = np.unique(kernel.grid.zero_point).size == 1 and accumulator.holds(bias)
-    if marker.plan.arithmetic is not Arithmetic.INTEGER or not fits:
+    if marker.step.plan.arithmetic is not Arithmetic.INTEGER or not fits:
         return emit(builder.barrier(scope, data), weights, floats(bias))
     if builder.target.has_integer_bias or source.element.num_bits > 8:
-        grid = NamedGrid.label(accumulator, f"{kernel.grid.name}/bias", marker.layer)
+        grid = NamedGrid.label(accumulator, f"{kernel.grid.name}/bias", marker.step.path)
         return emit(data, weights, builder.integers(grid.quantize(bias), onnx.TensorProto.INT32))
     if builder.int8_weights:  # ONNX Runtime rounds a float bias back by itself.
         return emit(data, weights, floats(bias))

@@ -85,7 +85,7 @@ class OnnxRewriter:
                 self._label(rounded, marker.grid.name, node)
             return rounded
         if isinstance(marker, marking.Product):
-            fused = wanted if marker.plan.arithmetic is Arithmetic.INTEGER else None
+            fused = wanted if marker.step.plan.arithmetic is Arithmetic.INTEGER else None
             source = self._clamp(node, self._write_product(source, marker, fused), marker, fused)
             if marker.result and source in builder.producers:
                 builder.checked[source] = marker.result
@@ -108,21 +108,23 @@ class OnnxRewriter:
         node = builder.producers.get(tensor)
         if node is None:  # It had a constant input, and is folded.
             total = builder.values(tensor) + (0 if marker.bias is None else marker.bias)
-            result = builder.constant(f"{marker.layer}:folded", total)
+            result = builder.constant(f"{marker.step.path}:folded", total)
         elif node.op_type in operators.PRODUCTS:
             result = write_linear(builder, node, marker)
         else:
             inputs = [self._write_product(node.input[0], marker, wanted), *node.input[1:]]
             result = builder.emit(node.op_type, node.name, inputs, **operators.attributes(node))
-        if wanted is None or (builder.target.fuses_relu and marker.plan.clamp != NO_CLAMP):
+        if wanted is None or (builder.target.fuses_relu and marker.step.plan.clamp != NO_CLAMP):
             return result
         return builder.on_grid(result, wanted)
 
     def _clamp(
         self, node: Node, tensor: str, marker: marking.Product, wanted: NamedGrid | None
     ) -> str:
-        builder, (low, high) = self._builder, marker.plan.clamp
-        if marker.plan.clamp == NO_CLAMP or _lies_within(builder.grid(tensor), marker.plan.clamp):
+        builder, (low, high) = self._builder, marker.step.plan.clamp
+        if marker.step.plan.clamp == NO_CLAMP or _lies_within(
+            builder.grid(tensor), marker.step.plan.clamp
+        ):
             return tensor
         if high == np.inf:
             tensor = builder.emit("Relu", node.name, [tensor])

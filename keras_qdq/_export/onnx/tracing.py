@@ -9,12 +9,10 @@ import tensorflow as tf
 from keras_qdq._catalog.views import View, dimensions, reshape_like
 from keras_qdq._export import lowering
 from keras_qdq._export.marking import MarkingProbe
-from keras_qdq._formats.formats import IntType
+from keras_qdq._formats import IntType
 from keras_qdq.layers._control import layers_of
-from keras_qdq.layers._epilogue import Epilogue
-from keras_qdq.layers._linear_step import LinearStep
-from keras_qdq.layers._operation_step import OperationStep
 from keras_qdq.layers._plan import Arithmetic
+from keras_qdq.layers._probe import LinearStep, OperationStep, Pending
 from keras_qdq.ops._bounds import scale_for, zero_point_for
 
 
@@ -29,7 +27,7 @@ class OnnxProbe(MarkingProbe):
             _convolve_transposed(view, tf.expand_dims(x, 1), kernel[None], multiply), 1
         )
 
-    def linear(self, step: LinearStep, x: tf.Tensor, training: Any) -> tuple[tf.Tensor, Epilogue]:
+    def linear(self, step: LinearStep, x: tf.Tensor, training: bool) -> Pending:
         is_dense = step.view.product == "dense"
         if step.dynamic is not None:
             axes = [-1] if is_dense else list(range(1, len(x.shape)))
@@ -37,16 +35,16 @@ class OnnxProbe(MarkingProbe):
         if len(x.shape) == 2 or not is_dense:
             return super().linear(step, x, training)
         # Only Gemm takes a bias, and it takes only matrices.
-        y, epilogue = super().linear(step, tf.reshape(x, [-1, x.shape[-1]]), training)
-        return reshape_like(y, x, [y.shape[-1]]), epilogue
+        y = super().linear(step, tf.reshape(x, [-1, x.shape[-1]]), training).x
+        return Pending(reshape_like(y, x, [step.channels]))
 
-    def operation(self, step: OperationStep, args: Any, kwargs: Any, training: Any) -> Any:
+    def operation(self, step: OperationStep, args: Any, kwargs: Any, training: bool) -> Any:
         """ONNX leaves kernels to the runtime, so the file holds the trained arithmetic itself."""
         if step.weights and not all(rnn.unroll for rnn in layers_of(step.layer, keras.layers.LSTM)):
             # tf2onnx makes an LSTM operator of the loop, but only from plain constants.
-            rounded = [tf.constant(self.namer.weight(*pair).dequantize()) for pair in step.weights]
+            rounded = [tf.constant(self.namer.weight(*pair).dequantize()) for pair in step.slots()]
         else:
-            rounded = [self.weight(*pair, training) for pair in step.weights]
+            rounded = [self.weight(q, slot, training) for q, slot in step.slots()]
         outputs, plan = step.run(args, kwargs, rounded, training), step.plan
         is_integer = plan.arithmetic is Arithmetic.INTEGER and not plan.is_opaque
         return outputs if is_integer or plan.row.is_inert else self.fence(outputs)
@@ -61,19 +59,15 @@ def _convolve_transposed(
     strides, dilations = missing + layer.strides, missing + layer.dilation_rate
     taps = np.array(missing + layer.kernel_size)
     # The whole product is this much larger than the layer's output, whatever the input's size.
-    shape = layer.compute_output_shape((1,) * (layer.rank + 2))
-    from_one = (*missing, *(shape[1:-1] if layer.data_format == "channels_last" else shape[2:]))
-    excess = (taps - 1) * dilations + 1 - from_one
+    excess = (taps - 1) * dilations + 1 - lowering.transposed_size(view, [1, 1])
     cropped, grown = np.maximum(excess, 0), np.maximum(-excess, 0)
     before = cropped // 2 if layer.padding == "same" else 0 * cropped
     batch, *sizes, _ = dimensions(x)
-    growth = zip(sizes, strides, from_one, strict=True)
-    output_shape = [batch, *((n - 1) * step + first for n, step, first in growth), layer.filters]
     paddings = [0, 0, *np.stack([before, cropped - before], 1).ravel().tolist(), 0, 0]
 
     def op(kernel: np.ndarray) -> tf.Tensor:
         return tf.raw_ops.Conv2DBackpropInput(
-            input_sizes=output_shape,
+            input_sizes=[batch, *lowering.transposed_size(view, sizes), layer.filters],
             filter=kernel.swapaxes(-1, -2),
             out_backprop=x,
             strides=[1, *strides, 1],
