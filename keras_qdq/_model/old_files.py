@@ -88,12 +88,9 @@ def rearranged_for(model: keras.Model, path: str | os.PathLike[str]) -> Iterator
     with tempfile.TemporaryDirectory() as folder:
         draft = Path(folder, "rearranged.weights.h5")
         with h5py.File(path) as old:
-            is_rearranged = _names(old) != _layer_kinds(model) and _rearrange(old, model, draft)
+            kinds = [entry.kind()[0] for entry in _file_entries(old)]
+            is_rearranged = kinds != _layer_kinds(model) and _rearrange(old, model, draft)
         yield draft if is_rearranged else path
-
-
-def _names(file: h5py.File) -> list[str]:
-    return [entry.kind()[0] for entry in _file_entries(file)]
 
 
 def _layer_kinds(model: keras.Model) -> list[str]:

@@ -98,7 +98,9 @@ class _Flattener:
         args, kwargs = keras.tree.map_structure(
             lambda x: self._read(x, origin) if isinstance(x, keras.Variable) else x, (args, kwargs)
         )
-        if keras_api.is_functional(operation) or _is_sequential(operation):
+        if keras_api.is_functional(operation) or registry.known_class(
+            operation, [keras.Sequential]
+        ):
             return self._inline_model(operation, args, kwargs, origin)
         if _depends_on_mode(operation):
             origin = dataclasses.replace(origin, training=self._pin)
@@ -292,10 +294,6 @@ class _Flattener:
             self._note(tensor, dataclasses.replace(home, path=path, name=path.replace("/", "_")))
             by_scheme[reader.scheme] = tensor
         return by_scheme[reader.scheme]
-
-
-def _is_sequential(operation: keras.Operation) -> bool:
-    return registry.known_class(operation, {keras.Sequential: None}) is not None
 
 
 def _depends_on_mode(operation: keras.Operation) -> bool:

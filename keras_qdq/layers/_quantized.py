@@ -1,16 +1,14 @@
 """The wrapper that quantizes one layer or operation."""
 
 import dataclasses
-import inspect
 import json
 from typing import Any
 
 import keras
 
 from keras_qdq._catalog.rows import Range
-from keras_qdq._catalog.tables import TiedWeight
 from keras_qdq._internals import keras_api
-from keras_qdq._saving import BaseLayer, serializable, split_store
+from keras_qdq._saving import serializable, split_store
 from keras_qdq._schemes import Scheme, get_scheme, scheme_from_config, spec_format
 from keras_qdq.layers import _planning, _version1
 from keras_qdq.layers._fake_quant import FakeQuant, output_quantizer
@@ -20,10 +18,11 @@ from keras_qdq.layers._plan import Arithmetic, Placement, Plan, plan_from_config
 from keras_qdq.layers._probe import current_probe
 from keras_qdq.layers._steps import OperationStep
 from keras_qdq.layers._weight_quantizer import WeightQuantizer
+from keras_qdq.layers._wrapper import Wrapper
 
 
 @serializable
-class Quantized(keras_api.DeeplyTrainable, BaseLayer, Linked):
+class Quantized(Wrapper, Linked):
     """Runs a layer with fake-quantized weights, and fake-quantizes its output.
 
     The input is left as it comes, so start a model with a `FakeQuant`. In a Functional or
@@ -56,33 +55,15 @@ class Quantized(keras_api.DeeplyTrainable, BaseLayer, Linked):
         placement, batch_norm = kwargs.pop("placement", Placement()), kwargs.pop("batch_norm", None)
         plan, planner = kwargs.pop("plan", None), kwargs.pop("planner", _planning.make_plan)
         links, ties = kwargs.pop("links", None), tuple(kwargs.pop("ties", ()))
-        # Weights are rounded at full precision, and cast to the layer's compute type afterwards.
-        kwargs.update(dtype=getattr(layer, "variable_dtype", "float32"), autocast=False)
         trainable = kwargs.pop("trainable", True)
-        super().__init__(**kwargs)
-        keras_api.adopt_signature(self, layer, "training", "site")
-        self.layer = layer
+        super().__init__(layer, **kwargs)
         self.batch_norm = batch_norm
         self.scheme = get_scheme(scheme)
         self.placement = placement
         self.links = tuple(links or (Link() for _ in range(placement.sites)))
         self._plan, self._planner, self._ties = plan, planner, ties
-        self._output_shapes: Any = None
         if not trainable:
             self.trainable = False
-
-    @property
-    def stateful(self) -> bool:
-        return getattr(self.layer, "stateful", False)
-
-    @property
-    def reset_state(self) -> Any:
-        """That of a recurrent layer. A wrapper of any other layer has no such attribute."""
-        return self.layer.reset_state
-
-    reset_states = reset_state
-
-    # Structure
 
     @property
     def plan(self) -> Plan:
@@ -147,44 +128,13 @@ class Quantized(keras_api.DeeplyTrainable, BaseLayer, Linked):
         y = current_probe().run(self.step(site), (inputs, *args), kwargs, bool(training))
         return y if self.activation is None else self.activation(y, site=site)
 
-    # Building
+    def connect(self, site: int, args: Any, kwargs: dict[str, Any]) -> None:
+        step = self.step(site)
+        step.link.connect(step.plan, step.outputs, self.placement.divisors, args, kwargs)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        args = args or (kwargs.pop(next(iter(inspect.signature(self.layer.call).parameters))),)
-        if self._output_shapes is None:  # Loading marks it as built, even if it could not be.
-            self.built = False
-        if isinstance(self.layer, TiedWeight) and not self.built:
-            self.layer.tie(args[0])
-        if not self.built:
-            specs = keras.tree.map_structure(_as_spec, (args, _for_layer(kwargs)))
-            with keras.name_scope(self.name, caller=self):
-                outputs = self._layer_spec(*specs[0], **specs[1])
-            self._build_for([x.shape for x in keras.tree.flatten(outputs)])
-        if any(isinstance(x, keras.KerasTensor) for x in keras.tree.flatten(args)):
-            step, divisors = self.step(kwargs.get("site", 0)), self.placement.divisors
-            step.link.connect(step.plan, step.outputs, divisors, args, _for_layer(kwargs))
-        return super().__call__(*args, **kwargs)
-
-    def _layer_spec(self, *args: Any, **kwargs: Any) -> Any:
-        if isinstance(self.layer, keras.Layer) and not self.layer.built:
-            with keras_api.forgetting_calls([self.layer]):
-                return self.layer(*args, **kwargs)
-        return self.layer.compute_output_spec(*args, **kwargs)
-
-    def _build_for(self, output_shapes: list[Any]) -> None:
-        self._output_shapes = tuple(tuple(shape) for shape in output_shapes)
-        self.build(None)
-
-    def build(self, input_shape: Any) -> None:
-        if self.built:
-            return
-        if self._output_shapes is None:
-            if not self.layer.built:
-                self.layer.build(input_shape)
-            self._output_shapes = (tuple(self.layer.compute_output_shape(input_shape)),)
+    def build_for_outputs(self, shapes: list[Any]) -> None:
         self.tie_weights(keras_api.objects_being_loaded())
         self._plan = plan = self.plan
-        shapes = list(self._output_shapes)
         if plan.row.view:
             self.activity_regularizer = self.layer.activity_regularizer
             weights: list[Any] = [(view := plan.row.view(self.layer)).kernel()]
@@ -231,31 +181,12 @@ class Quantized(keras_api.DeeplyTrainable, BaseLayer, Linked):
         stage.build(self._output_shapes[0])
         return stage
 
-    # Keras's protocols
-
-    def compute_output_spec(self, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        return self.layer.compute_output_spec(inputs, *args, **_for_layer(kwargs))
-
-    def compute_output_shape(self, input_shape: Any) -> Any:
-        return self.layer.compute_output_shape(input_shape)
-
-    def compute_mask(self, inputs: Any, previous_mask: Any) -> Any:
-        if getattr(self.layer, "supports_masking", False):
-            return self.layer.compute_mask(inputs, previous_mask)
-        return None
-
-    def get_build_config(self) -> dict[str, Any] | None:
-        # A tied weight can be found only once the wrapper is called in its graph.
-        if not self.built or isinstance(self.layer, TiedWeight):
-            return None
-        return {"output_shapes": [list(shape) for shape in self._output_shapes]}
-
     def build_from_config(self, config: dict[str, Any]) -> None:
         # A layer may leave its sublayers to its first call, which a flat model is about to make.
         needs_inner = self.placement.path or (self._plan and self._plan.weights)
         inner = keras_api.sublayers(self.layer) if needs_inner else []
-        if all(getattr(part, "built", True) for part in (self.layer, *inner)):
-            self._build_for(config["output_shapes"])
+        if all(part.built for part in inner):
+            super().build_from_config(config)
 
     def save_own_variables(self, store: Any) -> None:
         """Adds the inputs' scales, since a cut of the model may leave out their quantizers."""
@@ -299,13 +230,3 @@ class Quantized(keras_api.DeeplyTrainable, BaseLayer, Linked):
         if plan and plan.scheme == scheme:  # A config may have been edited.
             return config | {"plan": plan, "links": [Link(**link) for link in config["links"]]}
         return config | {"plan": None, "links": None}
-
-
-def _for_layer(kwargs: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in kwargs.items() if name not in ("site", "training")}
-
-
-def _as_spec(value: Any) -> Any:
-    if hasattr(value, "shape") and hasattr(value, "dtype"):
-        return keras.KerasTensor(tuple(value.shape), value.dtype)
-    return value

@@ -10,7 +10,6 @@ from keras_qdq._export.backend import Options
 from keras_qdq._export.litert.auditing import float_ops
 from keras_qdq._export.litert.building import LiteRTBuilder
 from keras_qdq._export.litert.flatbuffer import File, short_name
-from keras_qdq._export.litert.releases import oldest_runtime
 from keras_qdq._export.litert.rewriting import LiteRTRewriter
 from keras_qdq._export.litert.running import with_true_shapes
 from keras_qdq._export.marking import Fence, Marker, MarkingProbe, Product
@@ -19,6 +18,7 @@ from keras_qdq._export.quiet import without_native_logs
 from keras_qdq._export.result import ConversionError
 from keras_qdq._export.trained import Trained
 from keras_qdq._targets import get_target
+from keras_qdq._targets.litert import oldest_runtime
 from keras_qdq._targets.target import Target
 
 
