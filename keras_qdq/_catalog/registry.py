@@ -30,6 +30,8 @@ FUNCTIONS: dict[str, Row] = {}
 """By the name in `keras.activations` or `keras.ops`."""
 EXPANSIONS: dict[type | str, Expansion] = {}
 """By a layer's class, an operation's class name, or a function's name."""
+SETTINGS = ("__class__", "activation", "interpolation", "max_value", "negative_slope", "threshold")
+"""The attributes by which rows are chosen."""
 REGISTERED: dict[type, Row] = {}
 """What users have given to `register_layer`."""
 EXPORT_CHANGES: dict[type | str, Callable[[Any], None]] = {}

@@ -14,7 +14,7 @@ from keras_qdq.layers._control import layers_of
 
 def deployed_copy(model: keras.Model) -> keras.Model:
     """It computes in float32, shares the weights of `model`, and has a state of its own."""
-    twin = keras_api.mirror(model, running_state(model))
+    twin = keras_api.twin_of(model, running_state(model))
     for layer in layers_of(twin, keras.Layer):
         if layer.dtype_policy.name.startswith("mixed_"):
             layer.dtype_policy = "float32"

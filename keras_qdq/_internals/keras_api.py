@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import inspect
 import operator
 import string
@@ -146,40 +147,59 @@ def copy_operation(operation: keras.Operation) -> keras.Operation:
     return twin
 
 
-def mirror(model: keras.Layer, own_variables: list[keras.Variable]) -> Any:
-    """A twin of `model`, layer by layer, whose settings can change without touching the model's.
+def twin_of(model: keras.Layer, own_variables: list[keras.Variable]) -> Any:
+    """A copy of `model`, layer by layer, whose settings can change without touching the model's.
 
     It shares all variables but `own_variables`, and is for calling on real tensors only.
     """
-    twins: dict[int, Any] = {
-        id(v): keras.Variable(v.numpy(), dtype=v.dtype, trainable=False, name=v.name)
+    # Each entry keeps its original alive, so that no id is used again.
+    seen: dict[int, tuple[Any, Any]] = {
+        id(v): (v, keras.Variable(v.numpy(), dtype=v.dtype, trainable=False, name=v.name))
         for v in own_variables
     }
 
-    def twin_of(value: Any) -> Any:
-        if id(value) in twins:
-            return twins[id(value)]
+    def copy(value: Any) -> Any:
+        if id(value) in seen:
+            return seen[id(value)][1]
         if isinstance(value, keras.Operation | keras.random.SeedGenerator | Node):
-            twins[id(value)] = twin = object.__new__(type(value))
+            seen[id(value)] = value, (twin := object.__new__(type(value)))
             for name, entry in vars(value).items():
                 is_history = name in ("_inbound_nodes", "_outbound_nodes")
-                vars(twin)[name] = entry if is_history else twin_of(entry)
-            vars(twin).pop("build", None)  # It is bound to the original.
+                vars(twin)[name] = entry if is_history else copy(entry)
             vars(twin).update(_losses=[], _loss_ids=set())
             return twin
-        if isinstance(value, types.MethodType):
-            return types.MethodType(value.__func__, twin_of(value.__self__))
-        if not isinstance(value, dict | list | tuple):
-            return value
-        old = list(value.values() if isinstance(value, dict) else value)
-        new = list(map(twin_of, old))
-        if all(map(operator.is_, old, new)):
-            return value
-        if isinstance(value, dict):
-            return dict(zip(value, new, strict=True))
-        return new if isinstance(value, list) else getattr(value, "_make", tuple)(new)
+        seen[id(value)] = value, value
+        parts, rebuild = _take_apart(value)
+        if any(map(operator.is_not, parts, copies := list(map(copy, parts)))):
+            seen[id(value)] = value, rebuild(copies)
+        return seen[id(value)][1]
 
-    return twin_of(model)
+    return copy(model)
+
+
+def _take_apart(value: Any) -> tuple[list[Any], Callable[[Any], Any]]:
+    """What a container or a function holds, and a way to make one like it that holds others."""
+    if isinstance(value, dict):
+        return list(value.items()), dict
+    for kind in (list, set, frozenset, tuple):
+        if isinstance(value, kind):
+            return list(value), getattr(value, "_make", kind)
+    if isinstance(value, types.MethodType):
+        return [value.__func__, value.__self__], lambda new: types.MethodType(*new)
+    if isinstance(value, functools.partial):
+        parts = [value.func, value.args, value.keywords]
+        return parts, lambda new: functools.partial(new[0], *new[1], **new[2])
+    if isinstance(value, types.CellType) and value != types.CellType():
+        return [value.cell_contents], lambda new: types.CellType(*new)
+    if not isinstance(value, types.FunctionType):
+        return [], list
+
+    def function(new: Any) -> Any:
+        made = types.FunctionType(value.__code__, value.__globals__, None, *new[:2])
+        made.__kwdefaults__ = new[2]
+        return functools.update_wrapper(made, value)
+
+    return [value.__defaults__, value.__closure__, value.__kwdefaults__], function
 
 
 def forget_calls(operation: keras.Operation) -> None:

@@ -2,6 +2,8 @@
 
 import dataclasses
 import enum
+import numbers
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import keras
@@ -109,6 +111,8 @@ class Plan:
     """The wrapper's quantizers and its way of running, which follow from row, scheme and place."""
 
     scheme: Scheme
+    settings: dict[str, str]
+    """The layer's class, and those of its attributes that a row may depend on."""
     row: Row
     is_opaque: bool
     """Whether the catalog did not know the layer."""
@@ -127,11 +131,27 @@ class Plan:
     def clamp(self) -> Clamp:
         return CLAMPS.get(self.relu, NO_CLAMP)
 
+    def is_for(self, layer: keras.Operation, scheme: Scheme) -> bool:
+        """False once the layer or its config has been edited, as to drop a final softmax."""
+        return scheme == self.scheme and settings_of(layer, self.settings) == self.settings
+
+
+def settings_of(layer: keras.Operation, names: Iterable[str]) -> dict[str, str]:
+    """Functions and classes go by their names, and any other object by that of its class."""
+
+    def text(value: Any) -> str:
+        if isinstance(value, numbers.Real):
+            return str(float(value))
+        return value if isinstance(value, str) else getattr(value, "__name__", type(value).__name__)
+
+    return {name: text(getattr(layer, name)) for name in names if hasattr(layer, name)}
+
 
 def plan_from_config(config: dict[str, Any]) -> Plan:
     """The inverse of `dataclasses.asdict`."""
     return Plan(
         scheme_from_config(config["scheme"]),
+        config["settings"],
         Row(**config["row"] | {"range": Range(config["row"]["range"])}),
         config["is_opaque"],
         Arithmetic(config["arithmetic"]),

@@ -5,12 +5,12 @@ from collections.abc import Iterator
 
 import keras
 
-from keras_qdq._catalog.registry import function_row, row_of
+from keras_qdq._catalog.registry import SETTINGS, function_row, row_of
 from keras_qdq._catalog.rows import COMPUTES, INERT, Range, Row
 from keras_qdq._internals import keras_api
 from keras_qdq._schemes import QuantSpec, Scheme, can_read, spec_format, stored_activations
 from keras_qdq._targets import DEFAULT
-from keras_qdq.layers._plan import Arithmetic, Placement, Plan, WeightPlan
+from keras_qdq.layers._plan import Arithmetic, Placement, Plan, WeightPlan, settings_of
 
 
 def make_plan(layer: keras.Operation, scheme: Scheme, placement: Placement) -> Plan:
@@ -35,9 +35,8 @@ def make_plan(layer: keras.Operation, scheme: Scheme, placement: Placement) -> P
     if placement.relu:
         relu = "relu6" if placement.relu_max else "relu"
     arithmetic = _arithmetic(row, scheme, bool(weights))
-    return Plan(
-        scheme, row, known is None, arithmetic, weights, output, output_range, relu, activation
-    )
+    facts = scheme, settings_of(layer, SETTINGS), row, known is None
+    return Plan(*facts, arithmetic, weights, output, output_range, relu, activation)
 
 
 def _arithmetic(row: Row, scheme: Scheme, rounds_weights: bool) -> Arithmetic:

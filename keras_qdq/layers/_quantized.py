@@ -1,7 +1,6 @@
 """The wrapper that quantizes one layer or operation."""
 
 import dataclasses
-import json
 from typing import Any
 
 import keras
@@ -67,8 +66,10 @@ class Quantized(Wrapper, Linked):
 
     @property
     def plan(self) -> Plan:
-        """It is final once the wrapper is built."""
-        return self._plan or self._planner(self.layer, self.scheme, self.placement)
+        """The one that the wrapper was built or saved with, as long as that fits."""
+        if self._plan and self._plan.is_for(self.layer, self.scheme):
+            return self._plan
+        return self._planner(self.layer, self.scheme, self.placement)
 
     def source_path(self) -> str:
         """The name by which users know this layer."""
@@ -137,7 +138,8 @@ class Quantized(Wrapper, Linked):
         self._plan = plan = self.plan
         if plan.row.view:
             self.activity_regularizer = self.layer.activity_regularizer
-            weights: list[Any] = [(view := plan.row.view(self.layer)).kernel()]
+            view = plan.row.view(self.layer)
+            weights: list[Any] = [view.kernel()]
             self.channels = view.count_channels(weights[0], shapes[0])
             shapes = [(self.channels,)]
         else:
@@ -203,7 +205,7 @@ class Quantized(Wrapper, Linked):
 
     def get_config(self) -> dict[str, Any]:
         serialize = keras.saving.serialize_keras_object
-        plan: Any = self._plan and dataclasses.asdict(self._plan)
+        plan: Any = self._plan and dataclasses.asdict(self._plan, dict_factory=_without_enums)
         for n, quantizer in enumerate(self.weight_quantizers if self._output_shapes else ()):
             plan["weights"][n]["stores_range"] = quantizer.stores_range
         return {
@@ -212,7 +214,7 @@ class Quantized(Wrapper, Linked):
             "batch_norm": serialize(self.batch_norm),
             "scheme": dataclasses.asdict(self.scheme),
             "placement": dataclasses.asdict(self.placement),
-            "plan": json.loads(json.dumps(plan)),  # With plain strings for its enums.
+            "plan": plan,
             "links": [{"routes": link.routes, "shared": link.shared} for link in self.links],
             "ties": [id(self.float_weights()[index]) for index in self.placement.tied],
         }
@@ -221,12 +223,14 @@ class Quantized(Wrapper, Linked):
     def arguments_from_config(cls, config: dict[str, Any], version: int) -> dict[str, Any]:
         for name in ("layer", "batch_norm"):
             config[name] = keras.saving.deserialize_keras_object(config[name])
-        config["scheme"] = scheme = scheme_from_config(config["scheme"])
+        config["scheme"] = scheme_from_config(config["scheme"])
         config["placement"] = placement = Placement(**config["placement"])
         if version == 1:
             links = [Link(row_of=_version1.row_of) for _ in range(placement.sites)]
             return config | {"planner": _version1.make_plan, "links": links}
         plan = config["plan"] and plan_from_config(config["plan"])
-        if plan and plan.scheme == scheme:  # A config may have been edited.
-            return config | {"plan": plan, "links": [Link(**link) for link in config["links"]]}
-        return config | {"plan": None, "links": None}
+        return config | {"plan": plan, "links": [Link(**link) for link in config["links"]]}
+
+
+def _without_enums(fields: list[tuple[str, Any]]) -> dict[str, Any]:
+    return {name: str(value) if isinstance(value, str) else value for name, value in fields}

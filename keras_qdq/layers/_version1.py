@@ -8,11 +8,11 @@ from typing import Any
 
 import keras
 
-from keras_qdq._catalog.registry import REGISTERED, operation_name
+from keras_qdq._catalog.registry import REGISTERED, SETTINGS, operation_name
 from keras_qdq._catalog.rows import Range, Row
 from keras_qdq._internals import keras_api
 from keras_qdq._schemes import QuantSpec, Scheme
-from keras_qdq.layers._plan import Arithmetic, Placement, Plan, WeightPlan
+from keras_qdq.layers._plan import Arithmetic, Placement, Plan, WeightPlan, settings_of
 
 _MOVES, _INERT = Row(Range.OPERANDS), Row(Range.UNTOUCHED)
 _AVERAGES = Row(Range.OPERANDS, makes_values=True, has_ties=True)
@@ -141,7 +141,8 @@ def make_plan(layer: keras.Operation, scheme: Scheme, placement: Placement) -> P
             stage = make_plan(keras.layers.Activation(layer.activation), scheme, Placement())
     own_relu = last.function if last.function in ("relu", "relu6") else None
     relu = ("relu6" if placement.relu_max else "relu") if placement.relu else own_relu
-    return Plan(scheme, row, row_of(layer) is None, arithmetic, weights, output, fixed, relu, stage)
+    facts = scheme, settings_of(layer, SETTINGS), row, row_of(layer) is None
+    return Plan(*facts, arithmetic, weights, output, fixed, relu, stage)
 
 
 def _weights(layer: Any, product: str | None, spec: QuantSpec) -> tuple[WeightPlan, ...]:

@@ -1,5 +1,7 @@
 """What `export` promises in every format, tried on LiteRT."""
 
+import functools
+import types
 from importlib import import_module
 
 import checks
@@ -14,6 +16,7 @@ from keras import ops
 import keras_qdq as qdq
 from keras_qdq._export import litert
 from keras_qdq._export.litert.flatbuffer import File
+from keras_qdq._export.program import Program
 from keras_qdq.layers._control import layers_of
 
 X = np.random.default_rng(0).normal(size=(40, 8, 8, 1)).astype("float32")
@@ -207,6 +210,7 @@ def test_a_file_that_does_not_load_is_not_moved_into_place(q, damage, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_exports_in_threads_leave_the_process_its_output_logging_and_warnings(tmp_path):
     code = """
         import concurrent.futures, logging, os, sys, time, warnings
@@ -294,7 +298,7 @@ def test_a_lookup_table_is_named(tmp_path):
 
 
 def settings_and_state(model):
-    parts = [*layers_of(model, keras.Layer), *model.operations]
+    parts = [*layers_of(model, keras.Layer), *getattr(model, "operations", [])]
     names = ("dtype_policy", "unroll", "dropout", "call")
     states = [rnn.states for rnn in layers_of(model, L.RNN) if rnn.stateful]
     with tf.init_scope():
@@ -308,14 +312,15 @@ def test_the_model_is_as_it_was_at_every_moment_of_an_export(format, tmp_path):
     seen = []
 
     def look(x):
-        seen.extend(settings_and_state(model) for model in watched)
+        seen.extend(settings_and_state(model) for model in watched.models)
         return x * 2
 
-    watched, inputs, x = [], keras.Input((3, 4), batch_size=2), checks.normal(4, 3, 4)
+    watched = types.SimpleNamespace(models=[])  # Export's copy of `look` still sees the original.
+    inputs, x = keras.Input((3, 4), batch_size=2), checks.normal(4, 3, 4)
     y = L.Dense(4, dtype="mixed_bfloat16")(inputs)
     y = L.GRU(3, dropout=0.1, stateful=format == "saved_model")(y)
     model = keras.Model(inputs, ops.argmax(L.Lambda(look, output_shape=(3,))(y), -1))
-    watched.append(q := qdq.quantize_model(model, "weights-int8"))
+    watched.models.append(q := qdq.quantize_model(model, "weights-int8"))
     before = settings_and_state(q)
 
     def batches():
@@ -325,3 +330,36 @@ def test_the_model_is_as_it_was_at_every_moment_of_an_export(format, tmp_path):
 
     qdq.export(q, tmp_path / FORMATS[format], format=format, verify=batches(), allow_float=True)
     assert len(seen) > 3 and all(moment == before for moment in seen)
+
+
+class Indirect(keras.Model):
+    """Reaches its layers in ways that Keras does not track."""
+
+    def __init__(self, stateful):
+        super().__init__()
+        self.first = qdq.layers.FakeQuant()
+        self.dense = qdq.layers.Quantized(L.Dense(4, dtype="mixed_float16"))
+        self.rnn = qdq.layers.Quantized(L.LSTM(4, stateful=stateful))
+        self.residual, self.gains = {self.dense}, {self.dense: 2.0}
+        self.block = lambda x, layer=self.dense: tf.cast(layer(self.first(x)), "float32")
+        self.last = functools.partial(self.recur, self.rnn)
+
+    def recur(self, rnn, x):
+        return rnn(x)
+
+    def call(self, x, training=None):
+        y = self.block(x) * self.gains[self.dense]
+        return self.last(y + x if self.dense in self.residual else y)
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_layers_are_found_in_sets_keys_closures_and_partials(format, tmp_path):
+    model, x = Indirect(stateful=format == "saved_model"), checks.normal(8, 3, 4)
+    model(x, training=True)
+    before, path = settings_and_state(model), tmp_path / FORMATS[format]
+    report = qdq.export(model, path, format=format, verify=x, allow_float=True, batch_size=8)
+    assert settings_and_state(model) == before and report.first_mismatch is None
+    program = Program(model, x, 8)
+    program.output_names = ["output_0"]
+    (y,) = import_module(f"keras_qdq._export.{format}").load(path, program)([x])
+    assert np.abs(y - model(x)).max() < 3 * float(model.rnn.output_quantizers[0].scale)

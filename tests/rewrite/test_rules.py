@@ -126,6 +126,7 @@ def test_a_keras_2_model_is_recognized():
         qdq.quantize_model(legacy())
 
 
+@pytest.mark.slow
 def test_another_backend_is_named_on_import():
     code = """
         import keras

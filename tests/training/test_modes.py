@@ -40,7 +40,12 @@ def policy():
 
 
 @pytest.mark.parametrize(
-    "options", [{"jit_compile": True}, {"run_eagerly": True}, {"steps_per_execution": 3}]
+    "options",
+    [
+        pytest.param({"jit_compile": True}, marks=pytest.mark.slow),
+        {"run_eagerly": True},
+        {"steps_per_execution": 3},
+    ],
 )
 @pytest.mark.parametrize("scheme", ["int8", pytest.param("w4a4", marks=pytest.mark.slow)])
 def test_the_way_of_running_does_not_matter(scheme, options):
@@ -69,6 +74,7 @@ def test_each_dtype_policy_trains_and_keeps_float32_ranges(name, scheme, policy,
         assert q(X).dtype == name.removeprefix("mixed_")
 
 
+@pytest.mark.slow
 def test_a_step_that_overflows_leaves_learned_ranges_sound(policy):
     policy("mixed_float16")
     optimizer = keras.optimizers.LossScaleOptimizer(keras.optimizers.Adam(), initial_scale=2.0**30)
@@ -77,6 +83,7 @@ def test_a_step_that_overflows_leaves_learned_ranges_sound(policy):
     assert all(layer.scale > 0 for layer in checks.fake_quants(q))
 
 
+@pytest.mark.slow
 def test_gradient_accumulation_moves_learned_ranges_with_each_update_only():
     q = qdq.quantize_model(network(), "w4a4")
     optimizer = keras.optimizers.Adam(gradient_accumulation_steps=3)

@@ -95,6 +95,24 @@ def test_a_config_with_an_edited_scheme_is_planned_anew():
     assert edited.weight_quantizers[0].num_bits == 3 and not edited.output_quantizers
 
 
+@pytest.mark.parametrize("old", ["linear", "relu", "softmax"])
+@pytest.mark.parametrize("new", ["linear", "relu", "tanh"])
+def test_an_edited_activation_is_obeyed(old, new):
+    (wrapper := Quantized(L.Dense(3, old), "weights-int8"))(x := normal(8, 4))
+    config = wrapper.get_config()
+    config["layer"]["config"]["activation"] = new
+    wrapper.layer.activation = keras.activations.get(new)
+    for twin in map(Quantized.from_config, (config, wrapper.get_config())):
+        twin(x)
+        assert checks.snr(twin, twin.layer, x) > 35
+        assert twin.layer.activation is wrapper.layer.activation
+
+
+def test_a_spec_of_numpy_numbers_is_saved(tmp_path):
+    q = dense(qdq.Scheme(qdq.QuantSpec(np.int64(4), True), qdq.QuantSpec(np.int64(8))))
+    checks.assert_same_bits(checks.reloaded(q, tmp_path)(X), q(X))
+
+
 # Held scales
 
 X = normal(32, 4)

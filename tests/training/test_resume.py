@@ -98,6 +98,7 @@ def test_early_stopping_restores_the_ranges_with_the_weights():
     checks.assert_same_bits(q.get_weights(), snapshots[1])
 
 
+@pytest.mark.slow
 def test_a_new_process_needs_only_the_import(tmp_path):
     q = fit(compiled())
     q.save(tmp_path / "m.keras")
