@@ -29,9 +29,8 @@ class ArgExtreme(Primitive):
 _AVERAGES = Row(Range.OPERANDS, makes_values=True, has_ties=True)
 
 registry.add_layers(_AVERAGES, "AveragePooling1D AveragePooling2D AveragePooling3D")
-registry.add_layers(
-    COMPUTES, "GlobalAveragePooling1D GlobalAveragePooling2D GlobalAveragePooling3D"
-)
+registry.add_layers(COMPUTES, "GlobalAveragePooling1D GlobalAveragePooling2D")
+registry.add_layers(COMPUTES, "GlobalAveragePooling3D")
 registry.add_layers(MOVES, "MaxPooling1D MaxPooling2D MaxPooling3D")
 registry.add_layers(MOVES, "GlobalMaxPooling1D GlobalMaxPooling2D GlobalMaxPooling3D")
 registry.add_operations(_AVERAGES, "AveragePool")

@@ -91,9 +91,8 @@ def _copy_ranges(source: keras.Layer, destination: keras.Layer) -> None:
     for key, quantizer in _by_place(destination):
         if (twin := known.get(key)) is None:
             continue
-        if isinstance(quantizer, WeightQuantizer) and not (
-            quantizer.learn_range or twin.learn_range
-        ):
+        is_learned = quantizer.learn_range or twin.learn_range
+        if isinstance(quantizer, WeightQuantizer) and not is_learned:
             quantizer.hold(twin.bounds)
         elif hasattr(quantizer, "bounds") and quantizer.bounds.shape == twin.bounds.shape:
             quantizer.bounds.assign(twin.bounds)

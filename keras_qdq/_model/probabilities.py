@@ -98,10 +98,8 @@ def _run_again(call: Call, arguments: dict[Any, Any], exact: dict[int, Any]) -> 
         if step.layer is call.operation.layer:
             pairs = zip(*map(keras.tree.flatten, (call.args, args)), strict=True)
             args = keras.tree.pack_sequence_as(args, [best(*pair) for pair in pairs])
-        outputs = PLAIN.operation(step, args, kwargs, training=True)
-        return keras.tree.map_structure(
-            lambda y: Pending(y, clamp=step.plan.clamp).value(), outputs
-        )
+        outputs, clamp = PLAIN.operation(step, args, kwargs, training=True), step.plan.clamp
+        return keras.tree.map_structure(lambda y: Pending(y, clamp=clamp).value(), outputs)
     if any(exact.get(id(x)) is None for x in call.inputs):
         return None
     args, kwargs = keras.tree.map_structure(lambda x: best(x, x), (call.args, call.kwargs))

@@ -223,10 +223,8 @@ class _Assembler:
         policy = f"mixed_{dtype}" if dtype in ("float16", "bfloat16") else dtype
         weight = Weight(shape=value.shape, learns=False, dtype=policy, name="constant")
         placement, name = Placement(path=f"{reader.path}/constant"), f"{reader.name}_constant"
-        wrapper = self._propose_name(
-            Quantized(weight, reader.scheme, placement=placement, name=name), name
-        )
-        tensor = wrapper(keras.tree.flatten(self.inputs)[0])
+        wrapper = Quantized(weight, reader.scheme, placement=placement, name=name)
+        tensor = self._propose_name(wrapper, name)(keras.tree.flatten(self.inputs)[0])
         weight.value.assign(value.astype(weight.value.dtype))
         return tensor
 

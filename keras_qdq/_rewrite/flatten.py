@@ -98,9 +98,8 @@ class _Flattener:
         args, kwargs = keras.tree.map_structure(
             lambda x: self._read(x, origin) if isinstance(x, keras.Variable) else x, (args, kwargs)
         )
-        if keras_api.is_functional(operation) or registry.known_class(
-            operation, [keras.Sequential]
-        ):
+        is_sequential = registry.known_class(operation, [keras.Sequential])
+        if is_sequential or keras_api.is_functional(operation):
             return self._inline_model(operation, args, kwargs, origin)
         if _depends_on_mode(operation):
             origin = dataclasses.replace(origin, training=self._pin)
@@ -148,9 +147,8 @@ class _Flattener:
     ) -> tracing.Trace | None:
         """The graph inside `operation`, or None if the catalog knows it as it is."""
         is_integer = stored_activations(origin.scheme) is not None
-        if (expansion := registry.expansion_of(operation)) and (
-            is_integer or expansion.holds_kernels
-        ):
+        expansion = registry.expansion_of(operation)
+        if expansion and (is_integer or expansion.holds_kernels):
             parts = self._parts.setdefault(id(operation), Parts(operation))
             trace = tracing.trace_function(functools.partial(expansion.expand, parts), args, kwargs)
             self.notes += [f"{origin.path}: {note}" for note in parts.notes]
@@ -177,9 +175,7 @@ class _Flattener:
             return None
         if not isinstance(step, keras.Layer):
             step = keras.layers.Activation(step, dtype=layer.dtype_policy, name="activation")
-        is_opened = origin.scheme != FLOAT and (
-            row is None or registry.expansion_of(step) is not None
-        )
+        is_opened = origin.scheme != FLOAT and (row is None or registry.expansion_of(step))
         return step if is_opened or self.rules.singles_out(origin, "activation") else None
 
     def _inline_trace(

@@ -17,7 +17,7 @@ from keras_qdq._catalog.rows import MOVES, Range, Row, is_float
 from keras_qdq._internals import keras_api
 from keras_qdq._schemes import QuantSpec, spec_format
 from keras_qdq.layers._activation_quantizer import ActivationQuantizer
-from keras_qdq.layers._plan import Plan, WeightSlot
+from keras_qdq.layers._plan import Plan
 from keras_qdq.layers._weight_quantizer import WeightQuantizer
 
 # A number this negative stands for "masked out". On the grid it becomes the lowest point, which
@@ -35,15 +35,15 @@ class Source:
     """The quantizer that a tensor came from."""
 
     quantizer: ActivationQuantizer | WeightQuantizer
-    weight: WeightSlot | None = None
-    """The one whose range sets the grid, if the tensor is made of a weight's values."""
+    weight: Callable[[], tf.Tensor] | None = None
+    """Reads the weight whose range sets the grid, if the tensor is made of a weight's values."""
 
     def scale(self) -> tf.Tensor | None:
         if self.quantizer.format.per_channel:
             return None
         if isinstance(self.quantizer, WeightQuantizer):
             assert self.weight is not None
-            return self.quantizer.apply(self.weight.value()).scale
+            return self.quantizer.apply(self.weight()).scale
         return self.quantizer.grid_in_use()[0]
 
     def off_zero(self, x: tf.Tensor) -> tf.Tensor:
@@ -89,9 +89,7 @@ class Link:
         if not operands or self.source is not None:
             return  # Calling the layer in a second graph must not change the first.
         known = self.routes if len(self.routes) == len(operands) else [[]] * len(operands)
-        walks = [
-            _walk_back(x, self.row_of, route) for x, route in zip(operands, known, strict=True)
-        ]
+        walks = [_walk_back(x, self.row_of, known[n]) for n, x in enumerate(operands)]
         sources, routes = zip(*walks, strict=True)
         spec = plan.scheme.activations if plan.row.range is Range.OPERANDS else None
         # In a cut of the model, a route may end early.

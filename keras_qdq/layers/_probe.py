@@ -26,9 +26,8 @@ class Probe:
         """A whole call of a wrapper."""
         if isinstance(step, LinearStep):
             x = step.prepare(args[0], kwargs.get("mask", keras_api.get_mask(args[0])))
-            return step.view.restore(
-                self._finish(step, 0, self.linear(step, x, training), training)
-            )
+            y = self._finish(step, 0, self.linear(step, x, training), training)
+            return step.view.restore(y)
         with keras_api.keeping_training_flag():
             outputs = self.operation(step, args, kwargs, training)
         flat = keras.tree.flatten(outputs)

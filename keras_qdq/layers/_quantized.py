@@ -117,7 +117,7 @@ class Quantized(Wrapper, Linked):
         if step.outputs:
             return Source(step.outputs[index])
         if step.plan.row.range is Range.WEIGHT and step.plan.arithmetic is Arithmetic.INTEGER:
-            return Source(step.weights[0], step.plan.weights[0].find_in(self.layer))
+            return Source(step.weights[0], lambda: step.weights_to_round()[0][1])
         return step.link.source if step.plan.row.inherits_range else None
 
     def call(

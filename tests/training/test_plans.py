@@ -108,6 +108,17 @@ def test_an_edited_activation_is_obeyed(old, new):
         assert twin.layer.activation is wrapper.layer.activation
 
 
+def test_a_clone_reads_the_scale_of_a_tied_table_from_the_weight_that_it_keeps():
+    ids, table = keras.Input((3,), dtype="int32"), L.Embedding(9, 4)
+    sides = [keras.Sequential([table, L.Dense(2)], name=name)(ids) for name in "ab"]
+    model, x = zoo.randomize(keras.Model(ids, sides)), np.arange(24).reshape(8, 3) % 9
+    table.embeddings.assign(table.embeddings * 100)
+    q = checks.quantized(model, x, rules=[qdq.Rule("b", "w8a16")])
+    (twin := keras.models.clone_model(q)).set_weights(q.get_weights())
+    steps = [[w.step() for w in layers_of(m, Quantized) if w.plan.row.linear] for m in (q, twin)]
+    checks.assert_same_bits(*([step.input_scale() for step in side] for side in steps))
+
+
 def test_a_spec_of_numpy_numbers_is_saved(tmp_path):
     q = dense(qdq.Scheme(qdq.QuantSpec(np.int64(4), True), qdq.QuantSpec(np.int64(8))))
     checks.assert_same_bits(checks.reloaded(q, tmp_path)(X), q(X))

@@ -74,11 +74,10 @@ class OnnxRewriter:
 
     def _write_marker(self, node: Node, marker: marking.Marker) -> str:
         builder, source, wanted = self._builder, node.input[0], self._next_grid(node.output[0])
-        if isinstance(marker, marking.Rounding) and not marker.weight:
-            refuse(marker.grid.layer, builder.target.objection_to_zero_point(marker.grid))
         if isinstance(marker, marking.Rounding) and marker.weight:
             return builder.weight(marker.weight)
         if isinstance(marker, marking.Rounding):
+            refuse(marker.grid.layer, builder.target.objection_to_zero_point(marker.grid))
             rounded = builder.on_grid(source, marker.grid)
             if builder.grids[rounded] is marker.grid:
                 builder.producers[rounded].name = marker.grid.name
@@ -86,7 +85,8 @@ class OnnxRewriter:
             return rounded
         if isinstance(marker, marking.Product):
             fused = wanted if marker.step.plan.arithmetic is Arithmetic.INTEGER else None
-            source = self._clamp(node, self._write_product(source, marker, fused), marker, fused)
+            source = self._write_product(source, marker, fused)
+            source = self._clamp(node, source, marker.step.plan.clamp, fused)
             if marker.result and source in builder.producers:
                 builder.checked[source] = marker.result
                 self._label(source, marker.result.name, node)
@@ -118,13 +118,9 @@ class OnnxRewriter:
             return result
         return builder.on_grid(result, wanted)
 
-    def _clamp(
-        self, node: Node, tensor: str, marker: marking.Product, wanted: NamedGrid | None
-    ) -> str:
-        builder, (low, high) = self._builder, marker.step.plan.clamp
-        if marker.step.plan.clamp == NO_CLAMP or _lies_within(
-            builder.grid(tensor), marker.step.plan.clamp
-        ):
+    def _clamp(self, node: Node, tensor: str, clamp: Clamp, wanted: NamedGrid | None) -> str:
+        builder, (low, high) = self._builder, clamp
+        if clamp == NO_CLAMP or _lies_within(builder.grid(tensor), clamp):
             return tensor
         if high == np.inf:
             tensor = builder.emit("Relu", node.name, [tensor])
@@ -146,12 +142,8 @@ class OnnxRewriter:
             return
         if node.op_type == "Where" and grids[0]:
             # ONNX Runtime would make up a grid for a constant, such as a mask's -1e9.
-            node.input[1:] = [
-                builder.weight(grids[0].quantize(builder.values(x)))
-                if x in builder.constants
-                else x
-                for x in node.input[1:]
-            ]
+            for n in (n for n in (1, 2) if node.input[n] in builder.constants):
+                node.input[n] = builder.weight(grids[0].quantize(builder.values(node.input[n])))
         builder.add(node)
         for output, grid in zip(node.output, grids, strict=True):
             if grid:

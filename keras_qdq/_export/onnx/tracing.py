@@ -23,9 +23,8 @@ class OnnxProbe(MarkingProbe):
             return lowering.lower(view, x, kernel, multiply)
         if view.layer.rank == 2:
             return _convolve_transposed(view, x, kernel, multiply)
-        return tf.squeeze(
-            _convolve_transposed(view, tf.expand_dims(x, 1), kernel[None], multiply), 1
-        )
+        y = _convolve_transposed(view, tf.expand_dims(x, 1), kernel[None], multiply)
+        return tf.squeeze(y, 1)
 
     def linear(self, step: LinearStep, x: tf.Tensor, training: bool) -> Pending:
         is_dense = step.view.product == "dense"
