@@ -10,6 +10,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
+import zoo
 from checks import normal
 from keras import layers as L
 
