@@ -29,8 +29,6 @@ print(json.dumps({**build_info(), "running": tf.__version__, "y": y.numpy().toli
 def run(*command, cwd, **variables):
     ignored = ("KERAS_QDQ_KERNELS", "PYTHONPATH", "VIRTUAL_ENV")
     environment = {name: value for name, value in os.environ.items() if name not in ignored}
-    # One instruction set and no bytecode save minutes. The checkout's own build has all sets.
-    environment |= {"CXXFLAGS": "-DHWY_COMPILE_ONLY_STATIC", "PIP_COMPILE": "false"}
     done = subprocess.run(
         command, cwd=cwd, env=environment | variables, capture_output=True, text=True
     )
