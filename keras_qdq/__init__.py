@@ -14,8 +14,8 @@ from keras_qdq._export.api import export
 from keras_qdq._export.result import ExportError, ExportReport
 from keras_qdq._model.copy_weights import copy_weights
 from keras_qdq._report.api import report
-from keras_qdq._rewrite.quantize import quantize_model
 from keras_qdq._schemes import QuantSpec, Rule, Scheme
+from keras_qdq._targeting.api import quantize_model, set_target
 from keras_qdq._tuning.batch_norm import reestimate_batch_norm
 from keras_qdq._tuning.ranges import calibrate
 from keras_qdq.layers._control import (
@@ -47,5 +47,6 @@ __all__ = [
     "register_layer",
     "report",
     "set_quantization",
+    "set_target",
     "unfreeze_ranges",
 ]

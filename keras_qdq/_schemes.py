@@ -47,6 +47,7 @@ class QuantSpec:
         observer: How an activation's range is found: `"ema"` (moving average), `"minmax"` (the
             widest seen) or `"dynamic"` (from each sample, at run time). Weights need no observer.
         learn_range: Whether the optimizer trains the range.
+        power_of_two: Whether each scale is rounded up to a power of two, in training too.
     """
 
     num_bits: int = 8
@@ -55,6 +56,7 @@ class QuantSpec:
     per_channel: bool = False
     observer: str = "ema"
     learn_range: bool = False
+    power_of_two: bool = False
 
     def __post_init__(self) -> None:
         check_num_bits(self.num_bits)
@@ -64,18 +66,25 @@ class QuantSpec:
             narrow_range=self.narrow_range,
             per_channel=self.per_channel,
             learn_range=self.learn_range,
+            power_of_two=self.power_of_two,
         )
-        if self.observer == "dynamic" and (self.learn_range or self.per_channel):
+        if self.observer == "dynamic" and (
+            self.learn_range or self.per_channel or self.power_of_two
+        ):
             raise ValueError(
                 "A dynamic range is found per sample at run time, so it can be neither learned "
-                "nor per channel. Drop `learn_range` and `per_channel`, or use observer='ema'."
+                "nor per channel, nor a power of two. Drop `learn_range`, `per_channel` and "
+                "`power_of_two`, or use observer='ema'."
             )
 
 
 def spec_format(spec: QuantSpec, channel_axis: int | None = -1) -> Format:
     """The format that `spec` asks for, of a tensor that has its channels on `channel_axis`."""
     element = IntType.of_width(
-        spec.num_bits, symmetric=spec.symmetric, narrow_range=spec.narrow_range
+        spec.num_bits,
+        symmetric=spec.symmetric,
+        narrow_range=spec.narrow_range,
+        power_of_two=spec.power_of_two,
     )
     return Format(element, channel_axis if spec.per_channel else None)
 
@@ -88,6 +97,7 @@ def can_read(spec: QuantSpec, fmt: Format) -> bool:
         and bits <= spec.num_bits
         and (bits > 8) == (spec.num_bits > 8)
         and (fmt.element.symmetric or not spec.symmetric)
+        and (fmt.element.power_of_two or not spec.power_of_two)
     )
 
 
@@ -123,6 +133,7 @@ _INT4_WEIGHTS = dataclasses.replace(_INT8_WEIGHTS, num_bits=4, learn_range=True)
 NAMED_SCHEMES = {
     "int8": Scheme(_INT8_WEIGHTS, QuantSpec(8)),
     "int8-symmetric": Scheme(_INT8_WEIGHTS, QuantSpec(8, symmetric=True)),
+    "int8-per-tensor": Scheme(dataclasses.replace(_INT8_WEIGHTS, per_channel=False), QuantSpec(8)),
     "w4a8": Scheme(_INT4_WEIGHTS, QuantSpec(8)),
     "w8a16": Scheme(_INT8_WEIGHTS, QuantSpec(16, symmetric=True)),
     "w4a4": Scheme(_INT4_WEIGHTS, QuantSpec(4, learn_range=True)),

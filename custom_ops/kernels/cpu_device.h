@@ -46,6 +46,9 @@ class CpuDevice {
   void Sweep(P pass, const Tensors& tensors, const Channel<R>* channels, Totals totals = {},
              const bool* gate = nullptr);
 
+  // Calls work(begin, end) on ranges that together cover `units`, which hold `elements` in all.
+  void Share(int64_t units, int64_t elements, const std::function<void(int64_t, int64_t)>& work);
+
  private:
   void* AllocateBytes(size_t bytes);
 
@@ -53,9 +56,6 @@ class CpuDevice {
   void SweepRuns(P pass, const Tensors& tensors, const R* channels, Totals totals);
   template <class P, class R>
   void SweepRows(P pass, const Tensors& tensors, const R* channels, Totals totals);
-
-  // Calls work(begin, end) on ranges that together cover `units`, which hold `elements` in all.
-  void Share(int64_t units, int64_t elements, const std::function<void(int64_t, int64_t)>& work);
 
   int threads_;
   Schedule schedule_;

@@ -76,6 +76,13 @@ struct ScaleAndZeroPoint {
   float scale, zero_point;
 };
 
+// The least that is not below the normal, positive `x`; or else the largest that a float holds.
+QDQ_HOST_DEVICE inline float NextPowerOfTwo(float x) {
+  int exponent;
+  const bool is_one_already = frexpf(x, &exponent) == 0.5f;
+  return ldexpf(1, is_one_already || exponent > 127 ? exponent - 1 : exponent);
+}
+
 QDQ_HOST_DEVICE inline ScaleAndZeroPoint Cover(Bounds bounds, const IntType& format) {
   if (bounds.unseen()) return {0, 0};
   const float quant_min = static_cast<float>(format.quant_min);
@@ -90,6 +97,7 @@ QDQ_HOST_DEVICE inline ScaleAndZeroPoint Cover(Bounds bounds, const IntType& for
     scale = 1 / steps;
   }
   scale = scalar::AtMost(scale, kLargest<float>);
+  if (format.power_of_two) scale = NextPowerOfTwo(scale);
   if (format.symmetric) return {scale, 0};
   return {scale, scalar::Clip(scalar::Round(quant_min - bounds.low / scale), quant_min, quant_max)};
 }

@@ -15,6 +15,7 @@ struct IntType {
   int64_t quant_min = 0, quant_max = 0;
   bool symmetric = false;
   bool half_up = false;
+  bool power_of_two = false;  // Whether a scale that comes from bounds must be one.
 };
 
 // What happens to x before it is quantized. The arrays have one entry per channel, or are null.

@@ -142,6 +142,7 @@ struct AffineAttrs {
     TF_RETURN_IF_ERROR(op->GetAttr("quant_min", &format.quant_min));
     TF_RETURN_IF_ERROR(op->GetAttr("quant_max", &format.quant_max));
     TF_RETURN_IF_ERROR(OptionalAttr(op, "symmetric", &format.symmetric));
+    TF_RETURN_IF_ERROR(OptionalAttr(op, "power_of_two", &format.power_of_two));
     TF_RETURN_IF_ERROR(OptionalAttr(op, "floor", &floor));
     TF_RETURN_IF_ERROR(OptionalAttr(op, "ceiling", &ceiling));
     TF_RETURN_IF_ERROR(ReadRoundMode(op, &format));

@@ -7,6 +7,7 @@
 
 #include "kernels/cpu_device.h"
 #include "tensorflow/op_kernels.h"
+#include "tensorflow/rescale_kernel.h"
 #include "unsupported/Eigen/CXX11/Tensor"
 
 namespace qdq {
@@ -29,6 +30,11 @@ struct CpuBackend {
 };
 
 QDQ_REGISTER_ALL(CpuBackend, tf::DEVICE_CPU);
+
+REGISTER_KERNEL_BUILDER(Name("KerasQdqRescale").Device(tf::DEVICE_CPU).TypeConstraint<float>("T"),
+                        Kernel<CpuBackend, RescaleOp<float>>);
+REGISTER_KERNEL_BUILDER(Name("KerasQdqRescale").Device(tf::DEVICE_CPU).TypeConstraint<double>("T"),
+                        Kernel<CpuBackend, RescaleOp<double>>);
 
 class SimdTargetKernel : public tf::OpKernel {
  public:

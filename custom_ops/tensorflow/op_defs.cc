@@ -162,6 +162,7 @@ REGISTER_OP("KerasQdqQuantize")
     .Attr("quant_min: int")
     .Attr("quant_max: int")
     .Attr("symmetric: bool")
+    .Attr("power_of_two: bool = false")
     .Attr(kOptionalAxis)
     .Attr(kRoundMode)
     .Attr(kGradient)
@@ -242,6 +243,20 @@ REGISTER_OP("KerasQdqChannelMoments")
       c->set_output(1, channels);
       return absl::OkStatus();
     });
+
+// `offset`, `multiplier` and `shift` are scalars, or have one entry per channel of the last axis.
+REGISTER_OP("KerasQdqRescale")
+    .Input("x: T")
+    .Input("offset: double")
+    .Input("multiplier: double")
+    .Input("shift: double")
+    .Input("low: double")
+    .Input("high: double")
+    .Input("unit: double")
+    .Output("y: T")
+    .Attr("T: {float, double}")
+    .Attr("rounding: {'float', 'twice_away', 'twice_up'}")
+    .SetShapeFn(UnchangedShape);
 
 REGISTER_OP("KerasQdqSimdTarget").Output("name: string").SetShapeFn(ScalarShape);
 

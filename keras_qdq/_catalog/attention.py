@@ -14,6 +14,7 @@ from keras_qdq._catalog.parts import CannotOpen, Parts, Primitive, Tensor
 from keras_qdq._catalog.rows import COMPUTES, Range, Row
 from keras_qdq._internals import keras_api
 from keras_qdq._saving import serializable
+from keras_qdq._targets.arithmetic.kernels import Kernel
 
 _MASKED_SCORE = -1e9
 
@@ -42,6 +43,38 @@ registry.add_layers(Row(Range.UNIT), "Softmax")
 registry.add_layers(COMPUTES, "MultiHeadAttention GroupQueryAttention Dot")
 registry.add_operations(COMPUTES, "Matmul Einsum Tensordot")
 registry.MASK_READERS.append(layers.MultiHeadAttention)
+
+
+@registry.runs_as("Matmul Tensordot Dot")
+def _product_kernel(usage: registry.Usage) -> Kernel | None:
+    is_cosine = getattr(usage.layer, "normalize", False)
+    return Kernel.MATMUL if len(usage.shapes) == 2 and not is_cosine else None
+
+
+@registry.runs_as("Einsum")
+def _einsum_kernel(usage: registry.Usage) -> Kernel | None:
+    """It is a matrix product if it sums over an axis of both operands, and over no other."""
+    operands, arrow, result = usage.layer.subscripts.replace(".", "").partition("->")
+    labels = operands.replace(" ", "").split(",")
+    if not (arrow and len(labels) == len(usage.shapes) == 2):
+        return None
+    a, b = (set(axes) - set(result) for axes in labels)
+    has_diagonal = any(len(set(axes)) < len(axes) for axes in labels)
+    return Kernel.MATMUL if a and a == b and not has_diagonal else None
+
+
+@registry.runs_as("Softmax Activation")
+def _softmax_kernel(usage: registry.Usage) -> Kernel | None:
+    is_softmax = registry.row_of(usage.layer) == registry.FUNCTIONS["softmax"]
+    is_masked = usage.is_masked and isinstance(usage.layer, layers.Softmax)
+    has_one_axis = softmax_axis(usage.layer) is not None
+    return Kernel.SOFTMAX if is_softmax and has_one_axis and not is_masked else None
+
+
+def softmax_axis(layer: keras.Operation) -> int | None:
+    """None if there are several."""
+    first, *others = keras.tree.flatten(getattr(layer, "axis", -1))
+    return None if others else first
 
 
 @registry.expands(layers.MultiHeadAttention, holds_kernels=True)

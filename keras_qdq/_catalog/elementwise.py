@@ -11,6 +11,7 @@ from keras_qdq._catalog import registry
 from keras_qdq._catalog.parts import CannotOpen, Parts, Tensor
 from keras_qdq._catalog.rows import INERT, Range, Row
 from keras_qdq._internals import keras_api
+from keras_qdq._targets.arithmetic.kernels import Kernel
 
 _WITH_OWN_RANGE = """celu elu exponential gelu hard_shrink hard_sigmoid hard_silu hard_tanh
     leaky_relu log_sigmoid mish selu silu soft_shrink softplus softsign sparse_plus sparse_sigmoid
@@ -43,6 +44,29 @@ registry.add_layers(registry.FUNCTIONS["elu"], "ELU")
 registry.add_layers(Row(absorbs_clamp=True), "Add Subtract Multiply")
 registry.add_operations(Row(absorbs_clamp=True), "Add Subtract Multiply")
 registry.MASK_READERS.append(layers.Multiply)
+
+
+@registry.runs_as("Add")
+def _sum_kernel(usage: registry.Usage) -> Kernel | None:
+    if len(usage.shapes) != 2:
+        return None
+    return Kernel.ADD if usage.shapes[0] == usage.shapes[1] else Kernel.BROADCAST_ADD
+
+
+@registry.runs_as("Subtract")
+def _difference_kernel(usage: registry.Usage) -> Kernel | None:
+    return Kernel.SUBTRACT if len(usage.shapes) == 2 else None
+
+
+@registry.runs_as("Multiply")
+def _product_kernel(usage: registry.Usage) -> Kernel | None:
+    skips_factors = usage.is_masked and registry.is_layer(usage.layer)
+    return Kernel.MULTIPLY if len(usage.shapes) == 2 and not skips_factors else None
+
+
+def negative_slope(layer: keras.Operation) -> float:
+    """That of a leaky ReLU. An `Activation` layer has its function's default."""
+    return float(getattr(layer, "negative_slope", 0.2))
 
 
 @registry.expands(layers.PReLU)

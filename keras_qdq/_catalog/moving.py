@@ -1,5 +1,8 @@
 """Layers that move or select values, and so keep the range of their input."""
 
+from collections.abc import Callable
+from typing import Any
+
 import keras
 import numpy as np
 import tensorflow as tf
@@ -8,13 +11,17 @@ from keras import layers, ops
 from keras_qdq._catalog.parts import CannotOpen, Parts, Primitive, Tensor
 from keras_qdq._catalog.registry import (
     MASK_READERS,
+    MICROCONTROLLER_CALLS,
+    Usage,
     add_classes,
     add_layers,
     add_operations,
     expands,
+    runs_as,
 )
 from keras_qdq._catalog.rows import MOVES, Range, Row
 from keras_qdq._saving import serializable
+from keras_qdq._targets.arithmetic.kernels import Kernel
 
 
 @serializable
@@ -52,6 +59,32 @@ add_operations(Row(Range.OPERANDS, fills=True), "Where Pad Maximum Minimum")
 add_operations(_resizing, "Resize")
 add_classes(Row(Range.OPERANDS, reads_first_only=True), RepeatBatch)
 MASK_READERS.extend([layers.Maximum, layers.Minimum])
+
+
+@runs_as("UpSampling2D Resizing Resize")
+def _resize_kernel(usage: Usage) -> Kernel | None:
+    extras = "antialias", "crop_to_aspect_ratio", "pad_to_aspect_ratio"
+    is_plain = not any(getattr(usage.layer, name, False) for name in extras)
+    has_size = None not in resized_axes(usage.layer, usage.shapes[0]).values()
+    is_known = usage.layer.interpolation == "bilinear" and is_plain and has_size
+    return Kernel.BILINEAR if is_known else None
+
+
+def resized_axes(layer: keras.Operation, shape: tuple[int | None, ...]) -> dict[int, Any]:
+    """The new sizes by axis; None where the old one is unknown."""
+    first = len(shape) - (2 if layer.data_format == "channels_first" else 3)
+    sizes = layer.compute_output_spec(keras.KerasTensor(shape)).shape
+    return {axis: shape[axis] and sizes[axis] for axis in (first, first + 1)}
+
+
+def _upsample(layer: layers.UpSampling2D, call: Callable[..., Any], x: tf.Tensor) -> tf.Tensor:
+    """Keras's own repeats with TILE."""
+    if layer.interpolation != "nearest" or layer.data_format != "channels_last":
+        return call(x)
+    return tf.raw_ops.ResizeNearestNeighbor(images=x, size=np.multiply(x.shape[1:3], layer.size))
+
+
+MICROCONTROLLER_CALLS[layers.UpSampling2D] = _upsample
 
 
 @expands("ExtractPatches")

@@ -9,10 +9,11 @@ import tensorflow as tf
 from keras import layers, ops
 
 from keras_qdq._catalog.parts import CannotOpen, Holder, Parts, Primitive, Tensor
-from keras_qdq._catalog.registry import add_classes, add_layers, expands, linear_row
+from keras_qdq._catalog.registry import add_classes, add_layers, expands, linear_row, runs_as
 from keras_qdq._catalog.rows import COMPUTES, Row
 from keras_qdq._catalog.views import View, reshape_like
 from keras_qdq._saving import serializable
+from keras_qdq._targets.arithmetic.kernels import Kernel
 
 
 class Scaling(View):
@@ -60,6 +61,14 @@ class Rescaling(Scaling):
 
     def bias(self) -> tf.Tensor:
         return tf.cast(self.layer.offset, self.layer.variable_dtype)
+
+
+def pure_gain(layer: keras.Operation) -> float | None:
+    """The factor of a layer that only multiplies by a positive number."""
+    if type(layer) is not layers.Rescaling or layer.activity_regularizer:
+        return None
+    is_pure = np.ndim(layer.scale) == 0 and layer.scale > 0 and not np.any(layer.offset)
+    return float(layer.scale) if is_pure else None
 
 
 class Normalization(Scaling):
@@ -115,8 +124,7 @@ class SumOfSquares(Primitive):
     """Over the last axis. Devices run it as a matrix product, so no square is ever rounded."""
 
     def call(self, inputs: tf.Tensor) -> tf.Tensor:
-        wide = tf.cast(inputs, self.compute_dtype)
-        return tf.reduce_sum(tf.square(wide), axis=-1, keepdims=True)
+        return tf.reduce_sum(tf.square(inputs), axis=-1, keepdims=True)
 
     def lowered(self, x: tf.Tensor) -> tf.Tensor:
         rows = tf.reshape(x, [-1, 1, x.shape[-1]])
@@ -141,6 +149,7 @@ add_layers(linear_row(Rescaling), "Rescaling")
 add_layers(linear_row(Normalization), "Normalization")
 add_classes(linear_row(Scaling), ChannelScale)
 add_classes(COMPUTES, SumOfSquares)
+runs_as("SumOfSquares")(lambda _: Kernel.MATMUL)
 add_classes(Row(function="inverse_norm", has_pole=True), InverseNorm)
 
 

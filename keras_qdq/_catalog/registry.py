@@ -1,5 +1,6 @@
 """Entering rows and expansions, and finding those of a layer."""
 
+import functools
 from collections.abc import Callable, Container, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
@@ -8,6 +9,7 @@ import keras
 from keras_qdq._catalog.rows import Range, Row
 from keras_qdq._catalog.views import VIEWS, View
 from keras_qdq._schemes import check_choice
+from keras_qdq._targets.arithmetic.kernels import Kernel
 
 RowRule: TypeAlias = Row | Callable[[Any], Row | None]
 """A row, or a function that chooses one by the settings of a layer."""
@@ -21,6 +23,17 @@ class Expansion(NamedTuple):
     holds_kernels: bool
     """If not, the layer is opened only where activations are integers."""
 
+
+class Usage(NamedTuple):
+    """One call of a layer."""
+
+    layer: Any
+    shapes: list[tuple[int | None, ...]]
+    """Those of its operands."""
+    is_masked: bool = False
+
+
+KernelRule: TypeAlias = Callable[[Usage], Kernel | None]
 
 LAYERS: dict[str, RowRule] = {}
 """By the name in `keras.layers`."""
@@ -36,9 +49,13 @@ REGISTERED: dict[type, Row] = {}
 """What users have given to `register_layer`."""
 EXPORT_CHANGES: dict[type | str, Callable[[Any], None]] = {}
 """By class or operation name: what export changes in its own copy of such a layer."""
+MICROCONTROLLER_CALLS: dict[type, Callable[..., Any]] = {}
+"""By class: what a microcontroller's file holds in place of `call`. It takes the layer, its
+own `call`, and the inputs."""
 MASK_READERS: list[type] = []
 """The layers that look for a mask on their input tensors, and not among their arguments."""
 _BY_CLASS: dict[type, RowRule] = {}
+_KERNELS: dict[str, KernelRule] = {}
 
 
 def add_layers(row: RowRule, names: str) -> None:
@@ -63,6 +80,16 @@ def add_operations(row: RowRule, names: str) -> None:
 def add_function(row: Row, name: str) -> None:
     """As an activation, and as an operation."""
     FUNCTIONS[name] = OPERATIONS["".join(map(str.capitalize, name.split("_")))] = row
+
+
+def runs_as(names: str) -> Callable[[KernelRule], KernelRule]:
+    """Enters the rule by which the layers and operations of these class names get a kernel."""
+
+    def enter(rule: KernelRule) -> KernelRule:
+        _KERNELS.update(dict.fromkeys(names.split(), rule))
+        return rule
+
+    return enter
 
 
 def expands(*kinds: type | str, holds_kernels: bool = False) -> Callable[[Any], Any]:
@@ -122,6 +149,19 @@ def row_of(operation: keras.Operation) -> Row | None:
     return None if is_unfit else row
 
 
+def kernel_of(row: Row, usage: Usage) -> Kernel | None:
+    """The one integer kernel that does all of a call's work, if there is one."""
+    if row.view:
+        return Kernel.LINEAR
+    if row.clamp or (row.inherits_range and not row.makes_values):
+        return Kernel.MOVE
+    if row.function:
+        return Kernel.FUNCTION if len(usage.shapes) == 1 else None
+    cls = known_class(usage.layer, _BY_CLASS)
+    rule = _KERNELS.get(cls.__name__ if cls else operation_name(usage.layer) or "")
+    return rule(usage) if rule else None
+
+
 def function_row(function: Any) -> Row | None:
     """The row of an activation function. Only Keras's own are known."""
     is_builtin = getattr(function, "__module__", "").startswith("keras.")
@@ -134,7 +174,9 @@ def expansion_of(operation: keras.Operation) -> Expansion | None:
     return next((EXPANSIONS[kind] for kind in kinds if kind in EXPANSIONS), None)
 
 
-def change_for_export(operation: keras.Operation) -> None:
+def change_for_export(operation: keras.Operation, *, for_microcontroller: bool) -> None:
+    if for_microcontroller and (cls := known_class(operation, MICROCONTROLLER_CALLS)):
+        operation.call = functools.partial(MICROCONTROLLER_CALLS[cls], operation, operation.call)
     for kind in (*type(operation).__mro__, operation_name(operation)):
         if kind in EXPORT_CHANGES:
             EXPORT_CHANGES[kind](operation)

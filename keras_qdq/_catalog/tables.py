@@ -7,7 +7,7 @@ import keras
 import tensorflow as tf
 
 from keras_qdq._catalog.parts import Holder, Primitive
-from keras_qdq._catalog.registry import add_classes, add_layers
+from keras_qdq._catalog.registry import MICROCONTROLLER_CALLS, add_classes, add_layers
 from keras_qdq._catalog.rows import Range, Row
 from keras_qdq._internals import keras_api
 from keras_qdq._saving import BaseLayer, serializable
@@ -62,6 +62,12 @@ class TiedWeight(Primitive):
         return keras.KerasTensor(self.variable.shape, self.compute_dtype)
 
 
+def _look_up(layer: keras.layers.Embedding, _: Any, ids: tf.Tensor) -> tf.Tensor:
+    """Keras's own counts negative ids from the end, with ops that a microcontroller lacks."""
+    return tf.gather(tf.convert_to_tensor(layer.embeddings), tf.cast(ids, tf.int32))
+
+
+MICROCONTROLLER_CALLS[keras.layers.Embedding] = _look_up
 add_layers(Row(Range.WEIGHT, weights={"embeddings": 0}, reads_ids=True), "Embedding")
 add_classes(Row(Range.WEIGHT, weights={"value": -1}, is_operand=True), Weight)
 add_classes(Row(Range.WEIGHT, weights={"variable": -1}, is_operand=True), TiedWeight)

@@ -1,5 +1,6 @@
 """`export`: write a draft, audit, verify, and only then move into place."""
 
+import contextlib
 import importlib
 import itertools
 import os
@@ -7,6 +8,7 @@ import shutil
 import tempfile
 import threading
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, cast
 
@@ -17,16 +19,23 @@ import tensorflow as tf
 from keras_qdq._data import input_batches
 from keras_qdq._export import verify as verification
 from keras_qdq._export.backend import Backend, FloatOp, Options
-from keras_qdq._export.program import Program
+from keras_qdq._export.program import Program, target_of
 from keras_qdq._export.quiet import without_python_logs
 from keras_qdq._export.result import ConversionError, ExportError, ExportReport
 from keras_qdq._schemes import check_choice, check_flags
+from keras_qdq._targets.target import Target
 from keras_qdq.layers._control import layers_of
 from keras_qdq.layers._quantized import Quantized
 from keras_qdq.layers._quantizer import Quantizer
 
-_SUFFIXES = {".tflite": "litert", ".onnx": "onnx"}
+_C_SUFFIXES = (".cc", ".cpp", ".c")
+_SUFFIXES = {".tflite": "litert", ".onnx": "onnx", **dict.fromkeys(_C_SUFFIXES, "litert")}
+_FORMATS = ("litert", "onnx", "saved_model")
 _LAYERS_LISTED = 8
+_ALLOW_FLOAT = (
+    "Pass `allow_float=True` to accept this, or replace the layers. In a hand-built model, start "
+    "with a FakeQuant and wrap each layer that computes in Quantized."
+)
 _ONE_AT_A_TIME = threading.RLock()  # The converters are not thread-safe.
 
 
@@ -40,20 +49,25 @@ def export(
     batch_size: int | None = None,
     integer_io: bool | None = None,
     int8_weights: bool = False,
+    accelerator: str | None = None,
 ) -> ExportReport:
     """Writes a quantized model with exactly its trained scales, and checks the written file.
 
     Args:
         model: A trained or calibrated model from `quantize_model`, or one built by hand.
-        path: Where to write. A failed export leaves what is there as it was.
+        path: Where to write. A failed export leaves what is there as it was. For a
+            microcontroller, `.cc` writes the file as C source, with a `.h` beside it.
         verify: Data, in any form that `predict` takes, to run in the real runtime and compare.
+            With a target, any difference in its integer kernels is an error.
         allow_float: Whether to accept float ops that no rule or scheme asked for.
         format: `"litert"`, `"onnx"` or `"saved_model"`. By default `.tflite` and `.onnx` decide.
-        batch_size: A fixed batch size. By default it is free.
+        batch_size: A fixed batch size. By default it is free, or 1 for a microcontroller.
         integer_io: LiteRT only. Whether the file takes and returns integers. By default it does
             if it has no float op.
         int8_weights: ONNX only. Stores weights as int8, which is faster, but inexact in ONNX
             Runtime on x86 CPUs without VNNI.
+        accelerator: For the target `"ethos-u"`: Vela's name for the NPU. By default it is
+            `"ethos-u55-128"`.
 
     Raises:
         ExportError: If the file would not compute what was trained.
@@ -66,42 +80,75 @@ def export(
     format = _format_of(destination, format)
     _check_arguments(model, format, batch_size, integer_io, int8_weights)
     check_flags(allow_float=allow_float)
+    target, is_source = target_of(model), destination.suffix.lower() in _C_SUFFIXES
+    _check_target(target, format, is_source, accelerator)
     allow_float |= format == "saved_model"  # It has no other kind of op.
-    backend = cast(Backend, importlib.import_module(f"keras_qdq._export.{format}"))
+    backend, options = backend_for(format, target), Options(integer_io, int8_weights, accelerator)
     batches = iter(() if verify is None else input_batches(model, verify))
     sample = next(batches, None)
     program = Program(model, sample, batch_size)
     program.check_trained()
     destination.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=destination.parent, prefix=".qdq-") as folder:
-        draft = Path(folder, "draft").with_suffix(destination.suffix)
-        with _ONE_AT_A_TIME, without_python_logs(), tf.device("CPU"):
-            options = Options(integer_io, int8_weights)
+        draft = Path(folder, "draft").with_suffix(".tflite" if is_source else destination.suffix)
+        with converting():
             try:
                 trained = backend.write(program, draft, options)
-                float_ops = _check_float_ops(program, backend.audit(draft, trained), allow_float)
+                cure = None if allow_float else _ALLOW_FLOAT
+                float_ops = check_float_ops(program, backend.audit(draft, trained), cure)
                 runner = backend.load(draft, program)
-                agreement = {}
+                facts = backend.describe(draft, program, options)
                 if sample is not None:
                     batches = itertools.chain([sample], batches)
-                    agreement = verification.verify(
-                        program, backend, draft, trained, runner, batches
-                    )
+                    facts |= verification.verify(program, backend, draft, trained, runner, batches)
             except ConversionError as error:
-                if batch_size is None and _works_with_a_fixed_batch(backend, model, sample, draft):
+                is_free = program.input_specs[0].shape[0] is None
+                if is_free and _works_with_a_fixed_batch(backend, model, sample, draft):
                     raise ExportError(f"{error.cause} Export with `batch_size=1`.") from error
                 raise
         size = sum(file.stat().st_size for file in (draft, *draft.rglob("*")) if file.is_file())
-        _move_into_place(draft, destination)
-    report = ExportReport(destination, size, float_ops, **agreement)
+        report = ExportReport(destination, size, float_ops, **facts)
+        if is_source:
+            from keras_qdq._export.micro.firmware import write_firmware
+
+            report = write_firmware(draft, program, report, sample)
+        else:
+            _move_into_place(draft, destination)
     if report.first_mismatch is not None:
-        warnings.warn(
-            f"The file is up to {report.max_error_steps:.3g} steps off, which is more than "
-            f"rounding explains. The first layer that differs is {report.first_mismatch!r}; "
-            "Rule(name, None) keeps a layer in float.",
-            stacklevel=2,
-        )
+        warnings.warn(verification.describe_mismatch(report, target), stacklevel=2)
     return report
+
+
+def backend_for(format: str, target: Target | None) -> Backend:
+    name = "micro" if target and target.is_microcontroller else format
+    return cast(Backend, importlib.import_module(f"keras_qdq._export.{name}"))
+
+
+@contextlib.contextmanager
+def converting() -> Iterator[None]:
+    with _ONE_AT_A_TIME, without_python_logs(), tf.device("CPU"):
+        yield
+
+
+def _check_target(
+    target: Target | None, format: str, is_source: bool, accelerator: str | None
+) -> None:
+    if target and format != target.format:
+        suffix = next(suffix for suffix, name in _SUFFIXES.items() if name == target.format)
+        raise ExportError(
+            f"The model has the target {target.name!r}, and no other runtime computes what it "
+            f"predicts. Export to a {suffix} file, or first call `keras_qdq.set_target` with "
+            f"another target or with None. Received: format={format!r}"
+        )
+    if is_source and not (target and target.is_microcontroller):
+        raise ExportError(
+            "C source is for the targets 'micro' and 'ethos-u'. Call "
+            "`keras_qdq.set_target(model, 'micro')` first, or export to a .tflite file."
+        )
+    if accelerator is not None and not getattr(target, "npu", None):
+        raise ValueError(
+            f"`accelerator` is an option of the target 'ethos-u'. Received: {accelerator!r}"
+        )
 
 
 def _works_with_a_fixed_batch(
@@ -122,11 +169,11 @@ def _works_with_a_fixed_batch(
 def _format_of(destination: Path, format: str | None) -> str:
     if format is None and destination.suffix.lower() not in _SUFFIXES:
         raise ExportError(
-            "`path` must end in .tflite or .onnx. For a SavedModel folder, pass "
+            "`path` must end in .tflite, .onnx or .cc. For a SavedModel folder, pass "
             f"format='saved_model'. Received: path={str(destination)!r}"
         )
     format = format or _SUFFIXES[destination.suffix.lower()]
-    check_choice("format", format, (*_SUFFIXES.values(), "saved_model"))
+    check_choice("format", format, _FORMATS)
     is_foreign = destination.is_dir() and any(destination.iterdir())
     is_foreign &= not (destination / "saved_model.pb").is_file()
     if (is_foreign or destination.is_file()) if format == "saved_model" else destination.is_dir():
@@ -164,20 +211,20 @@ def _check_arguments(
         )
 
 
-def _check_float_ops(program: Program, ops: list[FloatOp], allow_float: bool) -> list[str]:
+def check_float_ops(program: Program, ops: list[FloatOp], cure: str | None) -> list[str]:
+    """Lists them. With a `cure` to name, it raises for those that nothing asked for."""
     blamed = [(op.kind, *program.blame(op.scoped_name)) for op in ops]
     unwanted: dict[str, set[str]] = {}
     for kind, layer, was_asked_for in blamed:
         if not was_asked_for:
             unwanted.setdefault(layer, set()).add(kind)
-    if unwanted and not allow_float:
+    if unwanted and cure:
         lines = [f"\n  {layer!r}: {', '.join(sorted(kinds))}" for layer, kinds in unwanted.items()]
         if len(lines) > _LAYERS_LISTED:
             lines[_LAYERS_LISTED:] = [f"\n  and {len(lines) - _LAYERS_LISTED} more"]
         raise ExportError(
             f"These layers would run in float, and no rule or scheme asks for that:{''.join(lines)}"
-            "\nPass `allow_float=True` to accept this, or replace the layers. In a hand-built "
-            "model, start with a FakeQuant and wrap each layer that computes in Quantized."
+            f"\n{cure}"
         )
     return [f"{layer}: {kind}" for kind, layer, _ in blamed]
 

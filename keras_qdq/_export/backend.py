@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -18,8 +18,7 @@ Runner = Callable[[list[np.ndarray]], list[np.ndarray]]
 class Options:
     integer_io: bool | None = None
     int8_weights: bool = False
-    target: str | None = None
-    """A module of `_targets`. By default the format chooses."""
+    accelerator: str | None = None
 
 
 class FloatOp(NamedTuple):
@@ -29,7 +28,7 @@ class FloatOp(NamedTuple):
 
 
 class Backend(Protocol):
-    """A module with these functions."""
+    """A module with these functions. It may have `stands_in()`, for a runtime that is missing."""
 
     def write(self, program: Program, path: Path, options: Options) -> Trained:
         """Writes the file. Returns what its integer tensors and its biases must be."""
@@ -39,6 +38,9 @@ class Backend(Protocol):
 
     def load(self, path: Path, program: Program) -> Runner:
         """Loads the file in its runtime, with default settings. Raises if that fails."""
+
+    def describe(self, path: Path, program: Program, options: Options) -> dict[str, Any]:
+        """The fields of an `ExportReport` that an application must know."""
 
     def load_activations(self, path: Path, program: Program, names: list[str]) -> Runner | None:
         """Like `load`, but the runner returns the named activations."""

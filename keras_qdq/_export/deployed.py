@@ -12,15 +12,15 @@ from keras_qdq._running import running_state
 from keras_qdq.layers._control import layers_of
 
 
-def deployed_copy(model: keras.Model) -> keras.Model:
+def deployed_copy(model: keras.Model, *, for_microcontroller: bool) -> keras.Model:
     """It computes in float32, shares the weights of `model`, and has a state of its own."""
     twin = keras_api.twin_of(model, running_state(model))
     for layer in layers_of(twin, keras.Layer):
         if layer.dtype_policy.name.startswith("mixed_"):
             layer.dtype_policy = "float32"
-        change_for_export(layer)
+        change_for_export(layer, for_microcontroller=for_microcontroller)
     for operation in bare_operations(twin):
-        change_for_export(operation)
+        change_for_export(operation, for_microcontroller=for_microcontroller)
         operation.call = _scoped(operation.call, operation.name)
     return twin
 

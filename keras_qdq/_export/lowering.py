@@ -38,6 +38,45 @@ def lower(view: View, x: tf.Tensor, kernel: np.ndarray, multiply: Multiply) -> t
     return _convolve(view, x, kernel, multiply)
 
 
+def lower_to_pointwise(x: tf.Tensor, kernel: np.ndarray, multiply: Multiply) -> tf.Tensor:
+    """A dense layer as a 1x1 convolution."""
+    image = tf.reshape(x, [1, 1, -1, kernel.shape[0]])
+    y = multiply(lambda taps: tf.nn.conv2d(image, taps, 1, "VALID"), kernel[None, None])
+    return reshape_like(y, x, [kernel.shape[1]])
+
+
+def lower_by_phases(view: View, x: tf.Tensor, kernel: np.ndarray, multiply: Multiply) -> tf.Tensor:
+    """A transposed convolution as a plain one, with a set of channels for each phase of the stride.
+
+    Output `q * stride + r` is the sum over `j` of `x[q - j] * kernel[j * stride + r]`.
+    """
+    layer, channels = view.layer, kernel.shape[-1]
+    with tf.init_scope():
+        kernel = np.asarray(dilated(kernel, layer.dilation_rate))
+    image, kernel = (tf.expand_dims(x, 1), kernel[None]) if layer.rank == 1 else (x, kernel)
+    strides, reach = np.array((1, *layer.strides)[-2:]), np.array(kernel.shape[:2])
+    first = np.array(transposed_size(view, [1, 1]))
+    cropped = np.maximum(reach - first, 0) // 2 * (layer.padding == "same")
+    lead = -cropped % strides  # These zeros make the crop a whole number of strides.
+    taps, skipped = -(-(reach + lead) // strides), (cropped + lead) // strides
+    groups = -(-first // strides)
+    kernel = np.pad(
+        kernel, [*zip(lead, taps * strides - reach - lead, strict=True), (0, 0), (0, 0)]
+    )
+    kernel = kernel.reshape(taps[0], strides[0], taps[1], strides[1], -1, channels)[::-1, :, ::-1]
+    kernel = kernel.transpose(0, 2, 4, 1, 3, 5).reshape(*taps, -1, strides.prod() * channels)
+    padding = np.stack([taps - 1 - skipped, groups + skipped - 1], 1)
+    padded = tf.pad(image, [(0, 0), *padding, (0, 0)])
+    y = multiply(lambda taps: tf.nn.conv2d(padded, taps, 1, "VALID"), kernel)
+    height, width = (n + int(g) - 1 for n, g in zip(dimensions(image)[1:3], groups, strict=True))
+    down, across = strides.tolist()
+    y = tf.transpose(tf.reshape(y, [-1, width, down, across * channels]), [0, 2, 1, 3])
+    y = tf.reshape(y, [-1, height * down, width * across, channels])
+    if (excess := groups * strides - first).any():
+        y = y[:, : -excess[0] or None, : -excess[1] or None]
+    return tf.squeeze(y, 1) if layer.rank == 1 else y
+
+
 def _scale(x: tf.Tensor, gain: np.ndarray, multiply: Multiply) -> tf.Tensor:
     image = x if len(x.shape) == 4 else tf.reshape(x, [-1, 1, 1, gain.size])
     op = functools.partial(_depthwise, image, strides=[1] * 4, padding="VALID")

@@ -8,6 +8,7 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
+import keras
 import numpy as np
 import tensorflow as tf
 
@@ -16,8 +17,12 @@ from keras_qdq._catalog.rows import is_float
 from keras_qdq._export import lowering
 from keras_qdq._export.program import GridNamer, Program
 from keras_qdq._export.trained import Constant, Floats, NamedGrid, refuse
+from keras_qdq._formats import Grid
 from keras_qdq._internals import keras_api, tf_api
+from keras_qdq._targets.arithmetic.kernels import LiveGrid
 from keras_qdq._targets.target import Target
+from keras_qdq.layers._exact_operations import foreign_operands, function_table
+from keras_qdq.layers._exactness import exact_kernels
 from keras_qdq.layers._plan import Arithmetic
 from keras_qdq.layers._probe import (
     ActivationQuantizer,
@@ -52,7 +57,8 @@ class Product:
     """The name by which `verify` finds the result, if that has no grid."""
 
     def bias_or_zeros(self) -> np.ndarray:
-        return np.zeros(self.step.channels, np.float32) if self.bias is None else self.bias
+        channels = self.kernel.codes.shape[-1]
+        return np.zeros(channels, np.float32) if self.bias is None else self.bias
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,8 +67,20 @@ class Function:
 
     step: OperationStep
 
-    def apply(self, values: np.ndarray) -> np.ndarray:
-        return np.asarray(self.step.run((tf.constant(values),), {}, [], training=False))
+    def table(self, x: Grid, y: NamedGrid) -> Constant:
+        """Its result for each code of the type that stores `x`, from the lowest up."""
+        if exact_kernels(self.step):
+            live = live_grid(y)
+            steps = live.saturate(function_table(self.step, live_grid(x), live)).steps
+            return y.from_steps(np.asarray(steps))
+        limits = np.iinfo(x.dtype)
+        points = (np.arange(limits.min, limits.max + 1) - x.zero_point).astype(np.float32)
+        values = self.step.run((tf.constant(points * x.scale),), {}, [], training=False)
+        return y.quantize(np.nan_to_num(np.asarray(values)))
+
+
+def live_grid(grid: Grid) -> LiveGrid:
+    return LiveGrid.of(grid.element, grid.scale, grid.zero_point.astype(np.float64))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -86,12 +104,23 @@ class StockProbe(Probe):
 
 
 class MarkingProbe(StockProbe):
-    lower = staticmethod(lowering.lower)
-
     def __init__(self, program: Program, target: Target) -> None:
         super().__init__(program)
         self.markers: list[Marker] = []
         self._target = target
+
+    def lower(
+        self, step: LinearStep, x: tf.Tensor, kernel: np.ndarray, multiply: lowering.Multiply
+    ) -> tf.Tensor:
+        target, view = step.target, step.view
+        if target and exact_kernels(step):
+            if view.product == "transposed" and not target.keeps_transposed:
+                return lowering.lower_by_phases(view, x, kernel, multiply)
+            if view.product == "dense" and target.convolves_dense(
+                step.weights[0].format, step.outputs[0].format.element
+            ):
+                return lowering.lower_to_pointwise(x, kernel, multiply)
+        return lowering.lower(view, x, kernel, multiply)
 
     def mark(self, x: Any, marker: Marker) -> tf.Tensor:
         self.markers.append(marker)
@@ -120,16 +149,29 @@ class MarkingProbe(StockProbe):
             return self.fence(self.value(Pending(op(kernel), affine, step.plan.clamp)))
 
         def marked(op: Callable[..., tf.Tensor], steps: np.ndarray) -> tf.Tensor:
-            product = Product(step, grid.from_steps(steps), bias, self.namer.result(step))
+            phases = steps.shape[-1] // step.channels
+            tiled = None if bias is None else np.tile(bias, phases)
+            product = Product(
+                step, grid.tiled(phases).from_steps(steps), tiled, self.namer.result(step)
+            )
             return self.mark(op(product.kernel.dequantize()), product)
 
         if isinstance(kernel, np.ndarray):
-            return Pending(self.lower(step.view, x, kernel, in_float))
+            return Pending(self.lower(step, x, kernel, in_float))
         grid = self.namer.constant(kernel, step.path, "kernel").grid
-        return Pending(self.lower(step.view, x, kernel.steps(), marked))
+        return Pending(self.lower(step, x, kernel.steps(), marked))
+
+    def on_one_grid(self, step: OperationStep, args: Any) -> Any:
+        """Requantizes the operands where `predict` does, before the layer and not after it."""
+        flat = keras.tree.flatten(args)
+        for n in foreign_operands(step) if exact_kernels(step) else ():
+            flat[n] = self.mark(
+                flat[n], Rounding(self.namer.activation(step.outputs[0], "operand"))
+            )
+        return keras.tree.pack_sequence_as(args, flat)
 
     def operation(self, step: OperationStep, args: Any, kwargs: Any, training: bool) -> Any:
-        row = step.plan.row
+        row, args = step.plan.row, self.on_one_grid(step, args)
         if step.outputs and row.function and not row.clamp and step.link.source:
             return self.mark(args[0], Function(step))
         if step.outputs and isinstance(step.layer, Primitive) and step.layer.lowered:

@@ -16,8 +16,10 @@ from keras_qdq._export.result import ExportError
 from keras_qdq._export.trained import Constant, Floats, NamedGrid
 from keras_qdq._formats import Grid, QuantizedTensor
 from keras_qdq._internals import keras_api
+from keras_qdq._targets import get_target
+from keras_qdq._targets.target import Target
 from keras_qdq.layers import _links
-from keras_qdq.layers._control import effective_row, layers_of
+from keras_qdq.layers._control import effective_row, layers_of, target_holders
 from keras_qdq.layers._fake_quant import FakeQuant
 from keras_qdq.layers._plan import Arithmetic
 from keras_qdq.layers._probe import (
@@ -40,11 +42,11 @@ class GridNamer:
         self._program = program
         self._seen: collections.Counter[str] = collections.Counter()
 
-    def activation(self, quantizer: ActivationQuantizer) -> NamedGrid:
+    def activation(self, quantizer: ActivationQuantizer, role: str = "output") -> NamedGrid:
         with tf.init_scope():
             grid = Grid.of(quantizer.format, *quantizer.scale_and_zero_point())
         layer = self._program.owner(quantizer)
-        return NamedGrid.label(grid, self._name(layer, "output"), layer)
+        return NamedGrid.label(grid, self._name(layer, role), layer)
 
     def weight(self, quantizer: WeightQuantizer, slot: WeightSlot) -> Constant:
         with tf.init_scope():
@@ -80,7 +82,9 @@ class Program:
     """The inference of `model`, as a function from a list of tensors to a list of tensors."""
 
     def __init__(self, model: keras.Model, sample: Any, batch_size: int | None) -> None:
-        self.model = deployed_copy(model)
+        self.target = target_of(model)
+        is_microcontroller = bool(self.target and self.target.is_microcontroller)
+        self.model = deployed_copy(model, for_microcontroller=is_microcontroller)
         self.wrappers = layers_of(self.model, Quantized)
         self._owners = {
             _key(quantizer): wrapper.source_path()
@@ -89,8 +93,9 @@ class Program:
         }
         self._structure = _input_structure(model, sample)
         self.input_names = _names(self._structure, "input", [x.name for x in _symbols(model)[0]])
+        free_batch = 1 if is_microcontroller else None
         self.input_specs = [
-            tf.TensorSpec((batch_size or x.shape[0], *x.shape[1:]), x.dtype)
+            tf.TensorSpec((batch_size or x.shape[0] or free_batch, *x.shape[1:]), x.dtype)
             for x in keras.tree.flatten(self._structure)
         ]
         self.output_names: list[str] = []
@@ -209,6 +214,19 @@ class Program:
                         f"Layer {layer.source_path()!r} has NaN or infinite values in its "
                         f"{weight.name}. Go back to a checkpoint from before training diverged."
                     )
+
+
+def target_of(model: keras.Model) -> Target | None:
+    """Raises unless all of its layers have the same."""
+    layers = {holder.target_name: holder.name for holder in target_holders(model)}
+    if len(layers) > 1:
+        listed = ", ".join(f"{name!r} in layer {layer!r}" for name, layer in layers.items())
+        raise ExportError(
+            f"The layers of model {model.name!r} have different targets: {listed}. "
+            "Call `keras_qdq.set_target(model, target)` on the whole model."
+        )
+    name = next(iter(layers), None)
+    return get_target(name) if name else None
 
 
 def _key(quantizer: Quantizer) -> int:

@@ -20,6 +20,39 @@ class ConversionError(ExportError):
 
 
 @dataclasses.dataclass(frozen=True)
+class Port:
+    """An input or output of a file. With a scale, `real = (integer - zero_point) * scale`."""
+
+    name: str
+    shape: tuple[int | None, ...]
+    dtype: str
+    scale: float | None = None
+    zero_point: int | None = None
+
+    def __str__(self) -> str:
+        grid = f", scale {self.scale:.6g}, zero point {self.zero_point}" if self.scale else ""
+        return f"{self.name!r}, {self.dtype}{list(self.shape)}{grid}"
+
+
+@dataclasses.dataclass(frozen=True)
+class NpuReport:
+    """What Vela makes of a file. The figures are its estimates."""
+
+    accelerator: str
+    cpu_ops: list[str]
+    """One `"layer: OP"` for each operation that the NPU leaves to the CPU."""
+    sram_bytes: int
+    flash_bytes: int
+    cycles: int
+
+    def __str__(self) -> str:
+        return (
+            f"{self.accelerator}, {self.cycles:,} cycles, {self.sram_bytes:,} bytes of SRAM and "
+            f"{self.flash_bytes:,} of flash"
+        )
+
+
+@dataclasses.dataclass(frozen=True)
 class ExportReport:
     """What was written and, if `verify` was given, how its runtime agrees with the model.
 
@@ -40,18 +73,37 @@ class ExportReport:
     first_mismatch: str | None = None
     """The first layer that is further off than rounding explains, if there is one."""
 
+    inputs: list[Port] = dataclasses.field(default_factory=list)
+    outputs: list[Port] = dataclasses.field(default_factory=list)
+    ops: dict[str, int] = dataclasses.field(default_factory=dict)
+    """How often the file has each kind of op."""
+    arena_bytes: int | None = None
+    """For a microcontroller: the memory that TFLite Micro needs."""
+    npu: NpuReport | None = None
+    runtime: str | None = None
+    """The one that has loaded the file, and that `verify` has run."""
+
     def __str__(self) -> str:
-        kinds = collections.Counter(op.rpartition(": ")[2] for op in self.float_ops)
-        floats = ", ".join(f"{count} {kind}" for kind, count in kinds.items()) or "none"
-        lines = [f"{self.path}: {self.size_bytes:,} bytes", f"  float ops:       {floats}"]
+        floats = collections.Counter(op.rpartition(": ")[2] for op in self.float_ops)
+        rows = [("input", str(port)) for port in self.inputs]
+        rows += [("output", str(port)) for port in self.outputs]
+        if self.arena_bytes is not None:
+            rows += [("ops", _counted(self.ops)), ("arena", f"{self.arena_bytes:,} bytes")]
+        rows.append(("float ops", _counted(floats)))
+        if self.npu is not None:
+            rows += [("NPU", str(self.npu)), ("left on the CPU", ", ".join(self.npu.cpu_ops))]
         if self.samples is not None:
-            lines.append(f"  verified on:     {self.samples:,} samples")
+            where = f", in {self.runtime}" if self.runtime else ""
+            rows.append(("verified on", f"{self.samples:,} samples{where}"))
             if self.top1_agreement is not None:
-                lines.append(f"  top-1 agreement: {self.top1_agreement:.2%}")
-            lines.append(
-                f"  outputs differ:  {self.mismatch_fraction:.3%}, "
-                f"by at most {self.max_error_steps:.3g} step(s)"
-            )
+                rows.append(("top-1 agreement", f"{self.top1_agreement:.2%}"))
+            error = f"by at most {self.max_error_steps:.3g} step(s)"
+            rows.append(("outputs differ", f"{self.mismatch_fraction:.3%}, {error}"))
         if self.first_mismatch is not None:
-            lines.append(f"  first mismatch:  layer {self.first_mismatch!r}")
-        return "\n".join(lines)
+            rows.append(("first mismatch", f"layer {self.first_mismatch!r}"))
+        lines = (f"\n  {title + ':':<17}{text or 'none'}" for title, text in rows)
+        return f"{self.path}: {self.size_bytes:,} bytes{''.join(lines)}"
+
+
+def _counted(counts: dict[str, int]) -> str:
+    return ", ".join(f"{count} {kind}" for kind, count in counts.items())

@@ -1,5 +1,6 @@
 """SavedModel folders: the deployed numbers, computed in float by ops that TensorFlow has anyway."""
 
+import collections
 import dataclasses
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ import tensorflow as tf
 from keras_qdq._export.backend import FloatOp, Options, Runner
 from keras_qdq._export.marking import StockProbe
 from keras_qdq._export.program import Program
-from keras_qdq._export.result import ExportError
+from keras_qdq._export.result import ExportError, Port
 from keras_qdq._export.trained import Constant, Floats, NamedGrid, Trained, check_grid, check_values
 from keras_qdq._formats import QuantizedTensor
 from keras_qdq.layers._control import layers_of
@@ -87,6 +88,21 @@ def load(path: Path, program: Program) -> Runner:
         return [np.asarray(outputs[name]) for name in program.output_names]
 
     return run
+
+
+def describe(path: Path, program: Program, options: Options) -> dict[str, Any]:
+    signature = tf.saved_model.load(str(path)).signatures[_SIGNATURE]
+
+    def ports(names: list[str], specs: dict[str, tf.TensorSpec]) -> list[Port]:
+        return [Port(n, tuple(specs[n].shape or ()), specs[n].dtype.name) for n in names]
+
+    functions = signature.graph.as_graph_def().library.function
+    return {
+        "inputs": ports(program.input_names, signature.structured_input_signature[1]),
+        "outputs": ports(program.output_names, signature.structured_outputs),
+        "ops": dict(collections.Counter(node.op for f in functions for node in f.node_def)),
+        "runtime": "TensorFlow",
+    }
 
 
 def load_activations(path: Path, program: Program, names: list[str]) -> None:

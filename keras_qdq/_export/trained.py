@@ -7,6 +7,7 @@ import numpy as np
 
 from keras_qdq._export.result import ExportError
 from keras_qdq._formats import Grid, QuantizedTensor
+from keras_qdq._targets.target import Target
 
 _CURE = (
     "Export again; if that does not help, keep the layer in float with Rule(name, None) and "
@@ -73,6 +74,11 @@ def check_grid(trained: NamedGrid, scale: np.ndarray, zero_point: np.ndarray) ->
                 f"The file has another {what} for layer {trained.layer!r} than training had: "
                 f"{found.ravel()[:4]} and not {expected.ravel()[:4]}. {_CURE}"
             )
+
+
+def refuse_zero_point(grid: NamedGrid, target: Target) -> None:
+    if grid.zero_point.any():
+        refuse(grid.layer, target.objection_to_zero_point(grid.element))
 
 
 def refuse(layer: str, objection: str | None) -> None:

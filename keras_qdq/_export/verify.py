@@ -11,11 +11,15 @@ import tensorflow as tf
 
 from keras_qdq._export.backend import Backend, Runner
 from keras_qdq._export.program import GridNamer, Output, Program, ops_behind
+from keras_qdq._export.result import ExportError, ExportReport
 from keras_qdq._export.trained import Floats, NamedGrid, Trained
+from keras_qdq._targets.target import Target
+from keras_qdq.layers._exactness import requantizing_kernels, why_inexact
 from keras_qdq.layers._links import Link
 from keras_qdq.layers._probe import (
-    PLAIN,
+    DEVICE,
     ActivationQuantizer,
+    DeviceProbe,
     LinearStep,
     OperationStep,
     Pending,
@@ -41,6 +45,7 @@ class _Tally:
     answers: int = 0
     agreeing: int = 0
     worst_error: float = 0.0
+    worst_layer: str = ""
     worst_batch: list[np.ndarray] = dataclasses.field(default_factory=list)
 
     def add(self, inputs: Any, ours: Any, theirs: Any, output: Output) -> None:
@@ -49,7 +54,7 @@ class _Tally:
         self.values += errors.size
         self.differing += int(np.sum(errors >= 0.5))
         if (worst := float(errors.max(initial=0))) > self.worst_error:
-            self.worst_error, self.worst_batch = worst, inputs
+            self.worst_error, self.worst_layer, self.worst_batch = worst, output.layer, inputs
         if (answers := _answers(ours, output.is_probability)) is not None:
             self.answers += answers.size
             self.agreeing += int(np.sum(answers == _answers(theirs, output.is_probability)))
@@ -73,7 +78,7 @@ def verify(
     batches: Iterable[Any],
 ) -> dict[str, Any]:
     """The fields of an `ExportReport` that need data. Holds one batch at a time."""
-    simulate = tf.function(lambda *inputs: program(PLAIN, list(inputs)), autograph=False)
+    simulate = tf.function(lambda *inputs: program(DEVICE, list(inputs)), autograph=False)
     predict, tally = simulate.get_concrete_function(*program.input_specs), _Tally()
     outputs = program.outputs()
     for batch in batches:
@@ -84,7 +89,7 @@ def verify(
             for *pair, output in zip(*results, outputs, strict=True):
                 ours, theirs = (np.atleast_1d(y)[kept] for y in pair)
                 tally.add(part, ours, theirs, output)
-    mismatch = None
+    mismatch, stands_in = None, getattr(backend, "stands_in", bool)()
     draws = [op.name for op in ops_behind(predict) if op.type.startswith(_RANDOM_OPS)]
     if tally.worst_error and draws:
         warnings.warn(
@@ -94,7 +99,10 @@ def verify(
         )
     elif tally.worst_error > _ALLOWED_IN_FLOAT:
         comparison = LayerComparison(program, backend, path, trained, tally.worst_batch)
-        mismatch = next(iter(comparison.faults), None)
+        if tally.differing and program.target and program.target.kernels and not stands_in:
+            _check_exact_layers(program, comparison, tally)
+            mismatch = comparison.first_difference
+        mismatch = mismatch or next(iter(comparison.faults), None)
         mismatch = mismatch or _faulty_output(program, runner, tally.worst_batch)
     return {
         "samples": tally.samples,
@@ -105,7 +113,37 @@ def verify(
     }
 
 
-class LayerComparison(Probe):
+def _check_exact_layers(program: Program, comparison: "LayerComparison", tally: _Tally) -> None:
+    """Raises, unless the differences start in layers that were never said to be exact."""
+    assert program.target is not None
+    layer = next(iter(comparison.broken), None)
+    if layer is None and not comparison.has_inexact:
+        layer = tally.worst_layer
+    if layer is not None:
+        raise ExportError(
+            f"{tally.differing:,} of {tally.values:,} outputs differ from `predict` in "
+            f"{program.target.runtime}, by up to {tally.worst_error:.3g} step(s). The first layer "
+            f"that differs is {layer!r}. This CPU or this release of the runtime may have another "
+            "kernel for it than the target describes; please report that. To write the file all "
+            "the same, export without `verify`."
+        )
+
+
+def describe_mismatch(report: ExportReport, target: Target | None) -> str:
+    """The warning for a report with a `first_mismatch`."""
+    start = f"The file is up to {report.max_error_steps:.3g} steps off"
+    if target and target.kernels:
+        return (
+            f"{start}. The first layer that differs is {report.first_mismatch!r}, whose results "
+            f"in {report.runtime} are not known to the bit."
+        )
+    return (
+        f"{start}, which is more than rounding explains. The first layer that differs is "
+        f"{report.first_mismatch!r}; Rule(name, None) keeps a layer in float."
+    )
+
+
+class LayerComparison(DeviceProbe):
     """Compares each activation with the runtime's, and then goes on with the runtime's.
 
     In a deep network one value that rounds the other way moves many after it. That is harmless,
@@ -119,6 +157,12 @@ class LayerComparison(Probe):
         """How many steps each is off."""
         self.faults: list[str] = []
         """The layers that are further off than rounding explains."""
+        self.first_difference: str | None = None
+        self.broken: list[str] = []
+        """The layers that differ, although their target says how they compute."""
+        self.has_inexact = False
+        """Whether there is a layer of which it does not say that."""
+        self._is_exact: bool | None = None  # None between steps.
         self._namer = GridNamer(program)
         names = [
             name
@@ -129,22 +173,36 @@ class LayerComparison(Probe):
             self._theirs = dict(zip(names, runner(inputs), strict=True))
             program(self, [tf.constant(x) for x in inputs])
 
+    def run(self, step: LinearStep | OperationStep, args: Any, kwargs: Any, training: bool) -> Any:
+        outer = self._is_exact
+        self._is_exact = bool(step.target and step.target.kernels and not why_inexact(step))
+        self.has_inexact |= not self._is_exact
+        outputs, self._is_exact = super().run(step, args, kwargs, training), outer
+        return outputs
+
     def activation(self, quantizer: ActivationQuantizer, x: Pending, training: bool) -> tf.Tensor:
-        grid, ours = self._namer.activation(quantizer), quantizer.snap(x.value())
-        return self._compare(grid, ours, _allowed_at(quantizer.num_bits))
+        grid, ours = self._namer.activation(quantizer), super().activation(quantizer, x, training)
+        is_exact = bool(requantizing_kernels(quantizer) or self._is_exact)
+        return self._compare(grid, ours, _allowed_at(quantizer.num_bits), is_exact)
 
     def linear(self, step: LinearStep, x: tf.Tensor, training: bool) -> Pending:
         ours, result = super().linear(step, x, training), self._namer.result(step)
         allowed = _ALLOWED_IF_DYNAMIC if step.dynamic else _ALLOWED_IN_FLOAT
         return ours if result is None else Pending(self._compare(result, ours.value(), allowed))
 
-    def _compare(self, tensor: NamedGrid | Floats, ours: tf.Tensor, allowed: float) -> tf.Tensor:
+    def _compare(
+        self, tensor: NamedGrid | Floats, ours: tf.Tensor, allowed: float, is_exact: bool = False
+    ) -> tf.Tensor:
         if tensor.name not in self._theirs:
             return ours
         theirs = self._theirs[tensor.name].reshape(ours.shape)
         step = float(tensor.scale) if isinstance(tensor, NamedGrid) else None
         errors = _errors_in_steps(np.asarray(ours), theirs, step)
         self.errors.append((tensor, float(errors.max(initial=0))))
+        if errors.max(initial=0) >= 0.5:
+            self.first_difference = self.first_difference or tensor.layer
+            self.broken += [tensor.layer] * is_exact
+            self.has_inexact |= not is_exact
         is_biased = errors.size >= _VALUES_FOR_AN_AVERAGE and (
             errors.mean() > allowed * _ALLOWED_ON_AVERAGE
         )
@@ -177,7 +235,7 @@ def _faulty_output(program: Program, runner: Runner, inputs: list[np.ndarray]) -
     lie behind the last tensor that a runtime shows.
     """
     tensors = [tf.constant(x) for x in inputs]
-    outputs = program(PLAIN, tensors), runner(inputs), program(_Unrounding(), tensors)
+    outputs = program(DEVICE, tensors), runner(inputs), program(_Unrounding(), tensors)
     for *results, (layer, step, bits, _) in zip(*outputs, program.outputs(), strict=True):
         ours, *others = (np.reshape(y, -1) for y in results)
         if ours.dtype.kind == "f":

@@ -15,6 +15,8 @@ class IntType:
     quant_max: int
     symmetric: bool
     round_mode: str = "HALF_TO_EVEN"
+    power_of_two: bool = False
+    """Whether its scales are rounded up to powers of two."""
 
     @classmethod
     def of_width(
@@ -25,10 +27,11 @@ class IntType:
         narrow_range: bool = False,
         signed: bool = True,
         round_mode: str = "HALF_TO_EVEN",
+        power_of_two: bool = False,
     ) -> "IntType":
         half = 2 ** (int(num_bits) - 1)
         low, high = (-half + narrow_range, half - 1) if signed else (0, 2 * half - 1)
-        return cls(low, high, symmetric, round_mode)
+        return cls(low, high, symmetric, round_mode, power_of_two)
 
     @property
     def num_bits(self) -> int:

@@ -49,6 +49,13 @@ class Grid:
             return self
         return dataclasses.replace(self, format=dataclasses.replace(self.format, axis=axis))
 
+    def tiled(self, times: int) -> Self:
+        """The grid of a tensor that has all of its channels `times` times over."""
+        if not self.format.per_channel:
+            return self
+        scale, zero_point = (np.tile(values, times) for values in (self.scale, self.zero_point))
+        return dataclasses.replace(self, scale=scale, zero_point=zero_point)
+
     def broadcast(self, rank: int) -> tuple[np.ndarray, np.ndarray]:
         """Scale and zero point, shaped for a tensor of `rank`."""
         shape = self.format.broadcast_shape(rank)
@@ -57,6 +64,11 @@ class Grid:
     def holds(self, values: np.ndarray) -> bool:
         """Whether `quantize` would clip none of the values."""
         return np.array_equal(self._nearest(values), self.quantize(values).codes)
+
+    def lies_within(self, clamp: tuple[float, float]) -> bool:
+        """Whether clamping a tensor on the grid, and rounding it again, leaves it as it is."""
+        ends = [self.element.quant_min, self.element.quant_max]
+        return self.quantize(clamp).codes.tolist() == ends
 
     def quantize(self, values: Any) -> "QuantizedTensor[Self]":
         """`clip(round(values / scale) + zero_point)`, with ties to even."""

@@ -14,11 +14,11 @@ from keras_qdq._internals.keras_api import Call
 from keras_qdq._internals.tf_api import without_autograph
 from keras_qdq.layers._control import effective_row
 from keras_qdq.layers._fake_quant import FakeQuant
-from keras_qdq.layers._probe import PLAIN, OperationStep, Pending, Probe
+from keras_qdq.layers._probe import PLAIN, DeviceProbe, OperationStep, Pending
 from keras_qdq.layers._quantized import Quantized
 
 
-class OperationRecorder(Probe):
+class OperationRecorder(DeviceProbe):
     """Keeps the arguments of each operation, by the link of its step."""
 
     def __init__(self) -> None:

@@ -12,6 +12,7 @@ import numpy as np
 from keras_qdq._catalog.registry import operation_name, row_of
 from keras_qdq._catalog.rows import INERT, Range, Row, is_float
 from keras_qdq._catalog.tables import Weight
+from keras_qdq._formats import IntType
 from keras_qdq._internals import keras_api
 from keras_qdq._internals.keras_api import Call
 from keras_qdq._rewrite import masks
@@ -21,7 +22,7 @@ from keras_qdq._rewrite.graph import Values, calls_behind, substitute, tensors_i
 from keras_qdq._rewrite.masks import FlatMasks
 from keras_qdq._rewrite.origin import Origin
 from keras_qdq._rewrite.unrounded import find_unrounded
-from keras_qdq._schemes import FLOAT, QuantSpec, Scheme, can_read, stored_activations
+from keras_qdq._schemes import FLOAT, QuantSpec, Scheme, can_read, spec_format, stored_activations
 from keras_qdq.layers import _links
 from keras_qdq.layers._fake_quant import FakeQuant
 from keras_qdq.layers._plan import Placement
@@ -29,9 +30,11 @@ from keras_qdq.layers._planning import has_kernels
 from keras_qdq.layers._quantized import Quantized
 
 
-def assemble(flat: FlatModel, groups: list[Group], output_names: list[str]) -> tuple[Any, Any]:
+def assemble(
+    flat: FlatModel, groups: list[Group], output_names: list[str], *, has_target: bool
+) -> tuple[Any, Any]:
     """The inputs and outputs of the quantized model."""
-    assembler = _Assembler(flat, groups)
+    assembler = _Assembler(flat, groups, has_target)
     for group in groups:
         assembler.add(group)
     outputs = assembler.masks.with_masks(assembler.values[flat.graph.outputs], flat.output_masks)
@@ -50,8 +53,9 @@ def copy_inputs(inputs: Any) -> Any:
 
 
 class _Assembler:
-    def __init__(self, flat: FlatModel, groups: list[Group]) -> None:
+    def __init__(self, flat: FlatModel, groups: list[Group], has_target: bool) -> None:
         self.flat = flat
+        self._has_target = has_target
         self.inputs = copy_inputs(flat.inputs)
         self.values = Values()
         self.values.bind(flat.inputs, self.inputs)
@@ -69,6 +73,10 @@ class _Assembler:
         if call.outputs[0] in self.values:  # A mask that was needed earlier.
             return
         layer, arguments = call.operation, self.values[call.args, call.kwargs]
+        if group.is_folded:
+            x = arguments[0][0]
+            self.values.bind(group.outputs, x if is_float(x) else keras.ops.cast(x, layer.dtype))
+            return
         given_masks = self.flat.masks_of(call).inputs
         has_right_masks = all(map(self.masks.carries, tensors_in(arguments), given_masks))
         row = INERT if origin.is_identity else row_of(layer)
@@ -196,7 +204,10 @@ class _Assembler:
         if (id(x), spec) not in self._rounded:
             call = keras_api.producer(x)
             name = f"{x.name}_quantizer" if call is None else f"{reader.name}_input_quantizer"
-            quantizer = self._propose_name(FakeQuant.from_spec(spec, name=name), name)
+            whole = _links.whole_numbers_behind(x) if self._has_target else None
+            whole = None if row.makes_values else whole
+            fixed = _fixed_range(whole.format.element, spec) if whole else {}
+            quantizer = self._propose_name(FakeQuant.from_spec(spec, name=name, **fixed), name)
             self._rounded[id(x), spec] = quantizer(x)
             self.masks.pass_on(x, self._rounded[id(x), spec])
         return self._rounded[id(x), spec]
@@ -247,6 +258,22 @@ class _Assembler:
                 name = f"{proposed}_{repeats[proposed]}"
             self._names.add(name)
             layer.name = name
+
+
+def _fixed_range(whole: IntType, spec: QuantSpec) -> dict[str, Any]:
+    """The options for a quantizer in `spec` that keeps each of these integers, if one can."""
+    element = spec_format(spec).element
+    if spec.learn_range or spec.per_channel or spec.narrow_range or whole.num_bits > spec.num_bits:
+        return {}
+    low, high = float(whole.quant_min), float(whole.quant_max)
+    if spec.symmetric:
+        step = (high + 1) / (element.quant_max + 1)
+        low, high = element.quant_min * step, element.quant_max * step
+        if step > 1:
+            return {}
+    elif whole.num_bits < spec.num_bits:
+        return {}
+    return {"initial_range": (low, high), "is_fixed": True}
 
 
 def _makes_floats(call: Call) -> bool:

@@ -7,11 +7,13 @@ import numbers
 
 import keras
 
-from keras_qdq._catalog.registry import operation_name, row_of
-from keras_qdq._catalog.rows import is_float
+from keras_qdq._catalog.norm import pure_gain
+from keras_qdq._catalog.registry import is_layer, operation_name, row_of
+from keras_qdq._catalog.rows import MOVES, is_float
 from keras_qdq._internals.keras_api import Call
 from keras_qdq._rewrite.flatten import FlatModel
 from keras_qdq._rewrite.graph import tensors_in
+from keras_qdq._schemes import Scheme, stored_activations
 from keras_qdq.layers._plan import Placement
 
 
@@ -21,13 +23,15 @@ class Group:
     absorbed: tuple[Call, ...] = ()
     batch_norm: keras.Layer | None = None
     placement: Placement = dataclasses.field(default_factory=Placement)
+    is_folded: bool = False
+    """Whether a later group has taken over its work."""
 
     @property
     def outputs(self) -> list[keras.KerasTensor]:
         return (self.head, *self.absorbed)[-1].outputs
 
 
-def fuse(flat: FlatModel) -> list[Group]:
+def fuse(flat: FlatModel, *, folds_inputs: bool) -> list[Group]:
     """The graph's calls, in order, as groups."""
     calls = flat.graph.calls
     readers: dict[int, list[Call | None]] = collections.defaultdict(list)
@@ -53,7 +57,47 @@ def fuse(flat: FlatModel) -> list[Group]:
         if call not in absorbed:
             fused.append(groups[call])
             absorbed.update(groups[call].absorbed)
+    if folds_inputs:
+        single = {g.head: g for g in fused if len(by_layer[id(g.head.operation)]) == 1}
+        changes = _fold_input_gains(single, flat, readers)
+        fused = [changes.get(group.head, group) for group in fused]
     return fused
+
+
+def _fold_input_gains(
+    groups: dict[Call, Group], flat: FlatModel, readers: dict[int, list[Call | None]]
+) -> dict[Call, Group]:
+    """Moves each pure `Rescaling` into the kernel that reads it. An offset would not pad alike."""
+    changes = {}
+    for head, group in groups.items():
+        gain, scheme = pure_gain(head.operation), flat.origin(head).scheme
+        is_masked = any(mask is not None for mask in flat.masks_of(head).inputs)
+        if gain is None or group.absorbed or is_masked or not _scales_take_gains(scheme):
+            continue
+        if (reader := _past_moves(head, readers)) is None or reader not in groups:
+            continue
+        view = (row_of(reader.operation) or MOVES).view
+        if view and view.has_kernel() and flat.origin(reader).scheme == scheme:
+            placement = dataclasses.replace(groups[reader].placement, input_gain=gain)
+            changes[reader] = dataclasses.replace(groups[reader], placement=placement)
+            changes[head] = dataclasses.replace(group, is_folded=True)
+    return changes
+
+
+def _scales_take_gains(scheme: Scheme) -> bool:
+    return bool(stored_activations(scheme) and scheme.weights and not scheme.weights.power_of_two)
+
+
+def _past_moves(call: Call, readers: dict[int, list[Call | None]]) -> Call | None:
+    """The one call that reads the output of `call`, after others have only moved it."""
+    while True:
+        (reader, *others) = readers[id(call.outputs[0])] or [None]
+        if others or reader is None or len(reader.inputs) != 1 or len(reader.outputs) != 1:
+            return None
+        # An operation may have constants among its operands.
+        if not is_layer(reader.operation) or row_of(reader.operation) != MOVES:
+            return reader
+        call = reader
 
 
 def _grow(head: Call, flat: FlatModel, readers: dict[int, list[Call | None]]) -> Group:

@@ -1,4 +1,4 @@
-"""`quantize_model`: checks, the three stages of the rewrite, and a check of the result."""
+"""Checks of the source, the three stages of the rewrite, and a check of the result."""
 
 import contextlib
 import sys
@@ -24,31 +24,15 @@ _STEP_METHODS = ("train_step", "test_step", "predict_step", "compute_loss", "com
 _CHECKED_SAMPLES = 8
 
 
-def quantize_model(
+def rewrite(
     model: keras.Model,
-    scheme: Scheme | str = "int8",
+    scheme: Scheme | str,
+    rules: Iterable[Rule],
+    sample_input: Any,
     *,
-    rules: Iterable[Rule] = (),
-    sample_input: Any = None,
+    has_target: bool,
 ) -> keras.Model:
-    """Returns a model that trains with, and predicts by, the arithmetic of an integer device.
-
-    The result is a new, flat Functional model with copies of the weights, and with the same
-    inputs and outputs. `model` is left as it was. Compile the result before you train it.
-
-    Args:
-        model: A built Sequential, Functional or subclassed model.
-        scheme: A `Scheme`, or one of `"int8"`, `"int8-symmetric"`, `"w4a8"`, `"w8a16"`, `"w4a4"`,
-            `"weights-int8"`, `"weights-int4"` and `"dynamic-int8"`.
-        rules: `Rule`s that give some layers another scheme. The first match wins.
-        sample_input: A batch of inputs, on which the result is checked against `model`. A
-            subclassed model needs it, and gets its input shapes from it.
-
-    Example:
-
-    >>> model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(2, name="head")])
-    >>> q = quantize_model(model, "w4a8", rules=[Rule("head", "int8")])
-    """
+    """The quantized model. Without a target its layers are those that old weight files expect."""
     _check_source(model)
     matcher = Rules(model, get_scheme(scheme), rules)
     sample = None if sample_input is None else _small_batch(sample_input)
@@ -57,8 +41,8 @@ def quantize_model(
         warnings.simplefilter("ignore")  # Keras has said these about the source already.
         flat = flatten(model, inputs, matcher)
         matcher.check_all_used()
-        groups = fuse(flat)
-        inputs, outputs = assemble(flat, groups, _output_names(model))
+        groups = fuse(flat, folds_inputs=has_target)
+        inputs, outputs = assemble(flat, groups, _output_names(model), has_target=has_target)
         with _stack_for(len(flat.graph.calls)):
             quantized = QuantizedModel(inputs, outputs, name=model.name)
     fit_weight_ranges(quantized)
@@ -67,7 +51,7 @@ def quantize_model(
     _warn_of_losses(quantized, model)
     if flat.notes:
         lines = "".join(f"\n  {note}" for note in flat.notes)
-        warnings.warn(f"The quantized model can't follow its source here:{lines}", stacklevel=2)
+        warnings.warn(f"The quantized model can't follow its source here:{lines}", stacklevel=3)
     return quantized
 
 
@@ -187,7 +171,7 @@ def _warn_of_losses(quantized: keras.Model, model: keras.Model) -> None:
         warnings.warn(
             f"These layers stay in float, between quantizers:{''.join(lines)}\nWrite them with "
             "keras.ops, describe them with `register_layer`, or accept it with Rule(name, None).",
-            stacklevel=3,
+            stacklevel=4,
         )
     custom = [m for m in _STEP_METHODS if getattr(type(model), m) is not getattr(keras.Model, m)]
     if custom:
@@ -195,5 +179,5 @@ def _warn_of_losses(quantized: keras.Model, model: keras.Model) -> None:
             f"Model {model.name!r} has its own {' and '.join(custom)}, and the quantized model "
             "has Keras's. To keep yours, quantize the network inside your model, and put the "
             "result in its place.",
-            stacklevel=3,
+            stacklevel=4,
         )

@@ -1,13 +1,13 @@
 """LiteRT on a CPU: its integer kernels by op name, each with the op version that has it."""
 
 import dataclasses
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
-import tensorflow as tf
 
-from keras_qdq._formats import Grid, IntType
+from keras_qdq._formats import Format, Grid, IntType
+from keras_qdq._targets.arithmetic.xnnpack import XnnpackKernels
 from keras_qdq._targets.target import Target
 
 
@@ -17,8 +17,8 @@ class Versions(NamedTuple):
     int8: int | None
     int16: int | None
 
-    def of(self, grid: Grid) -> int | None:
-        return self.int8 if grid.dtype == np.int8 else self.int16
+    def of(self, values: Grid | IntType) -> int | None:
+        return self.int8 if values.dtype == np.int8 else self.int16
 
 
 class LinearVersions(NamedTuple):
@@ -47,23 +47,56 @@ class LiteRTTarget(Target):
     """The steps per unit and the zero point that a kernel writes at 8 bits."""
     largest_rescaling: float
     """The most by which a linear kernel multiplies its sums."""
+    wide_functions: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    """The op, or the recipe of several, that stands in where `functions` has none for 16 bits."""
+    float_tables: tuple[str, ...] = ()
+    """The ops that fill a table at 8 bits with the C library's float32 functions."""
+    packed_products: tuple[str, ...] = ()
+    """Those that take 4-bit weights at full speed, or with results that are known to the bit."""
+    methods: tuple[str, ...] | None = None
+    """If it has only some of LiteRT's ops: the methods of its resolver that register them."""
+    npu: str | None = None
+    """The accelerator for which Vela compiles the file, unless the user names another."""
+
+    def function_op(self, function: str, x: IntType, y: IntType) -> str | None:
+        if x.dtype != y.dtype:
+            return None
+        op, versions = self.functions.get(function, (None, None))
+        if op == "LOGISTIC" and y.symmetric and y.num_bits == 8:
+            return None  # It writes a grid that has a zero point.
+        if versions and versions.of(y):
+            return op
+        return self.wide_functions.get(function) if y.num_bits > 8 else None
+
+    def packs(self, product: str, shape: Sequence[int], weights: IntType, x: IntType) -> bool:
+        is_odd = product == "dense" and shape[0] % 2 and not self.is_microcontroller  # For XNNPACK.
+        fits = weights.num_bits <= 4 and x.num_bits <= 8
+        return fits and product in self.packed_products and not is_odd
+
+    def convolves_dense(self, weights: Format, x: IntType) -> bool:
+        # Micro has no scale per channel there for packed weights, nor CMSIS-NN for 16 bits.
+        is_special = x.num_bits > 8 or self.packs("dense", (0,), weights.element, x)
+        return self.is_microcontroller and weights.per_channel and is_special
+
+    def method_for(self, kind: str) -> str | None:
+        """The one that registers an op."""
+        wanted = "ADD" + kind.replace("_", "").replace("-", "").upper()
+        return next((method for method in self.methods or () if method.upper() == wanted), None)
 
 
-def _all(names: str, int8: int | None, int16: int | None) -> dict[str, Versions]:
+def versions_for(names: str, int8: int | None, int16: int | None) -> dict[str, Versions]:
     return dict.fromkeys(names.split(), Versions(int8, int16))
 
 
-def _away_from_code_zero(mean: tf.Tensor, scale: tf.Tensor, zero_point: tf.Tensor) -> tf.Tensor:
-    """AVERAGE_POOL averages the stored integers, and rounds half away from 0."""
-    return tf.sign(mean + zero_point * scale)
-
-
 TARGET = LiteRTTarget(
+    name="litert",
     runtime="LiteRT",
+    format="litert",
+    kernels=XnnpackKernels(),
+    keeps_transposed=False,  # With a free batch XNNPACK declines it, and the results change.
     zero_point_bits=(8,),
     widest_kernel=IntType(-127, 127, symmetric=True),
     dynamic_activations=IntType(-128, 127, symmetric=False),
-    break_ties=_away_from_code_zero,
     linear={
         "CONV_2D": LinearVersions(Versions(3, 4), dynamic=5, int4=7),
         "DEPTHWISE_CONV_2D": LinearVersions(Versions(3, 5), dynamic=6, int4=7),
@@ -71,25 +104,25 @@ TARGET = LiteRTTarget(
         "TRANSPOSE_CONV": LinearVersions(Versions(4, 4), dynamic=None, int4=None),
     },
     moving={
-        **_all("RESHAPE SQUEEZE EXPAND_DIMS SELECT_V2", 1, 1),
-        **_all("MAX_POOL_2D CONCATENATION PACK PAD PADV2 MIRROR_PAD", 2, 3),
-        **_all("REDUCE_MAX REDUCE_MIN RELU", 2, 3),
-        **_all("GATHER SLICE SPLIT UNPACK MAXIMUM MINIMUM RESIZE_NEAREST_NEIGHBOR", 2, 4),
-        **_all("SPACE_TO_DEPTH DEPTH_TO_SPACE", 2, None),
-        **_all("BROADCAST_TO REVERSE_V2 TILE", 3, 3),
-        **_all("SELECT STRIDED_SLICE", 2, 2),
+        **versions_for("RESHAPE SQUEEZE EXPAND_DIMS SELECT_V2", 1, 1),
+        **versions_for("MAX_POOL_2D CONCATENATION PACK PAD PADV2 MIRROR_PAD", 2, 3),
+        **versions_for("REDUCE_MAX REDUCE_MIN RELU", 2, 3),
+        **versions_for("GATHER SLICE SPLIT UNPACK MAXIMUM MINIMUM RESIZE_NEAREST_NEIGHBOR", 2, 4),
+        **versions_for("SPACE_TO_DEPTH DEPTH_TO_SPACE", 2, None),
+        **versions_for("BROADCAST_TO REVERSE_V2 TILE", 3, 3),
+        **versions_for("SELECT STRIDED_SLICE", 2, 2),
         "GATHER_ND": Versions(1, 3),
         "SPLIT_V": Versions(2, 1),
         "TRANSPOSE": Versions(2, 5),
     },
     interpolating={"AVERAGE_POOL_2D": Versions(2, 3), "RESIZE_BILINEAR": Versions(2, 4)},
     computing={
-        **_all("ADD BATCH_MATMUL MEAN RELU RELU6 SOFTMAX", 2, 3),
+        **versions_for("ADD BATCH_MATMUL MEAN RELU RELU6 SOFTMAX", 2, 3),
         "MUL": Versions(2, 4),
         "SUB": Versions(2, 5),
         "SUM": Versions(2, 2),
     },
-    inspecting={"SHAPE": Versions(1, 1), **_all("ARG_MAX ARG_MIN", 2, None)},
+    inspecting={"SHAPE": Versions(1, 1), **versions_for("ARG_MAX ARG_MIN", 2, None)},
     functions={
         "sigmoid": ("LOGISTIC", Versions(2, 3)),
         "tanh": ("TANH", Versions(2, 3)),
@@ -99,6 +132,8 @@ TARGET = LiteRTTarget(
     },
     fixed_outputs={"SOFTMAX": (256, -128), "LOGISTIC": (256, -128), "TANH": (128, 0)},
     largest_rescaling=255.9,  # XNNPACK refuses 256.
+    float_tables=("LOGISTIC", "TANH", "GELU"),
+    packed_products=("dense", "conv"),
 )
 
 _OLDEST_RELEASE = "1.14.0"

@@ -2,6 +2,7 @@
 
 import dataclasses
 
+from keras_qdq._targets.arithmetic.mlas import MlasKernels
 from keras_qdq._targets.target import Target
 
 
@@ -17,4 +18,13 @@ class OnnxTarget(Target):
     """Whether it fuses a ReLU before a quantizer. If not, the quantizer's range does that work."""
 
 
-TARGET = OnnxTarget(runtime="ONNX", signed=False, has_integer_bias=True, fuses_relu=False)
+TARGET = OnnxTarget(
+    name="onnxruntime",
+    runtime="ONNX Runtime",
+    format="onnx",
+    kernels=MlasKernels(),
+    keeps_transposed=False,
+    signed=False,
+    has_integer_bias=True,
+    fuses_relu=False,
+)

@@ -1,11 +1,10 @@
 """The facts that every target states, and the objections that follow from them."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Sequence
 
-import tensorflow as tf
-
-from keras_qdq._formats import Format, Grid, IntType, QuantizedTensor
+from keras_qdq._formats import Format, Grid, IntType
+from keras_qdq._targets.arithmetic.kernels import Kernel, Kernels
 
 _OR_SAVED_MODEL = "or export with format='saved_model'"
 
@@ -14,8 +13,19 @@ _OR_SAVED_MODEL = "or export with format='saved_model'"
 class Target:
     """The defaults are what integer runtimes have in common."""
 
+    name: str
     runtime: str
     """Its name in messages."""
+    format: str
+    """That of its files."""
+    kernels: Kernels | None
+    """None if its arithmetic is not known."""
+    is_microcontroller: bool = False
+    """Then shapes are static, and a layer is either integer throughout or float throughout."""
+    lacks: frozenset[tuple[Kernel, int]] = frozenset()
+    """The kernels that it does not have, each with the bits of its activations."""
+    keeps_transposed: bool = True
+    """If not, a transposed convolution becomes a plain one with a channel for each phase."""
 
     activation_bits: tuple[int, ...] = (8, 16)
     """Each with all of its integers, and with one scale per tensor."""
@@ -34,8 +44,18 @@ class Target:
     bias: IntType = IntType(-(2**31) + 1, 2**31 - 1, symmetric=True)  # noqa: RUF009
     largest_bias: float = 2.0**30
     """In steps. It leaves half of the accumulator for the products."""
-    break_ties: Callable[[tf.Tensor, tf.Tensor, tf.Tensor], tf.Tensor] | None = None
-    """From an average, its scale and zero point: the sign of where a tie goes. None is to even."""
+
+    def function_op(self, function: str, x: IntType, y: IntType) -> str | None:
+        """The op for a `Row.function` between these types. With none, the file holds a table."""
+        return None
+
+    def packs(self, product: str, shape: Sequence[int], weights: IntType, x: IntType) -> bool:
+        """Whether an integer layer with a kernel of `shape` stores two weights in a byte."""
+        return False
+
+    def convolves_dense(self, weights: Format, x: IntType) -> bool:
+        """Whether a dense layer in these formats has to be a 1x1 convolution."""
+        return False
 
     def fixed_range(self, element: IntType, *, has_negatives: bool) -> tuple[float, float]:
         """The range that its sigmoid and softmax write, or with `has_negatives` its tanh."""
@@ -51,7 +71,7 @@ class Target:
 
     # Each objection completes the sentence "Layer 'name' has", and ends with the cure.
 
-    def objection_to_activations(self, fmt: Format) -> str | None:
+    def objection_to_activations(self, fmt: Format, otherwise: str = _OR_SAVED_MODEL) -> str | None:
         element = fmt.element
         if fmt.per_channel:
             lack, cure = "per-channel activations", "Use one range per tensor"
@@ -63,11 +83,10 @@ class Target:
             lack, cure = f"round_mode={element.round_mode!r}", f"Use {self.round_mode!r}"
         else:
             return None
-        return f"{lack}, which {self.runtime} does not have. {cure}, {_OR_SAVED_MODEL}."
+        return f"{lack}, which {self.runtime} does not have. {cure}, {otherwise}."
 
-    def objection_to_zero_point(self, grid: Grid) -> str | None:
-        bits = 8 * grid.dtype().itemsize
-        if bits in self.zero_point_bits or not grid.zero_point.any():
+    def objection_to_zero_point(self, element: IntType) -> str | None:
+        if (bits := 8 * element.dtype().itemsize) in self.zero_point_bits:
             return None
         scheme = "w8a16" if bits == 16 else "int8-symmetric"
         return (
@@ -75,17 +94,19 @@ class Target:
             f"Make them symmetric, as the scheme {scheme!r} does."
         )
 
-    def objection_to_kernel(self, kernel: QuantizedTensor) -> str | None:
-        widest, element = self.widest_kernel, kernel.grid.element
-        if widest is None:
+    def objection_to_kernel(
+        self, element: IntType, lowest: int, otherwise: str = _OR_SAVED_MODEL
+    ) -> str | None:
+        """`lowest` is the least of its codes."""
+        if (widest := self.widest_kernel) is None:
             return None
         if element.num_bits > widest.num_bits or (widest.symmetric and not element.symmetric):
             return (
                 f"{element.num_bits}-bit weights{'' if element.symmetric else ' with a zero point'}"
                 f", which {self.runtime} does not have. Use symmetric weights of at most "
-                f"{widest.num_bits} bits, {_OR_SAVED_MODEL}."
+                f"{widest.num_bits} bits, {otherwise}."
             )
-        if (lowest := kernel.codes.min()) < widest.quant_min:
+        if lowest < widest.quant_min:
             return (
                 f"weights of {lowest}, and {self.runtime}'s kernels take only {widest.quant_min} "
                 f"to {widest.quant_max}. Quantize with QuantSpec({widest.num_bits}, "

@@ -1,7 +1,18 @@
 """TensorRT, as its documentation describes it."""
 
+from keras_qdq._formats import IntType
 from keras_qdq._targets.onnxruntime import OnnxTarget
 
 TARGET = OnnxTarget(
-    runtime="TensorRT", zero_point_bits=(), signed=True, has_integer_bias=False, fuses_relu=True
+    name="tensorrt",
+    runtime="TensorRT",
+    format="onnx",
+    kernels=None,
+    activation_bits=(8,),
+    widest_kernel=IntType(-128, 127, symmetric=True),
+    dynamic_products=(),
+    zero_point_bits=(),
+    signed=True,
+    has_integer_bias=False,
+    fuses_relu=True,
 )

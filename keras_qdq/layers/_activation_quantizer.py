@@ -46,6 +46,14 @@ class Sharing:
     """How far the grid reaches below the lowest value."""
 
 
+@dataclasses.dataclass(eq=False)
+class Arrival:
+    """What a quantizer that is a layer of a graph has found there. Keras does not track it."""
+
+    source: Any = None
+    """That of its input, if this lies on a grid already. See `_links`."""
+
+
 class ActivationQuantizer(Quantizer):
     """In training, each batch moves the bounds after it has been rounded to them.
 
@@ -61,6 +69,8 @@ class ActivationQuantizer(Quantizer):
         self.sharing: Sharing = Sharing([self])
         # Training does not round final probabilities: a loss takes their logarithm.
         self.feeds_loss: bool = False
+        self.target_name: str | None = None
+        self.arrival = Arrival()
 
     def apply(self, pending: Pending, training: bool) -> tf.Tensor:
         """Runs the epilogue, observes and rounds, in one pass."""

@@ -38,6 +38,13 @@ def effective_row(layer: keras.Operation) -> Row:
     return INERT if isinstance(layer, FakeQuant) else registry.row_of(layer) or COMPUTES
 
 
+def target_holders(model: Any) -> list[Quantized | FakeQuant]:
+    """The layers that save a target: all wrappers, and the quantizers outside them."""
+    wrappers = layers_of(model, Quantized)
+    inner = {id(q) for wrapper in wrappers for q in getattr(wrapper, "output_quantizers", ())}
+    return [*wrappers, *(q for q in layers_of(model, FakeQuant) if id(q) not in inner)]
+
+
 def quantizers_of(model: Any) -> list[Quantizer]:
     if quantizers := layers_of(model, Quantizer):
         return quantizers

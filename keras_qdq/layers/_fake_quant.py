@@ -11,6 +11,7 @@ from keras_qdq._catalog.rows import Range
 from keras_qdq._formats import Format, IntType
 from keras_qdq._saving import serializable
 from keras_qdq._schemes import QuantSpec, check_choice, check_flags, check_num_bits
+from keras_qdq.layers import _links
 from keras_qdq.layers._activation_quantizer import ActivationQuantizer, Pending
 from keras_qdq.layers._plan import Plan
 from keras_qdq.layers._probe import current_probe
@@ -38,6 +39,7 @@ class FakeQuant(ActivationQuantizer):
         momentum: The share of the old range that the moving average keeps at each step.
         learn_range: Whether the optimizer trains the range after the first batch (LSQ+).
         initial_range: `(min, max)` to start from, as numbers or one pair of lists along `axis`.
+        power_of_two: Whether each scale is rounded up to a power of two.
 
     Example:
 
@@ -59,11 +61,18 @@ class FakeQuant(ActivationQuantizer):
         momentum: float = 0.95,
         learn_range: bool = False,
         initial_range: tuple[Any, Any] | None = None,
+        power_of_two: bool = False,
         **kwargs: Any,
     ) -> None:
+        # Only `quantize_model` and `from_config` pass these.
+        target_name, is_fixed = kwargs.pop("target_name", None), kwargs.pop("is_fixed", False)
         check_num_bits(num_bits)
         check_flags(
-            symmetric=symmetric, signed=signed, narrow_range=narrow_range, learn_range=learn_range
+            symmetric=symmetric,
+            signed=signed,
+            narrow_range=narrow_range,
+            learn_range=learn_range,
+            power_of_two=power_of_two,
         )
         check_choice("round_mode", round_mode, ("HALF_TO_EVEN", "HALF_UP"))
         check_choice("observer", observer, ("ema", "minmax"))
@@ -79,6 +88,7 @@ class FakeQuant(ActivationQuantizer):
             narrow_range=narrow_range,
             signed=signed,
             round_mode=round_mode,
+            power_of_two=power_of_two,
         )
         fmt = Format(element, None if axis is None else int(axis))
         super().__init__(fmt, learn_range, observer, momentum, **kwargs)
@@ -89,6 +99,9 @@ class FakeQuant(ActivationQuantizer):
         self._initial: np.ndarray | None = (
             None if initial_range is None else _checked_range(initial_range, axis)
         )
+        self.power_of_two: bool = power_of_two
+        self.target_name, self.sharing.observes = target_name, not is_fixed
+        self._is_fixed = is_fixed
         self.supports_masking = True
         if axis is None:
             self.build(None)
@@ -102,6 +115,7 @@ class FakeQuant(ActivationQuantizer):
             axis=-1 if spec.per_channel else None,
             observer=spec.observer,
             learn_range=spec.learn_range,
+            power_of_two=spec.power_of_two,
             **kwargs,
         )
 
@@ -125,6 +139,11 @@ class FakeQuant(ActivationQuantizer):
             initial[0] = np.minimum(self._initial[0], 0)
             initial[1] = np.maximum(self._initial[1], 0)
         self.add_bounds(initial.shape, initial)
+
+    def __call__(self, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(inputs, keras.KerasTensor) and self.arrival.source is None:
+            self.arrival.source = _links.source_of(inputs) or _links.whole_numbers_behind(inputs)
+        return super().__call__(inputs, *args, **kwargs)
 
     def call(self, inputs: tf.Tensor, training: bool | None = None) -> tf.Tensor:
         if not inputs.dtype.is_floating:
@@ -151,15 +170,18 @@ class FakeQuant(ActivationQuantizer):
             "momentum": self.momentum,
             "learn_range": self.learn_range,
             "initial_range": None if self._initial is None else self._initial.tolist(),
+            "power_of_two": self.power_of_two,
+            "target_name": self.target_name,
+            "is_fixed": self._is_fixed,
         }
 
 
 def output_quantizer(plan: Plan, shape: tuple[int | None, ...], **kwargs: Any) -> FakeQuant:
     """The quantizer that a wrapper's plan asks for, for an output of `shape`."""
     assert plan.output is not None
-    quantizer = FakeQuant.from_spec(plan.output, initial_range=plan.output_range, **kwargs)
+    fixed = {"initial_range": plan.output_range, "is_fixed": plan.output_range is not None}
+    quantizer = FakeQuant.from_spec(plan.output, **fixed, **kwargs)
     quantizer.build(shape)
-    quantizer.sharing.observes = plan.output_range is None
     quantizer.feeds_loss = plan.row.range is Range.UNIT  # Until a layer turns out to read it.
     return quantizer
 

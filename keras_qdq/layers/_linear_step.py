@@ -10,6 +10,7 @@ offset is rounded to steps of `input scale * kernel scale` (Jacob et al., 2018).
 """
 
 import dataclasses
+import functools
 from typing import Any, NamedTuple
 
 import keras
@@ -19,10 +20,12 @@ import tensorflow as tf
 from keras_qdq._catalog.views import View
 from keras_qdq._formats import Format, Grid, IntType, QuantizedTensor
 from keras_qdq._internals import keras_api
+from keras_qdq._targets import DEFAULT
 from keras_qdq.layers._activation_quantizer import Pending
 from keras_qdq.layers._steps import Step
 from keras_qdq.layers._weight_quantizer import WeightQuantizer
 from keras_qdq.ops import _layer_ops as ops
+from keras_qdq.ops._arithmetic import next_power_of_two
 
 _SMALLEST_SCALE = 1e-20  # Keeps `input_scale * weight_scale` a normal float.
 _SMALLEST_GAIN = 1e-12
@@ -56,6 +59,11 @@ class LinearStep(Step):
     dynamic: IntType | None
     """The type to which the input is rounded at run time, if it is."""
 
+    @property
+    def always_trains(self) -> bool:
+        """Whether the source model pins its batch norm to `training=True`."""
+        return bool(self.placement.training) and self.norm is not None
+
     def prepare(self, x: tf.Tensor, mask: tf.Tensor | None) -> tf.Tensor:
         prepared = self.view.prepare(tf.cast(x, self.layer.compute_dtype))
         if mask is not keras_api.get_mask(prepared):
@@ -71,8 +79,8 @@ class LinearStep(Step):
 
     def run(self, x: tf.Tensor, training: bool) -> Pending:
         """The product of a prepared input with the rounded kernel."""
-        live_statistics = training if self.placement.training is None else self.placement.training
-        if training or (live_statistics and self.norm is not None):
+        if training or self.always_trains:
+            live_statistics = self.placement.training is not False
             return Pending(*self._train(x, live_statistics), self.plan.clamp)
         folded = self.folded()
         affine = None if folded.bias is None else ops.Affine(folded.bias)
@@ -94,7 +102,7 @@ class LinearStep(Step):
             assert gain is not None
             if not self.outputs:
                 return Folded(gain, bias)
-            kernel, fmt = gain, Format(self.target.gain, axis=-1)
+            kernel, fmt = gain, Format(DEFAULT.gain, axis=-1)
             on = tf.cast(self.outputs[0].enabled, gain.dtype)
             scale, zero_point = tf.abs(gain) * (on / fmt.element.quant_max), tf.zeros_like(gain)
         elif not self.weights:
@@ -106,14 +114,17 @@ class LinearStep(Step):
             scale, zero_point = (tf.cast(v, kernel.dtype) for v in (grid.scale, grid.zero_point))
             if gain is not None:
                 kernel *= gain
-                scale *= tf.abs(gain) if fmt.per_channel else 1
-        scale = tf.maximum(tf.stop_gradient(scale), _SMALLEST_SCALE * on)
+                scale *= tf.abs(gain) if _stretches(fmt) else 1
+            kernel, scale = self._with_input_gain(kernel, scale)
+        weights = self.plan.scheme.weights
+        coarsen = next_power_of_two if weights and weights.power_of_two else lambda scale: scale
+        scale = coarsen(tf.maximum(tf.stop_gradient(scale), _SMALLEST_SCALE * on))
         if bias is not None and (input_scale := self.input_scale()) is not None:
             # Tiny weights get a coarser scale, until the bias fits the accumulator.
             input_scale = tf.cast(input_scale, bias.dtype)
-            reach = input_scale * self.target.largest_bias
+            reach = input_scale * DEFAULT.largest_bias
             needed = tf.stop_gradient(tf.math.divide_no_nan(tf.abs(bias), reach) * on)
-            scale = tf.maximum(scale, needed if fmt.per_channel else tf.reduce_max(needed))
+            scale = coarsen(tf.maximum(scale, needed if fmt.per_channel else tf.reduce_max(needed)))
             bias = self._round_bias(bias, input_scale * scale)
         return Folded(kernel, bias, fmt, scale, zero_point)
 
@@ -136,12 +147,16 @@ class LinearStep(Step):
 
     def unnormalized(self, x: tf.Tensor) -> tf.Tensor:
         """What batch norm gets to see in training, for a prepared input."""
-        kernel, _ = self.rounded_kernel()
+        kernel, _ = self._with_input_gain(*self.rounded_kernel())
         z, bias = x if kernel is None else self.multiply(x, kernel), self.view.bias()
         return z if bias is None else z + tf.cast(bias, z.dtype)
 
+    def _with_input_gain(self, kernel: Any, scale: Any) -> tuple[Any, Any]:
+        gain = self.placement.input_gain
+        return (kernel, scale) if gain == 1 else (kernel * gain, scale * gain)
+
     def _train(self, x: tf.Tensor, live_statistics: bool) -> tuple[tf.Tensor, ops.Affine | None]:
-        kernel, scale = self.rounded_kernel(training=True)
+        kernel, scale = self._with_input_gain(*self.rounded_kernel(training=True))
         z = x if kernel is None else self.multiply(x, kernel)
         if self.norm is not None and live_statistics and self.norm.trainable:
             affine, live = self._normalize(z, self.mask_of(x))
@@ -184,8 +199,11 @@ class LinearStep(Step):
     def _fold(self) -> tuple[tf.Tensor | None, tf.Tensor | None]:
         """The gain and the bias that follow the product, in inference."""
         if (norm := self.norm) is not None:
-            inverse_deviation = tf.math.rsqrt(norm.moving_variance + norm.epsilon)
-            return self._fold_norm(tf.convert_to_tensor(norm.moving_mean), inverse_deviation)
+            # In float32 the last bit depends on the CPU and on the graph's optimizers.
+            dtype = tf.float64 if self.target else norm.variable_dtype
+            mean, variance = (tf.cast(v, dtype) for v in (norm.moving_mean, norm.moving_variance))
+            gain, bias = self._fold_norm(mean, tf.math.rsqrt(variance + norm.epsilon))
+            return tf.cast(gain, norm.variable_dtype), tf.cast(bias, norm.variable_dtype)
         gain, bias, factor = self.view.gain(), self.view.bias(), self.placement.gain
         if factor != 1:
             gain = tf.constant(factor, self.layer.variable_dtype) * (1 if gain is None else gain)
@@ -195,10 +213,12 @@ class LinearStep(Step):
     def _fold_norm(
         self, mean: tf.Tensor, inverse_deviation: tf.Tensor
     ) -> tuple[tf.Tensor, tf.Tensor]:
+        """In the type of `mean`."""
         norm, bias = self.norm, self.view.bias()
-        gain = inverse_deviation * norm.gamma if norm.scale else inverse_deviation
-        shift = (mean if bias is None else mean - bias) * gain
-        return gain, norm.beta - shift if norm.center else -shift
+        read = functools.partial(tf.cast, dtype=mean.dtype)
+        gain = inverse_deviation * read(norm.gamma) if norm.scale else inverse_deviation
+        shift = (mean if bias is None else mean - read(bias)) * gain
+        return gain, read(norm.beta) - shift if norm.center else -shift
 
     def _per_channel(self, value: tf.Tensor | None) -> tf.Tensor | None:
         if value is None or value.shape == [self.channels]:
@@ -208,19 +228,19 @@ class LinearStep(Step):
     def _rounding_factor(self) -> tf.Tensor | None:
         """The part of the gain that changes which integers the kernel rounds to.
 
-        With one scale for the tensor that is all of it. With one per channel it is only the sign,
-        and not even that if the grid has as many points below 0 as above.
+        Where the scales take up its size, that is only the sign, and not even that if the grid has
+        as many points below 0 as above.
         """
         if not self.weights:
             return None
         fmt = self.weights[0].format
-        if (fmt.per_channel and fmt.element.is_balanced) or (gain := self._fold()[0]) is None:
+        if (_stretches(fmt) and fmt.element.is_balanced) or (gain := self._fold()[0]) is None:
             return None
         gain = tf.stop_gradient(tf.where(tf.abs(gain) < _SMALLEST_GAIN, _SMALLEST_GAIN, gain))
-        return tf.sign(gain) if fmt.per_channel else gain
+        return tf.sign(gain) if _stretches(fmt) else gain
 
     def _round_bias(self, bias: tf.Tensor, step: tf.Tensor) -> tf.Tensor:
-        fmt = Format(self.target.bias, -1 if step.shape.rank else None)
+        fmt = Format(DEFAULT.bias, -1 if step.shape.rank else None)
         return _snap(bias, fmt, step, tf.constant(0, step.dtype, step.shape))
 
     def _round_dynamically(self, x: tf.Tensor) -> tf.Tensor:
@@ -240,6 +260,11 @@ class LinearStep(Step):
             gradient="identity",
         )
         return tf.ensure_shape(tf.reshape(rounded.y, shape), x.shape)
+
+
+def _stretches(fmt: Format) -> bool:
+    """Whether a gain per channel can go into the scales."""
+    return fmt.per_channel and not fmt.element.power_of_two
 
 
 def _snap(x: tf.Tensor, fmt: Format, scale: Any, zero_point: Any) -> tf.Tensor:

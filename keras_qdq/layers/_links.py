@@ -14,10 +14,11 @@ import tensorflow as tf
 
 from keras_qdq._catalog import registry
 from keras_qdq._catalog.rows import MOVES, Range, Row, is_float
+from keras_qdq._formats import Format, IntType
 from keras_qdq._internals import keras_api
 from keras_qdq._schemes import QuantSpec, spec_format
+from keras_qdq._targets.arithmetic.kernels import Kernel, LiveGrid
 from keras_qdq.layers._activation_quantizer import ActivationQuantizer
-from keras_qdq.layers._plan import Plan
 from keras_qdq.layers._weight_quantizer import WeightQuantizer
 
 # A number this negative stands for "masked out". On the grid it becomes the lowest point, which
@@ -38,13 +39,21 @@ class Source:
     weight: Callable[[], tf.Tensor] | None = None
     """Reads the weight whose range sets the grid, if the tensor is made of a weight's values."""
 
+    @property
+    def format(self) -> Format:
+        return self.quantizer.format
+
     def scale(self) -> tf.Tensor | None:
-        if self.quantizer.format.per_channel:
-            return None
+        return None if self.format.per_channel else self._scale_and_zero_point()[0]
+
+    def grid(self) -> LiveGrid:
+        return LiveGrid.of(self.format.element, *self._scale_and_zero_point())
+
+    def _scale_and_zero_point(self) -> tuple[tf.Tensor, tf.Tensor]:
         if isinstance(self.quantizer, WeightQuantizer):
             assert self.weight is not None
-            return self.quantizer.apply(self.weight()).scale
-        return self.quantizer.grid_in_use()[0]
+            return self.quantizer.apply(self.weight())[2:]
+        return self.quantizer.grid_in_use()
 
     def off_zero(self, x: tf.Tensor) -> tf.Tensor:
         """`x`, with a quarter step for each 0: that value lay somewhere in the first half step."""
@@ -55,6 +64,23 @@ class Source:
             scale = tf.where(is_negative, -scale, scale)
         least = tf.cast(scale / 4, x.dtype)
         return x + tf.where(tf.equal(x, 0), least, tf.zeros_like(least))
+
+
+@dataclasses.dataclass(frozen=True)
+class WholeNumbers:
+    """Stands in for the source of a tensor of small integers, such as pixels."""
+
+    format: Format
+
+    def grid(self) -> LiveGrid:
+        return LiveGrid.of(self.format.element, 1.0)
+
+
+SMALL_INTEGERS = {
+    "uint8": IntType.of_width(8, signed=False),
+    "int8": IntType.of_width(8),
+    "int16": IntType.of_width(16),
+}
 
 
 class Linked:
@@ -76,15 +102,25 @@ class Link:
     """Decides where no route is known."""
     source: Source | None = None
     """That of the first operand."""
+    sources: dict[int, Source | None] = dataclasses.field(default_factory=dict)
+    """Those of all operands, by their positions among the flattened arguments."""
+    kernel: Kernel | None = None
+    shape: tuple[int | None, ...] = ()
+    """That of the first operand."""
     divisors: dict[int, Source | None] = dataclasses.field(default_factory=dict)
     """For each position in `Placement.divisors`, the last quantizer that it depends on."""
     saved_scale: np.ndarray | None = None
     """The scale that the first operand had when the weights were saved."""
 
-    def connect(
-        self, plan: Plan, outputs: list[Any], divisors: tuple[int, ...], args: Any, kwargs: Any
-    ) -> None:
-        """Finds the sources of a call's operands, and unites the ranges that must be equal."""
+    @staticmethod
+    def behind(quantizer: ActivationQuantizer, row: Row, usage: registry.Usage) -> "Link":
+        """For a layer outside any graph, whose only operand comes from `quantizer`."""
+        source, kernel = Source(quantizer), registry.kernel_of(row, usage)
+        return Link(source=source, sources={0: source}, kernel=kernel, shape=usage.shapes[0])
+
+    def connect(self, step: Any, args: Any, kwargs: Any) -> None:
+        """Finds the sources of a `Step`'s operands, and unites the ranges that must be equal."""
+        plan, outputs = step.plan, step.outputs
         operands = plan.row.operands(args, kwargs)
         if not operands or self.source is not None:
             return  # Calling the layer in a second graph must not change the first.
@@ -97,8 +133,17 @@ class Link:
         candidates = self.shared if is_as_known else range(len(sources))
         self.shared = [n for n in candidates if spec and can_share(sources[n], spec)]
         self.routes, self.source = list(routes), sources[0]
-        tensors = [x for x in keras.tree.flatten(args) if isinstance(x, keras.KerasTensor)]
-        self.divisors = {n: _last_rounding(tensors[n]) for n in divisors}
+        flat = keras.tree.flatten(args)
+        tensors = [x for x in flat if isinstance(x, keras.KerasTensor)]
+        self.divisors = {n: _last_rounding(tensors[n]) for n in step.placement.divisors}
+        by_id = dict(zip(map(id, operands), sources, strict=True))
+        self.sources = {n: by_id[id(x)] for n, x in enumerate(flat) if id(x) in by_id}
+        masks = keras.tree.flatten([kwargs.get("mask"), *map(keras_api.get_mask, operands)])
+        is_masked = any(mask is not None for mask in masks)
+        usage = registry.Usage(step.layer, [x.shape for x in operands], is_masked)
+        is_positional = by_id.keys() <= set(map(id, flat))
+        self.kernel = registry.kernel_of(plan.row, usage) if is_positional else None
+        self.shape = operands[0].shape
 
         for source in sources if outputs or plan.row.view else ():
             if source and isinstance(source.quantizer, ActivationQuantizer):
@@ -114,6 +159,15 @@ class Link:
 def source_of(tensor: keras.KerasTensor) -> Source | None:
     """Follows `tensor` back, through layers that only move values, to its quantizer."""
     return _walk_back(tensor, registry.row_of, [])[0]
+
+
+def whole_numbers_behind(tensor: Any) -> WholeNumbers | None:
+    """Set if `tensor` holds small integers, even if they have been cast to float and moved."""
+    while is_float(tensor) and (call := keras_api.producer(tensor)) is not None:
+        chosen = _passed_input(call, registry.row_of(call.operation))
+        tensor = None if chosen is None else call.inputs[chosen]
+    element = SMALL_INTEGERS.get(getattr(tensor, "dtype", ""))
+    return element and WholeNumbers(Format(element))
 
 
 def can_share(source: Source | None, spec: QuantSpec) -> bool:

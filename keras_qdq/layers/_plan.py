@@ -26,6 +26,8 @@ class Placement:
     relu_max: float | None = None
     gain: float = 1.0
     """A constant factor that followed, and is folded into kernel and bias."""
+    input_gain: float = 1.0
+    """A positive constant factor that came before, and is folded into the kernel."""
     sites: int = 1
     """How often the model calls the layer. Each call has ranges of its own."""
     rounds_output: bool = True

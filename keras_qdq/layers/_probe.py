@@ -1,7 +1,8 @@
 """The one hook into a running model.
 
-Layers hand each of their steps to the current probe, and the plain `Probe` just runs it. A tool
-that watches overrides a method and calls the inherited one. Export returns other tensors.
+Layers hand each of their steps to the current probe, and the plain `Probe` just runs it. The
+default one adds a target's exact arithmetic. A tool that watches overrides a method and calls the
+inherited one. Export returns other tensors.
 """
 
 import contextlib
@@ -15,10 +16,15 @@ import tensorflow as tf
 from keras_qdq._catalog.rows import is_float
 from keras_qdq._internals import keras_api
 from keras_qdq.layers._activation_quantizer import ActivationQuantizer, Pending
+from keras_qdq.layers._exact_linear import exact_linear
+from keras_qdq.layers._exact_operations import exact_result, requantized, with_operands_on_grid
+from keras_qdq.layers._exactness import exact_kernels, requantizing_kernels
 from keras_qdq.layers._linear_step import LinearStep
+from keras_qdq.layers._links import Source
 from keras_qdq.layers._plan import WeightSlot
 from keras_qdq.layers._steps import OperationStep, Step
 from keras_qdq.layers._weight_quantizer import WeightQuantizer
+from keras_qdq.ops._arithmetic import wide_division
 
 
 class Probe:
@@ -61,8 +67,36 @@ class Probe:
         return x.value()
 
 
-PLAIN = Probe()
-_current = contextvars.ContextVar("probe", default=PLAIN)
+class DeviceProbe(Probe):
+    """In inference, computes each step that has a target in that target's integer arithmetic."""
+
+    def run(self, step: LinearStep | OperationStep, args: Any, kwargs: Any, training: bool) -> Any:
+        with wide_division(step.target is not None and not training):
+            return super().run(step, args, kwargs, training)
+
+    def linear(self, step: LinearStep, x: tf.Tensor, training: bool) -> Pending:
+        if training or not exact_kernels(step):
+            return super().linear(step, x, training)
+        return Pending(exact_linear(step, x))
+
+    def operation(self, step: OperationStep, args: Any, kwargs: Any, training: bool) -> Any:
+        if training or not (kernels := exact_kernels(step)):
+            return super().operation(step, args, kwargs, training)
+        args = with_operands_on_grid(kernels, step, args)
+        return exact_result(kernels, step, args, super().operation(step, args, kwargs, training))
+
+    def activation(self, quantizer: ActivationQuantizer, x: Pending, training: bool) -> tf.Tensor:
+        if training or not quantizer.target_name:
+            return super().activation(quantizer, x, training)
+        if kernels := requantizing_kernels(quantizer):
+            grids = quantizer.arrival.source.grid(), Source(quantizer).grid()
+            x = Pending(requantized(kernels, x.value(), *grids))
+        with wide_division(True):
+            return super().activation(quantizer, x, training)
+
+
+PLAIN, DEVICE = Probe(), DeviceProbe()
+_current: contextvars.ContextVar[Probe] = contextvars.ContextVar("probe", default=DEVICE)
 current_probe = _current.get
 
 

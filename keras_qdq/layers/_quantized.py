@@ -5,10 +5,12 @@ from typing import Any
 
 import keras
 
+from keras_qdq._catalog.registry import Usage
 from keras_qdq._catalog.rows import Range
 from keras_qdq._internals import keras_api
 from keras_qdq._saving import serializable, split_store
 from keras_qdq._schemes import Scheme, get_scheme, scheme_from_config, spec_format
+from keras_qdq._targets import get_target
 from keras_qdq.layers import _planning, _version1
 from keras_qdq.layers._fake_quant import FakeQuant, output_quantizer
 from keras_qdq.layers._linear_step import LinearStep
@@ -54,11 +56,12 @@ class Quantized(Wrapper, Linked):
         placement, batch_norm = kwargs.pop("placement", Placement()), kwargs.pop("batch_norm", None)
         plan, planner = kwargs.pop("plan", None), kwargs.pop("planner", _planning.make_plan)
         links, ties = kwargs.pop("links", None), tuple(kwargs.pop("ties", ()))
-        trainable = kwargs.pop("trainable", True)
+        trainable, target_name = kwargs.pop("trainable", True), kwargs.pop("target_name", None)
         super().__init__(layer, **kwargs)
         self.batch_norm = batch_norm
         self.scheme = get_scheme(scheme)
         self.placement = placement
+        self.target_name: str | None = target_name
         self.links = tuple(links or (Link() for _ in range(placement.sites)))
         self._plan, self._planner, self._ties = plan, planner, ties
         if not trainable:
@@ -99,6 +102,7 @@ class Quantized(Wrapper, Linked):
             "link": self.links[site],
             "weights": list(self.weight_quantizers),
             "outputs": list(self.output_quantizers)[site * count : (site + 1) * count],
+            "target": get_target(self.target_name) if self.target_name else None,
         }
         if plan.row.view is None:
             return OperationStep(**inputs)
@@ -131,7 +135,7 @@ class Quantized(Wrapper, Linked):
 
     def connect(self, site: int, args: Any, kwargs: dict[str, Any]) -> None:
         step = self.step(site)
-        step.link.connect(step.plan, step.outputs, self.placement.divisors, args, kwargs)
+        step.link.connect(step, args, kwargs)
 
     def build_for_outputs(self, shapes: list[Any]) -> None:
         self.tie_weights(keras_api.objects_being_loaded())
@@ -171,12 +175,16 @@ class Quantized(Wrapper, Linked):
                     keras_api.replace_weight(holder, weight, first)
 
     def _activation_stage(self) -> "Quantized":
+        assert self.plan.activation is not None
+        function = keras.layers.Activation(self.layer.activation, dtype=self.layer.dtype_policy)
+        row, usage = self.plan.activation.row, Usage(function, [self._output_shapes[0]])
         stage = Quantized(
-            keras.layers.Activation(self.layer.activation, dtype=self.layer.dtype_policy),
+            function,
             self.scheme,
             plan=self.plan.activation,
             placement=Placement(path=self.source_path(), sites=self.placement.sites),
-            links=[Link(source=Source(quantizer)) for quantizer in self.output_quantizers],
+            links=[Link.behind(quantizer, row, usage) for quantizer in self.output_quantizers],
+            target_name=self.target_name,
             trainable=self.trainable,
             name="activation",
         )
@@ -216,6 +224,7 @@ class Quantized(Wrapper, Linked):
             "placement": dataclasses.asdict(self.placement),
             "plan": plan,
             "links": [{"routes": link.routes, "shared": link.shared} for link in self.links],
+            "target_name": self.target_name,
             "ties": [id(self.float_weights()[index]) for index in self.placement.tied],
         }
 

@@ -8,7 +8,6 @@ import keras
 import tensorflow as tf
 
 from keras_qdq._internals import keras_api
-from keras_qdq._targets import DEFAULT
 from keras_qdq._targets.target import Target
 from keras_qdq.layers._activation_quantizer import ActivationQuantizer
 from keras_qdq.layers._links import Link
@@ -25,7 +24,7 @@ class Step:
     link: Link
     weights: list[WeightQuantizer]
     outputs: list[ActivationQuantizer]
-    target: Target = DEFAULT
+    target: Target | None = None
 
     def input_scale(self) -> tf.Tensor | None:
         """The scale of the input's grid, if it has one that is known. It is 0 while disabled."""
@@ -63,6 +62,10 @@ class OperationStep(Step):
             self.layer.add_loss(loss)
         return outputs
 
+    def function(self, x: tf.Tensor) -> tf.Tensor:
+        """For a row with a function: its results, in the precision of `x`."""
+        return self.layer.call(*self._off_poles((x,)))
+
     def _off_poles(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
         """Keeps a value that was rounded to 0 from giving an infinite result or gradient."""
         if self.plan.row.is_steep_at_zero:
@@ -77,9 +80,9 @@ class OperationStep(Step):
         return keras.tree.map_structure(guard, args) if sources else args
 
     def _break_ties(self, mean: tf.Tensor) -> tf.Tensor:
-        """Nudges each mean, so that one halfway between two grid points rounds as on the target."""
-        if self.target.break_ties is None or self.input_scale() is None:
+        """Nudges each mean, so that one halfway between two grid points goes away from code 0."""
+        if self.input_scale() is None:
             return mean
         scale, zero_point = (tf.cast(value, mean.dtype) for value in self.outputs[0].grid_in_use())
         nudge = 2.0**-10 if self.outputs[0].num_bits <= 8 else 2.0**-6  # Above float32's own error.
-        return mean + self.target.break_ties(mean, scale, zero_point) * (scale * nudge)
+        return mean + tf.sign(mean + zero_point * scale) * (scale * nudge)

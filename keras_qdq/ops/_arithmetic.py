@@ -1,8 +1,24 @@
 """Small steps in plain TensorFlow that give the same bits eagerly, in a graph and under XLA."""
 
+import contextlib
+import contextvars
+from collections.abc import Iterator
+
 import tensorflow as tf
 
 from keras_qdq._internals import tf_api
+
+_divides_widely = contextvars.ContextVar("divides_widely", default=False)
+
+
+@contextlib.contextmanager
+def wide_division(is_wanted: bool) -> Iterator[None]:
+    """Makes `divide` work in float64 under XLA, whose float32 division on a GPU is 2 ulp off."""
+    token = _divides_widely.set(is_wanted)
+    try:
+        yield
+    finally:
+        _divides_widely.reset(token)
 
 
 def as_tensor(value: object, dtype: tf.DType) -> tf.Tensor:
@@ -25,8 +41,22 @@ def divide(x: tf.Tensor, y: tf.Tensor | float) -> tf.Tensor:
     """
     y = tf.convert_to_tensor(y, x.dtype)
     if tf_api.in_xla():
+        if x.dtype == tf.float32 and _divides_widely.get():
+            return tf.cast(divide(tf.cast(x, tf.float64), tf.cast(y, tf.float64)), x.dtype)
         y = tf.where(tf.math.is_nan(x), tf.stop_gradient(x), y)
     return tf.math.divide_no_nan(x, y)
+
+
+def binade(x: tf.Tensor) -> tf.Tensor:
+    """The greatest power of two that is not above `abs(x)`, in float64. No gradient."""
+    bits = tf.bitcast(tf.cast(tf.stop_gradient(x), tf.float64), tf.int64)
+    return tf.bitcast(tf.bitwise.bitwise_and(bits, 0x7FF << 52), tf.float64)
+
+
+def next_power_of_two(x: tf.Tensor) -> tf.Tensor:
+    """The least that is not below the positive `x`; 0 for 0. No gradient."""
+    below = tf.cast(binade(x), x.dtype)
+    return tf.where(below < x, below * 2, below)
 
 
 def round_to_integer(x: tf.Tensor, round_mode: str) -> tf.Tensor:

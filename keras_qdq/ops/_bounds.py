@@ -10,7 +10,14 @@ import tensorflow as tf
 
 from keras_qdq._formats import IntType
 from keras_qdq._internals.tf_api import without_autograph
-from keras_qdq.ops._arithmetic import choose, clip, divide, round_straight_through
+from keras_qdq.ops._arithmetic import (
+    choose,
+    clip,
+    divide,
+    next_power_of_two,
+    round_straight_through,
+    tangent,
+)
 
 ZEROS_ONLY = 1e-30
 _FLOAT32 = np.finfo(np.float32)
@@ -90,6 +97,8 @@ def grid(bounds: tf.Tensor, element: IntType) -> tuple[tf.Tensor, tf.Tensor]:
     scale = scale_for(low, high, element)
     too_narrow = is_blank(bounds) | (scale < _FLOAT32.tiny)
     scale = tf.where(too_narrow, 1 / _steps(element), tf.minimum(scale, _FLOAT32.max))
+    if element.power_of_two:
+        scale = tf.minimum(next_power_of_two(scale), 2.0**127) + tangent(scale)
 
     unseen = is_unseen(bounds)
     if element.symmetric:

@@ -15,6 +15,7 @@ Gradients = Sequence[tf.Tensor | None]
 
 tf.no_gradient("KerasQdqFiniteBounds")
 tf.no_gradient("KerasQdqChannelMoments")
+tf.no_gradient("KerasQdqRescale")
 
 
 @tf.RegisterGradient("KerasQdqQuantizeAndDequantize")
@@ -85,7 +86,8 @@ def _through_grid(op: tf.Operation, d_scale: tf.Tensor, d_zero_point: tf.Tensor)
     bounds, observe = op.inputs[1], op.inputs[3]
     shared = op.inputs[4] if op.get_attr("num_shared") else None
     sources = [bounds] if shared is None else [bounds, shared]
-    fmt = IntType(*map(op.get_attr, ("quant_min", "quant_max", "symmetric")))
+    names = "quant_min", "quant_max", "symmetric", "power_of_two"
+    fmt = IntType(**{name: op.get_attr(name) for name in names})
     with tf.GradientTape(watch_accessed_variables=False) as tape:
         tape.watch(sources)
         grid = _bounds.grid_in_use(bounds, op.outputs[1], shared, fmt, observe)

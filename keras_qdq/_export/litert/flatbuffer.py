@@ -12,6 +12,8 @@ from keras_qdq._formats import Grid
 
 TYPES = {
     np.float32: schema.TensorType.FLOAT32,
+    np.bool_: schema.TensorType.BOOL,
+    np.uint8: schema.TensorType.UINT8,
     np.int8: schema.TensorType.INT8,
     np.int16: schema.TensorType.INT16,
     np.int32: schema.TensorType.INT32,
@@ -66,14 +68,22 @@ class File:
     def is_float(self, tensor: int) -> bool:
         return tensor >= 0 and self.tensors[tensor].type == schema.TensorType.FLOAT32
 
+    def dtype(self, tensor: int) -> Any:
+        """`object` for a type that we never write."""
+        code = self.tensors[tensor].type
+        return next((dtype for dtype in TYPES if TYPES[dtype] == code), object)
+
+    def shape(self, tensor: int) -> list[int]:
+        shape = self.tensors[tensor].shape
+        return [] if shape is None else list(map(int, shape))
+
     def values(self, number: int) -> np.ndarray | None:
         """Those of a constant; None for any other tensor."""
         tensor = self.tensors[number]
         if (data := self.model.buffers[tensor.buffer].data) is None:
             return None
         if tensor.type != schema.TensorType.INT4:
-            dtype = next(dtype for dtype, code in TYPES.items() if code == tensor.type)
-            return np.frombuffer(data, dtype).reshape(tensor.shape)
+            return np.frombuffer(data, self.dtype(number)).reshape(tensor.shape)
         packed = np.frombuffer(data, np.int8)
         nibbles = np.stack([packed << 4, packed], axis=1).ravel() >> 4
         return nibbles[: np.prod(tensor.shape)].reshape(tensor.shape)
@@ -102,6 +112,18 @@ class File:
         tensor.quantization = None if grid is None else _parameters(grid, 1)
         self.tensors.append(tensor)
         return len(self.tensors) - 1
+
+    def add_reshaped(self, like: int, shape: list[int]) -> int:
+        """A new activation that is as `like` in all but its static shape."""
+        tensor = copy.copy(self.tensors[like])
+        tensor.shape, tensor.shapeSignature, tensor.buffer = shape, None, 0
+        tensor.name += b"/part"
+        self.tensors.append(tensor)
+        return len(self.tensors) - 1
+
+    def set_unit_grid(self, tensor: int) -> None:
+        """Says that each integer of `tensor` stands for itself."""
+        self.tensors[tensor].quantization = schema.QuantizationParametersT(scale=[1], zeroPoint=[0])
 
     def add_constant(
         self,

@@ -29,7 +29,8 @@ def write_linear(
     versions = target.linear[kind]
     channel_axis = 3 if kind == "DEPTHWISE_CONV_2D" else 0
     data_input = 2 if kind == "TRANSPOSE_CONV" else 0
-    refuse(marker.step.path, target.objection_to_kernel(marker.kernel))
+    element, lowest = marker.kernel.grid.element, int(marker.kernel.codes.min())
+    refuse(marker.step.path, target.objection_to_kernel(element, lowest))
     steps = np.moveaxis(marker.kernel.steps(), -1, channel_axis)
     converted = file.floats(op.inputs[_KERNEL_INPUT])
     assert converted is not None
@@ -42,7 +43,11 @@ def write_linear(
     # In float the kernel is dequantized first, and that op reads any 4-bit tensor.
     reads_int4 = versions.int4 and output and output.dtype == np.int8
     packed = grid.element.num_bits <= 4 and not is_dynamic and bool(reads_int4 or not is_integer)
-    if (is_dynamic or packed) and not grid.format.per_channel:  # Those want a scale per channel.
+    if is_integer and output and marker.step.target:
+        shape = marker.kernel.codes.shape
+        packed = target.packs(marker.step.view.product, shape, element, output.element)
+    keeps_one_scale = target.is_microcontroller and kind == "FULLY_CONNECTED"
+    if (is_dynamic or packed) and not (grid.format.per_channel or keeps_one_scale):
         repeated = Grid.of(Format(grid.element, channel_axis), np.full(bias.shape, grid.scale))
         grid = NamedGrid.label(repeated, grid.name, grid.layer)
     written = _within_reach(target, grid, source, output) if is_integer else grid
@@ -70,9 +75,16 @@ def write_linear(
     options = op.builtinOptions
     if kind == "FULLY_CONNECTED":
         options.asymmetricQuantizeInputs = is_dynamic
-    if marker.step.plan.relu:
-        options.fusedActivationFunction = FUSED_ACTIVATIONS[marker.step.plan.relu]
+    relu = marker.step.plan.relu
+    is_apart = is_integer and target.is_microcontroller and kind == "TRANSPOSE_CONV"
+    if relu and not is_apart:  # CMSIS-NN would ignore it there.
+        options.fusedActivationFunction = FUSED_ACTIVATIONS[relu]
     builder.emit(kind, max(version, needed or 1), inputs, outputs, options)
+    if relu and is_apart and output and not output.lies_within(marker.step.plan.clamp):
+        builder.replace(op.outputs[0], clamped := builder.new_activation(op.outputs[0], output))
+        builder.emit(
+            relu.upper(), target.computing[relu.upper()].of(output) or 1, outputs, [clamped]
+        )
 
 
 def _within_reach(

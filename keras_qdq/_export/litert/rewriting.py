@@ -14,13 +14,16 @@ from flatbuffers import flexbuffers
 from keras_qdq._export import marking
 from keras_qdq._export.litert.building import LiteRTBuilder
 from keras_qdq._export.litert.flatbuffer import FUSED_ACTIVATIONS, File
+from keras_qdq._export.litert.functions import write_function
 from keras_qdq._export.litert.linear import write_linear
 from keras_qdq._export.program import Program
-from keras_qdq._export.result import ConversionError, ExportError
-from keras_qdq._export.trained import NamedGrid, refuse
+from keras_qdq._export.result import ConversionError
+from keras_qdq._export.trained import NamedGrid, refuse_zero_point
 from keras_qdq._formats import Format, Grid, IntType
 from keras_qdq._internals.tf_api import MARKER_ATTRIBUTE, MARKER_OP
+from keras_qdq._targets.arithmetic.reference import has_fine_softmax
 from keras_qdq._targets.litert import LiteRTTarget, Versions
+from keras_qdq.layers._links import SMALL_INTEGERS
 
 Op: TypeAlias = schema.OperatorT
 _MUL_THAT_RESCALES_UP = 3  # An op version.
@@ -47,6 +50,8 @@ class LiteRTRewriter:
         for op in self.file.graph.operators:
             if (marker := self._marker(op)) is not None:
                 self._write_marker(op, marker)
+            elif self._program.target and self._write_cast(op):
+                continue
             elif not (self._write_linear(op) or self._write_integer(self._as_matmul(op))):
                 self._write_float(op)
         self.file.graph.operators = self.builder.ops
@@ -74,9 +79,9 @@ class LiteRTRewriter:
     def _write_marker(self, op: Op, marker: marking.Marker) -> None:
         builder, source, output = self.builder, op.inputs[0], op.outputs[0]
         if isinstance(marker, marking.Function):
-            self._write_function(source, output, marker)
+            write_function(builder, self._target, marker, op, self._next_grid(output))
         elif isinstance(marker, marking.Rounding):
-            refuse(marker.grid.layer, self._target.objection_to_zero_point(marker.grid))
+            refuse_zero_point(marker.grid, self._target)
             builder.replace(output, builder.on_grid(source, marker.grid, marker.weight))
             self.activations[marker.grid.name] = builder.current(output)
         elif isinstance(marker, marking.Product) and id(marker) not in self._written_kernels:
@@ -85,6 +90,24 @@ class LiteRTRewriter:
             builder.replace(output, builder.current(source))
         if isinstance(marker, marking.Product) and marker.result:
             builder.floats[builder.current(output)] = marker.result
+
+    def _write_cast(self, op: Op) -> bool:
+        """Small integers stay as they are, on a grid of scale 1."""
+        file, builder = self.file, self.builder
+        if file.kind(op) != "CAST" or not file.is_float(op.outputs[0]):
+            return False
+        source = op.inputs[0]
+        if (element := SMALL_INTEGERS.get(np.dtype(file.dtype(source)).name)) is None:
+            return False
+        name = file.name(op.outputs[0]).replace(";", "/")
+        grid = NamedGrid.label(Grid.of(Format(element), 1.0), f"{name}:integers", name)
+        file.set_unit_grid(source)
+        if element.quant_min == 0:
+            builder.emit("QUANTIZE", 1, [source], [signed := builder.new_activation(source, grid)])
+            source = signed
+        builder.grids[source] = grid
+        builder.replace(op.outputs[0], source)
+        return True
 
     def _write_linear(self, op: Op) -> bool:
         if self.file.kind(op) not in self._target.linear:
@@ -124,7 +147,7 @@ class LiteRTRewriter:
             return True
         if grid is None or versions is None or (version := versions.of(grid)) is None:
             return False
-        grid = self._writable(kind, grid)
+        grid = self._writable(kind, grid, file.tensors[op.outputs[0]].shape)
         inputs = [builder.current(tensor) for tensor in op.inputs]
         if versions is not self._target.computing.get(kind):
             inputs = [
@@ -132,7 +155,7 @@ class LiteRTRewriter:
                 for old, new in zip(op.inputs, inputs, strict=True)
             ]
         for tensor in filter(file.is_float, op.outputs):
-            builder.replace(tensor, builder.new_activation(tensor, grid))
+            builder.replace(tensor, builder.new_activation(tensor, self._labelled(grid, tensor)))
         if kind in ("ADD", "SUB"):
             op.builtinOptions.potScaleInt16 = False
         if kind == "MUL" and np.prod([builder.grids[t].scale for t in inputs]) >= grid.scale:
@@ -140,6 +163,16 @@ class LiteRTRewriter:
         outputs = [builder.current(tensor) for tensor in op.outputs]
         builder.emit(kind, max(version, file.version(op)), inputs, outputs, op.builtinOptions)
         return True
+
+    def _labelled(self, grid: NamedGrid, output: int) -> NamedGrid:
+        """An op that keeps its input's grid still goes by its own layer, in errors and reports."""
+        wanted = self._next_grid(output)
+        if not self._program.target or (wanted and wanted.layer == grid.layer):
+            return grid
+        if wanted and wanted.equals(grid):
+            return wanted
+        layer = self._program.blame(self.file.name(output))[0]
+        return NamedGrid.label(grid, f"{layer}:moved", layer)
 
     def _integer_form(
         self, op: Op, operands: list[int]
@@ -151,6 +184,8 @@ class LiteRTRewriter:
         grids = [self.builder.grid(t) for t, v in zip(operands, values, strict=True) if v is None]
         sources = [grid for grid in grids if grid is not None and not grid.scale.ndim]
         alike = [source for source in sources if wanted and source.dtype == wanted.dtype]
+        if kind in ("RELU", "RELU6") and self._program.target and sources:
+            return sources[0], self._target.computing[kind]  # It is not to requantize.
         if kind in self._target.computing and len(alike) == len(operands) > 0:
             return wanted, self._target.computing[kind]
         is_one_grid = len(sources) == len(grids) > 0 and all(map(sources[0].equals, sources))
@@ -161,7 +196,7 @@ class LiteRTRewriter:
         # Rounding before values are moved is the same as rounding after.
         return wanted if operands else None, self._target.moving.get(kind)
 
-    def _writable(self, kind: str, wanted: NamedGrid) -> NamedGrid:
+    def _writable(self, kind: str, wanted: NamedGrid, shape: Any) -> NamedGrid:
         """`wanted` if the kernel can write it, and else a grid that it can, to requantize from."""
         if kind not in self._target.fixed_outputs:
             return wanted
@@ -172,7 +207,8 @@ class LiteRTRewriter:
 
         is_wide = wanted.dtype == np.int16
         grid = fixed(2**15, 0) if is_wide else fixed(*self._target.fixed_outputs[kind])
-        if wanted.equals(grid):
+        is_long = kind == "SOFTMAX" and has_fine_softmax(wanted.element, shape[-1])
+        if wanted.equals(grid) and not (is_long and self._program.target):
             return wanted
         if kind == "SOFTMAX" and not is_wide:  # Rounding twice does no harm if first much finer.
             return fixed(2**16, -(2**15), Format(IntType.of_width(16)))
@@ -186,39 +222,3 @@ class LiteRTRewriter:
             )
         op.inputs = [self.builder.as_float(tensor) for tensor in op.inputs]
         self.builder.ops.append(op)
-
-    def _write_function(self, source: int, output: int, marker: marking.Function) -> None:
-        builder, file, step = self.builder, self.file, marker.step
-        grid, wanted = builder.grid(source), self._next_grid(output)
-        if grid is None or wanted is None:  # The layers before it were float after all.
-            raise ExportError(
-                f"The input of layer {step.path!r} is not an integer tensor in LiteRT. "
-                "Put a FakeQuant before it, or keep it in float with Rule(name, None)."
-            )
-        result = builder.new_activation(output, wanted)
-        builder.replace(output, result)
-        kind, versions = self._target.functions.get(step.plan.row.function or "", ("", None))
-        version = versions.of(wanted) if versions and grid.dtype == wanted.dtype else None
-        if version and self._writable(kind, wanted) is wanted:
-            options = _function_options(kind, step.layer)
-            builder.emit(kind, version, [builder.current(source)], [result], options)
-            return
-        limits = np.iinfo(grid.dtype)
-        points = (np.arange(limits.min, limits.max + 1) - grid.zero_point).astype(np.float32)
-        table = wanted.quantize(np.nan_to_num(marker.apply(points * grid.scale)))
-        signed, index = (file.add_tensor(source, f"{wanted.name}/{n}", np.int32) for n in "01")
-        offset = file.add_constant("table_offset", np.asarray(-limits.min, np.int32))
-        builder.emit("CAST", 3 if grid.dtype == np.int8 else 1, [builder.current(source)], [signed])
-        builder.emit("ADD", 1, [signed, offset], [index], schema.AddOptionsT())
-        inputs = [builder.new_constant(table), index]
-        version = self._target.moving["GATHER"].of(wanted)
-        builder.emit("GATHER", version or 1, inputs, [result], schema.GatherOptionsT())
-
-
-def _function_options(kind: str, layer: Any) -> Any:
-    # An `Activation` layer has neither attribute, and uses its function's default.
-    if kind == "GELU":
-        return schema.GeluOptionsT(approximate=getattr(layer, "approximate", False))
-    if kind == "LEAKY_RELU":
-        return schema.LeakyReluOptionsT(alpha=getattr(layer, "negative_slope", 0.2))
-    return None

@@ -3,7 +3,7 @@
 import bisect
 import contextlib
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,27 +13,32 @@ from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
 from keras_qdq._export.backend import Runner
 from keras_qdq._export.litert.flatbuffer import File, short_name
+from keras_qdq._export.litert.ports import decode, encode
 from keras_qdq._export.program import Program
 from keras_qdq._export.quiet import without_native_logs
-from keras_qdq._export.result import ConversionError
+from keras_qdq._export.result import ConversionError, Port
 
 # For axes of a free size, in the order in which they are tried.
 _TRIAL_SIZES = (1, 32, 64, 256, 8)
 _CURE = "Keep the layer in float with Rule(name, None), or export with format='saved_model'."
 
 
-def load(path: Path, program: Program) -> Runner:
+def load(path: Path, program: Program, **options: Any) -> Runner:
     content = path.read_bytes()
     with _as_conversion_errors(content, program):
-        _allocate(content)
-    return _runner(content, program)
+        _allocate(content, **options)
+    return _runner(content, program, **options)
 
 
-def load_activations(path: Path, program: Program, names: list[str]) -> Runner:
-    # As outputs they stay readable without giving up the optimized kernels.
+def load_activations(path: Path, program: Program, names: list[str], **options: Any) -> Runner:
+    return _runner(showing(path, names), program, **options)
+
+
+def showing(path: Path, names: list[str]) -> bytes:
+    """The file with these tensors for outputs. So they stay readable, and the kernels the same."""
     file = File.read(path)
     numbers = {short_name(tensor): number for number, tensor in enumerate(file.tensors)}
-    return _runner(_with_outputs(file, [numbers[name] for name in names]), program)
+    return _with_outputs(file, [numbers[name] for name in names])
 
 
 def with_true_shapes(content: bytes, program: Program) -> bytes:
@@ -85,7 +90,7 @@ def _shapes_for(content: bytes, input_shapes: Any) -> dict[int, np.ndarray] | No
     return read()
 
 
-def _runner(content: bytes, program: Program) -> Runner:
+def _runner(content: bytes, program: Program, **options: Any) -> Runner:
     interpreters: dict[Any, Interpreter] = {}
 
     def run(inputs: list[np.ndarray]) -> list[np.ndarray]:
@@ -93,13 +98,13 @@ def _runner(content: bytes, program: Program) -> Runner:
         with _as_conversion_errors(content, program):
             if shapes not in interpreters:
                 interpreters.clear()
-                interpreters[shapes] = _allocate(content, shapes)
+                interpreters[shapes] = _allocate(content, shapes, **options)
             interpreter = interpreters[shapes]
             for details, x in zip(interpreter.get_input_details(), inputs, strict=True):
-                interpreter.set_tensor(details["index"], _encode(x, details))
+                interpreter.set_tensor(details["index"], encode(x, _port(details)))
             interpreter.invoke()
         outputs = interpreter.get_output_details()
-        return [_decode(interpreter.get_tensor(details["index"]), details) for details in outputs]
+        return [decode(interpreter.get_tensor(entry["index"]), _port(entry)) for entry in outputs]
 
     return run
 
@@ -123,41 +128,43 @@ def _as_conversion_errors(content: bytes, program: Program) -> Iterator[None]:
     try:
         yield
     except (RuntimeError, ValueError) as error:
-        raise ConversionError(
-            f"{_culprit(content, program, str(error))} does not run in LiteRT: {error}", _CURE
-        ) from error
+        subject = culprit(content, program, str(error), _loads)
+        raise ConversionError(f"{subject} does not run in LiteRT: {error}", _CURE) from error
 
 
-def _culprit(content: bytes, program: Program, message: str) -> str:
-    """The layer of the op that the message names, or else of the first that does not load."""
+def _loads(content: bytes) -> bool:
+    try:
+        _allocate(content)
+    except (RuntimeError, ValueError):
+        return False
+    return True
+
+
+def culprit(content: bytes, program: Program, message: str, works: Callable[[bytes], bool]) -> str:
+    """The layer of the op that the message names, or else of the first that does not work."""
 
     def fails_up_to(number: int) -> bool:
-        try:
-            _allocate(
-                _with_outputs(File(content), [t for op in ops[: number + 1] for t in op.outputs])
-            )
-        except (RuntimeError, ValueError):
-            return True
-        return False
+        tensors = [tensor for op in ops[: number + 1] for tensor in op.outputs]
+        return not works(_with_outputs(File(content), tensors))
 
     file = File(content)
     ops = file.graph.operators
     numbers = [int(n) for n in re.findall(r"Node number (\d+)", message) if int(n) < len(ops)]
     number = numbers[0] if numbers else bisect.bisect(range(len(ops)), False, key=fails_up_to)
-    name = file.name(ops[number].outputs[0]) if number < len(ops) else ""
+    return subject_of(file, ops[number], program) if number < len(ops) else program.subject("")
+
+
+def subject_of(file: File, op: schema.OperatorT, program: Program) -> str:
+    """The start of a sentence about the layer that `op` comes from."""
+    layer = layer_of(file, op, program)
+    return f"{'Model' if layer == program.model.name else 'Layer'} {layer!r}"
+
+
+def layer_of(file: File, op: schema.OperatorT, program: Program) -> str:
+    name = file.name(op.outputs[0])
     layer, is_ours, _ = name.partition(":")
-    return f"Layer {layer!r}" if is_ours and ";" not in layer else program.subject(name)
+    return layer if is_ours and ";" not in layer else program.blame(name)[0]
 
 
-def _encode(x: np.ndarray, details: dict[str, Any]) -> np.ndarray:
-    scale, zero_point = details["quantization"]
-    if not scale:
-        return x
-    limits = np.iinfo(details["dtype"])
-    rounded = np.rint(x / np.float32(scale)) + zero_point
-    return np.clip(rounded, limits.min, limits.max).astype(details["dtype"])
-
-
-def _decode(y: np.ndarray, details: dict[str, Any]) -> np.ndarray:
-    scale, zero_point = details["quantization"]
-    return (y.astype(np.float32) - zero_point) * np.float32(scale) if scale else y
+def _port(details: dict[str, Any]) -> Port:
+    return Port("", (), np.dtype(details["dtype"]).name, *details["quantization"])

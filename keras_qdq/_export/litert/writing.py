@@ -2,11 +2,13 @@
 
 import warnings
 from pathlib import Path
+from typing import cast
 
 import tensorflow as tf
 from ai_edge_litert import schema_py_generated as schema
 
 from keras_qdq._export.backend import Options
+from keras_qdq._export.litert import microcontroller
 from keras_qdq._export.litert.auditing import float_ops
 from keras_qdq._export.litert.building import LiteRTBuilder
 from keras_qdq._export.litert.flatbuffer import File, short_name
@@ -17,16 +19,18 @@ from keras_qdq._export.program import Program
 from keras_qdq._export.quiet import without_native_logs
 from keras_qdq._export.result import ConversionError
 from keras_qdq._export.trained import Trained
-from keras_qdq._targets import get_target
-from keras_qdq._targets.litert import oldest_runtime
+from keras_qdq._targets import DEFAULT
+from keras_qdq._targets.litert import LiteRTTarget, oldest_runtime
 from keras_qdq._targets.target import Target
 
 
 def write(program: Program, path: Path, options: Options) -> Trained:
-    target = get_target(options.target or "litert")
+    target = cast(LiteRTTarget, program.target or DEFAULT)
     probe = MarkingProbe(program, target)
     # The fence takes the name that the converter gives to an output, so its op keeps its own.
     file = _convert(program.trace(probe, finish=lambda y: probe.mark(y, Fence())), program)
+    if target.is_microcontroller:
+        microcontroller.substitute_ops(file)
     rewriter = LiteRTRewriter(file, probe.markers, program, target)
     rewriter.run()
     builder, graph = rewriter.builder, file.graph
@@ -46,6 +50,8 @@ def write(program: Program, path: Path, options: Options) -> Trained:
     file.set_runtime_version(oldest_runtime(ops, at_least=file.runtime_version()))
     entries = [(file.tensors[n], entry) for n, entry in (builder.floats | builder.grids).items()]
     path.write_bytes(with_true_shapes(file.to_bytes(), program))
+    if target.is_microcontroller:
+        microcontroller.check_ops(file, program, target)
     _warn_of_dynamic_formats(probe.markers, target)
     kept = set(map(id, file.tensors))
     return {short_name(tensor): entry for tensor, entry in entries if id(tensor) in kept}
@@ -85,7 +91,7 @@ def _integer_input(builder: LiteRTBuilder, tensor: int) -> int:
     readers = [op for op in builder.ops if tensor in op.inputs]
     quantizers = [op for op in readers if file.kind(op) == "QUANTIZE"]
     others = [op for op in readers if file.kind(op) not in ("QUANTIZE", "SHAPE")]
-    if len(quantizers) != 1 or others or tensor in file.graph.outputs:
+    if len(quantizers) != 1 or others or not file.is_float(tensor) or tensor in file.graph.outputs:
         return tensor
     builder.ops.remove(quantizers[0])
     integer = quantizers[0].outputs[0]

@@ -10,7 +10,7 @@ if _missing := [n for n in ("onnx", "onnxruntime", "tf2onnx") if not importlib.u
     )
 
 from keras_qdq._export.onnx.auditing import audit
-from keras_qdq._export.onnx.running import load, load_activations
+from keras_qdq._export.onnx.running import describe, load, load_activations
 from keras_qdq._export.onnx.writing import write
 
-__all__ = ["audit", "load", "load_activations", "write"]
+__all__ = ["audit", "describe", "load", "load_activations", "write"]

@@ -75,6 +75,19 @@ class OnnxBuilder:
         integers = self.emit(QUANTIZE, grid.name, [tensor, *parameters])
         return self._dequantize(integers, grid, parameters)
 
+    def look_up(self, tensor: str, table: Constant) -> str:
+        """The table's entry for each code of `tensor`, which lies on a grid."""
+        grid, storage = table.grid, self._activation_type(table.grid)
+        codes = self.emit(QUANTIZE, grid.name, [tensor, *self.producers[tensor].input[1:]])
+        index = self.emit("Cast", grid.name, [codes], to=TensorProto.INT32)
+        is_signed = self._activation_type(self.grids[tensor]) != TensorProto.UINT8
+        # A negative index counts from the end.
+        rolled = np.roll(table.codes, len(table.codes) // 2 * is_signed)
+        entries = self.constant(f"{grid.name}/table", _stored(rolled, storage))
+        self.checked[entries] = dataclasses.replace(grid, values=rolled)
+        found = self.emit("Gather", grid.name, [entries, index])
+        return self._dequantize(found, grid, self._parameters(grid, storage))
+
     def weight(self, weight: Constant, *, is_kernel: bool = False) -> str:
         """An integer constant behind a DequantizeLinear, in the type that suits the target."""
         storage, num_bits = self._activation_type(weight.grid), weight.grid.element.num_bits
@@ -86,10 +99,19 @@ class OnnxBuilder:
             self.saturating.add(weight.grid)
         return self.integers(weight, storage)
 
-    def integers(self, tensor: Constant, storage: int) -> str:
+    def fusable_kernel(self, kernel: Constant) -> str:
+        """As `weight`, for a layer that has to run in an integer kernel. Those take no int4."""
+        if kernel.grid.element.num_bits > 4 or self.int8_weights:
+            return self.weight(kernel, is_kernel=True)
+        packed = TensorProto.INT8 if self.target.signed else TensorProto.INT4
+        return self.integers(kernel, packed, TensorProto.INT8)
+
+    def integers(self, tensor: Constant, storage: int, read_as: int | None = None) -> str:
         codes, grid, axis = tensor.codes, tensor.grid, tensor.grid.format.axis
         constant = self.constant(grid.name, _stored(codes, storage))
         self.checked[constant] = dataclasses.replace(grid, values=codes)
+        if read_as not in (None, storage):  # The runtime does this once, as it loads the file.
+            constant, storage = self.emit("Cast", grid.name, [constant], to=read_as), read_as
         per_channel = {} if axis is None else {"axis": axis % codes.ndim}
         return self._dequantize(constant, grid, self._parameters(grid, storage), **per_channel)
 

@@ -19,7 +19,8 @@ def write_linear(builder: OnnxBuilder, product: onnx.NodeProto, marker: Product)
     axis, source = operators.PRODUCTS[kind], builder.grid(data)
     steps = np.moveaxis(marker.kernel.steps(), (-1, -2), (axis, 1 - axis))
     kernel, bias = in_file_layout(marker.kernel, steps, axis, converted), marker.bias_or_zeros()
-    weights = builder.weight(kernel, is_kernel=True)
+    is_fused = marker.step.target and marker.step.plan.arithmetic is Arithmetic.INTEGER
+    weights = builder.fusable_kernel(kernel) if is_fused else builder.weight(kernel, is_kernel=True)
 
     def emit(*inputs: str, **extra: float) -> str:
         return builder.emit(kind, scope, inputs, **attributes, **extra)

@@ -16,7 +16,7 @@ from keras_qdq._export import marking
 from keras_qdq._export.onnx import operators
 from keras_qdq._export.onnx.building import OnnxBuilder
 from keras_qdq._export.onnx.linear import write_linear
-from keras_qdq._export.trained import NamedGrid, refuse
+from keras_qdq._export.trained import NamedGrid, refuse_zero_point
 from keras_qdq._internals.tf2onnx_api import AXES_ATTRIBUTE
 from keras_qdq._internals.tf_api import MARKER_ATTRIBUTE, MARKER_OP
 from keras_qdq.layers._plan import Arithmetic
@@ -77,12 +77,16 @@ class OnnxRewriter:
         if isinstance(marker, marking.Rounding) and marker.weight:
             return builder.weight(marker.weight)
         if isinstance(marker, marking.Rounding):
-            refuse(marker.grid.layer, builder.target.objection_to_zero_point(marker.grid))
+            refuse_zero_point(marker.grid, builder.target)
             rounded = builder.on_grid(source, marker.grid)
             if builder.grids[rounded] is marker.grid:
                 builder.producers[rounded].name = marker.grid.name
                 self._label(rounded, marker.grid.name, node)
             return rounded
+        if isinstance(marker, marking.Function):
+            grid = builder.grid(source)
+            assert grid is not None and wanted is not None
+            return builder.look_up(source, marker.table(grid, wanted))
         if isinstance(marker, marking.Product):
             fused = wanted if marker.step.plan.arithmetic is Arithmetic.INTEGER else None
             source = self._write_product(source, marker, fused)
@@ -176,8 +180,4 @@ class OnnxRewriter:
 
 
 def _lies_within(grid: NamedGrid | None, clamp: Clamp | None) -> bool:
-    """Whether clamping a tensor on `grid`, and rounding it again, leaves it as it is."""
-    if grid is None or clamp is None:
-        return False
-    ends = [grid.element.quant_min, grid.element.quant_max]
-    return grid.quantize(clamp).codes.tolist() == ends
+    return grid is not None and clamp is not None and grid.lies_within(clamp)

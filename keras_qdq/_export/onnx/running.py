@@ -1,22 +1,40 @@
 """Running a file in a default session of ONNX Runtime."""
 
+import collections
 import contextlib
 import json
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
 import onnxruntime
 
-from keras_qdq._export.backend import Runner
+from keras_qdq._export.backend import Options, Runner
 from keras_qdq._export.program import Program
-from keras_qdq._export.result import ConversionError
+from keras_qdq._export.result import ConversionError, Port
 from keras_qdq._internals.tf2onnx_api import AXES_ATTRIBUTE
 
 
 def load(path: Path, program: Program) -> Runner:
     return _runner(path.read_bytes(), program)
+
+
+def describe(path: Path, program: Program, options: Options) -> dict[str, Any]:
+    graph = onnx.load_from_string(path.read_bytes()).graph
+
+    def port(value: onnx.ValueInfoProto) -> Port:
+        kind = value.type.tensor_type
+        shape = tuple(size.dim_value or None for size in kind.shape.dim)
+        return Port(value.name, shape, onnx.helper.tensor_dtype_to_np_dtype(kind.elem_type).name)
+
+    return {
+        "inputs": list(map(port, graph.input)),
+        "outputs": list(map(port, graph.output)),
+        "ops": dict(collections.Counter(node.op_type for node in graph.node)),
+        "runtime": "ONNX Runtime",
+    }
 
 
 def load_activations(path: Path, program: Program, names: list[str]) -> Runner:

@@ -1,26 +1,38 @@
 """The marked trace, where ONNX wants it otherwise than LiteRT."""
 
+import math
 from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
 
+from keras_qdq._catalog.parts import Primitive
+from keras_qdq._catalog.pooling import reduced_axes
+from keras_qdq._catalog.registry import operation_name
 from keras_qdq._catalog.views import View, dimensions, reshape_like
 from keras_qdq._export import lowering
-from keras_qdq._export.marking import MarkingProbe
+from keras_qdq._export.marking import Function, MarkingProbe
 from keras_qdq._formats import IntType
+from keras_qdq._targets.arithmetic.kernels import Kernel
+from keras_qdq._targets.arithmetic.mlas import TIE_NUDGE
 from keras_qdq.layers._control import layers_of
+from keras_qdq.layers._exactness import exact_kernels
+from keras_qdq.layers._links import Source
 from keras_qdq.layers._plan import Arithmetic
 from keras_qdq.layers._probe import LinearStep, OperationStep, Pending
 from keras_qdq.ops._bounds import scale_for, zero_point_for
 
+_ON_WHOLE_NUMBERS = (Kernel.MEAN, Kernel.SUM, Kernel.AVERAGE, Kernel.BILINEAR, Kernel.MATMUL)
+
 
 class OnnxProbe(MarkingProbe):
-    @staticmethod
-    def lower(view: View, x: tf.Tensor, kernel: np.ndarray, multiply: lowering.Multiply) -> Any:
-        if view.product != "transposed" or view.layer.rank == 3:
-            return lowering.lower(view, x, kernel, multiply)
+    def lower(
+        self, step: LinearStep, x: tf.Tensor, kernel: np.ndarray, multiply: lowering.Multiply
+    ) -> tf.Tensor:
+        view = step.view
+        if view.product != "transposed" or view.layer.rank == 3 or exact_kernels(step):
+            return super().lower(step, x, kernel, multiply)
         if view.layer.rank == 2:
             return _convolve_transposed(view, x, kernel, multiply)
         y = _convolve_transposed(view, tf.expand_dims(x, 1), kernel[None], multiply)
@@ -39,6 +51,9 @@ class OnnxProbe(MarkingProbe):
 
     def operation(self, step: OperationStep, args: Any, kwargs: Any, training: bool) -> Any:
         """ONNX leaves kernels to the runtime, so the file holds the trained arithmetic itself."""
+        args = self.on_one_grid(step, args)
+        if exact_kernels(step) and (y := self._spelled_out(step, args, kwargs)) is not None:
+            return y
         if step.weights and not all(rnn.unroll for rnn in layers_of(step.layer, keras.layers.LSTM)):
             # tf2onnx makes an LSTM operator of the loop, but only from plain constants.
             rounded = [tf.constant(self.namer.weight(*pair).dequantize()) for pair in step.slots()]
@@ -47,6 +62,44 @@ class OnnxProbe(MarkingProbe):
         outputs, plan = step.run(args, kwargs, rounded, training), step.plan
         is_integer = plan.arithmetic is Arithmetic.INTEGER and not plan.is_opaque
         return outputs if is_integer or plan.row.is_inert else self.fence(outputs)
+
+    def _spelled_out(self, step: OperationStep, args: Any, kwargs: Any) -> tf.Tensor | None:
+        """The work for which ONNX Runtime has no integer kernel, or one of several.
+
+        It is written on whole numbers, whose sums are the same in any order. See `MlasKernels`.
+        """
+        kernel, flat = step.link.kernel, keras.tree.flatten(args)
+        if kernel is Kernel.FUNCTION:
+            return self.mark(flat[0], Function(step))
+        if kernel is Kernel.BROADCAST_ADD:
+            return step.layer(*self.fence(args), **kwargs)
+        if kernel is Kernel.MATMUL and isinstance(step.layer, Primitive):
+            return step.layer.lowered(*args)
+        is_plain_product = operation_name(step.layer) == "Matmul"
+        if kernel not in _ON_WHOLE_NUMBERS or is_plain_product:
+            return None
+        with tf.init_scope():
+            y = Source(step.outputs[0]).grid()
+            grids = {n: source.grid() for n, source in step.link.sources.items() if source}
+            grids = dict.fromkeys(grids, y) if step.plan.row.inherits_range else grids
+            scales = [np.float32(grid.scale) for grid in grids.values()]
+            scale, zero_point = np.float32(y.scale), np.float32(y.zero_point)
+        for n, own in zip(grids, scales, strict=True):
+            flat[n] = tf.round(flat[n] * (1 / own))
+        if kernel in (Kernel.MEAN, Kernel.SUM):
+            return _reduce(step, flat[0], scales[0])
+        steps = step.layer(*keras.tree.pack_sequence_as(args, flat), **kwargs)
+        if kernel is Kernel.MATMUL:
+            return tf.round(steps * (scales[0] * scales[-1] / scale)) * scale
+        return tf.round(steps + tf.sign(steps + zero_point) * TIE_NUDGE) * scale
+
+
+def _reduce(step: OperationStep, steps: tf.Tensor, scale: np.float32) -> tf.Tensor:
+    axes = reduced_axes(step.layer, len(steps.shape))
+    sums = tf.reduce_sum(tf.cast(steps, tf.int32), axes, step.layer.keepdims)
+    if step.link.kernel is Kernel.MEAN:
+        scale = scale / tf.cast(math.prod(dimensions(steps)[axis] for axis in axes), tf.float32)
+    return tf.cast(sums, tf.float32) * scale
 
 
 def _convolve_transposed(

@@ -2,6 +2,7 @@
 
 import dataclasses
 from pathlib import Path
+from typing import cast
 
 import onnx
 import tensorflow as tf
@@ -19,20 +20,21 @@ from keras_qdq._export.trained import Trained
 from keras_qdq._internals import tf2onnx_api
 from keras_qdq._internals.tf_api import MARKER_OP
 from keras_qdq._targets import get_target
+from keras_qdq._targets.onnxruntime import OnnxTarget
 
 _NEWER_TYPES = {onnx.TensorProto.INT4, onnx.TensorProto.INT16}
 _OPSET_OF_NEWER_TYPES = 21  # None of the operators that tf2onnx writes has changed since its opset.
 
 
 def write(program: Program, path: Path, options: Options) -> Trained:
-    probe = OnnxProbe(program, get_target(options.target or "onnxruntime"))
+    probe = OnnxProbe(program, program.target or get_target("onnxruntime"))
     function = program.trace(probe)
     inputs = program.input_names
     # Inputs and outputs share one namespace.
     outputs = [f"{name}_output" if name in inputs else name for name in program.output_names]
     graph = _convert(function, program)
     _give_scopes(graph)
-    target = get_target(options.target or _target_for(probe.markers))
+    target = cast(OnnxTarget, program.target or get_target(_target_for(probe.markers)))
     builder = OnnxBuilder(graph, target, int8_weights=options.int8_weights)
     OnnxRewriter(graph, probe.markers, builder).run(outputs)
     nodes = _fenced(_needed(builder.nodes, outputs), builder)

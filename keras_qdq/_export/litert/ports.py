@@ -1,0 +1,46 @@
+"""The inputs and outputs of a LiteRT file, and the way between them and floats."""
+
+import collections
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from keras_qdq._export.backend import Options
+from keras_qdq._export.litert.flatbuffer import File
+from keras_qdq._export.program import Program
+from keras_qdq._export.result import Port
+
+
+def describe(path: Path, program: Program, options: Options) -> dict[str, Any]:
+    file = File.read(path)
+    return {
+        "inputs": ports(file, file.graph.inputs, program.input_names),
+        "outputs": ports(file, file.graph.outputs, program.output_names),
+        "ops": dict(collections.Counter(map(file.kind, file.graph.operators))),
+        "runtime": "LiteRT",
+    }
+
+
+def ports(file: File, numbers: Any, names: list[str] | None = None) -> list[Port]:
+    def port(number: int, name: str) -> Port:
+        tensor, dtype = file.tensors[number], np.dtype(file.dtype(number)).name
+        sizes = file.shape(number) if tensor.shapeSignature is None else tensor.shapeSignature
+        shape, grid = tuple(None if n < 0 else int(n) for n in sizes), tensor.quantization
+        if grid is None or grid.scale is None:
+            return Port(name, shape, dtype)
+        return Port(name, shape, dtype, float(grid.scale[0]), int(grid.zeroPoint[0]))
+
+    return list(map(port, numbers, names or map(file.name, numbers)))
+
+
+def encode(x: np.ndarray, port: Port) -> np.ndarray:
+    if not port.scale:
+        return x
+    limits = np.iinfo(port.dtype)
+    rounded = np.rint(x / np.float32(port.scale)) + port.zero_point
+    return np.clip(rounded, limits.min, limits.max).astype(port.dtype)
+
+
+def decode(y: np.ndarray, port: Port) -> np.ndarray:
+    return (y.astype(np.float32) - port.zero_point) * np.float32(port.scale) if port.scale else y

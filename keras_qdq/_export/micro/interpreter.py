@@ -1,0 +1,87 @@
+"""TFLite Micro in a process of its own, since its kernels abort on what they can't compute."""
+
+import math
+import pickle
+import re
+import subprocess
+import sys
+import tempfile
+import weakref
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+
+from keras_qdq._export.litert.flatbuffer import File
+from keras_qdq._export.litert.ports import ports
+
+_ALIGNMENT = 16
+_OUR_OWN_LINES = re.compile(r"\[Recording|Traceback|\s|\w+Error")
+
+
+class MicroError(RuntimeError):
+    """With what TFLite Micro has logged."""
+
+
+class MicroInterpreter:
+    def __init__(self, content: bytes, arena_bytes: int | None = None) -> None:
+        """By default the arena has room for all tensors at once."""
+        file = File(content)
+        self.inputs, self.outputs = ports(file, file.graph.inputs), ports(file, file.graph.outputs)
+        sizes = (math.prod(file.shape(number)) for number in range(len(file.tensors)))
+        arena_bytes = arena_bytes or 2**20 + sum(16 * size + 1024 for size in sizes)
+        self._log = tempfile.TemporaryFile("a+", errors="replace")  # noqa: SIM115
+        command = [sys.executable, "-P", Path(__file__).with_name("worker.py")]
+        pipe = subprocess.PIPE
+        self._process = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=self._log)
+        weakref.finalize(self, _stop, self._process, self._log)
+        self._ask((content, arena_bytes, len(self.outputs)))
+
+    def run(self, inputs: list[np.ndarray]) -> list[np.ndarray]:
+        """On the file's own types."""
+        return self._ask([np.ascontiguousarray(x) for x in inputs])
+
+    def arena_use(self, part: str = "total") -> int:
+        """In bytes. The `"tail"` holds what outlasts an inference."""
+        return int(re.findall(rf"Arena allocation {part} (\d+) bytes", self._logged())[0])
+
+    def _ask(self, request: Any) -> Any:
+        assert self._process.stdin and self._process.stdout
+        try:
+            pickle.dump(request, self._process.stdin)
+            self._process.stdin.flush()
+            return pickle.load(self._process.stdout)
+        except (EOFError, BrokenPipeError):
+            self._process.wait()
+        lines = [line for line in self._logged().splitlines() if not _OUR_OWN_LINES.match(line)]
+        raise MicroError(" ".join(filter(None, lines))[:400].rstrip(".") or "it aborts")
+
+    def _logged(self) -> str:
+        self._log.seek(0)
+        return self._log.read()
+
+
+def works(content: bytes, arena_bytes: int | None = None) -> bool:
+    try:
+        interpreter = MicroInterpreter(content, arena_bytes)
+        interpreter.run([np.zeros(port.shape, port.dtype) for port in interpreter.inputs])
+    except MicroError:
+        return False
+    return True
+
+
+def arena_bytes(content: bytes) -> int:
+    """What the file uses, or more where planning that memory takes more."""
+    size, extra = MicroInterpreter(content).arena_use(), _ALIGNMENT
+    size += -size % _ALIGNMENT
+    while not works(content, size + extra):
+        extra = max(2 * extra, 256)
+        if extra > 2**30:
+            raise MicroError("no arena is large enough")
+    return size + extra
+
+
+def _stop(process: subprocess.Popen[bytes], log: IO[str]) -> None:
+    process.kill()
+    process.communicate()
+    log.close()

@@ -1,0 +1,78 @@
+"""Running and describing a file for a microcontroller."""
+
+import contextlib
+import importlib.util
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from ai_edge_litert.interpreter import OpResolverType
+
+from keras_qdq._export import litert
+from keras_qdq._export.backend import Options, Runner
+from keras_qdq._export.litert.ports import decode, encode
+from keras_qdq._export.litert.running import culprit, showing
+from keras_qdq._export.micro import vela
+from keras_qdq._export.micro.interpreter import MicroError, MicroInterpreter, arena_bytes, works
+from keras_qdq._export.program import Program
+from keras_qdq._export.result import ConversionError
+
+INSTALL = "Run: pip install tflite-micro (or install keras-qdq with the extra `micro`)"
+_STAND_IN = {"experimental_op_resolver_type": OpResolverType.BUILTIN_REF}
+
+
+def stands_in() -> bool:
+    """Whether LiteRT's reference kernels must do, which round a few results differently."""
+    return importlib.util.find_spec("tflite_micro") is None
+
+
+def load(path: Path, program: Program) -> Runner:
+    if stands_in():
+        return litert.load(path, program, **_STAND_IN)
+    return _runner(path.read_bytes(), program)
+
+
+def load_activations(path: Path, program: Program, names: list[str]) -> Runner:
+    if stands_in():
+        return litert.load_activations(path, program, names, **_STAND_IN)
+    return _runner(showing(path, names), program)
+
+
+def describe(path: Path, program: Program, options: Options) -> dict[str, Any]:
+    facts = litert.describe(path, program, options)
+    if npu := getattr(program.target, "npu", None):
+        facts["npu"] = vela.compile_file(path, program, options.accelerator or npu)
+    if stands_in():
+        warnings.warn(
+            "TFLite Micro is not installed, so LiteRT's reference kernels stand in for it. They "
+            f"may be a step off, and the arena is unknown. {INSTALL}",
+            stacklevel=3,
+        )
+        return facts | {"runtime": "LiteRT's reference kernels, standing in for TFLite Micro"}
+    with _as_conversion_errors(content := path.read_bytes(), program):
+        return facts | {"runtime": "TFLite Micro", "arena_bytes": arena_bytes(content)}
+
+
+def _runner(content: bytes, program: Program) -> Runner:
+    with _as_conversion_errors(content, program):
+        interpreter = MicroInterpreter(content)
+
+    def run(inputs: list[np.ndarray]) -> list[np.ndarray]:
+        with _as_conversion_errors(content, program):
+            outputs = interpreter.run(list(map(encode, inputs, interpreter.inputs)))
+        return list(map(decode, outputs, interpreter.outputs))
+
+    return run
+
+
+@contextlib.contextmanager
+def _as_conversion_errors(content: bytes, program: Program) -> Iterator[None]:
+    try:
+        yield
+    except MicroError as error:
+        raise ConversionError(
+            f"{culprit(content, program, '', works)} does not run in TFLite Micro: {error}.",
+            "Replace the layer, or keep it in float with Rule(name, None).",
+        ) from error

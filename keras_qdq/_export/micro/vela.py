@@ -1,0 +1,54 @@
+"""Compiling a file for an Ethos-U with Arm's Vela."""
+
+import csv
+import importlib.util
+import subprocess
+import sys
+import warnings
+from pathlib import Path
+
+from keras_qdq._export.litert.flatbuffer import File
+from keras_qdq._export.litert.running import layer_of
+from keras_qdq._export.program import Program
+from keras_qdq._export.result import ExportError, NpuReport
+
+INSTALL = "Run: pip install ethos-u-vela (or install keras-qdq with the extra `ethos-u`)"
+_NPU_OP = "ethos-u"
+
+
+def compiled_path(path: Path) -> Path:
+    return path.with_name(f"{path.stem}_vela.tflite")
+
+
+def compile_file(path: Path, program: Program, accelerator: str) -> NpuReport | None:
+    """Writes to `compiled_path`, unless Vela is missing."""
+    if importlib.util.find_spec("ethosu") is None:
+        warnings.warn(
+            f"Vela is not installed, so it is unknown which ops the NPU takes. {INSTALL}",
+            stacklevel=4,
+        )
+        return None
+    options = [f"--accelerator-config={accelerator}", f"--output-dir={path.parent}", str(path)]
+    result = subprocess.run(
+        [sys.executable, "-m", "ethosu.vela", *options], capture_output=True, text=True
+    )
+    if result.returncode:
+        said = (result.stderr.strip() or result.stdout.strip()).splitlines() or ["it crashed"]
+        raise ExportError(
+            f"Vela can't compile the model for {accelerator!r}: {said[-1][:400]}. Check "
+            "`accelerator`, or use the target 'micro'."
+        )
+    (summary,) = csv.DictReader(next(path.parent.glob("*_summary_*.csv")).read_text().splitlines())
+    file = File.read(compiled_path(path))
+    on_cpu = [op for op in file.graph.operators if file.kind(op) != _NPU_OP]
+
+    def size(*memories: str) -> int:
+        return round(1024 * sum(float(summary[f"{name}_memory_used"]) for name in memories))
+
+    return NpuReport(
+        accelerator,
+        [f"{layer_of(file, op, program)}: {file.kind(op)}" for op in on_cpu],
+        size("sram"),
+        size("off_chip_flash", "on_chip_flash", "dram"),
+        round(float(summary["cycles_total"])),
+    )

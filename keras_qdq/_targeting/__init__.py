@@ -1,0 +1,1 @@
+"""Giving a model a target, and refusing up front what that can't run."""

@@ -1,0 +1,164 @@
+"""What a model's formats and graph say about a target, without converting anything."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import keras
+
+from keras_qdq._catalog.attention import softmax_axis
+from keras_qdq._catalog.rows import is_float
+from keras_qdq._formats import Format
+from keras_qdq._internals.keras_api import Call
+from keras_qdq._rewrite.graph import calls_behind
+from keras_qdq._schemes import FLOAT
+from keras_qdq._targets import micro
+from keras_qdq._targets.arithmetic.kernels import Kernel
+from keras_qdq._targets.target import Target
+from keras_qdq.layers import _links
+from keras_qdq.layers._control import effective_row, layers_of, target_holders
+from keras_qdq.layers._exactness import NO_GRID, why_inexact
+from keras_qdq.layers._fake_quant import FakeQuant
+from keras_qdq.layers._plan import Arithmetic
+from keras_qdq.layers._quantized import Quantized
+from keras_qdq.layers._steps import Step
+
+KEEP_FLOAT = "keep it in float with Rule(name, None)"
+_LAYERS_LISTED = 8
+_UNWRAPPED = "no Quantized wraps it"
+_CURES = {
+    NO_GRID: "Put a FakeQuant before it, in the same Functional or Sequential model",
+    _UNWRAPPED: "Wrap it, or use `quantize_model`",
+}
+
+
+def check_model(model: keras.Model, target: Target) -> dict[str, str]:
+    """Raises for what `target` can't run. Returns the layers that may differ there, and why."""
+    holders, calls = target_holders(model), list(_calls_in(model))
+    wrappers = [holder for holder in holders if isinstance(holder, Quantized)]
+    steps = [w.step(site) for w in wrappers for site in range(w.placement.sites)]
+    objections = [(step.path, _objection_to_step(step, target)) for step in steps]
+    for quantizer in (holder for holder in holders if isinstance(holder, FakeQuant)):
+        objections.append((quantizer.name, _objection_to_activations(quantizer.format, target)))
+    for layer, objection in objections:
+        if objection:
+            raise ValueError(f"Layer {layer!r} has {objection}")
+    if target.kernels is None:
+        return {}
+    _check_types_and_shapes(model, target)
+    for call in calls:
+        _check_link(call)
+    unwanted = {call.operation.name: _UNWRAPPED for call in calls if _leaves_the_grid(call)}
+    wanted = {}
+    for step in steps:
+        if reason := why_inexact(step):
+            placement = step.placement
+            is_wanted = placement.float_by_rule or (
+                step.plan.scheme == FLOAT and not placement.float_reason
+            )
+            because = placement.float_reason
+            reasons = wanted if is_wanted else unwanted
+            reasons[step.path] = f"{reason}, since {because}" if because else reason
+    if unwanted and target.is_microcontroller:
+        reason = next(iter(unwanted.values()))
+        raise ValueError(
+            f"The target {target.name!r} can't run these layers in integers:{_listed(unwanted)}\n"
+            f"{_CURES.get(reason, f'Replace each, or {KEEP_FLOAT}')}."
+        )
+    return unwanted | wanted
+
+
+def describe_inexact(layers: dict[str, str], target: Target) -> str | None:
+    """A warning, if there are any."""
+    if not layers:
+        return None
+    return (
+        f"`predict` may differ from {target.runtime} in these layers, and so in all that follow "
+        f"them:{_listed(layers)}"
+    )
+
+
+def _listed(reasons: dict[str, str]) -> str:
+    lines = [f"\n  {layer!r}: {reason}" for layer, reason in reasons.items()]
+    more = len(lines) - _LAYERS_LISTED
+    return "".join(lines[:_LAYERS_LISTED]) + f"\n  and {more} more" * (more > 0)
+
+
+def _calls_in(model: keras.Model) -> Iterator[Call]:
+    for graph in layers_of(model, keras.Model):
+        yield from calls_behind(getattr(graph, "outputs", []))
+
+
+def _objection_to_activations(fmt: Format, target: Target) -> str | None:
+    has_zero_point = not fmt.element.symmetric or fmt.element.quant_min == 0
+    return target.objection_to_activations(fmt, f"or {KEEP_FLOAT}") or (
+        target.objection_to_zero_point(fmt.element) if has_zero_point else None
+    )
+
+
+def _objection_to_step(step: Step, target: Target) -> str | None:
+    """Completes the sentence "Layer 'name' has"."""
+    plan, runtime = step.plan, target.runtime
+    objections = [_objection_to_activations(q.format, target) for q in step.outputs]
+    for element in (q.format.element for q in step.weights if plan.row.view):
+        objections.append(
+            target.objection_to_kernel(element, element.quant_min, f"or {KEEP_FLOAT}")
+        )
+    if plan.arithmetic is Arithmetic.DYNAMIC and not target.dynamic_products:
+        objections.append(f"dynamic ranges, which {runtime} does not have. Use the scheme 'int8'.")
+    if target.is_microcontroller and step.weights and plan.arithmetic is not Arithmetic.INTEGER:
+        objections.append(
+            f"integer weights and float activations, which {runtime} computes wrongly. Use "
+            f"'int8', 'w4a8' or 'w8a16', or {KEEP_FLOAT}."
+        )
+    if target.is_microcontroller and step.link.kernel is Kernel.SOFTMAX and step.outputs:
+        classes = step.link.shape[softmax_axis(step.layer) or 0] or 0
+        if classes > micro.MOST_CLASSES and step.outputs[0].num_bits <= 8:
+            objections.append(
+                f"a softmax of {classes} values, and {runtime}'s takes {micro.MOST_CLASSES}. End "
+                f"the model with the logits, or {KEEP_FLOAT}."
+            )
+    return next(filter(None, objections), None)
+
+
+def _check_types_and_shapes(model: keras.Model, target: Target) -> None:
+    for layer in layers_of(model, keras.Layer):
+        if layer.compute_dtype in ("float16", "bfloat16", "float64") and layer is not model:
+            raise ValueError(
+                f"Layer {layer.name!r} computes in {layer.compute_dtype}, and the integers of "
+                f"{target.runtime} follow from float32. Quantize a float32 model. To train in "
+                "mixed precision, do that with no target, and then call `keras_qdq.copy_weights`."
+            )
+    for x in model.inputs if target.is_microcontroller else ():
+        if None in x.shape[1:]:
+            raise ValueError(
+                f"Input {x.name!r} has the shape {x.shape}, and {target.runtime} plans its memory "
+                "for fixed sizes. Give `keras.Input` a size for each axis but the batch."
+            )
+
+
+def _check_link(call: Call) -> None:
+    """A layer computes with the grids that it met first, so it must meet no others."""
+
+    def quantizer(source: Any) -> Any:
+        return getattr(source, "quantizer", None)
+
+    layer, flat = call.operation, keras.tree.flatten(call.args)
+    if isinstance(layer, Quantized):
+        known = layer.links[call.kwargs.get("site", 0)].sources
+    else:
+        known = {0: layer.arrival.source} if isinstance(layer, FakeQuant) else {}
+    if any(quantizer(_links.source_of(flat[n])) is not quantizer(s) for n, s in known.items()):
+        raise ValueError(
+            f"Layer {layer.name!r} is also called on tensors with other grids, in this model or in "
+            "another, and can follow only one. Use a new FakeQuant or Quantized for each call, or "
+            "save this model and load it."
+        )
+
+
+def _leaves_the_grid(call: Call) -> bool:
+    """Whether it is a bare layer that computes floats from integers."""
+    if isinstance(call.operation, Quantized | FakeQuant | keras.Model):
+        return False
+    makes_floats = any(is_float(y) and _links.source_of(y) is None for y in call.outputs)
+    is_inert = effective_row(call.operation).is_inert
+    return makes_floats and not is_inert and any(map(_links.source_of, call.inputs))

@@ -1,0 +1,83 @@
+"""A linear layer as its target computes it: integer sums, and the target's own rescaling."""
+
+import math
+from collections.abc import Callable
+
+import tensorflow as tf
+
+from keras_qdq._targets.arithmetic.kernels import LiveGrid, Weights, in_float, ratio, single, wide
+from keras_qdq.layers._activation_quantizer import Pending
+from keras_qdq.layers._linear_step import Folded, LinearStep
+from keras_qdq.layers._links import Source
+from keras_qdq.ops import _library
+from keras_qdq.ops._arithmetic import clip, divide
+from keras_qdq.ops._rescaling import rescale
+from keras_qdq.ops._types import Affine
+
+_FLOAT32_WHOLE_NUMBERS = 2**24
+"""Up to here float32 has every integer, and so adds them without error in any order."""
+
+
+def exact_linear(step: LinearStep, x: tf.Tensor) -> tf.Tensor:
+    """The result on the output's grid, but not saturated. Its gradient is the simulation's."""
+    assert step.link.source is not None
+    folded, source, output = step.folded(), step.link.source.grid(), Source(step.outputs[0]).grid()
+    is_on = tf.reduce_min(folded.scale) > 0
+    is_on &= tf.minimum(source.scale, output.scale) > 0
+
+    def simulate(x: tf.Tensor, kernel: tf.Tensor, bias: tf.Tensor) -> tf.Tensor:
+        rounded = folded._replace(kernel=kernel).rounded_kernel()
+        return Pending(step.multiply(x, rounded), Affine(bias), step.plan.clamp).value()
+
+    @tf.custom_gradient
+    def compute(x: tf.Tensor, kernel: tf.Tensor, bias: tf.Tensor) -> tuple[tf.Tensor, Callable]:
+        def backward(upstream: tf.Tensor) -> list[tf.Tensor]:
+            with tf.GradientTape() as tape:
+                tape.watch([x, kernel, bias])
+                y = simulate(x, kernel, bias)
+            return tape.gradient(y, [x, kernel, bias], upstream)
+
+        weights = folded._replace(kernel=kernel, bias=bias)
+        y = tf.cond(
+            is_on,
+            lambda: _in_integers(step, x, weights, source, output),
+            lambda: simulate(x, kernel, bias),
+        )
+        return y, backward
+
+    return compute(
+        x, folded.kernel, tf.zeros(step.channels) if folded.bias is None else folded.bias
+    )
+
+
+def _in_integers(
+    step: LinearStep, x: tf.Tensor, folded: Folded, source: LiveGrid, output: LiveGrid
+) -> tf.Tensor:
+    target, product = step.target, step.view.product
+    assert target and target.kernels and folded.format
+    element, scale = folded.format.element, wide(folded.scale)
+    limits = (limit - folded.zero_point for limit in (element.quant_min, element.quant_max))
+    kernel = clip(tf.math.rint(divide(folded.kernel, folded.scale)), *limits)
+    bias = tf.math.rint(ratio(folded.bias, single(source.scale * scale)))
+    is_packed = target.packs(product, kernel.shape, element, source.element)
+    multiplier = target.kernels.linear(source, Weights(product, scale, is_packed), output)
+    steps = rescale(x, in_float(ratio(1, source.scale)))
+
+    def multiply(dtype: tf.DType) -> tf.Tensor:
+        sums = step.view.multiply(tf.cast(steps, dtype), tf.cast(kernel, dtype))
+        if dtype == tf.float64:  # A GPU may convolve by way of a transform.
+            sums = tf.math.rint(sums)
+        clamp = output.limits(step.plan.clamp)
+        y = rescale(sums, multiplier, offset=bias, clamp=clamp, unit=output.scale)
+        return tf.cast(y, x.dtype)
+
+    if source.is_wide or _library.may_be_on_gpu(x):  # There float32 may mean TF32.
+        return multiply(tf.float64)
+    reach = element.quant_max - element.quant_min * (not element.symmetric) + 1
+    if 255 * reach * math.prod(kernel.shape[:-1]) <= _FLOAT32_WHOLE_NUMBERS:
+        return multiply(tf.float32)
+    # No sum is larger than that of all positive weights, or of all negative ones.
+    taps = list(range(len(kernel.shape) - 1))
+    largest = tf.reduce_sum(tf.abs(kernel), taps) + tf.abs(tf.reduce_sum(kernel, taps))
+    fits = tf.reduce_max(largest) * (256 / 2) <= _FLOAT32_WHOLE_NUMBERS
+    return tf.cond(fits, lambda: multiply(tf.float32), lambda: multiply(tf.float64))

@@ -1,0 +1,69 @@
+"""Which steps `predict` computes exactly as their target does."""
+
+from keras_qdq._catalog.moving import resized_axes
+from keras_qdq._catalog.rows import Range
+from keras_qdq._targets import get_target
+from keras_qdq._targets.arithmetic.kernels import Kernel, Kernels
+from keras_qdq.layers._activation_quantizer import ActivationQuantizer
+from keras_qdq.layers._linear_step import LinearStep
+from keras_qdq.layers._plan import Arithmetic
+from keras_qdq.layers._steps import Step
+
+IN_FLOAT = "it computes in float"
+NO_GRID = "it can't see a quantizer with one scale before each of its inputs"
+
+
+def why_inexact(step: Step) -> str | None:
+    """Completes "may differ from the device, because". The step's target must have kernels."""
+    assert step.target and step.target.kernels
+    row, link, kernels = step.plan.row, step.link, step.target.kernels
+    is_integer = step.plan.arithmetic is Arithmetic.INTEGER
+    if row.range is Range.WEIGHT:
+        return None if step.weights or not step.outputs else IN_FLOAT
+    if not step.outputs and row.inherits_range and not row.makes_values:
+        return None
+    if not is_integer or step.plan.is_opaque or (step.weights and not row.view):
+        return IN_FLOAT
+    sources = [s for s in link.sources.values() if s and not s.format.per_channel]
+    if not sources or len(sources) < len(link.sources):
+        return NO_GRID
+    if link.kernel is None or not step.outputs:
+        return f"{step.target.runtime} has no one integer kernel for it"
+    element = step.outputs[0].format.element
+    changes_width = any(source.format.element.dtype != element.dtype for source in sources)
+    if changes_width and not (row.inherits_range or row.function):
+        return "its inputs and its output differ in width"
+    if (link.kernel, element.num_bits) in step.target.lacks or not kernels.has(
+        link.kernel, element
+    ):
+        return f"{step.target.runtime} has no integer kernel for it at {element.num_bits} bits"
+    if link.kernel is Kernel.BILINEAR:
+        for axis, size in resized_axes(step.layer, link.shape).items():
+            if not kernels.resizes_exactly(link.shape[axis] or 1, size):
+                return f"{step.target.runtime} resizes by that factor in float"
+    return _why_inexact_linear(step) if isinstance(step, LinearStep) else None
+
+
+def _why_inexact_linear(step: LinearStep) -> str | None:
+    if step.always_trains:
+        return "its batch norm gets `training=True`"
+    if step.view.product == "transposed" and step.layer.rank == 3:
+        return IN_FLOAT
+    for fmt in (quantizer.format for quantizer in step.weights):
+        if fmt.element.num_bits > 8 or (fmt.per_channel and not fmt.element.symmetric):
+            return "its weights have more than 8 bits, or a zero point for each channel"
+    return None
+
+
+def exact_kernels(step: Step) -> Kernels | None:
+    """Those of the step's target, if the step rounds and they tell how."""
+    kernels = step.target.kernels if step.target else None
+    return kernels if kernels and step.outputs and not why_inexact(step) else None
+
+
+def requantizing_kernels(quantizer: ActivationQuantizer) -> Kernels | None:
+    """Those of the quantizer's target, if it takes integers to another grid."""
+    source = quantizer.arrival.source
+    if not (quantizer.target_name and source) or source.format.per_channel:
+        return None
+    return get_target(quantizer.target_name).kernels
