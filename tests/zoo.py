@@ -149,6 +149,17 @@ def single(kind, samples=64):
     return model, np.random.default_rng(1).normal(0.3, 1, (samples, *shape)).astype("float32")
 
 
+def side_by_side(kinds, samples=64):
+    """One model with an input and an output for each kind, and data for it."""
+    cases = {kind: single(kind, samples) for kind in kinds}
+    inputs = {kind: keras.Input(x.shape[1:], name=f"{kind}_x") for kind, (_, x) in cases.items()}
+    for kind, (model, _) in cases.items():
+        model.name = f"kind_{kind}"
+    outputs = {kind: model(inputs[kind]) for kind, (model, _) in cases.items()}
+    model = keras.Model(list(inputs.values()), outputs)
+    return model, [x for _, x in cases.values()]
+
+
 def conv_bn(x, layer, activation=True):
     x = L.BatchNormalization(momentum=0.9)(layer(x))
     return L.ReLU(6.0)(x) if activation else x

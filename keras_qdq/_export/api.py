@@ -18,7 +18,7 @@ import tensorflow as tf
 
 from keras_qdq._data import input_batches
 from keras_qdq._export import verify as verification
-from keras_qdq._export.backend import Backend, FloatOp, Options
+from keras_qdq._export.backend import STANDS_IN, Backend, FloatOp, Options
 from keras_qdq._export.program import Program, target_of
 from keras_qdq._export.quiet import without_python_logs
 from keras_qdq._export.result import ConversionError, ExportError, ExportReport
@@ -100,7 +100,10 @@ def export(
                 facts = backend.describe(draft, program, options)
                 if sample is not None:
                     batches = itertools.chain([sample], batches)
-                    facts |= verification.verify(program, backend, draft, trained, runner, batches)
+                    is_exact = bool(target and target.kernels) and STANDS_IN not in facts["runtime"]
+                    facts |= verification.verify(
+                        program, backend, draft, trained, runner, batches, is_exact=is_exact
+                    )
             except ConversionError as error:
                 is_free = program.input_specs[0].shape[0] is None
                 if is_free and _works_with_a_fixed_batch(backend, model, sample, draft):

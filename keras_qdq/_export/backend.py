@@ -12,6 +12,8 @@ from keras_qdq._export.trained import Trained
 
 Runner = Callable[[list[np.ndarray]], list[np.ndarray]]
 """Runs a batch in the real runtime. It takes and returns values as the Keras model does."""
+STANDS_IN = ", standing in for "
+"""Joins two runtimes in a report, if the second is not installed."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,7 +30,7 @@ class FloatOp(NamedTuple):
 
 
 class Backend(Protocol):
-    """A module with these functions. It may have `stands_in()`, for a runtime that is missing."""
+    """A module with these functions."""
 
     def write(self, program: Program, path: Path, options: Options) -> Trained:
         """Writes the file. Returns what its integer tensors and its biases must be."""

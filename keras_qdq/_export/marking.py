@@ -13,7 +13,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_qdq._catalog.parts import Primitive
-from keras_qdq._catalog.rows import is_float
+from keras_qdq._catalog.rows import Range, is_float
 from keras_qdq._export import lowering
 from keras_qdq._export.program import GridNamer, Program
 from keras_qdq._export.trained import Constant, Floats, NamedGrid, refuse
@@ -163,8 +163,13 @@ class MarkingProbe(StockProbe):
 
     def on_one_grid(self, step: OperationStep, args: Any) -> Any:
         """Requantizes the operands where `predict` does, before the layer and not after it."""
+        if not exact_kernels(step):
+            return args
         flat = keras.tree.flatten(args)
-        for n in foreign_operands(step) if exact_kernels(step) else ():
+        if step.plan.row.range is Range.OWN and not step.plan.row.function:
+            first = min(step.link.sources)  # So the converter does not merge it with a twin.
+            flat[first] = self.fence(flat[first])
+        for n in foreign_operands(step):
             flat[n] = self.mark(
                 flat[n], Rounding(self.namer.activation(step.outputs[0], "operand"))
             )

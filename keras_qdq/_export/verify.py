@@ -76,8 +76,13 @@ def verify(
     trained: Trained,
     runner: Runner,
     batches: Iterable[Any],
+    *,
+    is_exact: bool,
 ) -> dict[str, Any]:
-    """The fields of an `ExportReport` that need data. Holds one batch at a time."""
+    """The fields of an `ExportReport` that need data. Holds one batch at a time.
+
+    `is_exact` says that `runner` is the runtime whose arithmetic the model follows.
+    """
     simulate = tf.function(lambda *inputs: program(DEVICE, list(inputs)), autograph=False)
     predict, tally = simulate.get_concrete_function(*program.input_specs), _Tally()
     outputs = program.outputs()
@@ -89,7 +94,7 @@ def verify(
             for *pair, output in zip(*results, outputs, strict=True):
                 ours, theirs = (np.atleast_1d(y)[kept] for y in pair)
                 tally.add(part, ours, theirs, output)
-    mismatch, stands_in = None, getattr(backend, "stands_in", bool)()
+    mismatch = None
     draws = [op.name for op in ops_behind(predict) if op.type.startswith(_RANDOM_OPS)]
     if tally.worst_error and draws:
         warnings.warn(
@@ -99,7 +104,7 @@ def verify(
         )
     elif tally.worst_error > _ALLOWED_IN_FLOAT:
         comparison = LayerComparison(program, backend, path, trained, tally.worst_batch)
-        if tally.differing and program.target and program.target.kernels and not stands_in:
+        if tally.differing and is_exact:
             _check_exact_layers(program, comparison, tally)
             mismatch = comparison.first_difference
         mismatch = mismatch or next(iter(comparison.faults), None)

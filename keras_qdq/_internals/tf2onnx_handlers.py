@@ -65,6 +65,28 @@ def _mean(graph: Any, node: Any, *_: Any) -> None:
         _become(graph, node, "Flatten", pooled)
 
 
+def _resize(graph: Any, node: Any, *_: Any) -> None:
+    """tf2onnx writes factors, and rounding one that is not whole can lose a row or move it."""
+    old = (graph.get_shape(node.input[0]) or [-1] * 4)[1:3]
+    new = node.inputs[1].get_tensor_value() if node.inputs[1].is_const() else None
+    is_centred = node.get_attr_value("half_pixel_centers")
+    if new is None or min(old) < 0 or not (is_centred and np.mod(new, old).any()):
+        nn.Resize.version_11(graph, node)
+    elif node.type == "ResizeNearestNeighbor":
+        rows, columns = (
+            _indices(graph, node, axis, (np.arange(n, dtype="f") + 0.5) * (np.float32(m) / n))
+            for axis, m, n in zip(("rows", "columns"), old, new, strict=True)
+        )
+        image = _inner(graph, node, "Gather", node.input[0], rows, axis=1)
+        _become(graph, node, "Gather", image, columns, axis=2)
+    else:
+        image = _inner(graph, node, "Transpose", node.input[0], perm=_CHANNELS_FIRST)
+        kept, sizes = _inner(graph, node, "Shape", image, end=2), _indices(graph, node, "size", new)
+        shape = _inner(graph, node, "Concat", kept, sizes, axis=0)
+        resized = _inner(graph, node, "Resize", image, "", "", shape, mode="linear")
+        _become(graph, node, "Transpose", resized, perm=_CHANNELS_LAST)
+
+
 def _erfc(graph: Any, node: Any, *_: Any) -> None:
     _become(graph, node, "Sub", _constant(graph, node, 1), _inner(graph, node, "Erf", *node.input))
 
@@ -79,6 +101,10 @@ def _log1p(graph: Any, node: Any, *_: Any) -> None:
 
 def _constant(graph: Any, node: Any, values: Any) -> str:
     return str(graph.make_const(f"{node.name}/constant", np.array(values, np.float32)).output[0])
+
+
+def _indices(graph: Any, node: Any, name: str, values: Any) -> str:
+    return str(graph.make_const(f"{node.name}/{name}", np.array(values).astype(np.int64)).output[0])
 
 
 def _inner(graph: Any, node: Any, kind: str, *inputs: str, **attributes: Any) -> str:
@@ -99,5 +125,7 @@ HANDLERS = {
     "IdentityN": _marker,
     "Log1p": _log1p,
     "Mean": _mean,
+    "ResizeBilinear": _resize,
+    "ResizeNearestNeighbor": _resize,
     "SelectV2": _select,
 }

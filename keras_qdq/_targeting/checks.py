@@ -111,7 +111,7 @@ def _objection_to_step(step: Step, target: Target) -> str | None:
             f"'int8', 'w4a8' or 'w8a16', or {KEEP_FLOAT}."
         )
     if target.is_microcontroller and step.link.kernel is Kernel.SOFTMAX and step.outputs:
-        classes = step.link.shape[softmax_axis(step.layer) or 0] or 0
+        classes = step.link.shapes[0][softmax_axis(step.layer) or 0] or 0
         if classes > micro.MOST_CLASSES and step.outputs[0].num_bits <= 8:
             objections.append(
                 f"a softmax of {classes} values, and {runtime}'s takes {micro.MOST_CLASSES}. End "
@@ -129,6 +129,11 @@ def _check_types_and_shapes(model: keras.Model, target: Target) -> None:
                 "mixed precision, do that with no target, and then call `keras_qdq.copy_weights`."
             )
     for x in model.inputs if target.is_microcontroller else ():
+        if x.dtype not in micro.INPUT_TYPES:
+            raise ValueError(
+                f"Input {x.name!r} has the dtype {x.dtype}, which {target.runtime} can't compute "
+                f"with. Give `keras.Input`, or `sample_input`, one of {micro.INPUT_TYPES}."
+            )
         if None in x.shape[1:]:
             raise ValueError(
                 f"Input {x.name!r} has the shape {x.shape}, and {target.runtime} plans its memory "

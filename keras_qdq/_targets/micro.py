@@ -19,6 +19,7 @@ _OPS = """Abs Add AddN ArgMax ArgMin AveragePool2D BatchMatMul BatchToSpaceNd Br
     SquaredDifference Squeeze StridedSlice Sub Sum Tanh Transpose TransposeConv Unpack ZerosLike"""
 _ONLY_8_BITS = "GATHER GATHER_ND MIRROR_PAD RESIZE_BILINEAR"
 
+INPUT_TYPES = ("float32", "int32", "int16", "int8", "uint8", "bool")
 LARGEST_RANKS = {"STRIDED_SLICE": 4, **dict.fromkeys(("SLICE", "PAD", "PADV2", "TRANSPOSE"), 5)}
 MOST_CONCATENATED = 10
 MOST_CLASSES = 4095

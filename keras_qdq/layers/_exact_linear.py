@@ -60,7 +60,8 @@ def _in_integers(
     kernel = clip(tf.math.rint(divide(folded.kernel, folded.scale)), *limits)
     bias = tf.math.rint(ratio(folded.bias, single(source.scale * scale)))
     is_packed = target.packs(product, kernel.shape, element, source.element)
-    multiplier = target.kernels.linear(source, Weights(product, scale, is_packed), output)
+    weights = Weights(product, scale, is_packed, getattr(step.layer, "groups", 1) > 1)
+    multiplier = target.kernels.linear(source, weights, output)
     steps = rescale(x, in_float(ratio(1, source.scale)))
 
     def multiply(dtype: tf.DType) -> tf.Tensor:

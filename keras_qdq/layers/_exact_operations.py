@@ -92,8 +92,8 @@ def _run_kernel(
         case Kernel.AVERAGE:
             return kernels.average(Operand(call(a.steps), y))
         case Kernel.BILINEAR:
-            shaped = Operand(tf.ensure_shape(a.steps, (None, *step.link.shape[1:])), y)
-            return kernels.bilinear(shaped, resized_axes(step.layer, step.link.shape))
+            shaped = Operand(tf.ensure_shape(a.steps, (None, *step.link.shapes[0][1:])), y)
+            return kernels.bilinear(shaped, resized_axes(step.layer, step.link.shapes[0]))
         case Kernel.SOFTMAX:
             axis = softmax_axis(step.layer)
             rows = Operand(keras.ops.swapaxes(a.steps, axis, -1), a.grid)

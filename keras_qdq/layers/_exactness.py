@@ -28,18 +28,20 @@ def why_inexact(step: Step) -> str | None:
     if not sources or len(sources) < len(link.sources):
         return NO_GRID
     if link.kernel is None or not step.outputs:
-        return f"{step.target.runtime} has no one integer kernel for it"
+        return (
+            f"{step.target.runtime} has no integer kernel for it{' with a mask' * link.is_masked}"
+        )
     element = step.outputs[0].format.element
     changes_width = any(source.format.element.dtype != element.dtype for source in sources)
     if changes_width and not (row.inherits_range or row.function):
         return "its inputs and its output differ in width"
-    if (link.kernel, element.num_bits) in step.target.lacks or not kernels.has(
-        link.kernel, element
-    ):
+    if (link.kernel, element.num_bits) in step.target.lacks:
         return f"{step.target.runtime} has no integer kernel for it at {element.num_bits} bits"
+    if doubt := kernels.doubt(link.kernel, element, link.shapes):
+        return f"{step.target.runtime} {doubt}"
     if link.kernel is Kernel.BILINEAR:
-        for axis, size in resized_axes(step.layer, link.shape).items():
-            if not kernels.resizes_exactly(link.shape[axis] or 1, size):
+        for axis, size in resized_axes(step.layer, link.shapes[0]).items():
+            if not kernels.resizes_exactly(link.shapes[0][axis] or 1, size):
                 return f"{step.target.runtime} resizes by that factor in float"
     return _why_inexact_linear(step) if isinstance(step, LinearStep) else None
 

@@ -17,7 +17,7 @@ from keras_qdq._catalog.rows import MOVES, Range, Row, is_float
 from keras_qdq._formats import Format, IntType
 from keras_qdq._internals import keras_api
 from keras_qdq._schemes import QuantSpec, spec_format
-from keras_qdq._targets.arithmetic.kernels import Kernel, LiveGrid
+from keras_qdq._targets.arithmetic.kernels import Kernel, LiveGrid, Shape
 from keras_qdq.layers._activation_quantizer import ActivationQuantizer
 from keras_qdq.layers._weight_quantizer import WeightQuantizer
 
@@ -105,8 +105,9 @@ class Link:
     sources: dict[int, Source | None] = dataclasses.field(default_factory=dict)
     """Those of all operands, by their positions among the flattened arguments."""
     kernel: Kernel | None = None
-    shape: tuple[int | None, ...] = ()
-    """That of the first operand."""
+    shapes: list[Shape] = dataclasses.field(default_factory=list)
+    """Those of the operands."""
+    is_masked: bool = False
     divisors: dict[int, Source | None] = dataclasses.field(default_factory=dict)
     """For each position in `Placement.divisors`, the last quantizer that it depends on."""
     saved_scale: np.ndarray | None = None
@@ -116,7 +117,7 @@ class Link:
     def behind(quantizer: ActivationQuantizer, row: Row, usage: registry.Usage) -> "Link":
         """For a layer outside any graph, whose only operand comes from `quantizer`."""
         source, kernel = Source(quantizer), registry.kernel_of(row, usage)
-        return Link(source=source, sources={0: source}, kernel=kernel, shape=usage.shapes[0])
+        return Link(source=source, sources={0: source}, kernel=kernel, shapes=usage.shapes)
 
     def connect(self, step: Any, args: Any, kwargs: Any) -> None:
         """Finds the sources of a `Step`'s operands, and unites the ranges that must be equal."""
@@ -139,11 +140,11 @@ class Link:
         by_id = dict(zip(map(id, operands), sources, strict=True))
         self.sources = {n: by_id[id(x)] for n, x in enumerate(flat) if id(x) in by_id}
         masks = keras.tree.flatten([kwargs.get("mask"), *map(keras_api.get_mask, operands)])
-        is_masked = any(mask is not None for mask in masks)
-        usage = registry.Usage(step.layer, [x.shape for x in operands], is_masked)
+        self.is_masked = any(mask is not None for mask in masks)
+        usage = registry.Usage(step.layer, [x.shape for x in operands], self.is_masked)
         is_positional = by_id.keys() <= set(map(id, flat))
         self.kernel = registry.kernel_of(plan.row, usage) if is_positional else None
-        self.shape = operands[0].shape
+        self.shapes = usage.shapes
 
         for source in sources if outputs or plan.row.view else ():
             if source and isinstance(source.quantizer, ActivationQuantizer):

@@ -10,6 +10,8 @@ from keras_qdq._export.litert.flatbuffer import File, short_name
 from keras_qdq._export.trained import NamedGrid, Trained, check_grid, check_values
 from keras_qdq._targets import litert
 
+EXACT = "/exact"
+"""In the name of a float tensor that only serves to make integers, the same on any machine."""
 # They cross between float and integer, or look at a shape, and compute nothing.
 _CONVERSIONS = ("QUANTIZE", "DEQUANTIZE", "CAST", "SHAPE")
 _SELECTING = ("RELU", "MAXIMUM", "MINIMUM", "MAX_POOL_2D", "REDUCE_MAX", "REDUCE_MIN")
@@ -30,10 +32,12 @@ def audit(path: Path, trained: Trained) -> list[FloatOp]:
 
 def float_ops(file: File) -> list[FloatOp]:
     """Those of the main graph. A loop counts as one."""
-    ops = [
-        FloatOp(file.kind(op), file.name(op.outputs[0]))
-        for op in file.graph.operators
-        if file.kind(op) not in _CONVERSIONS and any(map(file.is_float, [*op.inputs, *op.outputs]))
-    ]
+    ops = []
+    for op in file.graph.operators:
+        floats = [
+            file.name(tensor) for tensor in (*op.inputs, *op.outputs) if file.is_float(tensor)
+        ]
+        if floats and file.kind(op) not in _CONVERSIONS and not any(EXACT in n for n in floats):
+            ops.append(FloatOp(file.kind(op), file.name(op.outputs[0])))
     # Moving floats about is the fault of the op that made them, or that needs them.
     return [op for op in ops if op.kind not in litert.TARGET.moving or op.kind in _SELECTING] or ops

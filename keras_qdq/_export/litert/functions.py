@@ -15,6 +15,7 @@ from keras_qdq._export.result import ExportError
 from keras_qdq._export.trained import Constant, NamedGrid
 from keras_qdq._formats import Format, Grid, IntType, QuantizedTensor
 from keras_qdq._targets import ethos_u
+from keras_qdq._targets.arithmetic.reference import three_in
 from keras_qdq._targets.litert import LiteRTTarget
 from keras_qdq.layers._exact_operations import true_table
 
@@ -82,8 +83,8 @@ class _FunctionWriter:
         y = self.builder.grids[result]
         raised = self._activation(Grid.of(y.format, sixfold_scale, y.zero_point))
         options = schema.AddOptionsT(FUSED_ACTIVATIONS["relu6"], potScaleInt16=False)
-        self._compute("ADD", [self.source, self._number(3)], raised, options)
-        self._compute("MUL", [raised, self._number(1 / 6)], result, schema.MulOptionsT())
+        self._compute("ADD", [self.source, self._number(*three_in(y.element))], raised, options)
+        self._compute("MUL", [raised, self._number(1, 1 / 6)], result, schema.MulOptionsT())
 
     def gated_hard_swish(self) -> None:
         y = self.builder.grids[self.result]
@@ -154,9 +155,8 @@ class _FunctionWriter:
         version = self.target.computing[kind].of(self.builder.grids[y])
         self.builder.emit(kind, version or 1, inputs, [y], options)
 
-    def _number(self, value: float) -> int:
-        """The code 1, on a scale of `value`."""
-        return self._constant(np.ones(1), self.builder.grids[self.result].element, value)
+    def _number(self, code: int, scale: float) -> int:
+        return self._constant(np.full(1, code), self.builder.grids[self.result].element, scale)
 
     def _constant(self, codes: np.ndarray, element: IntType, scale: Any) -> int:
         grid = self._named(Grid.of(Format(element), scale))

@@ -12,6 +12,7 @@ from ai_edge_litert import schema_py_generated as schema
 from flatbuffers import flexbuffers
 
 from keras_qdq._export import marking
+from keras_qdq._export.litert.auditing import EXACT
 from keras_qdq._export.litert.building import LiteRTBuilder
 from keras_qdq._export.litert.flatbuffer import FUSED_ACTIVATIONS, File
 from keras_qdq._export.litert.functions import write_function
@@ -140,8 +141,9 @@ class LiteRTRewriter:
         file, builder, kind = self.file, self.builder, self.file.kind(op)
         operands = [tensor for tensor in op.inputs if file.is_float(tensor)]
         grid, versions = self._integer_form(op, operands)
-        if grid and kind in ("ARG_MAX", "ARG_MIN") and grid.dtype == np.int16:
-            wide = file.add_tensor(op.inputs[0], f"{grid.name}/wide", np.int32)  # It lacks int16.
+        if grid and kind in ("ARG_MAX", "ARG_MIN") and grid.dtype == np.int16:  # It lacks that.
+            dtype = np.float32 if self._target.is_microcontroller else np.int32
+            wide = file.add_tensor(op.inputs[0], grid.name + EXACT, dtype)
             builder.emit("CAST", 1, [builder.current(op.inputs[0])], [wide])
             builder.emit(kind, 1, [wide, op.inputs[1]], op.outputs, op.builtinOptions)
             return True

@@ -12,6 +12,7 @@ from keras_qdq._export.litert import microcontroller
 from keras_qdq._export.litert.auditing import float_ops
 from keras_qdq._export.litert.building import LiteRTBuilder
 from keras_qdq._export.litert.flatbuffer import File, short_name
+from keras_qdq._export.litert.inputs import integer_input, round_float_inputs
 from keras_qdq._export.litert.rewriting import LiteRTRewriter
 from keras_qdq._export.litert.running import with_true_shapes
 from keras_qdq._export.marking import Fence, Marker, MarkingProbe, Product
@@ -39,9 +40,11 @@ def write(program: Program, path: Path, options: Options) -> Trained:
             file.tensors[tensor].name = name.encode()
     if not float_ops(file) if options.integer_io is None else options.integer_io:
         graph.outputs = [builder.current(tensor) for tensor in graph.outputs]
-        graph.inputs = [_integer_input(builder, tensor) for tensor in graph.inputs]
+        graph.inputs = [integer_input(builder, tensor) for tensor in graph.inputs]
     else:
         graph.outputs = [builder.as_float(tensor) for tensor in graph.outputs]
+    if program.target:
+        round_float_inputs(builder)
     _sign(file, program, builder)
     for tensor, entry in builder.floats.items():
         if entry.values is None and tensor not in graph.outputs:
@@ -83,21 +86,6 @@ def _warn_of_dynamic_formats(markers: list[Marker], target: Target) -> None:
             "export to ONNX.",
             stacklevel=4,
         )
-
-
-def _integer_input(builder: LiteRTBuilder, tensor: int) -> int:
-    """The integer form of an input, if quantizing it is all that the graph does with it."""
-    file = builder.file
-    readers = [op for op in builder.ops if tensor in op.inputs]
-    quantizers = [op for op in readers if file.kind(op) == "QUANTIZE"]
-    others = [op for op in readers if file.kind(op) not in ("QUANTIZE", "SHAPE")]
-    if len(quantizers) != 1 or others or not file.is_float(tensor) or tensor in file.graph.outputs:
-        return tensor
-    builder.ops.remove(quantizers[0])
-    integer = quantizers[0].outputs[0]
-    for op in readers:
-        op.inputs = [integer if other == tensor else other for other in op.inputs]
-    return integer
 
 
 def _sign(file: File, program: Program, builder: LiteRTBuilder) -> None:

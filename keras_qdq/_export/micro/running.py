@@ -11,7 +11,7 @@ import numpy as np
 from ai_edge_litert.interpreter import OpResolverType
 
 from keras_qdq._export import litert
-from keras_qdq._export.backend import Options, Runner
+from keras_qdq._export.backend import STANDS_IN, Options, Runner
 from keras_qdq._export.litert.ports import decode, encode
 from keras_qdq._export.litert.running import culprit, showing
 from keras_qdq._export.micro import vela
@@ -20,23 +20,23 @@ from keras_qdq._export.program import Program
 from keras_qdq._export.result import ConversionError
 
 INSTALL = "Run: pip install tflite-micro (or install keras-qdq with the extra `micro`)"
-_STAND_IN = {"experimental_op_resolver_type": OpResolverType.BUILTIN_REF}
+_REFERENCE_KERNELS = {"experimental_op_resolver_type": OpResolverType.BUILTIN_REF}
 
 
-def stands_in() -> bool:
-    """Whether LiteRT's reference kernels must do, which round a few results differently."""
+def _is_missing() -> bool:
+    """Then LiteRT's reference kernels must do, which round a few results differently."""
     return importlib.util.find_spec("tflite_micro") is None
 
 
 def load(path: Path, program: Program) -> Runner:
-    if stands_in():
-        return litert.load(path, program, **_STAND_IN)
+    if _is_missing():
+        return litert.load(path, program, **_REFERENCE_KERNELS)
     return _runner(path.read_bytes(), program)
 
 
 def load_activations(path: Path, program: Program, names: list[str]) -> Runner:
-    if stands_in():
-        return litert.load_activations(path, program, names, **_STAND_IN)
+    if _is_missing():
+        return litert.load_activations(path, program, names, **_REFERENCE_KERNELS)
     return _runner(showing(path, names), program)
 
 
@@ -44,13 +44,13 @@ def describe(path: Path, program: Program, options: Options) -> dict[str, Any]:
     facts = litert.describe(path, program, options)
     if npu := getattr(program.target, "npu", None):
         facts["npu"] = vela.compile_file(path, program, options.accelerator or npu)
-    if stands_in():
+    if _is_missing():
         warnings.warn(
             "TFLite Micro is not installed, so LiteRT's reference kernels stand in for it. They "
             f"may be a step off, and the arena is unknown. {INSTALL}",
             stacklevel=3,
         )
-        return facts | {"runtime": "LiteRT's reference kernels, standing in for TFLite Micro"}
+        return facts | {"runtime": f"LiteRT's reference kernels{STANDS_IN}TFLite Micro"}
     with _as_conversion_errors(content := path.read_bytes(), program):
         return facts | {"runtime": "TFLite Micro", "arena_bytes": arena_bytes(content)}
 

@@ -7,15 +7,7 @@ import tensorflow as tf
 
 from keras_qdq._targets.arithmetic import fixed_point
 from keras_qdq._targets.arithmetic.fixed_point import Scaled, raw
-from keras_qdq._targets.arithmetic.kernels import (
-    LiveGrid,
-    Operand,
-    Steps,
-    product_ratio,
-    ratio,
-    single,
-    wide,
-)
+from keras_qdq._targets.arithmetic.kernels import LiveGrid, Operand, Steps, ratio, single, wide
 from keras_qdq.ops._arithmetic import binade, clip
 from keras_qdq.ops._rescaling import rescale, round_away, round_up
 
@@ -75,8 +67,8 @@ def _interpolated_sigmoid(position: tf.Tensor, spacing: int, saturated: int) -> 
 
 
 def leaky_relu(x: Operand, y: LiveGrid, slope: float) -> Steps:
-    rising = Scaled.of(single(ratio(x.grid.scale, y.scale))).rounding_twice()
-    leaking = Scaled.of(product_ratio(x.grid.scale, single(slope), y.scale)).rounding_twice()
+    rising = Scaled.of(ratio(x.grid.scale, y.scale)).rounding_twice()
+    leaking = Scaled.of(ratio(x.grid.scale * single(slope), y.scale)).rounding_twice()
     return tf.where(x.steps >= 0, rescale(x.steps, rising), rescale(x.steps, leaking))
 
 

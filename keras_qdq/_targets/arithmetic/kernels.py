@@ -15,6 +15,7 @@ from keras_qdq.ops._types import Clamp, TensorLike
 
 Steps: TypeAlias = tf.Tensor
 """`code - zero_point`, as whole numbers in float64. Kernels return them before saturation."""
+Shape: TypeAlias = tuple[int | None, ...]
 
 
 class Kernel(enum.StrEnum):
@@ -121,6 +122,7 @@ class Weights(NamedTuple):
     scale: tf.Tensor
     is_packed: bool
     """Whether the file holds two of them in a byte."""
+    is_grouped: bool
 
 
 Combine: TypeAlias = Callable[[Steps, Steps], Steps]
@@ -139,12 +141,12 @@ def product_ratio(a: tf.Tensor, b: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
 class Kernels(abc.ABC):
     """Each method takes the grid `y` of its result."""
 
-    def has(self, kernel: Kernel, element: IntType) -> bool:
-        """Whether the results are known to the bit, for activations of this type."""
-        return True
+    def doubt(self, kernel: Kernel, element: IntType, shapes: list[Shape]) -> str | None:
+        """Completes "The runtime", if the results for such operands are not known to the bit."""
+        return None
 
     def resizes_exactly(self, before: int, after: int) -> bool:
-        """Whether that holds for a bilinear resize of an axis between these sizes."""
+        """Whether they are known for a bilinear resize of an axis between these sizes."""
         return True
 
     @abc.abstractmethod
@@ -159,8 +161,8 @@ class Kernels(abc.ABC):
     def broadcast_add(self, a: Operand, b: Operand, y: LiveGrid, combine: Combine) -> Steps:
         return self.add(a, b, y, combine)
 
-    @abc.abstractmethod
-    def subtract(self, a: Operand, b: Operand, y: LiveGrid, combine: Combine) -> Steps: ...
+    def subtract(self, a: Operand, b: Operand, y: LiveGrid, combine: Combine) -> Steps:
+        return self.add(a, b, y, combine)
 
     @abc.abstractmethod
     def multiply(self, products: Steps, a: LiveGrid, b: LiveGrid, y: LiveGrid) -> Steps: ...

@@ -15,6 +15,7 @@ from keras_qdq._targets.arithmetic.kernels import (
     Kernels,
     LiveGrid,
     Operand,
+    Shape,
     Steps,
     Weights,
     in_float,
@@ -35,10 +36,11 @@ def _quantize(real: tf.Tensor, y: LiveGrid) -> Steps:
 
 
 class MlasKernels(Kernels):
-    def has(self, kernel: Kernel, element: IntType) -> bool:
-        """At 16 bits, products and sums run in float32 and in an order of its own choosing."""
+    def doubt(self, kernel: Kernel, element: IntType, shapes: list[Shape]) -> str | None:
         sums = Kernel.ADD, Kernel.BROADCAST_ADD, Kernel.SUBTRACT
-        return element.num_bits <= 8 or kernel in (Kernel.MOVE, Kernel.FUNCTION, *sums)
+        if element.num_bits <= 8 or kernel in (Kernel.MOVE, Kernel.FUNCTION, *sums):
+            return None
+        return "computes it in float at 16 bits"
 
     def resizes_exactly(self, before: int, after: int) -> bool:
         return after / before in (0.25, 0.5, 1, 2, 4, 8)

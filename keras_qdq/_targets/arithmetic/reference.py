@@ -1,7 +1,6 @@
 """LiteRT's reference kernels, which are those of TFLite Micro."""
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -25,8 +24,12 @@ from keras_qdq.ops._rescaling import Multiplier, rescale, round_away
 
 FINE_PROBABILITY = IntType.of_width(16), 2.0**-16, -(2**15)
 """The other grid that a softmax of 8-bit values can write."""
-UNIT_CONSTANT = IntType.of_width(8, symmetric=True)
-"""A constant of a function that is made of several ops is the code 1, on a scale of its value."""
+
+
+def three_in(element: IntType) -> tuple[int, float]:
+    """A code and a scale that give exactly 3. The scale is fine, or ADD would lose precision."""
+    unit = 2 ** (element.num_bits - 3)
+    return 3 * unit, 1 / unit
 
 
 def has_fine_softmax(element: IntType, classes: int | None) -> bool:
@@ -38,8 +41,18 @@ def times(steps: Steps, real: tf.Tensor) -> Steps:
     return rescale(steps, Scaled.of(real).rounding_twice())
 
 
+def on_common_scale(
+    a: Operand, b: Operand, y: LiveGrid, combine: Combine, scale_term: Callable[..., Steps] = times
+) -> Steps:
+    """A sum or a difference, by way of a scale that is much finer than those of its terms."""
+    common, finer = 2 * tf.maximum(a.grid.scale, b.grid.scale), 2 ** (15 if y.is_wide else 20)
+    terms = [scale_term(x.steps * finer, ratio(x.grid.scale, common)) for x in (a, b)]
+    return times(combine(*terms), ratio(common, finer * y.scale))
+
+
 class ReferenceKernels(Kernels):
     _narrow_softmax = staticmethod(softmax.in_fixed_point)
+    _table_type: type[np.floating] = np.float32
 
     def linear(self, x: LiveGrid, weights: Weights, y: LiveGrid) -> Multiplier:
         unit = x.scale * weights.scale
@@ -52,18 +65,7 @@ class ReferenceKernels(Kernels):
         return times(x.steps, ratio(x.grid.scale, y.scale))
 
     def add(self, a: Operand, b: Operand, y: LiveGrid, combine: Combine) -> Steps:
-        return self._on_common_scale(a, b, y, combine, wide)
-
-    def subtract(self, a: Operand, b: Operand, y: LiveGrid, combine: Combine) -> Steps:
-        return self._on_common_scale(a, b, y, combine, single)
-
-    @staticmethod
-    def _on_common_scale(
-        a: Operand, b: Operand, y: LiveGrid, combine: Combine, precision: Callable[[Any], tf.Tensor]
-    ) -> Steps:
-        common, finer = 2 * tf.maximum(a.grid.scale, b.grid.scale), 2 ** (15 if y.is_wide else 20)
-        terms = [times(x.steps * finer, precision(ratio(x.grid.scale, common))) for x in (a, b)]
-        return times(combine(*terms), precision(ratio(common, finer * y.scale)))
+        return on_common_scale(a, b, y, combine)
 
     def multiply(self, products: Steps, a: LiveGrid, b: LiveGrid, y: LiveGrid) -> Steps:
         return times(products, ratio(a.scale * b.scale, y.scale))
@@ -93,7 +95,7 @@ class ReferenceKernels(Kernels):
 
     def softmax(self, x: Operand, y: LiveGrid) -> Steps:
         if x.grid.is_wide:
-            return softmax.by_interpolation(x)
+            return softmax.by_interpolation(x, self._table_type)
         if not has_fine_softmax(y.element, x.steps.shape[-1]):
             return self._narrow_softmax(x, 8)
         return self.requantize(
@@ -125,7 +127,8 @@ class ReferenceKernels(Kernels):
 
     def _raised_and_clipped(self, x: Operand, y: LiveGrid) -> Steps:
         """`relu6(x + 3)`."""
-        three = Operand(wide(1), LiveGrid.of(UNIT_CONSTANT, 3))
+        code, scale = three_in(y.element)
+        three = Operand(wide(code), LiveGrid.of(y.element, scale))
         return y.saturate(clip(self.add(x, three, y, tf.add), *y.limits((0, 6)))).steps
 
 

@@ -40,10 +40,10 @@ def in_fixed_point(x: Operand, bits: int) -> Steps:
     return round_up(wide(fixed_point.times(reciprocal, exps)) * ratio(2.0 ** (bits - 12), power))
 
 
-def by_interpolation(x: Operand) -> Steps:
+def by_interpolation(x: Operand, table_type: type[np.floating]) -> Steps:
     """LiteRT's reference for 16-bit inputs, in steps of `2^-15`."""
     scaled = Scaled.of(ratio(x.grid.scale, 10 / 65535))
-    exp_table, reciprocal_table = _tables()
+    exp_table, reciprocal_table = _tables(table_type)
     exps = _interpolate(exp_table, rescale(-_below_largest(x), scaled.rounding_twice()) + 65535)
     total = tf.reduce_sum(exps, -1, keepdims=True)
     power = binade(total)
@@ -60,21 +60,21 @@ def _interpolate(table: np.ndarray, position: tf.Tensor) -> tf.Tensor:
 
 
 @functools.cache
-def _tables() -> tuple[np.ndarray, np.ndarray]:
-    """`exp` from -10 to 0, and `1 / (1 + x)` from 0 to 1, as the kernel fills them in float32."""
+def _tables(dtype: type[np.floating]) -> tuple[np.ndarray, np.ndarray]:
+    """`exp` from -10 to 0, and `1 / (1 + x)` from 0 to 1, as the kernel fills them in `dtype`."""
 
     def away(x: np.ndarray) -> np.ndarray:
-        return np.trunc(x.astype(np.float64) + np.copysign(0.5, x)).astype(np.float32)
+        return np.trunc(x.astype(np.float64) + np.copysign(0.5, x)).astype(dtype)
 
     def fill(function: Callable[[np.ndarray], np.ndarray], start: int, width: int) -> np.ndarray:
-        width32, unit = (np.float32(n) / 65535 * 65535 for n in (width, 2))
-        first, step, gain = width32 * np.float32(start), width32 / 512, 65536 / unit
-        points = first + np.arange(513, dtype=np.float32) * step
+        span, unit = (dtype(n) / 65535 * 65535 for n in (width, 2))
+        first, step, gain = span * dtype(start), span / 512, 65536 / unit
+        points = first + np.arange(513, dtype=dtype) * step
         values, middles = function(points) * gain, function(points[:-1] + step / 2) * gain
         errors = away((values[1:] + away(values[:-1])) / 2) - away(middles)
         return np.minimum(away(values) - np.append(away(errors / 2), 0), 32767).astype(np.float64)
 
-    exps = fill(lambda x: np.exp(x.astype(np.float64)).astype(np.float32), -1, 10)
+    exps = fill(lambda x: np.exp(x.astype(np.float64)).astype(dtype), -1, 10)
     return exps, fill(lambda x: 1 / (1 + x), 0, 1)
 
 

@@ -3,16 +3,21 @@
 It declines all 16-bit tensors, and at 8 bits some ratios of scales.
 """
 
+import math
+
 import numpy as np
 import tensorflow as tf
 
+from keras_qdq._formats import IntType
 from keras_qdq._targets.arithmetic import softmax
 from keras_qdq._targets.arithmetic.fixed_point import Scaled
 from keras_qdq._targets.arithmetic.kernels import (
     Combine,
+    Kernel,
     Kernels,
     LiveGrid,
     Operand,
+    Shape,
     Steps,
     Weights,
     in_float,
@@ -20,16 +25,29 @@ from keras_qdq._targets.arithmetic.kernels import (
     ratio,
     single,
 )
-from keras_qdq._targets.arithmetic.reference import ReferenceKernels, interpolate
+from keras_qdq._targets.arithmetic.reference import ReferenceKernels, interpolate, on_common_scale
 from keras_qdq.ops._arithmetic import binade
 from keras_qdq.ops._rescaling import Multiplier, rescale, round_away, round_up
 
+_VECTOR_LENGTH = 16
+
 
 class XnnpackKernels(ReferenceKernels):
+    _narrow_softmax = staticmethod(softmax.in_litert)
+    _table_type = np.float64
+
+    def doubt(self, kernel: Kernel, element: IntType, shapes: list[Shape]) -> str | None:
+        """The 16-bit ADD rounds one way in its vector loop, and another in the rest."""
+        if element.num_bits <= 8 or kernel not in (Kernel.ADD, Kernel.BROADCAST_ADD):
+            return None
+        first, second = (math.prod(filter(None, shape)) for shape in shapes)
+        is_whole = kernel is Kernel.ADD and first % _VECTOR_LENGTH == 0
+        return None if is_whole or first != second else "rounds this sum by the size of the batch"
+
     def linear(self, x: LiveGrid, weights: Weights, y: LiveGrid) -> Multiplier:
         if x.is_wide and weights.product == "dense":
             return Multiplier("twice_away", 1.0, ratio(x.scale * weights.scale, y.scale))
-        if x.is_wide:
+        if x.is_wide or (weights.is_packed and weights.is_grouped):
             return super().linear(x, weights, y)
         if weights.is_packed and weights.product != "dense":
             return Scaled.of(ratio(x.scale * weights.scale, y.scale)).rounding_twice(ties="up")
@@ -43,10 +61,21 @@ class XnnpackKernels(ReferenceKernels):
         return tf.where(_fits_8_bits(factor), _times_8_bits(x.steps, factor), built_in)
 
     def add(self, a: Operand, b: Operand, y: LiveGrid, combine: Combine) -> Steps:
-        return _add(a, b, y, combine, built_in=super().add(a, b, y, combine))
+        if y.is_wide:
+            return on_common_scale(a, b, y, combine, _shifting_first)
+        return self.subtract(a, b, y, combine)
 
     def subtract(self, a: Operand, b: Operand, y: LiveGrid, combine: Combine) -> Steps:
-        return _add(a, b, y, combine, built_in=super().add(a, b, y, combine))
+        built_in = on_common_scale(a, b, y, combine)
+        if y.is_wide:
+            return built_in
+        factors = [single(ratio(x.grid.scale, y.scale)) for x in (a, b)]
+        unit = binade(tf.maximum(*factors)) * 2.0**-20
+        first, second = (tf.math.rint(ratio(factor, unit)) * unit for factor in factors)
+        is_taken = (tf.minimum(*factors) >= 2.0**-10) & (tf.maximum(*factors) < 256)
+        return tf.where(is_taken, round_up(combine(a.steps * first, b.steps * second)), built_in)
+
+    broadcast_add = subtract
 
     def multiply(self, products: Steps, a: LiveGrid, b: LiveGrid, y: LiveGrid) -> Steps:
         built_in = super().multiply(products, a, b, y)
@@ -69,7 +98,10 @@ class XnnpackKernels(ReferenceKernels):
         if y.is_wide:
             return round_away(single(single(sums.steps) * factor))
         factor = single(factor * single(ratio(1, count))) if is_mean else factor
-        return rescale(sums.steps, in_float(factor))
+        zeros = count * sums.grid.zero_point  # It sums the codes, and takes these out in float32.
+        offset = single(y.zero_point - single(single(zeros) * factor))
+        scaled = single(single(sums.steps + zeros) * factor)
+        return tf.math.rint(single(scaled + offset)) - y.zero_point
 
     def bilinear(self, x: Operand, sizes: dict[int, int]) -> Steps:
         if x.grid.is_wide:
@@ -80,8 +112,6 @@ class XnnpackKernels(ReferenceKernels):
             positions = np.arange(size, dtype=np.float32) * stride + (stride / 2 - np.float32(0.5))
             steps = interpolate(steps, axis, np.rint(positions * 2048) / 2048)
         return round_up(steps)
-
-    _narrow_softmax = staticmethod(softmax.in_litert)
 
     def table(self, op: str | None, x: Operand, y: LiveGrid, true: Steps, slope: float) -> Steps:
         if op in ("LOGISTIC", "TANH") and not y.is_wide:
@@ -95,6 +125,11 @@ class XnnpackKernels(ReferenceKernels):
         return tf.where(_fits_8_bits(rising) & _fits_8_bits(leaking), steps, built_in)
 
 
+def _shifting_first(steps: Steps, real: tf.Tensor) -> Steps:
+    scaled = Scaled.of(real)
+    return rescale(tf.floor(steps * scaled.power), Multiplier("twice_up", scaled.fraction))
+
+
 def _fits_8_bits(factor: tf.Tensor) -> tf.Tensor:
     return (factor >= 1 / 256) & (factor <= 128)
 
@@ -102,13 +137,3 @@ def _fits_8_bits(factor: tf.Tensor) -> tf.Tensor:
 def _times_8_bits(steps: Steps, factor: tf.Tensor) -> Steps:
     """Only 8 bits of `factor` lie below the point."""
     return round_up(steps * tf.math.rint(factor * 256) / 256)
-
-
-def _add(a: Operand, b: Operand, y: LiveGrid, combine: Combine, built_in: Steps) -> Steps:
-    if y.is_wide:
-        return built_in
-    factors = [single(ratio(x.grid.scale, y.scale)) for x in (a, b)]
-    unit = binade(tf.maximum(*factors)) * 2.0**-20
-    first, second = (tf.math.rint(ratio(factor, unit)) * unit for factor in factors)
-    is_taken = (tf.minimum(*factors) >= 2.0**-10) & (tf.maximum(*factors) < 256)
-    return tf.where(is_taken, round_up(combine(a.steps * first, b.steps * second)), built_in)
