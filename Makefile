@@ -39,5 +39,5 @@ wheel: install
 pretrained: install
 	$(BIN)/uv venv -q --allow-existing --python $(BIN)/python build/hub
 	$(BIN)/uv pip install -q --python build/hub keras==3.15.1 keras-hub==0.32.* tensorflow \
-		ai-edge-litert huggingface_hub safetensors scikit-image
+		ai-edge-litert onnx onnxruntime tf2onnx==1.17.* huggingface_hub safetensors scikit-image
 	PYTHONPATH=. KERAS_QDQ_KERNELS=portable build/hub/bin/python benchmarks/pretrained.py

@@ -20,6 +20,13 @@ from timing import interleaved_medians
 import keras_qdq as qdq
 
 RUNTIMES = {"LiteRT": ".tflite", "ONNX Runtime": ".onnx"}
+FILES = [
+    ("micro", ".tflite"),
+    ("litert", ".tflite"),
+    ("onnxruntime", ".onnx"),
+    (None, ".tflite"),
+    (None, ".onnx"),
+]
 
 
 def transformer(width: int = 32) -> keras.Model:
@@ -46,21 +53,22 @@ def agreement(folder: Path, data: Path) -> None:
     splits = fashion.load(data)
     images, labels = splits["test"]
     networks = {"MobileNet-style": (fashion.network(keras), 2), "Transformer": (transformer(), 6)}
-    print("| Network | Float | int8 | Runtime | Top-1 agreement | Outputs that differ | Steps |")
-    print("|---|--:|--:|---|--:|--:|--:|")
+    print(
+        "| Network | Float | int8 | Runtime | Target | Same top-1 | Outputs that differ | Steps |"
+    )
+    print("|---|--:|--:|---|---|--:|--:|--:|")
     for name, (model, epochs) in networks.items():
         fashion.train(keras, model, splits["train"], fashion.Recipe(epochs, 5e-3), seed=0)
         q = qdq.quantize_model(model)
         schedule = [qdq.callbacks.FreezeRanges(after_steps=200)]
         fashion.train(keras, q, splits["train"], fashion.Recipe(1, 2e-4), 1, schedule)
-        scores = [
-            np.mean(m.predict(images, 500, verbose=0).argmax(-1) == labels) for m in (model, q)
-        ]
-        for runtime, suffix in RUNTIMES.items():
+        for target, suffix in FILES:
+            qdq.set_target(q, target)
+            scores = [np.mean(m.predict(images, 500, 0).argmax(-1) == labels) for m in (model, q)]
             report = qdq.export(q, folder / f"model{suffix}", verify=images)
             print(
-                f"| {name} | {scores[0]:.2%} | {scores[1]:.2%} | {runtime} "
-                f"| {report.top1_agreement:.2%} | {report.mismatch_fraction:.2%} "
+                f"| {name} | {scores[0]:.2%} | {scores[1]:.2%} | {report.runtime} | {target} "
+                f"| {report.top1_agreement:.2%} | {round(report.mismatch_fraction * 10 * len(images)):,} "
                 f"| {report.max_error_steps:.0f} |",
                 flush=True,
             )
@@ -79,14 +87,19 @@ def one_inference(path: Path, image: np.ndarray) -> Callable[[], object]:
     return interpreter.invoke
 
 
-def latency(folder: Path) -> None:
+def settled_mobilenet(images: np.ndarray) -> keras.Model:
+    """An untrained MobileNetV2. With fresh batch-norm statistics its signal would die out."""
     model = keras.applications.MobileNetV2(weights=None)
-    images = np.random.default_rng(0).uniform(-1, 1, (8, 224, 224, 3)).astype("float32")
-    for layer in model.layers:  # With fresh statistics the signal would die out.
+    for layer in model.layers:
         if isinstance(layer, layers.BatchNormalization):
             layer.momentum = 0.0
     model(images, training=True)
-    files = {}
+    return model
+
+
+def latency(folder: Path) -> None:
+    images = np.random.default_rng(0).uniform(-1, 1, (8, 224, 224, 3)).astype("float32")
+    model, files = settled_mobilenet(images), {}
     for scheme in ("float", "int8", "w4a8", "w8a16", "weights-int8", "dynamic-int8"):
         q = qdq.quantize_model(model, qdq.Scheme() if scheme == "float" else scheme)
         if scheme != "float":

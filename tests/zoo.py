@@ -129,6 +129,20 @@ FLOAT_INSIDE = {
     "transposed3d": (VOLUME, lambda: L.Conv3DTranspose(3, 2)),
 }
 
+# name: (input shape, its type, a function that makes the layer)
+WITH_INTEGERS = {
+    "embedding": ((6,), "int32", lambda: chain(L.Embedding(256, 8), L.Dense(3))),
+    "masked_attention": (
+        (6,),
+        "int32",
+        lambda: chain(L.Embedding(256, 8, mask_zero=True), self_attention),
+    ),
+    "argmax": (VECTOR, "float32", lambda: chain(L.Dense(7), lambda x: ops.argmax(x, -1))),
+    "pixels": (IMAGE, "uint8", lambda: chain(L.Rescaling(1 / 255), L.Conv2D(5, 3, padding="same"))),
+    "centred_pixels": (IMAGE, "uint8", lambda: chain(L.Rescaling(1 / 127.5, -1), L.Conv2D(5, 3))),
+    "samples": (SEQUENCE, "int16", lambda: chain(L.Rescaling(2**-15), L.Conv1D(5, 3))),
+}
+
 
 def randomize(model, seed=0):
     """Gives biases and normalization weights values that matter, some gammas negative."""
@@ -143,21 +157,27 @@ def randomize(model, seed=0):
 
 def single(kind, samples=64):
     """A model of one kind of layer, and data for it."""
-    shape, make = {**KINDS, **FLOAT_INSIDE}[kind]
-    inputs = keras.Input(shape, name="x")
-    model = randomize(keras.Model(inputs, make()(inputs)))
-    return model, np.random.default_rng(1).normal(0.3, 1, (samples, *shape)).astype("float32")
+    shape, *dtype, make = {**KINDS, **FLOAT_INSIDE, **WITH_INTEGERS}[kind]
+    inputs, rng = (
+        keras.Input(shape, dtype=dtype[0] if dtype else None, name="x"),
+        np.random.default_rng(1),
+    )
+    model, size = randomize(keras.Model(inputs, make()(inputs))), (samples, *shape)
+    if inputs.dtype == "float32":
+        return model, np.float32(rng.normal(0.3, 1, size))
+    return model, (rng.integers(0, 256, size) * (rng.random(size) < 0.8)).astype(inputs.dtype)
 
 
 def side_by_side(kinds, samples=64):
-    """One model with an input and an output for each kind, and data for it."""
-    cases = {kind: single(kind, samples) for kind in kinds}
-    inputs = {kind: keras.Input(x.shape[1:], name=f"{kind}_x") for kind, (_, x) in cases.items()}
-    for kind, (model, _) in cases.items():
+    """One model with an input and an output for each kind, which converts far sooner than many."""
+    inputs, outputs, data = [], {}, []
+    for kind in kinds:
+        model, x = single(kind, samples)
         model.name = f"kind_{kind}"
-    outputs = {kind: model(inputs[kind]) for kind, (model, _) in cases.items()}
-    model = keras.Model(list(inputs.values()), outputs)
-    return model, [x for _, x in cases.values()]
+        inputs.append(keras.Input(x.shape[1:], dtype=x.dtype.name, name=f"{kind}_x"))
+        outputs[kind] = model(inputs[-1])
+        data.append(x)
+    return keras.Model(inputs, outputs), data
 
 
 def conv_bn(x, layer, activation=True):

@@ -40,7 +40,10 @@ struct RescaleOp {
       const tf::Tensor& input = context->input(1 + i);
       if (input.dims()) TF_RETURN_IF_ERROR(CheckShape(names[i], input, {channels}));
       const auto values = input.flat<double>();
-      for (int64_t c = 0; c < width; ++c) columns[i].push_back(values(c % values.size()));
+      columns[i].resize(width);
+      for (int64_t c = 0; c < width; c += values.size()) {
+        std::copy_n(values.data(), values.size(), &columns[i][c]);
+      }
     }
     const double* scalars[3];
     for (int i = 0; i < 3; ++i) {

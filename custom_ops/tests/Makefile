@@ -14,7 +14,7 @@ FLAGS := -std=c++17 -ffp-contract=off -I.. -isystem $(TENSORFLOW)/include/extern
 SANITIZE := -fsanitize=address,undefined -fno-sanitize-recover=all
 HIGHWAY := -L$(TENSORFLOW) -Wl,-rpath,$(TENSORFLOW) -l:libtensorflow_framework.so.2 -pthread
 HEADERS := $(wildcard *.h cuda_emulation/*.h ../kernels/*.h)
-CPU := cpu_loops.o cpu_device.o cpu_test.o
+CPU := cpu_loops.o cpu_device.o rescale.o cpu_test.o
 VPATH := ../kernels
 
 PROGRAMS := cpu_test cpu_test_sanitized cuda_test cuda_test_emulated

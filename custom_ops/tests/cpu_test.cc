@@ -1,13 +1,17 @@
 // Checks the CPU kernels against the reference, on every instruction set that this machine has.
 
+#include <algorithm>
+#include <cmath>
 #include <cstdio>
 #include <map>
+#include <random>
 #include <string>
 #include <thread>
 #include <vector>
 
 #include "hwy/targets.h"
 #include "kernels/cpu_device.h"
+#include "kernels/rescale.h"
 #include "tests/scenarios.h"
 
 namespace qdq {
@@ -46,6 +50,38 @@ std::map<std::string, int64_t> Targets() {
   return targets;
 }
 
+// The same in integers, for a multiplier of `fraction / 2^31` and a shift of `2^-bits`.
+int64_t RescaledOnDevice(Rounding rounding, int64_t sum, int64_t fraction, int bits) {
+  if (rounding == Rounding::kFloat) return std::lrint(float(sum) * float(fraction * 0x1p-31));
+  const int64_t high = (sum * fraction + (1 << 30)) >> 31, half = (1 << bits) / 2;
+  return rounding == Rounding::kTwiceAway && high < 0 ? -((half - high) >> bits)
+                                                      : (high + half) >> bits;
+}
+
+// At widths around that of a vector, with a short last row. Returns the number of wrong values.
+template <class T>
+int CheckRescale(Rounding rounding) {
+  std::mt19937 random(0);
+  int failures = 0;
+  for (int width = 1; width < 20; ++width) {
+    std::vector<double> offset(width), multiplier(width), shift(width);
+    for (int c = 0; c < width; ++c) {
+      offset[c] = c - 9, shift[c] = std::ldexp(1, -(c % 4));
+      multiplier[c] = (c % 2 ? 1 << 30 : random() >> 1) * 0x1p-31;  // One half makes ties.
+    }
+    std::vector<T> x(40 * width - 1), y(x.size());
+    for (T& sum : x) sum = int(random() % 2001) - 1000;
+    Rescale({rounding, width, offset.data(), multiplier.data(), shift.data(), -300, 400, 2},
+            x.data(), y.data(), x.size());
+    for (size_t i = 0; i < x.size(); ++i) {
+      const int c = i % width;
+      const int64_t z = RescaledOnDevice(rounding, x[i] + offset[c], multiplier[c] * 0x1p31, c % 4);
+      failures += y[i] != 2 * std::clamp<int64_t>(z, -300, 400);
+    }
+  }
+  return failures;
+}
+
 int Main() {
   const auto targets = Targets();
   ReferenceMachine reference;
@@ -60,7 +96,13 @@ int Main() {
       failures += Compare("two threads", c, RunCase(two, c), alone, /*exactly=*/true);
     }
   }
-  for (const auto& [name, target] : targets) std::printf("target %s\n", name.c_str());
+  for (const auto& [name, target] : targets) {
+    hwy::SetSupportedTargetsForTest(target);
+    for (const Rounding rounding : {Rounding::kFloat, Rounding::kTwiceAway, Rounding::kTwiceUp}) {
+      failures += CheckRescale<float>(rounding) + CheckRescale<double>(rounding);
+    }
+    std::printf("target %s\n", name.c_str());
+  }
   std::printf("%zu cases, %d failures\n", AllCases().size(), failures);
   return failures > 0 || two.helpers_used == 0;
 }

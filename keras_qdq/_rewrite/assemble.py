@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import numbers
+import re
 from collections.abc import Hashable
 from typing import Any
 
@@ -203,7 +204,11 @@ class _Assembler:
             return x
         if (id(x), spec) not in self._rounded:
             call = keras_api.producer(x)
-            name = f"{x.name}_quantizer" if call is None else f"{reader.name}_input_quantizer"
+            # An input may have any name, and a layer only that of a scope.
+            stem = (
+                re.sub(r"[^A-Za-z0-9.>-]", "_", x.name) if call is None else f"{reader.name}_input"
+            )
+            name = f"{stem}_quantizer"
             whole = _links.whole_numbers_behind(x) if self._has_target else None
             whole = None if row.makes_values else whole
             fixed = _fixed_range(whole.format.element, spec) if whole else {}

@@ -23,6 +23,7 @@ from keras_qdq.layers._quantized import Quantized
 from keras_qdq.layers._steps import Step
 
 KEEP_FLOAT = "keep it in float with Rule(name, None)"
+_NARROW = "Give each 8 bits with Rule(name, 'int8')"
 _LAYERS_LISTED = 8
 _UNWRAPPED = "no Quantized wraps it"
 _CURES = {
@@ -48,7 +49,7 @@ def check_model(model: keras.Model, target: Target) -> dict[str, str]:
     for call in calls:
         _check_link(call)
     unwanted = {call.operation.name: _UNWRAPPED for call in calls if _leaves_the_grid(call)}
-    wanted = {}
+    wanted: dict[str, str] = {}
     for step in steps:
         if reason := why_inexact(step):
             placement = step.placement
@@ -60,9 +61,10 @@ def check_model(model: keras.Model, target: Target) -> dict[str, str]:
             reasons[step.path] = f"{reason}, since {because}" if because else reason
     if unwanted and target.is_microcontroller:
         reason = next(iter(unwanted.values()))
+        cure = _CURES.get(reason, f"Replace each, or {KEEP_FLOAT}")
         raise ValueError(
             f"The target {target.name!r} can't run these layers in integers:{_listed(unwanted)}\n"
-            f"{_CURES.get(reason, f'Replace each, or {KEEP_FLOAT}')}."
+            f"{_NARROW if reason.endswith('16 bits') else cure}."
         )
     return unwanted | wanted
 

@@ -4,7 +4,6 @@ import tempfile
 from pathlib import Path
 
 import keras
-import numpy as np
 
 from keras_qdq._export.api import backend_for, check_float_ops, converting
 from keras_qdq._export.backend import Options
@@ -16,6 +15,8 @@ from keras_qdq._targets.target import Target
 from keras_qdq.layers._control import layers_of
 from keras_qdq.layers._fake_quant import FakeQuant
 from keras_qdq.layers._quantizer import Quantizer
+
+_FLOAT_CURE = f"If one has 16 bits, try Rule(name, 'int8'). Else replace it, or {KEEP_FLOAT}."
 
 
 def try_export(model: keras.Model, target: Target) -> str | None:
@@ -34,15 +35,15 @@ def try_export(model: keras.Model, target: Target) -> str | None:
             switch.assign(1)
         for quantizer in blank:
             quantizer.bounds.assign([-1.0, 1.0])
-        program, path = Program(model, None, model.inputs[0].shape[0] or 1), Path(folder, "trial")
+        program = Program(model, None, model.inputs[0].shape[0] or 1)
+        path = Path(folder, "trial.tflite" if target.format == "litert" else "trial.onnx")
         try:
             with converting():
                 float_ops = backend.audit(path, backend.write(program, path, Options()))
-                runner = backend.load(path, program)
-                if target.is_microcontroller:  # Some of its kernels check their types only now.
-                    check_float_ops(program, float_ops, f"Replace each, or {KEEP_FLOAT}.")
-                    specs = program.input_specs
-                    runner([np.zeros(spec.shape, spec.dtype.as_numpy_dtype) for spec in specs])
+                backend.load(path, program)
+                if target.is_microcontroller:
+                    check_float_ops(program, float_ops, _FLOAT_CURE)
+                    backend.describe(path, program, Options())  # It runs the file, and Vela.
         except ConversionError as error:
             raise ValueError(f"{error.cause} Replace the layer.") from error
         except ExportError as error:

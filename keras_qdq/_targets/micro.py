@@ -17,7 +17,7 @@ _OPS = """Abs Add AddN ArgMax ArgMin AveragePool2D BatchMatMul BatchToSpaceNd Br
     ReduceMax ReduceMin Relu Relu6 Reshape ResizeBilinear ResizeNearestNeighbor ReverseV2 Round
     Rsqrt SelectV2 Shape Sin Slice Softmax SpaceToBatchNd SpaceToDepth Split SplitV Sqrt Square
     SquaredDifference Squeeze StridedSlice Sub Sum Tanh Transpose TransposeConv Unpack ZerosLike"""
-_ONLY_8_BITS = "GATHER GATHER_ND MIRROR_PAD RESIZE_BILINEAR"
+_ONLY_8_BITS = "GATHER GATHER_ND MIRROR_PAD REDUCE_MAX REDUCE_MIN RESIZE_BILINEAR"
 
 INPUT_TYPES = ("float32", "int32", "int16", "int8", "uint8", "bool")
 LARGEST_RANKS = {"STRIDED_SLICE": 4, **dict.fromkeys(("SLICE", "PAD", "PADV2", "TRANSPOSE"), 5)}

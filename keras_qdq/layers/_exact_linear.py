@@ -5,15 +5,17 @@ from collections.abc import Callable
 
 import tensorflow as tf
 
-from keras_qdq._targets.arithmetic.kernels import LiveGrid, Weights, in_float, ratio, single, wide
+from keras_qdq._formats import IntType
+from keras_qdq._targets.arithmetic.kernels import LiveGrid, Weights, ratio, single, wide
 from keras_qdq.layers._activation_quantizer import Pending
 from keras_qdq.layers._linear_step import Folded, LinearStep
 from keras_qdq.layers._links import Source
 from keras_qdq.ops import _library
-from keras_qdq.ops._arithmetic import clip, divide
+from keras_qdq.ops._layer_ops import quantize
 from keras_qdq.ops._rescaling import rescale
 from keras_qdq.ops._types import Affine
 
+_ANY_STEPS = IntType(-(2**16), 2**16, symmetric=True)
 _FLOAT32_WHOLE_NUMBERS = 2**24
 """Up to here float32 has every integer, and so adds them without error in any order."""
 
@@ -50,19 +52,25 @@ def exact_linear(step: LinearStep, x: tf.Tensor) -> tf.Tensor:
     )
 
 
+def _steps(x: tf.Tensor, scale: tf.Tensor) -> tf.Tensor:
+    """Of values that lie on a grid."""
+    zeros = tf.zeros(x.shape[-1])
+    in_steps = Affine(zeros, zeros + tf.cast(ratio(1, scale), tf.float32))
+    return quantize(x, [_ANY_STEPS.quant_min, _ANY_STEPS.quant_max], _ANY_STEPS, affine=in_steps).y
+
+
 def _in_integers(
     step: LinearStep, x: tf.Tensor, folded: Folded, source: LiveGrid, output: LiveGrid
 ) -> tf.Tensor:
     target, product = step.target, step.view.product
     assert target and target.kernels and folded.format
     element, scale = folded.format.element, wide(folded.scale)
-    limits = (limit - folded.zero_point for limit in (element.quant_min, element.quant_max))
-    kernel = clip(tf.math.rint(divide(folded.kernel, folded.scale)), *limits)
+    kernel = _steps(folded.rounded_kernel(), scale)
     bias = tf.math.rint(ratio(folded.bias, single(source.scale * scale)))
     is_packed = target.packs(product, kernel.shape, element, source.element)
     weights = Weights(product, scale, is_packed, getattr(step.layer, "groups", 1) > 1)
     multiplier = target.kernels.linear(source, weights, output)
-    steps = rescale(x, in_float(ratio(1, source.scale)))
+    steps = _steps(x, source.scale)
 
     def multiply(dtype: tf.DType) -> tf.Tensor:
         sums = step.view.multiply(tf.cast(steps, dtype), tf.cast(kernel, dtype))

@@ -1,5 +1,6 @@
 """Which steps `predict` computes exactly as their target does."""
 
+from keras_qdq._catalog.attention import Window
 from keras_qdq._catalog.moving import resized_axes
 from keras_qdq._catalog.rows import Range
 from keras_qdq._targets import get_target
@@ -20,6 +21,8 @@ def why_inexact(step: Step) -> str | None:
     is_integer = step.plan.arithmetic is Arithmetic.INTEGER
     if row.range is Range.WEIGHT:
         return None if step.weights or not step.outputs else IN_FLOAT
+    if isinstance(step.layer, Window):  # It reads only shapes.
+        return None
     if not step.outputs and row.inherits_range and not row.makes_values:
         return None
     if not is_integer or step.plan.is_opaque or (step.weights and not row.view):

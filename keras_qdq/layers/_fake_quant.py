@@ -101,7 +101,7 @@ class FakeQuant(ActivationQuantizer):
         )
         self.power_of_two: bool = power_of_two
         self.target_name, self.sharing.observes = target_name, not is_fixed
-        self._is_fixed = is_fixed
+        self._is_fixed: bool = is_fixed
         self.supports_masking = True
         if axis is None:
             self.build(None)

@@ -168,7 +168,7 @@ def whole_numbers_behind(tensor: Any) -> WholeNumbers | None:
         chosen = _passed_input(call, registry.row_of(call.operation))
         tensor = None if chosen is None else call.inputs[chosen]
     element = SMALL_INTEGERS.get(getattr(tensor, "dtype", ""))
-    return element and WholeNumbers(Format(element))
+    return WholeNumbers(Format(element)) if element else None
 
 
 def can_share(source: Source | None, spec: QuantSpec) -> bool:

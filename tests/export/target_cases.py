@@ -2,6 +2,7 @@
 
 import keras
 import numpy as np
+import onnx
 import onnxruntime
 import zoo
 from ai_edge_litert.interpreter import Interpreter
@@ -130,3 +131,13 @@ def at_random_scales(q, seed, samples=8):
     for quantizer in quantizers:
         quantizer.bounds.assign(quantizer.bounds * np.float32(2 ** rng.uniform(-1, 0.5, 2)))
     return x
+
+
+def scales_in(path):
+    if path.suffix == ".onnx":
+        constants = onnx.load(path).graph.initializer
+        scales = [onnx.numpy_helper.to_array(c) for c in constants if c.name.endswith("/scale")]
+    else:
+        tensors = Interpreter(str(path)).get_tensor_details()
+        scales = [tensor["quantization_parameters"]["scales"] for tensor in tensors]
+    return np.concatenate(list(map(np.ravel, scales)))

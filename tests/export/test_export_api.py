@@ -264,7 +264,7 @@ def test_what_was_not_trained_is_refused_by_name(q, tmp_path):
 @pytest.mark.parametrize(
     ("name", "options", "message"),
     [
-        ("model.bin", {}, r"\.tflite or \.onnx"),
+        ("model.bin", {}, r"\.tflite, \.onnx or \.cc"),
         ("model", {"format": "savedmodel"}, "Did you mean 'saved_model'"),
         ("model.tflite", {"batch_size": 0}, "positive"),
         ("model.tflite", {"int8_weights": True}, "ONNX"),

@@ -1,13 +1,13 @@
-"""Random graphs in both runtimes, compared with training tensor by tensor."""
+"""Random graphs in the real runtimes."""
 
 import checks
 import keras
-import numpy as np
 import pytest
 import zoo
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 from keras import layers as L
+from target_cases import assert_exact, targeted
 
 from keras_qdq._export import litert, onnx
 from keras_qdq._export.backend import Options
@@ -32,29 +32,44 @@ STEPS = {
 }
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("backend", [litert, onnx], ids=["litert", "onnx"])
-@settings(
-    max_examples=25,
-    deadline=None,
-    derandomize=True,
-    database=None,
-    phases=[Phase.generate],  # Each shrinking step would be an export.
-    suppress_health_check=[HealthCheck.function_scoped_fixture],
-)
-@given(
-    st.lists(st.tuples(st.sampled_from(sorted(STEPS)), st.integers(0, 7)), min_size=3, max_size=8),
-    st.sampled_from(["int8", "int8-symmetric", "w4a8"]),
-)
-def test_every_tensor_of_a_random_graph_is_within_a_step(backend, tmp_path, steps, scheme):
+def graphs(count, schemes):
+    steps = st.tuples(st.sampled_from(sorted(STEPS)), st.integers(0, 7))
+    seeded = settings(
+        max_examples=count,
+        deadline=None,
+        derandomize=True,
+        database=None,
+        phases=[Phase.generate],  # Each shrinking step would be an export.
+        suppress_health_check=[HealthCheck.function_scoped_fixture],
+    )
+    drawn = given(steps=st.lists(steps, min_size=3, max_size=8), scheme=st.sampled_from(schemes))
+    return lambda test: pytest.mark.slow(seeded(drawn(test)))
+
+
+def build(steps):
     keras.utils.set_random_seed(0)
     tensors = [keras.Input((5, 5, 4))]
     for name, earlier in steps:
         tensors.append(STEPS[name](tensors[-1], tensors[earlier % len(tensors)]))
-    model = zoo.randomize(keras.Model(tensors[0], tensors[-1]))
-    x = np.random.default_rng(0).normal(size=(16, 5, 5, 4)).astype("float32")
+    return zoo.randomize(keras.Model(tensors[0], tensors[-1])), checks.normal(16, 5, 5, 4)
+
+
+@pytest.mark.parametrize("backend", [litert, onnx], ids=["litert", "onnx"])
+@graphs(25, ["int8", "int8-symmetric", "w4a8"])
+def test_without_a_target_every_tensor_is_within_a_step(backend, tmp_path, steps, scheme):
+    model, x = build(steps)
     program, path = Program(checks.quantized(model, x, scheme), None, None), tmp_path / "model"
     trained = backend.write(program, path, Options())
     assert backend.audit(path, trained) == []
     errors = LayerComparison(program, backend, path, trained, [x]).errors
     assert errors and max(error for _, error in errors) <= 1
+
+
+@pytest.mark.parametrize("target", ["micro", "litert", "onnxruntime"])
+@graphs(
+    8,
+    ["int8", "int8-symmetric", "int8-per-tensor", "w4a8"],
+)
+def test_with_a_target_every_output_is_equal(target, tmp_path, steps, scheme):
+    model, x = build(steps)
+    assert_exact(targeted(model, x, target, scheme), x, target, tmp_path)

@@ -1,58 +1,220 @@
-"""A target is data: another one changes the file, with no change to the code that writes it."""
+"""Giving a model a target: what is refused, what stays as it was, and what `verify` says."""
 
-import dataclasses
-import sys
-import types
+import importlib.util
 
 import checks
+import export_cases
+import keras
+import numpy as np
 import pytest
+import tensorflow as tf
 import zoo
+from export_cases import stack
+from keras import layers as L
+from target_cases import assert_exact, differences, targeted
 
 import keras_qdq as qdq
-from keras_qdq._export import litert, onnx
-from keras_qdq._export.backend import Options
-from keras_qdq._export.litert.flatbuffer import File
-from keras_qdq._export.program import Program
-from keras_qdq._targets import get_target
+from keras_qdq._targets.arithmetic.xnnpack import XnnpackKernels
+from keras_qdq.layers import FakeQuant, Quantized
+
+
+def mlp():
+    return stack((16,), L.Dense(32, "relu", name="hidden"), L.Dense(32, "tanh", name="head"))
+
+
+def one(layer, shape=(4,), dtype=None):
+    return keras.Sequential([keras.Input(shape, dtype=dtype, name="x"), layer])
+
+
+@pytest.mark.parametrize(
+    ("make", "scheme", "target", "message"),
+    [
+        (mlp, "int8", "cortex", "`target` must be .*'micro'"),
+        (mlp, "weights-int8", "micro", "'hidden' has integer weights and float .* Use 'int8'"),
+        (mlp, "dynamic-int8", "micro", "'hidden' has .* Use .*'int8'"),
+        (mlp, "dynamic-int8", "tensorrt", "'hidden' has dynamic ranges"),
+        (mlp, "w4a4", "litert", "'hidden' has 4-bit activations.* 'w4a8'"),
+        (mlp, "w8a16", "tensorrt", "'hidden' has 16-bit activations, which TensorRT"),
+        (mlp, qdq.Scheme(qdq.QuantSpec(), qdq.QuantSpec()), "micro", "'hidden' .* zero point"),
+        (lambda: [one(L.Dense(2), (None, 4))], "int8", "micro", "'x' has the shape .* a size"),
+        (lambda: [one(L.Embedding(9, 2), dtype="int64")], "int8", "micro", "'x' .* int64"),
+        (lambda: [one(L.Dense(2, dtype="mixed_float16"))], "int8", "litert", "copy_weights"),
+        (lambda: [one(L.Softmax(name="s"), (5000,))], "int8", "micro", "'s' has a softmax of 5000"),
+        (lambda: [one(L.MaxPooling3D(name="p"), (2, 2, 2, 1))], "int8", "litert", "'p' needs"),
+    ],
+)
+def test_what_a_target_lacks_is_refused_before_training(make, scheme, target, message):
+    with pytest.raises(ValueError, match=message):
+        qdq.quantize_model(make()[0], scheme, target=target)
+
+
+def test_the_cure_for_a_table_at_16_bits_works(tmp_path):
+    model, x = stack((8,), L.Dense(8), L.Activation("gelu", name="gelu"), L.Dense(3))
+    q = targeted(model, x, "micro", "w8a16", rules=[qdq.Rule("gelu", "int8")])
+    assert assert_exact(q, x, "micro", tmp_path).float_ops == []
+
+
+def test_a_layer_that_a_rule_keeps_in_float_is_named_and_runs(tmp_path):
+    model, x = mlp()
+    with pytest.warns(UserWarning, match=r"(?s)may differ from TFLite Micro.*'head': it computes"):
+        q = targeted(model, x, "micro", rules=[qdq.Rule("head", None)])
+    assert qdq.export(q, tmp_path / "m.tflite", verify=x).max_error_steps < 0.01
+
+
+def test_training_and_its_gradients_are_those_without_a_target():
+    model, x = export_cases.convnet()
+    results = []
+    for target in (None, "micro"):
+        q = qdq.quantize_model(model, "w4a8", target=target)
+        q.compile("sgd", "sparse_categorical_crossentropy", run_eagerly=True)
+        q.fit(x, np.arange(64) % 10, shuffle=False, verbose=0)
+        results.append(q.get_weights())
+    checks.assert_same_bits(*results)
+
+
+@pytest.mark.parametrize("kind", ["conv2d_batch_norm", "attention", "dense_swish", "add_three"])
+def test_gradients_flow_through_inference(kind):
+    def gradients():
+        with tf.GradientTape() as tape:
+            tape.watch(inputs := tf.constant(x))
+            loss = tf.reduce_sum(tf.square(q(inputs, training=False)))
+        found = tape.gradient(loss, [inputs, *q.trainable_weights])
+        return np.concatenate(list(map(np.ravel, found)))
+
+    model, x = zoo.single(kind)
+    q = export_cases.quantized(model, np.concatenate([x, 1.5 * x]))  # None is at a range's end.
+    simulated = gradients()
+    qdq.set_target(q, "litert")
+    assert np.linalg.norm(gradients() - simulated) < 0.01 * np.linalg.norm(simulated)
+
+
+def test_until_it_rounds_the_model_is_its_source():
+    model, x = export_cases.convnet()
+    q = qdq.quantize_model(model, target="litert")
+    assert not np.any(checks.ranges(q)[0]) and checks.snr(q, model, x) > 30  # Weights are rounded.
+    qdq.calibrate(q, x, verbose=False)
+    checks.assert_same_function(q, model, x)
+
+
+def test_evaluate_sees_the_targets_integers():
+    model, x = mlp()
+    q = targeted(model, x, "micro")
+    q.compile(loss="mae", metrics=["mae"])
+    assert q.evaluate(x, q.predict(x, verbose=0), verbose=0) == [0, 0]
+
+
+def test_set_target_reaches_a_model_that_has_predicted_and_is_saved(tmp_path):
+    model, x = stack((16,), L.Dense(512, "leaky_relu"))
+    q = export_cases.quantized(model, x)
+    before = q.predict_on_batch(x)
+    qdq.set_target(q, "micro")
+    report = assert_exact(q, x, "micro", tmp_path)
+    assert np.any(q.predict_on_batch(x) != before)
+    assert differences(checks.reloaded(q, tmp_path), report, x) == {}
+    qdq.set_target(q, None)
+    checks.assert_same_bits(q.predict_on_batch(x), before)
+
+
+def test_a_hand_built_model_takes_a_target(tmp_path):
+    layers = [FakeQuant(), Quantized(L.Conv2D(8, 3, activation="tanh")), L.MaxPooling2D()]
+    q, x = stack((8, 8, 2), *layers, L.Flatten(), FakeQuant(16, symmetric=True))
+    qdq.set_target(q, "micro")
+    qdq.calibrate(q, x, verbose=False)
+    assert_exact(q, x, "micro", tmp_path)
+
+
+def test_a_refused_target_leaves_the_model_as_it_was(tmp_path):
+    q, x = stack((4,), FakeQuant(), L.Dense(2, name="bare"), FakeQuant())
+    with pytest.raises(ValueError, match=r"(?s)'bare': no Quantized wraps it.*Wrap it"):
+        qdq.set_target(q, "micro")
+    q(x, training=True)
+    assert qdq.export(q, tmp_path / "m.onnx", allow_float=True).runtime == "ONNX Runtime"
+    with pytest.raises(ValueError, match="has no quantizers"):
+        qdq.set_target(one(L.Dense(2)), "micro")
+
+
+def test_export_writes_only_for_the_target(tmp_path):
+    q = targeted(*mlp(), "litert")
+    with pytest.raises(qdq.ExportError, match=r"target 'litert'.* a \.tflite file"):
+        qdq.export(q, tmp_path / "m.onnx")
+    with pytest.raises(qdq.ExportError, match="C source is for the targets 'micro'"):
+        qdq.export(q, tmp_path / "m.cc")
+    with pytest.raises(ValueError, match="`accelerator` is an option of the target 'ethos-u'"):
+        qdq.export(q, tmp_path / "m.tflite", accelerator="ethos-u55-64")
+    assert not list(tmp_path.iterdir())
+
+
+def test_verify_names_the_first_layer_that_differs_by_one_step(tmp_path, monkeypatch):
+    def slightly_off(*args):
+        multiplier = linear(*args)
+        return multiplier._replace(factor=multiplier.factor * 1.0002)
+
+    (model, _), x, linear = mlp(), checks.normal(256, 16), XnnpackKernels.linear
+    q = targeted(model, x, "litert")
+    monkeypatch.setattr(XnnpackKernels, "linear", slightly_off)
+    with pytest.raises(qdq.ExportError, match=r"outputs differ .* first layer .* is 'hidden'"):
+        qdq.export(q, tmp_path / "m.tflite", verify=x)
+    assert not list(tmp_path.iterdir())
+
+
+def test_tensorrt_gets_no_zero_points(tmp_path):
+    q = targeted(*mlp(), "tensorrt")
+    assert not any(quantizer.zero_point.numpy() for quantizer in checks.fake_quants(q))
+    assert qdq.export(q, tmp_path / "m.onnx", verify=mlp()[1]).first_mismatch is None
+
+
+def test_pixels_go_in_as_they_are_and_a_pure_rescaling_is_folded(tmp_path):
+    model, x = zoo.single("pixels")
+    q = targeted(model, x, "micro")
+    checks.assert_same_function(q, model, x)
+    report = assert_exact(q, x, "micro", tmp_path)
+    assert str(report.inputs[0]) == "'x', uint8[1, 8, 8, 4], scale 1, zero point 0"
+    assert report.ops == {"QUANTIZE": 1, "CONV_2D": 1} and checks.snr(q, model, x) > 35
+
+
+def test_weights_move_between_models_with_and_without_a_target():
+    model, x = zoo.single("pixels")
+    plain, q = (
+        export_cases.quantized(model, x),
+        qdq.quantize_model(zoo.single("pixels")[0], target="litert"),
+    )
+    qdq.copy_weights(plain, q)
+    checks.assert_same_function(q, model, x)
+    qdq.copy_weights(q, rounded := zoo.single("pixels")[0], rounded=True)
+    assert checks.snr(rounded, model, x) > 35
+
+
+def test_one_scale_per_kernel_makes_the_arena_smaller(tmp_path):
+    model, x = stack((16,), L.Dense(256))
+    per_channel, per_tensor = (
+        assert_exact(targeted(model, x, "micro", scheme), x, "micro", tmp_path)
+        for scheme in ("int8", "int8-per-tensor")
+    )
+    assert per_tensor.arena_bytes <= per_channel.arena_bytes - 256 * 8
 
 
 @pytest.fixture
-def write(monkeypatch, tmp_path):
-    """Exports one kind of layer for LiteRT with some facts changed. Returns the file's ops."""
-
-    def write(kind, scheme, **facts):
-        module = types.SimpleNamespace(TARGET=dataclasses.replace(get_target("litert"), **facts))
-        monkeypatch.setitem(sys.modules, "keras_qdq._targets.trial", module)
-        model, x = zoo.single(kind)
-        q, path = checks.quantized(model, x, scheme), tmp_path / "m.tflite"
-        litert.audit(
-            path, litert.write(program := Program(q, None, None), path, Options(target="trial"))
+def without(monkeypatch):
+    def hide(package):
+        find = importlib.util.find_spec
+        monkeypatch.setattr(
+            importlib.util, "find_spec", lambda n, *a: None if n == package else find(n, *a)
         )
-        assert abs(
-            litert.load(path, program)([x])[0] - q(x)
-        ).numpy().max() < 1.01 * checks.output_step(q)
-        file = File.read(path)
-        return [file.kind(op) for op in file.graph.operators]
 
-    return write
+    return hide
 
 
-def test_a_function_that_the_target_lacks_becomes_a_table(write):
-    assert write("gelu", "int8") == ["GELU"]
-    assert write("gelu", "int8", functions={}) == ["CAST", "ADD", "GATHER"]
+def test_without_micro_it_says_what_stood_in(without, tmp_path):
+    q = targeted(*mlp(), "micro")
+    without("tflite_micro")
+    with pytest.warns(UserWarning, match="pip install tflite-micro"):
+        report = qdq.export(q, tmp_path / "m.tflite", verify=mlp()[1])
+        with pytest.raises(qdq.ExportError, match="pip install tflite-micro"):
+            qdq.export(q, tmp_path / "m.cc")
+    assert "standing in for TFLite Micro" in str(report) and report.arena_bytes is None
 
 
-def test_an_op_that_the_target_has_only_in_float_is_dequantized(write):
-    assert "DEQUANTIZE" not in write("add", "int8")
-    assert "DEQUANTIZE" in write("add", "int8", computing={})
-
-
-def test_a_format_that_the_target_lacks_is_refused_in_its_name(write):
-    with pytest.raises(qdq.ExportError, match="16-bit activations, which Tiny does not have"):
-        write("dense", "w8a16", runtime="Tiny", activation_bits=(8,))
-
-
-def test_tensorrt_takes_no_zero_point(tmp_path):
-    program = Program(checks.quantized(*zoo.single("dense")), None, None)
-    with pytest.raises(qdq.ExportError, match=r"zero point, which TensorRT .* 'int8-symmetric'"):
-        onnx.write(program, tmp_path / "m.onnx", Options(target="tensorrt"))
+def test_without_vela_it_says_what_to_install(without, tmp_path):
+    without("ethosu")
+    with pytest.warns(UserWarning, match="pip install ethos-u-vela"):
+        assert qdq.export(targeted(*mlp(), "ethos-u"), tmp_path / "m.tflite").npu is None

@@ -91,6 +91,7 @@ class TestWithTheLibrary:
             pytest.skip("built without CUDA")
         names = [name for name in dir(_library.load().ops) if name.startswith("KerasQdq")]
         names.remove("KerasQdqSimdTarget")
+        names.remove("KerasQdqRescale")  # A GPU runs its portable twin.
         assert len(names) == 10
         for name in names:
             registered = kernel_registry.get_registered_kernels_for_op(name).kernel

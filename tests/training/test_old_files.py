@@ -17,8 +17,9 @@ pytestmark = pytest.mark.filterwarnings("ignore:These layers stay in float")
 def assert_predicts_as_recorded(q, stem):
     """Another CPU may sum in another order, which moves a rare value by one step."""
     recorded = np.load(archived.FOLDER / f"{stem}.npz")
-    steps = np.abs(q(recorded["x"]) - recorded["y"]) / checks.output_step(q)
-    assert steps.max() < 1.001 and np.mean(steps > 0.001) < 0.01
+    errors, step = np.abs(q(recorded["x"]) - recorded["y"]), checks.output_step(q)
+    last_bits = 4 * np.spacing(np.abs(recorded["y"]).max())  # Those of an output in float.
+    assert errors.max() < step + last_bits and np.mean(errors > last_bits) < 0.01
     return recorded
 
 

@@ -53,7 +53,7 @@ def write_function(
 
 def _op_for(target: LiteRTTarget, marker: Function, x: Grid, y: Grid) -> str | None:
     kind = target.function_op(marker.step.plan.row.function or "", x.element, y.element)
-    if kind in target.fixed_outputs:
+    if kind and kind in target.fixed_outputs:
         steps, zero_point = (2**15, 0) if y.dtype == np.int16 else target.fixed_outputs[kind]
         if not y.equals(Grid.of(y.format, 1 / steps, zero_point)):
             return None
@@ -148,7 +148,7 @@ class _FunctionWriter:
         self.builder.emit("FULLY_CONNECTED", version or 1, inputs, [y], options)
 
     def _reshape(self, x: int, y: int) -> None:
-        shape = self.builder.file.add_constant("shape", np.int32(self.builder.file.shape(y)))
+        shape = self.builder.file.add_constant("shape", np.array(self.builder.file.shape(y), "i4"))
         self.builder.emit("RESHAPE", 1, [x, shape], [y])
 
     def _compute(self, kind: str, inputs: list[int], y: int, options: Any) -> None:

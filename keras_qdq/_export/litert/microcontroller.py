@@ -1,6 +1,7 @@
 """Fitting a file to the ops that TFLite Micro has."""
 
 from collections.abc import Iterator
+from typing import TypeAlias
 
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
@@ -12,7 +13,7 @@ from keras_qdq._export.result import ConversionError
 from keras_qdq._targets import micro
 from keras_qdq._targets.litert import LiteRTTarget
 
-Op = schema.OperatorT
+Op: TypeAlias = schema.OperatorT
 
 
 def substitute_ops(file: File) -> None:

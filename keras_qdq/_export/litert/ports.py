@@ -43,4 +43,6 @@ def encode(x: np.ndarray, port: Port) -> np.ndarray:
 
 
 def decode(y: np.ndarray, port: Port) -> np.ndarray:
-    return (y.astype(np.float32) - port.zero_point) * np.float32(port.scale) if port.scale else y
+    if not port.scale:
+        return y
+    return (y.astype(np.float32) - np.float32(port.zero_point)) * np.float32(port.scale)

@@ -8,7 +8,7 @@ import sys
 import tempfile
 import weakref
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, cast
 
 import numpy as np
 
@@ -31,7 +31,7 @@ class MicroInterpreter:
         sizes = (math.prod(file.shape(number)) for number in range(len(file.tensors)))
         arena_bytes = arena_bytes or 2**20 + sum(16 * size + 1024 for size in sizes)
         self._log = tempfile.TemporaryFile("a+", errors="replace")  # noqa: SIM115
-        command = [sys.executable, "-P", Path(__file__).with_name("worker.py")]
+        command = [sys.executable, "-P", str(Path(__file__).with_name("worker.py"))]
         pipe = subprocess.PIPE
         self._process = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=self._log)
         weakref.finalize(self, _stop, self._process, self._log)
@@ -61,10 +61,16 @@ class MicroInterpreter:
         return self._log.read()
 
 
+def _tried(content: bytes, arena_bytes: int | None = None) -> MicroInterpreter:
+    """After one run, since some kernels check their types only then."""
+    interpreter = MicroInterpreter(content, arena_bytes)
+    interpreter.run([np.zeros(cast(Any, port.shape), port.dtype) for port in interpreter.inputs])
+    return interpreter
+
+
 def works(content: bytes, arena_bytes: int | None = None) -> bool:
     try:
-        interpreter = MicroInterpreter(content, arena_bytes)
-        interpreter.run([np.zeros(port.shape, port.dtype) for port in interpreter.inputs])
+        _tried(content, arena_bytes)
     except MicroError:
         return False
     return True
@@ -72,12 +78,10 @@ def works(content: bytes, arena_bytes: int | None = None) -> bool:
 
 def arena_bytes(content: bytes) -> int:
     """What the file uses, or more where planning that memory takes more."""
-    size, extra = MicroInterpreter(content).arena_use(), _ALIGNMENT
+    size, extra = _tried(content).arena_use(), _ALIGNMENT
     size += -size % _ALIGNMENT
     while not works(content, size + extra):
         extra = max(2 * extra, 256)
-        if extra > 2**30:
-            raise MicroError("no arena is large enough")
     return size + extra
 
 

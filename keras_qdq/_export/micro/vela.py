@@ -2,6 +2,7 @@
 
 import csv
 import importlib.util
+import re
 import subprocess
 import sys
 import warnings
@@ -33,10 +34,10 @@ def compile_file(path: Path, program: Program, accelerator: str) -> NpuReport | 
         [sys.executable, "-m", "ethosu.vela", *options], capture_output=True, text=True
     )
     if result.returncode:
-        said = (result.stderr.strip() or result.stdout.strip()).splitlines() or ["it crashed"]
+        said = re.split("(?i)error: ", result.stdout + result.stderr)[-1].split() or ["it crashed"]
         raise ExportError(
-            f"Vela can't compile the model for {accelerator!r}: {said[-1][:400]}. Check "
-            "`accelerator`, or use the target 'micro'."
+            f"Vela can't compile the model for {accelerator!r}: {' '.join(said)[-400:]}. Change "
+            "what it names, or use the target 'micro'."
         )
     (summary,) = csv.DictReader(next(path.parent.glob("*_summary_*.csv")).read_text().splitlines())
     file = File.read(compiled_path(path))

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -40,7 +41,7 @@ def in_fixed_point(x: Operand, bits: int) -> Steps:
     return round_up(wide(fixed_point.times(reciprocal, exps)) * ratio(2.0 ** (bits - 12), power))
 
 
-def by_interpolation(x: Operand, table_type: type[np.floating]) -> Steps:
+def by_interpolation(x: Operand, table_type: Any) -> Steps:
     """LiteRT's reference for 16-bit inputs, in steps of `2^-15`."""
     scaled = Scaled.of(ratio(x.grid.scale, 10 / 65535))
     exp_table, reciprocal_table = _tables(table_type)
@@ -60,7 +61,7 @@ def _interpolate(table: np.ndarray, position: tf.Tensor) -> tf.Tensor:
 
 
 @functools.cache
-def _tables(dtype: type[np.floating]) -> tuple[np.ndarray, np.ndarray]:
+def _tables(dtype: Any) -> tuple[np.ndarray, np.ndarray]:
     """`exp` from -10 to 0, and `1 / (1 + x)` from 0 to 1, as the kernel fills them in `dtype`."""
 
     def away(x: np.ndarray) -> np.ndarray:
