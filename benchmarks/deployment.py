@@ -66,9 +66,10 @@ def agreement(folder: Path, data: Path) -> None:
             qdq.set_target(q, target)
             scores = [np.mean(m.predict(images, 500, 0).argmax(-1) == labels) for m in (model, q)]
             report = qdq.export(q, folder / f"model{suffix}", verify=images)
+            differing = round(report.mismatch_fraction * 10 * len(images))
             print(
                 f"| {name} | {scores[0]:.2%} | {scores[1]:.2%} | {report.runtime} | {target} "
-                f"| {report.top1_agreement:.2%} | {round(report.mismatch_fraction * 10 * len(images)):,} "
+                f"| {report.top1_agreement:.2%} | {differing:,} "
                 f"| {report.max_error_steps:.0f} |",
                 flush=True,
             )

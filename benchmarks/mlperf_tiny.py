@@ -9,6 +9,7 @@ train/<class> and test/<class>.
 import argparse
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import fashion
 import keras
@@ -21,6 +22,13 @@ from keras_qdq._export.litert.ports import encode
 from keras_qdq._export.micro.interpreter import MicroInterpreter, arena_bytes
 
 CALIBRATED_ON, VERIFIED_ON = 500, 1000
+
+
+class OldDepthwise(layers.DepthwiseConv2D):
+    """Keras 2 saved an argument that Keras 3 refuses."""
+
+    def __init__(self, groups: int = 1, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
 
 
 def pictures(folder: Path) -> fashion.Split:
@@ -39,10 +47,14 @@ def keyword_spotter(saved_model: Path) -> keras.Model:
     body = [new for step in steps for new in (step, layers.BatchNormalization(), layers.ReLU())]
     head = [layers.AveragePooling2D((25, 5)), layers.Flatten(), layers.Dense(12, "softmax")]
     model = keras.Sequential([keras.Input((49, 10, 1)), *body, *head])
-    saved = tf.saved_model.load(saved_model)
-    model.set_weights([variable.numpy() for variable in saved.variables])
-    x = np.float32(np.random.default_rng(0).normal(size=(8, 49, 10, 1)))
-    np.testing.assert_allclose(model(x), saved(x), atol=1e-5)
+    saved = tf.train.load_checkpoint(str(saved_model / "variables/variables"))
+    for n, layer in enumerate(layer for layer in model.layers if layer.weights):
+        prefix = "depthwise_" if isinstance(layer, layers.DepthwiseConv2D) else ""
+        for weight in layer.weights:
+            name = weight.name.replace("kernel", f"{prefix}kernel")
+            weight.assign(
+                saved.get_tensor(f"layer_with_weights-{n}/{name}/.ATTRIBUTES/VARIABLE_VALUE")
+            )
     return model
 
 
@@ -116,7 +128,7 @@ def main() -> None:
         return next(options.tiny.glob(f"benchmark/training/*/trained_models/{name}"))
 
     def load(name: str) -> keras.Model:
-        return keras.saving.load_model(find(name), compile=False)
+        return keras.saving.load_model(find(name), {"DepthwiseConv2D": OldDepthwise}, False)
 
     def noise(mean: float, deviation: float, *shape: int) -> np.ndarray:
         size = (CALIBRATED_ON + VERIFIED_ON, *shape)

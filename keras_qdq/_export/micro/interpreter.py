@@ -8,7 +8,7 @@ import sys
 import tempfile
 import weakref
 from pathlib import Path
-from typing import IO, Any, cast
+from typing import IO, Any
 
 import numpy as np
 
@@ -64,7 +64,7 @@ class MicroInterpreter:
 def _tried(content: bytes, arena_bytes: int | None = None) -> MicroInterpreter:
     """After one run, since some kernels check their types only then."""
     interpreter = MicroInterpreter(content, arena_bytes)
-    interpreter.run([np.zeros(cast(Any, port.shape), port.dtype) for port in interpreter.inputs])
+    interpreter.run([np.zeros([n or 1 for n in p.shape], p.dtype) for p in interpreter.inputs])
     return interpreter
 
 

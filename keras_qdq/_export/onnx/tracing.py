@@ -7,6 +7,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from keras_qdq._catalog.attention import softmax_axis
 from keras_qdq._catalog.parts import Primitive
 from keras_qdq._catalog.pooling import reduced_axes
 from keras_qdq._catalog.registry import operation_name
@@ -14,8 +15,9 @@ from keras_qdq._catalog.views import View, dimensions, reshape_like
 from keras_qdq._export import lowering
 from keras_qdq._export.marking import Function, MarkingProbe
 from keras_qdq._formats import IntType
-from keras_qdq._targets.arithmetic.kernels import Kernel
+from keras_qdq._targets.arithmetic.kernels import Kernel, wide
 from keras_qdq._targets.arithmetic.mlas import TIE_NUDGE
+from keras_qdq._targets.arithmetic.softmax import whole_exps
 from keras_qdq.layers._control import layers_of
 from keras_qdq.layers._exactness import exact_kernels
 from keras_qdq.layers._links import Source
@@ -23,7 +25,14 @@ from keras_qdq.layers._plan import Arithmetic
 from keras_qdq.layers._probe import LinearStep, OperationStep, Pending
 from keras_qdq.ops._bounds import scale_for, zero_point_for
 
-_ON_WHOLE_NUMBERS = (Kernel.MEAN, Kernel.SUM, Kernel.AVERAGE, Kernel.BILINEAR, Kernel.MATMUL)
+_ON_WHOLE_NUMBERS = (
+    Kernel.MEAN,
+    Kernel.SUM,
+    Kernel.AVERAGE,
+    Kernel.BILINEAR,
+    Kernel.MATMUL,
+    Kernel.SOFTMAX,
+)
 
 
 class OnnxProbe(MarkingProbe):
@@ -88,6 +97,8 @@ class OnnxProbe(MarkingProbe):
             flat[n] = tf.round(flat[n] * (1 / own))
         if kernel in (Kernel.MEAN, Kernel.SUM):
             return _reduce(step, flat[0], scales[0])
+        if kernel is Kernel.SOFTMAX:
+            return _softmax(step, flat[0], scales[0])
         steps = step.layer(*keras.tree.pack_sequence_as(args, flat), **kwargs)
         if kernel is Kernel.MATMUL:
             return tf.round(steps * (scales[0] * scales[-1] / scale)) * scale
@@ -100,6 +111,13 @@ def _reduce(step: OperationStep, steps: tf.Tensor, scale: np.float32) -> tf.Tens
     if step.link.kernel is Kernel.MEAN:
         scale = scale / tf.cast(math.prod(dimensions(steps)[axis] for axis in axes), tf.float32)
     return tf.cast(sums, tf.float32) * scale
+
+
+def _softmax(step: OperationStep, steps: tf.Tensor, scale: np.float32) -> tf.Tensor:
+    with tf.init_scope():
+        axis, table = softmax_axis(step.layer), np.int64(whole_exps(wide(scale)))
+    exps = tf.gather(table, tf.cast(tf.reduce_max(steps, axis, keepdims=True) - steps, tf.int32))
+    return tf.cast(exps, tf.float32) / tf.cast(tf.reduce_sum(exps, axis, keepdims=True), tf.float32)
 
 
 def _convolve_transposed(

@@ -87,4 +87,5 @@ class MlasKernels(Kernels):
         return self.average(Operand(steps, x.grid))
 
     def softmax(self, x: Operand, y: LiveGrid) -> Steps:
-        return softmax.in_onnxruntime(x, tf.floor(single(ratio(1, y.scale))))
+        # QLinearSoftmax has changed between releases, so the file has its own.
+        return _quantize(softmax.in_whole_numbers(x), y)

@@ -85,12 +85,15 @@ def in_litert(x: Operand, bits: int) -> Steps:
     return round_away(single(exps * single(ratio(2**bits, _sum_in_order(exps)))))
 
 
-def in_onnxruntime(x: Operand, steps_per_unit: tf.Tensor) -> Steps:
-    """QLinearSoftmax. Its exps are as large as float32 allows for their sum."""
-    scale, largest = x.grid.scale, np.finfo(np.float32).max
-    headroom = ratio(tf.math.log(single(ratio(largest, tf.shape(x.steps)[-1]))) - 5, scale)
-    exps = _exps(x, lambda distance: single(tf.exp((headroom - distance) * scale)))
-    return tf.math.rint(single(ratio(single(exps * steps_per_unit), _sum_in_order(exps))))
+def whole_exps(scale: tf.Tensor) -> tf.Tensor:
+    """For each distance from the largest value, as whole numbers that float32 holds."""
+    return tf.math.rint(tf.exp(-tf.range(256, dtype=tf.float64) * scale) * 2**24)
+
+
+def in_whole_numbers(x: Operand) -> tf.Tensor:
+    """The probabilities in float32, from exps whose sum is the same in any order."""
+    exps = _exps(x, lambda _: whole_exps(x.grid.scale))
+    return single(ratio(exps, single(tf.reduce_sum(exps, -1, keepdims=True))))
 
 
 def _sum_in_order(x: tf.Tensor) -> tf.Tensor:
