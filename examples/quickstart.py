@@ -35,7 +35,7 @@ model.compile(optimizer="adam", loss=LOSS, metrics=["accuracy"])
 model.fit(x_train, y_train, epochs=10, verbose=0)
 
 # 2. Quantize, and fine-tune. The ranges settle for one epoch, and then the weights adapt to them.
-q = qdq.quantize_model(model)
+q = qdq.quantize_model(model, target="litert")
 q.compile(optimizer=keras.optimizers.Adam(1e-4), loss=LOSS, metrics=["accuracy"])
 q.fit(x_train, y_train, epochs=3, verbose=0, callbacks=[qdq.callbacks.FreezeRanges(after_epochs=1)])
 

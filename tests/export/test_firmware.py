@@ -66,6 +66,7 @@ def test_the_source_compiles_and_has_the_reports_facts(target, ops, tmp_path):
         "./a.out", cwd=tmp_path, text=True
     ).splitlines()
     (port,), (result,) = report.inputs, report.outputs
+    assert list(report.ops) == ops
     assert (name, sizes, registered) == (NAME, f"{report.arena_bytes} {len(ops)} 0", ops)
     assert (float.fromhex(grid.split()[0]), int(grid.split()[1])) == (port.scale, port.zero_point)
 

@@ -1,5 +1,6 @@
 """Reading, editing and writing the main graph of a LiteRT file."""
 
+import collections
 import copy
 from pathlib import Path
 from typing import Any
@@ -55,6 +56,9 @@ class File:
         if code.customCode:
             return code.customCode.decode()
         return _OP_NAMES[max(code.builtinCode, code.deprecatedBuiltinCode)]
+
+    def count_ops(self) -> dict[str, int]:
+        return dict(collections.Counter(map(self.kind, self.graph.operators)))
 
     def is_custom(self, op: schema.OperatorT) -> bool:
         return bool(self.model.operatorCodes[op.opcodeIndex].customCode)

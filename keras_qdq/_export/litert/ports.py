@@ -1,6 +1,5 @@
 """The inputs and outputs of a LiteRT file, and the way between them and floats."""
 
-import collections
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +16,7 @@ def describe(path: Path, program: Program, options: Options) -> dict[str, Any]:
     return {
         "inputs": ports(file, file.graph.inputs, program.input_names),
         "outputs": ports(file, file.graph.outputs, program.output_names),
-        "ops": dict(collections.Counter(map(file.kind, file.graph.operators))),
+        "ops": file.count_ops(),
         "runtime": "LiteRT",
     }
 

@@ -81,9 +81,12 @@ def write_firmware(
         content = vela.compiled_path(draft).read_bytes()
         # The CPU's records are those of the file with all ops on it, which has more of them.
         arena_bytes = report.npu.sram_bytes + interpreter.arena_use("tail")
-        report = dataclasses.replace(report, size_bytes=len(content), arena_bytes=arena_bytes)
-    file, name = File(content), _identifier(report.path.stem)
-    methods = sorted({str(target.method_for(file.kind(op))) for op in file.graph.operators})
+        ops = File(content).count_ops()
+        report = dataclasses.replace(
+            report, size_bytes=len(content), arena_bytes=arena_bytes, ops=ops
+        )
+    name = _identifier(report.path.stem)
+    methods = sorted(str(target.method_for(op)) for op in report.ops)
     golden = _golden_runs(interpreter, program, sample)
     arrays = {"data": np.frombuffer(content, np.uint8), **golden}
     facts = {
