@@ -3,6 +3,7 @@
 tfmot needs Keras 2 and keras_qdq needs Keras 3, so the functions here take the module to use.
 """
 
+import contextlib
 import dataclasses
 import gzip
 from collections.abc import Sequence
@@ -103,4 +104,5 @@ def convert(model: Any, samples: np.ndarray | None = None) -> bytes:
         converter.representative_dataset = lambda: ([x[None]] for x in samples)
         converter.target_spec.supported_ops = [tf.lite.OpsSet.TFLITE_BUILTINS_INT8]
     converter.inference_input_type = converter.inference_output_type = tf.int8
-    return converter.convert()
+    with contextlib.redirect_stdout(None):  # It lists every variable.
+        return converter.convert()

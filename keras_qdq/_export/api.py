@@ -201,11 +201,10 @@ def _check_arguments(
         raise ValueError(f"`batch_size` must be positive or None. Received: {batch_size!r}")
     check_choice("integer_io", integer_io, (None, False, True))
     check_flags(int8_weights=int8_weights)
-    if (integer_io and format != "litert") or (int8_weights and format != "onnx"):
-        raise ValueError(
-            "`integer_io` is an option of LiteRT files, and `int8_weights` one of ONNX files. "
-            f"Received: format={format!r}"
-        )
+    if integer_io and format != "litert":
+        raise ValueError(f"`integer_io` is an option of LiteRT files. Received: format={format!r}")
+    if int8_weights and format != "onnx":
+        raise ValueError(f"`int8_weights` is an option of ONNX files. Received: format={format!r}")
     dtypes = {layer.variable_dtype for layer in layers_of(model, keras.Layer) if layer.weights}
     if (others := dtypes - {"float32"}) and format != "saved_model":
         raise ExportError(

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
@@ -87,9 +87,8 @@ def _rounded_in(wrapper: Quantized) -> Iterator[tuple[keras.Variable, Any]]:
 
 
 def _copy_ranges(source: keras.Layer, destination: keras.Layer) -> None:
-    known = {key: q for key, q in _by_place(source) if hasattr(q, "bounds")}
-    for key, quantizer in _by_place(destination):
-        if (twin := known.get(key)) is None:
+    for twin, quantizer in _pair_quantizers(source, destination):
+        if twin.format != quantizer.format or not hasattr(twin, "bounds"):
             continue
         is_learned = quantizer.learn_range or twin.learn_range
         if isinstance(quantizer, WeightQuantizer) and not is_learned:
@@ -98,12 +97,32 @@ def _copy_ranges(source: keras.Layer, destination: keras.Layer) -> None:
             quantizer.bounds.assign(twin.bounds)
 
 
-def _by_place(model: keras.Layer) -> Iterator[tuple[Any, Quantizer]]:
-    """Each quantizer, under a key of its place and its format."""
-    places = {
-        quantizer: (wrapper.source_path(), wrapper.name)
+class _Place(NamedTuple):
+    names: tuple[str, ...]
+    kinds: tuple[type, ...]
+    quantizer: Quantizer
+
+
+def _pair_quantizers(
+    source: keras.Layer, destination: keras.Layer
+) -> list[tuple[Quantizer, Quantizer]]:
+    """By name; or by position, if the two differ in names alone, as Keras's own numbers do."""
+    old, new = _places(source), _places(destination)
+    known = {place.names: place.quantizer for place in old}
+    is_renamed = known.keys() != {place.names for place in new}
+    if is_renamed and [place.kinds for place in old] == [place.kinds for place in new]:
+        return [(a.quantizer, b.quantizer) for a, b in zip(old, new, strict=True)]
+    return [(known[place.names], place.quantizer) for place in new if place.names in known]
+
+
+def _places(model: keras.Layer) -> list[_Place]:
+    owners = {
+        quantizer: ((wrapper.source_path(), wrapper.name), (type(wrapper.layer),))
         for wrapper in layers_of(model, Quantized)
         for quantizer in keras_api.sublayers(wrapper, recursive=False)
     }
+    places = []
     for quantizer in layers_of(model, Quantizer):
-        yield (places.get(quantizer), quantizer.name, quantizer.format), quantizer
+        names, kinds = owners.get(quantizer, ((), ()))
+        places.append(_Place((*names, quantizer.name), (*kinds, type(quantizer)), quantizer))
+    return places

@@ -127,6 +127,8 @@ class _Assembler:
         ids = {id(self.values[call.inputs[n]]) for n in self._unrounded.id_operands.get(call, ())}
         if operation_name(layer) or row.takes_constants:
             args = self._with_tensor_operands(row, args, call.outputs[0].dtype, origin)
+        elif self._has_target and row.makes_values and _is_small_integer(args[0]):
+            args = (keras.ops.cast(args[0], call.outputs[0].dtype), *args[1:])
         operands = [x for x in row.operands(args, kwargs) if id(x) not in ids]
         rounded = {id(x): self._on_grid(x, spec, row, origin) for x in operands}
         args, kwargs = substitute((args, kwargs), lambda x: rounded.get(id(x), x))
@@ -141,11 +143,13 @@ class _Assembler:
     def _placement(self, group: Group, row: Row | None, rounds_output: bool) -> Placement:
         call, origin = group.head, self.flat.origin(group.head)
         reason, is_wanted = None, False
-        if _makes_floats(call) and not origin.training_only and row != INERT:
+        compares = row is None and any(map(is_float, call.inputs))
+        if not origin.training_only and row != INERT:
             computes = row is not None and row.range is not Range.OPERANDS
             if origin.scheme == FLOAT and origin.rule is not None:
-                reason, is_wanted = "a rule says so", True
-            elif _is_affected(call.operation, origin.scheme):
+                if _makes_floats(call) or compares:
+                    reason, is_wanted = "a rule says so", True
+            elif _makes_floats(call) and _is_affected(call.operation, origin.scheme):
                 is_wanted = computes and call in self._unrounded.calls
                 reason = self._unrounded.calls[call] if is_wanted else origin.float_reason
         return dataclasses.replace(
@@ -279,6 +283,10 @@ def _fixed_range(whole: IntType, spec: QuantSpec) -> dict[str, Any]:
     elif whole.num_bits < spec.num_bits:
         return {}
     return {"initial_range": (low, high), "is_fixed": True}
+
+
+def _is_small_integer(x: Any) -> bool:
+    return getattr(x, "dtype", None) in _links.SMALL_INTEGERS
 
 
 def _makes_floats(call: Call) -> bool:

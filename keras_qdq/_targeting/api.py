@@ -1,6 +1,7 @@
 """`quantize_model` and `set_target`."""
 
 import dataclasses
+import gc
 import warnings
 from collections.abc import Iterable
 from typing import Any
@@ -12,7 +13,7 @@ from keras_qdq._schemes import NAMED_SCHEMES, Rule, Scheme, check_choice, stored
 from keras_qdq._targeting import checks
 from keras_qdq._targeting.trial import try_export
 from keras_qdq._targets import NAMES, get_target
-from keras_qdq.layers._control import layers_of, target_holders
+from keras_qdq.layers._control import target_holders
 
 
 def quantize_model(
@@ -96,6 +97,7 @@ def set_target(model: keras.Model, target: str | None) -> None:
             "model inside it."
         )
     _aim(model, target)
+    _forget_traces(model)
 
 
 def _aim(model: keras.Model, name: str | None) -> None:
@@ -114,8 +116,15 @@ def _aim(model: keras.Model, name: str | None) -> None:
         for holder, old in zip(holders, before, strict=True):
             holder.target_name = old
         raise
-    for inner in layers_of(model, keras.Model):
-        inner.predict_function = inner.test_function = None
+
+
+def _forget_traces(model: keras.Model) -> None:
+    """In each model that shares its layers. A layer does not know which ones hold it."""
+    holders = set(target_holders(model))
+    for other in [found for found in gc.get_objects() if issubclass(type(found), keras.Model)]:
+        traces = (getattr(other, name, None) for name in ("predict_function", "test_function"))
+        if any(traces) and holders.intersection(target_holders(other)):
+            other.predict_function = other.test_function = None
 
 
 def _symmetric(scheme: Any) -> Any:

@@ -34,7 +34,7 @@ _CURES = {
 
 def check_model(model: keras.Model, target: Target) -> dict[str, str]:
     """Raises for what `target` can't run. Returns the layers that may differ there, and why."""
-    holders, calls = target_holders(model), list(_calls_in(model))
+    holders, calls = target_holders(model), list(calls_in(model))
     wrappers = [holder for holder in holders if isinstance(holder, Quantized)]
     steps = [w.step(site) for w in wrappers for site in range(w.placement.sites)]
     objections = [(step.path, _objection_to_step(step, target)) for step in steps]
@@ -85,7 +85,7 @@ def _listed(reasons: dict[str, str]) -> str:
     return "".join(lines[:_LAYERS_LISTED]) + f"\n  and {more} more" * (more > 0)
 
 
-def _calls_in(model: keras.Model) -> Iterator[Call]:
+def calls_in(model: keras.Model) -> Iterator[Call]:
     for graph in layers_of(model, keras.Model):
         yield from calls_behind(getattr(graph, "outputs", []))
 

@@ -10,17 +10,19 @@ from keras_qdq._export.backend import Options
 from keras_qdq._export.program import Program
 from keras_qdq._export.result import ConversionError, ExportError
 from keras_qdq._running import restoring
-from keras_qdq._targeting.checks import KEEP_FLOAT
+from keras_qdq._targeting.checks import KEEP_FLOAT, calls_in
 from keras_qdq._targets.target import Target
 from keras_qdq.layers._control import layers_of
 from keras_qdq.layers._fake_quant import FakeQuant
+from keras_qdq.layers._links import SMALL_INTEGERS
 from keras_qdq.layers._quantizer import Quantizer
 
 _FLOAT_CURE = f"If one has 16 bits, try Rule(name, 'int8'). Else replace it, or {KEEP_FLOAT}."
+_ALLOW_FLOAT = f"So `export` will need `allow_float=True`, unless you replace each or {KEEP_FLOAT}."
 
 
 def try_export(model: keras.Model, target: Target) -> str | None:
-    """Raises if the file can't be written, or does not run. Returns a warning if it can't tell."""
+    """Raises if the file can't be written, or does not run. May return a warning."""
     try:
         backend = backend_for(target.format, target)
     except ExportError as error:
@@ -45,7 +47,22 @@ def try_export(model: keras.Model, target: Target) -> str | None:
                     check_float_ops(program, float_ops, _FLOAT_CURE)
                     backend.describe(path, program, Options())  # It runs the file, and Vela.
         except ConversionError as error:
-            raise ValueError(f"{error.cause} Replace the layer.") from error
+            raise ValueError(f"{error.cause} {_cure_for(error, model)}") from error
         except ExportError as error:
             raise ValueError(f"The target {target.name!r} can't run this model. {error}") from error
+    try:
+        check_float_ops(program, float_ops, _ALLOW_FLOAT)
+    except ExportError as error:
+        return str(error)
     return None
+
+
+def _cure_for(error: ConversionError, model: keras.Model) -> str:
+    for call in calls_in(model):
+        dtypes = {x.dtype for x in call.inputs} & set(SMALL_INTEGERS)
+        if dtypes and repr(call.operation.name) in error.cause:
+            return (
+                f"The layer reads {min(dtypes)}. Put the Rescaling, or a cast to float, before it; "
+                "or make the input int32, if it holds ids."
+            )
+    return "Replace the layer."

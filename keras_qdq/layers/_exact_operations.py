@@ -21,6 +21,7 @@ from keras_qdq._targets.arithmetic.kernels import (
     LiveGrid,
     Operand,
     Steps,
+    look_up,
     ratio,
     wide,
 )
@@ -98,7 +99,7 @@ def _run_kernel(
             axis = softmax_axis(step.layer)
             rows = Operand(keras.ops.swapaxes(a.steps, axis, -1), a.grid)
             return keras.ops.swapaxes(kernels.softmax(rows, y), axis, -1)
-    return a.look_up(function_table(step, a.grid, y))
+    return look_up(lambda: function_table(step, a.grid, y), a.steps - a.grid.ends()[0], a.grid)
 
 
 def true_table(step: OperationStep, x: LiveGrid, y: LiveGrid) -> Steps:

@@ -133,7 +133,9 @@ def test_mobilenet_v3_and_a_unet_are_wholly_on_the_npu(make, scheme, tmp_path):
 def test_a_trained_model_in_every_way_of_running(target, tmp_path):
     inputs, x = keras.Input((6, 6, 2)), checks.normal(64, 6, 6, 2)
     y = L.AveragePooling2D(2)(zoo.conv_bn(inputs, L.Conv2D(2, 3, padding="same")) + inputs)
-    model = keras.Model(inputs, L.Dense(10, "softmax")(L.GlobalAveragePooling2D()(y * y)))
+    model = keras.Model(
+        inputs, L.Dense(10, "softmax")(L.GlobalAveragePooling2D()(y * keras.ops.tanh(y)))
+    )
     q = qdq.quantize_model(model, target=target)
     q.compile("adam", "sparse_categorical_crossentropy", run_eagerly=True)
     q.fit(x, np.arange(64) % 10, verbose=0)

@@ -66,10 +66,7 @@ def test_without_a_target_every_tensor_is_within_a_step(backend, tmp_path, steps
 
 
 @pytest.mark.parametrize("target", ["micro", "litert", "onnxruntime"])
-@graphs(
-    8,
-    ["int8", "int8-symmetric", "int8-per-tensor", "w4a8"],
-)
+@graphs(8, ["int8", "int8-symmetric", "int8-per-tensor", "w4a8"])
 def test_with_a_target_every_output_is_equal(target, tmp_path, steps, scheme):
     model, x = build(steps)
     assert_exact(targeted(model, x, target, scheme), x, target, tmp_path)

@@ -26,6 +26,10 @@ def one(layer, shape=(4,), dtype=None):
     return keras.Sequential([keras.Input(shape, dtype=dtype, name="x"), layer])
 
 
+def pool():
+    return one(L.GlobalAveragePooling2D(name="pool"), (240, 320, 1))
+
+
 @pytest.mark.parametrize(
     ("make", "scheme", "target", "message"),
     [
@@ -41,6 +45,8 @@ def one(layer, shape=(4,), dtype=None):
         (lambda: [one(L.Dense(2, dtype="mixed_float16"))], "int8", "litert", "copy_weights"),
         (lambda: [one(L.Softmax(name="s"), (5000,))], "int8", "micro", "'s' has a softmax of 5000"),
         (lambda: [one(L.MaxPooling3D(name="p"), (2, 2, 2, 1))], "int8", "litert", "'p' needs"),
+        (lambda: [pool()], "w8a16", "litert", "'pool' adds up 76,800 values.* two steps"),
+        (lambda: [one(L.ZeroPadding1D(name="p"), (2, 2), "uint8")], "int8", "micro", "reads uint8"),
     ],
 )
 def test_what_a_target_lacks_is_refused_before_training(make, scheme, target, message):
@@ -59,6 +65,29 @@ def test_a_layer_that_a_rule_keeps_in_float_is_named_and_runs(tmp_path):
     with pytest.warns(UserWarning, match=r"(?s)may differ from TFLite Micro.*'head': it computes"):
         q = targeted(model, x, "micro", rules=[qdq.Rule("head", None)])
     assert qdq.export(q, tmp_path / "m.tflite", verify=x).max_error_steps < 0.01
+
+
+def test_a_float_op_is_foretold_and_a_rule_allows_it(tmp_path):
+    inputs, x = keras.Input((4,)), checks.normal(64, 4)
+    model = keras.Model(inputs, keras.ops.cast(L.Dense(1, "sigmoid")(inputs) > 0.5, "int32"))
+    with pytest.warns(UserWarning, match=r"(?s)'greater': GREATER.*will need `allow_float=True`"):
+        qdq.quantize_model(model, target="litert")
+    q = targeted(model, x, "micro", rules=[qdq.Rule("greater", None)])
+    assert assert_exact(q, x, "micro", tmp_path).float_ops == ["greater: GREATER"]
+
+
+def test_ranges_that_overflow_a_kernel_are_named(tmp_path):
+    a, b, x = keras.Input((4,)), keras.Input((4,)), checks.normal(16, 4)
+    for model, data, message in [
+        (one(L.Softmax(name="s")), x * 1e5, "'s' has logits of up to"),
+        (keras.Model([a, b], L.Subtract(name="d")([a, b])), [x + 1e4, x + 1e4 + 0.01], "'d' has a"),
+    ]:
+        q = targeted(model, data, "litert", "w8a16")
+        with pytest.raises(qdq.ExportError, match=message):
+            qdq.export(q, tmp_path / "m.tflite")
+        qdq.set_target(q, None)
+        with pytest.warns(UserWarning, match=message):
+            qdq.export(q, tmp_path / "m.tflite")
 
 
 def test_training_and_its_gradients_are_those_without_a_target():
@@ -103,12 +132,14 @@ def test_evaluate_sees_the_targets_integers():
     assert q.evaluate(x, q.predict(x, verbose=0), verbose=0) == [0, 0]
 
 
-def test_set_target_reaches_a_model_that_has_predicted_and_is_saved(tmp_path):
+def test_set_target_reaches_models_that_have_predicted_and_is_saved(tmp_path):
     model, x = stack((16,), L.Dense(512, "leaky_relu"))
     q = export_cases.quantized(model, x)
-    before = q.predict_on_batch(x)
+    outer = keras.Model(inputs := keras.Input((16,)), q(inputs))
+    before, _ = q.predict_on_batch(x), outer.predict_on_batch(x)
     qdq.set_target(q, "micro")
     report = assert_exact(q, x, "micro", tmp_path)
+    assert differences(outer, report, x) == {}
     assert np.any(q.predict_on_batch(x) != before)
     assert differences(checks.reloaded(q, tmp_path), report, x) == {}
     qdq.set_target(q, None)
@@ -170,6 +201,13 @@ def test_pixels_go_in_as_they_are_and_a_pure_rescaling_is_folded(tmp_path):
     report = assert_exact(q, x, "micro", tmp_path)
     assert str(report.inputs[0]) == "'x', uint8[1, 8, 8, 4], scale 1, zero point 0"
     assert report.ops == {"QUANTIZE": 1, "CONV_2D": 1} and checks.snr(q, model, x) > 35
+
+
+def test_pixels_may_be_resized_first(tmp_path):
+    layers = [L.Resizing(5, 5), L.Rescaling(1 / 255), L.Conv2D(4, 3)]
+    model = keras.Sequential([keras.Input((8, 8, 4), dtype="uint8"), *layers])
+    q = targeted(model, x := zoo.single("pixels")[1], "micro")
+    assert assert_exact(q, x, "micro", tmp_path).float_ops == [] and checks.snr(q, model, x) > 35
 
 
 def test_weights_move_between_models_with_and_without_a_target():

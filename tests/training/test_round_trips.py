@@ -168,9 +168,10 @@ def test_rounding_merges_lora():
     assert checks.snr(q, model, x) > 100
 
 
-def test_the_same_scheme_gets_the_ranges_too():
-    model, x = MODELS["convnet"]()
-    q, twin = checks.quantized(model, x, "w4a8"), qdq.quantize_model(model, "w4a8")
+def test_the_same_scheme_gets_the_ranges_too_whatever_the_names():
+    (model, x), (rebuilt, _) = MODELS["convnet"](), MODELS["convnet"]()
+    q, twin = checks.quantized(model, x, "w4a8"), qdq.quantize_model(rebuilt, "w4a8")
+    assert [layer.name for layer in q.layers] != [layer.name for layer in twin.layers]
     disturb(q)
     qdq.copy_weights(q, twin)
     checks.assert_same_bits(twin(x), q(x))

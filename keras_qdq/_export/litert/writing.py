@@ -13,6 +13,7 @@ from keras_qdq._export.litert.auditing import float_ops
 from keras_qdq._export.litert.building import LiteRTBuilder
 from keras_qdq._export.litert.flatbuffer import File, short_name
 from keras_qdq._export.litert.inputs import integer_input, round_float_inputs
+from keras_qdq._export.litert.overflow import check_overflow
 from keras_qdq._export.litert.rewriting import LiteRTRewriter
 from keras_qdq._export.litert.running import with_true_shapes
 from keras_qdq._export.marking import Fence, Marker, MarkingProbe, Product
@@ -35,6 +36,7 @@ def write(program: Program, path: Path, options: Options) -> Trained:
     rewriter = LiteRTRewriter(file, probe.markers, program, target)
     rewriter.run()
     builder, graph = rewriter.builder, file.graph
+    check_overflow(builder, program)
     for name, tensor in reversed(rewriter.activations.items()):
         if builder.grids[tensor].name == name:
             file.tensors[tensor].name = name.encode()

@@ -56,14 +56,19 @@ def _constant(value: float, whole_bits: int = 0) -> tf.Tensor:
     return tf.constant(round(value * 2 ** (31 - whole_bits)), tf.int64)
 
 
+def _floor_shift(a: tf.Tensor, bits: int) -> tf.Tensor:
+    """`a // 2**bits`. XLA takes minutes to compile a long chain of those divisions."""
+    return tf.bitwise.right_shift(a, bits)
+
+
 def times(a: tf.Tensor, b: tf.Tensor) -> tf.Tensor:
     """The product, whose whole bits are those of both together. A tie goes up."""
-    return (a * b + 2**30) // 2**31
+    return _floor_shift(a * b + 2**30, 31)
 
 
 def shift_right(a: tf.Tensor, bits: int) -> tf.Tensor:
     """A tie goes away from zero."""
-    return tf.sign(a) * ((tf.abs(a) + 2 ** (bits - 1)) // 2**bits)
+    return tf.sign(a) * _floor_shift(tf.abs(a) + 2 ** (bits - 1), bits)
 
 
 def _shift_left(a: tf.Tensor, bits: int) -> tf.Tensor:
@@ -73,22 +78,21 @@ def _shift_left(a: tf.Tensor, bits: int) -> tf.Tensor:
 def exp(a: tf.Tensor, whole_bits: int) -> tf.Tensor:
     """Of `a <= 0`, as Q0.31: a Taylor series around -1/8, times a factor for each higher bit."""
     quarter = 2 ** (29 - whole_bits)
-    near = a % quarter - quarter
+    near = tf.bitwise.bitwise_and(a, quarter - 1) - quarter
     x = _shift_left(near, whole_bits) + _constant(1 / 8)
     square = times(x, x)
     higher = shift_right(times(square, square), 2) + times(square, x)
     series = x + shift_right(times(higher, _constant(1 / 3)) + square, 1)
     y = _constant(math.exp(-1 / 8)) + times(_constant(math.exp(-1 / 8)), series)
-    quarters = (near - a) // quarter
     for bit in range(whole_bits + 2):
         factor = _constant(math.exp(-(2**bit) / 4))
-        y = tf.where(tf.equal(quarters // 2**bit % 2, 1), times(y, factor), y)
+        y = tf.where(tf.bitwise.bitwise_and(near - a, quarter << bit) > 0, times(y, factor), y)
     return tf.where(tf.equal(a, 0), tf.constant(ONE, tf.int64), y)
 
 
 def _two_over_one_plus(a: tf.Tensor) -> tf.Tensor:
     """From Q0.31 to Q2.29, by three steps of Newton's method."""
-    half = (a + ONE + 1) // 2
+    half = _floor_shift(a + ONE + 1, 1)
     y = _constant(48 / 17, 2) + times(half, _constant(-32 / 17, 2))
     for _ in range(3):
         y += _shift_left(times(y, _constant(1, 2) - times(half, y)), 2)

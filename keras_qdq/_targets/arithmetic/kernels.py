@@ -9,6 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_qdq._formats import IntType
+from keras_qdq._internals import tf_api
 from keras_qdq.ops._arithmetic import clip, divide
 from keras_qdq.ops._rescaling import Multiplier, rescale, round_away
 from keras_qdq.ops._types import Clamp, TensorLike
@@ -108,10 +109,14 @@ class Operand(NamedTuple):
         """As a runtime dequantizes it."""
         return single(self.steps * self.grid.scale)
 
-    def look_up(self, table: Steps) -> Steps:
-        """`table` has an entry for each of the grid's `points`."""
-        index = tf.cast(self.steps - self.grid.ends()[0], tf.int32)
-        return tf.gather(table, tf.clip_by_value(index, 0, table.shape[0] - 1))
+
+def look_up(fill: Callable[[], tf.Tensor], index: tf.Tensor, grid: LiveGrid) -> tf.Tensor:
+    """Entries of the table that `fill` makes for values on `grid`."""
+    if tf_api.in_xla():  # Outside a branch, XLA would work out the table anew for each index.
+        table = tf.cond(grid.scale > 0, fill, lambda: tf.zeros_like(fill()))
+    else:
+        table = fill()
+    return tf.gather(table, tf.clip_by_value(tf.cast(index, tf.int32), 0, table.shape[0] - 1))
 
 
 class Weights(NamedTuple):

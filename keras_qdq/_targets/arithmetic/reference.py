@@ -41,11 +41,16 @@ def times(steps: Steps, real: tf.Tensor) -> Steps:
     return rescale(steps, Scaled.of(real).rounding_twice())
 
 
+def finer_by(is_wide: bool) -> int:
+    """How much finer a sum's common scale is than twice that of its coarser term."""
+    return 2 ** (15 if is_wide else 20)
+
+
 def on_common_scale(
     a: Operand, b: Operand, y: LiveGrid, combine: Combine, scale_term: Callable[..., Steps] = times
 ) -> Steps:
     """A sum or a difference, by way of a scale that is much finer than those of its terms."""
-    common, finer = 2 * tf.maximum(a.grid.scale, b.grid.scale), 2 ** (15 if y.is_wide else 20)
+    common, finer = 2 * tf.maximum(a.grid.scale, b.grid.scale), finer_by(y.is_wide)
     terms = [scale_term(x.steps * finer, ratio(x.grid.scale, common)) for x in (a, b)]
     return times(combine(*terms), ratio(common, finer * y.scale))
 

@@ -10,9 +10,12 @@ import tensorflow as tf
 from keras_qdq._internals import tf_api
 from keras_qdq._targets.arithmetic import fixed_point
 from keras_qdq._targets.arithmetic.fixed_point import Scaled, raw
-from keras_qdq._targets.arithmetic.kernels import Operand, Steps, ratio, single, wide
+from keras_qdq._targets.arithmetic.kernels import Operand, Steps, look_up, ratio, single, wide
 from keras_qdq.ops._arithmetic import binade, clip
 from keras_qdq.ops._rescaling import rescale, round_away, round_up
+
+COARSEST_WIDE_SCALE = 5.0
+"""From this scale of 16-bit logits on, their rescaled distances may not fit 32 bits."""
 
 
 def _below_largest(x: Operand) -> Steps:
@@ -21,8 +24,7 @@ def _below_largest(x: Operand) -> Steps:
 
 def _exps(x: Operand, exp_of: Callable[[Steps], tf.Tensor]) -> tf.Tensor:
     """Through a table of the 256 distances from the largest value."""
-    distances = tf.clip_by_value(tf.cast(_below_largest(x), tf.int32), 0, 255)
-    return tf.gather(exp_of(tf.range(256, dtype=tf.float64)), distances)
+    return look_up(lambda: exp_of(tf.range(256, dtype=tf.float64)), _below_largest(x), x.grid)
 
 
 def in_fixed_point(x: Operand, bits: int) -> Steps:
