@@ -23,7 +23,7 @@ test: install
 	$(BIN)/python -m pytest -q -n 2 -m 'not slow'
 
 test-slow: install
-	$(BIN)/python -m pytest -q -n 2 --dist loadfile -m slow
+	$(BIN)/python -m pytest -q -n 2 --dist loadgroup -m slow
 
 lint: install
 	$(BIN)/ruff check .

@@ -14,6 +14,7 @@ ROOT = Path(__file__).parents[1]
 UV = [sys.executable, "-m", "uv"]
 pytestmark = [
     pytest.mark.slow,
+    pytest.mark.xdist_group("installation"),  # One worker builds the wheel, and starts at once.
     pytest.mark.skipif(sys.platform != "linux", reason="the native kernels need Linux"),
 ]
 
@@ -102,7 +103,8 @@ def test_plain_pip_gives_native_kernels_even_if_nvcc_is_broken(source, tmp_path,
         (requirement,) = request.getfixturevalue("dist").glob("*.whl")
     run(sys.executable, "-m", "venv", "venv", cwd=tmp_path)
     pip, python = tmp_path / "venv/bin/pip", tmp_path / "venv/bin/python"
-    run(pip, "install", requirement, "scikit-learn", cwd=ROOT, CUDACXX=shutil.which("false"))
+    variables = {"CUDACXX": shutil.which("false"), "PIP_COMPILE": "0"}  # Bytecode takes minutes.
+    run(pip, "install", requirement, "scikit-learn", cwd=ROOT, **variables)
     trial = run(python, "-c", TRIAL, cwd=tmp_path)
     info = json.loads(trial.stdout)
     assert info["native"] and info["y"] == [0, 3] and WARNING not in trial.stderr

@@ -12,6 +12,8 @@ CCACHE := $(shell command -v ccache)
 
 FLAGS := -std=c++17 -ffp-contract=off -I.. -isystem $(TENSORFLOW)/include/external/highway
 SANITIZE := -fsanitize=address,undefined -fno-sanitize-recover=all
+# With the sanitizers each instruction set takes a minute to compile, so they get this CPU's best.
+ONLY_NATIVE := -march=native -DHWY_COMPILE_ONLY_STATIC
 HIGHWAY := -L$(TENSORFLOW) -Wl,-rpath,$(TENSORFLOW) -l:libtensorflow_framework.so.2 -pthread
 HEADERS := $(wildcard *.h cuda_emulation/*.h ../kernels/*.h)
 CPU := cpu_loops.o cpu_device.o rescale.o cpu_test.o
@@ -41,7 +43,7 @@ $(OUT)/release/%.o: %.cc $(HEADERS)
 
 $(OUT)/sanitized/%.o: %.cc $(HEADERS)
 	@mkdir -p $(@D)
-	$(CCACHE) $(CXX) $(FLAGS) -O1 $(SANITIZE) -Icuda_emulation -c $< -o $@
+	$(CCACHE) $(CXX) $(FLAGS) -O1 $(SANITIZE) $(ONLY_NATIVE) -Icuda_emulation -c $< -o $@
 
 $(OUT)/sanitized/%.o: %.cu $(HEADERS)
 	@mkdir -p $(@D)

@@ -28,7 +28,7 @@ EXCEPTIONS = {
 
 
 def has_kernel(kind):
-    """A kind without one has nothing to round under a scheme with float activations."""
+    """A kind without one is the same under all schemes that differ only in their weights."""
     return any(weight.name.endswith("kernel") for weight in zoo.single(kind)[0].weights)
 
 
@@ -46,7 +46,8 @@ def check(kind, scheme, folder):
 @pytest.mark.slow
 @pytest.mark.parametrize("scheme", INTEGER_SCHEMES + FLOAT_SCHEMES)
 def test_each_kind_is_within_a_step(scheme, tmp_path):
-    kinds = ALL_KINDS if scheme in INTEGER_SCHEMES else list(filter(has_kernel, ALL_KINDS))
+    has_own_activations = scheme in INTEGER_SCHEMES and scheme != "w4a8"
+    kinds = ALL_KINDS if has_own_activations else list(filter(has_kernel, ALL_KINDS))
     assert len(kinds) >= 43
     errors = {kind: check(kind, scheme, tmp_path) for kind in kinds}
     # With float activations there is nothing to round the other way.

@@ -34,13 +34,17 @@ def assert_passed(run):
     assert " cases, 0 failures" in run.stdout
 
 
-@pytest.mark.parametrize("program", ["cpu_test", "cpu_test_sanitized"])
-def test_every_instruction_set_equals_the_reference(program):
-    run = build_and_run(program)
+def test_every_instruction_set_equals_the_reference():
+    run = build_and_run("cpu_test")
     assert_passed(run)
     assert f"target {build_info()['simd']}\n" in run.stdout
     if platform.machine() == "x86_64":
         assert "target SSE2\n" in run.stdout
+
+
+def test_the_widest_one_passes_the_sanitizers():
+    assert_passed(run := build_and_run("cpu_test_sanitized"))
+    assert f"target {build_info()['simd']}\n" in run.stdout
 
 
 def test_the_cuda_source_equals_the_reference_when_emulated():
