@@ -28,7 +28,7 @@ print(json.dumps({**build_info(), "running": tf.__version__, "y": y.numpy().toli
 
 
 def run(*command, cwd, **variables):
-    ignored = ("KERAS_QDQ_KERNELS", "PYTHONPATH", "VIRTUAL_ENV")
+    ignored = ("KERAS_QDQ_KERNELS", "PYTHONDONTWRITEBYTECODE", "PYTHONPATH", "VIRTUAL_ENV")
     environment = {name: value for name, value in os.environ.items() if name not in ignored}
     done = subprocess.run(
         command, cwd=cwd, env=environment | variables, capture_output=True, text=True

@@ -1,6 +1,7 @@
 """Running and describing a file for a microcontroller."""
 
 import contextlib
+import functools
 import importlib.util
 import warnings
 from collections.abc import Iterator
@@ -42,25 +43,28 @@ def load_activations(path: Path, program: Program, names: list[str]) -> Runner:
 
 def describe(path: Path, program: Program, options: Options) -> dict[str, Any]:
     facts = litert.describe(path, program, options)
-    if npu := getattr(program.target, "npu", None):
-        facts["npu"] = vela.compile_file(path, program, options.accelerator or npu)
     if _is_missing():
         warnings.warn(
             "TFLite Micro is not installed, so LiteRT's reference kernels stand in for it. They "
             f"may be a step off, and the arena is unknown. {INSTALL}",
             stacklevel=3,
         )
-        return facts | {"runtime": f"LiteRT's reference kernels{STANDS_IN}TFLite Micro"}
-    with _as_conversion_errors(content := path.read_bytes(), program):
-        return facts | {"runtime": "TFLite Micro", "arena_bytes": arena_bytes(content)}
+        facts["runtime"] = f"LiteRT's reference kernels{STANDS_IN}TFLite Micro"
+    else:
+        with _as_conversion_errors(content := path.read_bytes(), program):
+            facts |= {"runtime": "TFLite Micro", "arena_bytes": arena_bytes(content)}
+    if npu := getattr(program.target, "npu", None):
+        facts["npu"] = vela.compile_file(path, program, options.accelerator or npu)
+    return facts
 
 
 def _runner(content: bytes, program: Program) -> Runner:
-    with _as_conversion_errors(content, program):
-        interpreter = MicroInterpreter(content)
+    """It starts its process when first called. `describe` finds out whether the file loads."""
+    start = functools.cache(lambda: MicroInterpreter(content))
 
     def run(inputs: list[np.ndarray]) -> list[np.ndarray]:
         with _as_conversion_errors(content, program):
+            interpreter = start()
             outputs = interpreter.run(list(map(encode, inputs, interpreter.inputs)))
         return list(map(decode, outputs, interpreter.outputs))
 
