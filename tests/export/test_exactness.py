@@ -72,7 +72,8 @@ def test_the_kinds_in_float_are_named(target):
     model, _ = zoo.side_by_side(kinds := kinds_that_are("float", target))
     with pytest.warns(UserWarning, match="`predict` may differ") as caught:
         qdq.quantize_model(model, target=target)
-    assert all(f"'kind_{kind}/" in str(caught[-1].message) for kind in kinds)
+    (message,) = (str(entry.message) for entry in caught if "may differ" in str(entry.message))
+    assert all(f"'kind_{kind}/" in message for kind in kinds)
 
 
 @pytest.mark.slow

@@ -18,7 +18,10 @@ def network():
     keras.utils.set_random_seed(0)
     inputs = keras.Input(X.shape[1:])
     x = zoo.conv_bn(inputs, L.Conv2D(4, 3, padding="same"))
-    x = L.Concatenate()([x, L.Add()([x, L.DepthwiseConv2D(3, padding="same")(x)])])
+    # With no negative mean, one that cancels would lie at the end of its range, and the order of
+    # the sum would decide whether it gets a gradient.
+    y = L.DepthwiseConv2D(3, padding="same", bias_initializer=keras.initializers.Constant(-0.7))(x)
+    x = L.Concatenate()([x, L.Add()([x, y])])
     x = L.LayerNormalization()(L.GlobalAveragePooling2D()(x)) * 2.0
     return keras.Model(inputs, L.Dense(3, activation="softmax")(x))
 
