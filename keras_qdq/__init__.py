@@ -21,6 +21,7 @@ from keras_qdq._tuning.ranges import calibrate
 from keras_qdq.layers._control import (
     freeze_batch_norm,
     freeze_ranges,
+    reset_states,
     set_quantization,
     unfreeze_ranges,
 )
@@ -46,6 +47,7 @@ __all__ = [
     "reestimate_batch_norm",
     "register_layer",
     "report",
+    "reset_states",
     "set_quantization",
     "set_target",
     "unfreeze_ranges",

@@ -11,7 +11,7 @@ import tensorflow as tf
 from keras_qdq._data import input_specs
 from keras_qdq._internals import keras_api
 from keras_qdq._internals.tf_api import without_autograph
-from keras_qdq.layers._control import layers_of
+from keras_qdq.layers._control import layers_of, stateful_layers
 from keras_qdq.layers._probe import PLAIN, Probe, probing
 from keras_qdq.layers._quantizer import Quantizer
 
@@ -52,7 +52,7 @@ def running_state(model: keras.Layer) -> list[keras.Variable]:
     """What inference may change: recurrent states, seeds, and statistics of a pinned batch norm."""
     lasting = [w for q in layers_of(model, Quantizer) for w in q.weights]
     excluded = set(map(id, lasting + keras_api.learnable_weights(model)))
-    states = [rnn.states for rnn in layers_of(model, keras.layers.RNN) if rnn.stateful]
+    states = [rnn.states for rnn in stateful_layers(model)]
     variables = [*model.variables, *keras.tree.flatten(states)]
     return [v for v in variables if v is not None and id(v) not in excluded]
 

@@ -5,6 +5,7 @@ A family enters its rows and expansions in the `registry` when it is imported, w
 
 from keras_qdq._catalog import (  # noqa: F401
     attention,
+    cells,
     elementwise,
     inert,
     linear,

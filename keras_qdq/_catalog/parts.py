@@ -86,10 +86,10 @@ class Holder(Primitive):
         # As a string, it is safe from Keras's and TensorFlow's tracking.
         self._saved_settings = json.dumps(settings)
 
-    def hold(self, name: str, **options: Any) -> keras.Variable:
+    def hold(self, name: str, shape: Any = None, **options: Any) -> keras.Variable:
         settings = json.loads(self._saved_settings).get(name, {})
         options |= keras.saving.deserialize_keras_object(settings)
-        return self.add_weight(name=name, shape=self.shape, **options)
+        return self.add_weight(name=name, shape=shape or self.shape, **options)
 
     def get_config(self) -> dict[str, Any]:
         found: dict[str, dict[str, Any]] = {}

@@ -1,15 +1,58 @@
 """Layers that run over time steps."""
 
+from collections.abc import Callable
 from typing import Any
 
+import keras
+import numpy as np
+import tensorflow as tf
 from keras import layers, ops
 
-from keras_qdq._catalog.parts import CannotOpen, Parts, Tensor
-from keras_qdq._catalog.registry import EXPORT_CHANGES, add_layers, expands
-from keras_qdq._catalog.rows import COMPUTES, Row
+from keras_qdq._catalog.inert import WithMask
+from keras_qdq._catalog.parts import CannotOpen, Parts, Primitive, Tensor
+from keras_qdq._catalog.registry import EXPORT_CHANGES, add_classes, add_layers, expands
+from keras_qdq._catalog.rows import COMPUTES, MOVES, is_float
+from keras_qdq._saving import serializable
 
-add_layers(Row(weights={"kernel": -1, "recurrent_kernel": -1}), "SimpleRNNCell LSTMCell GRUCell")
 add_layers(COMPUTES, "SimpleRNN LSTM GRU RNN Bidirectional TimeDistributed")
+
+_MERGES: dict[str | None, Callable[[Tensor, Tensor], Any]] = {
+    "concat": lambda a, b: ops.concatenate([a, b], axis=-1),
+    "sum": ops.add,
+    "mul": ops.multiply,
+    "ave": lambda a, b: (a + b) / 2,
+    None: lambda a, b: (a, b),
+}
+
+
+@serializable
+class Rounded(Primitive):
+    """Returns its input, which the rewrite puts on a grid for it."""
+
+    def call(self, inputs: tf.Tensor) -> tf.Tensor:
+        return tf.identity(inputs)
+
+
+@serializable
+class NonzeroSteps(Primitive):
+    def call(self, inputs: tf.Tensor) -> tf.Tensor:
+        return tf.reduce_any(tf.not_equal(inputs, 0.0), axis=-1)
+
+    def compute_output_spec(self, inputs: Tensor) -> Tensor:
+        return Tensor(inputs.shape[:-1], "bool")
+
+
+add_classes(MOVES, Rounded)
+add_classes(COMPUTES, NonzeroSteps)
+
+
+@expands(layers.Masking, needs_target=True)
+def _masking(parts: Parts, x: Tensor) -> Tensor:
+    """A device gets only integers, so those decide. A range always has an integer for 0."""
+    if np.any(parts.source.mask_value) or not is_float(x):
+        raise CannotOpen("only a `mask_value` of 0 is on every grid")
+    x = parts.call("rounded", Rounded, x)
+    return WithMask()(x, parts.call("mask", NonzeroSteps, x))
 
 
 @expands(layers.TimeDistributed, holds_kernels=True)
@@ -27,6 +70,21 @@ def _time_distributed(parts: Parts, x: Tensor, mask: Any = None) -> Tensor:
         return inner(x)
     y = inner(ops.reshape(x, (-1, *x.shape[2:])))
     return ops.reshape(y, (-1, x.shape[1], *y.shape[1:]))
+
+
+@expands(layers.Bidirectional, needs_target=True)
+def _bidirectional(parts: Parts, x: Tensor, initial_state: Any = None, mask: Any = None) -> Any:
+    layer, half = parts.source, len(initial_state or ()) // 2
+    halves = (initial_state[:half], initial_state[half:]) if half else (None, None)
+    results = [
+        keras.tree.flatten(rnn(x, initial_state=own, mask=mask))
+        for rnn, own in zip((layer.forward_layer, layer.backward_layer), halves, strict=True)
+    ]
+    (forward, *first_states), (backward, *second_states) = results
+    backward = ops.flip(backward, axis=1) if layer.return_sequences else backward
+    merged = _MERGES[layer.merge_mode](forward, backward)
+    states = (*first_states, *second_states)
+    return (*keras.tree.flatten(merged), *states) if layer.return_state else merged
 
 
 def _unroll(layer: layers.RNN) -> None:

@@ -22,6 +22,8 @@ class Expansion(NamedTuple):
     """Takes `Parts` and the layer's arguments. Raises `CannotOpen` for settings that it lacks."""
     holds_kernels: bool
     """If not, the layer is opened only where activations are integers."""
+    needs_target: bool
+    """Without a target the layer stays whole, as old weight files expect."""
 
 
 class Usage(NamedTuple):
@@ -92,9 +94,11 @@ def runs_as(names: str) -> Callable[[KernelRule], KernelRule]:
     return enter
 
 
-def expands(*kinds: type | str, holds_kernels: bool = False) -> Callable[[Any], Any]:
+def expands(
+    *kinds: type | str, holds_kernels: bool = False, needs_target: bool = False
+) -> Callable[[Any], Any]:
     def enter(expand: Any) -> Any:
-        EXPANSIONS.update(dict.fromkeys(kinds, Expansion(expand, holds_kernels)))
+        EXPANSIONS.update(dict.fromkeys(kinds, Expansion(expand, holds_kernels, needs_target)))
         return expand
 
     return enter

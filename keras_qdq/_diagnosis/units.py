@@ -9,6 +9,7 @@ from keras_qdq.layers._control import layers_of
 from keras_qdq.layers._fake_quant import FakeQuant
 from keras_qdq.layers._quantized import Quantized
 from keras_qdq.layers._quantizer import Quantizer
+from keras_qdq.layers._recurrence import Recurrence
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -35,6 +36,8 @@ def units_of(model: keras.Layer) -> list[Unit]:
         seen.add(id(layer))
         if not isinstance(layer, Quantized | FakeQuant):
             inner = "" if layer is model else f"{prefix}{layer.name}/"
+            if isinstance(layer, Recurrence):  # The paths of its steps start with its own.
+                layer, inner = layer.body, prefix
             for child in keras_api.sublayers(layer, recursive=False):
                 visit(child, inner)
             return

@@ -22,9 +22,11 @@ from keras_qdq._export.backend import STANDS_IN, Backend, FloatOp, Options
 from keras_qdq._export.program import Program, target_of
 from keras_qdq._export.quiet import without_python_logs
 from keras_qdq._export.result import ConversionError, ExportError, ExportReport
+from keras_qdq._export.streaming.program import StreamingProgram
+from keras_qdq._export.streaming.running import describe_states
 from keras_qdq._schemes import check_choice, check_flags
 from keras_qdq._targets.target import Target
-from keras_qdq.layers._control import layers_of
+from keras_qdq.layers._control import layers_of, stateful_layers
 from keras_qdq.layers._quantized import Quantized
 from keras_qdq.layers._quantizer import Quantizer
 
@@ -50,6 +52,7 @@ def export(
     integer_io: bool | None = None,
     int8_weights: bool = False,
     accelerator: str | None = None,
+    streaming: bool = False,
 ) -> ExportReport:
     """Writes a quantized model with exactly its trained scales, and checks the written file.
 
@@ -68,6 +71,8 @@ def export(
             Runtime on x86 CPUs without VNNI.
         accelerator: For the target `"ethos-u"`: Vela's name for the NPU. By default it is
             `"ethos-u55-128"`.
+        streaming: Whether to write one time step, with each state as an input and an output. A
+            stateful model is always written so.
 
     Raises:
         ExportError: If the file would not compute what was trained.
@@ -79,14 +84,14 @@ def export(
     destination = Path(path)
     format = _format_of(destination, format)
     _check_arguments(model, format, batch_size, integer_io, int8_weights)
-    check_flags(allow_float=allow_float)
+    check_flags(allow_float=allow_float, streaming=streaming)
     target, is_source = target_of(model), destination.suffix.lower() in _C_SUFFIXES
     _check_target(target, format, is_source, accelerator)
     allow_float |= format == "saved_model"  # It has no other kind of op.
     backend, options = backend_for(format, target), Options(integer_io, int8_weights, accelerator)
     batches = iter(() if verify is None else input_batches(model, verify))
     sample = next(batches, None)
-    program = Program(model, sample, batch_size)
+    program = _program_for(model, format, streaming)(model, sample, batch_size)
     program.check_trained()
     destination.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=destination.parent, prefix=".qdq-") as folder:
@@ -98,6 +103,8 @@ def export(
                 float_ops = check_float_ops(program, backend.audit(draft, trained), cure)
                 runner = backend.load(draft, program)
                 facts = backend.describe(draft, program, options)
+                if isinstance(program, StreamingProgram):
+                    facts["states"] = describe_states(program, facts)
                 if sample is not None:
                     batches = itertools.chain([sample], batches)
                     is_exact = bool(target and target.kernels) and STANDS_IN not in facts["runtime"]
@@ -106,7 +113,9 @@ def export(
                     )
             except ConversionError as error:
                 is_free = program.input_specs[0].shape[0] is None
-                if is_free and _works_with_a_fixed_batch(backend, model, sample, draft):
+                if is_free and _works_with_a_fixed_batch(
+                    backend, type(program)(model, sample, 1), sample, draft
+                ):
                     raise ExportError(f"{error.cause} Export with `batch_size=1`.") from error
                 raise
         size = sum(file.stat().st_size for file in (draft, *draft.rglob("*")) if file.is_file())
@@ -125,6 +134,18 @@ def export(
 def backend_for(format: str, target: Target | None) -> Backend:
     name = "micro" if target and target.is_microcontroller else format
     return cast(Backend, importlib.import_module(f"keras_qdq._export.{name}"))
+
+
+def _program_for(model: keras.Model, format: str, streaming: bool) -> type[Program]:
+    if format == "saved_model":  # It can keep a state by itself.
+        if streaming:
+            raise ValueError("`streaming` is an option of LiteRT and ONNX files, and of C source.")
+        return Program
+    if streaming or stateful_layers(model):
+        return StreamingProgram
+    if (target := target_of(model)) and (problem := target.objection_to_sizes(model.inputs)):
+        raise ExportError(f"{problem} For one time step, export with `streaming=True`.")
+    return Program
 
 
 @contextlib.contextmanager
@@ -154,15 +175,12 @@ def _check_target(
         )
 
 
-def _works_with_a_fixed_batch(
-    backend: Backend, model: keras.Model, sample: Any, path: Path
-) -> bool:
+def _works_with_a_fixed_batch(backend: Backend, program: Program, sample: Any, path: Path) -> bool:
     """No message of a converter says reliably whether that is the cure, so this tries it."""
-    program = Program(model, sample, 1)
     try:
         backend.write(program, path, Options())
         runner = backend.load(path, program)
-        if sample is not None:
+        if sample is not None and not isinstance(program, StreamingProgram):
             runner(program.as_inputs(keras.tree.map_structure(lambda x: x[:1], sample)))
     except ExportError:
         return False

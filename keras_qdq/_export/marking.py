@@ -15,14 +15,17 @@ import tensorflow as tf
 from keras_qdq._catalog.parts import Primitive
 from keras_qdq._catalog.rows import Range, is_float
 from keras_qdq._export import lowering
+from keras_qdq._export.loops import Loop, SpareEnds
 from keras_qdq._export.program import GridNamer, Program
 from keras_qdq._export.trained import Constant, Floats, NamedGrid, refuse
 from keras_qdq._formats import Grid
 from keras_qdq._internals import keras_api, tf_api
 from keras_qdq._targets.arithmetic.kernels import LiveGrid
 from keras_qdq._targets.target import Target
-from keras_qdq.layers._exact_operations import foreign_operands, function_table
+from keras_qdq.layers._exact_operations import adds_by_subtracting, foreign_operands, function_table
 from keras_qdq.layers._exactness import exact_kernels
+from keras_qdq.layers._links import Source
+from keras_qdq.layers._loop import LoopStep
 from keras_qdq.layers._plan import Arithmetic
 from keras_qdq.layers._probe import (
     ActivationQuantizer,
@@ -88,7 +91,12 @@ class Fence:
     """The marked tensor is computed in float."""
 
 
-Marker = Rounding | Product | Function | Fence
+@dataclasses.dataclass(frozen=True)
+class Subtrahend:
+    """The sum that reads the marked tensor is to subtract its negative."""
+
+
+Marker = Rounding | Product | Function | Fence | Subtrahend
 
 
 class StockProbe(Probe):
@@ -107,6 +115,7 @@ class MarkingProbe(StockProbe):
     def __init__(self, program: Program, target: Target) -> None:
         super().__init__(program)
         self.markers: list[Marker] = []
+        self.spare = SpareEnds()
         self._target = target
 
     def lower(
@@ -136,6 +145,40 @@ class MarkingProbe(StockProbe):
         refuse(grid.layer, self._target.objection_to_activations(grid.format))
         return self.mark(self.value(x), Rounding(grid))
 
+    def state(self, x: tf.Tensor, source: Source | None, layer: str) -> tf.Tensor:
+        return self.mark(x, Rounding(self.namer.source(source, layer, "state"))) if source else x
+
+    def loop(
+        self, step: LoopStep, x: tf.Tensor, valid: Any, states: list[tf.Tensor], training: bool
+    ) -> list[tf.Tensor]:
+        spare, sources = self.spare, [step.output, *step.states]
+
+        def opened(shape: Any, dtype: tf.DType, source: Source | None) -> tuple[int, tf.Tensor]:
+            grid = source and self.namer.source(source, step.path, "output")
+            number = spare.open(tf.TensorSpec((x.shape[0], *shape), dtype), grid)
+            return number, self.mark(spare.inputs[number], Rounding(grid) if grid else Fence())
+
+        sequences = [(x, step.frame), *([] if valid is None else [(valid, None)])]
+        was_in_loop, self.namer.is_in_loop = self.namer.is_in_loop, True
+        frames = [opened(own.shape[2:], own.dtype, source) for own, source in sequences]
+        before = [opened(s.shape[1:], s.dtype, g) for s, g in zip(states, step.states, strict=True)]
+        flag = None if valid is None else frames[1][1]
+        after = step.advance(frames[0][1], flag, [state for _, state in before], training)
+        returns = [self.state(y, g, step.path) for y, g in zip(after, sources, strict=True)]
+        self.namer.is_in_loop = was_in_loop
+        shapes = [y.shape[1:] for y in after]
+        shapes[0] = x.shape[1 : 1 + step.return_sequences] + shapes[0]
+        results = [opened(shape, tf.float32, g) for shape, g in zip(shapes, sources, strict=True)]
+        ends = (
+            [spare.close(sequence) for sequence, _ in sequences],
+            list(map(spare.close, states)),
+            [number for number, _ in (*frames, *before)],
+            list(map(spare.close, returns)),
+            [number for number, _ in results],
+        )
+        spare.loops.append(Loop(step, *ends))
+        return [result for _, result in results]
+
     def weight(self, quantizer: WeightQuantizer, slot: WeightSlot, training: bool) -> tf.Tensor:
         weight = self.namer.weight(quantizer, slot)
         return self.mark(tf.constant(weight.dequantize()), Rounding(weight.grid, weight))
@@ -163,12 +206,15 @@ class MarkingProbe(StockProbe):
 
     def on_one_grid(self, step: OperationStep, args: Any) -> Any:
         """Requantizes the operands where `predict` does, before the layer and not after it."""
-        if not exact_kernels(step):
+        if not (kernels := exact_kernels(step)):
             return args
         flat = keras.tree.flatten(args)
         if step.plan.row.range is Range.OWN and not step.plan.row.function:
             first = min(step.link.sources)  # So the converter does not merge it with a twin.
             flat[first] = self.fence(flat[first])
+        if adds_by_subtracting(kernels, step):
+            last = max(step.link.sources)
+            flat[last] = self.mark(flat[last], Subtrahend())
         for n in foreign_operands(step):
             flat[n] = self.mark(
                 flat[n], Rounding(self.namer.activation(step.outputs[0], "operand"))

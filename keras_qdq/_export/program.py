@@ -2,7 +2,7 @@
 
 import collections
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import keras
@@ -12,6 +12,7 @@ import tensorflow as tf
 from keras_qdq._catalog.rows import Range
 from keras_qdq._data import input_specs
 from keras_qdq._export.deployed import bare_operations, deployed_copy
+from keras_qdq._export.loops import SpareEnds
 from keras_qdq._export.result import ExportError
 from keras_qdq._export.trained import Constant, Floats, NamedGrid
 from keras_qdq._formats import Grid, QuantizedTensor
@@ -32,6 +33,7 @@ from keras_qdq.layers._probe import (
 )
 from keras_qdq.layers._quantized import Quantized
 from keras_qdq.layers._quantizer import Quantizer
+from keras_qdq.layers._recurrence import Recurrence
 from keras_qdq.ops._library import stock_ops
 
 
@@ -41,11 +43,18 @@ class GridNamer:
     def __init__(self, program: "Program") -> None:
         self._program = program
         self._seen: collections.Counter[str] = collections.Counter()
+        self.is_in_loop = False
+        """There no runtime shows a tensor, so none gets a name that `verify` looks for."""
 
     def activation(self, quantizer: ActivationQuantizer, role: str = "output") -> NamedGrid:
         with tf.init_scope():
             grid = Grid.of(quantizer.format, *quantizer.scale_and_zero_point())
         layer = self._program.owner(quantizer)
+        return NamedGrid.label(grid, self._name(layer, role), layer)
+
+    def source(self, source: _links.Source, layer: str, role: str) -> NamedGrid:
+        with tf.init_scope():
+            grid = Grid.of(source.format, *source.scale_and_zero_point())
         return NamedGrid.label(grid, self._name(layer, role), layer)
 
     def weight(self, quantizer: WeightQuantizer, slot: WeightSlot) -> Constant:
@@ -64,7 +73,7 @@ class GridNamer:
         return Floats(self._name(step.path, "result"), step.path)
 
     def _name(self, layer: str, role: str) -> str:
-        name = f"{layer}:{role}"
+        name = f"{layer}:{'step_' * self.is_in_loop}{role}"
         self._seen[name] += 1
         return f"{name}_{self._seen[name] - 1}" if self._seen[name] > 1 else name
 
@@ -77,11 +86,20 @@ class Output(NamedTuple):
     num_bits: int | None = None
     is_probability: bool = False
 
+    @staticmethod
+    def on(layer: str, source: _links.Source | None, is_probability: bool = False) -> "Output":
+        scale = source and source.scale()
+        step = None if scale is None else float(scale)
+        return Output(layer, step, source and source.quantizer.num_bits, is_probability)
+
 
 class Program:
     """The inference of `model`, as a function from a list of tensors to a list of tensors."""
 
-    def __init__(self, model: keras.Model, sample: Any, batch_size: int | None) -> None:
+    def __init__(
+        self, model: keras.Model, sample: Any, batch_size: int | None, default_batch: int | None = 1
+    ) -> None:
+        """`default_batch` is for a microcontroller, if neither `batch_size` nor the model says."""
         self.target = target_of(model)
         is_microcontroller = bool(self.target and self.target.is_microcontroller)
         self.model = deployed_copy(model, for_microcontroller=is_microcontroller)
@@ -93,7 +111,7 @@ class Program:
         }
         self._structure = _input_structure(model, sample)
         self.input_names = _names(self._structure, "input", [x.name for x in _symbols(model)[0]])
-        free_batch = 1 if is_microcontroller else None
+        free_batch = default_batch if is_microcontroller else None
         self.input_specs = [
             tf.TensorSpec((batch_size or x.shape[0] or free_batch, *x.shape[1:]), x.dtype)
             for x in keras.tree.flatten(self._structure)
@@ -113,17 +131,35 @@ class Program:
         packed = keras.tree.pack_sequence_as(self._structure, inputs)
         with probing(probe):
             outputs = self.model(packed, training=False)
-        layer_names = [keras_api.producer_name(y) for y in _symbols(self.model)[1]]
-        self.output_names = _names(outputs, "output", layer_names)
+        self.name_outputs(outputs)
         return list(keras.tree.flatten(outputs))
 
+    def name_outputs(self, structure: Any) -> None:
+        layer_names = [keras_api.producer_name(y) for y in _symbols(self.model)[1]]
+        self.output_names = _names(structure, "output", layer_names)
+
+    def parts(self, inputs: list[np.ndarray]) -> Iterator[tuple[list[np.ndarray], int]]:
+        """A batch in parts of the program's size, the last filled up, each with its real length."""
+        total = len(inputs[0])
+        size = self.input_specs[0].shape[0] or total
+        for start in range(0, total, size):
+            rows = np.minimum(np.arange(start, start + size), total - 1)
+            yield [x[rows] for x in inputs], min(size, total - start)
+
+    def in_batches(self, run: Callable[..., Any], inputs: list[np.ndarray]) -> list[np.ndarray]:
+        results = [[y[:count] for y in run(part)] for part, count in self.parts(inputs)]
+        return list(map(np.concatenate, zip(*results, strict=True)))
+
     def trace(
-        self, probe: Probe, finish: Callable[[tf.Tensor], tf.Tensor] = tf.identity
+        self, probe: Probe, spare: SpareEnds, finish: Callable[[tf.Tensor], tf.Tensor] = tf.identity
     ) -> tf.types.experimental.ConcreteFunction:
-        """A graph of stock ops, with one argument per input. `finish` is applied to each output."""
+        """A graph of stock ops. `finish` is applied to each output.
+
+        Its inputs and its outputs are the program's, and then those that `probe` adds to `spare`.
+        """
 
         def infer(*inputs: tf.Tensor) -> list[tf.Tensor]:
-            return [finish(y) for y in self(probe, list(inputs))]
+            return [finish(y) for y in [*self(probe, list(inputs)), *spare.outputs]]
 
         for layer in layers_of(self.model, keras.Layer):
             if hasattr(layer, "lookup_table"):
@@ -132,12 +168,18 @@ class Program:
                     "Look the values up before the model, or export with format='saved_model'."
                 )
         with stock_ops():
-            function = tf.function(infer, autograph=False).get_concrete_function(*self.input_specs)
-        if (update := _state_update(function)) is not None:
+            if layers_of(self.model, Recurrence):
+                wrapped = tf.compat.v1.wrap_function(infer, self.input_specs)
+                own = wrapped.inputs[: len(self.input_specs)]
+                function = wrapped.prune([*own, *spare.inputs], wrapped.outputs)
+            else:
+                traced = tf.function(infer, autograph=False)
+                function = wrapped = traced.get_concrete_function(*self.input_specs)
+        if (update := _state_update(wrapped)) is not None:
             raise ExportError(
                 f"{self.subject(update.name)} keeps state from one call to the next, which the "
-                "file would not: it is stateful, or draws random numbers in inference. Make the "
-                "state an input and an output, or drop any `training=True` at or before the "
+                "file would not: it updates a weight, or draws random numbers in inference. Make "
+                "the state an input and an output, or drop any `training=True` at or before the "
                 "layer, or export with format='saved_model'."
             )
         return function
@@ -151,11 +193,8 @@ class Program:
             call, source = keras_api.producer(y), _links.source_of(y)
             layer = self.blame(keras_api.producer_name(y))[0]
             is_last = call is not None and effective_row(call.operation).range is Range.UNIT
-            if source is None:
-                return Output(layer, is_probability=is_last)
-            quantizer, scale = source.quantizer, source.scale()
-            step = None if scale is None else float(scale)
-            return Output(layer, step, quantizer.num_bits, _key(quantizer) in probabilities)
+            is_probability = _key(source.quantizer) in probabilities if source else is_last
+            return Output.on(layer, source, is_probability)
 
         known = list(map(describe, _symbols(self.model)[1]))
         return known or [Output(self.model.name)] * len(self.output_names)

@@ -4,6 +4,8 @@ import collections
 import dataclasses
 from pathlib import Path
 
+import numpy as np
+
 
 class ExportError(ValueError):
     """The file would not compute what was trained. No file has been written or changed."""
@@ -29,9 +31,37 @@ class Port:
     scale: float | None = None
     zero_point: int | None = None
 
+    def encode(self, x: np.ndarray) -> np.ndarray:
+        """The port's integers for real values, rounded as `predict` does."""
+        if not self.scale:
+            return x
+        limits = np.iinfo(self.dtype)
+        rounded = np.rint(np.asarray(x, np.float32) / np.float32(self.scale)) + self.zero_point
+        return np.clip(rounded, limits.min, limits.max).astype(self.dtype)
+
+    def decode(self, y: np.ndarray) -> np.ndarray:
+        if not self.scale:
+            return y
+        return (y.astype(np.float32) - np.float32(self.zero_point)) * np.float32(self.scale)
+
     def __str__(self) -> str:
         grid = f", scale {self.scale:.6g}, zero point {self.zero_point}" if self.scale else ""
         return f"{self.name!r}, {self.dtype}{list(self.shape)}{grid}"
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class State:
+    """What a streaming file remembers. After each step, copy the output to the input."""
+
+    input: str
+    output: str
+    initial: np.ndarray
+    """The value for the first step, in the input's shape and dtype."""
+
+    def __str__(self) -> str:
+        values = np.unique(self.initial)
+        start = f"all {values[0]}" if len(values) == 1 else "its `initial` values"
+        return f"{self.output!r} to {self.input!r}, starting from {start}"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -82,11 +112,14 @@ class ExportReport:
     npu: NpuReport | None = None
     runtime: str | None = None
     """The one that has loaded the file, and that `verify` has run."""
+    states: list[State] = dataclasses.field(default_factory=list)
+    """Of a streaming file. They are its last inputs and its last outputs, in this order."""
 
     def __str__(self) -> str:
         floats = collections.Counter(op.rpartition(": ")[2] for op in self.float_ops)
         rows = [("input", str(port)) for port in self.inputs]
         rows += [("output", str(port)) for port in self.outputs]
+        rows += [("state", str(state)) for state in self.states]
         if self.arena_bytes is not None:
             rows += [("ops", _counted(self.ops)), ("arena", f"{self.arena_bytes:,} bytes")]
         rows.append(("float ops", _counted(floats)))

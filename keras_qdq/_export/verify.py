@@ -12,19 +12,24 @@ import tensorflow as tf
 from keras_qdq._export.backend import Backend, Runner
 from keras_qdq._export.program import GridNamer, Output, Program, ops_behind
 from keras_qdq._export.result import ExportError, ExportReport
+from keras_qdq._export.streaming.program import StreamingProgram
+from keras_qdq._export.streaming.running import SequenceRunner
 from keras_qdq._export.trained import Floats, NamedGrid, Trained
 from keras_qdq._targets.target import Target
+from keras_qdq.layers._control import layers_of
 from keras_qdq.layers._exactness import requantizing_kernels, why_inexact
-from keras_qdq.layers._links import Link
+from keras_qdq.layers._loop import LoopStep
 from keras_qdq.layers._probe import (
     DEVICE,
+    UNROUNDED,
     ActivationQuantizer,
     DeviceProbe,
     LinearStep,
     OperationStep,
     Pending,
-    Probe,
+    probing,
 )
+from keras_qdq.layers._quantized import Quantized
 
 _FLOAT_STEPS = 255
 # How far a layer that reads the runtime's own inputs may be off, in steps.
@@ -83,14 +88,16 @@ def verify(
 
     `is_exact` says that `runner` is the runtime whose arithmetic the model follows.
     """
-    simulate = tf.function(lambda *inputs: program(DEVICE, list(inputs)), autograph=False)
-    predict, tally = simulate.get_concrete_function(*program.input_specs), _Tally()
-    outputs = program.outputs()
+    whole, run_whole = program, runner
+    if isinstance(program, StreamingProgram):
+        whole, run_whole = program.whole, SequenceRunner(program, runner)
+    predict, tally = _compiled(whole), _Tally()
+    outputs = whole.outputs()
     for batch in batches:
-        for part, count in _in_parts(program.as_inputs(batch), program.input_specs[0].shape[0]):
+        for part, count in whole.parts(whole.as_inputs(batch)):
             tally.samples += count
             kept = slice(None) if count == len(part[0]) else slice(count)
-            results = predict(*map(tf.constant, part)), runner(part)
+            results = predict(*map(tf.constant, part)), run_whole(part)
             for *pair, output in zip(*results, outputs, strict=True):
                 ours, theirs = (np.atleast_1d(y)[kept] for y in pair)
                 tally.add(part, ours, theirs, output)
@@ -103,6 +110,8 @@ def verify(
             stacklevel=3,
         )
     elif tally.worst_error > _ALLOWED_IN_FLOAT:
+        if isinstance(program, StreamingProgram):
+            tally.worst_batch = _worst_step(program, runner, tally.worst_batch)
         comparison = LayerComparison(program, backend, path, trained, tally.worst_batch)
         if tally.differing and is_exact:
             _check_exact_layers(program, comparison, tally)
@@ -116,6 +125,23 @@ def verify(
         "mismatch_fraction": tally.differing / max(tally.values, 1),
         "first_mismatch": mismatch,
     }
+
+
+def _compiled(program: Program) -> tf.types.experimental.ConcreteFunction:
+    simulate = tf.function(lambda *inputs: program(DEVICE, list(inputs)), autograph=False)
+    return simulate.get_concrete_function(*program.input_specs)
+
+
+def _worst_step(program: StreamingProgram, runner: Runner, sequences: Any) -> list[np.ndarray]:
+    """The inputs of the step on which the file is furthest off, given its own states."""
+    predict, outputs, tally = _compiled(program), program.outputs(), _Tally()
+    for part, _ in program.parts(sequences):
+        for inputs, results in program.stream(runner, part, program.first_states(part)):
+            tally.worst_batch = tally.worst_batch or inputs
+            expected = predict(*map(tf.constant, inputs))
+            for ours, theirs, output in zip(expected, results, outputs, strict=True):
+                tally.add(inputs, np.asarray(ours), theirs, output)
+    return tally.worst_batch
 
 
 def _check_exact_layers(program: Program, comparison: "LayerComparison", tally: _Tally) -> None:
@@ -180,7 +206,7 @@ class LayerComparison(DeviceProbe):
 
     def run(self, step: LinearStep | OperationStep, args: Any, kwargs: Any, training: bool) -> Any:
         outer = self._is_exact
-        self._is_exact = bool(step.target and step.target.kernels and not why_inexact(step))
+        self._is_exact = _is_exact(step)
         self.has_inexact |= not self._is_exact
         outputs, self._is_exact = super().run(step, args, kwargs, training), outer
         return outputs
@@ -189,6 +215,18 @@ class LayerComparison(DeviceProbe):
         grid, ours = self._namer.activation(quantizer), super().activation(quantizer, x, training)
         is_exact = bool(requantizing_kernels(quantizer) or self._is_exact)
         return self._compare(grid, ours, _allowed_at(quantizer.num_bits), is_exact)
+
+    def loop(
+        self, step: LoopStep, x: tf.Tensor, valid: Any, states: list[tf.Tensor], training: bool
+    ) -> list[tf.Tensor]:
+        """No runtime shows what is inside, and there small differences add up."""
+        with probing(DEVICE):
+            results = DEVICE.loop(step, x, valid, states, training)
+        inner = [wrapper.step() for wrapper in layers_of(step.body, Quantized)]
+        is_exact = all(map(_is_exact, inner))
+        grids = [self._namer.source(s, step.path, "output") for s in (step.output, *step.states)]
+        pairs = zip(grids, results, strict=True)
+        return [self._compare(g, y, _allowed_at(g.element.num_bits), is_exact) for g, y in pairs]
 
     def linear(self, step: LinearStep, x: tf.Tensor, training: bool) -> Pending:
         ours, result = super().linear(step, x, training), self._namer.result(step)
@@ -216,21 +254,12 @@ class LayerComparison(DeviceProbe):
         return tf.constant(theirs, ours.dtype)
 
 
+def _is_exact(step: LinearStep | OperationStep) -> bool:
+    return bool(step.target and step.target.kernels and not why_inexact(step))
+
+
 def _allowed_at(num_bits: int) -> float:
     return _ALLOWED_AT_8_BITS if num_bits <= 8 else _ALLOWED_AT_16_BITS
-
-
-class _Unrounding(Probe):
-    """Rounds the weights and no activation, so that no step may rely on its input's grid."""
-
-    def run(self, step: LinearStep | OperationStep, args: Any, kwargs: Any, training: bool) -> Any:
-        step = dataclasses.replace(step, link=Link())
-        if isinstance(step, LinearStep):
-            step = dataclasses.replace(step, dynamic=None)
-        return super().run(step, args, kwargs, training)
-
-    def activation(self, quantizer: ActivationQuantizer, x: Pending, training: bool) -> tf.Tensor:
-        return x.value()
 
 
 def _faulty_output(program: Program, runner: Runner, inputs: list[np.ndarray]) -> str | None:
@@ -240,7 +269,7 @@ def _faulty_output(program: Program, runner: Runner, inputs: list[np.ndarray]) -
     lie behind the last tensor that a runtime shows.
     """
     tensors = [tf.constant(x) for x in inputs]
-    outputs = program(DEVICE, tensors), runner(inputs), program(_Unrounding(), tensors)
+    outputs = program(DEVICE, tensors), runner(inputs), program(UNROUNDED, tensors)
     for *results, (layer, step, bits, _) in zip(*outputs, program.outputs(), strict=True):
         ours, *others = (np.reshape(y, -1) for y in results)
         if ours.dtype.kind == "f":
@@ -266,11 +295,3 @@ def _errors_in_steps(ours: np.ndarray, theirs: np.ndarray, step: float | None) -
     finite = ours[np.isfinite(ours)]
     span = finite.max(initial=0) - finite.min(initial=0)
     return difference / (span / _FLOAT_STEPS or 1)
-
-
-def _in_parts(inputs: list[np.ndarray], size: int | None) -> Iterable[tuple[list[np.ndarray], int]]:
-    """The batch in parts of a fixed size, the last one filled up, each with its real length."""
-    total = len(inputs[0])
-    for start in range(0, total, size or total):
-        rows = np.minimum(np.arange(start, start + (size or total)), total - 1)
-        yield [x[rows] for x in inputs], min(len(rows), total - start)

@@ -61,6 +61,16 @@ def calls_of(model: keras.Model) -> list[Call]:
     return [_call_of(node) for node in nodes if node.operation and not node.is_input]
 
 
+def graph_of(operation: keras.Operation) -> keras.Model | None:
+    """The Functional model that `operation` is, or that a Sequential one runs."""
+    model = operation._functional if type(operation) is keras.Sequential else operation
+    return model if is_functional(model) else None
+
+
+def output_structure(model: keras.Model) -> Any:
+    return model._outputs_struct
+
+
 def serial_number(call: Call) -> int:
     """Larger for a call that was made later."""
     return int("0" + call.outputs[0].name.rpartition("_")[2].strip(string.ascii_letters))

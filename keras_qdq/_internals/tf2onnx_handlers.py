@@ -87,6 +87,15 @@ def _resize(graph: Any, node: Any, *_: Any) -> None:
         _become(graph, node, "Transpose", resized, perm=_CHANNELS_LAST)
 
 
+def _any(graph: Any, node: Any, *_: Any) -> None:
+    """tf2onnx would add floats."""
+    flags = _inner(graph, node, "Cast", node.input[0], to=onnx.TensorProto.INT32)
+    axes = _indices(graph, node, "axes", np.ravel(node.inputs[1].get_tensor_value()))
+    options = {"keepdims": int(node.get_attr_value("keep_dims")), "noop_with_empty_axes": 1}
+    largest = _inner(graph, node, "ReduceMax", flags, axes, **options)
+    _become(graph, node, "Cast", largest, to=onnx.TensorProto.BOOL)
+
+
 def _erfc(graph: Any, node: Any, *_: Any) -> None:
     _become(graph, node, "Sub", _constant(graph, node, 1), _inner(graph, node, "Erf", *node.input))
 
@@ -119,6 +128,7 @@ def _become(graph: Any, node: Any, kind: str, *inputs: str, **attributes: Any) -
 
 
 HANDLERS = {
+    "Any": _any,
     "Conv2DBackpropInput": _transposed_convolution,
     "Erfc": _erfc,
     "Expm1": _expm1,

@@ -1,6 +1,7 @@
 """Everything that keras_qdq needs from TensorFlow and that TensorFlow does not make public."""
 
 import contextlib
+import functools
 import inspect
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeVar
@@ -11,6 +12,8 @@ from tensorflow.python.framework import op_callbacks, op_def_registry
 from tensorflow.python.saved_model import save_context
 
 MARKER_OP, MARKER_ATTRIBUTE = "DebugIdentityV2", "output_slot"
+# They depend on their graph: for its inputs, its functions, or a custom gradient.
+_UNMOVABLE = ("Placeholder", "StatelessIf", "StatelessWhile", "PartitionedCall", "IdentityN")
 
 _Function = TypeVar("_Function", bound=Callable[..., object])
 
@@ -60,6 +63,45 @@ def noting_stateful_ops() -> Iterator[list[str]]:
         yield noted
     finally:
         op_callbacks.remove_op_callback(note)
+
+
+@contextlib.contextmanager
+def hoisting(outer: tf.Graph) -> Iterator[None]:
+    """While a loop's body is traced, puts the ops that are the same in every pass into `outer`.
+
+    TensorFlow has no such optimization. Ops on constants alone stay, so that shapes remain static.
+    """
+    if tf.executing_eagerly():
+        yield
+        return
+    body = tf.compat.v1.get_default_graph()
+    create, constants = body._create_op_internal, set[tf.Operation]()
+
+    @functools.cache
+    def outside(op: tf.Operation) -> tf.Operation:
+        types, attrs = [y.dtype for y in op.outputs], op.node_def.attr
+        return outer._create_op_internal(op.type, list(map(lifted, op.inputs)), types, attrs=attrs)
+
+    def lifted(x: tf.Tensor) -> tf.Tensor:
+        return outside(x.op).outputs[x.value_index] if x.graph is body else x
+
+    def create_op(kind: str, inputs: list[tf.Tensor], *args: Any, **kwargs: Any) -> tf.Operation:
+        is_fixed = all(
+            tf.is_symbolic_tensor(x) and (x.graph is not body or x.op in constants) for x in inputs
+        )
+        if not is_fixed or kind in _UNMOVABLE or op_def_registry.get(kind).is_stateful:
+            return create(kind, inputs, *args, **kwargs)
+        if any(x.graph is not body for x in inputs):
+            lifts = list(map(lifted, inputs))
+            return outer._create_op_internal(kind, lifts, *args, **kwargs | {"name": None})
+        constants.add(op := create(kind, inputs, *args, **kwargs))
+        return op
+
+    body._create_op_internal = create_op
+    try:
+        yield
+    finally:
+        del body._create_op_internal
 
 
 def without_autograph(function: _Function) -> _Function:

@@ -53,7 +53,7 @@ def copy_weights(source: keras.Layer, destination: keras.Layer, *, rounded: bool
             "The order is copy_weights(source, destination)."
         )
     pairs = pair_weights(source, destination)
-    replaced = dict(_rounded_kernels(source)) if rounded else {}
+    replaced = _rounded_kernels(source) if rounded else {}
     for old, new in pairs:
         new.assign(replaced.get(id(old), old))
     for layer in layers_of(destination, keras.layers.Normalization):
@@ -62,18 +62,19 @@ def copy_weights(source: keras.Layer, destination: keras.Layer, *, rounded: bool
     _copy_ranges(source, destination)
 
 
-def _rounded_kernels(model: keras.Layer) -> Iterator[tuple[int, Any]]:
-    """By the id of each variable. Where one is rounded in several ways, the first comes last."""
+def _rounded_kernels(model: keras.Layer) -> dict[int, Any]:
+    """By the id of each variable. Where a value is rounded in several ways, the first counts."""
+    rounded: dict[int, Any] = {}
     for wrapper in reversed(layers_of(model, Quantized)):
         if not wrapper.weight_quantizers or isinstance(wrapper.layer, TiedWeight):
             continue
         switches = [(quantizer.enabled, 1.0) for quantizer in wrapper.weight_quantizers]
         with keras_api.Substituting(switches):
-            assignments = list(_rounded_in(wrapper))
-        yield from ((id(variable), value) for variable, value in assignments)
+            rounded |= {id(variable): value for variable, value in _rounded_in(wrapper, rounded)}
+    return rounded
 
 
-def _rounded_in(wrapper: Quantized) -> Iterator[tuple[keras.Variable, Any]]:
+def _rounded_in(wrapper: Quantized, known: dict[int, Any]) -> Iterator[tuple[keras.Variable, Any]]:
     if isinstance(step := wrapper.step(), OperationStep):
         for quantizer, slot in step.slots():
             yield from slot.assignments(quantizer.apply(slot.value()).y)
@@ -81,8 +82,9 @@ def _rounded_in(wrapper: Quantized) -> Iterator[tuple[keras.Variable, Any]]:
     variable, *factors = keras_api.lora_weights(wrapper.layer) or [wrapper.layer.kernel]
     # Arranging the positions shows where each value came from.
     positions = step.view.arrange(tf.reshape(tf.range(math.prod(variable.shape)), variable.shape))
-    values = tf.reshape(step.rounded_kernel()[0], [-1]).numpy()
-    yield variable, values[np.argsort(np.ravel(positions))].reshape(variable.shape)
+    values = np.array(known.get(id(variable), variable))  # A gate has only some of them.
+    values.put(positions, step.rounded_kernel()[0])
+    yield variable, values
     yield from ((b, np.zeros(b.shape, b.dtype)) for b in factors[1:])
 
 

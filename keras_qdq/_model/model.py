@@ -10,6 +10,7 @@ from keras_qdq._internals import keras_api, tf_api
 from keras_qdq._model import old_files
 from keras_qdq._model.probabilities import OperationRecorder, ProbabilityTail
 from keras_qdq._saving import serializable
+from keras_qdq.layers._control import layers_of
 from keras_qdq.layers._probe import current_probe, probing
 from keras_qdq.layers._quantized import Quantized
 
@@ -23,9 +24,8 @@ class QuantizedModel(keras_api.DeeplyTrainable, tf_api.RestoresByName, keras_api
             del kwargs["trainable"]
         super().__init__(*args, **kwargs)
         tied: dict[Any, Any] = {}
-        for layer in self.layers:
-            if isinstance(layer, Quantized):
-                layer.tie_weights(tied)
+        for wrapper in layers_of(self, Quantized):
+            wrapper.tie_weights(tied)
         self._tail = ProbabilityTail(self)
 
     @tf_api.without_autograph

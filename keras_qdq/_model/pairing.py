@@ -15,6 +15,7 @@ from keras_qdq._catalog.tables import Weight
 from keras_qdq._internals import keras_api
 from keras_qdq.layers._quantized import Quantized
 from keras_qdq.layers._quantizer import Quantizer
+from keras_qdq.layers._recurrence import Recurrence
 
 Pair: TypeAlias = tuple[keras.Variable, keras.Variable]
 
@@ -44,7 +45,9 @@ def _mismatch(first: keras.Layer, second: keras.Layer, reason: str) -> ValueErro
 
 
 def _wrappers(model: keras.Layer) -> list[Quantized]:
-    return [x for x in keras_api.sublayers(model, recursive=False) if isinstance(x, Quantized)]
+    layers = keras_api.sublayers(model, recursive=False)
+    in_loops = [w for x in layers if isinstance(x, Recurrence) for w in _wrappers(x.body)]
+    return [x for x in layers if isinstance(x, Quantized)] + in_loops
 
 
 def _is_flat(model: keras.Layer) -> bool:

@@ -16,9 +16,9 @@ from keras_qdq._catalog.tables import Weight
 from keras_qdq._formats import IntType
 from keras_qdq._internals import keras_api
 from keras_qdq._internals.keras_api import Call
-from keras_qdq._rewrite import masks
+from keras_qdq._rewrite import loops, masks
 from keras_qdq._rewrite.flatten import FlatModel
-from keras_qdq._rewrite.fusion import Group
+from keras_qdq._rewrite.fusion import Group, fuse
 from keras_qdq._rewrite.graph import Values, calls_behind, substitute, tensors_in
 from keras_qdq._rewrite.masks import FlatMasks
 from keras_qdq._rewrite.origin import Origin
@@ -29,6 +29,10 @@ from keras_qdq.layers._fake_quant import FakeQuant
 from keras_qdq.layers._plan import Placement
 from keras_qdq.layers._planning import has_kernels
 from keras_qdq.layers._quantized import Quantized
+from keras_qdq.layers._recurrence import Entry, Recurrence
+
+_SHARES = Row(Range.OPERANDS, makes_values=True)
+"""For a reader that needs its operand's range to be one with its own."""
 
 
 def assemble(
@@ -65,6 +69,7 @@ class _Assembler:
         self._sites = collections.Counter(self._wrapper_key(group) for group in groups)
         self._sites_used: collections.Counter[int] = collections.Counter()
         self._wrappers: dict[Hashable, Quantized] = {}
+        self._inner_wrappers: list[Quantized] = []
         self._rounded: dict[tuple[int, QuantSpec], keras.KerasTensor] = {}
         self._names = {x.name for x in keras.tree.flatten(self.inputs)}
         self._proposed_names: dict[int, tuple[keras.Operation, str]] = {}
@@ -74,6 +79,9 @@ class _Assembler:
         if call.outputs[0] in self.values:  # A mask that was needed earlier.
             return
         layer, arguments = call.operation, self.values[call.args, call.kwargs]
+        if isinstance(layer, loops.Loop):
+            self.values.bind(call.outputs, self._add_loop(layer, origin, *arguments[0]))
+            return
         if group.is_folded:
             x = arguments[0][0]
             self.values.bind(group.outputs, x if is_float(x) else keras.ops.cast(x, layer.dtype))
@@ -100,6 +108,50 @@ class _Assembler:
         self.values.bind(group.outputs, outputs)
         if has_right_masks:
             self.masks.note(outputs, self.flat.masks_of((call, *group.absorbed)[-1]).outputs)
+
+    def _add_loop(self, loop: loops.Loop, origin: Origin, x: Any, given: Any, valid: Any) -> Any:
+        body, spec = loop.body, origin.scheme.activations
+        assert spec is not None
+        specs = [spec, *(loops.state_spec(body, state, spec) for state in body.inputs[1:])]
+        inner = _Assembler(body, groups := fuse(body, folds_inputs=False), self._has_target)
+        model = inner.as_loop_body(groups, specs, origin)
+        self._inner_wrappers += inner.wrappers()
+        layer = Recurrence(model, loop.options, origin.path or origin.name)
+        for state, value in zip(layer.states, loop.state_values, strict=True):
+            state.assign(value)
+        operands = [
+            v
+            if isinstance(v, keras.KerasTensor)
+            else self._constant(np.asarray(v), "float32", origin)
+            for v in (x, *(given or ()))
+        ]
+        x, *given = (
+            self._on_grid(v, own, _SHARES, origin) if is_float(v) else v
+            for v, own in zip(operands, specs, strict=False)
+        )
+        return self._propose_name(layer, origin.name)(x, initial_state=given or None, valid=valid)
+
+    def as_loop_body(
+        self, groups: list[Group], specs: list[QuantSpec], loop: Origin
+    ) -> keras.Model:
+        """The model that a `Recurrence` runs. `specs` are those of its frame and its states."""
+        roles = ["input", *(f"state_{n}" for n in range(len(specs) - 1))]
+        entered = []
+        for x, spec, role in zip(self.inputs, specs, roles, strict=True):
+            entry = Entry.from_spec(spec) if is_float(x) else keras.layers.Identity(dtype=x.dtype)
+            entered.append(self._propose_name(entry, f"{loop.name}_{role}")(x))
+        self.values.bind(self.flat.inputs, entered)
+        for group in groups:
+            self.add(group)
+        y, *states = self.values[self.flat.graph.outputs]
+        y = self._on_grid(y, specs[0], _SHARES, loop, "output")
+        for n, role in enumerate(roles[1:]):
+            states[n] = self._on_grid(states[n], specs[n + 1], _SHARES, loop, f"next_{role}")
+        self.name_layers([], [])
+        return keras.Model(self.inputs, [y, *states, *entered], name="step")
+
+    def wrappers(self) -> list[Quantized]:
+        return [*self._wrappers.values(), *self._inner_wrappers]
 
     def _compute_mask(self, mask: keras.KerasTensor) -> keras.KerasTensor:
         producers = self.flat.producers
@@ -186,7 +238,7 @@ class _Assembler:
     def label_weights(self) -> None:
         """Records in each wrapper which of the source's weights it holds, and which it shares."""
         indices = {id(weight): n for n, weight in enumerate(self.flat.weights)}
-        held = {wrapper: wrapper.float_weights() for wrapper in self._wrappers.values()}
+        held = {wrapper: wrapper.float_weights() for wrapper in self.wrappers()}
         holders = collections.Counter(id(w) for weights in held.values() for w in weights)
         for wrapper, weights in held.items():
             wrapper.placement = dataclasses.replace(
@@ -197,7 +249,7 @@ class _Assembler:
             )
 
     def _on_grid(
-        self, x: keras.KerasTensor, spec: QuantSpec, row: Row, reader: Origin
+        self, x: keras.KerasTensor, spec: QuantSpec, row: Row, reader: Origin, role: str = "input"
     ) -> keras.KerasTensor:
         """`x`, behind a new quantizer unless it has one that its reader can use."""
         source = _links.source_of(x)
@@ -210,7 +262,7 @@ class _Assembler:
             call = keras_api.producer(x)
             # An input may have any name, and a layer only that of a scope.
             stem = (
-                re.sub(r"[^A-Za-z0-9.>-]", "_", x.name) if call is None else f"{reader.name}_input"
+                re.sub(r"[^A-Za-z0-9.>-]", "_", x.name) if call is None else f"{reader.name}_{role}"
             )
             name = f"{stem}_quantizer"
             whole = _links.whole_numbers_behind(x) if self._has_target else None

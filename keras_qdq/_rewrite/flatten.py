@@ -1,6 +1,7 @@
 """From a model of any structure to one flat graph of copied layers, still in float."""
 
 import collections
+import copy
 import dataclasses
 import functools
 import inspect
@@ -10,18 +11,20 @@ from typing import Any
 import keras
 
 from keras_qdq._catalog import registry
-from keras_qdq._catalog.inert import Penalty
+from keras_qdq._catalog.cells import is_cell
+from keras_qdq._catalog.inert import Penalty, WithMask
 from keras_qdq._catalog.parts import CannotOpen, Parts, Primitive
 from keras_qdq._catalog.rows import INERT
 from keras_qdq._catalog.tables import TiedWeight, Weight
 from keras_qdq._internals import keras_api
 from keras_qdq._internals.keras_api import Call
-from keras_qdq._rewrite import masks, tracing
+from keras_qdq._rewrite import loops, masks, tracing
 from keras_qdq._rewrite.copying import Copier
 from keras_qdq._rewrite.graph import Graph, Values, calls_behind, tensors_in
 from keras_qdq._rewrite.origin import Origin, Rules
 from keras_qdq._rewrite.rehearsal import rehearse
 from keras_qdq._schemes import FLOAT, Scheme, stored_activations
+from keras_qdq._targets.target import Target
 from keras_qdq.layers._planning import has_kernels
 
 
@@ -49,33 +52,23 @@ class FlatModel:
         return self.call_masks.get(id(call.outputs[0]), none)
 
 
-def flatten(model: keras.Model, inputs: Any, rules: Rules) -> FlatModel:
-    flattener = _Flattener(model, rules, anchor=tensors_in(inputs)[0])
+def flatten(model: keras.Model, inputs: Any, rules: Rules, target: Target | None) -> FlatModel:
+    flattener = _Flattener(model, rules, target, anchor=tensors_in(inputs)[0])
     with keras_api.forgetting_calls(keras_api.with_sublayers(model)):
         outputs = flattener.inline(model, (inputs,), {}, rules.top())
         flattener.masks.check_reader(outputs, "the loss")
-        output_masks = masks.masks_in(outputs)
-        graph = Graph(calls_behind([outputs, output_masks]), outputs)
-        offered = [entry.inputs for entry in flattener.call_masks.values()]
-        producers = {id(y): call for call in calls_behind(offered) for y in call.outputs}
-    for copy in flattener.copier.copies:
-        keras_api.forget_calls(copy)
-    return FlatModel(
-        inputs,
-        graph,
-        output_masks,
-        flattener.origins,
-        flattener.call_masks,
-        producers,
-        flattener.copier.copies_of(model.weights),
-        list(dict.fromkeys(flattener.notes)),
-    )
+        flat = flattener.finished(inputs, outputs)
+    for layer in flattener.copier.copies:
+        keras_api.forget_calls(layer)
+    return dataclasses.replace(flat, weights=flattener.copier.copies_of(model.weights))
 
 
 class _Flattener:
-    def __init__(self, model: keras.Model, rules: Rules, anchor: keras.KerasTensor) -> None:
+    def __init__(
+        self, model: keras.Model, rules: Rules, target: Target | None, anchor: keras.KerasTensor
+    ) -> None:
         self.rules = rules
-        self.anchor = anchor
+        self.target = target
         self.copier = Copier()
         self.notes: list[str] = []
         self.masks = masks.SourceMasks(self.notes)
@@ -87,8 +80,22 @@ class _Flattener:
         self._kept_alive: list[Any] = []  # An id is a key only for as long as its object lives.
         self._parts: dict[int, Parts] = {}
         self._stateful_seen: set[int] = set()
+        self._start_graph(anchor)
+
+    def _start_graph(self, anchor: keras.KerasTensor) -> None:
+        """No tensor of one graph may be used in another."""
+        self.anchor = anchor
         self._weight_tensors: dict[int, dict[Scheme, Any]] = collections.defaultdict(dict)
         self._weight_owners: dict[int, tuple[keras.KerasTensor, int]] = {}
+
+    def finished(self, inputs: Any, outputs: Any) -> FlatModel:
+        output_masks = masks.masks_in(outputs)
+        graph = Graph(calls_behind([outputs, output_masks]), outputs)
+        offered = [entry.inputs for entry in self.call_masks.values()]
+        producers = {id(y): call for call in calls_behind(offered) for y in call.outputs}
+        notes = list(dict.fromkeys(self.notes))
+        tables = self.origins, self.call_masks, producers
+        return FlatModel(inputs, graph, output_masks, *tables, weights=[], notes=notes)
 
     def inline(self, operation: keras.Operation, args: Any, kwargs: Any, origin: Origin) -> Any:
         """Does to symbolic tensors what `operation` does, by calling copies of its leaves."""
@@ -108,13 +115,21 @@ class _Flattener:
         args, kwargs = masks.explicit_arguments(operation, args, kwargs)
         is_asked_for = [o.scheme != FLOAT for o in (origin, *self.rules.inside(origin, operation))]
         row = registry.row_of(operation)
+        if origin.widens:
+            origin = dataclasses.replace(origin, scheme=loops.widened(operation, origin.scheme))
         try:
+            if (
+                self.target
+                and (y := self._inline_loop(operation, args, kwargs, origin)) is not None
+            ):
+                return y
             if any(is_asked_for) and (trace := self._open(operation, args, kwargs, origin)):
                 return self._inline_trace(operation, trace, args, kwargs, origin)
         except tracing.ActsInTrainingOnly:
             origin = dataclasses.replace(origin, is_identity=True)
         except CannotOpen as error:
-            origin = origin if row else dataclasses.replace(origin, float_reason=str(error))
+            is_whole = row and not loops.is_plain_loop(operation)
+            origin = origin if is_whole else dataclasses.replace(origin, float_reason=str(error))
         if row and row.view and (step := self._activation_step(operation, origin)):
             x = self._call_copy(operation, args, kwargs, origin, activation="linear")
             return self.inline(step, (x,), {}, self._enter(origin, step, "activation", False))
@@ -148,6 +163,8 @@ class _Flattener:
         """The graph inside `operation`, or None if the catalog knows it as it is."""
         is_integer = stored_activations(origin.scheme) is not None
         expansion = registry.expansion_of(operation)
+        if expansion and expansion.needs_target and not self.target:
+            expansion = None
         if expansion and (is_integer or expansion.holds_kernels):
             parts = self._parts.setdefault(id(operation), Parts(operation))
             trace = tracing.trace_function(functools.partial(expansion.expand, parts), args, kwargs)
@@ -167,6 +184,58 @@ class _Flattener:
             raise CannotOpen(f"this {type(operation).__name__} has no integer form")
         return tracing.trace_layer(operation, args, kwargs)
 
+    def _inline_loop(self, layer: Any, args: Any, kwargs: Any, origin: Origin) -> Any:
+        """Calls a `Loop`, if `layer` is a recurrence whose cell is to be integer."""
+        if not loops.is_plain_loop(layer) or not isinstance(layer.cell, keras.Layer):
+            return None
+        inside = self.rules.enter(origin, layer.cell, layer.cell.name)
+        if not stored_activations(inside.scheme):
+            return None
+        sequences, given, mask = loops.arguments_of(layer, args, kwargs)
+        start, options = tracing.trace_initial_state(layer), loops.options_of(layer, mask)
+        known = len(self.copier.copies)
+        # The cell's name would only lengthen every path.
+        inside = dataclasses.replace(inside, path=origin.path, name=origin.name)
+        body = self._body(layer.cell, sequences, start.graph.outputs, options, inside)
+        if given is None and not layer.stateful and loops.starts_nonzero(start.graph.outputs):
+            values = Values()
+            values.bind(start.placeholders, start.stand_for)
+            given = self._replay(start.graph, values, origin, is_model=False)
+        if layer.stateful and id(layer) in self._stateful_seen:
+            raise ValueError(
+                f"Layer {origin.path!r} is stateful and is called more than once, and on a device "
+                "each call has a state of its own. Give each call a layer of its own."
+            )
+        self._stateful_seen.add(id(layer))
+        parts, state = self.copier.copies[known:], keras.tree.flatten(layer.states)
+        loop = loops.Loop(body=body, options=options, parts=parts, state_values=loops.values(state))
+        outputs = loop(sequences, given if given is None else keras.tree.flatten(given), mask)
+        self._note(outputs, dataclasses.replace(origin, scheme=inside.scheme))
+        if layer.return_state:
+            outputs = (outputs[0], *keras.tree.pack_sequence_as(start.graph.outputs, outputs[1:]))
+        self.masks.declare(layer, sequences, mask, outputs)
+        return self._penalized(layer, outputs, origin)
+
+    def _body(
+        self, cell: keras.Layer, sequences: Any, start: Any, options: Any, origin: Origin
+    ) -> FlatModel:
+        """The cell, from a frame and all states to an output and all states."""
+        assert self.target is not None
+        frame = keras.Input(sequences.shape[2:], dtype=sequences.dtype, name="frame")
+        states = keras.tree.map_structure(lambda state: keras.Input(state.shape[1:]), tuple(start))
+        inner = copy.copy(self)
+        inner._start_graph(frame)  # noqa: SLF001
+        widens = loops.WIDE_BITS in self.target.activation_bits
+        origin = dataclasses.replace(origin, loop=id(frame), widens=widens)
+        self._kept_alive.append(frame)
+        if (trace := inner._open(cell, (frame, states), {}, origin)) is None:  # noqa: SLF001
+            raise CannotOpen("its cell is registered as a whole")
+        y, updated = inner._inline_trace(cell, trace, (frame, states), {}, origin)  # noqa: SLF001
+        inputs, outputs = [frame, *keras.tree.flatten(states)], [y, *keras.tree.flatten(updated)]
+        if options.repeats_output:
+            inputs, outputs = [*inputs, keras.Input(y.shape[1:])], [*outputs, y]
+        return inner.finished(inputs, outputs)
+
     def _activation_step(self, layer: keras.Layer, origin: Origin) -> keras.Layer | None:
         """A layer's built-in activation, if it has to be opened or to differ from the layer."""
         step = getattr(layer, "activation", keras.activations.linear)
@@ -184,10 +253,13 @@ class _Flattener:
         mask = kwargs.get("mask", keras.tree.map_structure(keras_api.get_mask, args[0]))
         values = Values()
         values.bind(trace.placeholders, trace.stand_for)
+        if trace.is_expansion and getattr(layer, "weights", None) and not is_cell(layer):
+            origin = dataclasses.replace(origin, widens=False)  # A norm keeps its own precision.
         outputs = self._replay(trace.graph, values, origin, is_model=False)
         if trace.is_expansion:  # Its steps are ours, so what they do to masks does not count.
             for output in tensors_in(outputs):
-                keras_api.set_mask(output, None)
+                if not isinstance(getattr(keras_api.producer(output), "operation", None), WithMask):
+                    keras_api.set_mask(output, None)
         self.masks.declare(layer, args[0], mask, outputs)
         if trace.is_expansion:
             self.masks.follow(layer, args, kwargs, outputs, origin, is_opened=True)

@@ -1,13 +1,16 @@
 """A graph of symbolic calls, apart from any Keras model."""
 
 import dataclasses
-from collections.abc import Callable, Iterator
-from typing import Any
+import graphlib
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from typing import Any, TypeVar
 
 import keras
 
 from keras_qdq._catalog.parts import CannotOpen
 from keras_qdq._internals.keras_api import Call, producer
+
+_Node = TypeVar("_Node")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,26 +39,38 @@ def substitute(structure: Any, replace: Callable[[keras.KerasTensor], Any]) -> A
 def calls_behind(
     outputs: Any, producer_of: Callable[[keras.KerasTensor], Call | None] = producer
 ) -> list[Call]:
-    """All calls that `outputs` depend on, in an order in which they can run. Never recurses."""
-    ordered: list[Call] = []
-    is_finished: dict[int, bool] = {}
-    stack: list[tuple[Call | None, Iterator[keras.KerasTensor]]] = [
-        (None, iter(tensors_in(outputs)))
-    ]
+    """All calls that `outputs` depend on, in an order in which they can run."""
+    try:
+        return nodes_behind(
+            tensors_in(outputs), producer_of, lambda c: c.inputs, lambda c: id(c.outputs[0])
+        )
+    except graphlib.CycleError as error:
+        raise CannotOpen("it calls its layers in another order in training") from error
+
+
+def nodes_behind(
+    outputs: Iterable[Any],
+    producer_of: Callable[[Any], _Node | None],
+    inputs_of: Callable[[_Node], Iterable[Any]],
+    key_of: Callable[[_Node], Hashable] = id,
+) -> list[_Node]:
+    """The same for a graph of any kind. It goes depth first, and never recurses."""
+    ordered: list[_Node] = []
+    is_finished: dict[Hashable, bool] = {}
+    stack: list[tuple[_Node | None, Iterator[Any]]] = [(None, iter(outputs))]
     while stack:
-        call, pending = stack[-1]
+        node, pending = stack[-1]
         if (tensor := next(pending, None)) is None:
             stack.pop()
-            if call is not None:
-                is_finished[id(call.outputs[0])] = True
-                ordered.append(call)
+            if node is not None:
+                is_finished[key_of(node)] = True
+                ordered.append(node)
         elif (parent := producer_of(tensor)) is not None:
-            key = id(parent.outputs[0])
-            if key not in is_finished:
+            if (key := key_of(parent)) not in is_finished:
                 is_finished[key] = False
-                stack.append((parent, iter(parent.inputs)))
+                stack.append((parent, iter(inputs_of(parent))))
             elif not is_finished[key]:
-                raise CannotOpen("it calls its layers in another order in training")
+                raise graphlib.CycleError
     return ordered
 
 

@@ -24,10 +24,14 @@ class Origin:
     training_only: bool = False
     is_identity: bool = False
     float_reason: str | None = None
+    loop: int | None = None
+    """The number of the loop over time that it is in."""
+    widens: bool = False
+    """Whether it is part of a cell's own arithmetic, which has 16 bits."""
 
     def variant(self) -> Hashable:
         """The calls of a shared layer need one wrapper for each value of this."""
-        return self.scheme, self.training, self.training_only
+        return self.scheme, self.training, self.training_only, self.loop
 
 
 class Rules:

@@ -16,6 +16,7 @@ from keras_qdq._rewrite.flatten import flatten
 from keras_qdq._rewrite.fusion import fuse
 from keras_qdq._rewrite.origin import Rules
 from keras_qdq._schemes import Rule, Scheme, get_scheme
+from keras_qdq._targets.target import Target
 from keras_qdq.layers._control import fit_weight_ranges, layers_of
 from keras_qdq.layers._quantized import Quantized
 from keras_qdq.layers._quantizer import Quantizer
@@ -29,17 +30,16 @@ def rewrite(
     scheme: Scheme | str,
     rules: Iterable[Rule],
     sample_input: Any,
-    *,
-    has_target: bool,
+    target: Target | None,
 ) -> keras.Model:
     """The quantized model. Without a target its layers are those that old weight files expect."""
     _check_source(model)
     matcher = Rules(model, get_scheme(scheme), rules)
     sample = None if sample_input is None else _small_batch(sample_input)
-    inputs = _inputs_for(model, sample)
+    inputs, has_target = _inputs_for(model, sample), target is not None
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # Keras has said these about the source already.
-        flat = flatten(model, inputs, matcher)
+        flat = flatten(model, inputs, matcher, target)
         matcher.check_all_used()
         groups = fuse(flat, folds_inputs=has_target)
         inputs, outputs = assemble(flat, groups, _output_names(model), has_target=has_target)

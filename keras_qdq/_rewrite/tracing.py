@@ -12,6 +12,7 @@ from typing import Any
 import keras
 import numpy as np
 
+from keras_qdq._catalog.cells import is_cell
 from keras_qdq._catalog.parts import CannotOpen
 from keras_qdq._catalog.registry import row_of
 from keras_qdq._internals import keras_api, tf_api
@@ -59,6 +60,17 @@ def trace_layer(layer: keras.Layer, args: Any, kwargs: dict[str, Any]) -> Trace:
     if keys[0] != keys[-1]:
         raise CannotOpen("it reads a size that is unknown; give the model's inputs a fixed shape")
     return traces[0]
+
+
+def trace_initial_state(layer: keras.layers.RNN) -> Trace:
+    """For a batch of one. A state that is learned is symbolic, and any other a constant."""
+    with _symbolic_weights(layer.cell) as weights:
+        try:
+            states = layer.get_initial_state(1)
+        except Exception as error:  # A user's code may fail on symbolic tensors in any way.
+            raise CannotOpen("its cell's initial state is not made with keras.ops") from error
+    symbols, variables = [[pair[n] for pair in weights] for n in (0, 1)]
+    return Trace(Graph(calls_behind(states), states), symbols, variables)
 
 
 def _trace_at(size: int, layer: keras.Layer, args: Any, kwargs: Any, lasting: set[int]) -> Trace:
@@ -143,6 +155,7 @@ def _symbolic_weights(
         child
         for child in children
         if type(child).__module__.startswith("keras.") and row_of(child) and not nested[id(child)]
+        if not (is_cell(child) and is_cell(layer))
     ]
     slots = [
         (vars(owner), name, value, _WeightSymbol(value.shape, _read_as(owner, value)))

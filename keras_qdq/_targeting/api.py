@@ -54,7 +54,7 @@ def quantize_model(
             Rule(rule.match, _symmetric(rule.scheme)) if isinstance(rule, Rule) else rule
             for rule in ([rules] if isinstance(rules, Rule) else rules)
         ]
-    quantized = rewrite(model, scheme, rules, sample_input, has_target=target is not None)
+    quantized = rewrite(model, scheme, rules, sample_input, get_target(target) if target else None)
     if target:
         _aim(quantized, target)
     return quantized

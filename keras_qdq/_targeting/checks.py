@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import keras
+import numpy as np
 
 from keras_qdq._catalog.attention import softmax_axis
 from keras_qdq._catalog.rows import is_float
@@ -130,17 +131,22 @@ def _check_types_and_shapes(model: keras.Model, target: Target) -> None:
                 f"{target.runtime} follow from float32. Quantize a float32 model. To train in "
                 "mixed precision, do that with no target, and then call `keras_qdq.copy_weights`."
             )
+    for layer in layers_of(model, keras.layers.Masking) if target.is_microcontroller else ():
+        if np.any(layer.mask_value):
+            raise ValueError(
+                f"Layer {layer.name!r} looks for the value {layer.mask_value}, and of the integers "
+                f"that {target.runtime} gets, only 0 is sure to be exact. Pad with zeros and use "
+                "mask_value=0, or make the mask an input."
+            )
     for x in model.inputs if target.is_microcontroller else ():
         if x.dtype not in micro.INPUT_TYPES:
             raise ValueError(
                 f"Input {x.name!r} has the dtype {x.dtype}, which {target.runtime} can't compute "
                 f"with. Give `keras.Input`, or `sample_input`, one of {micro.INPUT_TYPES}."
             )
-        if None in x.shape[1:]:
-            raise ValueError(
-                f"Input {x.name!r} has the shape {x.shape}, and {target.runtime} plans its memory "
-                "for fixed sizes. Give `keras.Input` a size for each axis but the batch."
-            )
+    has_free_size = any(None in x.shape[2:] for x in model.inputs)  # Time may be streamed.
+    if has_free_size and (problem := target.objection_to_sizes(model.inputs)):
+        raise ValueError(problem)
 
 
 def _check_link(call: Call) -> None:

@@ -9,10 +9,11 @@ from keras_qdq._export.api import backend_for, check_float_ops, converting
 from keras_qdq._export.backend import Options
 from keras_qdq._export.program import Program
 from keras_qdq._export.result import ConversionError, ExportError
+from keras_qdq._export.streaming.program import StreamingProgram
 from keras_qdq._running import restoring
 from keras_qdq._targeting.checks import KEEP_FLOAT, calls_in
 from keras_qdq._targets.target import Target
-from keras_qdq.layers._control import layers_of
+from keras_qdq.layers._control import layers_of, stateful_layers
 from keras_qdq.layers._fake_quant import FakeQuant
 from keras_qdq.layers._links import SMALL_INTEGERS
 from keras_qdq.layers._quantizer import Quantizer
@@ -37,7 +38,7 @@ def try_export(model: keras.Model, target: Target) -> str | None:
             switch.assign(1)
         for quantizer in blank:
             quantizer.bounds.assign([-1.0, 1.0])
-        program = Program(model, None, model.inputs[0].shape[0] or 1)
+        program = _program_for(model, target)
         path = Path(folder, "trial.tflite" if target.format == "litert" else "trial.onnx")
         try:
             with converting():
@@ -55,6 +56,18 @@ def try_export(model: keras.Model, target: Target) -> str | None:
     except ExportError as error:
         return str(error)
     return None
+
+
+def _program_for(model: keras.Model, target: Target) -> Program:
+    """One time step, if the target can take the model in no other form."""
+    problem = target.objection_to_sizes(model.inputs)
+    if not (problem or stateful_layers(model)):
+        return Program(model, None, model.inputs[0].shape[0] or 1)
+    try:
+        return StreamingProgram(model, None, 1)
+    except ExportError as error:
+        start = problem or "A stateful model is exported as one time step."
+        raise ValueError(f"{start} {'Or else stream it: ' * bool(problem)}{error}") from error
 
 
 def _cure_for(error: ConversionError, model: keras.Model) -> str:

@@ -112,6 +112,7 @@ TARGET = LiteRTTarget(
         **versions_for("BROADCAST_TO REVERSE_V2 TILE", 3, 3),
         **versions_for("SELECT STRIDED_SLICE", 2, 2),
         "GATHER_ND": Versions(1, 3),
+        "DYNAMIC_UPDATE_SLICE": Versions(1, 4),
         "SPLIT_V": Versions(2, 1),
         "TRANSPOSE": Versions(2, 5),
     },
@@ -139,7 +140,7 @@ TARGET = LiteRTTarget(
 _OLDEST_RELEASE = "1.14.0"
 # Of the op versions that we write, those that came later.
 _RELEASES = {
-    "1.15.0": "DEQUANTIZE:3 HARD_SWISH:1 MUL:3 QUANTIZE:2 SUM:2",
+    "1.15.0": "DEQUANTIZE:3 HARD_SWISH:1 MUL:3 QUANTIZE:2 SUM:2 WHILE:1",
     "2.1.0": "RELU:2",
     "2.2.0": "SELECT_V2:1",
     "2.3.0": """AVERAGE_POOL_2D:3 BATCH_MATMUL:1 BATCH_MATMUL:2 CONCATENATION:3 CONV_2D:4
@@ -152,12 +153,13 @@ _RELEASES = {
         RESIZE_BILINEAR:4 REVERSE_V2:3""",
     "2.7.0": "DEQUANTIZE:5",
     "2.8.0": "CAST:3 TILE:3",
-    "2.9.0": "GELU:2",
+    "2.9.0": "DYNAMIC_UPDATE_SLICE:1 GELU:2",
     "2.11.0": "CONV_2D:7 DEPTHWISE_CONV_2D:7 FULLY_CONNECTED:10",
     "2.12.0": "MIRROR_PAD:3",
     "2.13.0": "TRANSPOSE_CONV:4",
     "2.17.0": "FULLY_CONNECTED:12",
     "2.18.0": "DEQUANTIZE:6",
+    "2.20.0": "DYNAMIC_UPDATE_SLICE:4",
 }
 
 

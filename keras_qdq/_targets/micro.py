@@ -16,7 +16,8 @@ _OPS = """Abs Add AddN ArgMax ArgMin AveragePool2D BatchMatMul BatchToSpaceNd Br
     Maximum Mean Minimum MirrorPad Mul Neg NotEqual Pack Pad PadV2 Prelu Quantize ReduceAll
     ReduceMax ReduceMin Relu Relu6 Reshape ResizeBilinear ResizeNearestNeighbor ReverseV2 Round
     Rsqrt SelectV2 Shape Sin Slice Softmax SpaceToBatchNd SpaceToDepth Split SplitV Sqrt Square
-    SquaredDifference Squeeze StridedSlice Sub Sum Tanh Transpose TransposeConv Unpack ZerosLike"""
+    SquaredDifference Squeeze StridedSlice Sub Sum Tanh Transpose TransposeConv Unpack While
+    ZerosLike"""
 _ONLY_8_BITS = "GATHER GATHER_ND MIRROR_PAD REDUCE_MAX REDUCE_MIN RESIZE_BILINEAR"
 
 INPUT_TYPES = ("float32", "int32", "int16", "int8", "uint8", "bool")

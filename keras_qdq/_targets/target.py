@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
+from typing import Any
 
 from keras_qdq._formats import Format, Grid, IntType
 from keras_qdq._targets.arithmetic.kernels import Kernel, Kernels
@@ -68,6 +69,16 @@ class Target:
         """That of the accumulator, with steps of `input scale * kernel scale`."""
         axis = -1 if kernel.format.per_channel else None
         return Grid.of(Format(self.bias, axis), inputs.scale * kernel.scale)
+
+    def objection_to_sizes(self, inputs: Sequence[Any]) -> str | None:
+        """A sentence about the first of a model's inputs that has a free size, if that matters."""
+        for x in inputs if self.is_microcontroller else ():
+            if None in x.shape[1:]:
+                return (
+                    f"Input {x.name!r} has the shape {x.shape}, and {self.runtime} plans its "
+                    "memory for fixed sizes. Give `keras.Input` a size for each axis but the batch."
+                )
+        return None
 
     # Each objection completes the sentence "Layer 'name' has", and ends with the cure.
 

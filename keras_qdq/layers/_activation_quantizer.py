@@ -1,5 +1,6 @@
 """The range of an activation: observing it, sharing it, and rounding to it."""
 
+import contextvars
 import dataclasses
 import functools
 import math
@@ -16,6 +17,11 @@ from keras_qdq.layers import _replicas
 from keras_qdq.layers._quantizer import Quantizer
 from keras_qdq.ops import _layer_ops as ops
 from keras_qdq.ops._types import NO_CLAMP, Clamp
+
+step_ranges: contextvars.ContextVar[dict["ActivationQuantizer", tf.Tensor] | None] = (
+    contextvars.ContextVar("step_ranges", default=None)
+)
+"""Set in a loop over time. Quantizers then note here what they see, and leave their bounds."""
 
 
 class Pending(NamedTuple):
@@ -76,6 +82,9 @@ class ActivationQuantizer(Quantizer):
         """Runs the epilogue, observes and rounds, in one pass."""
         if training and not self.trainable:
             self._warn_if_idle()
+        noted = step_ranges.get() if training else None
+        if noted is not None and self.num_bits > 8 and not self.sharing.observes:
+            return pending.value()  # A gate can't clip, and rounding it this finely is only slow.
         bounds, (x, affine, clamp) = self.learned_bounds(), pending
         enabled = 0.0 if training and self.feeds_loss else self.enabled
         quantize = functools.partial(self._quantize, x, enabled=enabled, affine=affine, clamp=clamp)
@@ -85,6 +94,9 @@ class ActivationQuantizer(Quantizer):
         if self.learn_range:  # It needs data to start from, and gets no gradient while disabled.
             is_blank = tf.reduce_any(ops.is_blank(bounds))
             observe *= tf.where(is_blank, 1.0, 1 - enabled)
+        if noted is not None:
+            y, noted[self], *_ = quantize(bounds, observe=observe, momentum=0.0)
+            return y
         momentum = self.momentum if self.observer == "ema" else None
         if _replicas.are_several():
             seen = quantize(tf.zeros(bounds.shape), enabled=0.0, observe=observe)

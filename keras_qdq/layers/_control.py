@@ -13,6 +13,7 @@ from keras_qdq.layers._activation_quantizer import warn_of_idle_ranges
 from keras_qdq.layers._fake_quant import FakeQuant
 from keras_qdq.layers._quantized import Quantized
 from keras_qdq.layers._quantizer import Quantizer
+from keras_qdq.layers._recurrence import Recurrence
 
 _Layer = TypeVar("_Layer")
 
@@ -43,6 +44,27 @@ def target_holders(model: Any) -> list[Quantized | FakeQuant]:
     wrappers = layers_of(model, Quantized)
     inner = {id(q) for wrapper in wrappers for q in getattr(wrapper, "output_quantizers", ())}
     return [*wrappers, *(q for q in layers_of(model, FakeQuant) if id(q) not in inner)]
+
+
+def stateful_layers(model: Any) -> list[keras.layers.RNN | Recurrence]:
+    found = [*layers_of(model, keras.layers.RNN), *layers_of(model, Recurrence)]
+    return [layer for layer in found if layer.stateful]
+
+
+def reset_states(model: keras.Layer) -> None:
+    """Clears the state of every stateful recurrent layer in `model`, quantized or not.
+
+    Example:
+
+    >>> layers = [keras.Input((5, 3), batch_size=1), keras.layers.GRU(2, stateful=True)]
+    >>> model, x = keras.Sequential(layers), np.ones((1, 5, 3), "float32")
+    >>> first = model(x)
+    >>> reset_states(model)
+    >>> bool(np.array_equal(model(x), first))
+    True
+    """
+    for layer in stateful_layers(model):
+        layer.reset_state()
 
 
 def quantizers_of(model: Any) -> list[Quantizer]:

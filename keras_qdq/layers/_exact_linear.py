@@ -40,12 +40,8 @@ def exact_linear(step: LinearStep, x: tf.Tensor) -> tf.Tensor:
             return tape.gradient(y, [x, kernel, bias], upstream)
 
         weights = folded._replace(kernel=kernel, bias=bias)
-        y = tf.cond(
-            is_on,
-            lambda: _in_integers(step, x, weights, source, output),
-            lambda: simulate(x, kernel, bias),
-        )
-        return y, backward
+        in_integers = _prepared(step, weights, source, output)
+        return tf.cond(is_on, lambda: in_integers(x), lambda: simulate(x, kernel, bias)), backward
 
     return compute(
         x, folded.kernel, tf.zeros(step.channels) if folded.bias is None else folded.bias
@@ -59,9 +55,10 @@ def _steps(x: tf.Tensor, scale: tf.Tensor) -> tf.Tensor:
     return quantize(x, [_ANY_STEPS.quant_min, _ANY_STEPS.quant_max], _ANY_STEPS, affine=in_steps).y
 
 
-def _in_integers(
-    step: LinearStep, x: tf.Tensor, folded: Folded, source: LiveGrid, output: LiveGrid
-) -> tf.Tensor:
+def _prepared(
+    step: LinearStep, folded: Folded, source: LiveGrid, output: LiveGrid
+) -> Callable[[tf.Tensor], tf.Tensor]:
+    """The layer as a function of its input. All else is worked out here, and so before a loop."""
     target, product = step.target, step.view.product
     assert target and target.kernels and folded.format
     element, scale = folded.format.element, wide(folded.scale)
@@ -70,23 +67,33 @@ def _in_integers(
     is_packed = target.packs(product, kernel.shape, element, source.element)
     weights = Weights(product, scale, is_packed, getattr(step.layer, "groups", 1) > 1)
     multiplier = target.kernels.linear(source, weights, output)
-    steps = _steps(x, source.scale)
+    clamp, fits = output.limits(step.plan.clamp), _sums_fit_float32(kernel, element, source)
 
-    def multiply(dtype: tf.DType) -> tf.Tensor:
+    def multiply(steps: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
         sums = step.view.multiply(tf.cast(steps, dtype), tf.cast(kernel, dtype))
         if dtype == tf.float64:  # A GPU may convolve by way of a transform.
             sums = tf.math.rint(sums)
-        clamp = output.limits(step.plan.clamp)
         y = rescale(sums, multiplier, offset=bias, clamp=clamp, unit=output.scale)
-        return tf.cast(y, x.dtype)
+        return tf.cast(y, steps.dtype)
 
-    if source.is_wide or _library.may_be_on_gpu(x):  # There float32 may mean TF32.
-        return multiply(tf.float64)
+    def in_integers(x: tf.Tensor) -> tf.Tensor:
+        steps = _steps(x, source.scale)
+        if isinstance(fits, bool):
+            return multiply(steps, tf.float32 if fits else tf.float64)
+        return tf.cond(
+            fits, lambda: multiply(steps, tf.float32), lambda: multiply(steps, tf.float64)
+        )
+
+    return in_integers
+
+
+def _sums_fit_float32(kernel: tf.Tensor, element: IntType, source: LiveGrid) -> tf.Tensor | bool:
+    if source.is_wide or _library.may_be_on_gpu(kernel):  # There float32 may mean TF32.
+        return False
     reach = element.quant_max - element.quant_min * (not element.symmetric) + 1
     if 255 * reach * math.prod(kernel.shape[:-1]) <= _FLOAT32_WHOLE_NUMBERS:
-        return multiply(tf.float32)
+        return True
     # No sum is larger than that of all positive weights, or of all negative ones.
     taps = list(range(len(kernel.shape) - 1))
     largest = tf.reduce_sum(tf.abs(kernel), taps) + tf.abs(tf.reduce_sum(kernel, taps))
-    fits = tf.reduce_max(largest) * (256 / 2) <= _FLOAT32_WHOLE_NUMBERS
-    return tf.cond(fits, lambda: multiply(tf.float32), lambda: multiply(tf.float64))
+    return tf.reduce_max(largest) * (256 / 2) <= _FLOAT32_WHOLE_NUMBERS

@@ -76,10 +76,17 @@ def exact_result(kernels: Kernels, step: OperationStep, args: Any, simulated: An
     return _moved_to(simulated, steps, y, [operand.grid for operand in operands.values()])
 
 
+def adds_by_subtracting(kernels: Kernels, step: OperationStep) -> bool:
+    kernel, element = step.link.kernel, step.outputs[0].format.element
+    return kernel is not None and kernels.adds_by_subtracting(kernel, element, step.link.shapes)
+
+
 def _run_kernel(
     kernels: Kernels, step: OperationStep, operands: list[Operand], y: LiveGrid, call: Any
 ) -> Steps:
     a, b, steps = operands[0], operands[-1], [operand.steps for operand in operands]
+    if adds_by_subtracting(kernels, step):
+        return kernels.subtract(a, b.grid.saturate(-b.steps), y, lambda p, q: call(p, -q))
     match kernel := step.link.kernel:
         case Kernel.ADD | Kernel.BROADCAST_ADD | Kernel.SUBTRACT:
             return getattr(kernels, kernel)(a, b, y, call)

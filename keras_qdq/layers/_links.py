@@ -44,12 +44,12 @@ class Source:
         return self.quantizer.format
 
     def scale(self) -> tf.Tensor | None:
-        return None if self.format.per_channel else self._scale_and_zero_point()[0]
+        return None if self.format.per_channel else self.scale_and_zero_point()[0]
 
     def grid(self) -> LiveGrid:
-        return LiveGrid.of(self.format.element, *self._scale_and_zero_point())
+        return LiveGrid.of(self.format.element, *self.scale_and_zero_point())
 
-    def _scale_and_zero_point(self) -> tuple[tf.Tensor, tf.Tensor]:
+    def scale_and_zero_point(self) -> tuple[tf.Tensor, tf.Tensor]:
         if isinstance(self.quantizer, WeightQuantizer):
             assert self.weight is not None
             return self.quantizer.apply(self.weight())[2:]

@@ -7,6 +7,7 @@ inherited one. Export returns other tensors.
 
 import contextlib
 import contextvars
+import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
@@ -20,7 +21,8 @@ from keras_qdq.layers._exact_linear import exact_linear
 from keras_qdq.layers._exact_operations import exact_result, requantized, with_operands_on_grid
 from keras_qdq.layers._exactness import exact_kernels, requantizing_kernels
 from keras_qdq.layers._linear_step import LinearStep
-from keras_qdq.layers._links import Source
+from keras_qdq.layers._links import Link, Source
+from keras_qdq.layers._loop import LoopStep
 from keras_qdq.layers._plan import WeightSlot
 from keras_qdq.layers._steps import OperationStep, Step
 from keras_qdq.layers._weight_quantizer import WeightQuantizer
@@ -54,6 +56,16 @@ class Probe:
         """Runs any other wrapped layer."""
         rounded = [self.weight(quantizer, slot, training) for quantizer, slot in step.slots()]
         return step.run(args, kwargs, rounded, training)
+
+    def loop(
+        self, step: LoopStep, x: tf.Tensor, valid: Any, states: list[tf.Tensor], training: bool
+    ) -> list[tf.Tensor]:
+        """Runs a recurrence. The steps of its body come here too."""
+        return step.run(x, valid, states, training)
+
+    def state(self, x: tf.Tensor, source: Source | None, layer: str) -> tf.Tensor:
+        """Takes in or hands out what `layer` keeps between calls, on the grid of `source`."""
+        return x
 
     def weight(self, quantizer: WeightQuantizer, slot: WeightSlot, training: bool) -> tf.Tensor:
         """Rounds one of that layer's weights."""
@@ -95,7 +107,20 @@ class DeviceProbe(Probe):
             return super().activation(quantizer, x, training)
 
 
-PLAIN, DEVICE = Probe(), DeviceProbe()
+class UnroundingProbe(Probe):
+    """Rounds the weights and no activation, so that no step may rely on its input's grid."""
+
+    def run(self, step: LinearStep | OperationStep, args: Any, kwargs: Any, training: bool) -> Any:
+        step = dataclasses.replace(step, link=Link())
+        if isinstance(step, LinearStep):
+            step = dataclasses.replace(step, dynamic=None)
+        return super().run(step, args, kwargs, training)
+
+    def activation(self, quantizer: ActivationQuantizer, x: Pending, training: bool) -> tf.Tensor:
+        return x.value()
+
+
+PLAIN, DEVICE, UNROUNDED = Probe(), DeviceProbe(), UnroundingProbe()
 _current: contextvars.ContextVar[Probe] = contextvars.ContextVar("probe", default=DEVICE)
 current_probe = _current.get
 

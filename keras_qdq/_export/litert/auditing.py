@@ -31,12 +31,14 @@ def audit(path: Path, trained: Trained) -> list[FloatOp]:
 
 
 def float_ops(file: File) -> list[FloatOp]:
-    """Those of the main graph. A loop counts as one."""
-    ops = []
-    for op in file.graph.operators:
+    """A loop over floats counts as one."""
+    ops, pending = [], list(file.graph.operators)
+    for op in pending:
         floats = [
             file.name(tensor) for tensor in (*op.inputs, *op.outputs) if file.is_float(tensor)
         ]
+        if file.kind(op) == "WHILE" and not floats:
+            pending += file.model.subgraphs[op.builtinOptions.bodySubgraphIndex].operators
         if floats and file.kind(op) not in _CONVERSIONS and not any(EXACT in n for n in floats):
             ops.append(FloatOp(file.kind(op), file.name(op.outputs[0])))
     # Moving floats about is the fault of the op that made them, or that needs them.

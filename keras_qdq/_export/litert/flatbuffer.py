@@ -1,7 +1,8 @@
-"""Reading, editing and writing the main graph of a LiteRT file."""
+"""Reading, editing and writing a LiteRT file."""
 
 import collections
 import copy
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -40,11 +41,19 @@ class _AlignedBuffer(schema.BufferT):
 
 
 class File:
+    """All of its graphs number their tensors in the one list `tensors`, the main graph's first."""
+
     def __init__(self, content: bytes) -> None:
         self.model = schema.ModelT.InitFromPackedBuf(content, 0)
         self.graph = self.model.subgraphs[0]
-        self.graph.operators = self.graph.operators or []
-        self.tensors = self.graph.tensors
+        self._pool_tensors()
+
+    def _pool_tensors(self) -> None:
+        self.tensors: list[schema.TensorT] = []
+        for graph in self.model.subgraphs:
+            graph.operators = graph.operators or []
+            _renumber(graph, lambda number: number + len(self.tensors))
+            self.tensors += graph.tensors
 
     @classmethod
     def read(cls, path: Path) -> "File":
@@ -57,8 +66,12 @@ class File:
             return code.customCode.decode()
         return _OP_NAMES[max(code.builtinCode, code.deprecatedBuiltinCode)]
 
+    def all_ops(self) -> list[schema.OperatorT]:
+        """Also those in loops."""
+        return [op for graph in self.model.subgraphs for op in graph.operators]
+
     def count_ops(self) -> dict[str, int]:
-        return dict(collections.Counter(map(self.kind, self.graph.operators)))
+        return dict(collections.Counter(map(self.kind, self.all_ops())))
 
     def is_custom(self, op: schema.OperatorT) -> bool:
         return bool(self.model.operatorCodes[op.opcodeIndex].customCode)
@@ -117,10 +130,16 @@ class File:
         self.tensors.append(tensor)
         return len(self.tensors) - 1
 
-    def add_reshaped(self, like: int, shape: list[int]) -> int:
-        """A new activation that is as `like` in all but its static shape."""
+    def signature(self, tensor: int) -> list[int]:
+        """Its shape, with -1 for each free size."""
+        sizes = self.tensors[tensor].shapeSignature
+        return self.shape(tensor) if sizes is None else list(map(int, sizes))
+
+    def add_reshaped(self, like: int, signature: list[int]) -> int:
+        """A new activation that is as `like` in all but its shape."""
         tensor = copy.copy(self.tensors[like])
-        tensor.shape, tensor.shapeSignature, tensor.buffer = shape, None, 0
+        tensor.shape, tensor.buffer = list(map(abs, signature)), 0
+        tensor.shapeSignature = signature if -1 in signature else None
         tensor.name += b"/part"
         self.tensors.append(tensor)
         return len(self.tensors) - 1
@@ -164,14 +183,20 @@ class File:
             op.builtinOptionsType = getattr(schema.BuiltinOptions, type(options).__name__[:-1])
         return op
 
+    def add_graph(self, name: str, inputs: Any, outputs: Any, ops: list[schema.OperatorT]) -> int:
+        self.model.subgraphs.append(schema.SubGraphT([], inputs, outputs, ops, name.encode()))
+        return len(self.model.subgraphs) - 1
+
     def to_bytes(self) -> bytes:
         """The file, without the ops, tensors and buffers that nothing uses, and with no doubles."""
         self._drop_unused_ops()
-        self._drop_unused_tensors()
+        for graph in self.model.subgraphs:
+            self._give_tensors(graph)
         self._merge_buffers()
         self._merge_op_codes()
         builder = flatbuffers.Builder(1024 + sum(len(b.data) for b in self.model.buffers[1:]))
         builder.Finish(self.model.Pack(builder), file_identifier=b"TFL3")
+        self._pool_tensors()
         return bytes(builder.Output())
 
     def _drop_unused_ops(self) -> None:
@@ -182,14 +207,14 @@ class File:
                 kept.append(op)
         self.graph.operators = kept[::-1]
 
-    def _drop_unused_tensors(self) -> None:
-        graph, numbers = self.graph, {-1: -1}
-        for owner in (graph, *graph.operators):
-            owner.inputs, owner.outputs = (
-                [numbers.setdefault(int(t), len(numbers) - 1) for t in tensors]
-                for tensors in (owner.inputs, owner.outputs)
-            )
-        self.tensors[:] = [self.tensors[old] for old in numbers if old >= 0]
+    def _give_tensors(self, graph: schema.SubGraphT) -> None:
+        """Those that it uses, under numbers of its own."""
+        numbers: dict[int, int] = {}
+        _renumber(graph, lambda old: numbers.setdefault(old, len(numbers)))
+        graph.tensors = [self.tensors[old] for old in numbers]
+        if graph is not self.graph:
+            graph.tensors = list(map(copy.copy, graph.tensors))
+            return
         for signature in self.model.signatureDefs or []:
             for entry in (*signature.inputs, *signature.outputs):
                 entry.tensorIndex = numbers[entry.tensorIndex]
@@ -207,10 +232,18 @@ class File:
 
     def _merge_op_codes(self) -> None:
         codes: dict[tuple[str, int], tuple[int, Any]] = {}
-        for op in (op for graph in self.model.subgraphs for op in graph.operators or []):
+        for op in self.all_ops():
             entry = len(codes), self.model.operatorCodes[op.opcodeIndex]
             op.opcodeIndex = codes.setdefault((self.kind(op), self.version(op)), entry)[0]
         self.model.operatorCodes = [code for _, code in codes.values()]
+
+
+def _renumber(graph: schema.SubGraphT, number_for: Callable[[int], int]) -> None:
+    for owner in (graph, *graph.operators):
+        owner.inputs, owner.outputs = (
+            [number_for(int(n)) if n >= 0 else -1 for n in (() if tensors is None else tensors)]
+            for tensors in (owner.inputs, owner.outputs)
+        )
 
 
 def short_name(tensor: schema.TensorT) -> str:

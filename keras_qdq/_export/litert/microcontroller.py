@@ -25,6 +25,11 @@ def _substitutes(file: File, op: Op) -> Iterator[Op]:
     kind, inputs, output = file.kind(op), list(op.inputs), op.outputs[0]
     if kind == "SELECT":
         yield file.make_op("SELECT_V2", 1, inputs, [output], schema.SelectV2OptionsT())
+    elif kind == "REDUCE_ANY":
+        unset, none = (file.add_reshaped(t, file.shape(t)) for t in (inputs[0], output))
+        yield file.make_op("LOGICAL_NOT", 1, inputs[:1], [unset])
+        yield file.make_op("REDUCE_ALL", 1, [unset, inputs[1]], [none], op.builtinOptions)
+        yield file.make_op("LOGICAL_NOT", 1, [none], [output])
     elif kind == "CONCATENATION":
         yield from _concatenate(file, inputs, op.builtinOptions.axis, output)
     elif kind == "TILE" and (repeats := file.values(inputs[1])) is not None and repeats.max() > 1:
@@ -53,7 +58,7 @@ def _joined(file: File, parts: list[int], axis: int, like: int) -> int:
 
 def check_ops(file: File, program: Program, target: LiteRTTarget) -> None:
     """Raises for an op that it lacks, or would run wrongly."""
-    for op in file.graph.operators:
+    for op in file.all_ops():
         kind, problem = file.kind(op), None
         if target.method_for(kind) is None:
             problem = f"the op {kind}"

@@ -1,4 +1,4 @@
-"""The inputs and outputs of a LiteRT file, and the way between them and floats."""
+"""The inputs and outputs of a LiteRT file."""
 
 from pathlib import Path
 from typing import Any
@@ -24,24 +24,12 @@ def describe(path: Path, program: Program, options: Options) -> dict[str, Any]:
 def ports(file: File, numbers: Any, names: list[str] | None = None) -> list[Port]:
     def port(number: int, name: str) -> Port:
         tensor, dtype = file.tensors[number], np.dtype(file.dtype(number)).name
-        sizes = file.shape(number) if tensor.shapeSignature is None else tensor.shapeSignature
-        shape, grid = tuple(None if n < 0 else int(n) for n in sizes), tensor.quantization
+        shape, grid = (
+            tuple(None if n < 0 else n for n in file.signature(number)),
+            tensor.quantization,
+        )
         if grid is None or grid.scale is None:
             return Port(name, shape, dtype)
         return Port(name, shape, dtype, float(grid.scale[0]), int(grid.zeroPoint[0]))
 
     return list(map(port, numbers, names or map(file.name, numbers)))
-
-
-def encode(x: np.ndarray, port: Port) -> np.ndarray:
-    if not port.scale:
-        return x
-    limits = np.iinfo(port.dtype)
-    rounded = np.rint(x / np.float32(port.scale)) + port.zero_point
-    return np.clip(rounded, limits.min, limits.max).astype(port.dtype)
-
-
-def decode(y: np.ndarray, port: Port) -> np.ndarray:
-    if not port.scale:
-        return y
-    return (y.astype(np.float32) - np.float32(port.zero_point)) * np.float32(port.scale)

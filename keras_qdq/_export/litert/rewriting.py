@@ -43,6 +43,7 @@ class LiteRTRewriter:
         self._target = target
         self._readers: dict[int, list[Op]] = collections.defaultdict(list)
         self._written_kernels: set[int] = set()
+        self._subtrahends: set[int] = set()
         for op in file.graph.operators:
             for tensor in set(op.inputs):
                 self._readers[tensor].append(op)
@@ -51,9 +52,9 @@ class LiteRTRewriter:
         for op in self.file.graph.operators:
             if (marker := self._marker(op)) is not None:
                 self._write_marker(op, marker)
-            elif self._program.target and self._write_cast(op):
+            elif self._program.target and (self._write_cast(op) or self._write_zero_test(op)):
                 continue
-            elif not (self._write_linear(op) or self._write_integer(self._as_matmul(op))):
+            elif not (self._write_linear(op) or self._write_integer(self._substitute(op))):
                 self._write_float(op)
         self.file.graph.operators = self.builder.ops
 
@@ -89,6 +90,8 @@ class LiteRTRewriter:
             self._write_epilogue(source, output, marker)
         else:
             builder.replace(output, builder.current(source))
+        if isinstance(marker, marking.Subtrahend):
+            self._subtrahends.add(output)
         if isinstance(marker, marking.Product) and marker.result:
             builder.floats[builder.current(output)] = marker.result
 
@@ -110,6 +113,21 @@ class LiteRTRewriter:
         builder.replace(op.outputs[0], source)
         return True
 
+    def _write_zero_test(self, op: Op) -> bool:
+        """On the codes. The 8-bit kernel rescales first, and takes small values for 0."""
+        file, builder, kind = self.file, self.builder, self.file.kind(op)
+        if kind not in ("EQUAL", "NOT_EQUAL") or (grid := builder.grid(op.inputs[0])) is None:
+            return False
+        if (other := file.floats(op.inputs[1])) is None or other.shape or other.any():
+            return False
+        codes = file.add_tensor(op.inputs[0], f"{grid.name}/codes", np.int32)
+        zero = file.add_constant("zero_point", grid.zero_point.astype(np.int32))
+        builder.emit(
+            "CAST", 3 if grid.dtype == np.int8 else 1, [builder.current(op.inputs[0])], [codes]
+        )
+        builder.emit(kind, 1, [codes, zero], op.outputs)
+        return True
+
     def _write_linear(self, op: Op) -> bool:
         if self.file.kind(op) not in self._target.linear:
             return False
@@ -126,6 +144,21 @@ class LiteRTRewriter:
         bias = np.zeros(1, np.float32) if marker.bias is None else marker.bias
         inputs = [self.builder.as_float(source), self.builder.new_bias(marker.step.path, bias)]
         self.builder.emit("ADD", 1, inputs, [output], options)
+
+    def _substitute(self, op: Op) -> Op:
+        is_subtracted = self.file.kind(op) == "ADD" and self._subtrahends.intersection(op.inputs)
+        return self._as_difference(op) if is_subtracted else self._as_matmul(op)
+
+    def _as_difference(self, op: Op) -> Op:
+        builder, (a, b) = self.builder, sorted(op.inputs, key=self._subtrahends.__contains__)
+        grid = builder.grids[source := builder.current(b)]
+        unit = NamedGrid.label(Grid.of(grid.format, 1.0), f"{grid.name}/minus_one", grid.layer)
+        factors = [source, builder.new_constant(unit.from_steps(np.full(1, -1)))]
+        builder.replace(b, negated := builder.new_activation(b, grid))
+        version = self._target.computing["MUL"].of(grid) or 1
+        builder.emit("MUL", version, factors, [negated], schema.MulOptionsT())
+        options = schema.SubOptionsT(op.builtinOptions.fusedActivationFunction)
+        return self.file.make_op("SUB", 1, [a, b], op.outputs, options)
 
     def _as_matmul(self, op: Op) -> Op:
         """The converter takes any matrix for a kernel, which as integers may have no zero point."""

@@ -13,7 +13,6 @@ from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
 from keras_qdq._export.backend import Runner
 from keras_qdq._export.litert.flatbuffer import File, short_name
-from keras_qdq._export.litert.ports import decode, encode
 from keras_qdq._export.program import Program
 from keras_qdq._export.quiet import without_native_logs
 from keras_qdq._export.result import ConversionError, Port
@@ -101,10 +100,10 @@ def _runner(content: bytes, program: Program, **options: Any) -> Runner:
                 interpreters[shapes] = _allocate(content, shapes, **options)
             interpreter = interpreters[shapes]
             for details, x in zip(interpreter.get_input_details(), inputs, strict=True):
-                interpreter.set_tensor(details["index"], encode(x, _port(details)))
+                interpreter.set_tensor(details["index"], _port(details).encode(x))
             interpreter.invoke()
         outputs = interpreter.get_output_details()
-        return [decode(interpreter.get_tensor(entry["index"]), _port(entry)) for entry in outputs]
+        return [_port(entry).decode(interpreter.get_tensor(entry["index"])) for entry in outputs]
 
     return run
 

@@ -13,6 +13,7 @@ from keras_qdq._export.litert.auditing import float_ops
 from keras_qdq._export.litert.building import LiteRTBuilder
 from keras_qdq._export.litert.flatbuffer import File, short_name
 from keras_qdq._export.litert.inputs import integer_input, round_float_inputs
+from keras_qdq._export.litert.loops import give_grids, tie_loops
 from keras_qdq._export.litert.overflow import check_overflow
 from keras_qdq._export.litert.rewriting import LiteRTRewriter
 from keras_qdq._export.litert.running import with_true_shapes
@@ -30,13 +31,15 @@ def write(program: Program, path: Path, options: Options) -> Trained:
     target = cast(LiteRTTarget, program.target or DEFAULT)
     probe = MarkingProbe(program, target)
     # The fence takes the name that the converter gives to an output, so its op keeps its own.
-    file = _convert(program.trace(probe, finish=lambda y: probe.mark(y, Fence())), program)
+    file = _convert(program.trace(probe, probe.spare, lambda y: probe.mark(y, Fence())), program)
     if target.is_microcontroller:
         microcontroller.substitute_ops(file)
     rewriter = LiteRTRewriter(file, probe.markers, program, target)
-    rewriter.run()
     builder, graph = rewriter.builder, file.graph
+    give_grids(builder, probe.spare)
+    rewriter.run()
     check_overflow(builder, program)
+    tie_loops(builder, probe.spare, target)
     for name, tensor in reversed(rewriter.activations.items()):
         if builder.grids[tensor].name == name:
             file.tensors[tensor].name = name.encode()
@@ -51,15 +54,15 @@ def write(program: Program, path: Path, options: Options) -> Trained:
     for tensor, entry in builder.floats.items():
         if entry.values is None and tensor not in graph.outputs:
             file.tensors[tensor].name += f";{entry.name}".encode()
-    ops = [(file.kind(op), file.version(op)) for op in graph.operators]
+    ops = [(file.kind(op), file.version(op)) for op in file.all_ops()]
     file.set_runtime_version(oldest_runtime(ops, at_least=file.runtime_version()))
     entries = [(file.tensors[n], entry) for n, entry in (builder.floats | builder.grids).items()]
     path.write_bytes(with_true_shapes(file.to_bytes(), program))
     if target.is_microcontroller:
         microcontroller.check_ops(file, program, target)
     _warn_of_dynamic_formats(probe.markers, target)
-    kept = set(map(id, file.tensors))
-    return {short_name(tensor): entry for tensor, entry in entries if id(tensor) in kept}
+    kept = set(map(short_name, file.tensors))
+    return {name: entry for tensor, entry in entries if (name := short_name(tensor)) in kept}
 
 
 def _convert(function: tf.types.experimental.ConcreteFunction, program: Program) -> File:

@@ -1,21 +1,23 @@
 """A file as C source, with a header of all that firmware needs to run and to test it."""
 
 import dataclasses
+import itertools
 import math
 import os
 import re
 import textwrap
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, cast
 
 import numpy as np
 
 from keras_qdq._export.litert.flatbuffer import File
-from keras_qdq._export.litert.ports import encode
 from keras_qdq._export.micro import running, vela
 from keras_qdq._export.micro.interpreter import MicroInterpreter
 from keras_qdq._export.program import Program
 from keras_qdq._export.result import ExportError, ExportReport, Port
+from keras_qdq._export.streaming.program import StreamingProgram
 from keras_qdq._targets.litert import LiteRTTarget
 
 _BANNER = "/* Written by keras_qdq. The next export replaces this file. */"
@@ -27,6 +29,7 @@ _HEADER = """{banner}
 #define {MACRO}_H_
 
 #include <stdint.h>
+#include <string.h>
 
 /* Where there is a scale: real = (integer - ZERO_POINT) * SCALE. */
 {macros}
@@ -47,9 +50,30 @@ inline bool {name}_register_ops(Resolver& resolver) {{
   (void)resolver;
   return {calls};
 }}
-#endif
+{stream}#endif
 
 #endif
+"""
+_STREAM = """
+/* The state of one stream. It lies outside the arena, where inputs and outputs may overlap. */
+struct {name}_stream {{
+  {members}
+
+  {name}_stream() {{ Reset(); }}
+
+  void Reset() {{
+    {resets}
+  }}
+
+  /* Runs one time step on the frame that the interpreter has. Returns whether that worked. */
+  template <class Interpreter>
+  bool Step(Interpreter& interpreter) {{
+    {loads}
+    if (interpreter.Invoke() != 0) return false;
+    {stores}
+    return true;
+  }}
+}};
 """
 _SOURCE = """{banner}
 #include <math.h>
@@ -89,6 +113,7 @@ def write_firmware(
     methods = sorted(str(target.method_for(op)) for op in report.ops)
     golden = _golden_runs(interpreter, program, sample)
     arrays = {"data": np.frombuffer(content, np.uint8), **golden}
+    arrays |= {f"state_{n}_initial": state.initial.ravel() for n, state in enumerate(report.states)}
     facts = {
         "DATA_BYTES": len(content),
         "ARENA_BYTES": report.arena_bytes,
@@ -96,6 +121,7 @@ def write_firmware(
         "GOLDEN_COUNT": len(golden.get("golden_input_0", ())),
         **_port_facts("INPUT", report.inputs),
         **_port_facts("OUTPUT", report.outputs),
+        **_state_facts(report),
     }
     heads = [_head(f"{name}_{key}", values) for key, values in arrays.items()]
     definitions = map("{} = {};".format, heads, map(_initializer, arrays.values()))
@@ -107,6 +133,7 @@ def write_firmware(
         "declarations": "\n".join(f"extern {head};" for head in heads),
         "definitions": "\n\n".join(definitions),
         "calls": "\n      && ".join(f"resolver.{method}() == 0" for method in methods) or "true",
+        "stream": _stream_class(name, report),
     }
     texts = {header: _HEADER.format(**fields), report.path: _SOURCE.format(**fields)}
     for path, text in texts.items():
@@ -136,13 +163,20 @@ def _golden_runs(
     """By the end of their names in C. They are the first of those that `verify` has compared."""
     if sample is None:
         return {}
-    inputs, size = program.as_inputs(sample), program.input_specs[0].shape[0]
-    runs = []
-    for start in range(0, min(len(inputs[0]), _GOLDEN_RUNS * size), size):
-        rows = np.minimum(np.arange(start, start + size), len(inputs[0]) - 1)
-        given = [encode(x[rows], port) for x, port in zip(inputs, interpreter.inputs, strict=True)]
-        runs.append([*given, *interpreter.run(given)])
-    names = [f"golden_input_{n}" for n in range(len(inputs))]
+    runs: list[list[np.ndarray]] = []
+
+    def run(inputs: list[np.ndarray]) -> list[np.ndarray]:
+        outputs = interpreter.run(given := list(map(Port.encode, interpreter.inputs, inputs)))
+        runs.append(given + outputs)
+        return list(map(Port.decode, interpreter.outputs, outputs))
+
+    if isinstance(program, StreamingProgram):
+        sequences, _ = next(program.parts(program.whole.as_inputs(sample)))
+        steps: Iterator[Any] = program.stream(run, sequences, program.first_states(sequences))
+    else:
+        steps = (run(part) for part, _ in program.parts(program.as_inputs(sample)))
+    list(itertools.islice(steps, _GOLDEN_RUNS))
+    names = [f"golden_input_{n}" for n in range(len(interpreter.inputs))]
     names += [f"golden_output_{n}" for n in range(len(interpreter.outputs))]
     return {name: np.stack([run[n].ravel() for run in runs]) for n, name in enumerate(names)}
 
@@ -160,6 +194,30 @@ def _port_facts(role: str, ports: list[Port]) -> dict[str, object]:
             own |= {"SCALE": _number(port.scale), "ZERO_POINT": f"({port.zero_point})"}
         facts |= {f"{role}_{n}_{key}": value for key, value in own.items()}
     return facts
+
+
+def _state_facts(report: ExportReport) -> dict[str, int]:
+    facts = {"STATE_COUNT": (count := len(report.states))}
+    for n, state in enumerate(report.states):
+        facts[f"STATE_{n}_INPUT"] = len(report.inputs) - count + n
+        facts[f"STATE_{n}_OUTPUT"] = len(report.outputs) - count + n
+        facts[f"STATE_{n}_BYTES"] = state.initial.nbytes
+    return facts
+
+
+def _stream_class(name: str, report: ExportReport) -> str:
+    def each(line: str) -> str:
+        macros = (f"{name.upper()}_STATE_{n}" for n in range(len(report.states)))
+        return "\n    ".join(line.format(n=n, M=m, name=name) for n, m in enumerate(macros))
+
+    members = (_head(f"state_{n}", s.initial.ravel()) for n, s in enumerate(report.states))
+    return bool(report.states) * _STREAM.format(
+        name=name,
+        members="\n  ".join(f"{member.removeprefix('const ')};" for member in members),
+        resets=each("memcpy(state_{n}, {name}_state_{n}_initial, {M}_BYTES);"),
+        loads=each("memcpy(interpreter.input({M}_INPUT)->data.raw, state_{n}, {M}_BYTES);"),
+        stores=each("memcpy(state_{n}, interpreter.output({M}_OUTPUT)->data.raw, {M}_BYTES);"),
+    )
 
 
 def _identifier(text: str) -> str:

@@ -13,12 +13,11 @@ from ai_edge_litert.interpreter import OpResolverType
 
 from keras_qdq._export import litert
 from keras_qdq._export.backend import STANDS_IN, Options, Runner
-from keras_qdq._export.litert.ports import decode, encode
 from keras_qdq._export.litert.running import culprit, showing
 from keras_qdq._export.micro import vela
 from keras_qdq._export.micro.interpreter import MicroError, MicroInterpreter, arena_bytes, works
 from keras_qdq._export.program import Program
-from keras_qdq._export.result import ConversionError
+from keras_qdq._export.result import ConversionError, Port
 
 INSTALL = "Run: pip install tflite-micro (or install keras-qdq with the extra `micro`)"
 _REFERENCE_KERNELS = {"experimental_op_resolver_type": OpResolverType.BUILTIN_REF}
@@ -65,8 +64,8 @@ def _runner(content: bytes, program: Program) -> Runner:
     def run(inputs: list[np.ndarray]) -> list[np.ndarray]:
         with _as_conversion_errors(content, program):
             interpreter = start()
-            outputs = interpreter.run(list(map(encode, inputs, interpreter.inputs)))
-        return list(map(decode, outputs, interpreter.outputs))
+            outputs = interpreter.run(list(map(Port.encode, interpreter.inputs, inputs)))
+        return list(map(Port.decode, interpreter.outputs, outputs))
 
     return run
 

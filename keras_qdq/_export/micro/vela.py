@@ -41,7 +41,7 @@ def compile_file(path: Path, program: Program, accelerator: str) -> NpuReport | 
         )
     (summary,) = csv.DictReader(next(path.parent.glob("*_summary_*.csv")).read_text().splitlines())
     file = File.read(compiled_path(path))
-    on_cpu = [op for op in file.graph.operators if file.kind(op) != _NPU_OP]
+    on_cpu = [op for op in file.all_ops() if file.kind(op) != _NPU_OP]
 
     def size(*memories: str) -> int:
         return round(1024 * sum(float(summary[f"{name}_memory_used"]) for name in memories))

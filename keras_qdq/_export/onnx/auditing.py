@@ -26,9 +26,15 @@ _COMPUTE_NOTHING = operators.MOVING | {"Cast", "ConstantOfShape"}
 def audit(path: Path, trained: Trained) -> list[FloatOp]:
     graph = onnx.shape_inference.infer_shapes(onnx.load_from_string(path.read_bytes())).graph
     _check_numbers(graph, trained)
-    ends = _floats([*graph.input, *graph.output])
-    constants = {constant.name for constant in graph.initializer}
-    return [
+    return _float_ops(graph, {constant.name for constant in graph.initializer})
+
+
+def _float_ops(graph: onnx.GraphProto, constants: set[str]) -> list[FloatOp]:
+    ends, bodies = (
+        _floats([*graph.input, *graph.output]),
+        filter(None, map(_integer_body, graph.node)),
+    )
+    return [op for body in bodies for op in _float_ops(body, constants)] + [
         FloatOp(node.op_type, node.name)
         for region in _regions(graph)
         if not _is_integer_kernel(region, ends, constants)
@@ -37,13 +43,19 @@ def audit(path: Path, trained: Trained) -> list[FloatOp]:
     ]
 
 
+def _integer_body(node: Node) -> onnx.GraphProto | None:
+    """That of a loop which keeps no floats. Any other loop counts as one float op."""
+    body = operators.attributes(node)["body"] if node.op_type == "Scan" else None
+    return None if body is None or _floats(body.input) else body
+
+
 def _check_numbers(graph: onnx.GraphProto, trained: Trained) -> None:
     constants = {constant.name: constant for constant in graph.initializer}
     for name, expected in trained.items():
         check_values(expected, _signed(constants[name]) if name in constants else None)
     grids = {grid.name: grid for grid in trained.values() if isinstance(grid, NamedGrid)}
     unseen = dict(grids)
-    for node in graph.node:
+    for node in (inner for outer in graph.node for inner in operators.nested(outer)):
         if node.op_type not in (QUANTIZE, DEQUANTIZE):
             continue
         name = node.input[1].removesuffix(SCALE_SUFFIX)
@@ -76,7 +88,7 @@ def _regions(graph: onnx.GraphProto) -> list[list[Node]]:
     nodes = [
         node
         for node in graph.node
-        if node.op_type in operators.LOOPING
+        if (node.op_type in operators.LOOPING and not _integer_body(node))
         or (node.op_type != DEQUANTIZE and floats.intersection(node.output))
     ]
     producers = {y: number for number, node in enumerate(nodes) for y in node.output}

@@ -31,6 +31,7 @@ class OnnxBuilder:
         """The constants that the audit reads back, and the float results that `verify` does."""
         self.saturating: set[NamedGrid] = set()
         """Those of weights that had to be int8, although the user did not ask for it."""
+        self._tables: dict[bytes, str] = {}
         self._names: collections.Counter[str] = collections.Counter()
 
     def add(self, node: onnx.NodeProto) -> None:
@@ -71,26 +72,31 @@ class OnnxBuilder:
             return tensor
         if source:  # ONNX Runtime would merge the two pairs into one, with a scale of its own.
             tensor = self.barrier(grid.name, tensor)
-        parameters = self._parameters(grid, self._activation_type(grid))
+        parameters = self._parameters(grid, self.activation_type(grid))
         integers = self.emit(QUANTIZE, grid.name, [tensor, *parameters])
         return self._dequantize(integers, grid, parameters)
 
+    def read_integers(self, tensor: str, grid: NamedGrid) -> str:
+        """The floats for a tensor that holds the integers of `grid` already."""
+        return self._dequantize(tensor, grid, self._parameters(grid, self.activation_type(grid)))
+
     def look_up(self, tensor: str, table: Constant) -> str:
         """The table's entry for each code of `tensor`, which lies on a grid."""
-        grid, storage = table.grid, self._activation_type(table.grid)
+        grid, storage = table.grid, self.activation_type(table.grid)
         codes = self.emit(QUANTIZE, grid.name, [tensor, *self.producers[tensor].input[1:]])
         index = self.emit("Cast", grid.name, [codes], to=TensorProto.INT32)
-        is_signed = self._activation_type(self.grids[tensor]) != TensorProto.UINT8
+        is_signed = self.activation_type(self.grids[tensor]) != TensorProto.UINT8
         # A negative index counts from the end.
         rolled = np.roll(table.codes, len(table.codes) // 2 * is_signed)
-        entries = self.constant(f"{grid.name}/table", _stored(rolled, storage))
-        self.checked[entries] = dataclasses.replace(grid, values=rolled)
-        found = self.emit("Gather", grid.name, [entries, index])
-        return self._dequantize(found, grid, self._parameters(grid, storage))
+        if (key := rolled.tobytes()) not in self._tables:  # At 16 bits each takes 128 kB.
+            self._tables[key] = self.constant(f"{grid.name}/table", _stored(rolled, storage))
+            self.checked[self._tables[key]] = dataclasses.replace(grid, values=rolled)
+        entries = self._tables[key]
+        return self.read_integers(self.emit("Gather", grid.name, [entries, index]), grid)
 
     def weight(self, weight: Constant, *, is_kernel: bool = False) -> str:
         """An integer constant behind a DequantizeLinear, in the type that suits the target."""
-        storage, num_bits = self._activation_type(weight.grid), weight.grid.element.num_bits
+        storage, num_bits = self.activation_type(weight.grid), weight.grid.element.num_bits
         if num_bits <= 4 and not self.int8_weights:
             storage = TensorProto.INT4
         elif num_bits <= 8 and self.int8_weights and is_kernel:
@@ -115,7 +121,7 @@ class OnnxBuilder:
         per_channel = {} if axis is None else {"axis": axis % codes.ndim}
         return self._dequantize(constant, grid, self._parameters(grid, storage), **per_channel)
 
-    def _activation_type(self, grid: NamedGrid) -> int:
+    def activation_type(self, grid: NamedGrid) -> int:
         if grid.element.num_bits > 8:
             return TensorProto.INT16
         return TensorProto.INT8 if self.target.signed else TensorProto.UINT8

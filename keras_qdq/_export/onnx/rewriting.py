@@ -39,8 +39,9 @@ class OnnxRewriter:
             for tensor in operators.reads(node) if node.op_type != "Shape" else ():
                 self._readers[tensor].append(node)
 
-    def run(self, output_names: list[str]) -> None:
+    def run(self, replaced_inputs: dict[str, str], output_names: list[str]) -> None:
         """Writes the new nodes to `builder`, where some end up unused."""
+        self._replaced |= replaced_inputs
         for original in self._graph.node:
             node = copy.deepcopy(original)
             for inner in operators.nested(node):

@@ -12,6 +12,7 @@ import onnx
 import onnxruntime
 
 from keras_qdq._export.backend import Options, Runner
+from keras_qdq._export.onnx.operators import nested
 from keras_qdq._export.program import Program
 from keras_qdq._export.result import ConversionError, Port
 from keras_qdq._internals.tf2onnx_api import AXES_ATTRIBUTE
@@ -32,7 +33,7 @@ def describe(path: Path, program: Program, options: Options) -> dict[str, Any]:
     return {
         "inputs": list(map(port, graph.input)),
         "outputs": list(map(port, graph.output)),
-        "ops": dict(collections.Counter(node.op_type for node in graph.node)),
+        "ops": dict(collections.Counter(n.op_type for node in graph.node for n in nested(node))),
         "runtime": "ONNX Runtime",
     }
 

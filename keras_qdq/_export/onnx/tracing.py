@@ -85,7 +85,8 @@ class OnnxProbe(MarkingProbe):
         if kernel is Kernel.MATMUL and isinstance(step.layer, Primitive):
             return step.layer.lowered(*args)
         is_plain_product = operation_name(step.layer) == "Matmul"
-        if kernel not in _ON_WHOLE_NUMBERS or is_plain_product:
+        is_wide_product = kernel is Kernel.MULTIPLY and step.outputs[0].num_bits > 8
+        if (kernel not in _ON_WHOLE_NUMBERS and not is_wide_product) or is_plain_product:
             return None
         with tf.init_scope():
             y = Source(step.outputs[0]).grid()
@@ -100,7 +101,7 @@ class OnnxProbe(MarkingProbe):
         if kernel is Kernel.SOFTMAX:
             return _softmax(step, flat[0], scales[0])
         steps = step.layer(*keras.tree.pack_sequence_as(args, flat), **kwargs)
-        if kernel is Kernel.MATMUL:
+        if kernel in (Kernel.MATMUL, Kernel.MULTIPLY):
             return tf.round(steps * (scales[0] * scales[-1] / scale)) * scale
         return tf.round(steps + tf.sign(steps + zero_point) * TIE_NUDGE) * scale
 

@@ -10,7 +10,8 @@ import tensorflow as tf
 from keras_qdq._export import marking
 from keras_qdq._export.backend import Options
 from keras_qdq._export.onnx import operators
-from keras_qdq._export.onnx.building import OnnxBuilder
+from keras_qdq._export.onnx.building import SCALE_SUFFIX, OnnxBuilder
+from keras_qdq._export.onnx.loops import give_grids, spare_names, tie_loops
 from keras_qdq._export.onnx.rewriting import OnnxRewriter
 from keras_qdq._export.onnx.tracing import OnnxProbe
 from keras_qdq._export.program import Program
@@ -28,23 +29,26 @@ _OPSET_OF_NEWER_TYPES = 21  # None of the operators that tf2onnx writes has chan
 
 def write(program: Program, path: Path, options: Options) -> Trained:
     probe = OnnxProbe(program, program.target or get_target("onnxruntime"))
-    function = program.trace(probe)
+    function = program.trace(probe, spare := probe.spare)
     inputs = program.input_names
     # Inputs and outputs share one namespace.
     outputs = [f"{name}_output" if name in inputs else name for name in program.output_names]
-    graph = _convert(function, program)
+    outputs += spare_names("output", spare.outputs)
+    graph = _convert(function, program, inputs + spare_names("input", spare.inputs))
     _give_scopes(graph)
     target = cast(OnnxTarget, program.target or get_target(_target_for(probe.markers)))
     builder = OnnxBuilder(graph, target, int8_weights=options.int8_weights)
-    OnnxRewriter(graph, probe.markers, builder).run(outputs)
-    nodes = _fenced(_needed(builder.nodes, outputs), builder)
+    OnnxRewriter(graph, probe.markers, builder).run(give_grids(graph, builder, spare), outputs)
+    _fence(_needed(builder.nodes, outputs), builder)
+    tie_loops(graph, builder, spare)
+    nodes = builder.nodes
     _check_operators(nodes, program)
     used = {tensor for node in nodes for tensor in operators.reads(node)}
     constants = [constant for name, constant in builder.constants.items() if name in used]
     _name_the_batch(graph)
     name = program.model.name
     _save(onnx.helper.make_graph(nodes, name, graph.input, graph.output, constants), path, program)
-    grids = [grid for tensor, grid in builder.grids.items() if tensor in used]
+    grids = [grid for grid in builder.grids.values() if grid.name + SCALE_SUFFIX in used]
     trained: Trained = {grid.name: dataclasses.replace(grid, values=None) for grid in grids}
     for tensor, entry in builder.checked.items():
         if tensor in used:
@@ -52,10 +56,12 @@ def write(program: Program, path: Path, options: Options) -> Trained:
     return trained
 
 
-def _convert(function: tf.types.experimental.ConcreteFunction, program: Program) -> onnx.GraphProto:
+def _convert(
+    function: tf.types.experimental.ConcreteFunction, program: Program, inputs: list[str]
+) -> onnx.GraphProto:
     try:
         with without_native_logs():
-            return tf2onnx_api.convert(function, program.input_names)
+            return tf2onnx_api.convert(function, inputs)
     except Exception as error:
         subject = program.subject(f"{error} {tf2onnx_api.failed_node(error)}")
         cause = f"{subject} is more than tf2onnx can take: {str(error)[-300:]}."
@@ -87,7 +93,7 @@ def _needed(nodes: list[onnx.NodeProto], outputs: list[str]) -> list[onnx.NodePr
     return kept[::-1]
 
 
-def _fenced(nodes: list[onnx.NodeProto], builder: OnnxBuilder) -> list[onnx.NodeProto]:
+def _fence(nodes: list[onnx.NodeProto], builder: OnnxBuilder) -> None:
     """Puts a barrier before each product that ONNX Runtime would compute with other numbers."""
     builder.nodes = []
     for node in nodes:
@@ -101,7 +107,6 @@ def _fenced(nodes: list[onnx.NodeProto], builder: OnnxBuilder) -> list[onnx.Node
             elif weights in builder.saturating:  # or saturate on a CPU without VNNI.
                 node.input[1] = builder.emit(operators.INTEGER_BARRIER, node.name, [kernel])
         builder.add(node)
-    return builder.nodes
 
 
 def _check_operators(nodes: list[onnx.NodeProto], program: Program) -> None:

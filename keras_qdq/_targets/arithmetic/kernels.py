@@ -150,6 +150,10 @@ class Kernels(abc.ABC):
         """Completes "The runtime", if the results for such operands are not known to the bit."""
         return None
 
+    def adds_by_subtracting(self, kernel: Kernel, element: IntType, shapes: list[Shape]) -> bool:
+        """Whether the file holds `a - (-b)`, because the results of `a + b` are not known."""
+        return False
+
     def resizes_exactly(self, before: int, after: int) -> bool:
         """Whether they are known for a bilinear resize of an axis between these sizes."""
         return True

@@ -38,7 +38,12 @@ def _quantize(real: tf.Tensor, y: LiveGrid) -> Steps:
 class MlasKernels(Kernels):
     def doubt(self, kernel: Kernel, element: IntType, shapes: list[Shape]) -> str | None:
         sums = Kernel.ADD, Kernel.BROADCAST_ADD, Kernel.SUBTRACT
-        if element.num_bits <= 8 or kernel in (Kernel.MOVE, Kernel.FUNCTION, *sums):
+        if element.num_bits <= 8 or kernel in (
+            Kernel.MOVE,
+            Kernel.FUNCTION,
+            Kernel.MULTIPLY,
+            *sums,
+        ):
             return None
         return "computes it in float at 16 bits"
 
@@ -67,6 +72,8 @@ class MlasKernels(Kernels):
     broadcast_add = subtract
 
     def multiply(self, products: Steps, a: LiveGrid, b: LiveGrid, y: LiveGrid) -> Steps:
+        if y.is_wide:
+            return tf.math.rint(single(single(products) * product_ratio(a.scale, b.scale, y.scale)))
         zero = y.zero_point + _UNSIGNED_OFFSET
         scaled = single(products * product_ratio(a.scale, b.scale, y.scale))
         return tf.math.rint(single(scaled + zero)) - zero

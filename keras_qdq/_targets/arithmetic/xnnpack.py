@@ -36,13 +36,13 @@ class XnnpackKernels(ReferenceKernels):
     _narrow_softmax = staticmethod(softmax.in_litert)
     _table_type = np.float64
 
-    def doubt(self, kernel: Kernel, element: IntType, shapes: list[Shape]) -> str | None:
+    def adds_by_subtracting(self, kernel: Kernel, element: IntType, shapes: list[Shape]) -> bool:
         """The 16-bit ADD rounds one way in its vector loop, and another in the rest."""
         if element.num_bits <= 8 or kernel not in (Kernel.ADD, Kernel.BROADCAST_ADD):
-            return None
+            return False
         first, second = (math.prod(filter(None, shape)) for shape in shapes)
         is_whole = kernel is Kernel.ADD and first % _VECTOR_LENGTH == 0
-        return None if is_whole or first != second else "rounds this sum by the size of the batch"
+        return first == second and not is_whole
 
     def linear(self, x: LiveGrid, weights: Weights, y: LiveGrid) -> Multiplier:
         if x.is_wide and weights.product == "dense":

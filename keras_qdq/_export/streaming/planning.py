@@ -1,0 +1,196 @@
+"""Following time through a model, to choose each call's form for one frame, and its state."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from keras_qdq._catalog.registry import operation_name
+from keras_qdq._export.result import ExportError
+from keras_qdq._export.streaming import steps
+from keras_qdq._export.streaming.steps import FrameCall, Slot
+from keras_qdq._export.streaming.timing import (
+    Sample,
+    Timing,
+    agree,
+    cut,
+    scrambled,
+    timing_of,
+    with_leaves,
+)
+from keras_qdq._internals import keras_api
+from keras_qdq._internals.keras_api import Call
+from keras_qdq._rewrite.graph import Values
+from keras_qdq.layers._links import source_of
+from keras_qdq.layers._quantized import Quantized
+from keras_qdq.layers._recurrence import Recurrence
+
+Planned = tuple[FrameCall, list[Sample]]
+
+_RESHAPES = ("Reshape", "Flatten")
+_NEEDS_THE_FUTURE = (
+    "its result for one step depends on later steps, or on the whole sequence. Use recurrent "
+    "layers that go forwards, and convolutions with padding='causal' and a stride of 1; to sum a "
+    "sequence up, take its last step with `x[:, -1]`"
+)
+
+
+class CannotStream(ExportError):
+    def __init__(self, layer: str, reason: str) -> None:
+        super().__init__(f"Layer {layer!r} can't run one time step at a time, because {reason}.")
+
+
+class Planner:
+    """It runs the layers, so it needs a probe that does not round."""
+
+    def __init__(self, length: int, name_of: Callable[[keras.Operation], str]) -> None:
+        self.slots: list[Slot] = []
+        self._length = length
+        self._name_of = name_of
+        self._rng = np.random.default_rng(0)
+
+    def plan(self, model: keras.Model, inputs: list[Sample]) -> Planned:
+        samples, calls = Values(), []
+        samples.bind(model.inputs, inputs)
+        for call in keras_api.calls_of(model):
+            frame_call, outputs = self._plan_call(call, samples[call.args, call.kwargs])
+            samples.bind(call.outputs, outputs)
+            calls.append((call, frame_call))
+        return steps.graph(model, calls), samples[list(model.outputs)]
+
+    def _plan_call(self, call: Call, arguments: Any) -> Planned:
+        operation, name = call.operation, self._name_of(call.operation)
+        given = [x for x in keras.tree.flatten(arguments) if isinstance(x, Sample)]
+        if (inner := keras_api.graph_of(operation)) is not None:
+            return self.plan(inner, given[: len(inner.inputs)])
+        layer = operation.layer if isinstance(operation, Quantized) else operation
+        has_time, is_summary = any(x.timing for x in given), any(x.is_summary for x in given)
+        if has_time and is_summary:
+            raise CannotStream(name, "it reads a summary of a whole sequence at each of its steps")
+        # A stateful model of one step is a frame already, and keeps only what it says it keeps.
+        needs_plan = getattr(layer, "stateful", False) or (has_time and self._length > 1)
+        if isinstance(layer, Recurrence):
+            outputs = self._recurrent_outputs(call, given[0], is_streamed=needs_plan)
+            return self._recurrent(call, given[0]) if needs_plan else steps.unchanged(
+                layer
+            ), outputs
+        if isinstance(layer, keras.layers.RNN) and needs_plan:
+            raise CannotStream(
+                name,
+                "it computes in float. Make it integer, with `quantize_model(model, target=...)` "
+                "and a scheme that has integer activations",
+            )
+        arguments = with_leaves(Sample, lambda x: scrambled(x, self._rng), arguments)
+        args, kwargs = with_leaves(Sample, lambda x: x.value, arguments)
+        wholes = keras.tree.flatten(operation(*args, **kwargs))
+        if not needs_plan:
+            timing = Timing(1) if has_time else None
+            return steps.unchanged(operation), [Sample(y, timing, is_summary) for y in wholes]
+        first = next(x for x in keras.tree.flatten(arguments) if isinstance(x, Sample) and x.timing)
+        if getattr(layer, "padding", None) == "causal" and first.timing == Timing(1):
+            past = layer.dilation_rate[0] * (layer.kernel_size[0] - 1)
+            if past and layer.strides[0] == 1:
+                slot = self._history(call, call.inputs[0], (past, first.value.shape[-1]))
+                return steps.causal(operation, layer, slot), [Sample(wholes[0], Timing(1))]
+        frame_call = self._candidate(operation, layer, arguments[0], first, wholes[0])
+        if planned := self._tried(call, frame_call, arguments, first, wholes):
+            return planned
+        raise CannotStream(name, _NEEDS_THE_FUTURE)
+
+    def _candidate(
+        self, operation: Any, layer: Any, args: Any, first: Sample, whole: tf.Tensor
+    ) -> FrameCall:
+        """The call, without the length of the sequence in it."""
+        assert first.timing is not None
+        axis, before, after = first.timing.axis, list(first.value.shape), list(whole.shape)
+        if (operation_name(layer) or type(layer).__name__) in _RESHAPES:
+            for new, size in enumerate(after):
+                if size == before[axis] and math.prod(after[:new]) == math.prod(before[:axis]):
+                    return steps.reshaped(after, Timing(new, first.timing.lead))
+        from_end = axis - len(before)
+        repeating = {
+            n: len(x.value.shape) + from_end
+            for n, x in enumerate(keras.tree.flatten(args))
+            if isinstance(x, Sample) and not x.timing and len(x.value.shape) >= -from_end
+            if x.value.shape[from_end] == before[axis] and len(after) == len(before)
+        }
+        plain = steps.unchanged(operation)
+        return steps.with_first_steps(plain, repeating) if repeating else plain
+
+    def _tried(
+        self, call: Call, frame_call: FrameCall, arguments: Any, first: Sample, wholes: list[Any]
+    ) -> Planned | None:
+        """The plan, if single frames give what the whole sequence gave."""
+        last, frames = self._length - 1, {}
+        for time in {0, last // 2, last}:
+            args, kwargs = with_leaves(Sample, lambda x, time=time: x.at(time), arguments)  # type: ignore[misc]
+            try:
+                frames[time] = keras.tree.flatten(frame_call(args, kwargs, {}))
+            except (ValueError, IndexError, tf.errors.OpError):  # One frame is too short for it.
+                return None
+        timings = [timing_of(*pair, self._length) for pair in zip(wholes, frames[0], strict=True)]
+        outputs = [
+            Sample(y, timing, is_summary=not timing and not agree(early, late))
+            for y, timing, early, late in zip(wholes, timings, frames[0], frames[last], strict=True)
+        ]
+        if all(
+            agree(output.at(time), frame)
+            for time, results in frames.items()
+            for output, frame in zip(outputs, results, strict=True)
+            if output.timing or time == last
+        ):
+            return frame_call, outputs
+        return self._as_padding(call, frame_call, first, outputs[0], frames[last][0])
+
+    def _as_padding(
+        self, call: Call, frame_call: FrameCall, x: Sample, y: Sample, last_frame: tf.Tensor
+    ) -> Planned | None:
+        """If the call puts zeros before the sequence, a frame gets its history there."""
+        if not (x.timing and y.timing and y.timing.axis and y.timing.lead > x.timing.lead):
+            return None
+        axis, added = y.timing.axis, y.timing.lead - x.timing.lead
+        zeros, rest = cut(y.value, axis, 0, added), cut(last_frame, axis, added)
+        if np.any(zeros) or not agree(cut(y.at(self._length - 1), axis, added), rest):
+            return None
+        slot = self._history(call, call.outputs[0], tuple(zeros.shape[1:]))
+        does_more = not agree(x.at(self._length - 1), rest)
+        return steps.padded(frame_call if does_more else None, axis, slot), [y]
+
+    def _history(self, call: Call, tensor: keras.KerasTensor, shape: tuple[int, ...]) -> Slot:
+        self.slots.append(Slot(self._name_of(call.operation), "history", shape, source_of(tensor)))
+        return self.slots[-1]
+
+    def _recurrent(self, call: Call, sequence: Sample) -> FrameCall:
+        layer, step = call.operation, call.operation.step
+        if step.go_backwards and self._length > 1:
+            raise CannotStream(step.path, "it goes backwards, and so needs the future")
+        if sequence.timing != Timing(1):
+            raise CannotStream(step.path, "its steps are not those of the model's input")
+        given = call.kwargs.get("initial_state") or []
+        slots = [
+            Slot(
+                step.path,
+                f"state_{n}",
+                tuple(x.shape[1:]),
+                source,
+                lasts=n < len(layer.states) and not given,
+                start=given[n] if n < len(given) else None,
+            )
+            for n, (x, source) in enumerate(zip(layer.body.inputs[1:], step.states, strict=True))
+        ]
+        self.slots += slots
+        return steps.recurrent(layer, slots)
+
+    def _recurrent_outputs(self, call: Call, x: Sample, *, is_streamed: bool) -> list[Sample]:
+        samples = []
+        for n, y in enumerate(call.outputs):
+            is_sequence = n == 0 and call.operation.options.return_sequences
+            shape = (*x.value.shape[: 1 + is_sequence], *y.shape[1 + is_sequence :])
+            value = tf.constant(self._rng.normal(size=shape), tf.float32)
+            timing = x.timing if is_sequence else None
+            is_summary = x.is_summary or (is_streamed and not is_sequence and self._length > 1)
+            samples.append(Sample(value, timing, is_summary))
+        return samples

@@ -1,0 +1,204 @@
+"""The program of one time step, and running it over whole sequences."""
+
+import re
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from keras_qdq._catalog.tables import TiedWeight, Weight
+from keras_qdq._export.backend import Runner
+from keras_qdq._export.program import Output, Program
+from keras_qdq._export.result import ExportError
+from keras_qdq._export.streaming.planning import CannotStream, Planner
+from keras_qdq._export.streaming.steps import Slot
+from keras_qdq._export.streaming.timing import Sample, Timing
+from keras_qdq._internals import keras_api
+from keras_qdq._rewrite.graph import Values, calls_behind
+from keras_qdq.layers._control import effective_row, reset_states, stateful_layers
+from keras_qdq.layers._probe import DEVICE, UNROUNDED, Probe, probing
+from keras_qdq.layers._quantized import Quantized
+from keras_qdq.layers._recurrence import Recurrence
+
+_TRIAL_LENGTH = 37  # For a free size. A prime is unlikely to be any other size too.
+
+
+class StreamingProgram(Program):
+    """Its inputs and its outputs are the model's, for one step, and then the states."""
+
+    def __init__(self, model: keras.Model, sample: Any, batch_size: int | None) -> None:
+        super().__init__(model, sample, batch_size)
+        self.whole = Program(model, sample, None, default_batch=None)
+        """The same model, on whole sequences."""
+        reset_states(self.whole.model)
+        if (graph := keras_api.graph_of(self.model)) is None:
+            raise ExportError(
+                f"Model {model.name!r} is subclassed, so time can't be followed through it. "
+                "Export what `quantize_model` returned, or build the model from `keras.Input`."
+            )
+        self._graph, self._is_timed = graph, _timed_inputs(graph)
+        self._plan()
+        batch = batch_size or (1 if self.target and self.target.is_microcontroller else None)
+        self._keep_ports(batch)
+        self.sample_shapes = [(1, 1, *shape[2:]) for shape in self.sample_shapes]
+        self.sample_shapes *= not self.slots and all(self._is_timed)
+
+    def _plan(self) -> None:
+        inputs, rng = self._graph.inputs, np.random.default_rng(0)
+        length = inputs[self._is_timed.index(True)].shape[1] or _TRIAL_LENGTH
+        if length == 1 and not stateful_layers(self.model):
+            raise ExportError(
+                f"Model {self.model.name!r} takes sequences of one step, and is not stateful, so "
+                "it remembers nothing. Export the model that was trained on whole sequences."
+            )
+        samples = []
+        for x, is_timed in zip(inputs, self._is_timed, strict=True):
+            shape = (1, *(size or _TRIAL_LENGTH for size in x.shape[1:]))
+            value = tf.constant(rng.uniform(0, 2, shape).astype(x.dtype))
+            samples.append(Sample(value, Timing(1) if is_timed else None))
+        planner = Planner(length, self._name_of)
+        with probing(UNROUNDED), keras_api.within_a_call(False), warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # Keras has said these about the model already.
+            self._step, outputs = planner.plan(self._graph, samples)
+        self.slots, self._timings = (
+            planner.slots,
+            [y.timing if length > 1 else None for y in outputs],
+        )
+        for y, timing in zip(self._graph.outputs, self._timings, strict=True):
+            if timing and timing.lead:
+                layer = self.blame(keras_api.producer_name(y))[0]
+                raise CannotStream(layer, "its output has more steps than the model's input")
+
+    def _name_of(self, operation: keras.Operation) -> str:
+        if isinstance(operation, Recurrence):
+            return operation.step.path
+        return operation.source_path() if isinstance(operation, Quantized) else operation.name
+
+    def _keep_ports(self, batch: int | None) -> None:
+        """An input that is only a layer's initial state gives way to that state."""
+        inputs, starts = self._graph.inputs, {slot: _input_behind(slot) for slot in self.slots}
+        read = _inputs_read(self._graph, [slot.start for slot in self.slots])
+        self._kept = [n for n, x in enumerate(inputs) if id(x) in read or self._is_timed[n]]
+        names = [self.input_names[n] for n in self._kept]
+        by_input = dict(zip(map(id, inputs), self.input_names, strict=True))
+        for slot, x in starts.items():
+            stem = by_input.get(id(x)) or re.sub(r"\W", "_", f"{slot.layer}_{slot.name}")
+            names.append(stem if stem not in names else f"{stem}_{len(names)}")
+        shapes = [
+            (1, *x.shape[2:]) if is_timed else x.shape[1:]
+            for x, is_timed in zip(inputs, self._is_timed, strict=True)
+        ]
+        self._frame_specs = [
+            tf.TensorSpec((batch, *shape), x.dtype) for shape, x in zip(shapes, inputs, strict=True)
+        ]
+        self.input_names = names
+        self.input_specs = [self._frame_specs[n] for n in self._kept]
+        self.input_specs += [tf.TensorSpec((batch, *slot.shape)) for slot in self.slots]
+
+    def __call__(self, probe: Probe, inputs: list[tf.Tensor]) -> list[tf.Tensor]:
+        given = dict(zip(self._kept, inputs, strict=False))
+        frames = [
+            given[n] if n in given else tf.zeros([size or 1 for size in spec.shape], spec.dtype)
+            for n, spec in enumerate(self._frame_specs)
+        ]
+        memory = dict(zip(self.slots, inputs[len(given) :], strict=True))
+        with probing(probe), keras_api.within_a_call(False):
+            outputs = self._step([frames], {}, memory)
+        self.name_outputs(keras_api.output_structure(self._graph))
+        self.output_names += [f"next_{name}" for name in self.input_names[len(given) :]]
+        return [*outputs, *memory.values()]
+
+    def outputs(self) -> list[Output]:
+        return super().outputs() + [Output.on(slot.layer, slot.source) for slot in self.slots]
+
+    def first_states(self, sequences: list[np.ndarray] | None = None) -> list[np.ndarray]:
+        """For these inputs of the whole model, or by default for one sample of zeros."""
+        sequences = sequences or [
+            np.zeros([1, *(size or 1 for size in x.shape[1:])], x.dtype) for x in self._graph.inputs
+        ]
+        values = Values()
+        values.bind(self._graph.inputs, list(map(tf.constant, sequences)))
+        with probing(DEVICE), keras_api.within_a_call(False):
+            for call in calls_behind([slot.start for slot in self.slots]):
+                values.bind(call.outputs, call.operation(*values[call.args], **values[call.kwargs]))
+        starts = [0 if slot.start is None else values[slot.start] for slot in self.slots]
+        return [
+            np.zeros((len(sequences[0]), *slot.shape), np.float32) + np.asarray(start, np.float32)
+            for slot, start in zip(self.slots, starts, strict=True)
+        ]
+
+    def stream(
+        self, run: Runner, sequences: list[np.ndarray], states: list[np.ndarray]
+    ) -> Iterator[tuple[list[np.ndarray], list[np.ndarray]]]:
+        """The inputs and outputs of each step. `run` gets the states that it returned before."""
+        for time in range(sequences[self._is_timed.index(True)].shape[1]):
+            frames = [
+                sequences[n][:, time : time + 1] if self._is_timed[n] else sequences[n]
+                for n in self._kept
+            ]
+            outputs = run(inputs := frames + states)
+            yield inputs, outputs
+            states = outputs[len(self._timings) :]
+
+    def joined(self, steps: list[list[np.ndarray]]) -> list[np.ndarray]:
+        """The outputs of the whole model, from those of all steps."""
+        return [
+            np.concatenate(parts, timing.axis) if timing else parts[-1]
+            for timing, parts in zip(self._timings, zip(*steps, strict=True), strict=False)
+        ]
+
+
+def forgetful_layers(slots: list[Slot]) -> list[str]:
+    """Those of a stateful model whose state Keras drops between batches."""
+    lasting = {slot.layer for slot in slots if slot.lasts}
+    return list(dict.fromkeys(s.layer for s in slots if lasting and s.layer not in lasting))
+
+
+def _timed_inputs(model: keras.Model) -> list[bool]:
+    """The inputs with time on axis 1: as a rule those with features or ids after it."""
+    starts = [
+        call.kwargs.get("initial_state")
+        for call in keras_api.calls_of(model)
+        if isinstance(call.operation, Recurrence)
+    ]
+    read = _inputs_read(model, keras.tree.flatten(starts))
+    candidates = [x for x in model.inputs if len(x.shape) > 1 and id(x) in read]
+    likely = [x for x in candidates if len(x.shape) > 2 or "float" not in x.dtype] or candidates
+    if not likely:
+        raise ExportError(
+            f"No input of model {model.name!r} has a time axis, so there is nothing to stream. "
+            "Give it inputs of shape (batch, time, ...), or export without `streaming`."
+        )
+    length = max(likely, key=lambda x: len(x.shape)).shape[1]
+    timed = {id(x) for x in likely if x.shape[1] == length}
+    return [id(x) in timed for x in model.inputs]
+
+
+def _inputs_read(model: keras.Model, skipped: list[Any]) -> set[int]:
+    """The ids of the inputs on which the outputs depend, other than through `skipped` tensors."""
+    ends = set(map(id, skipped))
+    calls = calls_behind(model.outputs, lambda x: None if id(x) in ends else _reader(x))
+    return {id(x) for call in calls for x in call.inputs} | set(map(id, model.outputs))
+
+
+def _reader(tensor: keras.KerasTensor) -> keras_api.Call | None:
+    """The call that made `tensor`, unless that only returns a weight."""
+    call = keras_api.producer(tensor)
+    is_weight = call and isinstance(getattr(call.operation, "layer", None), Weight | TiedWeight)
+    return None if is_weight else call
+
+
+def _input_behind(slot: Slot) -> keras.KerasTensor | None:
+    """The model's input that is a state's first value. Raises if that is computed from one."""
+    calls = calls_behind(slot.start, _reader)
+    inputs = [x for call in calls for x in call.inputs if keras_api.producer(x) is None]
+    if inputs and not all(effective_row(call.operation).is_inert for call in calls):
+        raise CannotStream(
+            slot.layer,
+            "its initial state is computed from an input. Make that state an input of the model, "
+            "and export what computes it as a model of its own",
+        )
+    return next(iter(inputs), None)

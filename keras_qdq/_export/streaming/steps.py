@@ -1,0 +1,110 @@
+"""What each call of a model becomes when it gets one frame at a time."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import keras
+import tensorflow as tf
+
+from keras_qdq._export.streaming.timing import Timing, cut
+from keras_qdq._internals.keras_api import Call
+from keras_qdq._rewrite.graph import Values
+from keras_qdq.layers._links import Source
+from keras_qdq.layers._probe import current_probe
+from keras_qdq.layers._recurrence import Recurrence
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Slot:
+    """One tensor that a layer keeps from step to step."""
+
+    layer: str
+    name: str
+    shape: tuple[int, ...]
+    """For one sample."""
+    source: Source | None
+    lasts: bool = False
+    """Whether Keras too keeps it from one batch to the next."""
+    start: keras.KerasTensor | None = None
+    """Its first value, if that is not zero."""
+
+
+Memory: TypeAlias = dict[Slot, tf.Tensor]
+FrameCall: TypeAlias = Callable[[Any, dict[str, Any], Memory], Any]
+"""Takes the arguments of a call for one frame. It reads the memory, and updates it."""
+
+
+def unchanged(operation: keras.Operation) -> FrameCall:
+    return lambda args, kwargs, _: operation(*args, **kwargs)
+
+
+def graph(model: keras.Model, calls: list[tuple[Call, FrameCall]]) -> FrameCall:
+    def run(args: Any, _: Any, memory: Memory) -> list[tf.Tensor]:
+        values = Values()
+        values.bind(model.inputs, args[0])
+        for call, frame_call in calls:
+            values.bind(call.outputs, frame_call(values[call.args], values[call.kwargs], memory))
+        return values[list(model.outputs)]
+
+    return run
+
+
+def recurrent(layer: Recurrence, slots: list[Slot]) -> FrameCall:
+    def run(args: Any, kwargs: Any, memory: Memory) -> Any:
+        step, valid = layer.step, kwargs.get("valid")
+        frame, *states = layer.admitted([args[0], *(memory[slot] for slot in slots)])
+        y, *states = step.advance(tf.squeeze(frame, 1), valid, states, training=False)
+        for slot, state in zip(slots, states, strict=True):
+            memory[slot] = current_probe().state(state, slot.source, slot.layer)
+        return layer.returned([tf.expand_dims(y, 1) if step.return_sequences else y, *states])
+
+    return run
+
+
+def causal(operation: keras.Layer, convolution: keras.Layer, slot: Slot) -> FrameCall:
+    """The past takes the place of the padding. `operation` is `convolution` or its wrapper."""
+
+    def run(args: Any, kwargs: Any, memory: Memory) -> Any:
+        convolution.padding = "valid"
+        try:
+            return operation(_after_history(args[0], slot, 1, memory), **kwargs)
+        finally:
+            convolution.padding = "causal"
+
+    return run
+
+
+def padded(rest: FrameCall | None, axis: int, slot: Slot) -> FrameCall:
+    """Likewise for a layer that pads. `rest` is the layer, if it pads other axes too."""
+
+    def run(args: Any, kwargs: Any, memory: Memory) -> Any:
+        x = cut(rest(args, kwargs, memory), axis, slot.shape[axis - 1]) if rest else args[0]
+        return _after_history(x, slot, axis, memory)
+
+    return run
+
+
+def reshaped(shape: list[int], timing: Timing) -> FrameCall:
+    """In place of a reshape to `shape`, which has the length of the sequence in it."""
+    sizes = [timing.lead + 1 if axis == timing.axis else n for axis, n in enumerate(shape)]
+    return lambda args, *_: tf.reshape(args[0], [-1, *sizes[1:]])
+
+
+def with_first_steps(inner: FrameCall, axes: dict[int, int]) -> FrameCall:
+    """For operands that repeat one value over time: by their positions, the axis of that."""
+
+    def run(args: Any, kwargs: Any, memory: Memory) -> Any:
+        flat = keras.tree.flatten(args)
+        flat = [cut(x, axes[n], 0, 1) if n in axes else x for n, x in enumerate(flat)]
+        return inner(keras.tree.pack_sequence_as(args, flat), kwargs, memory)
+
+    return run
+
+
+def _after_history(x: tf.Tensor, slot: Slot, axis: int, memory: Memory) -> tf.Tensor:
+    on_grid = current_probe().state
+    window = tf.concat([on_grid(memory[slot], slot.source, slot.layer), x], axis)
+    kept = cut(window, axis, 1, 1 + slot.shape[axis - 1])
+    memory[slot] = on_grid(kept, slot.source, slot.layer)
+    return window

@@ -1,0 +1,96 @@
+"""A recurrent layer in the flat graph: a loop, whose body is a flat graph of its own."""
+
+import dataclasses
+import inspect
+from typing import Any
+
+import keras
+import numpy as np
+
+from keras_qdq._catalog import registry
+from keras_qdq._catalog.parts import Primitive
+from keras_qdq._catalog.rows import COMPUTES
+from keras_qdq._schemes import QuantSpec, Scheme, stored_activations
+from keras_qdq.layers._recurrence import LoopOptions, loop_results
+
+WIDE_BITS = 16
+_PLAIN_LOOPS = (keras.layers.RNN, keras.layers.SimpleRNN, keras.layers.LSTM, keras.layers.GRU)
+_GATES = ("sigmoid", "hard_sigmoid", "tanh")
+
+
+class Loop(Primitive):
+    """It is only ever symbolic. `assemble` makes a `Recurrence` of it."""
+
+    fields = ("body", "options", "parts", "state_values")
+
+    def call(self, sequences: Any, initial_state: Any = None, valid: Any = None) -> Any:
+        raise NotImplementedError
+
+    def compute_output_spec(self, sequences: keras.KerasTensor, *_: Any, **__: Any) -> Any:
+        results = loop_results(sequences, self.body.graph.outputs, self.options)
+        count = len(results) - self.options.repeats_output
+        return tuple(results[:count]) if self.options.return_state else results[0]
+
+
+registry.add_classes(COMPUTES, Loop)
+
+
+def is_plain_loop(layer: keras.Operation) -> bool:
+    """Whether all that it does is to run its cell, as `RNN` does. A `ConvLSTM2D` does more."""
+    steps = "call", "inner_loop", "get_initial_state"
+    return isinstance(layer, keras.layers.RNN) and all(
+        any(getattr(type(layer), name) is getattr(cls, name) for cls in _PLAIN_LOOPS)
+        for name in steps
+    )
+
+
+def arguments_of(layer: keras.Layer, args: Any, kwargs: Any) -> tuple[Any, Any, Any]:
+    """The sequences, the initial state and the mask."""
+    given = inspect.signature(layer.call).bind(*args, **kwargs).arguments
+    return args[0], given.get("initial_state"), given.get("mask")
+
+
+def options_of(layer: keras.layers.RNN, mask: Any) -> LoopOptions:
+    states = keras.tree.flatten(layer.states)
+    return LoopOptions(
+        layer.go_backwards,
+        layer.return_sequences,
+        layer.return_state,
+        stateful_batch=states[0].shape[0] if layer.stateful else None,
+        repeats_output=mask is not None and not layer.zero_output_for_mask,
+    )
+
+
+def starts_nonzero(states: Any) -> bool:
+    flat = keras.tree.flatten(states)
+    return any(isinstance(state, keras.KerasTensor) or np.any(state) for state in flat)
+
+
+def values(states: list[Any]) -> list[np.ndarray]:
+    return [np.array(state) for state in states if state is not None]
+
+
+def widened(operation: keras.Operation, scheme: Scheme) -> Scheme:
+    """The scheme of an operation in a cell. Gates, sums and products feed the state.
+
+    There errors add up over time, and an 8-bit gate is never more than 255/256 open.
+    """
+    row, spec = registry.row_of(operation), stored_activations(scheme)
+    feeds_state = row and (row.function in _GATES or (row.absorbs_clamp and not row.view))
+    if not feeds_state or spec is None or spec.num_bits == WIDE_BITS:
+        return scheme
+    wide = QuantSpec(WIDE_BITS, True, observer=spec.observer, power_of_two=spec.power_of_two)
+    return dataclasses.replace(scheme, activations=wide)
+
+
+def state_spec(body: Any, state: keras.KerasTensor, default: QuantSpec) -> QuantSpec:
+    """The widest format in which the `FlatModel` of a cell reads `state`."""
+    specs, reached = [default], {id(state)}
+    for call in body.graph.calls:
+        if reached.intersection(map(id, call.inputs)):
+            row = registry.row_of(call.operation)
+            if row and row.inherits_range:
+                reached.update(map(id, call.outputs))
+            elif spec := stored_activations(body.origin(call).scheme):
+                specs.append(spec)
+    return max(specs, key=lambda spec: spec.num_bits)

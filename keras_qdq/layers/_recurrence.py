@@ -1,0 +1,194 @@
+"""The layer that stands for a recurrent one, with every gate in integers."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from keras_qdq._internals import keras_api
+from keras_qdq._saving import BaseLayer, serializable
+from keras_qdq.layers._fake_quant import FakeQuant
+from keras_qdq.layers._links import Linked, Source, source_of
+from keras_qdq.layers._loop import LoopStep
+from keras_qdq.layers._probe import DEVICE, current_probe
+from keras_qdq.ops._library import native_ops
+
+
+@serializable
+class Entry(FakeQuant):
+    """Holds the grid of an input of a loop's body. Values are rounded to it before the loop."""
+
+    def call(self, inputs: tf.Tensor, training: bool | None = None) -> tf.Tensor:
+        return tf.identity(inputs)
+
+    def admit(self, x: tf.Tensor, training: bool | None = None) -> tf.Tensor:
+        return super().call(x, training)
+
+
+@dataclasses.dataclass(frozen=True)
+class LoopOptions:
+    """Those that Keras's `RNN` has too mean the same. They are saved, so new ones need defaults."""
+
+    go_backwards: bool = False
+    return_sequences: bool = False
+    return_state: bool = False
+    stateful_batch: int | None = None
+    """The batch size, if the layer is stateful."""
+    repeats_output: bool = False
+    """See `LoopStep`."""
+
+
+@serializable
+class Recurrence(keras_api.DeeplyTrainable, BaseLayer, Linked):
+    """Runs `body` over the time steps of a sequence.
+
+    `body` takes a frame and the states. It returns the output, the next states, and then its own
+    inputs behind their `Entry` layers.
+    """
+
+    _traced: tuple[Any, Any] = None, None
+
+    def __init__(
+        self, body: keras.Model, options: LoopOptions, source_path: str, **kwargs: Any
+    ) -> None:
+        super().__init__(**{**kwargs, "dtype": "float32", "autocast": False})
+        self.body, self.options = body, options
+        count = len(body.inputs)
+        (output, *updated), (frame, *states) = (
+            list(map(source_of, tensors))
+            for tensors in (body.outputs[:count], body.outputs[count:])
+        )
+        for entry, source in zip(states, updated, strict=True):
+            _unite(entry, source)
+        self._step = LoopStep(
+            path=source_path,
+            body=body,
+            frame=frame,
+            output=output,  # type: ignore[arg-type]
+            states=states,  # type: ignore[arg-type]
+            go_backwards=options.go_backwards,
+            return_sequences=options.return_sequences,
+            repeats_output=options.repeats_output,
+        )
+        variables = [
+            keras.Variable(tf.zeros((size, *x.shape[1:])), trainable=False, name="rnn_state")
+            for x in body.inputs[1 : count - options.repeats_output]
+            if (size := options.stateful_batch)
+        ]
+        vars(self)["states"] = variables  # As in Keras, they are no weights, and are not saved.
+        self._is_linked = False
+        self.built = True
+
+    @property
+    def step(self) -> LoopStep:
+        return dataclasses.replace(self._step, body=self.body)  # Export's copy has its own.
+
+    @property
+    def stateful(self) -> bool:
+        return self.options.stateful_batch is not None
+
+    def reset_state(self) -> None:
+        for state in self.states:
+            state.assign(tf.zeros(state.shape))
+
+    reset_states = reset_state
+
+    def output_source(self, site: int, index: int) -> Source | None:
+        return [self.step.output, *self.step.states][index]
+
+    def __call__(self, sequences: Any, initial_state: Any = None, **kwargs: Any) -> Any:
+        if isinstance(sequences, keras.KerasTensor) and not self._is_linked:
+            operands = [sequences, *(initial_state or ())]
+            for entry, x in zip([self.step.frame, *self.step.states], operands, strict=False):
+                _unite(entry, source_of(x))
+            self._is_linked = True
+        return super().__call__(sequences, initial_state=initial_state, **kwargs)
+
+    def call(
+        self,
+        sequences: tf.Tensor,
+        initial_state: list[tf.Tensor] | None = None,
+        valid: tf.Tensor | None = None,
+        training: bool | None = None,
+    ) -> Any:
+        step, size = self.step, self.options.stateful_batch
+        if size and sequences.shape[0] not in (None, size):
+            raise ValueError(
+                f"Layer {step.path!r} is stateful, so its batches must have {size} samples. "
+                f"Received: {sequences.shape[0]}"
+            )
+        states = [*(initial_state or map(tf.convert_to_tensor, self.states))]
+        states += [tf.zeros((1, *x.shape[1:])) for x in self.body.inputs[1 + len(states) :]]
+        sequences, *states = self.admitted([sequences, *states], training)
+        valid = None if valid is None else tf.cast(valid, tf.bool)
+        y, *states = self._loop(sequences, valid, states, bool(training))
+        for variable, state in zip(self.states, states, strict=False):
+            variable.assign(state)
+        return self.returned([y, *states])
+
+    def _loop(self, x: tf.Tensor, valid: Any, states: Any, training: bool) -> list[tf.Tensor]:
+        """Eagerly, exact inference would fill its tables anew at each step. So that is traced."""
+        probe, step = current_probe(), self.step
+        is_plain = probe is DEVICE and not (training or keras_api.in_stateless_scope())
+        if not (is_plain and tf.executing_eagerly()):
+            return probe.loop(step, x, valid, states, training)
+        key = (
+            id(self),
+            getattr(step.states[0].quantizer, "target_name", None),
+            native_ops(x) is None,
+        )
+        if key != self._traced[0]:
+            run = functools.partial(step.run, training=False)
+            traced = tf.function(run, autograph=False, reduce_retracing=True)
+            vars(self)["_traced"] = key, traced
+        return self._traced[1](x, valid, states)
+
+    def admitted(self, operands: list[tf.Tensor], training: bool | None = None) -> list[tf.Tensor]:
+        """The frames and the states, on their grids."""
+        entries: list[Any] = [self.step.frame, *self.step.states]
+        pairs = zip(entries, operands, strict=True)
+        return [x if entry is None else entry.quantizer.admit(x, training) for entry, x in pairs]
+
+    def returned(self, results: list[Any]) -> Any:
+        """Of the output and the states, those that Keras's layer returns."""
+        count = len(results) - self.options.repeats_output
+        return tuple(results[:count]) if self.options.return_state else results[0]
+
+    def compute_output_spec(self, sequences: keras.KerasTensor, *_: Any, **__: Any) -> Any:
+        return self.returned(
+            loop_results(sequences, self.body.outputs[: len(self.body.inputs)], self.options)
+        )
+
+    def compute_mask(self, inputs: Any, previous_mask: Any) -> None:
+        return None  # The rewrite attaches what the source would have.
+
+    def get_config(self) -> dict[str, Any]:
+        return {
+            **super().get_config(),
+            "body": keras.saving.serialize_keras_object(self.body),
+            "options": dataclasses.asdict(self.options),
+            "source_path": self.step.path,
+        }
+
+    @classmethod
+    def arguments_from_config(cls, config: dict[str, Any], version: int) -> dict[str, Any]:
+        body = keras.saving.deserialize_keras_object(config["body"])
+        return config | {"body": body, "options": LoopOptions(**config["options"])}
+
+
+def loop_results(
+    sequences: keras.KerasTensor, step_results: list[keras.KerasTensor], options: LoopOptions
+) -> list[keras.KerasTensor]:
+    """Symbols for a loop's output and final states, from those of one step."""
+    heads = [sequences.shape[: 1 + options.return_sequences]]
+    heads += [sequences.shape[:1]] * (len(step_results) - 1)
+    pairs = zip(heads, step_results, strict=True)
+    return [keras.KerasTensor((*head, *y.shape[1:]), "float32") for head, y in pairs]
+
+
+def _unite(entry: Any, source: Any) -> None:
+    """In a cut of the model, a source may be missing."""
+    if entry and source and source.format == entry.format:
+        source.quantizer.share_with(entry.quantizer)

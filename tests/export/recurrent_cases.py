@@ -1,0 +1,142 @@
+"""Recurrent and causal models, by name."""
+
+import checks
+import keras
+import numpy as np
+import zoo
+from keras import layers as L
+from keras import ops
+
+FEATURES = 5
+
+
+@keras.saving.register_keras_serializable("tests")
+class MinimalCell(L.Layer):
+    """A gated cell with weights of its own, and a learned initial state."""
+
+    def __init__(self, units, **kwargs):
+        super().__init__(**kwargs)
+        self.state_size = self.units = units
+
+    def build(self, shape):
+        self.kernel = self.add_weight(shape=(shape[-1], 2 * self.units), name="kernel")
+        self.feedback = self.add_weight(shape=(self.units, 2 * self.units), name="feedback")
+        self.bias = self.add_weight(shape=(2 * self.units,), name="bias")
+        self.start = self.add_weight(shape=(1, self.units), name="start", initializer="normal")
+
+    def get_initial_state(self, batch_size=None):
+        return [ops.tile(self.start, (batch_size, 1))]
+
+    def call(self, x, states):
+        z = ops.matmul(x, self.kernel) + ops.matmul(states[0], self.feedback) + self.bias
+        gate = ops.sigmoid(z[:, : self.units])
+        h = gate * states[0] + (1 - gate) * ops.tanh(z[:, self.units :])
+        return h, [h]
+
+    def get_config(self):
+        return {**super().get_config(), "units": self.units}
+
+
+@keras.saving.register_keras_serializable("tests")
+class ProjectedCell(L.Layer):
+    """A built-in cell and other layers inside a custom one."""
+
+    state_size, output_size = (6, 6), 3
+
+    def __init__(self, **kwargs):
+        super().__init__(**kwargs)
+        self.inner, self.norm, self.out = L.LSTMCell(6), L.LayerNormalization(), L.Dense(3, "relu")
+
+    def build(self, shape):
+        self.inner.build(shape)
+        self.norm.build((None, 6))
+        self.out.build((None, 6))
+
+    def call(self, x, states, training=False):
+        h, states = self.inner(x, states, training=training)
+        return self.out(self.norm(h)), states
+
+
+def with_given_state(x):
+    h, c = (keras.Input((6,), name=name) for name in "hc")
+    return [h, c], L.LSTM(6, return_sequences=True, return_state=True)(x, initial_state=[h, c])
+
+
+def with_given_mask(x):
+    mask = keras.Input(x.shape[1:2], dtype="bool", name="mask")
+    cell = L.GRUCell(6)
+    return [mask], L.RNN(cell, return_sequences=True, zero_output_for_mask=True)(x, mask=mask)
+
+
+def with_conditioning(x):
+    speaker = keras.Input((3,), name="speaker")
+    x = L.Concatenate()([x, L.RepeatVector(x.shape[1])(L.Dense(2)(speaker))])
+    return [speaker], L.GRU(6)(x)
+
+
+def temporal_network(x):
+    x = L.Conv1D(8, 1)(x)
+    for rate in (1, 2, 4):
+        y = L.Conv1D(8, 3, padding="causal", dilation_rate=rate)(x)
+        y = L.ZeroPadding1D((2 * rate, 0))(L.ReLU()(L.BatchNormalization()(y)))
+        x = x + L.DepthwiseConv1D(3, dilation_rate=rate)(y)
+    return L.Dense(3, "softmax")(x)
+
+
+def spectrogram_network(x):
+    x = L.ZeroPadding2D(((2, 0), (1, 1)))(L.Reshape((-1, FEATURES, 1))(x))
+    x = L.Reshape((-1, 4 * FEATURES))(L.Conv2D(4, 3, activation="relu")(x))
+    return L.Dense(2)(L.LayerNormalization()(x)[:, -1])
+
+
+def sequences(layer, **options):
+    return lambda x: layer(6, return_sequences=True, **options)(x)
+
+
+STREAMING = {
+    "lstm": sequences(L.LSTM),
+    "lstm_last_and_states": lambda x: L.LSTM(16, return_state=True, use_bias=False)(x),
+    "lstm_dropout": sequences(L.LSTM, dropout=0.2, recurrent_dropout=0.2),
+    "lstm_other_functions": sequences(
+        L.LSTM, activation="relu", recurrent_activation="hard_sigmoid"
+    ),
+    "gru": sequences(L.GRU, dropout=0.1),
+    "gru_reset_before": sequences(L.GRU, reset_after=False),
+    "gru_dropout": sequences(L.GRU, recurrent_dropout=0.2, reset_after=False),
+    "simple": sequences(L.SimpleRNN, recurrent_dropout=0.1),
+    "stacked_cells": lambda x: L.RNN([L.GRUCell(4), L.LSTMCell(3), L.SimpleRNNCell(2)])(x),
+    "custom_cell": lambda x: L.RNN(MinimalCell(6), return_sequences=True)(x),
+    "composite_cell": lambda x: L.RNN(ProjectedCell(), return_sequences=True)(x),
+    "two_layers": zoo.chain(sequences(L.LSTM), lambda x: L.Dense(3, "softmax")(L.GRU(4)(x))),
+    "given_state": with_given_state,
+    "convolutions": temporal_network,
+    "spectrogram": spectrogram_network,
+    "distributed": lambda x: L.TimeDistributed(L.Dense(3))(sequences(L.GRU)(x)),
+    "given_mask": with_given_mask,
+    "masking": lambda x: sequences(L.LSTM)(L.Masking()(x)),
+    "conditioning": with_conditioning,
+}
+WHOLE_ONLY = {
+    "backwards": sequences(L.GRU, go_backwards=True),
+    "bidirectional": lambda x: L.Bidirectional(L.LSTM(3, return_sequences=True))(x),
+    "bidirectional_states": lambda x: L.Bidirectional(L.GRU(3, return_state=True), "ave")(x),
+    "bidirectional_masked": lambda x: L.Bidirectional(L.SimpleRNN(3, return_sequences=True), "mul")(
+        L.Masking()(x)
+    ),
+    "encoder_decoder": lambda x: L.GRU(4)(x, initial_state=L.GRU(4)(x)),
+}
+KINDS = STREAMING | WHOLE_ONLY
+
+
+def single(kind, length=9, samples=8, batch_size=None):
+    """A model and data for it, in which some frames are all zeros."""
+    x = keras.Input((length, FEATURES), batch_size=batch_size, name="x")
+    made = (KINDS.get(kind) or kind)(x)
+    others, y = made if isinstance(made, tuple) and isinstance(made[0], list) else ([], made)
+    model = zoo.randomize(keras.Model([x, *others] if others else x, y))
+    is_valid = np.random.default_rng(0).random((samples, length or 9)) < 0.8
+    data = [checks.normal(*is_valid.shape, FEATURES) * is_valid[..., None]]
+    data += [
+        is_valid if v.dtype == "bool" else checks.normal(samples, *v.shape[1:]) for v in others
+    ]
+    return model, data if others else data[0]
