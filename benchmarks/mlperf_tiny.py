@@ -18,7 +18,6 @@ import tensorflow as tf
 from keras import layers
 
 import keras_qdq as qdq
-from keras_qdq._export.litert.ports import encode
 from keras_qdq._export.micro.interpreter import MicroInterpreter, arena_bytes
 
 CALIBRATED_ON, VERIFIED_ON = 500, 1000
@@ -60,7 +59,7 @@ def keyword_spotter(saved_model: Path) -> keras.Model:
 
 def run_in_micro(content: bytes, images: np.ndarray) -> np.ndarray:
     micro = MicroInterpreter(content)
-    return np.concatenate([micro.run([encode(x[None], micro.inputs[0])])[0] for x in images])
+    return np.concatenate([micro.run([micro.inputs[0].encode(x[None])])[0] for x in images])
 
 
 def compare(name: str, model: keras.Model, x: np.ndarray, scheme: str, folder: Path) -> None:

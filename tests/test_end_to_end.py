@@ -1,10 +1,12 @@
 import gzip
+import itertools
 from pathlib import Path
 
 import checks
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 import zoo
 
 import keras_qdq as qdq
@@ -66,3 +68,14 @@ def test_the_distributed_example_runs(tmp_path):
     code = "import runpy, sys; runpy.run_path(sys.argv[1], run_name='__main__')"
     output = checks.run_python(code, EXAMPLES / "distributed.py", cwd=tmp_path)
     assert "2 replicas" in output and "float ops:       none" in output
+
+
+def test_the_keyword_spotter_runs_on_tones(tmp_path):
+    rng, time = np.random.default_rng(0), np.arange(3000) / 8000
+    for digit, number in itertools.product(range(10), range(4, 12)):
+        sound = np.sin(2 * np.pi * 300 * (digit + 1) * time) + rng.normal(0, 0.1, time.shape)
+        content = tf.audio.encode_wav(np.float32(sound[:, None] / 2), 8000).numpy()
+        (tmp_path / f"{digit}_tone_{number}.wav").write_bytes(content)
+    code = "import runpy, sys; sys.argv.pop(0); runpy.run_path(sys.argv[0], run_name='__main__')"
+    output = checks.run_python(code, EXAMPLES / "keyword_spotter.py", tmp_path, cwd=tmp_path)
+    assert "streamed accuracy: 100.00%" in output and "outputs differ:  0.000%" in output

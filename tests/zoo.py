@@ -121,7 +121,8 @@ KINDS = {
     **{name: (VECTOR, lambda name=name: L.Activation(name)) for name in ACTIVATIONS},
 }
 
-# These get quantized weights, inputs and outputs, and compute in float in between.
+# These get quantized weights, inputs and outputs, and compute in float in between. With a target,
+# the recurrent ones are integer.
 FLOAT_INSIDE = {
     "lstm": (SEQUENCE, lambda: L.LSTM(5, return_sequences=True, dropout=0.1)),
     "gru": (SEQUENCE, lambda: L.GRU(5)),

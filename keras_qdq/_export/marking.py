@@ -154,7 +154,7 @@ class MarkingProbe(StockProbe):
         spare, sources = self.spare, [step.output, *step.states]
 
         def opened(shape: Any, dtype: tf.DType, source: Source | None) -> tuple[int, tf.Tensor]:
-            grid = source and self.namer.source(source, step.path, "output")
+            grid = self.namer.source(source, step.path, "output") if source else None
             number = spare.open(tf.TensorSpec((x.shape[0], *shape), dtype), grid)
             return number, self.mark(spare.inputs[number], Rounding(grid) if grid else Fence())
 

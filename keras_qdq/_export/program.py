@@ -88,9 +88,10 @@ class Output(NamedTuple):
 
     @staticmethod
     def on(layer: str, source: _links.Source | None, is_probability: bool = False) -> "Output":
-        scale = source and source.scale()
-        step = None if scale is None else float(scale)
-        return Output(layer, step, source and source.quantizer.num_bits, is_probability)
+        if source is None:
+            return Output(layer, is_probability=is_probability)
+        step = None if (scale := source.scale()) is None else float(scale)
+        return Output(layer, step, source.quantizer.num_bits, is_probability)
 
 
 class Program:

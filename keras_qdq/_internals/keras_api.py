@@ -143,6 +143,11 @@ class DeeplyTrainable:
             super().__setattr__(name, value)
 
 
+def set_untracked(layer: keras.Layer, **attributes: Any) -> None:
+    """Neither Keras nor TensorFlow takes these for weights or sublayers."""
+    vars(layer).update(attributes)
+
+
 def replace_weight(layer: keras.Layer, old: keras.Variable, new: keras.Variable) -> None:
     """Makes `layer` hold `new` wherever it held `old`."""
     for store in (layer._trainable_variables, layer._non_trainable_variables):

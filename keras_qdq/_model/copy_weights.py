@@ -83,7 +83,7 @@ def _rounded_in(wrapper: Quantized, known: dict[int, Any]) -> Iterator[tuple[ker
     # Arranging the positions shows where each value came from.
     positions = step.view.arrange(tf.reshape(tf.range(math.prod(variable.shape)), variable.shape))
     values = np.array(known.get(id(variable), variable))  # A gate has only some of them.
-    values.put(positions, step.rounded_kernel()[0])
+    values.put(positions, np.asarray(step.rounded_kernel()[0]))
     yield variable, values
     yield from ((b, np.zeros(b.shape, b.dtype)) for b in factors[1:])
 

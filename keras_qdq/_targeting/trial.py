@@ -17,6 +17,7 @@ from keras_qdq.layers._control import layers_of, stateful_layers
 from keras_qdq.layers._fake_quant import FakeQuant
 from keras_qdq.layers._links import SMALL_INTEGERS
 from keras_qdq.layers._quantizer import Quantizer
+from keras_qdq.layers._recurrence import Recurrence
 
 _FLOAT_CURE = f"If one has 16 bits, try Rule(name, 'int8'). Else replace it, or {KEEP_FLOAT}."
 _ALLOW_FLOAT = f"So `export` will need `allow_float=True`, unless you replace each or {KEEP_FLOAT}."
@@ -59,15 +60,17 @@ def try_export(model: keras.Model, target: Target) -> str | None:
 
 
 def _program_for(model: keras.Model, target: Target) -> Program:
-    """One time step, if the target can take the model in no other form."""
-    problem = target.objection_to_sizes(model.inputs)
-    if not (problem or stateful_layers(model)):
-        return Program(model, None, model.inputs[0].shape[0] or 1)
-    try:
-        return StreamingProgram(model, None, 1)
-    except ExportError as error:
-        start = problem or "A stateful model is exported as one time step."
-        raise ValueError(f"{start} {'Or else stream it: ' * bool(problem)}{error}") from error
+    """One time step, if the target can take no other form or would have to unroll a loop."""
+    need = target.objection_to_sizes(model.inputs)
+    need = need and f"{need} Or else stream the model:"
+    need = "A stateful model is exported as one time step." if stateful_layers(model) else need
+    if need or (layers_of(model, Recurrence) and not target.has_loops):
+        try:
+            return StreamingProgram(model, None, 1)
+        except ExportError as error:
+            if need:
+                raise ValueError(f"{need} {error}") from error
+    return Program(model, None, model.inputs[0].shape[0] or 1)
 
 
 def _cure_for(error: ConversionError, model: keras.Model) -> str:

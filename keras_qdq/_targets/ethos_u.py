@@ -12,5 +12,6 @@ TARGET = dataclasses.replace(
     name="ethos-u",
     runtime="Ethos-U",
     packed_products=(),  # Vela takes no int4, and compresses weights by itself.
+    has_loops=False,  # Vela fails on the bool that a loop's condition returns.
     npu="ethos-u55-128",
 )

@@ -27,6 +27,8 @@ class Target:
     """The kernels that it does not have, each with the bits of its activations."""
     keeps_transposed: bool = True
     """If not, a transposed convolution becomes a plain one with a channel for each phase."""
+    has_loops: bool = True
+    """If not, a recurrence over a whole sequence is unrolled."""
 
     activation_bits: tuple[int, ...] = (8, 16)
     """Each with all of its integers, and with one scale per tensor."""

@@ -55,7 +55,7 @@ class LoopStep:
         In training, each range is fixed for the whole sequence, and then takes in all of its steps.
         """
         batch, length = dimensions(sequence)[:2]
-        frames, flags = (x if x is None else self._by_step(x) for x in (sequence, valid))
+        frames, flags = self._by_step(sequence), None if valid is None else self._by_step(valid)
         shapes = [(sequence.shape[0], *y.shape[1:]) for y in self.body.outputs[: 1 + len(states)]]
         states = [tf.broadcast_to(state, [batch, *state.shape[1:]]) for state in states]
         outputs = tf.zeros([batch, *shapes[0][1:]])
@@ -63,7 +63,8 @@ class LoopStep:
             outputs = tf.TensorArray(tf.float32, length, element_shape=shapes[0])
         layers = keras_api.sublayers(self.body)
         observers = [layer for layer in layers if isinstance(layer, ActivationQuantizer)]
-        held, outer = _held_values(layers), tf.compat.v1.get_default_graph()
+        sharers = [member for quantizer in observers for member in quantizer.sharing.group]
+        held, outer = _held_values(layers + sharers), tf.compat.v1.get_default_graph()
         observed: set[ActivationQuantizer] = set()
 
         def step(time: tf.Tensor, outputs: Any, states: Any, reach: tf.Tensor) -> tuple[Any, ...]:
@@ -101,7 +102,7 @@ class LoopStep:
 
 def _held_values(layers: list[keras.Layer]) -> list[tuple[keras.Variable, tf.Tensor]]:
     """The variables that are read once for all steps. What follows from them is computed once."""
-    variables = []
+    variables: list[keras.Variable] = []
     for layer in layers:
         is_steady = isinstance(layer, Quantizer | SteadyDropout | Weight)
         variables += layer.variables if is_steady else keras_api.learnable_weights(layer)

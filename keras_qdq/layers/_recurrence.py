@@ -77,7 +77,7 @@ class Recurrence(keras_api.DeeplyTrainable, BaseLayer, Linked):
             for x in body.inputs[1 : count - options.repeats_output]
             if (size := options.stateful_batch)
         ]
-        vars(self)["states"] = variables  # As in Keras, they are no weights, and are not saved.
+        keras_api.set_untracked(self, states=variables)  # As in Keras, they are not saved.
         self._is_linked = False
         self.built = True
 
@@ -142,7 +142,7 @@ class Recurrence(keras_api.DeeplyTrainable, BaseLayer, Linked):
         if key != self._traced[0]:
             run = functools.partial(step.run, training=False)
             traced = tf.function(run, autograph=False, reduce_retracing=True)
-            vars(self)["_traced"] = key, traced
+            keras_api.set_untracked(self, _traced=(key, traced))
         return self._traced[1](x, valid, states)
 
     def admitted(self, operands: list[tf.Tensor], training: bool | None = None) -> list[tf.Tensor]:

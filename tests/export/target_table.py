@@ -22,7 +22,8 @@ _KINDS_OF_ROWS = {
     "LayerNormalization": "layer_norm.*|rms_norm",
     "MultiHeadAttention": "attention(_over_image)?",
     "Embedding": "embedding|attention_causal|masked_attention",
-    "LSTM": "|".join(zoo.FLOAT_INSIDE),
+    "LSTM": "lstm|gru|bidirectional",
+    "Conv3DTranspose": "transposed3d",
 }
 
 

@@ -5,6 +5,7 @@ import subprocess
 import keras
 import numpy as np
 import pytest
+import recurrent_cases
 import zoo
 from keras import layers as L
 from target_cases import targeted
@@ -92,3 +93,46 @@ def test_a_header_of_the_users_own_is_not_replaced(tmp_path):
     with pytest.raises(qdq.ExportError, match="is not an earlier export"):
         qdq.export(q, tmp_path / "net.c")
     assert (tmp_path / "net.h").read_text() == "int mine;"
+
+
+# Stands in for an interpreter whose step adds 1 to every byte of the states.
+STREAM = r"""
+#include <cstdio>
+#include "net.h"
+
+struct Tensor { struct { char raw[64]; } data; };
+struct Interpreter {
+  Tensor inputs[NET_INPUT_COUNT], outputs[NET_OUTPUT_COUNT];
+  Tensor* input(int n) { return inputs + n; }
+  Tensor* output(int n) { return outputs + n; }
+  int Invoke() {
+    for (int n = 1; n < NET_INPUT_COUNT; ++n)
+      for (int i = 0; i < 64; ++i) outputs[n].data.raw[i] = char(inputs[n].data.raw[i] + 1);
+    return 0;
+  }
+};
+
+int main() {
+  Interpreter interpreter = {};
+  net_stream stream;
+  for (int n = 0; n < 3; ++n) {
+    std::printf("%d %d\n", stream.state_0[3], stream.state_1[3]);
+    if (n == 0 && !stream.Step(interpreter)) return 1;
+    if (n == 1) stream.Reset();
+  }
+  return memcmp(net_golden_output_2[0], net_golden_input_2[1], NET_STATE_1_BYTES) != 0;
+}
+"""
+
+
+@pytest.mark.slow
+def test_a_stream_starts_from_the_initial_states_and_keeps_the_next(tmp_path):
+    model, x = recurrent_cases.single("lstm")
+    q = targeted(model, x, "micro")
+    h, c = qdq.export(q, tmp_path / "net.cc", streaming=True, verify=x).states
+    (tmp_path / "main.cc").write_text(STREAM)
+    subprocess.run(["g++", *STRICT, "main.cc", "net.cc"], cwd=tmp_path, check=True)
+    lines = subprocess.check_output("./a.out", cwd=tmp_path, text=True).splitlines()
+    assert (h.initial.dtype, c.initial.dtype, c.initial.any()) == ("int8", "int16", False)
+    zero = int(h.initial[0, 3])
+    assert lines == [f"{zero} 0", f"{zero + 1} 257", f"{zero} 0"]

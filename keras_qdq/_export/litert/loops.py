@@ -1,4 +1,4 @@
-"""Tying a loop's body into a WHILE op, which reads one frame and writes one output per pass."""
+"""Tying a loop's body into a WHILE op; or, for an NPU, writing it out once for each step."""
 
 import copy
 from typing import Any, TypeAlias
@@ -8,6 +8,7 @@ from ai_edge_litert import schema_py_generated as schema
 
 from keras_qdq._export.litert.building import LiteRTBuilder
 from keras_qdq._export.litert.flatbuffer import File
+from keras_qdq._export.litert.microcontroller import concatenate
 from keras_qdq._export.loops import Loop, SpareEnds
 from keras_qdq._rewrite.graph import nodes_behind
 from keras_qdq._targets.litert import LiteRTTarget
@@ -29,11 +30,12 @@ def tie_loops(builder: LiteRTBuilder, spare: SpareEnds, target: LiteRTTarget) ->
     inputs, outputs = graph.inputs[-len(spare.inputs) :], graph.outputs[-len(spare.outputs) :]
     del graph.inputs[-len(inputs) :], graph.outputs[-len(outputs) :]
     for loop in spare.resolved(*(list(map(builder.current, ends)) for ends in (inputs, outputs))):
-        _LoopWriter(builder.file, ops, target, loop).write()
-    builder.ops[:] = _behind(ops, list(map(builder.current, graph.outputs)))
+        writer = _LoopWriter(builder.file, ops, target, loop)
+        writer.write() if target.has_loops else writer.unroll()
+    builder.ops[:] = ops_behind(ops, list(map(builder.current, graph.outputs)))
 
 
-def _behind(ops: list[Op], outputs: list[int]) -> list[Op]:
+def ops_behind(ops: list[Op], outputs: list[int]) -> list[Op]:
     producers = {tensor: op for op in ops for tensor in op.outputs}
     return nodes_behind(outputs, producers.get, lambda op: op.inputs)
 
@@ -72,10 +74,36 @@ class _LoopWriter:
         finals = [*map(self._like, entering[: -len(results)]), *results]
         self.ops.append(file.make_op("WHILE", 1, entering, finals, schema.WhileOptionsT(*graphs)))
 
+    def unroll(self) -> None:
+        """All copies of the body share its weights."""
+        file, (step, sequences, initial, arguments, returns, results) = self.file, self.loop
+        body, states = ops_behind(self.ops, returns), list(map(self._spread, initial, results[1:]))
+        times, outputs = range(file.shape(sequences[0])[1]), []
+        for time in reversed(times) if step.go_backwards else times:
+            frames = [self._like(frame) for frame in arguments[: len(sequences)]]
+            for whole, frame in zip(sequences, frames, strict=True):
+                self._read(whole, time, frame)
+            own = dict(zip(arguments, frames + states, strict=True))
+            for op in map(copy.copy, body):
+                own |= {tensor: self._like(tensor) for tensor in op.outputs}
+                op.inputs, op.outputs = (
+                    [own.get(t, t) for t in v] for v in (op.inputs, op.outputs)
+                )
+                self.ops.append(op)
+            y, *states = (own.get(tensor, tensor) for tensor in returns)
+            outputs.append(y)
+        finals = [outputs[-1], *states]
+        if step.return_sequences and len(outputs) > 1:
+            finals[0] = self._like(results[0])
+            self.ops += concatenate(file, list(map(self._as_step, outputs)), 1, finals[0])
+        for final, result in zip(finals, results, strict=True):
+            self._emit("RESHAPE", [final, self._numbers(*file.shape(result))], result)
+
     def _own_ops(self, outputs: list[int]) -> list[Op]:
-        return list(map(copy.copy, _behind(self.ops, outputs)))
+        return list(map(copy.copy, ops_behind(self.ops, outputs)))
 
     def _read(self, sequence: int, position: int, frame: int) -> None:
+        """`position` is a tensor; when unrolling, it is the step's number."""
         batch, _, *rest = self.file.signature(sequence)
         part = self.file.add_reshaped(sequence, [batch, 1, *rest])
         if self.target.is_microcontroller:  # Its GATHER takes few types.
@@ -86,16 +114,20 @@ class _LoopWriter:
         self._emit("RESHAPE", [part, self._numbers(-1, *rest)], frame)
 
     def _write(self, collected: int, position: int, y: int) -> int:
+        inputs = [collected, part := self._as_step(y), self._corner(position, part)]
+        return self._emit("DYNAMIC_UPDATE_SLICE", inputs, self._like(collected))
+
+    def _as_step(self, y: int) -> int:
         batch, *rest = self.file.signature(y)
         part = self.file.add_reshaped(y, [batch, 1, *rest])
-        self._emit("RESHAPE", [y, self._numbers(-1, 1, *rest)], part)
-        inputs = [collected, part, self._corner(position, part)]
-        return self._emit("DYNAMIC_UPDATE_SLICE", inputs, self._like(collected))
+        return self._emit("RESHAPE", [y, self._numbers(-1, 1, *rest)], part)
 
     def _corner(self, position: int, part: int) -> int:
         """Where the `part` for one step starts in its sequence."""
-        zeros = [self._numbers(0)] * (len(self.file.shape(part)) - 2)
-        return self._joined([self._numbers(0), position, *zeros])
+        zeros = [0] * (len(self.file.shape(part)) - 2)
+        if not self.target.has_loops:
+            return self._numbers(0, position, *zeros)
+        return self._joined([self._numbers(0), position, *map(self._numbers, zeros)])
 
     def _spread(self, tensor: int, like: int) -> int:
         """Broadcasts it. Only the batch and the length may be free."""

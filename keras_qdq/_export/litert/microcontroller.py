@@ -31,22 +31,22 @@ def _substitutes(file: File, op: Op) -> Iterator[Op]:
         yield file.make_op("REDUCE_ALL", 1, [unset, inputs[1]], [none], op.builtinOptions)
         yield file.make_op("LOGICAL_NOT", 1, [none], [output])
     elif kind == "CONCATENATION":
-        yield from _concatenate(file, inputs, op.builtinOptions.axis, output)
+        yield from concatenate(file, inputs, op.builtinOptions.axis, output)
     elif kind == "TILE" and (repeats := file.values(inputs[1])) is not None and repeats.max() > 1:
         x, axes = inputs[0], np.flatnonzero(repeats > 1).tolist()
         for axis in axes:
             parts = [x] * int(repeats[axis])
             x = output if axis == axes[-1] else _joined(file, parts, axis, output)
-            yield from _concatenate(file, parts, axis, x)
+            yield from concatenate(file, parts, axis, x)
     else:
         yield op
 
 
-def _concatenate(file: File, parts: list[int], axis: int, output: int) -> Iterator[Op]:
+def concatenate(file: File, parts: list[int], axis: int, output: int) -> Iterator[Op]:
     while len(parts) > micro.MOST_CONCATENATED:
         first, rest = parts[: micro.MOST_CONCATENATED], parts[micro.MOST_CONCATENATED :]
         parts = [_joined(file, first, axis, output), *rest]
-        yield from _concatenate(file, first, axis, parts[0])
+        yield from concatenate(file, first, axis, parts[0])
     yield file.make_op("CONCATENATION", 1, parts, [output], schema.ConcatenationOptionsT(axis))
 
 

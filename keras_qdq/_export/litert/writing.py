@@ -11,6 +11,7 @@ from keras_qdq._export.backend import Options
 from keras_qdq._export.litert import microcontroller
 from keras_qdq._export.litert.auditing import float_ops
 from keras_qdq._export.litert.building import LiteRTBuilder
+from keras_qdq._export.litert.flags import select_by_products
 from keras_qdq._export.litert.flatbuffer import File, short_name
 from keras_qdq._export.litert.inputs import integer_input, round_float_inputs
 from keras_qdq._export.litert.loops import give_grids, tie_loops
@@ -40,6 +41,8 @@ def write(program: Program, path: Path, options: Options) -> Trained:
     rewriter.run()
     check_overflow(builder, program)
     tie_loops(builder, probe.spare, target)
+    if target.npu:
+        select_by_products(builder, target)
     for name, tensor in reversed(rewriter.activations.items()):
         if builder.grids[tensor].name == name:
             file.tensors[tensor].name = name.encode()

@@ -3,9 +3,12 @@
 import checks
 import keras
 import numpy as np
+import onnxruntime
 import zoo
+from ai_edge_litert.interpreter import Interpreter
 from keras import layers as L
 from keras import ops
+from tflite_micro.python.tflite_micro import runtime
 
 FEATURES = 5
 
@@ -89,6 +92,12 @@ def spectrogram_network(x):
     return L.Dense(2)(L.LayerNormalization()(x)[:, -1])
 
 
+def token_model():
+    ids = keras.Input((None,), dtype="int32", name="ids")
+    x = L.Embedding(20, 4, mask_zero=True)(ids)
+    return keras.Model(ids, [L.LSTM(4)(x), L.Conv1D(3, 2, padding="causal")(x)])
+
+
 def sequences(layer, **options):
     return lambda x: layer(6, return_sequences=True, **options)(x)
 
@@ -131,7 +140,7 @@ KINDS = STREAMING | WHOLE_ONLY
 def single(kind, length=9, samples=8, batch_size=None):
     """A model and data for it, in which some frames are all zeros."""
     x = keras.Input((length, FEATURES), batch_size=batch_size, name="x")
-    made = (KINDS.get(kind) or kind)(x)
+    made = (KINDS.get(kind, kind))(x)
     others, y = made if isinstance(made, tuple) and isinstance(made[0], list) else ([], made)
     model = zoo.randomize(keras.Model([x, *others] if others else x, y))
     is_valid = np.random.default_rng(0).random((samples, length or 9)) < 0.8
@@ -140,3 +149,51 @@ def single(kind, length=9, samples=8, batch_size=None):
         is_valid if v.dtype == "bool" else checks.normal(samples, *v.shape[1:]) for v in others
     ]
     return model, data if others else data[0]
+
+
+def _step_function(report):
+    """From a list of inputs to a list of outputs, in the file's own types."""
+    names = [port.name for port in report.inputs]
+    if report.path.suffix == ".onnx":
+        session = onnxruntime.InferenceSession(report.path)
+        return lambda inputs: session.run(None, dict(zip(names, inputs, strict=True)))
+    if report.arena_bytes is None:
+        run = Interpreter(str(report.path)).get_signature_runner()
+        return lambda inputs: list(
+            map(run(**dict(zip(names, inputs, strict=True))).get, (y.name for y in report.outputs))
+        )
+    micro = runtime.Interpreter.from_file(report.path, arena_size=report.arena_bytes)
+
+    def step(inputs):
+        for number, x in enumerate(inputs):
+            micro.set_input(x.copy(), number)
+        micro.invoke()
+        return [micro.get_output(number) for number in range(len(report.outputs))]
+
+    return step
+
+
+def streamed(report, data):
+    """The outputs of each step, as `[sample, time, ...]`. States go round as they are."""
+    step, count, runs = _step_function(report), len(report.outputs) - len(report.states), []
+    ports = {port.name: port for port in report.inputs}
+    for sample in range(len(first := next(iter(data.values())))):
+        given = {name: ports[name].encode(x[sample : sample + 1]) for name, x in data.items()}
+        states = [given.pop(state.input, state.initial) for state in report.states]
+        timed = [name for name in given if ports[name].shape[1] == 1]
+        for time in range(first.shape[1]):
+            frames = [x[:, time, None] if name in timed else x for name, x in given.items()]
+            outputs = step(frames + states)
+            runs.append([y[0] for y in outputs[:count]])
+            states = outputs[count:]
+    return [
+        port.decode(np.stack(values)).reshape(*first.shape[:2], -1)
+        for port, values in zip(report.outputs, zip(*runs, strict=True), strict=False)
+    ]
+
+
+def assert_streams_exactly(q, x, report, expected=None):
+    data = dict(zip((v.name for v in q.inputs), keras.tree.flatten(x), strict=True))
+    expected = keras.tree.flatten(q.predict_on_batch(x) if expected is None else expected)
+    for ours, steps in zip(expected, streamed(report, data), strict=True):
+        np.testing.assert_array_equal(steps if ours.ndim == 3 else steps[:, -1], ours)
