@@ -98,7 +98,8 @@ def train(
 
 def convert(model: Any, samples: np.ndarray | None = None) -> bytes:
     """A LiteRT file from TensorFlow's converter, which calibrates on `samples` if there are any."""
-    converter = tf.lite.TFLiteConverter.from_keras_model(model)
+    make, is_saved = tf.lite.TFLiteConverter, isinstance(model, Path)
+    converter = make.from_saved_model(str(model)) if is_saved else make.from_keras_model(model)
     converter.optimizations = [tf.lite.Optimize.DEFAULT]
     if samples is not None:
         converter.representative_dataset = lambda: ([x[None]] for x in samples)

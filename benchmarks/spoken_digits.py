@@ -19,6 +19,7 @@ from typing import Any
 import fashion
 import keras
 import numpy as np
+import tensorflow as tf
 from mlperf_tiny import run_in_micro
 from timing import interleaved_medians
 
@@ -33,10 +34,12 @@ KINDS, SEEDS, UNITS, EPOCHS, TUNING_EPOCHS = ("GRU", "LSTM"), (0, 1, 2), 64, 20,
 
 
 def converted(kind: str, weights: Any, x: np.ndarray, *, unroll: bool) -> bytes:
+    """For a batch of one, since TFLite Micro can't make the initial state of any other."""
     model = network(getattr(keras.layers, kind)(UNITS, unroll=unroll))
     model.set_weights(weights)
-    inputs = keras.Input(x.shape[1:], batch_size=1)
-    return fashion.convert(keras.Model(inputs, model(inputs)), x[:: len(x) // 500])
+    with tempfile.TemporaryDirectory() as folder:
+        model.export(folder, input_signature=[tf.TensorSpec((1, *x.shape[1:]))], verbose=False)
+        return fashion.convert(Path(folder), x[:: len(x) // 500])
 
 
 def converted_apart(*args: Any, unroll: bool) -> bytes | None:

@@ -92,6 +92,16 @@ def spectrogram_network(x):
     return L.Dense(2)(L.LayerNormalization()(x)[:, -1])
 
 
+def dual_path(x):
+    """One recurrence runs over the bands of each frame, and one over the time of each band."""
+    length = x.shape[1]
+    x = ops.reshape(x, (-1, FEATURES, 1))
+    x = L.SimpleRNN(2, return_sequences=True, go_backwards=True)(x)
+    x = ops.transpose(ops.reshape(x, (-1, length, FEATURES, 2)), (0, 2, 1, 3))
+    x = L.Conv1D(2, 2, padding="causal")(ops.reshape(x, (-1, length, 2)))
+    return ops.reshape(L.SimpleRNN(3)(x), (-1, 3 * FEATURES))
+
+
 def token_model():
     ids = keras.Input((None,), dtype="int32", name="ids")
     x = L.Embedding(20, 4, mask_zero=True)(ids)
@@ -123,6 +133,7 @@ STREAMING = {
     "distributed": lambda x: L.TimeDistributed(L.Dense(3))(sequences(L.GRU)(x)),
     "given_mask": with_given_mask,
     "masking": lambda x: sequences(L.LSTM)(L.Masking()(x)),
+    "dual_path": dual_path,
     "conditioning": with_conditioning,
 }
 WHOLE_ONLY = {
@@ -132,6 +143,7 @@ WHOLE_ONLY = {
     "bidirectional_masked": lambda x: L.Bidirectional(L.SimpleRNN(3, return_sequences=True), "mul")(
         L.Masking()(x)
     ),
+    "shared": lambda x: (rnn := L.SimpleRNN(4))(x) - rnn(2 * x[:, 1:]),
     "encoder_decoder": lambda x: L.GRU(4)(x, initial_state=L.GRU(4)(x)),
 }
 KINDS = STREAMING | WHOLE_ONLY

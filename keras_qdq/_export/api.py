@@ -8,7 +8,7 @@ import shutil
 import tempfile
 import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, cast
 
@@ -22,7 +22,7 @@ from keras_qdq._export.backend import STANDS_IN, Backend, FloatOp, Options
 from keras_qdq._export.program import Program, target_of
 from keras_qdq._export.quiet import without_python_logs
 from keras_qdq._export.result import ConversionError, ExportError, ExportReport
-from keras_qdq._export.streaming.program import StreamingProgram
+from keras_qdq._export.streaming.program import StreamingProgram, stateful_program
 from keras_qdq._export.streaming.running import describe_states
 from keras_qdq._schemes import check_choice, check_flags
 from keras_qdq._targets.target import Target
@@ -89,9 +89,10 @@ def export(
     _check_target(target, format, is_source, accelerator)
     allow_float |= format == "saved_model"  # It has no other kind of op.
     backend, options = backend_for(format, target), Options(integer_io, int8_weights, accelerator)
+    make_program = _program_for(model, format, streaming)
     batches = iter(() if verify is None else input_batches(model, verify))
     sample = next(batches, None)
-    program = _program_for(model, format, streaming)(model, sample, batch_size)
+    program = make_program(model, sample, batch_size)
     program.check_trained()
     destination.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=destination.parent, prefix=".qdq-") as folder:
@@ -114,7 +115,7 @@ def export(
             except ConversionError as error:
                 is_free = program.input_specs[0].shape[0] is None
                 if is_free and _works_with_a_fixed_batch(
-                    backend, type(program)(model, sample, 1), sample, draft
+                    backend, make_program(model, sample, 1), sample, draft
                 ):
                     raise ExportError(f"{error.cause} Export with `batch_size=1`.") from error
                 raise
@@ -136,14 +137,16 @@ def backend_for(format: str, target: Target | None) -> Backend:
     return cast(Backend, importlib.import_module(f"keras_qdq._export.{name}"))
 
 
-def _program_for(model: keras.Model, format: str, streaming: bool) -> type[Program]:
+def _program_for(model: keras.Model, format: str, streaming: bool) -> Callable[..., Program]:
     if format == "saved_model":  # It can keep a state by itself.
         if streaming:
             raise ValueError("`streaming` is an option of LiteRT and ONNX files, and of C source.")
         return Program
     if streaming or stateful_layers(model):
-        return StreamingProgram
-    if (target := target_of(model)) and (problem := target.objection_to_sizes(model.inputs)):
+        return StreamingProgram if streaming else stateful_program
+    if (target := target_of(model)) and (
+        problem := target.objection_to_sizes(getattr(model, "inputs", ()))
+    ):
         raise ExportError(f"{problem} For one time step, export with `streaming=True`.")
     return Program
 

@@ -27,7 +27,6 @@ from keras_qdq.layers._probe import (
     LinearStep,
     OperationStep,
     Pending,
-    probing,
 )
 from keras_qdq.layers._quantized import Quantized
 
@@ -220,8 +219,7 @@ class LayerComparison(DeviceProbe):
         self, step: LoopStep, x: tf.Tensor, valid: Any, states: list[tf.Tensor], training: bool
     ) -> list[tf.Tensor]:
         """No runtime shows what is inside, and there small differences add up."""
-        with probing(DEVICE):
-            results = DEVICE.loop(step, x, valid, states, training)
+        results = super().loop(step, x, valid, states, training)
         inner = [wrapper.step() for wrapper in layers_of(step.body, Quantized)]
         is_exact = all(map(_is_exact, inner))
         grids = [self._namer.source(s, step.path, "output") for s in (step.output, *step.states)]

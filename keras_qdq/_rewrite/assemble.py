@@ -79,7 +79,7 @@ class _Assembler:
         if call.outputs[0] in self.values:  # A mask that was needed earlier.
             return
         layer, arguments = call.operation, self.values[call.args, call.kwargs]
-        if isinstance(layer, loops.Loop):
+        if isinstance(layer, loops.FlatLoop):
             self.values.bind(call.outputs, self._add_loop(layer, origin, *arguments[0]))
             return
         if group.is_folded:
@@ -109,7 +109,9 @@ class _Assembler:
         if has_right_masks:
             self.masks.note(outputs, self.flat.masks_of((call, *group.absorbed)[-1]).outputs)
 
-    def _add_loop(self, loop: loops.Loop, origin: Origin, x: Any, given: Any, valid: Any) -> Any:
+    def _add_loop(
+        self, loop: loops.FlatLoop, origin: Origin, x: Any, given: Any, valid: Any
+    ) -> Any:
         body, spec = loop.body, origin.scheme.activations
         assert spec is not None
         specs = [spec, *(loops.state_spec(body, state, spec) for state in body.inputs[1:])]

@@ -185,7 +185,7 @@ class _Flattener:
         return tracing.trace_layer(operation, args, kwargs)
 
     def _inline_loop(self, layer: Any, args: Any, kwargs: Any, origin: Origin) -> Any:
-        """Calls a `Loop`, if `layer` is a recurrence whose cell is to be integer."""
+        """Calls a `FlatLoop`, if `layer` is a recurrence whose cell is to be integer."""
         if not loops.is_plain_loop(layer) or not isinstance(layer.cell, keras.Layer):
             return None
         inside = self.rules.enter(origin, layer.cell, layer.cell.name)
@@ -196,7 +196,7 @@ class _Flattener:
         known = len(self.copier.copies)
         # The cell's name would only lengthen every path.
         inside = dataclasses.replace(inside, path=origin.path, name=origin.name)
-        body = self._body(layer.cell, sequences, start.graph.outputs, options, inside)
+        body = copy.copy(self).as_loop_body(layer, sequences, start.graph.outputs, mask, inside)
         if given is None and not layer.stateful and loops.starts_nonzero(start.graph.outputs):
             values = Values()
             values.bind(start.placeholders, start.stand_for)
@@ -208,7 +208,11 @@ class _Flattener:
             )
         self._stateful_seen.add(id(layer))
         parts, state = self.copier.copies[known:], keras.tree.flatten(layer.states)
-        loop = loops.Loop(body=body, options=options, parts=parts, state_values=loops.values(state))
+        loop = loops.FlatLoop(
+            body=body, options=options, parts=parts, state_values=loops.values(state)
+        )
+        if mask is not None and mask.dtype != "bool":
+            mask = keras.ops.cast(mask, "bool")
         outputs = loop(sequences, given if given is None else keras.tree.flatten(given), mask)
         self._note(outputs, dataclasses.replace(origin, scheme=inside.scheme))
         if layer.return_state:
@@ -216,25 +220,21 @@ class _Flattener:
         self.masks.declare(layer, sequences, mask, outputs)
         return self._penalized(layer, outputs, origin)
 
-    def _body(
-        self, cell: keras.Layer, sequences: Any, start: Any, options: Any, origin: Origin
-    ) -> FlatModel:
-        """The cell, from a frame and all states to an output and all states."""
-        assert self.target is not None
-        frame = keras.Input(sequences.shape[2:], dtype=sequences.dtype, name="frame")
+    def as_loop_body(self, layer: Any, x: Any, start: Any, mask: Any, origin: Origin) -> FlatModel:
+        """The layer's cell, from a frame of `x` and all states to an output and all states."""
+        frame = keras.Input(x.shape[2:], dtype=x.dtype, name="frame")
         states = keras.tree.map_structure(lambda state: keras.Input(state.shape[1:]), tuple(start))
-        inner = copy.copy(self)
-        inner._start_graph(frame)  # noqa: SLF001
-        widens = loops.WIDE_BITS in self.target.activation_bits
-        origin = dataclasses.replace(origin, loop=id(frame), widens=widens)
+        self._start_graph(frame)
         self._kept_alive.append(frame)
-        if (trace := inner._open(cell, (frame, states), {}, origin)) is None:  # noqa: SLF001
+        widens = self.target is not None and loops.WIDE_BITS in self.target.activation_bits
+        origin = dataclasses.replace(origin, loop=id(frame), widens=widens)
+        if (trace := self._open(layer.cell, (frame, states), {}, origin)) is None:
             raise CannotOpen("its cell is registered as a whole")
-        y, updated = inner._inline_trace(cell, trace, (frame, states), {}, origin)  # noqa: SLF001
+        y, updated = self._inline_trace(layer.cell, trace, (frame, states), {}, origin)
         inputs, outputs = [frame, *keras.tree.flatten(states)], [y, *keras.tree.flatten(updated)]
-        if options.repeats_output:
+        if loops.options_of(layer, mask).repeats_output:
             inputs, outputs = [*inputs, keras.Input(y.shape[1:])], [*outputs, y]
-        return inner.finished(inputs, outputs)
+        return self.finished(inputs, outputs)
 
     def _activation_step(self, layer: keras.Layer, origin: Origin) -> keras.Layer | None:
         """A layer's built-in activation, if it has to be opened or to differ from the layer."""

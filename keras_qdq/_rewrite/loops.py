@@ -11,14 +11,14 @@ from keras_qdq._catalog import registry
 from keras_qdq._catalog.parts import Primitive
 from keras_qdq._catalog.rows import COMPUTES
 from keras_qdq._schemes import QuantSpec, Scheme, stored_activations
-from keras_qdq.layers._recurrence import LoopOptions, loop_results
+from keras_qdq.layers._recurrence import LoopOptions
 
 WIDE_BITS = 16
 _PLAIN_LOOPS = (keras.layers.RNN, keras.layers.SimpleRNN, keras.layers.LSTM, keras.layers.GRU)
 _GATES = ("sigmoid", "hard_sigmoid", "tanh")
 
 
-class Loop(Primitive):
+class FlatLoop(Primitive):
     """It is only ever symbolic. `assemble` makes a `Recurrence` of it."""
 
     fields = ("body", "options", "parts", "state_values")
@@ -27,12 +27,10 @@ class Loop(Primitive):
         raise NotImplementedError
 
     def compute_output_spec(self, sequences: keras.KerasTensor, *_: Any, **__: Any) -> Any:
-        results = loop_results(sequences, self.body.graph.outputs, self.options)
-        count = len(results) - self.options.repeats_output
-        return tuple(results[:count]) if self.options.return_state else results[0]
+        return self.options.output_spec(sequences, self.body.graph.outputs)
 
 
-registry.add_classes(COMPUTES, Loop)
+registry.add_classes(COMPUTES, FlatLoop)
 
 
 def is_plain_loop(layer: keras.Operation) -> bool:

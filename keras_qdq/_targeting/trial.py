@@ -9,7 +9,7 @@ from keras_qdq._export.api import backend_for, check_float_ops, converting
 from keras_qdq._export.backend import Options
 from keras_qdq._export.program import Program
 from keras_qdq._export.result import ConversionError, ExportError
-from keras_qdq._export.streaming.program import StreamingProgram
+from keras_qdq._export.streaming.program import StreamingProgram, stateful_program
 from keras_qdq._running import restoring
 from keras_qdq._targeting.checks import KEEP_FLOAT, calls_in
 from keras_qdq._targets.target import Target
@@ -61,15 +61,15 @@ def try_export(model: keras.Model, target: Target) -> str | None:
 
 def _program_for(model: keras.Model, target: Target) -> Program:
     """One time step, if the target can take no other form or would have to unroll a loop."""
-    need = target.objection_to_sizes(model.inputs)
-    need = need and f"{need} Or else stream the model:"
-    need = "A stateful model is exported as one time step." if stateful_layers(model) else need
-    if need or (layers_of(model, Recurrence) and not target.has_loops):
+    problem = target.objection_to_sizes(model.inputs)
+    if stateful_layers(model):
+        return stateful_program(model, None, 1)
+    if problem or (layers_of(model, Recurrence) and not target.has_loops):
         try:
             return StreamingProgram(model, None, 1)
         except ExportError as error:
-            if need:
-                raise ValueError(f"{need} {error}") from error
+            if problem:
+                raise ValueError(f"{problem} Or else stream the model: {error}") from error
     return Program(model, None, model.inputs[0].shape[0] or 1)
 
 

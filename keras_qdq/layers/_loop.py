@@ -2,7 +2,8 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
@@ -15,6 +16,7 @@ from keras_qdq._internals import keras_api, tf_api
 from keras_qdq.layers._activation_quantizer import ActivationQuantizer, Pending, step_ranges
 from keras_qdq.layers._links import Source
 from keras_qdq.layers._quantizer import Quantizer
+from keras_qdq.ops._library import native_ops
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -93,6 +95,20 @@ class LoopStep:
             outputs = keras.ops.swapaxes(outputs.stack(), 0, 1)
             outputs.set_shape((*sequence.shape[:2], *shapes[0][1:]))
         return [outputs, *states]
+
+    def traced_inference(self, x: tf.Tensor) -> Callable[..., list[tf.Tensor]]:
+        """The body keeps it for as long as a new trace would be the same."""
+        run = functools.partial(self.run, training=False)
+        traced = tf.function(run, autograph=False, reduce_retracing=True)
+        if keras_api.in_stateless_scope():
+            return traced
+        key = id(self.body), self.target_name(), native_ops(x) is None
+        if key != getattr(self.body, "traced", [None])[0]:
+            keras_api.set_untracked(self.body, traced=(key, traced))
+        return self.body.traced[1]
+
+    def target_name(self) -> str | None:
+        return getattr(self.states[0].quantizer, "target_name", None)
 
     def _by_step(self, x: tf.Tensor) -> tf.TensorArray:
         steps = keras.ops.swapaxes(x, 0, 1)

@@ -97,6 +97,15 @@ class DeviceProbe(Probe):
         args = with_operands_on_grid(kernels, step, args)
         return exact_result(kernels, step, args, super().operation(step, args, kwargs, training))
 
+    def loop(
+        self, step: LoopStep, x: tf.Tensor, valid: Any, states: list[tf.Tensor], training: bool
+    ) -> list[tf.Tensor]:
+        """Run eagerly, a loop would fill the target's tables anew at each step."""
+        if training or not tf.executing_eagerly():
+            return super().loop(step, x, valid, states, training)
+        with probing(DEVICE):
+            return step.traced_inference(x)(x, valid, states)
+
     def activation(self, quantizer: ActivationQuantizer, x: Pending, training: bool) -> tf.Tensor:
         if training or not quantizer.target_name:
             return super().activation(quantizer, x, training)

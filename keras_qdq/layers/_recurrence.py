@@ -1,7 +1,6 @@
 """The layer that stands for a recurrent one, with every gate in integers."""
 
 import dataclasses
-import functools
 from typing import Any
 
 import keras
@@ -12,8 +11,7 @@ from keras_qdq._saving import BaseLayer, serializable
 from keras_qdq.layers._fake_quant import FakeQuant
 from keras_qdq.layers._links import Linked, Source, source_of
 from keras_qdq.layers._loop import LoopStep
-from keras_qdq.layers._probe import DEVICE, current_probe
-from keras_qdq.ops._library import native_ops
+from keras_qdq.layers._probe import current_probe
 
 
 @serializable
@@ -39,6 +37,18 @@ class LoopOptions:
     repeats_output: bool = False
     """See `LoopStep`."""
 
+    def returned(self, results: list[Any]) -> Any:
+        """Of the output and the states, those that Keras's layer returns."""
+        count = len(results) - self.repeats_output
+        return tuple(results[:count]) if self.return_state else results[0]
+
+    def output_spec(self, sequences: keras.KerasTensor, results: list[keras.KerasTensor]) -> Any:
+        """From the output and the states of one step."""
+        heads = [sequences.shape[: 1 + self.return_sequences]]
+        heads += [sequences.shape[:1]] * (len(results) - 1)
+        pairs = zip(heads, results, strict=True)
+        return self.returned([keras.KerasTensor((*head, *y.shape[1:])) for head, y in pairs])
+
 
 @serializable
 class Recurrence(keras_api.DeeplyTrainable, BaseLayer, Linked):
@@ -47,8 +57,6 @@ class Recurrence(keras_api.DeeplyTrainable, BaseLayer, Linked):
     `body` takes a frame and the states. It returns the output, the next states, and then its own
     inputs behind their `Entry` layers.
     """
-
-    _traced: tuple[Any, Any] = None, None
 
     def __init__(
         self, body: keras.Model, options: LoopOptions, source_path: str, **kwargs: Any
@@ -119,47 +127,24 @@ class Recurrence(keras_api.DeeplyTrainable, BaseLayer, Linked):
                 f"Layer {step.path!r} is stateful, so its batches must have {size} samples. "
                 f"Received: {sequences.shape[0]}"
             )
-        states = [*(initial_state or map(tf.convert_to_tensor, self.states))]
-        states += [tf.zeros((1, *x.shape[1:])) for x in self.body.inputs[1 + len(states) :]]
-        sequences, *states = self.admitted([sequences, *states], training)
-        valid = None if valid is None else tf.cast(valid, tf.bool)
-        y, *states = self._loop(sequences, valid, states, bool(training))
+        known = initial_state or list(map(tf.convert_to_tensor, self.states))
+        sequences, *states = self.admitted(sequences, known, training)
+        y, *states = current_probe().loop(step, sequences, valid, states, bool(training))
         for variable, state in zip(self.states, states, strict=False):
             variable.assign(state)
-        return self.returned([y, *states])
+        return self.options.returned([y, *states])
 
-    def _loop(self, x: tf.Tensor, valid: Any, states: Any, training: bool) -> list[tf.Tensor]:
-        """Eagerly, exact inference would fill its tables anew at each step. So that is traced."""
-        probe, step = current_probe(), self.step
-        is_plain = probe is DEVICE and not (training or keras_api.in_stateless_scope())
-        if not (is_plain and tf.executing_eagerly()):
-            return probe.loop(step, x, valid, states, training)
-        key = (
-            id(self),
-            getattr(step.states[0].quantizer, "target_name", None),
-            native_ops(x) is None,
-        )
-        if key != self._traced[0]:
-            run = functools.partial(step.run, training=False)
-            traced = tf.function(run, autograph=False, reduce_retracing=True)
-            keras_api.set_untracked(self, _traced=(key, traced))
-        return self._traced[1](x, valid, states)
-
-    def admitted(self, operands: list[tf.Tensor], training: bool | None = None) -> list[tf.Tensor]:
-        """The frames and the states, on their grids."""
+    def admitted(
+        self, sequences: tf.Tensor, states: list[tf.Tensor], training: bool | None = None
+    ) -> list[tf.Tensor]:
+        """The sequences and all states, on their grids. Those that are missing start from zero."""
+        zeros = [tf.zeros((1, *x.shape[1:])) for x in self.body.inputs[1 + len(states) :]]
         entries: list[Any] = [self.step.frame, *self.step.states]
-        pairs = zip(entries, operands, strict=True)
+        pairs = zip(entries, [sequences, *states, *zeros], strict=True)
         return [x if entry is None else entry.quantizer.admit(x, training) for entry, x in pairs]
 
-    def returned(self, results: list[Any]) -> Any:
-        """Of the output and the states, those that Keras's layer returns."""
-        count = len(results) - self.options.repeats_output
-        return tuple(results[:count]) if self.options.return_state else results[0]
-
     def compute_output_spec(self, sequences: keras.KerasTensor, *_: Any, **__: Any) -> Any:
-        return self.returned(
-            loop_results(sequences, self.body.outputs[: len(self.body.inputs)], self.options)
-        )
+        return self.options.output_spec(sequences, self.body.outputs[: len(self.body.inputs)])
 
     def compute_mask(self, inputs: Any, previous_mask: Any) -> None:
         return None  # The rewrite attaches what the source would have.
@@ -176,16 +161,6 @@ class Recurrence(keras_api.DeeplyTrainable, BaseLayer, Linked):
     def arguments_from_config(cls, config: dict[str, Any], version: int) -> dict[str, Any]:
         body = keras.saving.deserialize_keras_object(config["body"])
         return config | {"body": body, "options": LoopOptions(**config["options"])}
-
-
-def loop_results(
-    sequences: keras.KerasTensor, step_results: list[keras.KerasTensor], options: LoopOptions
-) -> list[keras.KerasTensor]:
-    """Symbols for a loop's output and final states, from those of one step."""
-    heads = [sequences.shape[: 1 + options.return_sequences]]
-    heads += [sequences.shape[:1]] * (len(step_results) - 1)
-    pairs = zip(heads, step_results, strict=True)
-    return [keras.KerasTensor((*head, *y.shape[1:]), "float32") for head, y in pairs]
 
 
 def _unite(entry: Any, source: Any) -> None:

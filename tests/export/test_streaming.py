@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import recurrent_cases as cases
 import target_cases
+import tensorflow as tf
 import zoo
 from keras import layers as L
 from keras import ops
@@ -43,8 +44,8 @@ def export_step(q, target, folder, **options):
 def test_each_kind_is_exact_in_micro_and_its_step_is_on_the_npu(kind, tmp_path):
     length = 1000 if kind in cases.STREAMING else 9
     model, x = single(kind, length, samples=2)
-    q = qdq.quantize_model(model, target="micro", sample_input=single(kind, length, 1)[1])
-    q(keras.tree.map_structure(lambda v: v[:1], x), training=True)
+    q = qdq.quantize_model(model, target="micro")
+    tf.function(q, autograph=False)(x, training=True)
     expected, report = q.predict_on_batch(x), assert_exact(q, x, "micro", tmp_path)
     assert report.float_ops == [] and report.size_bytes < 25_000
     if kind in cases.STREAMING:
@@ -117,6 +118,21 @@ def test_a_stateful_model_exports_one_step_and_keeps_its_own_state(length, tmp_p
 
 
 @slow
+def test_a_stateful_model_that_needs_the_future_takes_a_whole_call(tmp_path):
+    layer = L.Bidirectional(L.SimpleRNN(3, stateful=True), name="both")
+    model, x = single(layer, length=4, batch_size=2)
+    with pytest.warns(UserWarning, match="as many steps at once as the model"):
+        report = qdq.export(q := targeted(model, x[:2], "micro"), tmp_path / "m.tflite", verify=x)
+    assert (report.inputs[0].shape, len(report.states), report.mismatch_fraction) == (
+        (1, 4, 5),
+        2,
+        0,
+    )
+    with pytest.raises(qdq.ExportError, match=r"'both/backward_simple_rnn.*goes backwards"):
+        qdq.export(q, tmp_path / "m.tflite", streaming=True)
+
+
+@slow
 def test_a_stateful_model_is_told_what_keras_forgets(tmp_path):
     layers = L.Conv1D(3, 2, padding="causal", name="early"), L.SimpleRNN(2, stateful=True)
     model, x = single(zoo.chain(*layers), batch_size=4)
@@ -160,14 +176,13 @@ def test_a_model_built_by_hand_streams(tmp_path):
         lambda x: L.Add(name="odd")([x, x[:, -1:]]),
         lambda x: L.Multiply(name="odd")([x, ops.expand_dims(x[:, -1], 1)]),
         lambda x: L.MultiHeadAttention(1, 2, name="odd")(x, x),
-        lambda x: L.Lambda(lambda x: ops.flip(x, 1), name="odd")(x),
+        lambda x: L.Cropping1D((1, 0), name="odd")(x),
         lambda x: L.SimpleRNN(2, go_backwards=True, name="odd")(x),
         lambda x: L.Bidirectional(L.SimpleRNN(2), name="odd")(x),
         lambda x: L.SimpleRNN(2, name="odd")(x, initial_state=L.SimpleRNN(2)(x)),
     ],
 )
 @pytest.mark.usefixtures("without_trials")
-@pytest.mark.filterwarnings("ignore::UserWarning")
 def test_a_layer_that_needs_the_future_is_refused_by_name(make, tmp_path):
     model, x = single(make)
     with pytest.raises(qdq.ExportError, match=r"Layer '(odd.*|get_item.*)' can't run one time st"):

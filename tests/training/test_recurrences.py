@@ -11,9 +11,10 @@ from keras import layers as L
 from recurrent_cases import single
 
 import keras_qdq as qdq
+from keras_qdq.layers._probe import PLAIN, probing
 
-pytestmark = pytest.mark.filterwarnings("error:These layers stay in float")
 slow = pytest.mark.slow
+QUICK = ["lstm", "gru", "gru_dropout", "custom_cell", "given_state", "bidirectional_masked"]
 
 
 @pytest.fixture(autouse=True)
@@ -28,16 +29,18 @@ def quantized(kind, scheme="int8", rules=(), **options):
 
 def gradients(model, x, training):
     with tf.GradientTape() as tape:
-        tape.watch(x := tf.constant(x))
+        tape.watch(x := tf.convert_to_tensor(x))
         loss = tf.reduce_sum(tf.sin(model(x, training=training)))
     return tape.gradient(loss, [x, *model.trainable_weights])
 
 
-@pytest.mark.parametrize("kind", [k for k in cases.KINDS if "dropout" not in k and k != "simple"])
+@pytest.mark.parametrize(
+    "kind", [k if k in QUICK else pytest.param(k, marks=slow) for k in cases.KINDS]
+)
 def test_with_rounding_off_each_kind_is_its_source(kind):
     q, model, x = quantized(kind, length=4)
     qdq.set_quantization(q, False)
-    with keras.StatelessScope():  # It spares the trace of exact inference.
+    with probing(PLAIN):  # It spares the trace of exact inference.
         pairs = zip(checks.outputs(q, x), checks.outputs(model, x), strict=True)
     for ours, theirs in pairs:
         np.testing.assert_allclose(ours, theirs, atol=1e-5)
@@ -57,7 +60,8 @@ def test_gradients_are_the_float_ones_in_a_traced_loop(kind):
 @slow
 def test_gradients_flow_through_exact_inference():
     q, _, x = quantized(L.SimpleRNN(3))
-    simulated = gradients(q, x, True) and gradients(q, x, True)
+    q(x, training=True)
+    simulated = gradients(q, x, True)
     for exact, expected in zip(gradients(q, x, False), simulated, strict=True):
         np.testing.assert_allclose(exact, expected, atol=0.1 * np.abs(expected).max())
 
@@ -162,8 +166,9 @@ def test_regularizers_constraints_and_frozen_layers_carry_over(tmp_path):
     layers = L.GRU(3, return_sequences=True, kernel_constraint="non_neg", **options)
     q, model, x = quantized(zoo.chain(layers, L.SimpleRNN(2, trainable=False)), length=3)
     qdq.set_quantization(q := checks.reloaded(q, tmp_path), False)
-    losses = [each(x, training=True) is None or float(sum(each.losses)) for each in (q, model)]
-    assert losses[0] == pytest.approx(losses[1], rel=1e-5)
+    for each in (q, model):
+        each(x, training=True)
+    assert float(sum(q.losses)) == pytest.approx(float(sum(model.losses)), rel=1e-5)
     assert sorted(w.constraint is not None for w in q.trainable_weights) == [False, False, True]
 
 

@@ -1,5 +1,6 @@
 """Following time through a model, to choose each call's form for one frame, and its state."""
 
+import itertools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -17,9 +18,9 @@ from keras_qdq._export.streaming.timing import (
     Timing,
     agree,
     cut,
+    each_sample,
     scrambled,
     timing_of,
-    with_leaves,
 )
 from keras_qdq._internals import keras_api
 from keras_qdq._internals.keras_api import Call
@@ -31,6 +32,11 @@ from keras_qdq.layers._recurrence import Recurrence
 Planned = tuple[FrameCall, list[Sample]]
 
 _RESHAPES = ("Reshape", "Flatten")
+_STEPS_TRIED = 5
+_IN_FLOAT = (
+    "it computes in float. Make it integer, with `quantize_model(model, target=...)` and a scheme "
+    "that has integer activations"
+)
 _NEEDS_THE_FUTURE = (
     "its result for one step depends on later steps, or on the whole sequence. Use recurrent "
     "layers that go forwards, and convolutions with padding='causal' and a stride of 1; to sum a "
@@ -47,6 +53,7 @@ class Planner:
     """It runs the layers, so it needs a probe that does not round."""
 
     def __init__(self, length: int, name_of: Callable[[keras.Operation], str]) -> None:
+        """If no input has a `Timing`, a frame is a whole call, and only stateful layers recall."""
         self.slots: list[Slot] = []
         self._length = length
         self._name_of = name_of
@@ -67,36 +74,28 @@ class Planner:
         if (inner := keras_api.graph_of(operation)) is not None:
             return self.plan(inner, given[: len(inner.inputs)])
         layer = operation.layer if isinstance(operation, Quantized) else operation
-        has_time, is_summary = any(x.timing for x in given), any(x.is_summary for x in given)
-        if has_time and is_summary:
+        is_summary = any(x.is_summary for x in given)
+        if is_summary and any(x.timing for x in given):
             raise CannotStream(name, "it reads a summary of a whole sequence at each of its steps")
-        # A stateful model of one step is a frame already, and keeps only what it says it keeps.
-        needs_plan = getattr(layer, "stateful", False) or (has_time and self._length > 1)
         if isinstance(layer, Recurrence):
-            outputs = self._recurrent_outputs(call, given[0], is_streamed=needs_plan)
-            return self._recurrent(call, given[0]) if needs_plan else steps.unchanged(
-                layer
-            ), outputs
-        if isinstance(layer, keras.layers.RNN) and needs_plan:
-            raise CannotStream(
-                name,
-                "it computes in float. Make it integer, with `quantize_model(model, target=...)` "
-                "and a scheme that has integer activations",
-            )
-        arguments = with_leaves(Sample, lambda x: scrambled(x, self._rng), arguments)
-        args, kwargs = with_leaves(Sample, lambda x: x.value, arguments)
+            return self._recurrent(call, given[0])
+        arguments = each_sample(arguments, scrambled, self._rng)
+        timed = [x for x in keras.tree.flatten(arguments) if isinstance(x, Sample) and x.timing]
+        is_float_rnn = isinstance(layer, keras.layers.RNN) and given[0].timing == Timing(1)
+        if is_float_rnn or getattr(layer, "stateful", False):
+            raise CannotStream(name, _IN_FLOAT)
+        args, kwargs = each_sample(arguments, lambda x: x.value)
         wholes = keras.tree.flatten(operation(*args, **kwargs))
-        if not needs_plan:
-            timing = Timing(1) if has_time else None
-            return steps.unchanged(operation), [Sample(y, timing, is_summary) for y in wholes]
-        first = next(x for x in keras.tree.flatten(arguments) if isinstance(x, Sample) and x.timing)
-        if getattr(layer, "padding", None) == "causal" and first.timing == Timing(1):
-            past = layer.dilation_rate[0] * (layer.kernel_size[0] - 1)
-            if past and layer.strides[0] == 1:
-                slot = self._history(call, call.inputs[0], (past, first.value.shape[-1]))
+        if not timed:
+            return steps.unchanged(operation), [Sample(y, None, is_summary) for y in wholes]
+        if getattr(layer, "padding", None) == "causal" and timed[0].timing == Timing(1):
+            (rows, _, channels), reach = timed[0].value.shape, layer.kernel_size[0] - 1
+            if reach and layer.strides[0] == 1:
+                shape = rows, reach * layer.dilation_rate[0], channels
+                slot = self._history(call, call.inputs[0], shape)
                 return steps.causal(operation, layer, slot), [Sample(wholes[0], Timing(1))]
-        frame_call = self._candidate(operation, layer, arguments[0], first, wholes[0])
-        if planned := self._tried(call, frame_call, arguments, first, wholes):
+        frame_call = self._candidate(operation, layer, arguments[0], timed[0], wholes[0])
+        if planned := self._tried(call, frame_call, arguments, timed[0], wholes):
             return planned
         raise CannotStream(name, _NEEDS_THE_FUTURE)
 
@@ -125,8 +124,8 @@ class Planner:
     ) -> Planned | None:
         """The plan, if single frames give what the whole sequence gave."""
         last, frames = self._length - 1, {}
-        for time in {0, last // 2, last}:
-            args, kwargs = with_leaves(Sample, lambda x, time=time: x.at(time), arguments)  # type: ignore[misc]
+        for time in set(np.linspace(0, last, _STEPS_TRIED, dtype=int).tolist()):
+            args, kwargs = each_sample(arguments, Sample.at, time)
             try:
                 frames[time] = keras.tree.flatten(frame_call(args, kwargs, {}))
             except (ValueError, IndexError, tf.errors.OpError):  # One frame is too short for it.
@@ -136,12 +135,15 @@ class Planner:
             Sample(y, timing, is_summary=not timing and not agree(early, late))
             for y, timing, early, late in zip(wholes, timings, frames[0], frames[last], strict=True)
         ]
-        if all(
-            agree(output.at(time), frame)
-            for time, results in frames.items()
-            for output, frame in zip(outputs, results, strict=True)
-            if output.timing or time == last
-        ):
+
+        def expected(number: int, time: int) -> tf.Tensor:
+            """An output with no time axis may depend on the last step alone."""
+            if outputs[number].timing:
+                return outputs[number].at(time)
+            args, kwargs = each_sample(arguments, Sample.ending_at, time)
+            return keras.tree.flatten(call.operation(*args, **kwargs))[number]
+
+        if all(agree(expected(n, t), y) for t in frames for n, y in enumerate(frames[t])):
             return frame_call, outputs
         return self._as_padding(call, frame_call, first, outputs[0], frames[last][0])
 
@@ -155,7 +157,7 @@ class Planner:
         zeros, rest = cut(y.value, axis, 0, added), cut(last_frame, axis, added)
         if np.any(zeros) or not agree(cut(y.at(self._length - 1), axis, added), rest):
             return None
-        slot = self._history(call, call.outputs[0], tuple(zeros.shape[1:]))
+        slot = self._history(call, call.outputs[0], tuple(zeros.shape))
         does_more = not agree(x.at(self._length - 1), rest)
         return steps.padded(frame_call if does_more else None, axis, slot), [y]
 
@@ -163,34 +165,35 @@ class Planner:
         self.slots.append(Slot(self._name_of(call.operation), "history", shape, source_of(tensor)))
         return self.slots[-1]
 
-    def _recurrent(self, call: Call, sequence: Sample) -> FrameCall:
+    def _recurrent(self, call: Call, x: Sample) -> Planned:
         layer, step = call.operation, call.operation.step
-        if step.go_backwards and self._length > 1:
-            raise CannotStream(step.path, "it goes backwards, and so needs the future")
-        if sequence.timing != Timing(1):
+        given, is_streamed = call.kwargs.get("initial_state") or [], x.timing == Timing(1)
+        is_within_a_frame = x.timing in (None, Timing(0))
+        if not (is_streamed or is_within_a_frame) or (x.timing == Timing(0) and layer.stateful):
             raise CannotStream(step.path, "its steps are not those of the model's input")
-        given = call.kwargs.get("initial_state") or []
+        if is_streamed and step.go_backwards:
+            raise CannotStream(step.path, "it goes backwards, and so needs the future")
+        rows, lasting = x.value.shape[0], 0 if given else len(layer.states)
         slots = [
             Slot(
                 step.path,
                 f"state_{n}",
-                tuple(x.shape[1:]),
-                source,
-                lasts=n < len(layer.states) and not given,
-                start=given[n] if n < len(given) else None,
+                (rows, *state.shape[1:]),
+                step.states[n],
+                n < lasting,
+                start,
             )
-            for n, (x, source) in enumerate(zip(layer.body.inputs[1:], step.states, strict=True))
+            for n, (state, start) in enumerate(itertools.zip_longest(layer.body.inputs[1:], given))
+            if is_streamed or n < lasting
         ]
         self.slots += slots
-        return steps.recurrent(layer, slots)
-
-    def _recurrent_outputs(self, call: Call, x: Sample, *, is_streamed: bool) -> list[Sample]:
-        samples = []
+        outputs = []
         for n, y in enumerate(call.outputs):
-            is_sequence = n == 0 and call.operation.options.return_sequences
+            is_sequence = n == 0 and step.return_sequences
             shape = (*x.value.shape[: 1 + is_sequence], *y.shape[1 + is_sequence :])
-            value = tf.constant(self._rng.normal(size=shape), tf.float32)
-            timing = x.timing if is_sequence else None
-            is_summary = x.is_summary or (is_streamed and not is_sequence and self._length > 1)
-            samples.append(Sample(value, timing, is_summary))
-        return samples
+            value, ends = tf.constant(self._rng.normal(size=shape), y.dtype), not is_sequence
+            is_summary = is_streamed and ends
+            outputs.append(
+                Sample(value, None if is_summary else x.timing, is_summary or x.is_summary)
+            )
+        return steps.recurrent(layer, slots), outputs

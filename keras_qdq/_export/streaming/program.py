@@ -1,5 +1,6 @@
 """The program of one time step, and running it over whole sequences."""
 
+import itertools
 import re
 import warnings
 from collections.abc import Iterator
@@ -29,7 +30,10 @@ _TRIAL_LENGTH = 37  # For a free size. A prime is unlikely to be any other size 
 class StreamingProgram(Program):
     """Its inputs and its outputs are the model's, for one step, and then the states."""
 
-    def __init__(self, model: keras.Model, sample: Any, batch_size: int | None) -> None:
+    def __init__(
+        self, model: keras.Model, sample: Any, batch_size: int | None, *, by_calls: bool = False
+    ) -> None:
+        """With `by_calls`, a step is whatever one call of a stateful model takes."""
         super().__init__(model, sample, batch_size)
         self.whole = Program(model, sample, None, default_batch=None)
         """The same model, on whole sequences."""
@@ -39,23 +43,24 @@ class StreamingProgram(Program):
                 f"Model {model.name!r} is subclassed, so time can't be followed through it. "
                 "Export what `quantize_model` returned, or build the model from `keras.Input`."
             )
-        self._graph, self._is_timed = graph, _timed_inputs(graph)
-        self._plan()
-        batch = batch_size or (1 if self.target and self.target.is_microcontroller else None)
-        self._keep_ports(batch)
-        self.sample_shapes = [(1, 1, *shape[2:]) for shape in self.sample_shapes]
-        self.sample_shapes *= not self.slots and all(self._is_timed)
-
-    def _plan(self) -> None:
-        inputs, rng = self._graph.inputs, np.random.default_rng(0)
-        length = inputs[self._is_timed.index(True)].shape[1] or _TRIAL_LENGTH
-        if length == 1 and not stateful_layers(self.model):
+        timed = [] if by_calls else _timed_inputs(graph)
+        length = (timed[0].shape[1] or _TRIAL_LENGTH) if timed else 1
+        if length == 1 and not stateful_layers(model):
             raise ExportError(
-                f"Model {self.model.name!r} takes sequences of one step, and is not stateful, so "
-                "it remembers nothing. Export the model that was trained on whole sequences."
+                f"Model {model.name!r} takes sequences of one step, and is not stateful, so it "
+                "remembers nothing. Export the model that was trained on whole sequences."
             )
-        samples = []
-        for x, is_timed in zip(inputs, self._is_timed, strict=True):
+        self._graph = graph
+        self._is_timed = [length > 1 and any(x is y for y in timed) for x in graph.inputs]
+        self._plan(length)
+        self._keep_ports(
+            batch_size or (1 if self.target and self.target.is_microcontroller else None)
+        )
+        self.sample_shapes = []
+
+    def _plan(self, length: int) -> None:
+        rng, samples = np.random.default_rng(0), []
+        for x, is_timed in zip(self._graph.inputs, self._is_timed, strict=True):
             shape = (1, *(size or _TRIAL_LENGTH for size in x.shape[1:]))
             value = tf.constant(rng.uniform(0, 2, shape).astype(x.dtype))
             samples.append(Sample(value, Timing(1) if is_timed else None))
@@ -63,10 +68,7 @@ class StreamingProgram(Program):
         with probing(UNROUNDED), keras_api.within_a_call(False), warnings.catch_warnings():
             warnings.simplefilter("ignore")  # Keras has said these about the model already.
             self._step, outputs = planner.plan(self._graph, samples)
-        self.slots, self._timings = (
-            planner.slots,
-            [y.timing if length > 1 else None for y in outputs],
-        )
+        self.slots, self._timings = planner.slots, [y.timing for y in outputs]
         for y, timing in zip(self._graph.outputs, self._timings, strict=True):
             if timing and timing.lead:
                 layer = self.blame(keras_api.producer_name(y))[0]
@@ -124,17 +126,14 @@ class StreamingProgram(Program):
         with probing(DEVICE), keras_api.within_a_call(False):
             for call in calls_behind([slot.start for slot in self.slots]):
                 values.bind(call.outputs, call.operation(*values[call.args], **values[call.kwargs]))
-        starts = [0 if slot.start is None else values[slot.start] for slot in self.slots]
-        return [
-            np.zeros((len(sequences[0]), *slot.shape), np.float32) + np.asarray(start, np.float32)
-            for slot, start in zip(self.slots, starts, strict=True)
-        ]
+        return [slot.filled(values[slot.start], len(sequences[0])) for slot in self.slots]
 
     def stream(
         self, run: Runner, sequences: list[np.ndarray], states: list[np.ndarray]
     ) -> Iterator[tuple[list[np.ndarray], list[np.ndarray]]]:
         """The inputs and outputs of each step. `run` gets the states that it returned before."""
-        for time in range(sequences[self._is_timed.index(True)].shape[1]):
+        timed = itertools.compress(sequences, self._is_timed)
+        for time in range(next((x.shape[1] for x in timed), 1)):
             frames = [
                 sequences[n][:, time : time + 1] if self._is_timed[n] else sequences[n]
                 for n in self._kept
@@ -151,13 +150,26 @@ class StreamingProgram(Program):
         ]
 
 
+def stateful_program(model: keras.Model, sample: Any, batch_size: int | None) -> StreamingProgram:
+    """One time step if that can be, and else one call."""
+    try:
+        return StreamingProgram(model, sample, batch_size)
+    except CannotStream as error:
+        program = StreamingProgram(model, sample, batch_size, by_calls=True)
+        warnings.warn(
+            f"{error} So the file of this stateful model takes as many steps at once as the model.",
+            stacklevel=3,
+        )
+        return program
+
+
 def forgetful_layers(slots: list[Slot]) -> list[str]:
     """Those of a stateful model whose state Keras drops between batches."""
     lasting = {slot.layer for slot in slots if slot.lasts}
     return list(dict.fromkeys(s.layer for s in slots if lasting and s.layer not in lasting))
 
 
-def _timed_inputs(model: keras.Model) -> list[bool]:
+def _timed_inputs(model: keras.Model) -> list[keras.KerasTensor]:
     """The inputs with time on axis 1: as a rule those with features or ids after it."""
     starts = [
         call.kwargs.get("initial_state")
@@ -172,9 +184,8 @@ def _timed_inputs(model: keras.Model) -> list[bool]:
             f"No input of model {model.name!r} has a time axis, so there is nothing to stream. "
             "Give it inputs of shape (batch, time, ...), or export without `streaming`."
         )
-    length = max(likely, key=lambda x: len(x.shape)).shape[1]
-    timed = {id(x) for x in likely if x.shape[1] == length}
-    return [id(x) in timed for x in model.inputs]
+    length = max(likely, key=lambda x: (len(x.shape), x.shape[1] or np.inf)).shape[1]
+    return [x for x in likely if x.shape[1] == length]
 
 
 def _inputs_read(model: keras.Model, skipped: list[Any]) -> set[int]:

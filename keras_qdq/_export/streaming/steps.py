@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from keras_qdq._export.streaming.timing import Timing, cut
@@ -21,13 +22,32 @@ class Slot:
 
     layer: str
     name: str
-    shape: tuple[int, ...]
-    """For one sample."""
+    inner_shape: tuple[int, ...]
+    """As the layer sees it, for one sample. The first size is 1 unless an axis is in the batch."""
     source: Source | None
     lasts: bool = False
     """Whether Keras too keeps it from one batch to the next."""
     start: keras.KerasTensor | None = None
     """Its first value, if that is not zero."""
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """In the file, after the batch."""
+        return self.inner_shape[self.inner_shape[0] == 1 :]
+
+    def filled(self, start: tf.Tensor | None, batch: int) -> np.ndarray:
+        """In the file's shape, from a value that may serve the whole batch, or else with zeros."""
+        values = np.zeros((batch * self.inner_shape[0], *self.inner_shape[1:]), np.float32)
+        values[:] = 0 if start is None else start
+        return values.reshape(batch, *self.shape)
+
+    def read(self, memory: "Memory") -> tf.Tensor:
+        x = current_probe().state(memory[self], self.source, self.layer)
+        return x if self.inner_shape[0] == 1 else tf.reshape(x, (-1, *self.inner_shape[1:]))
+
+    def write(self, memory: "Memory", x: tf.Tensor) -> None:
+        x = x if self.inner_shape[0] == 1 else tf.reshape(x, (-1, *self.shape))
+        memory[self] = current_probe().state(x, self.source, self.layer)
 
 
 Memory: TypeAlias = dict[Slot, tf.Tensor]
@@ -51,13 +71,20 @@ def graph(model: keras.Model, calls: list[tuple[Call, FrameCall]]) -> FrameCall:
 
 
 def recurrent(layer: Recurrence, slots: list[Slot]) -> FrameCall:
+    """`slots` are for its first states. The others start as in any call."""
+
     def run(args: Any, kwargs: Any, memory: Memory) -> Any:
         step, valid = layer.step, kwargs.get("valid")
-        frame, *states = layer.admitted([args[0], *(memory[slot] for slot in slots)])
-        y, *states = step.advance(tf.squeeze(frame, 1), valid, states, training=False)
-        for slot, state in zip(slots, states, strict=True):
-            memory[slot] = current_probe().state(state, slot.source, slot.layer)
-        return layer.returned([tf.expand_dims(y, 1) if step.return_sequences else y, *states])
+        known = [slot.read(memory) for slot in slots] or kwargs.get("initial_state") or []
+        x, *states = layer.admitted(args[0], known)
+        if x.shape[1] == 1:
+            y, *states = step.advance(tf.squeeze(x, 1), valid, states, training=False)
+            y = tf.expand_dims(y, 1) if step.return_sequences else y
+        else:
+            y, *states = current_probe().loop(step, x, valid, states, training=False)
+        for slot, state in zip(slots, states, strict=False):
+            slot.write(memory, state)
+        return layer.options.returned([y, *states])
 
     return run
 
@@ -79,7 +106,7 @@ def padded(rest: FrameCall | None, axis: int, slot: Slot) -> FrameCall:
     """Likewise for a layer that pads. `rest` is the layer, if it pads other axes too."""
 
     def run(args: Any, kwargs: Any, memory: Memory) -> Any:
-        x = cut(rest(args, kwargs, memory), axis, slot.shape[axis - 1]) if rest else args[0]
+        x = cut(rest(args, kwargs, memory), axis, slot.inner_shape[axis]) if rest else args[0]
         return _after_history(x, slot, axis, memory)
 
     return run
@@ -103,8 +130,6 @@ def with_first_steps(inner: FrameCall, axes: dict[int, int]) -> FrameCall:
 
 
 def _after_history(x: tf.Tensor, slot: Slot, axis: int, memory: Memory) -> tf.Tensor:
-    on_grid = current_probe().state
-    window = tf.concat([on_grid(memory[slot], slot.source, slot.layer), x], axis)
-    kept = cut(window, axis, 1, 1 + slot.shape[axis - 1])
-    memory[slot] = on_grid(kept, slot.source, slot.layer)
+    window = tf.concat([slot.read(memory), x], axis)
+    slot.write(memory, cut(window, axis, 1, 1 + slot.inner_shape[axis]))
     return window

@@ -31,6 +31,13 @@ class Sample:
     is_summary: bool = False
     """Whether it has none, and yet changes with each step, as the last output of an RNN does."""
 
+    def ending_at(self, time: int) -> tf.Tensor:
+        """The whole sequence, rotated until that step is its last."""
+        if self.timing is None:
+            return self.value
+        rotated = tf.roll(self.value, -time - self.timing.lead - 1, self.timing.axis)
+        return keras_api.carry_attributes(self.value, rotated)
+
     def at(self, time: int) -> tf.Tensor:
         if self.timing is None:
             return self.value
@@ -46,8 +53,10 @@ def cut(x: tf.Tensor, axis: int, start: int, stop: int | None = None) -> tf.Tens
     return x[(slice(None),) * axis + (slice(start, stop),)]
 
 
-def with_leaves(kind: type, function: Callable[[Any], Any], structure: Any) -> Any:
-    return keras.tree.map_structure(lambda x: function(x) if isinstance(x, kind) else x, structure)
+def each_sample(structure: Any, function: Callable[..., Any], *args: Any) -> Any:
+    return keras.tree.map_structure(
+        lambda x: function(x, *args) if isinstance(x, Sample) else x, structure
+    )
 
 
 def scrambled(sample: Sample, rng: np.random.Generator) -> Sample:
