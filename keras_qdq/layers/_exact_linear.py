@@ -34,10 +34,12 @@ def exact_linear(step: LinearStep, x: tf.Tensor) -> tf.Tensor:
     @tf.custom_gradient
     def compute(x: tf.Tensor, kernel: tf.Tensor, bias: tf.Tensor) -> tuple[tf.Tensor, Callable]:
         def backward(upstream: tf.Tensor) -> list[tf.Tensor]:
+            # In a loop's gradient, the tape can't follow a tensor of the forward pass.
+            operands = [tf.identity(operand) for operand in (x, kernel, bias)]
             with tf.GradientTape() as tape:
-                tape.watch([x, kernel, bias])
-                y = simulate(x, kernel, bias)
-            return tape.gradient(y, [x, kernel, bias], upstream)
+                tape.watch(operands)
+                y = simulate(*operands)
+            return tape.gradient(y, operands, upstream)
 
         weights = folded._replace(kernel=kernel, bias=bias)
         in_integers = _prepared(step, weights, source, output)

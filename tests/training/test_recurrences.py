@@ -203,7 +203,7 @@ def test_fit_learns_to_remember(options):
     model = keras.Sequential([keras.Input((None, 2)), L.GRU(8), L.Dense(1, "sigmoid")])
     q, y = qdq.quantize_model(model, "w4a8", target="micro"), np.float32(x[:, 2, 0] > 0)
     q.compile(keras.optimizers.Adam(0.03), "binary_crossentropy", **options)
-    schedule = [qdq.callbacks.FreezeRanges(after_epochs=8), qdq.callbacks.RangeMonitor()]
-    q.fit(x, y, epochs=12, verbose=0, callbacks=schedule[: 2 - len(options)])
+    schedule = [qdq.callbacks.FreezeRanges(after_epochs=18), qdq.callbacks.RangeMonitor()]
+    q.fit(x, y, epochs=24, verbose=0, callbacks=schedule[: 2 - len(options)])
     assert np.mean((q.predict_on_batch(x)[:, 0] > 0.5) == y) > 0.95
     assert qdq.report(q, x, samples=16).output_error < 0.2
