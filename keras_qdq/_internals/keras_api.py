@@ -262,6 +262,8 @@ class Substituting(keras.StatelessScope):
 
     def get_current_value(self, variable: keras.Variable) -> Any:
         value, outer = super().get_current_value(variable), self.original_scope
+        if tf.executing_eagerly() and tf.is_symbolic_tensor(value):
+            value = None  # Under `tf.init_scope`, which steps out of the trace.
         return outer.get_current_value(variable) if value is None and outer else value
 
     def add_update(self, update: tuple[keras.Variable, Any]) -> None:

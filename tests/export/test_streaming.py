@@ -100,6 +100,15 @@ def test_tensorrt_gets_a_loop_of_8_bits(tmp_path):
     assert (report.ops["Scan"], report.float_ops, report.first_mismatch) == (1, [], None)
 
 
+@slow
+@pytest.mark.usefixtures("without_trials")
+def test_a_loop_stays_in_a_saved_model(tmp_path):
+    model, x = single("simple")
+    qdq.set_target(q := targeted(model, x, "litert"), None)
+    report = qdq.export(q, tmp_path / "model", format="saved_model", verify=x)
+    assert report.ops["MatMul"] == 2 and report.max_error_steps <= 1
+
+
 @pytest.mark.parametrize("length", [1, pytest.param(4, marks=slow)])
 def test_a_stateful_model_exports_one_step_and_keeps_its_own_state(length, tmp_path):
     def layer(x):

@@ -43,10 +43,15 @@ def _substitutes(file: File, op: Op) -> Iterator[Op]:
 
 
 def concatenate(file: File, parts: list[int], axis: int, output: int) -> Iterator[Op]:
-    while len(parts) > micro.MOST_CONCATENATED:
-        first, rest = parts[: micro.MOST_CONCATENATED], parts[micro.MOST_CONCATENATED :]
-        parts = [_joined(file, first, axis, output), *rest]
-        yield from concatenate(file, first, axis, parts[0])
+    """As a tree whose equal branches are one, so that a thousand repeats take three ops."""
+    while len(parts) > (most := micro.MOST_CONCATENATED):
+        groups = [tuple(parts[n : n + most]) for n in range(0, len(parts), most)]
+        joined: dict[tuple[int, ...], int] = {(part,): part for part in parts}
+        for group in groups:
+            if group not in joined:
+                joined[group] = _joined(file, list(group), axis, output)
+                yield from concatenate(file, list(group), axis, joined[group])
+        parts = [joined[group] for group in groups]
     yield file.make_op("CONCATENATION", 1, parts, [output], schema.ConcatenationOptionsT(axis))
 
 
