@@ -88,13 +88,21 @@ def convnet():
     return zoo.convnet(width=4), "w4a8", normal(16, 8, 8, 1)
 
 
+def integer_cells():
+    frames = keras.Input((5, 3))
+    x = L.LSTM(2, return_sequences=True, dropout=0.1)(L.Masking()(frames))
+    x = L.Bidirectional(L.GRU(2, reset_after=False))(x)
+    return keras.Model(frames, L.Dense(2)(x)), "w4a8", normal(16, 5, 3)
+
+
+TARGETS = {integer_cells: "micro"}
 SAME_GRAPH = [recurrent, grouped_query, custom, shared]
 CORRECTED = [masked, float_ids]
 
 
 def compiled(make):
     model, scheme, x = make()
-    q = qdq.quantize_model(model, scheme)
+    q = qdq.quantize_model(model, scheme, target=TARGETS.get(make))
     q.compile(keras.optimizers.Adam(0.01), "mse")
     q.optimizer.build(q.trainable_variables)
     return q, x

@@ -67,7 +67,15 @@ def test_weights_ranges_and_optimizer_fit_a_newly_quantized_model(make, restore)
 
 
 @pytest.mark.parametrize("restore", [from_weights_file, from_checkpoint])
-@pytest.mark.parametrize("make", [archived.convnet, archived.masked], ids=lambda f: f.__name__)
+@pytest.mark.parametrize(
+    "make",
+    [
+        archived.convnet,
+        archived.masked,
+        pytest.param(archived.integer_cells, marks=pytest.mark.slow),
+    ],
+    ids=lambda f: f.__name__,
+)
 def test_weights_of_version_2_fit_a_newly_quantized_model(make, restore):
     q, _ = archived.compiled(make)
     restore(q, stem := f"v2_{make.__name__}")

@@ -66,6 +66,15 @@ def test_gradients_flow_through_exact_inference():
         np.testing.assert_allclose(exact, expected, atol=0.1 * np.abs(expected).max())
 
 
+def test_learned_ranges_get_their_gradients_in_a_traced_loop():
+    q, _, x = quantized("gru_reset_before", "w4a8", length=3)
+    q(x, training=True)
+    qdq.freeze_ranges(q)
+    traced = tf.function(gradients, autograph=False)(q, x, True)
+    for ours, eager in zip(traced, gradients(q, x, True), strict=True):
+        np.testing.assert_allclose(ours, eager, atol=1e-4)
+
+
 def test_the_training_graph_does_not_grow_with_the_sequence():
     def size(length):
         q, _, x = quantized(L.SimpleRNN(3, unroll=True), length=length)
