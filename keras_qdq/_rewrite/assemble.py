@@ -21,6 +21,7 @@ from keras_qdq._rewrite.flatten import FlatModel
 from keras_qdq._rewrite.fusion import Group, fuse
 from keras_qdq._rewrite.graph import Values, calls_behind, substitute, tensors_in
 from keras_qdq._rewrite.masks import FlatMasks
+from keras_qdq._rewrite.naming import LayerNames
 from keras_qdq._rewrite.origin import Origin
 from keras_qdq._rewrite.unrounded import find_unrounded
 from keras_qdq._schemes import FLOAT, QuantSpec, Scheme, can_read, spec_format, stored_activations
@@ -43,7 +44,7 @@ def assemble(
     for group in groups:
         assembler.add(group)
     outputs = assembler.masks.with_masks(assembler.values[flat.graph.outputs], flat.output_masks)
-    assembler.name_layers(keras.tree.flatten(outputs), output_names)
+    assembler.names.settle(zip(keras.tree.flatten(outputs), output_names, strict=False))
     assembler.label_weights()
     return assembler.inputs, outputs
 
@@ -71,8 +72,7 @@ class _Assembler:
         self._wrappers: dict[Hashable, Quantized] = {}
         self._inner_wrappers: list[Quantized] = []
         self._rounded: dict[tuple[int, QuantSpec], keras.KerasTensor] = {}
-        self._names = {x.name for x in keras.tree.flatten(self.inputs)}
-        self._proposed_names: dict[int, tuple[keras.Operation, str]] = {}
+        self.names = LayerNames(self.inputs)
 
     def add(self, group: Group) -> None:
         call, origin = group.head, self.flat.origin(group.head)
@@ -104,7 +104,7 @@ class _Assembler:
             site = self._sites_used[id(layer)]
             self._sites_used[id(layer)] += 1
             kwargs = {**kwargs, "site": site} if site else kwargs
-        outputs = self._propose_name(layer, origin.name)(*args, **kwargs)
+        outputs = self.names.propose(layer, origin.name)(*args, **kwargs)
         self.values.bind(group.outputs, outputs)
         if has_right_masks:
             self.masks.note(outputs, self.flat.masks_of((call, *group.absorbed)[-1]).outputs)
@@ -131,7 +131,7 @@ class _Assembler:
             self._on_grid(v, own, _SHARES, origin) if is_float(v) else v
             for v, own in zip(operands, specs, strict=False)
         )
-        return self._propose_name(layer, origin.name)(x, initial_state=given or None, valid=valid)
+        return self.names.propose(layer, origin.name)(x, initial_state=given or None, valid=valid)
 
     def as_loop_body(
         self, groups: list[Group], specs: list[QuantSpec], loop: Origin
@@ -141,7 +141,7 @@ class _Assembler:
         entered = []
         for x, spec, role in zip(self.inputs, specs, roles, strict=True):
             entry = Entry.from_spec(spec) if is_float(x) else keras.layers.Identity(dtype=x.dtype)
-            entered.append(self._propose_name(entry, f"{loop.name}_{role}")(x))
+            entered.append(self.names.propose(entry, f"{loop.name}_{role}")(x))
         self.values.bind(self.flat.inputs, entered)
         for group in groups:
             self.add(group)
@@ -149,7 +149,7 @@ class _Assembler:
         y = self._on_grid(y, specs[0], _SHARES, loop, "output")
         for n, role in enumerate(roles[1:]):
             states[n] = self._on_grid(states[n], specs[n + 1], _SHARES, loop, f"next_{role}")
-        self.name_layers([], [])
+        self.names.settle()
         return keras.Model(self.inputs, [y, *states, *entered], name="step")
 
     def wrappers(self) -> list[Quantized]:
@@ -270,7 +270,7 @@ class _Assembler:
             whole = _links.whole_numbers_behind(x) if self._has_target else None
             whole = None if row.makes_values else whole
             fixed = _fixed_range(whole.format.element, spec) if whole else {}
-            quantizer = self._propose_name(FakeQuant.from_spec(spec, name=name, **fixed), name)
+            quantizer = self.names.propose(FakeQuant.from_spec(spec, name=name, **fixed), name)
             self._rounded[id(x), spec] = quantizer(x)
             self.masks.pass_on(x, self._rounded[id(x), spec])
         return self._rounded[id(x), spec]
@@ -298,29 +298,9 @@ class _Assembler:
         weight = Weight(shape=value.shape, learns=False, dtype=policy, name="constant")
         placement, name = Placement(path=f"{reader.path}/constant"), f"{reader.name}_constant"
         wrapper = Quantized(weight, reader.scheme, placement=placement, name=name)
-        tensor = self._propose_name(wrapper, name)(keras.tree.flatten(self.inputs)[0])
+        tensor = self.names.propose(wrapper, name)(keras.tree.flatten(self.inputs)[0])
         weight.value.assign(value.astype(weight.value.dtype))
         return tensor
-
-    def _propose_name(self, layer: keras.Operation, name: str) -> keras.Operation:
-        self._proposed_names.setdefault(id(layer), (layer, name))
-        return layer
-
-    def name_layers(self, outputs: list[keras.KerasTensor], output_names: list[str]) -> None:
-        """Makes all names unique. Losses go by the outputs' names, so those come first."""
-        first = {}
-        for output, name in zip(outputs, output_names, strict=False):
-            if (call := keras_api.producer(output)) is not None:
-                first[id(call.operation)] = call.operation, name
-        rest = {key: proposed for key, proposed in self._proposed_names.items() if key not in first}
-        repeats: collections.Counter[str] = collections.Counter()
-        for layer, proposed in (*first.values(), *rest.values()):
-            name = proposed
-            while name in self._names:
-                repeats[proposed] += 1
-                name = f"{proposed}_{repeats[proposed]}"
-            self._names.add(name)
-            layer.name = name
 
 
 def _fixed_range(whole: IntType, spec: QuantSpec) -> dict[str, Any]:

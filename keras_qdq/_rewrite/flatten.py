@@ -5,7 +5,6 @@ import copy
 import dataclasses
 import functools
 import inspect
-import re
 from typing import Any
 
 import keras
@@ -20,7 +19,8 @@ from keras_qdq._internals import keras_api
 from keras_qdq._internals.keras_api import Call
 from keras_qdq._rewrite import loops, masks, tracing
 from keras_qdq._rewrite.copying import Copier
-from keras_qdq._rewrite.graph import Graph, Values, calls_behind, tensors_in
+from keras_qdq._rewrite.graph import Graph, Values, calls_behind, in_source_order, tensors_in
+from keras_qdq._rewrite.naming import steady_names
 from keras_qdq._rewrite.origin import Origin, Rules
 from keras_qdq._rewrite.rehearsal import rehearse
 from keras_qdq._schemes import FLOAT, Scheme, stored_activations
@@ -274,9 +274,9 @@ class _Flattener:
     def _replay(self, graph: Graph, values: Values, parent: Origin, is_model: bool) -> Any:
         """Goes in the source's own order, on which its masks and its `training` flags depend."""
         names = {call: call.operation.name for call in graph.calls}
-        names |= {} if is_model else _steady_names(graph.calls)
+        names |= {} if is_model else steady_names(graph.calls)
         own_pin = self._pin
-        for call in graph.calls if is_model else _in_source_order(graph.calls):
+        for call in graph.calls if is_model else in_source_order(graph.calls):
             within = parent
             if call in graph.training_only:
                 within = dataclasses.replace(parent, training_only=True)
@@ -370,24 +370,6 @@ def _depends_on_mode(operation: keras.Operation) -> bool:
         return False
     takes_flag = "training" in inspect.signature(operation.call).parameters
     return registry.is_layer(operation) and (takes_flag or bool(keras_api.sublayers(operation)))
-
-
-def _steady_names(calls: list[Call]) -> dict[Call, str]:
-    """Names for the calls that a trace made anew. Keras's counter differs from run to run."""
-    names, counts = {}, collections.Counter[str]()
-    for call in calls:
-        if isinstance(call.operation, Primitive) or not registry.is_layer(call.operation):
-            name = re.sub(r"_\d+$", "", call.operation.name)
-            names[call] = f"{name}_{counts[name]}" if counts[name] else name
-            counts[name] += 1
-    return names
-
-
-def _in_source_order(calls: list[Call]) -> list[Call]:
-    """The calls of a trace as its code made them, but each after those that it reads from."""
-    producers = {id(y): call for call in calls for y in call.outputs}
-    outputs = [call.outputs for call in sorted(calls, key=keras_api.serial_number)]
-    return calls_behind(outputs, lambda x: producers.get(id(x)))
 
 
 def _unpack_single(outputs: Any) -> Any:

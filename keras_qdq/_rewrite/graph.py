@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import keras
 
 from keras_qdq._catalog.parts import CannotOpen
-from keras_qdq._internals.keras_api import Call, producer
+from keras_qdq._internals.keras_api import Call, producer, serial_number
 
 _Node = TypeVar("_Node")
 
@@ -46,6 +46,13 @@ def calls_behind(
         )
     except graphlib.CycleError as error:
         raise CannotOpen("it calls its layers in another order in training") from error
+
+
+def in_source_order(calls: list[Call]) -> list[Call]:
+    """The calls of a trace as its code made them, but each after those that it reads from."""
+    producers = {id(y): call for call in calls for y in call.outputs}
+    outputs = [call.outputs for call in sorted(calls, key=serial_number)]
+    return calls_behind(outputs, lambda x: producers.get(id(x)))
 
 
 def nodes_behind(
