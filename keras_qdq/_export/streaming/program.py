@@ -155,12 +155,19 @@ def stateful_program(model: keras.Model, sample: Any, batch_size: int | None) ->
     try:
         return StreamingProgram(model, sample, batch_size)
     except CannotStream as error:
+        reason = error
+    try:
         program = StreamingProgram(model, sample, batch_size, by_calls=True)
-        warnings.warn(
-            f"{error} So the file of this stateful model takes as many steps at once as the model.",
-            stacklevel=3,
-        )
-        return program
+    except CannotStream as error:
+        raise ExportError(
+            f"Layer {stateful_layers(model)[0].name!r} keeps state from one call to the next, "
+            f"which the file must take as an input. {error} Or export with format='saved_model'."
+        ) from error
+    warnings.warn(
+        f"{reason} So the file of this stateful model takes as many steps at once as the model.",
+        stacklevel=3,
+    )
+    return program
 
 
 def forgetful_layers(slots: list[Slot]) -> list[str]:
