@@ -60,6 +60,26 @@ class ProjectedCell(L.Layer):
         return self.out(self.norm(h)), states
 
 
+class SizedByTheBatch(L.Layer):
+    """Makes its own padding and initial state, as subclassed models do."""
+
+    def __init__(self, start, **kwargs):
+        super().__init__(**kwargs)
+        self.start, self.conv, self.rnn = start, L.Conv1D(3, 2), L.SimpleRNN(4)
+
+    def build(self, shape):
+        self.conv.build(shape)
+        self.rnn.build((*shape[:2], 3))
+
+    def call(self, x):
+        batch = ops.shape(x)[0]
+        x = self.conv(ops.concatenate([ops.zeros((batch, 1, FEATURES)), x], axis=1))
+        return self.rnn(x, initial_state=self.start(self.rnn, batch))
+
+    def compute_output_shape(self, shape):
+        return shape[0], 4
+
+
 def with_given_state(x):
     h, c = (keras.Input((6,), name=name) for name in "hc")
     return [h, c], L.LSTM(6, return_sequences=True, return_state=True)(x, initial_state=[h, c])

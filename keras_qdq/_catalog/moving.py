@@ -57,7 +57,7 @@ add_operations(
 add_operations(Row(Range.OPERANDS, slices=True), "GetItem Slice")
 add_operations(Row(Range.OPERANDS, fills=True), "Where Pad Maximum Minimum")
 add_operations(_resizing, "Resize")
-add_classes(Row(Range.OPERANDS, reads_first_only=True), RepeatBatch)
+add_classes(Row(Range.OPERANDS, reads_first_only=True, takes_constants=True), RepeatBatch)
 MASK_READERS.extend([layers.Maximum, layers.Minimum])
 
 

@@ -8,6 +8,7 @@ import numbers
 from typing import Any
 
 import keras
+import numpy as np
 from keras import ops
 
 from keras_qdq._catalog.moving import RepeatBatch
@@ -22,12 +23,15 @@ STAND_IN = 7919  # A prime, so that its multiples are unlikely to be anything el
 
 def generalize(graph: Graph, batch: keras.KerasTensor) -> Graph:
     """`graph` without the stand-in size. `batch` is any tensor of it that has a batch axis."""
-    if not any(map(_uses_stand_in, graph.calls)):
+    if not any(_uses_stand_in(call.operation, call.args, call.kwargs) for call in graph.calls):
         return graph
     values = Values()
     for call in graph.calls:
         args, kwargs = values[call.args], values[call.kwargs]
-        if _uses_stand_in(call):
+        if _is_default_state(call.operation, kwargs.get("initial_state")):
+            kwargs = {**kwargs, "initial_state": None}
+        args, kwargs = keras.tree.map_structure(lambda x: _repeated(x, batch), (args, kwargs))
+        if _uses_stand_in(call.operation, args, kwargs):
             values.bind(call.outputs, _rewrite(call, args[0], batch))
         else:
             values.bind(call.outputs, call.operation(*args, **kwargs))
@@ -39,10 +43,32 @@ def _is_batch_size(value: Any) -> bool:
     return isinstance(value, numbers.Integral) and value != 0 and int(value) % STAND_IN == 0
 
 
-def _uses_stand_in(call: Call) -> bool:
-    values = keras.tree.flatten((call.args, call.kwargs))
-    if not isinstance(call.operation, keras.Layer):
-        values += keras.tree.flatten(settings(call.operation))
+def _is_same_for_each_sample(value: Any) -> bool:
+    """Whether it is a constant such as `zeros((batch, units))`."""
+    is_constant = hasattr(value, "shape") and not isinstance(value, keras.KerasTensor)
+    return is_constant and value.shape[:1] == (STAND_IN,) and bool(np.all(value == value[:1]))
+
+
+def _repeated(value: Any, batch: keras.KerasTensor) -> Any:
+    if not _is_same_for_each_sample(value):
+        return value
+    first = ops.convert_to_tensor(value[:1])
+    return RepeatBatch(dtype=keras.backend.standardize_dtype(first.dtype))(first, batch)
+
+
+def _is_default_state(layer: keras.Operation, given: Any) -> bool:
+    """Whether a recurrent layer would start from `given` anyway, so that the state can stream."""
+    states = keras.tree.flatten(given)
+    if not (isinstance(layer, keras.layers.RNN) and all(map(_is_same_for_each_sample, states))):
+        return False
+    pairs = zip(states, keras.tree.flatten(layer.get_initial_state(1)), strict=True)
+    return not layer.stateful and all(np.array_equal(ours[:1], own) for ours, own in pairs)
+
+
+def _uses_stand_in(operation: keras.Operation, args: Any, kwargs: Any) -> bool:
+    values = keras.tree.flatten((args, kwargs))
+    if not isinstance(operation, keras.Layer):
+        values += keras.tree.flatten(settings(operation))
     numbers_used = []
     for value in values:
         if isinstance(value, slice):

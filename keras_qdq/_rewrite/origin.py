@@ -52,7 +52,13 @@ class Rules:
         self._names_seen: set[str] = set()
 
     def top(self) -> Origin:
-        return Origin(name=self._model.name, scheme=self._default)
+        """A rule reaches the model itself by its exact name, unless a layer has that name too."""
+        name = self._model.name
+        matches = [number for number, rule in enumerate(self._rules) if rule.match == name]
+        if not matches or any(layer.name == name for layer in _at_each_place(self._model)):
+            return Origin(name=name, scheme=self._default)
+        self._unused -= set(matches)
+        return Origin(name=name, scheme=get_scheme(self._rules[matches[0]].scheme), rule=matches[0])
 
     def enter(self, parent: Origin, operation: keras.Operation, name: str) -> Origin:
         path = f"{parent.path}/{name}" if parent.path else name

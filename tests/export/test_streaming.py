@@ -160,6 +160,20 @@ def test_convolutions_stream_without_a_target(scheme, tmp_path):
     assert report.first_mismatch is None and report.max_error_steps <= 1
 
 
+@pytest.mark.parametrize(
+    "start",
+    [
+        lambda _, batch: ops.ones((batch, 4)),
+        pytest.param(lambda rnn, batch: rnn.get_initial_state(batch), marks=slow),
+    ],
+)
+@pytest.mark.usefixtures("without_trials")
+def test_constants_of_the_size_of_the_batch_stream(start, tmp_path):
+    model, x = single(cases.SizedByTheBatch(start))
+    q = targeted(model, x, "micro", sample_input=x)
+    assert_streams_exactly(q, x, export_step(q, "micro", tmp_path))
+
+
 def test_a_model_built_by_hand_streams(tmp_path):
     layers = [qdq.layers.FakeQuant(), L.ZeroPadding1D((2, 0)), qdq.layers.Quantized(L.Conv1D(2, 3))]
     (q := keras.Sequential([keras.Input((9, 5), name="x"), *layers]))(x := checks.normal(4, 9, 5))

@@ -54,6 +54,17 @@ def test_the_first_matching_rule_wins_and_covers_what_is_inside():
     assert list(qdq.report(q).float_layers) == ["block/a"]
 
 
+def test_a_rule_reaches_the_model_by_its_name_unless_a_layer_has_it():
+    model = nested()
+    bits = weight_bits(
+        qdq.quantize_model(model, rules=[Rule("head", None), Rule(model.name, "w4a8")])
+    )
+    assert bits.pop("head") is None and set(bits.values()) == {4}
+    model.name = "head"
+    bits = weight_bits(qdq.quantize_model(model, rules=[Rule("head", None)]))
+    assert bits.pop("head") is None and set(bits.values()) == {8}
+
+
 def test_batch_norm_and_relu_follow_the_rule_of_their_convolution():
     q = qdq.quantize_model(zoo.convnet(), rules=[Rule("stem", None), Rule("depthwise", "w4a8")])
     for name in ("stem", "depthwise"):

@@ -195,6 +195,21 @@ def test_rules_reach_a_cell_and_its_steps():
     assert bits(qdq.Rule(L.LSTMCell, "w8a16"))["rnn/kernel"] == "w8a16"
 
 
+@pytest.mark.parametrize("kind", ["gru", "masking", "bidirectional"])
+def test_a_target_that_comes_too_late_names_the_cure(kind):
+    q = qdq.quantize_model(single(kind)[0])
+    with pytest.raises(ValueError, match=r"`quantize_model\(model, target=...\)` on the float"):
+        qdq.set_target(q, "micro")
+
+
+def test_the_report_shows_a_cell_state_that_outgrows_its_range():
+    model = keras.Sequential([keras.Input((None, 1)), L.LSTM(1, name="rnn")])
+    model.set_weights([np.zeros((1, 4)), np.zeros((1, 4)), np.array([5, 5, 1, 5])])
+    q = checks.quantized(model, checks.normal(4, 5, 1), target="micro")
+    worst = qdq.report(q, checks.normal(4, 50, 1)).rows[0]
+    assert worst.name.startswith("rnn/") and worst.clipped > 0.8
+
+
 def test_a_cell_that_cannot_be_opened_is_named():
     class Raw(L.SimpleRNNCell):
         def call(self, x, states):

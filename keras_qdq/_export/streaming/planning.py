@@ -38,9 +38,9 @@ _IN_FLOAT = (
     "that has integer activations"
 )
 _NEEDS_THE_FUTURE = (
-    "its result for one step depends on later steps, or on the whole sequence. Use recurrent "
-    "layers that go forwards, and convolutions with padding='causal' and a stride of 1; to sum a "
-    "sequence up, take its last step with `x[:, -1]`"
+    "its result for one step depends on later steps, or on the whole sequence. Time is axis 1 of "
+    "the inputs. Use recurrent layers that go forwards, and convolutions with a stride of 1 and "
+    "padding='causal', or zeros in front only; to sum a sequence up, take `x[:, -1]`"
 )
 
 
@@ -158,7 +158,7 @@ class Planner:
         if np.any(zeros) or not agree(cut(y.at(self._length - 1), axis, added), rest):
             return None
         slot = self._history(call, call.outputs[0], tuple(zeros.shape))
-        does_more = not agree(x.at(self._length - 1), rest)
+        does_more = len(call.inputs) > 1 or not agree(x.at(self._length - 1), rest)
         return steps.padded(frame_call if does_more else None, axis, slot), [y]
 
     def _history(self, call: Call, tensor: keras.KerasTensor, shape: tuple[int, ...]) -> Slot:

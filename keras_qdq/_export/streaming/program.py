@@ -10,6 +10,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from keras_qdq._catalog.moving import RepeatBatch
 from keras_qdq._catalog.tables import TiedWeight, Weight
 from keras_qdq._export.backend import Runner
 from keras_qdq._export.program import Output, Program
@@ -203,10 +204,10 @@ def _inputs_read(model: keras.Model, skipped: list[Any]) -> set[int]:
 
 
 def _reader(tensor: keras.KerasTensor) -> keras_api.Call | None:
-    """The call that made `tensor`, unless that only returns a weight."""
+    """The call that made `tensor`, unless its values are the same for any input."""
     call = keras_api.producer(tensor)
-    is_weight = call and isinstance(getattr(call.operation, "layer", None), Weight | TiedWeight)
-    return None if is_weight else call
+    layer = call and getattr(call.operation, "layer", call.operation)
+    return None if isinstance(layer, Weight | TiedWeight | RepeatBatch) else call
 
 
 def _input_behind(slot: Slot) -> keras.KerasTensor | None:

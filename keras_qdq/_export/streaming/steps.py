@@ -103,7 +103,7 @@ def causal(operation: keras.Layer, convolution: keras.Layer, slot: Slot) -> Fram
 
 
 def padded(rest: FrameCall | None, axis: int, slot: Slot) -> FrameCall:
-    """Likewise for a layer that pads. `rest` is the layer, if it pads other axes too."""
+    """Likewise for a layer that pads. `rest` is the layer, if it does more than that."""
 
     def run(args: Any, kwargs: Any, memory: Memory) -> Any:
         x = cut(rest(args, kwargs, memory), axis, slot.inner_shape[axis]) if rest else args[0]
