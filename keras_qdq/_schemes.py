@@ -48,6 +48,9 @@ class QuantSpec:
             widest seen) or `"dynamic"` (from each sample, at run time). Weights need no observer.
         learn_range: Whether the optimizer trains the range.
         power_of_two: Whether each scale is rounded up to a power of two, in training too.
+        group_size: For the kernels of dense layers and convolutions: a scale for each run of this
+            many inputs of each output channel. The last run may be shorter. Embeddings, tied heads
+            and all other weights then get 8 bits, with a scale per channel.
     """
 
     num_bits: int = 8
@@ -57,6 +60,7 @@ class QuantSpec:
     observer: str = "ema"
     learn_range: bool = False
     power_of_two: bool = False
+    group_size: int | None = None
 
     def __post_init__(self) -> None:
         check_num_bits(self.num_bits)
@@ -68,6 +72,11 @@ class QuantSpec:
             learn_range=self.learn_range,
             power_of_two=self.power_of_two,
         )
+        size = self.group_size
+        if size is not None and (type(size) is not int or size < 2):
+            raise ValueError(
+                f"`group_size` must be an int from 2 up, or None. Received: group_size={size!r}"
+            )
         if self.observer == "dynamic" and (
             self.learn_range or self.per_channel or self.power_of_two
         ):
@@ -86,7 +95,9 @@ def spec_format(spec: QuantSpec, channel_axis: int | None = -1) -> Format:
         narrow_range=spec.narrow_range,
         power_of_two=spec.power_of_two,
     )
-    return Format(element, channel_axis if spec.per_channel else None)
+    return Format(
+        element, channel_axis if spec.per_channel or spec.group_size else None, spec.group_size
+    )
 
 
 def can_read(spec: QuantSpec, fmt: Format) -> bool:
@@ -118,6 +129,8 @@ class Scheme:
         for name, spec in (("weights", self.weights), ("activations", self.activations)):
             if not isinstance(spec, QuantSpec | None):
                 raise TypeError(f"`{name}` must be a QuantSpec or None. Received: {name}={spec!r}")
+        if self.activations and self.activations.group_size:
+            raise ValueError("Only weights have groups. Drop `group_size` from the activations.")
 
 
 def stored_activations(scheme: Scheme) -> QuantSpec | None:
@@ -126,9 +139,17 @@ def stored_activations(scheme: Scheme) -> QuantSpec | None:
     return None if spec is None or spec.observer == "dynamic" else spec
 
 
+def widened(spec: QuantSpec) -> QuantSpec:
+    """The 16-bit activations that go with these 8-bit ones."""
+    return QuantSpec(16, True, observer=spec.observer, power_of_two=spec.power_of_two)
+
+
 FLOAT = Scheme()
 _INT8_WEIGHTS = QuantSpec(8, symmetric=True, narrow_range=True, per_channel=True)
 _INT4_WEIGHTS = dataclasses.replace(_INT8_WEIGHTS, num_bits=4, learn_range=True)
+
+_GROUPED_WEIGHTS = QuantSpec(4, symmetric=True, per_channel=True, learn_range=True, group_size=32)
+_DYNAMIC = QuantSpec(8, observer="dynamic")
 
 NAMED_SCHEMES = {
     "int8": Scheme(_INT8_WEIGHTS, QuantSpec(8)),
@@ -139,8 +160,15 @@ NAMED_SCHEMES = {
     "w4a4": Scheme(_INT4_WEIGHTS, QuantSpec(4, learn_range=True)),
     "weights-int8": Scheme(_INT8_WEIGHTS),
     "weights-int4": Scheme(_INT4_WEIGHTS),
-    "dynamic-int8": Scheme(_INT8_WEIGHTS, QuantSpec(8, observer="dynamic")),
+    "dynamic-int8": Scheme(_INT8_WEIGHTS, _DYNAMIC),
+    "weights-int4-g32": Scheme(_GROUPED_WEIGHTS),
+    "dynamic-int4-g32": Scheme(_GROUPED_WEIGHTS, _DYNAMIC),
 }
+
+
+def without_groups(spec: QuantSpec) -> QuantSpec:
+    """The format of the weights that are no kernels, where kernels are in `spec`."""
+    return _INT8_WEIGHTS if spec.group_size else spec
 
 
 def get_scheme(scheme: Scheme | str | None) -> Scheme:

@@ -13,5 +13,6 @@ from keras_qdq._catalog import (  # noqa: F401
     norm,
     pooling,
     recurrent,
+    sizes,
     tables,
 )

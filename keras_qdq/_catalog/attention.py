@@ -3,6 +3,7 @@
 import functools
 import math
 import string
+from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -16,6 +17,8 @@ from keras_qdq._internals import keras_api
 from keras_qdq._saving import serializable
 from keras_qdq._targets.arithmetic.kernels import Kernel
 
+MASKED_OUT = -1e4
+"""A number this negative stands for "masked out"."""
 _MASKED_SCORE = -1e9
 
 
@@ -24,6 +27,7 @@ class Window(Primitive):
     """Which keys each query may attend to, by position alone: a `[1, queries, keys]` mask."""
 
     fields = ("causal", "width")
+    is_exact = True
 
     def call(self, inputs: tf.Tensor, keys: tf.Tensor) -> tf.Tensor:
         rows, columns = (tf.range(x.shape[1] or tf.shape(x)[1]) for x in (inputs, keys))
@@ -78,6 +82,7 @@ def softmax_axis(layer: keras.Operation) -> int | None:
 
 
 @registry.expands(layers.MultiHeadAttention, holds_kernels=True)
+@registry.expands(layers.GroupQueryAttention, holds_kernels=True, needs_target=True)
 def _attention(
     parts: Parts,
     query: Tensor,
@@ -90,10 +95,10 @@ def _attention(
     return_attention_scores: bool = False,
     use_causal_mask: bool = False,
 ) -> Any:
-    """`softmax(where(mask, q @ k.T / sqrt(key_dim), -1e9)) @ v`, between the projections."""
     layer = parts.source
     config = layer.get_config()
-    query_mask = keras_api.get_mask(query)  # Keras ignores the argument.
+    if isinstance(layer, layers.MultiHeadAttention):
+        query_mask = keras_api.get_mask(query)  # It ignores the argument.
     masks = [
         ops.expand_dims(_as_bool(mask), axis)
         for mask, axis in ((query_mask, -1), (value_mask, -2), (key_mask, -2))
@@ -104,43 +109,102 @@ def _attention(
         window = Window(causal=use_causal_mask, width=config.get("sliding_window"))
         masks.append(window(query, value))
     grid = query.shape[1:-1]
-    spans_grid = sorted(config["attention_axes"] or ()) in ([], list(range(1, len(grid) + 1)))
+    spans_grid = sorted(config.get("attention_axes") or ()) in ([], list(range(1, len(grid) + 1)))
     is_plain = not (masks or return_attention_scores or None in grid + value.shape[1:])
     if not spans_grid or (len(grid) != 1 and not is_plain):
         raise CannotOpen("it attends over several axes")
 
-    def heads_first(x: Tensor) -> Tensor:
-        if len(grid) != 1:
-            x = ops.reshape(x, (-1, math.prod(x.shape[1:-2]), *x.shape[-2:]))
-        return ops.transpose(x, (0, 2, 1, 3))
-
-    queries = heads_first(
-        _project(parts, layer.query_dense, query) * (1 / math.sqrt(layer.key_dim))
-    )
-    keys = heads_first(_project(parts, layer.key_dense, value if key is None else key))
-    scores = ops.matmul(queries, ops.transpose(keys, (0, 1, 3, 2)))
-    mask = functools.reduce(ops.logical_and, masks) if masks else None
-    while mask is not None and len(mask.shape) < 4:
-        mask = ops.expand_dims(mask, -3)
-    if mask is not None:
-        scores = _mask_out(mask, scores)
-    weights = attention = parts.call("softmax", layers.Softmax, scores)
-    # Only on this path does Keras give no weight at all to a row that is wholly masked.
-    if mask is not None and (layer.dropout or return_attention_scores):
-        weights = attention = ops.where(mask, attention, 0.0)
-    if layer.dropout:
-        weights = parts.call(
-            "dropout", layers.Dropout, weights, rate=layer.dropout, seed=layer.seed
+    def in_one_row(x: Tensor) -> Tensor:
+        return (
+            x if len(grid) == 1 else ops.reshape(x, (-1, math.prod(x.shape[1:-2]), *x.shape[-2:]))
         )
-    y = ops.transpose(
-        ops.matmul(weights, heads_first(_project(parts, layer.value_dense, value))), (0, 2, 1, 3)
+
+    projections = keras_api.attention_projections(layer)
+    queries = _project(parts, projections[0], query)
+    keys = _project(parts, projections[1], value if key is None else key)
+    values = _project(parts, projections[2], value)
+    drop = parts.make("dropout", layers.Dropout, query, rate=layer.dropout, seed=layer.seed)
+    y, attention = _attend(
+        *map(in_one_row, (queries * (1 / math.sqrt(queries.shape[-1])), keys, values)),
+        masks,
+        functools.partial(parts.call, "softmax", layers.Softmax),
+        drop if layer.dropout else None,
+        return_attention_scores,
     )
     if len(grid) != 1:
         y = ops.reshape(y, (-1, *grid, *y.shape[-2:]))
     if (gate := keras_api.attention_gate(layer)) is not None:
         y = y * _project(parts, gate, query)
-    y = _project(parts, layer.output_dense, y, summed=2)
+    y = _project(parts, projections[3], y, summed=2)
     return (y, attention) if return_attention_scores else y
+
+
+def _attend(
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    masks: list[Any],
+    softmax: Callable[[Tensor], Tensor],
+    drop: Callable[[Tensor], Tensor] | None = None,
+    shows_weights: bool = False,
+    bias: Any = None,
+) -> tuple[Tensor, Tensor]:
+    """`softmax(where(mask, q @ k.T + bias, -1e9)) @ v`, and that softmax.
+
+    The tensors are `[batch, length, heads, width]`, and heads may share keys and values.
+    """
+    if (repeats := queries.shape[2] // keys.shape[2]) > 1:
+        keys, values = (ops.repeat(x, repeats, axis=2) for x in (keys, values))
+    queries, keys, values = (ops.transpose(x, (0, 2, 1, 3)) for x in (queries, keys, values))
+    scores = ops.matmul(queries, ops.transpose(keys, (0, 1, 3, 2)))
+    scores = scores if bias is None else scores + bias
+    mask = functools.reduce(ops.logical_and, masks) if masks else None
+    while mask is not None and len(mask.shape) < 4:
+        mask = ops.expand_dims(mask, -3)
+    weights = softmax(scores if mask is None else _mask_out(mask, scores))
+    # Only on this path does Keras give no weight at all to a row that is wholly masked.
+    if mask is not None and (drop or shows_weights):
+        weights = ops.where(mask, weights, 0.0)
+    y = ops.matmul(drop(weights) if drop else weights, values)
+    return ops.transpose(y, (0, 2, 1, 3)), weights
+
+
+@registry.expands("DotProductAttention", needs_target=True)
+def _dot_product_attention(
+    parts: Parts,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    bias: Any = None,
+    mask: Any = None,
+    scale: Any = None,
+) -> Tensor:
+    masks = [] if mask is None else [ops.expand_dims(mask, 0) if len(mask.shape) == 3 else mask]
+    if parts.source.is_causal:
+        masks.append(ops.expand_dims(Window(causal=True, width=None)(query, key), 0))
+    query *= query.shape[-1] ** -0.5 if scale is None else scale
+    return _attend(query, key, value, masks, ops.softmax, bias=bias)[0]
+
+
+def between_projections(
+    layer: layers.MultiHeadAttention,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Any = None,
+    training: bool | None = None,
+    return_attention_scores: bool = False,
+    use_causal_mask: bool = False,
+) -> tuple[Tensor, Tensor]:
+    """For the `call` of a subclass. Keras's own step does not run on symbolic tensors."""
+    if len(query.shape) != 4:
+        raise CannotOpen("it attends over several axes")
+    masks = [] if attention_mask is None else [_as_bool(attention_mask)]
+    masks += [Window(causal=True, width=None)(query, value)] if use_causal_mask else []
+    softmax, dropout = keras_api.attention_steps(layer)
+    drop = functools.partial(dropout, training=training) if layer.dropout else None
+    query *= 1 / math.sqrt(layer.key_dim)
+    return _attend(query, key, value, masks, softmax, drop, return_attention_scores)
 
 
 def _project(parts: Parts, dense: layers.EinsumDense, x: Tensor, summed: int = 1) -> Tensor:

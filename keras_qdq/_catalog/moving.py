@@ -10,6 +10,7 @@ from keras import layers, ops
 
 from keras_qdq._catalog.parts import CannotOpen, Parts, Primitive, Tensor
 from keras_qdq._catalog.registry import (
+    EXPORT_CHANGES,
     MASK_READERS,
     MICROCONTROLLER_CALLS,
     Usage,
@@ -85,6 +86,23 @@ def _upsample(layer: layers.UpSampling2D, call: Callable[..., Any], x: tf.Tensor
 
 
 MICROCONTROLLER_CALLS[layers.UpSampling2D] = _upsample
+
+
+def _get_item(x: tf.Tensor, key: Any) -> tf.Tensor:
+    """With new axes apart. LiteRT's converter takes those in a slice only if it knows all sizes."""
+    keys = list(key) if isinstance(key, tuple | list) else [key]
+    if None not in x.shape or not any(k is None for k in keys):
+        return x[tuple(keys)]
+    whole = [slice(None)] * (len(x.shape) - sum(k is not None and k is not ... for k in keys))
+    keys = [own for k in keys for own in (whole if k is ... else [k])]
+    if any(k not in (None, slice(None)) for k in keys):
+        x = x[tuple(k for k in keys if k is not None)]
+    for axis, k in enumerate(k for k in keys if not isinstance(k, int)):
+        x = tf.expand_dims(x, axis) if k is None else x
+    return x
+
+
+EXPORT_CHANGES["GetItem"] = lambda operation: setattr(operation, "call", _get_item)
 
 
 @expands("ExtractPatches")

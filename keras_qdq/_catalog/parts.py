@@ -3,8 +3,9 @@
 import inspect
 import itertools
 import json
+import re
 import warnings
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, TypeAlias
 
 import keras
@@ -19,6 +20,13 @@ class CannotOpen(Exception):
     """A layer can't be turned into a graph. The message completes "it stays float because"."""
 
 
+def first_line(error: Exception) -> str:
+    """What went wrong, without the lines in which Keras names the layers that it was in."""
+    lines = re.sub(r"\x1b\[\d+m", "", str(error)).splitlines()
+    lines = [line.strip() for line in lines if not line.startswith("Exception encountered")]
+    return f"{type(error).__name__}: {next(filter(None, lines), '')}".removesuffix(": ")
+
+
 class Parts:
     """Makes the layers that stand in for pieces of one source layer, once for all of its calls."""
 
@@ -26,19 +34,23 @@ class Parts:
         self.source = source
         self.notes: list[str] = []
         """Where the steps can't do what Keras does with the source."""
-        self._made: dict[str, keras.Layer] = {}
+        self._made: dict[Hashable, keras.Layer] = {}
 
-    def call(
+    def call(self, name: str, cls: type, x: Tensor, *args: Any, **config: Any) -> Tensor:
+        return self.make(name, cls, x, *args, **config)(x)
+
+    def make(
         self,
         name: str,
         cls: type,
         x: Tensor,
         weights: Sequence[Any] = (),
         owner: keras.Layer | None = None,
+        key: Hashable = None,
         **config: Any,
-    ) -> Tensor:
-        """Calls a `cls(**config)` that holds the `weights` of `owner`, by default the source."""
-        if name not in self._made:
+    ) -> keras.Layer:
+        """A `cls(**config)` for `x` that holds the `weights` of `owner`, by default the source."""
+        if (key := key or name) not in self._made:
             source = owner or self.source
             part = cls(name=name, dtype=source.dtype_policy, trainable=source.trainable, **config)
             part.build(x.shape)
@@ -50,8 +62,8 @@ class Parts:
                 for setting in ("regularizer", "constraint"):
                     if hasattr(part, f"{role}_{setting}"):
                         setattr(part, f"{role}_{setting}", getattr(weight, setting))
-            self._made[name] = part
-        return self._made[name](x)
+            self._made[key] = part
+        return self._made[key]
 
 
 class Primitive(BaseLayer):

@@ -23,7 +23,7 @@ class Expansion(NamedTuple):
     holds_kernels: bool
     """If not, the layer is opened only where activations are integers."""
     needs_target: bool
-    """Without a target the layer stays whole, as old weight files expect."""
+    """Without a target or groups the layer stays whole, as old weight files expect."""
 
 
 class Usage(NamedTuple):

@@ -50,6 +50,8 @@ class Row:
     """Its derivative is infinite at 0, so an input of 0 gets no gradient."""
     reads_first_only: bool = False
     """Any tensor after its first argument only lends its shape."""
+    reads_sizes_only: bool = False
+    """So do all of its tensors."""
     reads_ids: bool = False
     """Its input holds indices, even if they are floats."""
     takes_constants: bool = False
@@ -83,7 +85,7 @@ class Row:
 
     def operands(self, args: Any, kwargs: Mapping[str, Any]) -> list[keras.KerasTensor]:
         """The symbolic arguments of a call that carry numbers to quantize: no masks, no indices."""
-        if self.range is Range.WEIGHT:
+        if self.range is Range.WEIGHT or self.reads_sizes_only:
             return []
         if self.view or self.is_inert or self.reads_first_only:
             return [args[0]] if isinstance(args[0], keras.KerasTensor) else []

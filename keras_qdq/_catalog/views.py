@@ -23,6 +23,8 @@ class View:
     kernel_axis: ClassVar[int] = -1
     """That of the output channels in the layer's own kernel."""
     is_batch_norm: ClassVar[bool] = False
+    is_table: ClassVar[bool] = False
+    """Whether its kernel is an embedding's table, and has to be rounded as that is."""
 
     @classmethod
     def has_kernel(cls) -> bool:
@@ -33,10 +35,12 @@ class View:
         return True
 
     def kernel(self) -> tf.Tensor | None:
-        """The kernel, with any LoRA factors merged in."""
-        return self.arrange(
-            tf.cast(tf.convert_to_tensor(self.layer.kernel), self.layer.variable_dtype)
-        )
+        kernel = tf.convert_to_tensor(self.stored_kernel())
+        return self.arrange(tf.cast(kernel, self.layer.variable_dtype))
+
+    def stored_kernel(self) -> Any:
+        """As the layer lays it out, with any LoRA factors merged in."""
+        return self.layer.kernel
 
     def arrange(self, kernel: tf.Tensor) -> tf.Tensor:
         """Rearranges a tensor of the shape of the layer's kernel."""

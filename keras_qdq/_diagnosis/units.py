@@ -5,6 +5,7 @@ import dataclasses
 import keras
 
 from keras_qdq._internals import keras_api
+from keras_qdq.layers._block import QuantizedBlock
 from keras_qdq.layers._control import layers_of
 from keras_qdq.layers._fake_quant import FakeQuant
 from keras_qdq.layers._quantized import Quantized
@@ -18,11 +19,12 @@ class Unit:
     layer: Quantized | FakeQuant
 
     def quantizers(self) -> list[Quantizer]:
-        return layers_of(self.layer, Quantizer)
+        """Those in a block belong to units of their own."""
+        return [] if isinstance(self.layer, QuantizedBlock) else layers_of(self.layer, Quantizer)
 
     def activations(self) -> list[FakeQuant]:
         """Several, for a shared layer or one whose activation function is a stage of its own."""
-        return layers_of(self.layer, FakeQuant)
+        return [q for q in self.quantizers() if isinstance(q, FakeQuant)]
 
 
 def units_of(model: keras.Layer) -> list[Unit]:
@@ -47,6 +49,9 @@ def units_of(model: keras.Layer) -> list[Unit]:
             repeats += 1
             path = f"{wish}#{repeats}"
         units[path] = Unit(path, layer)
+        if isinstance(layer, QuantizedBlock):
+            for child in keras_api.sublayers(layer, recursive=False):
+                visit(child, prefix)
 
     visit(model, "")
     return list(units.values())

@@ -3,6 +3,7 @@
 import contextlib
 import importlib
 import itertools
+import math
 import os
 import shutil
 import tempfile
@@ -24,16 +25,21 @@ from keras_qdq._export.quiet import without_python_logs
 from keras_qdq._export.result import ConversionError, ExportError, ExportReport
 from keras_qdq._export.streaming.program import StreamingProgram, stateful_program
 from keras_qdq._export.streaming.running import describe_states
+from keras_qdq._export.trained import Trained
+from keras_qdq._progress import weights_progress
 from keras_qdq._schemes import check_choice, check_flags
 from keras_qdq._targets.target import Target
 from keras_qdq.layers._control import layers_of, stateful_layers
 from keras_qdq.layers._quantized import Quantized
 from keras_qdq.layers._quantizer import Quantizer
+from keras_qdq.layers._storage import stored_bytes
+from keras_qdq.layers._weight_quantizer import WeightQuantizer
 
 _C_SUFFIXES = (".cc", ".cpp", ".c")
 _SUFFIXES = {".tflite": "litert", ".onnx": "onnx", **dict.fromkeys(_C_SUFFIXES, "litert")}
 _FORMATS = ("litert", "onnx", "saved_model")
 _LAYERS_LISTED = 8
+_LARGEST_FILE = 2**31 - 2**24  # FlatBuffers and protobuf count in 31 bits. The graph needs some.
 _ALLOW_FLOAT = (
     "Pass `allow_float=True` to accept this, or replace the layers. In a hand-built model, start "
     "with a FakeQuant and wrap each layer that computes in Quantized."
@@ -89,6 +95,7 @@ def export(
     _check_target(target, format, is_source, accelerator)
     allow_float |= format == "saved_model"  # It has no other kind of op.
     backend, options = backend_for(format, target), Options(integer_io, int8_weights, accelerator)
+    check_size(model, format)
     make_program = _program_for(model, format, streaming)
     batches = iter(() if verify is None else input_batches(model, verify))
     sample = next(batches, None)
@@ -99,7 +106,7 @@ def export(
         draft = Path(folder, "draft").with_suffix(".tflite" if is_source else destination.suffix)
         with converting():
             try:
-                trained = backend.write(program, draft, options)
+                trained = write_with_progress(backend, program, draft, options)
                 cure = None if allow_float else _ALLOW_FLOAT
                 float_ops = check_float_ops(program, backend.audit(draft, trained), cure)
                 runner = backend.load(draft, program)
@@ -135,6 +142,23 @@ def export(
 def backend_for(format: str, target: Target | None) -> Backend:
     name = "micro" if target and target.is_microcontroller else format
     return cast(Backend, importlib.import_module(f"keras_qdq._export.{name}"))
+
+
+def check_size(model: keras.Model, format: str) -> None:
+    if (size := stored_bytes(model)) > _LARGEST_FILE:
+        raise ExportError(
+            f"The weights of model {model.name!r} take {size:,} bytes, and a file in the format "
+            f"{format!r} holds at most {_LARGEST_FILE:,}. Use fewer bits, as the scheme "
+            "'weights-int4-g32' does, or export the model in parts."
+        )
+
+
+def write_with_progress(
+    backend: Backend, program: Program, path: Path, options: Options
+) -> Trained:
+    total = sum(math.prod(q.weight_shape) for q in layers_of(program.model, WeightQuantizer))
+    with weights_progress(f"Converting {program.model.name!r}", total) as program.on_weights:
+        return backend.write(program, path, options)
 
 
 def _program_for(model: keras.Model, format: str, streaming: bool) -> Callable[..., Program]:

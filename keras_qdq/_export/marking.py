@@ -14,6 +14,7 @@ import tensorflow as tf
 
 from keras_qdq._catalog.parts import Primitive
 from keras_qdq._catalog.rows import Range, is_float
+from keras_qdq._catalog.views import reshape_like
 from keras_qdq._export import lowering
 from keras_qdq._export.loops import Loop, SpareEnds
 from keras_qdq._export.program import GridNamer, Program
@@ -36,6 +37,7 @@ from keras_qdq.layers._probe import (
     WeightQuantizer,
     WeightSlot,
 )
+from keras_qdq.layers._storage import is_packed
 from keras_qdq.ops._types import Affine
 
 
@@ -46,6 +48,8 @@ class Rounding:
     grid: NamedGrid
     weight: Constant | None = None
     """Its integers, if it is a weight."""
+    is_packed: bool = False
+    """Whether the file has two of those in a byte."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,6 +62,7 @@ class Product:
     bias: np.ndarray | None
     result: Floats | None
     """The name by which `verify` finds the result, if that has no grid."""
+    is_packed: bool
 
     def bias_or_zeros(self) -> np.ndarray:
         channels = self.kernel.codes.shape[-1]
@@ -97,6 +102,10 @@ class Subtrahend:
 
 
 Marker = Rounding | Product | Function | Fence | Subtrahend
+
+
+_LARGEST_CONSTANT = 2**16
+"""The converters keep many copies of each constant, so they get to see no larger one."""
 
 
 class StockProbe(Probe):
@@ -181,28 +190,60 @@ class MarkingProbe(StockProbe):
 
     def weight(self, quantizer: WeightQuantizer, slot: WeightSlot, training: bool) -> tf.Tensor:
         weight = self.namer.weight(quantizer, slot)
-        return self.mark(tf.constant(weight.dequantize()), Rounding(weight.grid, weight))
+        return self.constant(weight, is_packed=self._packs(weight))
+
+    def constant(self, weight: Constant, *, is_packed: bool) -> tf.Tensor:
+        return self.mark(self.stand_in(weight), Rounding(weight.grid, weight, is_packed))
+
+    def stand_in(self, weight: Constant) -> Any:
+        """Its real values; or if they are many, a tensor of their shape that has none."""
+        if weight.codes.size <= _LARGEST_CONSTANT:
+            return weight.dequantize()
+        return tf.fill(weight.codes.shape, self.mark(0.0, Fence()))
+
+    def _packs(self, weight: Constant) -> bool:
+        return is_packed(self._step, weight.grid.format, weight.codes.shape, self._target)
+
+    def run(self, step: LinearStep | OperationStep, args: Any, kwargs: Any, training: bool) -> Any:
+        self._step = step
+        return super().run(step, args, kwargs, training)
 
     def linear(self, step: LinearStep, x: tf.Tensor, training: bool) -> Pending:
         with tf.init_scope():
             kernel, bias = step.deployed()
 
-        def in_float(op: Callable[..., tf.Tensor], kernel: np.ndarray) -> tf.Tensor:
+        def in_float(op: Callable[..., tf.Tensor], kernel: Any) -> tf.Tensor:
             affine = None if bias is None else Affine(bias)
             return self.fence(self.value(Pending(op(kernel), affine, step.plan.clamp)))
 
         def marked(op: Callable[..., tf.Tensor], steps: np.ndarray) -> tf.Tensor:
             phases = steps.shape[-1] // step.channels
             tiled = None if bias is None else np.tile(bias, phases)
-            product = Product(
-                step, grid.tiled(phases).from_steps(steps), tiled, self.namer.result(step)
+            constant = grid.tiled(phases).from_steps(steps)
+            product = Product(step, constant, tiled, self.namer.result(step), self._packs(constant))
+            is_plain = step.view.product in ("dense", "conv") and len(x.shape) < 5
+            return self.mark(
+                op(self.stand_in(constant) if is_plain else constant.dequantize()), product
             )
-            return self.mark(op(product.kernel.dequantize()), product)
 
         if isinstance(kernel, np.ndarray):
             return Pending(self.lower(step, x, kernel, in_float))
-        grid = self.namer.constant(kernel, step.path, "kernel").grid
-        return Pending(self.lower(step, x, kernel.steps(), marked))
+        grid, steps = self.namer.constant(kernel, step.path, "kernel").grid, kernel.steps()
+        if not (size := grid.format.group_size):
+            return Pending(self.lower(step, x, steps, marked))
+        refuse(step.path, self._target.objection_to_groups(grid.format, step.dynamic is not None))
+        # LiteRT has no short last group, and neither format has groups in a convolution.
+        inputs = steps.size // step.channels
+        padding = 0, -inputs % size
+        matrix = np.pad(steps.reshape(inputs, -1), [padding, (0, 0)])
+        if step.view.product == "dense":
+            x = tf.pad(x, [(0, 0)] * (len(x.shape) - 1) + [padding]) if any(padding) else x
+            return Pending(self.lower(step, x, matrix, marked))
+        rows = grid.along(0).from_steps(matrix.T)
+        floats = tf.transpose(self.constant(rows, is_packed=self._packs(rows))[:, :inputs])
+        return Pending(
+            in_float(lambda k: step.view.multiply(x, k), tf.reshape(floats, steps.shape))
+        )
 
     def on_one_grid(self, step: OperationStep, args: Any) -> Any:
         """Requantizes the operands where `predict` does, before the layer and not after it."""
@@ -229,6 +270,10 @@ class MarkingProbe(StockProbe):
             return step.layer.lowered(*args)
         if row.has_ties:  # The runtime's kernel breaks them by itself.
             return step.layer(*args, **kwargs)
-        outputs = super().operation(step, args, kwargs, training)
         is_integer = step.plan.arithmetic is Arithmetic.INTEGER
+        if type(step.layer) is keras.layers.Embedding and step.weights and not is_integer:
+            (ids,) = args  # LiteRT can look a list of them up without dequantizing the table.
+            rows = super().operation(step, (tf.reshape(ids, [-1]),), kwargs, training)
+            return reshape_like(self.fence(rows), ids, [rows.shape[-1]], count=0)
+        outputs = super().operation(step, args, kwargs, training)
         return outputs if is_integer or row.is_inert else self.fence(outputs)

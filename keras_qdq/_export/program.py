@@ -17,9 +17,11 @@ from keras_qdq._export.result import ExportError
 from keras_qdq._export.trained import Constant, Floats, NamedGrid
 from keras_qdq._formats import Grid, QuantizedTensor
 from keras_qdq._internals import keras_api
+from keras_qdq._schemes import stored_activations
 from keras_qdq._targets import get_target
 from keras_qdq._targets.target import Target
 from keras_qdq.layers import _links
+from keras_qdq.layers._block import QuantizedBlock
 from keras_qdq.layers._control import effective_row, layers_of, target_holders
 from keras_qdq.layers._fake_quant import FakeQuant
 from keras_qdq.layers._plan import Arithmetic
@@ -63,6 +65,7 @@ class GridNamer:
         return self.constant(weight, self._program.owner(quantizer), "weight")
 
     def constant(self, tensor: QuantizedTensor, layer: str, role: str) -> Constant:
+        self._program.on_weights(tensor.codes.size)
         grid = NamedGrid.label(tensor.grid, self._name(layer, role), layer)
         return QuantizedTensor(tensor.codes, grid)
 
@@ -118,6 +121,8 @@ class Program:
             for x in keras.tree.flatten(self._structure)
         ]
         self.output_names: list[str] = []
+        self.on_weights: Callable[[int], None] = lambda count: None
+        """Hears how many weights each step of a trace has rounded."""
         self.sample_shapes = [] if sample is None else [x.shape for x in keras.tree.flatten(sample)]
 
     def owner(self, quantizer: Quantizer) -> str:
@@ -216,6 +221,10 @@ class Program:
         # The last part is the node's own name, such as `add`, and no scope.
         stems = stems[:-2] if len(parts) > 1 else stems
         if wrapper := next((wrappers[name] for name in stems if name in wrappers), None):
+            if isinstance(wrapper, QuantizedBlock):
+                return wrapper.source_path(), not any(
+                    stored_activations(i.scheme) for i in wrapper.inner
+                )
             if wrapper.placement.float_reason:
                 return wrapper.source_path(), wrapper.placement.float_by_rule
             return wrapper.source_path(), wrapper.plan.arithmetic is not Arithmetic.INTEGER

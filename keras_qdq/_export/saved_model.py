@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import math
 from pathlib import Path
 from typing import Any
 
@@ -166,4 +167,8 @@ class _FreezingProbe(StockProbe):
 def _constants(grid: NamedGrid, x: tf.Tensor) -> list[tf.Tensor]:
     """Scale and zero point, in the shape that broadcasts against `x`."""
     axis, named = grid.format.axis, {"scale": grid.scale, "zero_point": grid.zero_point}
-    return [along(tf.constant(v, tf.float32, name=name), x, axis) for name, v in named.items()]
+    constants = [tf.constant(values, tf.float32, name=name) for name, values in named.items()]
+    if size := grid.format.group_size:
+        inputs = math.prod(x.shape[:-1])
+        return [tf.reshape(tf.repeat(values, size, 0)[:inputs], x.shape) for values in constants]
+    return [along(values, x, axis) for values in constants]

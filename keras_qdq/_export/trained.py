@@ -57,9 +57,11 @@ def check_values(trained: NamedGrid | Floats, found: np.ndarray | None) -> None:
 
 
 def in_file_layout(
-    kernel: Constant, steps: np.ndarray, axis: int, converted: np.ndarray
+    kernel: Constant, steps: np.ndarray, axis: int, converted: np.ndarray | None
 ) -> Constant:
-    """The kernel with its `steps` rearranged. Raises unless the converter has the same values."""
+    """The kernel with its `steps` rearranged. Raises if the converter has seen other values."""
+    if converted is None:
+        return kernel.grid.along(axis).from_steps(steps)
     arranged = kernel.grid.along(axis).from_steps(steps.reshape(converted.shape))
     check_values(dataclasses.replace(kernel.grid, values=arranged.dequantize()), converted)
     return arranged

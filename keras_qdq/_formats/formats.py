@@ -1,6 +1,7 @@
 """A format: the type of each element, and which elements share a scale."""
 
 import dataclasses
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -66,6 +67,9 @@ class Format:
     element: IntType
     axis: int | None = None
     """The granularity: one scale for each entry of this axis, or with None one in all."""
+    group_size: int | None = None
+    """If set, all axes but that of the channels count as one, and each run of this many along it
+    has a scale of its own. The channels come last, or else first."""
 
     @property
     def per_channel(self) -> bool:
@@ -73,11 +77,19 @@ class Format:
 
     def scale_shape(self, shape: Sequence[Any]) -> tuple[int, ...]:
         """That of the scales of a tensor of `shape`, and of its zero points."""
+        if self.group_size and self.axis == 0:
+            return shape[0], -(-math.prod(shape[1:]) // self.group_size)
+        if self.group_size:
+            return -(-math.prod(shape[:-1]) // self.group_size), shape[-1]
         return () if self.axis is None else (shape[self.axis],)
 
-    def shared_axes(self, rank: int) -> list[int]:
-        """Those along which elements have the same scale."""
-        return [a for a in range(rank) if self.axis is None or a != self.axis % rank]
+    def spread(self, scales: np.ndarray, shape: Sequence[int]) -> np.ndarray:
+        """Scales or zero points, so that they broadcast against a tensor of `shape`."""
+        if not self.group_size:
+            return scales.reshape(self.broadcast_shape(len(shape)))
+        if self.axis == 0:
+            return np.repeat(scales, self.group_size, 1)[:, : math.prod(shape[1:])].reshape(shape)
+        return np.repeat(scales, self.group_size, 0)[: math.prod(shape[:-1])].reshape(shape)
 
     def broadcast_shape(self, rank: int) -> list[int]:
         """The shape in which scales broadcast against a tensor of `rank`."""

@@ -15,7 +15,7 @@ class Grid:
     format: Format
     """Its element type is signed."""
     scale: np.ndarray
-    """float32, with no axis, or one entry per channel."""
+    """float32, in the format's `scale_shape`."""
     zero_point: np.ndarray
     """int64, in the shape of `scale`."""
 
@@ -47,7 +47,10 @@ class Grid:
         """The same grid, for a tensor that has its channels on another axis."""
         if not self.format.per_channel:
             return self
-        return dataclasses.replace(self, format=dataclasses.replace(self.format, axis=axis))
+        moved = dataclasses.replace(self, format=dataclasses.replace(self.format, axis=axis))
+        if self.format.group_size and (axis == 0) != (self.format.axis == 0):
+            return dataclasses.replace(moved, scale=self.scale.T, zero_point=self.zero_point.T)
+        return moved
 
     def tiled(self, times: int) -> Self:
         """The grid of a tensor that has all of its channels `times` times over."""
@@ -56,10 +59,10 @@ class Grid:
         scale, zero_point = (np.tile(values, times) for values in (self.scale, self.zero_point))
         return dataclasses.replace(self, scale=scale, zero_point=zero_point)
 
-    def broadcast(self, rank: int) -> tuple[np.ndarray, np.ndarray]:
-        """Scale and zero point, shaped for a tensor of `rank`."""
-        shape = self.format.broadcast_shape(rank)
-        return self.scale.reshape(shape), self.zero_point.reshape(shape)
+    def broadcast(self, shape: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:
+        """Scale and zero point, for a tensor of `shape`. That is in the type of the codes."""
+        scale, zero_point = self.scale, self.zero_point.astype(self.dtype)
+        return self.format.spread(scale, shape), self.format.spread(zero_point, shape)
 
     def holds(self, values: np.ndarray) -> bool:
         """Whether `quantize` would clip none of the values."""
@@ -72,18 +75,20 @@ class Grid:
 
     def quantize(self, values: Any) -> "QuantizedTensor[Self]":
         """`clip(round(values / scale) + zero_point)`, with ties to even."""
-        codes = np.clip(self._nearest(values), self.element.quant_min, self.element.quant_max)
+        codes = self._nearest(values)
+        np.clip(codes, self.element.quant_min, self.element.quant_max, out=codes)
         return QuantizedTensor(np.asarray(codes, self.dtype), self)
 
     def from_steps(self, steps: np.ndarray) -> "QuantizedTensor[Self]":
         """The inverse of `QuantizedTensor.steps`."""
-        return QuantizedTensor(np.asarray(steps + self.broadcast(steps.ndim)[1], self.dtype), self)
+        return QuantizedTensor(np.asarray(steps + self.broadcast(steps.shape)[1], self.dtype), self)
 
     def _nearest(self, values: Any) -> np.ndarray:
         # Training divides in float32, which has too few digits for a 32-bit code.
         values = np.asarray(values, np.float32 if self.element.num_bits <= 16 else np.float64)
-        scale, zero_point = self.broadcast(values.ndim)
-        return np.rint(values / scale) + zero_point.astype(values.dtype)
+        scale, zero_point = self.broadcast(values.shape)
+        codes = np.asarray(values / scale)  # The one copy that a large table takes.
+        return np.add(np.rint(codes, out=codes), zero_point, out=codes)
 
 
 _Grid = TypeVar("_Grid", bound=Grid, covariant=True)
@@ -106,7 +111,9 @@ class QuantizedTensor(Generic[_Grid]):
 
     def steps(self) -> np.ndarray:
         """`codes - zero_point`, in which 0 stands for 0, so that they can be padded."""
-        return self.codes - self.grid.broadcast(self.codes.ndim)[1].astype(np.int32)
+        dtype = np.int16 if self.grid.dtype == np.int8 else np.int32
+        return np.subtract(self.codes, self.grid.broadcast(self.codes.shape)[1], dtype=dtype)
 
     def dequantize(self) -> np.ndarray:
-        return np.asarray(self.steps().astype(np.float32) * self.grid.broadcast(self.codes.ndim)[0])
+        scale, _ = self.grid.broadcast(self.codes.shape)
+        return np.asarray(np.multiply(self.steps(), scale, dtype=np.float32))

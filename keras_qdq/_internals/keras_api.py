@@ -4,11 +4,11 @@ import contextlib
 import dataclasses
 import functools
 import inspect
-import operator
 import string
-import types
+import threading
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
+from unittest import mock
 
 import keras
 import tensorflow as tf
@@ -28,6 +28,7 @@ in_stateless_scope = stateless_scope.in_stateless_scope
 _RECORDS_DEFAULTS = tuple(map(int, keras.__version__.split(".")[:2])) < (3, 16)
 # Since 3.16, a Functional model lets one call's `training=` reach all calls after it.
 PINS_SPREAD_IN_GRAPHS = not _RECORDS_DEFAULTS
+_ONE_INTERCEPTION = threading.RLock()
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -83,6 +84,49 @@ def _call_of(node: Any) -> Call:
         if parameter is not None and parameter.default == kwargs["training"]:
             del kwargs["training"]
     return Call(node.operation, node.arguments.args, kwargs, node.outputs)
+
+
+def call_like(call: Call, args: Any, kwargs: Any) -> list[keras.KerasTensor]:
+    """The outputs of the same call on other tensors of the same shapes. It runs no code."""
+    outputs = [keras.KerasTensor(y.shape, y.dtype) for y in call.outputs]
+    Node(call.operation, args, kwargs, outputs)
+    return outputs
+
+
+class Hooks(NamedTuple):
+    """Each takes the function that it stands in for, and then that function's arguments."""
+
+    shape: Callable[..., Any]
+    """`keras.ops.shape`."""
+    operation: Callable[..., Any]
+    """The call of an operation on symbolic tensors."""
+    layer: Callable[..., Any]
+    """Any call of a layer."""
+    layer_spec: Callable[..., Any]
+    """The step of a symbolic call that makes a layer's outputs."""
+
+
+@contextlib.contextmanager
+def intercepting(hooks: Hooks, is_active: Callable[[], bool]) -> Iterator[None]:
+    """Keras has no other way in. Other threads notice nothing, if `is_active` is false there."""
+
+    def hooked(original: Callable[..., Any], hook: Callable[..., Any]) -> Callable[..., Any]:
+        def choose(*args: Any, **kwargs: Any) -> Any:
+            return hook(original, *args, **kwargs) if is_active() else original(*args, **kwargs)
+
+        return without_autograph(choose)
+
+    places = [
+        (keras.ops, "shape", hooks.shape),
+        (keras.src.ops, "shape", hooks.shape),
+        (keras.Operation, "symbolic_call", hooks.operation),
+        (keras.Layer, "__call__", hooks.layer),
+        (keras.Layer, "symbolic_call", hooks.layer_spec),
+    ]
+    with _ONE_INTERCEPTION, contextlib.ExitStack() as stack:
+        for owner, name, hook in places:
+            stack.enter_context(mock.patch.object(owner, name, hooked(getattr(owner, name), hook)))
+        yield
 
 
 def producer_name(tensor: keras.KerasTensor) -> str:
@@ -162,59 +206,19 @@ def copy_operation(operation: keras.Operation) -> keras.Operation:
     return twin
 
 
-def twin_of(model: keras.Layer, own_variables: list[keras.Variable]) -> Any:
-    """A copy of `model`, layer by layer, whose settings can change without touching the model's.
+@contextlib.contextmanager
+def noting_calls(layers: list[keras.Layer]) -> Iterator[set[keras.Layer]]:
+    """Yields the set of those that have run."""
+    called: set[keras.Layer] = set()
 
-    It shares all variables but `own_variables`, and is for calling on real tensors only.
-    """
-    # Each entry keeps its original alive, so that no id is used again.
-    seen: dict[int, tuple[Any, Any]] = {
-        id(v): (v, keras.Variable(v.numpy(), dtype=v.dtype, trainable=False, name=v.name))
-        for v in own_variables
-    }
+    def note(layer: keras.Layer, /, *args: Any, **kwargs: Any) -> Any:
+        called.add(layer)
+        return type(layer).call(layer, *args, **kwargs)
 
-    def copy(value: Any) -> Any:
-        if id(value) in seen:
-            return seen[id(value)][1]
-        if isinstance(value, keras.Operation | keras.random.SeedGenerator | Node):
-            seen[id(value)] = value, (twin := object.__new__(type(value)))
-            for name, entry in vars(value).items():
-                is_history = name in ("_inbound_nodes", "_outbound_nodes")
-                vars(twin)[name] = entry if is_history else copy(entry)
-            vars(twin).update(_losses=[], _loss_ids=set())
-            return twin
-        seen[id(value)] = value, value
-        parts, rebuild = _take_apart(value)
-        if any(map(operator.is_not, parts, copies := list(map(copy, parts)))):
-            seen[id(value)] = value, rebuild(copies)
-        return seen[id(value)][1]
-
-    return copy(model)
-
-
-def _take_apart(value: Any) -> tuple[list[Any], Callable[[Any], Any]]:
-    """What a container or a function holds, and a way to make one like it that holds others."""
-    if isinstance(value, dict):
-        return list(value.items()), dict
-    for kind in (list, set, frozenset, tuple):
-        if isinstance(value, kind):
-            return list(value), getattr(value, "_make", kind)
-    if isinstance(value, types.MethodType):
-        return [value.__func__, value.__self__], lambda new: types.MethodType(*new)
-    if isinstance(value, functools.partial):
-        parts = [value.func, value.args, value.keywords]
-        return parts, lambda new: functools.partial(new[0], *new[1], **new[2])
-    if isinstance(value, types.CellType) and value != types.CellType():
-        return [value.cell_contents], lambda new: types.CellType(*new)
-    if not isinstance(value, types.FunctionType):
-        return [], list
-
-    def function(new: Any) -> Any:
-        made = types.FunctionType(value.__code__, value.__globals__, None, *new[:2])
-        made.__kwdefaults__ = new[2]
-        return functools.update_wrapper(made, value)
-
-    return [value.__defaults__, value.__closure__, value.__kwdefaults__], function
+    with contextlib.ExitStack() as stack:
+        for layer in layers:
+            stack.enter_context(mock.patch.dict(vars(layer), call=functools.partial(note, layer)))
+        yield called
 
 
 def forget_calls(operation: keras.Operation) -> None:
@@ -329,5 +333,24 @@ def batch_moments(
     return layer._moments(x, mask)
 
 
-def attention_gate(layer: keras.layers.MultiHeadAttention) -> keras.Layer | None:
-    return layer._gate_dense if getattr(layer, "_use_gate", False) else None
+def attention_gate(layer: keras.Layer) -> keras.Layer | None:
+    return getattr(layer, "_gate_dense", None)
+
+
+def attention_projections(layer: keras.Layer) -> list[keras.layers.EinsumDense]:
+    """Those of the queries, the keys, the values and the output."""
+    return [layer._query_dense, layer._key_dense, layer._value_dense, layer._output_dense]
+
+
+def attention_steps(layer: keras.Layer) -> tuple[keras.Layer, keras.Layer]:
+    """Its softmax and its dropout."""
+    return layer._softmax, layer._dropout_layer
+
+
+@contextlib.contextmanager
+def attending_by(layer: keras.Layer, attend: Callable[..., Any]) -> Iterator[None]:
+    """Replaces the step between the projections, if `layer` has that from `MultiHeadAttention`."""
+    name = "_compute_attention"
+    is_inherited = getattr(type(layer), name, None) is vars(keras.layers.MultiHeadAttention)[name]
+    with mock.patch.dict(vars(layer), {name: attend}) if is_inherited else contextlib.nullcontext():
+        yield

@@ -79,7 +79,7 @@ def _rounded_in(wrapper: Quantized, known: dict[int, Any]) -> Iterator[tuple[ker
         for quantizer, slot in step.slots():
             yield from slot.assignments(quantizer.apply(slot.value()).y)
         return
-    variable, *factors = keras_api.lora_weights(wrapper.layer) or [wrapper.layer.kernel]
+    variable, *factors = keras_api.lora_weights(wrapper.layer) or [step.view.stored_kernel()]
     # Arranging the positions shows where each value came from.
     positions = step.view.arrange(tf.reshape(tf.range(math.prod(variable.shape)), variable.shape))
     values = np.array(known.get(id(variable), variable))  # A gate has only some of them.

@@ -1,6 +1,5 @@
 """`report`: one row for each layer, from its quantizers and from measurements."""
 
-import math
 from typing import Any
 
 import keras
@@ -16,8 +15,9 @@ from keras_qdq._report.result import Report
 from keras_qdq._running import restoring
 from keras_qdq.layers._control import quantizers_of
 from keras_qdq.layers._fake_quant import FakeQuant
-from keras_qdq.layers._linear_step import LinearStep
+from keras_qdq.layers._plan import Arithmetic
 from keras_qdq.layers._quantized import Quantized
+from keras_qdq.layers._storage import float_tensors, rounded_share, rounded_tensors
 
 
 def report(model: keras.Layer, data: Any = None, *, samples: int = 128) -> Report:
@@ -49,7 +49,8 @@ def report(model: keras.Layer, data: Any = None, *, samples: int = 128) -> Repor
         for switch in switches:
             switch.assign(1)
         noise = tap.noise(batches) if tap else {}
-        rows = [_row(unit, noise, harms.get(unit)) for unit in units]
+        counted: set[Any] = set()
+        rows = [_row(unit, noise, harms.get(unit), counted) for unit in units]
     findings = diagnose(model, batches, tap) if tap else []
     warn_of(findings)
     return Report(
@@ -62,10 +63,13 @@ def report(model: keras.Layer, data: Any = None, *, samples: int = 128) -> Repor
         samples=sum(len(keras.tree.flatten(batch)[0]) for batch in batches),
         output_error=output_error,
         findings=findings,
+        quantized_share=rounded_share(model),
     )
 
 
-def _row(unit: Unit, noise: dict[FakeQuant, Noise], harm: float | None) -> LayerReport:
+def _row(
+    unit: Unit, noise: dict[FakeQuant, Noise], harm: float | None, counted: set[Any]
+) -> LayerReport:
     wrapper = unit.layer if isinstance(unit.layer, Quantized) else None
     measured = [noise[q] for q in unit.activations() if q in noise and q.has_range()]
     return LayerReport(
@@ -76,22 +80,27 @@ def _row(unit: Unit, noise: dict[FakeQuant, Noise], harm: float | None) -> Layer
         weight_snr_db=_weight_snr(wrapper) if wrapper else None,
         snr_db=min((n.snr_db() for n in measured), default=None),
         clipped=max((n.clipped / n.count for n in measured), default=None),
-        size_bytes=_size(wrapper) if wrapper else 0,
+        size_bytes=_size(wrapper, counted) if wrapper else 0,
         harm=harm,
     )
 
 
 def _float_reason(unit: Unit) -> str | None:
-    return unit.layer.placement.float_reason if isinstance(unit.layer, Quantized) else None
+    return unit.layer.float_reason() if isinstance(unit.layer, Quantized) else None
 
 
 def _format(unit: Unit) -> str:
-    weights = unit.layer.weight_quantizers if isinstance(unit.layer, Quantized) else []
+    wrapper = unit.layer if isinstance(unit.layer, Quantized) else None
+    weights = wrapper.weight_quantizers if wrapper else []
     parts = [f"w{q.num_bits}" for q in weights[:1]]
     parts += [f"a{q.num_bits}" for q in unit.activations()[:1]]
-    spec = unit.layer.scheme.activations if weights else None
-    if spec is not None and spec.observer == "dynamic":
-        parts.append(f"a{spec.num_bits} dynamic")
+    if wrapper and weights:
+        if wrapper.plan.arithmetic is Arithmetic.DYNAMIC and wrapper.scheme.activations:
+            parts.append(f"a{wrapper.scheme.activations.num_bits} dynamic")
+        if size := weights[0].format.group_size:
+            parts.append(f" g{size}")
+        if weights[0].num_bits <= 4 < rounded_tensors(wrapper)[0].bits:
+            parts.append(", stored as int8")
     return "".join(parts) or "float"
 
 
@@ -110,19 +119,8 @@ def _weight_snr(wrapper: Quantized) -> float | None:
     return noise.snr_db() if noise.count else None
 
 
-def _size(wrapper: Quantized) -> int:
-    """Rounded weights are packed, and scales, biases and all other weights take 4 bytes."""
-    bits = floats = 0
-    for quantizer, weight in wrapper.step().weights_to_round():
-        bits += math.prod(weight.shape) * quantizer.num_bits
-        floats += math.prod(quantizer.format.scale_shape(weight.shape))
-    if isinstance(step := wrapper.step(), LinearStep):  # Batch norm is folded in.
-        kernel, bias, fmt, *_ = step.folded()
-        floats += 0 if bias is None else math.prod(bias.shape)
-        if not wrapper.weight_quantizers:
-            bits += math.prod(kernel.shape) * (32 if fmt is None else fmt.element.num_bits)
-    else:
-        rounded = {id(slot.variable) for _, slot in step.slots()}
-        weights = getattr(wrapper.layer, "weights", [])
-        floats += sum(math.prod(w.shape) for w in weights if id(w) not in rounded)
-    return math.ceil(bits / 8) + 4 * floats
+def _size(wrapper: Quantized, counted: set[Any]) -> int:
+    """A tensor that layers share counts for the first of them."""
+    tensors = [t for t in rounded_tensors(wrapper) + float_tensors(wrapper) if t.key not in counted]
+    counted.update(tensor.key for tensor in tensors)
+    return sum(tensor.size_bytes for tensor in tensors)

@@ -11,7 +11,7 @@ class LayerReport:
     """The layer's path in the source model, which a `Rule` can match."""
     kind: str
     format: str
-    """Such as `"w4a8"`, `"w8"`, `"a8"` or `"float"`."""
+    """Such as `"w4a8"`, `"w8"`, `"a8"`, `"w4a8 dynamic g32"` or `"float"`."""
     range: tuple[float, float] | None
     """The lowest and highest output; None until the layer has seen data."""
     weight_snr_db: float | None
@@ -20,6 +20,6 @@ class LayerReport:
     clipped: float | None
     """The share of output values outside the range, from 0 to 1."""
     size_bytes: int
-    """Of the packed weights, their scales and the bias."""
+    """Of its weights, scales and bias in the target's file, or else in LiteRT's."""
     harm: float | None
     """The relative error of the model's output when only this layer is quantized."""

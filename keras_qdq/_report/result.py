@@ -2,6 +2,7 @@
 
 import dataclasses
 import html
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -38,6 +39,8 @@ class Report:
     """The relative error of the model's output with all layers quantized."""
     findings: list[str] = dataclasses.field(default_factory=list)
     """The ways in which rounding ruins the model, each with its cause and a cure."""
+    quantized_share: float = 1.0
+    """How much of the model's kernels, tables and other matrices is rounded, from 0 to 1."""
 
     @property
     def size_bytes(self) -> int:
@@ -82,6 +85,9 @@ class Report:
 
     def _title(self) -> str:
         title = f"Model {self.model_name!r}: {self.size_bytes:,} bytes of weights."
+        title += (
+            f" {math.floor(self.quantized_share * 1000) / 1000:.1%} of its matrices are quantized."
+        )
         if self.output_error is None:
             return title
         return (

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 import numbers
 import re
 from collections.abc import Hashable
@@ -12,7 +13,7 @@ import numpy as np
 
 from keras_qdq._catalog.registry import operation_name, row_of
 from keras_qdq._catalog.rows import INERT, Range, Row, is_float
-from keras_qdq._catalog.tables import Weight
+from keras_qdq._catalog.tables import TableHead, Weight
 from keras_qdq._formats import IntType
 from keras_qdq._internals import keras_api
 from keras_qdq._internals.keras_api import Call
@@ -26,6 +27,7 @@ from keras_qdq._rewrite.origin import Origin
 from keras_qdq._rewrite.unrounded import find_unrounded
 from keras_qdq._schemes import FLOAT, QuantSpec, Scheme, can_read, spec_format, stored_activations
 from keras_qdq.layers import _links
+from keras_qdq.layers._block import QuantizedBlock
 from keras_qdq.layers._fake_quant import FakeQuant
 from keras_qdq.layers._plan import Placement
 from keras_qdq.layers._planning import has_kernels
@@ -67,6 +69,8 @@ class _Assembler:
         self.values.bind(flat.inputs, self.inputs)
         self.masks = FlatMasks(self._compute_mask)
         self._unrounded = find_unrounded(flat)
+        heads = [group.head.operation for group in groups]
+        self._tied_tables = {id(w) for x in heads if type(x) is TableHead for w in _tables_of(x)}
         self._sites = collections.Counter(self._wrapper_key(group) for group in groups)
         self._sites_used: collections.Counter[int] = collections.Counter()
         self._wrappers: dict[Hashable, Quantized] = {}
@@ -168,6 +172,10 @@ class _Assembler:
         # A slice of a float tensor is rounded after slicing, to a range of its own.
         if row is None or row.slices or call in self._unrounded.calls or not _makes_floats(call):
             return FLOAT
+        if scheme.weights and self._tied_tables.intersection(map(id, _tables_of(layer))):
+            # Two ranges that are learned would part.
+            weights = dataclasses.replace(scheme.weights, learn_range=False)
+            scheme = dataclasses.replace(scheme, weights=weights)
         # If only weights are rounded, that leaves out traced biases and gains.
         is_vector = isinstance(layer, Weight) and len(layer.shape) < 2
         return FLOAT if is_vector and not stored_activations(scheme) else scheme
@@ -184,7 +192,7 @@ class _Assembler:
         elif self._has_target and row.makes_values and _is_small_integer(args[0]):
             args = (keras.ops.cast(args[0], call.outputs[0].dtype), *args[1:])
         operands = [x for x in row.operands(args, kwargs) if id(x) not in ids]
-        rounded = {id(x): self._on_grid(x, spec, row, origin) for x in operands}
+        rounded = {id(x): self._on_grid(x, origin.reads or spec, row, origin) for x in operands}
         args, kwargs = substitute((args, kwargs), lambda x: rounded.get(id(x), x))
         if row.range is not Range.OPERANDS:
             return (args, kwargs), scheme, True
@@ -200,7 +208,9 @@ class _Assembler:
         compares = row is None and any(map(is_float, call.inputs))
         if not origin.training_only and row != INERT:
             computes = row is not None and row.range is not Range.OPERANDS
-            if origin.scheme == FLOAT and origin.rule is not None:
+            if origin.inner:
+                reason = origin.float_reason
+            elif origin.scheme == FLOAT and origin.rule is not None:
                 if _makes_floats(call) or compares:
                     reason, is_wanted = "a rule says so", True
             elif _makes_floats(call) and _is_affected(call.operation, origin.scheme):
@@ -228,12 +238,16 @@ class _Assembler:
         if first is not None and placement.rounds_output and not first.placement.rounds_output:
             key, placement = group.head, dataclasses.replace(placement, sites=1)
         if key not in self._wrappers:
-            self._wrappers[key] = Quantized(
+            origin = self.flat.origin(group.head)
+            cls = (
+                functools.partial(QuantizedBlock, inner=origin.inner) if origin.inner else Quantized
+            )
+            self._wrappers[key] = cls(
                 group.head.operation,
                 scheme,
                 batch_norm=group.batch_norm,
                 placement=placement,
-                name=self.flat.origin(group.head).name,
+                name=origin.name,
             )
         return self._wrappers[key]
 
@@ -317,6 +331,10 @@ def _fixed_range(whole: IntType, spec: QuantSpec) -> dict[str, Any]:
     elif whole.num_bits < spec.num_bits:
         return {}
     return {"initial_range": (low, high), "is_fixed": True}
+
+
+def _tables_of(layer: keras.Operation) -> list[keras.Variable]:
+    return layer.weights if isinstance(layer, keras.layers.Embedding) else []
 
 
 def _is_small_integer(x: Any) -> bool:

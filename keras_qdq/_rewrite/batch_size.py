@@ -13,26 +13,32 @@ from keras import ops
 
 from keras_qdq._catalog.moving import RepeatBatch
 from keras_qdq._catalog.parts import CannotOpen
-from keras_qdq._catalog.registry import operation_name
-from keras_qdq._internals.keras_api import Call
+from keras_qdq._catalog.registry import is_custom, operation_name
+from keras_qdq._internals.keras_api import Call, call_like, producer
 from keras_qdq._rewrite.branches import settings
-from keras_qdq._rewrite.graph import Graph, Values, calls_behind
+from keras_qdq._rewrite.graph import Graph, Values, calls_behind, tensors_in
 
 STAND_IN = 7919  # A prime, so that its multiples are unlikely to be anything else.
 
 
 def generalize(graph: Graph, batch: keras.KerasTensor) -> Graph:
     """`graph` without the stand-in size. `batch` is any tensor of it that has a batch axis."""
-    if not any(_uses_stand_in(call.operation, call.args, call.kwargs) for call in graph.calls):
+    if not any(
+        _uses_stand_in(call.operation, call.args, call.kwargs)
+        or type(call.operation) is RepeatBatch
+        for call in graph.calls
+    ):
         return graph
     values = Values()
     for call in graph.calls:
         args, kwargs = values[call.args], values[call.kwargs]
+        args, kwargs = keras.tree.map_structure(lambda x: _repeated(x, batch), (args, kwargs))
         if _is_default_state(call.operation, kwargs.get("initial_state")):
             kwargs = {**kwargs, "initial_state": None}
-        args, kwargs = keras.tree.map_structure(lambda x: _repeated(x, batch), (args, kwargs))
         if _uses_stand_in(call.operation, args, kwargs):
             values.bind(call.outputs, _rewrite(call, args[0], batch))
+        elif is_custom(call.operation):  # It may not take symbolic tensors.
+            values.bind(call.outputs, call_like(call, args, kwargs))
         else:
             values.bind(call.outputs, call.operation(*args, **kwargs))
     outputs = values[graph.outputs]
@@ -58,11 +64,12 @@ def _repeated(value: Any, batch: keras.KerasTensor) -> Any:
 
 def _is_default_state(layer: keras.Operation, given: Any) -> bool:
     """Whether a recurrent layer would start from `given` anyway, so that the state can stream."""
-    states = keras.tree.flatten(given)
-    if not (isinstance(layer, keras.layers.RNN) and all(map(_is_same_for_each_sample, states))):
+    calls = list(map(producer, keras.tree.flatten(given)))
+    states = [call.args[0] for call in calls if call and type(call.operation) is RepeatBatch]
+    if not isinstance(layer, keras.layers.RNN) or len(states) < len(calls) or tensors_in(states):
         return False
     pairs = zip(states, keras.tree.flatten(layer.get_initial_state(1)), strict=True)
-    return not layer.stateful and all(np.array_equal(ours[:1], own) for ours, own in pairs)
+    return not layer.stateful and all(np.array_equal(ours, own) for ours, own in pairs)
 
 
 def _uses_stand_in(operation: keras.Operation, args: Any, kwargs: Any) -> bool:

@@ -7,14 +7,21 @@ from typing import Any
 
 import keras
 
+from keras_qdq._catalog.parts import first_line
 from keras_qdq._catalog.registry import row_of
 from keras_qdq._internals import keras_api
+from keras_qdq._internals.twins import clone_of
+
+
+class CannotRebuild(Exception):
+    """A layer's config does not give the same layer."""
 
 
 class Copier:
     """Copies each layer once, and each weight once, so what was shared stays shared."""
 
-    def __init__(self) -> None:
+    def __init__(self, notes: list[str], *, may_clone: bool) -> None:
+        self._notes, self._may_clone = notes, may_clone
         self._layers: dict[Hashable, tuple[keras.Operation, keras.Operation]] = {}
         self._weights: dict[int, keras.Variable] = {}
         self.copies: list[keras.Operation] = []
@@ -29,21 +36,37 @@ class Copier:
         if key in self._layers:
             copy = self._layers[key][1]
             return copy, copy(*args, **kwargs)
-        is_layer = isinstance(source, keras.Layer)
-        copy = _rebuild(source, changes) if is_layer else keras_api.copy_operation(source)
-        outputs = copy(*args, **kwargs)
-        if is_layer:
+        if isinstance(source, keras.Layer):
+            copy, outputs = self._call_new_layer(source, args, kwargs, changes)
             self._fill(copy, source)
+        else:
+            outputs = (copy := keras_api.copy_operation(source))(*args, **kwargs)
         self._layers[key] = source, copy  # Holding the source keeps its id from being reused.
         self.copies.append(copy)
         return copy, outputs
 
-    def _fill(self, copy: keras.Layer, source: keras.Layer) -> None:
-        if [w.shape for w in copy.weights] != [w.shape for w in source.weights]:
-            raise ValueError(
-                f"Layer {source.name!r} ({type(source).__name__}) has other weights when it is "
-                "rebuilt from its config. Make its `get_config` return all constructor arguments."
+    def _call_new_layer(
+        self, source: keras.Layer, args: Any, kwargs: Any, changes: dict[str, Any]
+    ) -> tuple[keras.Layer, Any]:
+        try:
+            outputs = (copy := _rebuild(source, changes))(*args, **kwargs)
+            if [w.shape for w in copy.weights] != [w.shape for w in source.weights]:
+                raise CannotRebuild("it gets other weights")
+        except CannotRebuild as error:
+            if not self._may_clone:
+                raise
+            self._notes.append(
+                f"{source.name}: a .keras file will not load, as this {type(source).__name__} "
+                f"can't be rebuilt from its config ({error}). Mend its `get_config`, or use "
+                "`save_weights`."
             )
+            vars(copy := clone_of(source)).update(
+                {name: keras.activations.get(value) for name, value in changes.items()}
+            )
+            outputs = copy(*args, **kwargs)
+        return copy, outputs
+
+    def _fill(self, copy: keras.Layer, source: keras.Layer) -> None:
         parts = keras_api.with_sublayers(copy)
         for part, original in zip(parts, keras_api.with_sublayers(source), strict=False):
             keras_api.set_trainable(part, original.trainable)
@@ -90,19 +113,25 @@ def _rebuild(source: keras.Layer, changes: dict[str, Any]) -> keras.Layer:
     parts = keras_api.with_sublayers(source)
     try:
         with keras.saving.custom_object_scope(_custom_objects(parts)), keras_api.trusting_configs():
-            copy = type(source).from_config({**source.get_config(), **changes})
+            copy = type(source).from_config({**_config_of(source), **changes})
     except Exception as error:
-        raise ValueError(
-            f"Layer {source.name!r} ({type(source).__name__}) can't be copied, because it can't be "
-            "rebuilt from its config. Give it a `get_config` and `from_config` that work, as "
-            f"saving it needs too. Keras said: {error}"
-        ) from error
+        raise CannotRebuild(first_line(error)) from error
     # A function that went through a config has lost its globals.
     for part, original in zip(keras_api.with_sublayers(copy), parts, strict=False):
         if type(part) is type(original):
             functions = {k: v for k, v in vars(original).items() if _is_setting(k, v, original)}
             vars(part).update({k: v for k, v in functions.items() if k not in changes})
     return copy
+
+
+def _config_of(layer: keras.Layer) -> dict[str, Any]:
+    """Keras has none for a layer without a `get_config` that was given a dtype policy."""
+    try:
+        return dict(layer.get_config())
+    except NotImplementedError:
+        if list(inspect.signature(type(layer).__init__).parameters) != ["self", "kwargs"]:
+            raise
+        return {"name": layer.name, "trainable": layer.trainable, "dtype": layer.dtype_policy.name}
 
 
 def _is_setting(name: str, value: Any, layer: keras.Layer) -> bool:

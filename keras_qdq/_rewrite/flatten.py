@@ -5,6 +5,7 @@ import copy
 import dataclasses
 import functools
 import inspect
+import re
 from typing import Any
 
 import keras
@@ -12,16 +13,18 @@ import keras
 from keras_qdq._catalog import registry
 from keras_qdq._catalog.cells import is_cell
 from keras_qdq._catalog.inert import Penalty, WithMask
-from keras_qdq._catalog.parts import CannotOpen, Parts, Primitive
+from keras_qdq._catalog.parts import CannotOpen, Parts, Primitive, first_line
 from keras_qdq._catalog.rows import INERT
 from keras_qdq._catalog.tables import TiedWeight, Weight
 from keras_qdq._internals import keras_api
 from keras_qdq._internals.keras_api import Call
-from keras_qdq._rewrite import loops, masks, tracing
+from keras_qdq._rewrite import loops, masks, softmax, tracing
 from keras_qdq._rewrite.copying import Copier
 from keras_qdq._rewrite.graph import Graph, Values, calls_behind, in_source_order, tensors_in
+from keras_qdq._rewrite.in_place import inner_layers
 from keras_qdq._rewrite.naming import steady_names
 from keras_qdq._rewrite.origin import Origin, Rules
+from keras_qdq._rewrite.products import as_dense_layers
 from keras_qdq._rewrite.rehearsal import rehearse
 from keras_qdq._schemes import FLOAT, Scheme, stored_activations
 from keras_qdq._targets.target import Target
@@ -52,11 +55,16 @@ class FlatModel:
         return self.call_masks.get(id(call.outputs[0]), none)
 
 
-def flatten(model: keras.Model, inputs: Any, rules: Rules, target: Target | None) -> FlatModel:
-    flattener = _Flattener(model, rules, target, anchor=tensors_in(inputs)[0])
+def flatten(
+    model: keras.Model, inputs: Any, rules: Rules, target: Target | None, *, opens_all: bool
+) -> FlatModel:
+    """Without `opens_all` it opens only those layers that old weight files expect to be open."""
+    flattener = _Flattener(model, rules, target, opens_all, anchor=tensors_in(inputs)[0])
     with keras_api.forgetting_calls(keras_api.with_sublayers(model)):
         outputs = flattener.inline(model, (inputs,), {}, rules.top())
         flattener.masks.check_reader(outputs, "the loss")
+        if target and loops.WIDE_BITS in target.activation_bits:
+            softmax.widen_long_attention(outputs, flattener.origins)
         flat = flattener.finished(inputs, outputs)
     for layer in flattener.copier.copies:
         keras_api.forget_calls(layer)
@@ -65,12 +73,18 @@ def flatten(model: keras.Model, inputs: Any, rules: Rules, target: Target | None
 
 class _Flattener:
     def __init__(
-        self, model: keras.Model, rules: Rules, target: Target | None, anchor: keras.KerasTensor
+        self,
+        model: keras.Model,
+        rules: Rules,
+        target: Target | None,
+        opens_all: bool,
+        anchor: keras.KerasTensor,
     ) -> None:
         self.rules = rules
         self.target = target
-        self.copier = Copier()
+        self.opens_all = opens_all
         self.notes: list[str] = []
+        self.copier = Copier(self.notes, may_clone=opens_all)
         self.masks = masks.SourceMasks(self.notes)
         self.origins: dict[int, Origin] = {}
         self.call_masks: dict[int, masks.CallMasks] = {}
@@ -80,6 +94,7 @@ class _Flattener:
         self._kept_alive: list[Any] = []  # An id is a key only for as long as its object lives.
         self._parts: dict[int, Parts] = {}
         self._stateful_seen: set[int] = set()
+        self._traces_open = 0
         self._start_graph(anchor)
 
     def _start_graph(self, anchor: keras.KerasTensor) -> None:
@@ -113,10 +128,15 @@ class _Flattener:
         if masks.reads_masks(operation) and not registry.is_custom(operation):
             self.masks.check_reader((args, kwargs), origin.path)
         args, kwargs = masks.explicit_arguments(operation, args, kwargs)
-        is_asked_for = [o.scheme != FLOAT for o in (origin, *self.rules.inside(origin, operation))]
+        inside = [own for _, own in self.rules.inside(origin, operation)]
+        is_asked_for = [own.scheme != FLOAT for own in (origin, *inside)]
         row = registry.row_of(operation)
+        if self.opens_all and row and row.is_softmax and stored_activations(origin.scheme):
+            args = (self._without_added_masks(args[0], origin), *args[1:])
         if origin.widens:
-            origin = dataclasses.replace(origin, scheme=loops.widened(operation, origin.scheme))
+            origin = dataclasses.replace(
+                origin, scheme=loops.scheme_in_cell(operation, origin.scheme)
+            )
         try:
             if (
                 self.target
@@ -130,10 +150,24 @@ class _Flattener:
         except CannotOpen as error:
             is_whole = row and not loops.is_plain_loop(operation)
             origin = origin if is_whole else dataclasses.replace(origin, float_reason=str(error))
+            if self.opens_all and row is None and registry.is_layer(operation):
+                inner = inner_layers(operation, args, kwargs, origin, self.rules)
+                origin = dataclasses.replace(origin, inner=inner)
         if row and row.view and (step := self._activation_step(operation, origin)):
             x = self._call_copy(operation, args, kwargs, origin, activation="linear")
             return self.inline(step, (x,), {}, self._enter(origin, step, "activation", False))
         return self._call_copy(operation, args, kwargs, origin)
+
+    def _without_added_masks(self, scores: keras.KerasTensor, origin: Origin) -> Any:
+        masked = softmax.without_added_masks(scores)
+        if masked is scores:
+            return scores
+        for call in calls_behind(
+            masked, lambda x: None if id(x) in self.origins else keras_api.producer(x)
+        ):
+            name = re.sub(r"_\d+$", "", call.operation.name)
+            self._note(call.outputs, self._enter(origin, call.operation, name, keeps_name=False))
+        return masked
 
     def _inline_model(self, model: keras.Model, args: Any, kwargs: Any, origin: Origin) -> Any:
         given = inspect.signature(model.call).bind(*args, **kwargs).arguments
@@ -163,7 +197,7 @@ class _Flattener:
         """The graph inside `operation`, or None if the catalog knows it as it is."""
         is_integer = stored_activations(origin.scheme) is not None
         expansion = registry.expansion_of(operation)
-        if expansion and expansion.needs_target and not self.target:
+        if expansion and expansion.needs_target and not self.opens_all:
             expansion = None
         if expansion and (is_integer or expansion.holds_kernels):
             parts = self._parts.setdefault(id(operation), Parts(operation))
@@ -176,13 +210,15 @@ class _Flattener:
             raise CannotOpen(f"keras.ops' {type(operation).__name__} has no integer form")
         if isinstance(operation, keras.layers.Lambda):
             raise CannotOpen("it is a Lambda; call keras.ops in the model directly")
-        if not (is_integer or has_kernels(operation)):
+        if not (is_integer or has_kernels(operation) or self.opens_all):
             return None
         is_builtin = type(operation).__module__.startswith("keras.src.layers")
         is_foreign_function = isinstance(operation, keras.layers.Activation)
         if is_builtin and not (is_foreign_function or keras_api.sublayers(operation)):
             raise CannotOpen(f"this {type(operation).__name__} has no integer form")
-        return tracing.trace_layer(operation, args, kwargs)
+        trace = tracing.trace_layer(operation, args, kwargs, opens_all=self.opens_all)
+        parts = self._parts.setdefault(id(operation), Parts(operation))
+        return as_dense_layers(trace, parts) if self.opens_all else trace
 
     def _inline_loop(self, layer: Any, args: Any, kwargs: Any, origin: Origin) -> Any:
         """Calls a `FlatLoop`, if `layer` is a recurrence whose cell is to be integer."""
@@ -255,7 +291,11 @@ class _Flattener:
         values.bind(trace.placeholders, trace.stand_for)
         if trace.is_expansion and getattr(layer, "weights", None) and not is_cell(layer):
             origin = dataclasses.replace(origin, widens=False)  # A norm keeps its own precision.
-        outputs = self._replay(trace.graph, values, origin, is_model=False)
+        self._traces_open += 1
+        try:
+            outputs = self._replay(trace.graph, values, origin, is_model=False)
+        finally:
+            self._traces_open -= 1
         if trace.is_expansion:  # Its steps are ours, so what they do to masks does not count.
             for output in tensors_in(outputs):
                 if not isinstance(getattr(keras_api.producer(output), "operation", None), WithMask):
@@ -302,7 +342,14 @@ class _Flattener:
         self, source: keras.Operation, args: Any, kwargs: Any, origin: Origin, **changes: Any
     ) -> Any:
         given = masks.masks_in((args, kwargs))
-        _, outputs = self.copier.call_copy(source, args, kwargs, origin.variant(), **changes)
+        try:
+            _, outputs = self.copier.call_copy(source, args, kwargs, origin.variant(), **changes)
+        except (TypeError, ValueError) as error:
+            if not (self.opens_all and registry.is_custom(source) and self._traces_open):
+                raise
+            # It may run only on real tensors, inside the layer around it.
+            reason = origin.float_reason or first_line(error)
+            raise CannotOpen(f"{source.name!r} inside it can't be opened: {reason}") from error
         first = self._note(outputs, origin)
         if registry.is_custom(source):
             self.masks.check_reader((args, kwargs), origin.path)

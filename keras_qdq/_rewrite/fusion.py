@@ -85,7 +85,8 @@ def _fold_input_gains(
 
 
 def _scales_take_gains(scheme: Scheme) -> bool:
-    return bool(stored_activations(scheme) and scheme.weights and not scheme.weights.power_of_two)
+    spec = scheme.weights
+    return bool(stored_activations(scheme) and spec and not (spec.power_of_two or spec.group_size))
 
 
 def _past_moves(call: Call, readers: dict[int, list[Call | None]]) -> Call | None:

@@ -10,7 +10,7 @@ import numpy as np
 from keras_qdq._catalog import registry
 from keras_qdq._catalog.parts import Primitive
 from keras_qdq._catalog.rows import COMPUTES
-from keras_qdq._schemes import QuantSpec, Scheme, stored_activations
+from keras_qdq._schemes import QuantSpec, Scheme, stored_activations, widened
 from keras_qdq.layers._recurrence import LoopOptions
 
 WIDE_BITS = 16
@@ -68,7 +68,7 @@ def values(states: list[Any]) -> list[np.ndarray]:
     return [np.array(state) for state in states if state is not None]
 
 
-def widened(operation: keras.Operation, scheme: Scheme) -> Scheme:
+def scheme_in_cell(operation: keras.Operation, scheme: Scheme) -> Scheme:
     """The scheme of an operation in a cell. Gates, sums and products feed the state.
 
     There errors add up over time, and an 8-bit gate is never more than 255/256 open.
@@ -77,8 +77,7 @@ def widened(operation: keras.Operation, scheme: Scheme) -> Scheme:
     feeds_state = row and (row.function in _GATES or (row.absorbs_clamp and not row.view))
     if not feeds_state or spec is None or spec.num_bits == WIDE_BITS:
         return scheme
-    wide = QuantSpec(WIDE_BITS, True, observer=spec.observer, power_of_two=spec.power_of_two)
-    return dataclasses.replace(scheme, activations=wide)
+    return dataclasses.replace(scheme, activations=widened(spec))
 
 
 def state_spec(body: Any, state: keras.KerasTensor, default: QuantSpec) -> QuantSpec:

@@ -8,7 +8,8 @@ from collections.abc import Hashable, Iterable, Iterator
 import keras
 
 from keras_qdq._internals import keras_api
-from keras_qdq._schemes import FLOAT, Rule, Scheme, did_you_mean, get_scheme
+from keras_qdq._schemes import FLOAT, QuantSpec, Rule, Scheme, did_you_mean, get_scheme
+from keras_qdq.layers._block import Inner
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,6 +29,10 @@ class Origin:
     """The number of the loop over time that it is in."""
     widens: bool = False
     """Whether it is part of a cell's own arithmetic, which has 16 bits."""
+    reads: QuantSpec | None = None
+    """The format of its operands, if that is not the one of its result."""
+    inner: tuple[Inner, ...] = ()
+    """For a layer that stays whole: the layers that are quantized inside it."""
 
     def variant(self) -> Hashable:
         """The calls of a shared layer need one wrapper for each value of this."""
@@ -50,6 +55,9 @@ class Rules:
         self._default = default
         self._unused = set(range(len(self._rules)))
         self._names_seen: set[str] = set()
+
+    def schemes(self) -> list[Scheme]:
+        return [self._default, *(get_scheme(rule.scheme) for rule in self._rules)]
 
     def top(self) -> Origin:
         """A rule reaches the model itself by its exact name, unless a layer has that name too."""
@@ -90,10 +98,12 @@ class Rules:
             return False
         return self.enter(parent, keras.layers.Identity(name=name), name).scheme != parent.scheme
 
-    def inside(self, origin: Origin, layer: keras.Operation) -> Iterator[Origin]:
-        """The origins of all layers within `layer`."""
+    def inside(
+        self, origin: Origin, layer: keras.Operation
+    ) -> Iterator[tuple[keras.Layer, Origin]]:
+        """All layers within `layer`, each with its origin."""
         for child in keras_api.sublayers(layer, recursive=False):
-            yield (inner := self.enter(origin, child, child.name))
+            yield child, (inner := self.enter(origin, child, child.name))
             yield from self.inside(inner, child)
 
     def check_all_used(self) -> None:

@@ -12,6 +12,7 @@ import numpy as np
 from keras_qdq._internals import keras_api
 from keras_qdq._model.model import QuantizedModel
 from keras_qdq._rewrite.assemble import assemble, copy_inputs
+from keras_qdq._rewrite.copying import CannotRebuild
 from keras_qdq._rewrite.flatten import flatten
 from keras_qdq._rewrite.fusion import fuse
 from keras_qdq._rewrite.origin import Rules
@@ -33,14 +34,19 @@ def rewrite(
     sample_input: Any,
     target: Target | None,
 ) -> keras.Model:
-    """The quantized model. Without a target its layers are those that old weight files expect."""
+    """Without a target or groups, the result has the layers that old weight files expect."""
     _check_source(model)
     matcher = Rules(model, get_scheme(scheme), rules)
     sample = None if sample_input is None else _small_batch(sample_input)
     inputs, has_target = _inputs_for(model, sample), target is not None
+    opens_all = has_target or any(s.weights and s.weights.group_size for s in matcher.schemes())
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # Keras has said these about the source already.
-        flat = flatten(model, inputs, matcher, target)
+        try:
+            flat = flatten(model, inputs, matcher, target, opens_all=opens_all)
+        except CannotRebuild:  # Then there are no old weight files.
+            opens_all = True
+            flat = flatten(model, inputs, matcher, target, opens_all=opens_all)
         matcher.check_all_used()
         groups = fuse(flat, folds_inputs=has_target)
         inputs, outputs = assemble(flat, groups, _output_names(model), has_target=has_target)
@@ -49,7 +55,7 @@ def rewrite(
     fit_weight_ranges(quantized)
     if sample is not None:
         _check_against_source(quantized, model, sample)
-    _warn_of_losses(quantized, model)
+    _warn_of_losses(quantized, model, opens_all)
     if flat.notes:
         lines = "".join(f"\n  {note}" for note in flat.notes)
         warnings.warn(f"The quantized model can't follow its source here:{lines}", stacklevel=3)
@@ -160,17 +166,17 @@ def _largest(values: np.ndarray) -> float:
     return float(np.abs(values[np.isfinite(values)]).max(initial=1e-6))
 
 
-def _warn_of_losses(quantized: keras.Model, model: keras.Model) -> None:
+def _warn_of_losses(quantized: keras.Model, model: keras.Model, opens_all: bool) -> None:
     """Names what the quantized model does not have."""
-    placements = [wrapper.placement for wrapper in layers_of(quantized, Quantized)]
     lines = [
-        f"\n  {p.path}: {p.float_reason}"
-        for p in placements
-        if p.float_reason and not p.float_by_rule
+        f"\n  {wrapper.placement.path}: {reason}"
+        for wrapper in layers_of(quantized, Quantized)
+        if (reason := wrapper.float_reason()) and not wrapper.placement.float_by_rule
     ]
     if lines:
+        cure = "Write" if opens_all else "Pass a `target`, with which more can be opened. Or write"
         warnings.warn(
-            f"These layers stay in float, between quantizers:{''.join(lines)}\nWrite them with "
+            f"These layers stay in float, between quantizers:{''.join(lines)}\n{cure} them with "
             "keras.ops, describe them with `register_layer`, or accept it with Rule(name, None).",
             stacklevel=4,
         )

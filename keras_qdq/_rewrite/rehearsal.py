@@ -46,6 +46,20 @@ def rehearse(
     operation: keras.Operation, args: Any, kwargs: dict[str, Any], training: bool = False
 ) -> Rehearsal | None:
     """Changes no variable. Returns None if the layer does not run that way."""
+    try:
+        return _rehearse(operation, args, kwargs, training)[0]
+    except Exception:  # A user's code may need real values.
+        return None
+
+
+def run_on_placeholders(layer: keras.Layer, args: Any, kwargs: dict[str, Any]) -> Any:
+    """What it returns, as tensors of a scratch graph."""
+    return _rehearse(layer, args, kwargs, False)[1]
+
+
+def _rehearse(
+    operation: keras.Operation, args: Any, kwargs: dict[str, Any], training: bool
+) -> tuple[Rehearsal, Any]:
     tensors = tensors_in((args, kwargs))
     symbols = {id(x): x for x in tensors + tensors_in([keras_api.get_mask(x) for x in tensors])}
     with (
@@ -57,9 +71,6 @@ def rehearse(
         for x in tensors:
             keras_api.set_mask(made[id(x)], made.get(id(keras_api.get_mask(x))))
         args, kwargs = substitute((args, kwargs), lambda x: made[id(x)])
-        try:
-            outputs = operation(*args, **kwargs)
-        except Exception:  # A user's code may need real values.
-            return None
+        outputs = operation(*args, **kwargs)
         stand_ins = [(symbols[key], stand_in) for key, stand_in in made.items()]
-        return Rehearsal(stand_ins, keras.tree.flatten(outputs), read_mode())
+        return Rehearsal(stand_ins, keras.tree.flatten(outputs), read_mode()), outputs

@@ -3,24 +3,30 @@
 import collections
 import contextlib
 import dataclasses
+import functools
 import inspect
 import pickle
 import random
+import traceback
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import keras
 import numpy as np
 
+from keras_qdq._catalog import attention
 from keras_qdq._catalog.cells import is_cell
-from keras_qdq._catalog.parts import CannotOpen
+from keras_qdq._catalog.parts import CannotOpen, first_line
 from keras_qdq._catalog.registry import row_of
 from keras_qdq._internals import keras_api, tf_api
 from keras_qdq._rewrite import batch_size, branches
 from keras_qdq._rewrite.graph import Graph, calls_behind, substitute, tensors_in
+from keras_qdq._rewrite.sizes import SizeTracer
 
 # A layer with inputs of unknown size is traced at both, to show that it does not depend on them.
 _TRIAL_SIZES = (64, 128)
+_LIBRARIES = ("keras", "keras_qdq", "numpy", "optree", "tensorflow")
 
 
 class ActsInTrainingOnly(CannotOpen):
@@ -44,18 +50,35 @@ def trace_function(function: Callable[..., Any], args: Any, kwargs: dict[str, An
     return Trace(Graph(calls_behind(outputs), outputs), placeholders, actual, is_expansion=True)
 
 
-def trace_layer(layer: keras.Layer, args: Any, kwargs: dict[str, Any]) -> Trace:
+def trace_layer(layer: keras.Layer, args: Any, kwargs: dict[str, Any], *, opens_all: bool) -> Trace:
     """Traces a layer's own `call`, in both modes.
 
     Raises:
         CannotOpen: If the graph might not do what the layer does.
     """
+    if not opens_all:
+        return _trace_with_numbers(layer, args, kwargs)
+    if all(None not in x.shape[1:] for x in _inputs(args, kwargs)):
+        with contextlib.suppress(CannotOpen):  # This way keeps every other size known.
+            return _trace_at(_TRIAL_SIZES[0], layer, args, kwargs, follows_sizes=True)
+    try:
+        return _trace_at(None, layer, args, kwargs, follows_sizes=True)
+    except ActsInTrainingOnly:
+        raise
+    except CannotOpen:
+        with contextlib.suppress(CannotOpen):
+            return _trace_with_numbers(layer, args, kwargs)
+        raise
+
+
+def _trace_with_numbers(layer: keras.Layer, args: Any, kwargs: dict[str, Any]) -> Trace:
+    """Each size is a number and each constant has its value, as NumPy needs them."""
     actual = _inputs(args, kwargs)
     has_unknown_size = any(None in x.shape[1:] for x in actual)
     lasting = set(map(id, keras_api.sublayers(layer)))
     traces, keys = [], []
     for size in _TRIAL_SIZES if has_unknown_size else _TRIAL_SIZES[:1]:
-        traces.append(trace := _trace_at(size, layer, args, kwargs, lasting))
+        traces.append(trace := _trace_at(size, layer, args, kwargs, follows_sizes=False))
         keys.append(branches.fingerprints(trace.graph, trace.placeholders, lasting).keys())
     if keys[0] != keys[-1]:
         raise CannotOpen("it reads a size that is unknown; give the model's inputs a fixed shape")
@@ -73,18 +96,26 @@ def trace_initial_state(layer: keras.layers.RNN) -> Trace:
     return Trace(Graph(calls_behind(states), states), symbols, variables)
 
 
-def _trace_at(size: int, layer: keras.Layer, args: Any, kwargs: Any, lasting: set[int]) -> Trace:
-    def concrete(shape: tuple[int | None, ...]) -> tuple[int, ...]:
+def _trace_at(
+    size: int | None, layer: keras.Layer, args: Any, kwargs: Any, *, follows_sizes: bool
+) -> Trace:
+    """With a `size`, that stands in for each free size but the batch, which has its own."""
+
+    def concrete(shape: tuple[int | None, ...]) -> tuple[int | None, ...]:
+        if size is None:
+            return shape
         return tuple(n or (size if axis else batch_size.STAND_IN) for axis, n in enumerate(shape))
 
     actual = _inputs(args, kwargs)
     placeholders = _placeholders(actual, concrete)
     args, kwargs = _on_placeholders((args, kwargs), actual, placeholders)
     batches = [x for x in placeholders if x.shape[:1] == (batch_size.STAND_IN,)]
+    batch, lasting = next(iter(batches), None), set(map(id, keras_api.sublayers(layer)))
 
     def run(**mode: bool) -> Graph:
-        graph = _run(layer, args, {**kwargs, **mode})
-        return batch_size.generalize(graph, batches[0]) if batches else graph
+        sizes = SizeTracer(placeholders[0], batch) if follows_sizes else None
+        graph = _run(layer, args, {**kwargs, **mode}, sizes)
+        return graph if batch is None else batch_size.generalize(graph, batch)
 
     with _symbolic_weights(layer) as weights:
         inputs = [*placeholders, *(symbol for symbol, _ in weights)]
@@ -111,22 +142,41 @@ class _ReadDetector(keras.StatelessScope):
         return super().get_current_value(variable)
 
 
-def _run(layer: keras.Layer, args: Any, kwargs: dict[str, Any]) -> Graph:
+def _run(layer: keras.Layer, args: Any, kwargs: dict[str, Any], sizes: SizeTracer | None) -> Graph:
     generators = _generator_states(layer)
     with _ReadDetector(collect_losses=True) as scope, tf_api.noting_stateful_ops() as stateful:
         try:
-            outputs = layer.call(*args, **kwargs)
+            outputs = _call(layer, args, kwargs, sizes) if sizes else layer.call(*args, **kwargs)
         except Exception as error:  # A user's code may fail on symbolic tensors in any way.
-            message = next((line for line in str(error).splitlines() if line.strip()), "")
-            if "KerasTensor cannot be used as input to a TensorFlow" in str(error):
-                raise CannotOpen("it calls TensorFlow directly, and not keras.ops") from error
-            raise CannotOpen(f"its code does not run on symbolic tensors ({message})") from error
+            raise CannotOpen(_describe(error)) from error
     has_drawn = generators != _generator_states(layer)
     if scope.was_read or scope.state_mapping or scope.losses or stateful or has_drawn:
         raise CannotOpen("it draws random numbers, or reads or updates state outside of the graph")
-    if len(tensors_in(outputs)) != len(keras.tree.flatten(outputs)):
+    results = [y for y in keras.tree.flatten(outputs) if y is not None or not sizes]
+    if len(tensors_in(outputs)) != len(results) or not results:
         raise CannotOpen("it returns something that does not depend on its inputs")
     return Graph(calls_behind(outputs), outputs)
+
+
+def _call(layer: keras.Layer, args: Any, kwargs: dict[str, Any], sizes: SizeTracer) -> Any:
+    attend = functools.partial(attention.between_projections, layer)
+    with sizes.tracing(), keras_api.attending_by(layer, attend):
+        return keras.tree.map_structure(sizes.as_symbol, layer.call(*args, **kwargs))
+
+
+def _describe(error: Exception) -> str:
+    """With the last line outside of the libraries that the error came through."""
+    if isinstance(error, CannotOpen):
+        return first_line(error).partition(": ")[2]
+    frames = [
+        f"{Path(frame.f_code.co_filename).name}, line {line}"
+        for frame, line in traceback.walk_tb(error.__traceback__)
+        if frame.f_globals.get("__name__", "").partition(".")[0] not in _LIBRARIES
+    ]
+    where = f" in {frames[-1]}" if frames else ""
+    if "KerasTensor cannot be used as input to a TensorFlow" in str(error):
+        return f"it calls TensorFlow directly{where}, and not keras.ops"
+    return f"its code does not run on symbolic tensors{where} ({first_line(error)})"
 
 
 def _generator_states(layer: keras.Layer) -> bytes:

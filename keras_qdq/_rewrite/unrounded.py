@@ -14,6 +14,7 @@ import tensorflow as tf
 from keras_qdq._catalog.parts import Primitive
 from keras_qdq._catalog.registry import operation_name, row_of
 from keras_qdq._catalog.rows import is_float
+from keras_qdq._catalog.sizes import FromSizes
 from keras_qdq._catalog.tables import Weight
 from keras_qdq._internals import keras_api
 from keras_qdq._internals.keras_api import Call
@@ -39,6 +40,7 @@ _WITH_POLE = _ops("Reciprocal Inv Rsqrt Log")
 
 IDS = "its values are ids, categories or sentinels"
 DIVISOR = "it computes a divisor"
+SIZES = "it computes its values from a size"
 
 
 @dataclasses.dataclass
@@ -55,6 +57,9 @@ def find_unrounded(flat: FlatModel) -> Unrounded:
     found = Unrounded()
     _find_ids(flat, found)
     _find_divisors(flat, found)
+    for call in flat.graph.calls:
+        if isinstance(call.operation, FromSizes):
+            found.calls[call] = SIZES
     return found
 
 

@@ -32,7 +32,8 @@ def quantize_model(
     Args:
         model: A built Sequential, Functional or subclassed model.
         scheme: A `Scheme`, or one of `"int8"`, `"int8-symmetric"`, `"int8-per-tensor"`, `"w4a8"`,
-            `"w8a16"`, `"w4a4"`, `"weights-int8"`, `"weights-int4"` and `"dynamic-int8"`.
+            `"w8a16"`, `"w4a4"`, `"weights-int8"`, `"weights-int4"`, `"weights-int4-g32"`,
+            `"dynamic-int8"` and `"dynamic-int4-g32"`.
         rules: `Rule`s that give some layers another scheme. The first match wins.
         sample_input: A batch of inputs, on which the result is checked against `model`. A
             subclassed model needs it, and gets its input shapes from it.

@@ -117,6 +117,8 @@ def _objection_to_step(step: Step, target: Target) -> str | None:
         objections.append(
             target.objection_to_kernel(element, element.quant_min, f"or {KEEP_FLOAT}")
         )
+    for fmt in (q.format for q in step.weights if q.format.group_size):
+        objections.append(target.objection_to_groups(fmt, plan.arithmetic is Arithmetic.DYNAMIC))
     if plan.arithmetic is Arithmetic.DYNAMIC and not target.dynamic_products:
         objections.append(f"dynamic ranges, which {runtime} does not have. Use the scheme 'int8'.")
     if target.is_microcontroller and step.weights and plan.arithmetic is not Arithmetic.INTEGER:

@@ -5,7 +5,13 @@ from pathlib import Path
 
 import keras
 
-from keras_qdq._export.api import backend_for, check_float_ops, converting
+from keras_qdq._export.api import (
+    backend_for,
+    check_float_ops,
+    check_size,
+    converting,
+    write_with_progress,
+)
 from keras_qdq._export.backend import Options
 from keras_qdq._export.program import Program
 from keras_qdq._export.result import ConversionError, ExportError
@@ -42,8 +48,10 @@ def try_export(model: keras.Model, target: Target) -> str | None:
         program = _program_for(model, target)
         path = Path(folder, "trial.tflite" if target.format == "litert" else "trial.onnx")
         try:
+            check_size(model, target.format)
             with converting():
-                float_ops = backend.audit(path, backend.write(program, path, Options()))
+                trained = write_with_progress(backend, program, path, Options())
+                float_ops = backend.audit(path, trained)
                 backend.load(path, program)
                 if target.is_microcontroller:
                     check_float_ops(program, float_ops, _FLOAT_CURE)

@@ -78,6 +78,19 @@ class LiteRTTarget(Target):
         is_special = x.num_bits > 8 or self.packs("dense", (0,), weights.element, x)
         return self.is_microcontroller and weights.per_channel and is_special
 
+    def objection_to_groups(self, fmt: Format, is_dynamic: bool) -> str | None:
+        element, size = fmt.element, fmt.group_size or 0
+        if element.num_bits > 4 or not element.symmetric:
+            lack = f"groups of {element.num_bits}-bit weights"
+            lack += "" if element.symmetric else " with a zero point"
+            cure = "symmetric ones of at most 4 bits, as the scheme 'weights-int4-g32' does"
+        elif size % (unit := 32 if is_dynamic else 2):
+            lack = f"groups of {size} weights{' and dynamic ranges' * is_dynamic}"
+            cure = f"a `group_size` that is a multiple of {unit}"
+        else:
+            return None
+        return f"{lack}, which {self.runtime} does not have. Use {cure}, or export to ONNX."
+
     def method_for(self, kind: str) -> str | None:
         """The one that registers an op."""
         wanted = "ADD" + kind.replace("_", "").replace("-", "").upper()
@@ -138,6 +151,7 @@ TARGET = LiteRTTarget(
 )
 
 _OLDEST_RELEASE = "1.14.0"
+RELEASE_WITH_GROUPS = "2.20.0"
 # Of the op versions that we write, those that came later.
 _RELEASES = {
     "1.15.0": "DEQUANTIZE:3 HARD_SWISH:1 MUL:3 QUANTIZE:2 SUM:2 WHILE:1",
@@ -158,7 +172,7 @@ _RELEASES = {
     "2.12.0": "MIRROR_PAD:3",
     "2.13.0": "TRANSPOSE_CONV:4",
     "2.17.0": "FULLY_CONNECTED:12",
-    "2.18.0": "DEQUANTIZE:6",
+    "2.18.0": "DEQUANTIZE:6 EMBEDDING_LOOKUP:4",
     "2.20.0": "DYNAMIC_UPDATE_SLICE:4",
 }
 

@@ -107,6 +107,9 @@ class Target:
             f"Make them symmetric, as the scheme {scheme!r} does."
         )
 
+    def objection_to_groups(self, fmt: Format, is_dynamic: bool) -> str | None:
+        return None
+
     def objection_to_kernel(
         self, element: IntType, lowest: int, otherwise: str = _OR_SAVED_MODEL
     ) -> str | None:

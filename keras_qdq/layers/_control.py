@@ -1,5 +1,6 @@
 """Finding the quantizers of a model at any depth, and switching them, in traced functions too."""
 
+import math
 import warnings
 from typing import Any, TypeVar
 
@@ -8,6 +9,7 @@ import keras
 from keras_qdq._catalog import registry
 from keras_qdq._catalog.rows import COMPUTES, INERT, Row
 from keras_qdq._internals import keras_api
+from keras_qdq._progress import weights_progress
 from keras_qdq._schemes import check_flags
 from keras_qdq.layers._activation_quantizer import warn_of_idle_ranges
 from keras_qdq.layers._fake_quant import FakeQuant
@@ -83,10 +85,14 @@ def quantizers_of(model: Any) -> list[Quantizer]:
 
 def fit_weight_ranges(model: keras.Layer) -> None:
     """Starts each stored weight range afresh from the weights as they are."""
-    for wrapper in layers_of(model, Quantized):
-        if wrapper.built and any(q.stores_range for q in wrapper.weight_quantizers):
+    wrappers = [wrapper for wrapper in layers_of(model, Quantized) if wrapper.built]
+    wrappers = [w for w in wrappers if any(q.stores_range for q in w.weight_quantizers)]
+    total = sum(math.prod(q.weight_shape) for w in wrappers for q in w.weight_quantizers)
+    with weights_progress("Fitting ranges", total) as advance:
+        for wrapper in wrappers:
             for quantizer, weight in wrapper.step().weights_to_round():
                 quantizer.fit_range(weight)
+                advance(math.prod(weight.shape))
 
 
 def freeze_ranges(model: keras.Layer) -> None:

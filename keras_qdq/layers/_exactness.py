@@ -3,6 +3,7 @@
 from keras_qdq._catalog.attention import Window
 from keras_qdq._catalog.moving import resized_axes
 from keras_qdq._catalog.rows import Range
+from keras_qdq._catalog.sizes import FromSizes
 from keras_qdq._targets import get_target
 from keras_qdq._targets.arithmetic.kernels import Kernel, Kernels
 from keras_qdq.layers._activation_quantizer import ActivationQuantizer
@@ -21,7 +22,7 @@ def why_inexact(step: Step) -> str | None:
     is_integer = step.plan.arithmetic is Arithmetic.INTEGER
     if row.range is Range.WEIGHT:
         return None if step.weights or not step.outputs else IN_FLOAT
-    if isinstance(step.layer, Window):  # It reads only shapes.
+    if isinstance(step.layer, Window | FromSizes) and step.layer.is_exact:
         return None
     if not step.outputs and row.inherits_range and not row.makes_values:
         return None
@@ -36,11 +37,12 @@ def why_inexact(step: Step) -> str | None:
         )
     element = step.outputs[0].format.element
     changes_width = any(source.format.element.dtype != element.dtype for source in sources)
-    if changes_width and not (row.inherits_range or row.function):
+    refines = link.kernel is Kernel.SOFTMAX and element.num_bits > 8
+    if changes_width and not (row.inherits_range or row.function or refines):
         return "its inputs and its output differ in width"
     if (link.kernel, element.num_bits) in step.target.lacks:
         return f"{step.target.runtime} has no integer kernel for it at {element.num_bits} bits"
-    if doubt := kernels.doubt(link.kernel, element, link.shapes):
+    if doubt := kernels.doubt(link.kernel, sources[0].format.element, link.shapes):
         return f"{step.target.runtime} {doubt}"
     if link.kernel is Kernel.BILINEAR:
         for axis, size in resized_axes(step.layer, link.shapes[0]).items():

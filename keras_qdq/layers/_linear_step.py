@@ -26,6 +26,7 @@ from keras_qdq.layers._steps import Step
 from keras_qdq.layers._weight_quantizer import WeightQuantizer
 from keras_qdq.ops import _layer_ops as ops
 from keras_qdq.ops._arithmetic import next_power_of_two
+from keras_qdq.ops._groups import snap_groups
 
 _SMALLEST_SCALE = 1e-20  # Keeps `input_scale * weight_scale` a normal float.
 _SMALLEST_GAIN = 1e-12
@@ -63,6 +64,11 @@ class LinearStep(Step):
     def always_trains(self) -> bool:
         """Whether the source model pins its batch norm to `training=True`."""
         return bool(self.placement.training) and self.norm is not None
+
+    def input_scale(self) -> tf.Tensor | None:
+        """Under groups the sums have no one scale, so the bias stays float."""
+        has_groups = any(quantizer.format.group_size for quantizer in self.weights)
+        return None if has_groups else super().input_scale()
 
     def prepare(self, x: tf.Tensor, mask: tf.Tensor | None) -> tf.Tensor:
         prepared = self.view.prepare(tf.cast(x, self.layer.compute_dtype))
@@ -108,10 +114,10 @@ class LinearStep(Step):
         elif not self.weights:
             return Folded(kernel if gain is None else kernel * gain, bias)
         else:
-            ((quantizer, unrounded),) = self.weights_to_round()
+            (quantizer,), factor = self.weights, self._rounding_factor()
+            unrounded = kernel if factor is None else kernel * factor
             fmt, on = quantizer.format, tf.cast(quantizer.enabled, kernel.dtype)
-            grid = quantizer.apply(unrounded)
-            scale, zero_point = (tf.cast(v, kernel.dtype) for v in (grid.scale, grid.zero_point))
+            scale, zero_point = (tf.cast(v, kernel.dtype) for v in quantizer.grid(unrounded))
             if gain is not None:
                 kernel *= gain
                 scale *= tf.abs(gain) if _stretches(fmt) else 1
@@ -264,8 +270,10 @@ class LinearStep(Step):
 
 def _stretches(fmt: Format) -> bool:
     """Whether a gain per channel can go into the scales."""
-    return fmt.per_channel and not fmt.element.power_of_two
+    return fmt.per_channel and not (fmt.element.power_of_two or fmt.group_size)
 
 
 def _snap(x: tf.Tensor, fmt: Format, scale: Any, zero_point: Any) -> tf.Tensor:
+    if fmt.group_size:
+        return snap_groups(x, scale, zero_point, fmt, "identity")
     return ops.snap(x, scale, zero_point, fmt.element, axis=fmt.axis, gradient="identity")

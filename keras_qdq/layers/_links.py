@@ -13,6 +13,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_qdq._catalog import registry
+from keras_qdq._catalog.attention import MASKED_OUT
 from keras_qdq._catalog.rows import MOVES, Range, Row, is_float
 from keras_qdq._formats import Format, IntType
 from keras_qdq._internals import keras_api
@@ -21,9 +22,8 @@ from keras_qdq._targets.arithmetic.kernels import Kernel, LiveGrid, Shape
 from keras_qdq.layers._activation_quantizer import ActivationQuantizer
 from keras_qdq.layers._weight_quantizer import WeightQuantizer
 
-# A number this negative stands for "masked out". On the grid it becomes the lowest point, which
-# is put far enough under every real score that a softmax gives it nothing.
-_MASKED_OUT = -1e4
+# A masked score becomes the lowest point of the grid, which is put this far under every real one,
+# so that a softmax gives it nothing.
 _MASK_HEADROOM = 12.0
 
 Route: TypeAlias = list[list[Any]]
@@ -150,7 +150,7 @@ class Link:
             if source and isinstance(source.quantizer, ActivationQuantizer):
                 source.quantizer.feeds_loss = False
         shared = [sources[n].quantizer for n in self.shared]
-        if shared and any(value <= _MASKED_OUT for value in plan.row.fill_values(args, kwargs)):
+        if shared and any(value <= MASKED_OUT for value in plan.row.fill_values(args, kwargs)):
             for output in outputs:
                 output.sharing.observes, output.sharing.headroom = False, _MASK_HEADROOM
         for quantizer in [*shared[1:], *outputs] if shared else []:

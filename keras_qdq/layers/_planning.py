@@ -8,9 +8,19 @@ import keras
 from keras_qdq._catalog.registry import SETTINGS, function_row, row_of
 from keras_qdq._catalog.rows import COMPUTES, INERT, Range, Row
 from keras_qdq._internals import keras_api
-from keras_qdq._schemes import QuantSpec, Scheme, can_read, spec_format, stored_activations
+from keras_qdq._schemes import (
+    QuantSpec,
+    Scheme,
+    can_read,
+    spec_format,
+    stored_activations,
+    without_groups,
+)
 from keras_qdq._targets import DEFAULT
 from keras_qdq.layers._plan import Arithmetic, Placement, Plan, WeightPlan, settings_of
+
+NO_KERNELS = ("bias", "gamma", "beta")
+"""Rank alone does not identify a kernel: some biases are matrices."""
 
 
 def make_plan(layer: keras.Operation, scheme: Scheme, placement: Placement) -> Plan:
@@ -34,14 +44,19 @@ def make_plan(layer: keras.Operation, scheme: Scheme, placement: Placement) -> P
     relu = last.function if last.clamp else None
     if placement.relu:
         relu = "relu6" if placement.relu_max else "relu"
-    arithmetic = _arithmetic(row, scheme, bool(weights))
+    arithmetic = _arithmetic(row, scheme, weights)
     facts = scheme, settings_of(layer, SETTINGS), row, known is None
     return Plan(*facts, arithmetic, weights, output, output_range, relu, activation)
 
 
-def _arithmetic(row: Row, scheme: Scheme, rounds_weights: bool) -> Arithmetic:
-    if row.view and row.view.has_kernel() and not rounds_weights:
+def _arithmetic(row: Row, scheme: Scheme, weights: tuple[WeightPlan, ...]) -> Arithmetic:
+    if row.view and row.view.has_kernel() and not weights:
         return Arithmetic.FLOAT
+    if row.view and weights and weights[0].spec.group_size:  # Few kernels take groups.
+        is_dynamic = scheme.activations and not stored_activations(scheme)
+        return (
+            Arithmetic.DYNAMIC if is_dynamic and row.view.product == "dense" else Arithmetic.FLOAT
+        )
     if stored_activations(scheme):
         return Arithmetic.INTEGER
     if scheme.activations and row.view and row.view.product in DEFAULT.dynamic_products:
@@ -51,7 +66,10 @@ def _arithmetic(row: Row, scheme: Scheme, rounds_weights: bool) -> Arithmetic:
 
 def _weights(layer: keras.Operation, row: Row, scheme: Scheme) -> tuple[WeightPlan, ...]:
     spec, stored = scheme.weights, stored_activations(scheme)
-    if row.range is Range.WEIGHT and stored:  # Its values flow on as activations.
+    is_table = bool(row.view and row.view.is_table)
+    if spec and (is_table or not row.view):
+        spec = without_groups(spec)
+    if (row.range is Range.WEIGHT or is_table) and stored:  # Its values flow on as activations.
         spec = dataclasses.replace(stored, learn_range=False) if row.is_operand else spec
         spec = spec and dataclasses.replace(spec, per_channel=False)
     if spec is None:
@@ -87,6 +105,5 @@ def _own_kernels(layer: keras.Layer) -> Iterator[tuple[str | int, int | None]]:
         yield from row.weights.items()
     elif layer.built:
         for number, weight in enumerate(keras_api.own_weights(layer)):
-            # Rank alone does not identify a kernel: some biases are matrices.
-            if len(weight.shape) > 1 and weight.name not in ("bias", "gamma", "beta"):
+            if len(weight.shape) > 1 and weight.name not in NO_KERNELS:
                 yield number, row.view.kernel_axis if row.view else -1

@@ -78,6 +78,9 @@ class Quantized(Wrapper, Linked):
         """The name by which users know this layer."""
         return self.placement.path or self.name
 
+    def float_reason(self) -> str | None:
+        return self.placement.float_reason
+
     def last_stage(self) -> "Quantized":
         """The wrapper that makes the output: this one, or that of the layer's activation."""
         return self.activation or self

@@ -8,8 +8,10 @@ import tensorflow as tf
 from keras_qdq._formats import Grid, QuantizedTensor
 from keras_qdq._internals import tf_api
 from keras_qdq._schemes import spec_format
+from keras_qdq.layers._fitting import least_squares_bounds
 from keras_qdq.layers._plan import WeightPlan
 from keras_qdq.layers._quantizer import Quantizer
+from keras_qdq.ops import _groups as groups
 from keras_qdq.ops import _layer_ops as ops
 
 
@@ -22,6 +24,7 @@ class WeightQuantizer(tf_api.GrowsOnRestore, Quantizer):
 
     def __init__(self, plan: WeightPlan, shape: tuple[int, ...], **kwargs: Any) -> None:
         super().__init__(spec_format(plan.spec, plan.axis), plan.spec.learn_range, **kwargs)
+        self.weight_shape = tuple(shape)
         self._bounds_shape = (2, *self.format.scale_shape(shape))
         if self.learn_range or plan.stores_range:
             self.add_bounds(self._bounds_shape)
@@ -34,22 +37,26 @@ class WeightQuantizer(tf_api.GrowsOnRestore, Quantizer):
     def apply(self, weight: tf.Tensor, training: bool | None = False) -> ops.Quantization:
         """The weight on its grid, and that grid."""
         if not self.stores_range:
-            blank = tf.constant(0.0, shape=self._bounds_shape)
-            return self._quantize(weight, blank, enabled=self.enabled, gradient="identity")
+            return self._quantize(weight, None, "identity")
         gradient = "learned" if self.learn_range else "mask"
-        result = self._quantize(
-            weight, self.learned_bounds(), enabled=self.enabled, gradient=gradient
-        )
+        result = self._quantize(weight, self.learned_bounds(), gradient)
         if self.learn_range and training and self.trainable:
             # A channel's range starts from its first nonzero weights.
             starts = ops.is_blank(self.bounds) & (self.live > 0)
             self.bounds.assign(tf.where(starts, result.bounds, self.bounds))
         return result
 
+    def grid(self, weight: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        """The scale and zero point of `apply`. With groups it spares the pass that rounds."""
+        if not self.format.group_size:
+            return self.apply(weight)[2:]
+        bounds = self.learned_bounds() if self.stores_range else None
+        grid = groups.grid_of(weight, bounds, self.format, self.enabled)[1:]
+        return tf.stop_gradient(grid[0]), tf.stop_gradient(grid[1])
+
     def deployed(self, weight: tf.Tensor) -> QuantizedTensor[Grid]:
         """The integers behind `apply(weight).y`."""
-        _, _, scale, zero_point = self.apply(weight)
-        return Grid.of(self.format, scale, zero_point).quantize(weight)
+        return Grid.of(self.format, *self.grid(weight)).quantize(weight)
 
     def hold(self, bounds: Any) -> None:
         """Keeps the scales of `bounds` however the weight changes. Blank channels still follow it.
@@ -73,19 +80,19 @@ class WeightQuantizer(tf_api.GrowsOnRestore, Quantizer):
         """Releases a held range. A learned one starts afresh, at the least squared error."""
         if not self.learn_range:
             return self.release()
-        widest = ops.finite_bounds(weight, self.axis)
-        ratios = np.geomspace(1.0, 0.15, 24, dtype=np.float32)
-        axes = self.format.shared_axes(len(weight.shape))
-        errors = [
-            tf.reduce_sum(tf.square(self._quantize(weight, widest * ratio).y - weight), axes)
-            for ratio in ratios
-        ]
-        self.bounds.assign(widest * ratios[np.argmin(errors, axis=0)])
+        self.bounds.assign(least_squares_bounds(weight, self.format))
 
-    def _quantize(self, weight: tf.Tensor, bounds: tf.Tensor, **options: Any) -> ops.Quantization:
-        # While observing, blank bounds give way to the tensor's own.
-        element = self.format.element
-        return ops.quantize(weight, bounds, element, axis=self.axis, observe=1.0, **options)
+    def _quantize(
+        self, weight: tf.Tensor, bounds: tf.Tensor | None, gradient: str
+    ) -> ops.Quantization:
+        """Bounds that are missing or blank give way to the tensor's own."""
+        if self.format.group_size:
+            bounds, *grid = groups.grid_of(weight, bounds, self.format, self.enabled)
+            y = groups.snap_groups(weight, *grid, self.format, gradient)
+            return ops.Quantization(y, *map(tf.stop_gradient, (bounds, *grid)))
+        bounds = tf.constant(0.0, shape=self._bounds_shape) if bounds is None else bounds
+        options = {"enabled": self.enabled, "observe": 1.0, "gradient": gradient}
+        return ops.quantize(weight, bounds, self.format.element, axis=self.axis, **options)
 
     def load_own_variables(self, store: Any) -> None:
         """The saved range may be held where this one is not, or the other way round."""

@@ -48,7 +48,7 @@ class Wrapper(keras_api.DeeplyTrainable, BaseLayer):
             specs = keras.tree.map_structure(_as_spec, (args, _for_layer(kwargs)))
             with keras.name_scope(self.name, caller=self):
                 outputs = self._layer_spec(*specs[0], **specs[1])
-            self._build_for([x.shape for x in keras.tree.flatten(outputs)])
+            self.build_with([x.shape for x in keras.tree.flatten(outputs)])
         if any(isinstance(x, keras.KerasTensor) for x in keras.tree.flatten(args)):
             self.connect(kwargs.get("site", 0), args, _for_layer(kwargs))
         return super().__call__(*args, **kwargs)
@@ -59,7 +59,7 @@ class Wrapper(keras_api.DeeplyTrainable, BaseLayer):
                 return self.layer(*args, **kwargs)
         return self.layer.compute_output_spec(*args, **kwargs)
 
-    def _build_for(self, output_shapes: list[Any]) -> None:
+    def build_with(self, output_shapes: list[Any]) -> None:
         self._output_shapes = tuple(tuple(shape) for shape in output_shapes)
         self.build(None)
 
@@ -91,7 +91,7 @@ class Wrapper(keras_api.DeeplyTrainable, BaseLayer):
 
     def build_from_config(self, config: dict[str, Any]) -> None:
         if getattr(self.layer, "built", True):
-            self._build_for(config["output_shapes"])
+            self.build_with(config["output_shapes"])
 
 
 def _for_layer(kwargs: dict[str, Any]) -> dict[str, Any]:

@@ -3,7 +3,6 @@
 from pathlib import Path
 
 import numpy as np
-from ai_edge_litert import schema_py_generated as schema
 
 from keras_qdq._export.backend import FloatOp
 from keras_qdq._export.litert.flatbuffer import File, short_name
@@ -23,9 +22,7 @@ def audit(path: Path, trained: Trained) -> list[FloatOp]:
     for name, expected in trained.items():
         number = numbers.get(name)
         if isinstance(expected, NamedGrid):
-            found = None if number is None else file.tensors[number].quantization
-            found = found or schema.QuantizationParametersT()
-            check_grid(expected, np.asarray(found.scale), np.asarray(found.zeroPoint))
+            check_grid(expected, *([np.empty(0)] * 2 if number is None else file.grid(number)))
         check_values(expected, None if number is None else file.values(number))
     return float_ops(file)
 

@@ -63,25 +63,43 @@ class LiteRTBuilder:
             if other not in self.grids:
                 return other
         result = self.file.add_tensor(tensor, f"{self.file.name(tensor)}/float", np.float32)
+        self._converted[tensor].append(result)
+        if grid.format.group_size:  # DEQUANTIZE has no groups.
+            rows = self.file.add_constant("rows", np.arange(len(grid.scale), dtype=np.int32))
+            self.look_up(rows, tensor, result)
+            return result
         is_int4 = self.file.tensors[tensor].type == schema.TensorType.INT4
         version = 6 if is_int4 else 5 if grid.scale.ndim else 2 if grid.dtype == np.int8 else 3
         self.emit("DEQUANTIZE", version, [tensor], [result])
-        self._converted[tensor].append(result)
         return result
 
-    def on_grid(self, old: int, grid: NamedGrid, weight: Constant | None = None) -> int:
-        """`old` in the integers of `grid`, converted if need be. A weight brings its own."""
+    def look_up(self, ids: int, table: int, result: int) -> None:
+        """Some rows of an integer table, as floats."""
+        self.emit("EMBEDDING_LOOKUP", 4, [ids, table], [result])
+
+    def on_grid(self, old: int, grid: NamedGrid) -> int:
+        """`old` in the integers of `grid`, converted if need be."""
         tensor = self.current(old)
         for other in (tensor, *self._converted[tensor]):
             if other in self.grids and self.grids[other].equals(grid):
                 return other
         if (values := self.file.floats(tensor)) is not None:
-            result = self.new_constant(weight or grid.quantize(values))
+            result = self.new_constant(grid.quantize(values))
         else:
             result = self.new_activation(tensor, grid)
-            self.emit("QUANTIZE", 1 if grid.dtype == np.int8 else 2, [tensor], [result])
+            source = self._readable(tensor) if grid.dtype == np.int16 else tensor
+            self.emit("QUANTIZE", 1 if grid.dtype == np.int8 else 2, [source], [result])
         self._converted[tensor].append(result)
         return result
+
+    def _readable(self, tensor: int) -> int:
+        """From 16 bits to 16, QUANTIZE takes no zero point. From 32 it does."""
+        grid = self.grids.get(tensor)
+        if grid is None or grid.dtype != np.int16 or not grid.zero_point.any():
+            return tensor
+        wide = self.file.add_tensor(tensor, f"{grid.name}/int32", np.int32, grid)
+        self.emit("CAST", 1, [tensor], [wide])
+        return wide
 
     def _name(self, grid: NamedGrid | Floats) -> str:
         self._names[grid.name] += 1

@@ -2,7 +2,7 @@
 
 import collections
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from keras_qdq._formats import Grid
 
 TYPES = {
     np.float32: schema.TensorType.FLOAT32,
+    np.float16: schema.TensorType.FLOAT16,
     np.bool_: schema.TensorType.BOOL,
     np.uint8: schema.TensorType.UINT8,
     np.int8: schema.TensorType.INT8,
@@ -53,6 +54,8 @@ class File:
         for graph in self.model.subgraphs:
             graph.operators = graph.operators or []
             _renumber(graph, lambda number: number + len(self.tensors))
+            for blocks in filter(None, map(_blocks_of, graph.tensors)):
+                blocks.scales += len(self.tensors)
             self.tensors += graph.tensors
 
     @classmethod
@@ -109,6 +112,13 @@ class File:
         """The values of a float constant; None for any other tensor."""
         return self.values(tensor) if self.is_float(tensor) else None
 
+    def grid(self, tensor: int) -> tuple[np.ndarray, np.ndarray]:
+        """Its scales and its zero points, which are empty if it has none."""
+        if blocks := _blocks_of(self.tensors[tensor]):
+            return (scales := np.asarray(self.values(blocks.scales))), np.zeros(scales.shape)
+        found = self.tensors[tensor].quantization or schema.QuantizationParametersT()
+        return np.asarray(found.scale), np.asarray(found.zeroPoint)
+
     def runtime_version(self) -> str:
         """The oldest runtime that the file claims to work with."""
         entries = [entry for entry in self.model.metadata or [] if entry.name == _RUNTIME_VERSION]
@@ -158,9 +168,13 @@ class File:
     ) -> int:
         """A new constant. If `packed`, it holds two 4-bit integers in each byte."""
         tensor, buffer = schema.TensorT(), schema.BufferT()
+        if grid and grid.format.group_size:
+            scales = self.add_constant(f"{name}/scales", grid.scale.astype(np.float16))
+            tensor.quantization = _in_blocks(scales, grid.format.group_size)
+        elif grid:
+            tensor.quantization = _parameters(grid, values.ndim)
         tensor.name, tensor.shape, tensor.hasRank = name.encode(), list(values.shape), True
         tensor.type, tensor.buffer = TYPES[values.dtype.type], len(self.model.buffers)
-        tensor.quantization = None if grid is None else _parameters(grid, values.ndim)
         buffer.data = np.frombuffer(values.tobytes(), np.uint8)
         if packed:
             nibbles = np.pad(buffer.data & 0x0F, (0, values.size % 2))
@@ -189,7 +203,7 @@ class File:
 
     def to_bytes(self) -> bytes:
         """The file, without the ops, tensors and buffers that nothing uses, and with no doubles."""
-        self._drop_unused_ops()
+        self.drop_unused_ops(self.graph.outputs)
         for graph in self.model.subgraphs:
             self._give_tensors(graph)
         self._merge_buffers()
@@ -199,19 +213,24 @@ class File:
         self._pool_tensors()
         return bytes(builder.Output())
 
-    def _drop_unused_ops(self) -> None:
-        needed, kept = set(self.graph.outputs), []
+    def drop_unused_ops(self, outputs: Iterable[int]) -> None:
+        needed, kept = set(outputs), []
         for op in reversed(self.graph.operators):
             if not len(op.outputs) or needed.intersection(op.outputs):
                 needed.update(op.inputs)
                 kept.append(op)
-        self.graph.operators = kept[::-1]
+        self.graph.operators[:] = kept[::-1]
 
     def _give_tensors(self, graph: schema.SubGraphT) -> None:
         """Those that it uses, under numbers of its own."""
         numbers: dict[int, int] = {}
         _renumber(graph, lambda old: numbers.setdefault(old, len(numbers)))
-        graph.tensors = [self.tensors[old] for old in numbers]
+        tensors = {old: self.tensors[old] for old in numbers}
+        for old, blocks in [(old, _blocks_of(tensor)) for old, tensor in tensors.items()]:
+            if blocks:
+                tensors[blocks.scales] = self.tensors[blocks.scales]
+                tensors[old].quantization = _in_blocks(len(tensors) - 1, blocks.blockSize)
+        graph.tensors = list(tensors.values())
         if graph is not self.graph:
             graph.tensors = list(map(copy.copy, graph.tensors))
             return
@@ -249,6 +268,17 @@ def _renumber(graph: schema.SubGraphT, number_for: Callable[[int], int]) -> None
 def short_name(tensor: schema.TensorT) -> str:
     """The last of a tensor's names. The converter joins several with semicolons."""
     return tensor.name.decode().rpartition(";")[2]
+
+
+def _in_blocks(scales: int, size: int) -> schema.QuantizationParametersT:
+    """The scales of groups are a tensor of their own."""
+    kind = schema.QuantizationDetails.BlockwiseQuantization
+    details = schema.BlockwiseQuantizationT(scales=scales, zeroPoints=-1, blockSize=size)
+    return schema.QuantizationParametersT(detailsType=kind, details=details)
+
+
+def _blocks_of(tensor: schema.TensorT) -> schema.BlockwiseQuantizationT | None:
+    return getattr(tensor.quantization, "details", None)
 
 
 def _parameters(grid: Grid, rank: int) -> schema.QuantizationParametersT:

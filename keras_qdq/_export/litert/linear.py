@@ -33,19 +33,13 @@ def write_linear(
     refuse(marker.step.path, target.objection_to_kernel(element, lowest))
     steps = np.moveaxis(marker.kernel.steps(), -1, channel_axis)
     converted = file.floats(op.inputs[_KERNEL_INPUT])
-    assert converted is not None
     kernel = in_file_layout(marker.kernel, steps, channel_axis, converted)
 
     data, grid, arithmetic = op.inputs[data_input], kernel.grid, marker.step.plan.arithmetic
     source, version, outputs = builder.grid(data), file.version(op), list(op.outputs)
     is_integer = arithmetic is Arithmetic.INTEGER and source is not None and output is not None
     is_dynamic = arithmetic is Arithmetic.DYNAMIC and versions.dynamic is not None
-    # In float the kernel is dequantized first, and that op reads any 4-bit tensor.
-    reads_int4 = versions.int4 and output and output.dtype == np.int8
-    packed = grid.element.num_bits <= 4 and not is_dynamic and bool(reads_int4 or not is_integer)
-    if is_integer and output and marker.step.target:
-        shape = marker.kernel.codes.shape
-        packed = target.packs(marker.step.view.product, shape, element, output.element)
+    packed = marker.is_packed
     keeps_one_scale = target.is_microcontroller and kind == "FULLY_CONNECTED"
     if (is_dynamic or packed) and not (grid.format.per_channel or keeps_one_scale):
         repeated = Grid.of(Format(grid.element, channel_axis), np.full(bias.shape, grid.scale))

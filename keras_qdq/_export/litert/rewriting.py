@@ -27,7 +27,7 @@ from keras_qdq._targets.litert import LiteRTTarget, Versions
 from keras_qdq.layers._links import SMALL_INTEGERS
 
 Op: TypeAlias = schema.OperatorT
-_MUL_THAT_RESCALES_UP = 3  # An op version.
+_MUL_THAT_RESCALES_UP, _KEEPS_AXES = 3, 5  # Op versions.
 
 
 class LiteRTRewriter:
@@ -52,9 +52,7 @@ class LiteRTRewriter:
         for op in self.file.graph.operators:
             if (marker := self._marker(op)) is not None:
                 self._write_marker(op, marker)
-            elif self._program.target and (self._write_cast(op) or self._write_zero_test(op)):
-                continue
-            elif not (self._write_linear(op) or self._write_integer(self._substitute(op))):
+            elif not (self._write_special(op) or self._write_integer(self._substitute(op))):
                 self._write_float(op)
         self.file.graph.operators = self.builder.ops
 
@@ -84,7 +82,12 @@ class LiteRTRewriter:
             write_function(builder, self._target, marker, op, self._next_grid(output))
         elif isinstance(marker, marking.Rounding):
             refuse_zero_point(marker.grid, self._target)
-            builder.replace(output, builder.on_grid(source, marker.grid, marker.weight))
+            if marker.weight:
+                builder.replace(
+                    output, builder.new_constant(marker.weight, packed=marker.is_packed)
+                )
+            else:
+                builder.replace(output, builder.on_grid(source, marker.grid))
             self.activations[marker.grid.name] = builder.current(output)
         elif isinstance(marker, marking.Product) and id(marker) not in self._written_kernels:
             self._write_epilogue(source, output, marker)
@@ -94,6 +97,11 @@ class LiteRTRewriter:
             self._subtrahends.add(output)
         if isinstance(marker, marking.Product) and marker.result:
             builder.floats[builder.current(output)] = marker.result
+
+    def _write_special(self, op: Op) -> bool:
+        if self._program.target and (self._write_cast(op) or self._write_zero_test(op)):
+            return True
+        return self._write_linear(op) or self._write_lookup(op)
 
     def _write_cast(self, op: Op) -> bool:
         """Small integers stay as they are, on a grid of scale 1."""
@@ -129,13 +137,34 @@ class LiteRTRewriter:
         return True
 
     def _write_linear(self, op: Op) -> bool:
-        if self.file.kind(op) not in self._target.linear:
+        if (kind := self.file.kind(op)) not in (*self._target.linear, "BATCH_MATMUL"):
             return False
         marker, marked = self._next_marker(op.outputs[0], marking.Product)
-        if marker is not None:
-            self._written_kernels.add(id(marker))
-            write_linear(self.builder, self._target, op, marker, self._next_grid(marked))
-        return marker is not None
+        if marker is None:
+            return False
+        if kind == "BATCH_MATMUL":  # The converter has not seen the kernel.
+            options = schema.FullyConnectedOptionsT(keepNumDims=True)
+            op = self.file.make_op("FULLY_CONNECTED", _KEEPS_AXES, op.inputs, op.outputs, options)
+        self._written_kernels.add(id(marker))
+        write_linear(self.builder, self._target, op, marker, self._next_grid(marked))
+        return True
+
+    def _write_lookup(self, op: Op) -> bool:
+        """Of a table with a scale for each row, only the rows in use become floats."""
+        file, builder = self.file, self.builder
+        if file.kind(op) != "GATHER" or op.builtinOptions.axis or op.builtinOptions.batchDims:
+            return False
+        table, ids = op.inputs
+        grid, is_list = (
+            builder.grid(table),
+            len(file.shape(ids)) == 1 and file.dtype(ids) == np.int32,
+        )
+        if not (is_list and grid and grid.format.axis == 0 and grid.dtype == np.int8):
+            return False
+        if grid.zero_point.any() or len(file.shape(table)) != 2 or file.shape(table)[1] % 2:
+            return False
+        builder.look_up(builder.current(ids), builder.current(table), op.outputs[0])
+        return True
 
     def _write_epilogue(self, source: int, output: int, marker: marking.Product) -> None:
         """Bias and ReLU in float, behind a product that LiteRT has no integer kernel for."""
@@ -182,9 +211,9 @@ class LiteRTRewriter:
             return True
         if grid is None or versions is None or (version := versions.of(grid)) is None:
             return False
-        grid = self._writable(kind, grid, file.tensors[op.outputs[0]].shape)
+        grid = self._writable(op, grid)
         inputs = [builder.current(tensor) for tensor in op.inputs]
-        if versions is not self._target.computing.get(kind):
+        if kind not in self._target.computing or versions is self._target.moving.get(kind):
             inputs = [
                 builder.on_grid(old, grid) if old in operands else new
                 for old, new in zip(op.inputs, inputs, strict=True)
@@ -221,6 +250,8 @@ class LiteRTRewriter:
         alike = [source for source in sources if wanted and source.dtype == wanted.dtype]
         if kind in ("RELU", "RELU6") and self._program.target and sources:
             return sources[0], self._target.computing[kind]  # It is not to requantize.
+        if kind == "SOFTMAX" and wanted and sources and sources[0].dtype == np.int8:
+            return wanted, self._target.computing[kind]._replace(int16=2)  # It writes either.
         if kind in self._target.computing and len(alike) == len(operands) > 0:
             return wanted, self._target.computing[kind]
         is_one_grid = len(sources) == len(grids) > 0 and all(map(sources[0].equals, sources))
@@ -231,18 +262,20 @@ class LiteRTRewriter:
         # Rounding before values are moved is the same as rounding after.
         return wanted if operands else None, self._target.moving.get(kind)
 
-    def _writable(self, kind: str, wanted: NamedGrid, shape: Any) -> NamedGrid:
+    def _writable(self, op: Op, wanted: NamedGrid) -> NamedGrid:
         """`wanted` if the kernel can write it, and else a grid that it can, to requantize from."""
-        if kind not in self._target.fixed_outputs:
+        if (kind := self.file.kind(op)) not in self._target.fixed_outputs:
             return wanted
 
         def fixed(steps: int, zero_point: int, fmt: Format = wanted.format) -> NamedGrid:
             grid = Grid.of(fmt, 1 / steps, zero_point)
             return NamedGrid.label(grid, f"{wanted.name}/{kind}", wanted.layer)
 
-        is_wide = wanted.dtype == np.int16
+        is_wide = self.file.dtype(self.builder.current(op.inputs[0])) == np.int16
         grid = fixed(2**15, 0) if is_wide else fixed(*self._target.fixed_outputs[kind])
-        is_long = kind == "SOFTMAX" and has_fine_softmax(wanted.element, shape[-1])
+        is_long = kind == "SOFTMAX" and has_fine_softmax(
+            wanted.element, self.file.shape(op.outputs[0])[-1]
+        )
         if wanted.equals(grid) and not (is_long and self._program.target):
             return wanted
         if kind == "SOFTMAX" and not is_wide:  # Rounding twice does no harm if first much finer.

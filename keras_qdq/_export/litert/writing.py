@@ -24,7 +24,7 @@ from keras_qdq._export.quiet import without_native_logs
 from keras_qdq._export.result import ConversionError
 from keras_qdq._export.trained import Trained
 from keras_qdq._targets import DEFAULT
-from keras_qdq._targets.litert import LiteRTTarget, oldest_runtime
+from keras_qdq._targets.litert import RELEASE_WITH_GROUPS, LiteRTTarget, oldest_runtime
 from keras_qdq._targets.target import Target
 
 
@@ -41,6 +41,7 @@ def write(program: Program, path: Path, options: Options) -> Trained:
     rewriter.run()
     check_overflow(builder, program)
     tie_loops(builder, probe.spare, target)
+    file.drop_unused_ops(map(builder.current, graph.outputs))
     if target.npu:
         select_by_products(builder, target)
     for name, tensor in reversed(rewriter.activations.items()):
@@ -58,7 +59,9 @@ def write(program: Program, path: Path, options: Options) -> Trained:
         if entry.values is None and tensor not in graph.outputs:
             file.tensors[tensor].name += f";{entry.name}".encode()
     ops = [(file.kind(op), file.version(op)) for op in file.all_ops()]
-    file.set_runtime_version(oldest_runtime(ops, at_least=file.runtime_version()))
+    has_groups = any(grid.format.group_size for grid in builder.grids.values())
+    at_least = RELEASE_WITH_GROUPS if has_groups else file.runtime_version()
+    file.set_runtime_version(oldest_runtime(ops, at_least))
     entries = [(file.tensors[n], entry) for n, entry in (builder.floats | builder.grids).items()]
     path.write_bytes(with_true_shapes(file.to_bytes(), program))
     if target.is_microcontroller:

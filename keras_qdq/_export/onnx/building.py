@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import hashlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -32,6 +33,7 @@ class OnnxBuilder:
         self.saturating: set[NamedGrid] = set()
         """Those of weights that had to be int8, although the user did not ask for it."""
         self._tables: dict[bytes, str] = {}
+        self._shared: dict[Any, str] = {}
         self._names: collections.Counter[str] = collections.Counter()
 
     def add(self, node: onnx.NodeProto) -> None:
@@ -114,12 +116,18 @@ class OnnxBuilder:
 
     def integers(self, tensor: Constant, storage: int, read_as: int | None = None) -> str:
         codes, grid, axis = tensor.codes, tensor.grid, tensor.grid.format.axis
-        constant = self.constant(grid.name, _stored(codes, storage))
-        self.checked[constant] = dataclasses.replace(grid, values=codes)
+        stored = _stored(codes, storage)
+        key = storage, stored.shape, hashlib.sha256(stored.tobytes()).digest()
+        if key not in self._shared:  # A tied table is stored once.
+            self._shared[key] = self.constant(grid.name, stored)
+            self.checked[self._shared[key]] = dataclasses.replace(grid, values=codes)
+        constant = self._shared[key]
         if read_as not in (None, storage):  # The runtime does this once, as it loads the file.
             constant, storage = self.emit("Cast", grid.name, [constant], to=read_as), read_as
-        per_channel = {} if axis is None else {"axis": axis % codes.ndim}
-        return self._dequantize(constant, grid, self._parameters(grid, storage), **per_channel)
+        layout = {} if axis is None else {"axis": axis % codes.ndim}
+        if grid.format.group_size:
+            layout = {"axis": 1, "block_size": grid.format.group_size}
+        return self._dequantize(constant, grid, self._parameters(grid, storage), **layout)
 
     def activation_type(self, grid: NamedGrid) -> int:
         if grid.element.num_bits > 8:
@@ -150,5 +158,5 @@ class OnnxBuilder:
 
 def _stored(integers: np.ndarray, storage: int) -> np.ndarray:
     offset = UNSIGNED_OFFSET if storage == TensorProto.UINT8 else 0
-    shifted = np.asarray(integers.astype(np.int64) + offset)
+    shifted = np.asarray(integers.astype(np.int16) + offset if offset else integers)
     return shifted.astype(helper.tensor_dtype_to_np_dtype(storage))

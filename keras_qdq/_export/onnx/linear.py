@@ -13,9 +13,11 @@ from keras_qdq.layers._plan import Arithmetic
 def write_linear(builder: OnnxBuilder, product: onnx.NodeProto, marker: Product) -> str:
     """Writes `product` anew, and returns its result with the bias added."""
     kind, scope, attributes = product.op_type, product.name, operators.attributes(product)
-    data, converted = product.input[0], builder.values(product.input[1])
+    data, given = product.input[:2]
+    converted = builder.values(given) if given in builder.constants else None
     if kind == "MatMul":
-        kind, converted, attributes = "Gemm", converted.T, {"transB": 1}
+        kind, attributes = "Gemm", {"transB": 1}
+        converted = None if converted is None else converted.T
     axis, source = operators.PRODUCTS[kind], builder.grid(data)
     steps = np.moveaxis(marker.kernel.steps(), (-1, -2), (axis, 1 - axis))
     kernel, bias = in_file_layout(marker.kernel, steps, axis, converted), marker.bias_or_zeros()
@@ -28,8 +30,8 @@ def write_linear(builder: OnnxBuilder, product: onnx.NodeProto, marker: Product)
     def floats(values: np.ndarray) -> str:
         return builder.bias(marker.step.path, values)
 
-    if source is None:
-        return emit(data, weights, floats(bias))
+    if source is None or kernel.grid.format.group_size:
+        return emit(builder.barrier(scope, data) if source else data, weights, floats(bias))
     accumulator = builder.target.bias_grid(source, kernel.grid)
     # Integer kernels take one zero point for all channels, and a bias of 32 bits.
     fits = np.unique(kernel.grid.zero_point).size == 1 and accumulator.holds(bias)
@@ -43,5 +45,5 @@ def write_linear(builder: OnnxBuilder, product: onnx.NodeProto, marker: Product)
     # The same sums, in forms that ONNX Runtime does not give to its saturating int8 kernels.
     if kind == "Gemm":
         return emit(data, weights, floats(bias * 2), beta=0.5)
-    per_channel = bias.reshape(-1, *[1] * (converted.ndim - 2))
+    per_channel = bias.reshape(-1, *[1] * (kernel.codes.ndim - 2))
     return builder.emit("Add", scope, [emit(data, weights), floats(per_channel)])

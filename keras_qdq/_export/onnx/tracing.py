@@ -82,11 +82,13 @@ class OnnxProbe(MarkingProbe):
             return self.mark(flat[0], Function(step))
         if kernel is Kernel.BROADCAST_ADD:
             return step.layer(*self.fence(args), **kwargs)
-        if kernel is Kernel.MATMUL and isinstance(step.layer, Primitive):
-            return step.layer.lowered(*args)
-        is_plain_product = operation_name(step.layer) == "Matmul"
-        is_wide_product = kernel is Kernel.MULTIPLY and step.outputs[0].num_bits > 8
-        if (kernel not in _ON_WHOLE_NUMBERS and not is_wide_product) or is_plain_product:
+        is_wide = step.outputs[0].num_bits > 8
+        if kernel is Kernel.MATMUL and not is_wide:
+            if isinstance(step.layer, Primitive):
+                return step.layer.lowered(*args)
+            if operation_name(step.layer) == "Matmul":
+                return None
+        if kernel not in _ON_WHOLE_NUMBERS and not (kernel is Kernel.MULTIPLY and is_wide):
             return None
         with tf.init_scope():
             y = Source(step.outputs[0]).grid()
@@ -100,7 +102,12 @@ class OnnxProbe(MarkingProbe):
             return _reduce(step, flat[0], scales[0])
         if kernel is Kernel.SOFTMAX:
             return _softmax(step, flat[0], scales[0])
-        steps = step.layer(*keras.tree.pack_sequence_as(args, flat), **kwargs)
+        if kernel is Kernel.MATMUL and is_wide:  # Only float64 has all of its sums.
+            flat = [wide(x) if n in grids else x for n, x in enumerate(flat)]
+            call = getattr(step.layer, "lowered", None) or step.layer.call
+            steps = tf.cast(call(*keras.tree.pack_sequence_as(args, flat)), tf.float32)
+        else:
+            steps = step.layer(*keras.tree.pack_sequence_as(args, flat), **kwargs)
         if kernel in (Kernel.MATMUL, Kernel.MULTIPLY):
             return tf.round(steps * (scales[0] * scales[-1] / scale)) * scale
         return tf.round(steps + tf.sign(steps + zero_point) * TIE_NUDGE) * scale

@@ -128,6 +128,7 @@ def _name_the_batch(graph: onnx.GraphProto) -> None:
 
 def _save(graph: onnx.GraphProto, path: Path, program: Program) -> None:
     is_newer = any(constant.data_type in _NEWER_TYPES for constant in graph.initializer)
+    is_newer |= any("block_size" in operators.attributes(node) for node in graph.node)
     opset = onnx.helper.make_opsetid("", _OPSET_OF_NEWER_TYPES if is_newer else tf2onnx_api.OPSET)
     model = onnx.helper.make_model_gen_version(
         graph, opset_imports=[opset], producer_name="keras_qdq"

@@ -42,6 +42,7 @@ class MlasKernels(Kernels):
             Kernel.MOVE,
             Kernel.FUNCTION,
             Kernel.MULTIPLY,
+            Kernel.MATMUL,
             *sums,
         ):
             return None

@@ -101,7 +101,7 @@ class ReferenceKernels(Kernels):
     def softmax(self, x: Operand, y: LiveGrid) -> Steps:
         if x.grid.is_wide:
             return softmax.by_interpolation(x, self._table_type)
-        if not has_fine_softmax(y.element, x.steps.shape[-1]):
+        if not (y.is_wide or has_fine_softmax(y.element, x.steps.shape[-1])):
             return self._narrow_softmax(x, 8)
         return self.requantize(
             LiveGrid.of(*FINE_PROBABILITY).saturate(self._narrow_softmax(x, 16)), y

@@ -1,0 +1,117 @@
+"""A few TensorFlow ops, written down so that they can be saved and run on tensors of any size.
+
+A recipe is a list of steps, each with an `op`, its `inputs` and its `attrs`. An input is
+`[step, output]`, or a list of those. The last step makes the result.
+"""
+
+import inspect
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+import tensorflow as tf
+
+from keras_qdq._catalog.parts import CannotOpen
+from keras_qdq._catalog.views import dimensions
+
+Recipe: TypeAlias = list[dict[str, Any]]
+
+# A saved model can run no others, so loading one stays safe.
+_OPS = frozenset(
+    """Abs AddN AddV2 All Any ArgMax ArgMin BatchMatMulV2 BroadcastArgs BroadcastTo Cast Ceil
+    ClipByValue ConcatV2 Cos Cumprod Cumsum DivNoNan Einsum Equal Exp ExpandDims Fill Floor FloorDiv
+    FloorMod GatherNd GatherV2 Greater GreaterEqual Identity Less LessEqual Log Log1p LogicalAnd
+    LogicalNot LogicalOr MatMul MatrixBandPart MatrixDiagV3 Max Maximum Mean Min Minimum MirrorPad
+    Mul Neg NotEqual OneHot OnesLike Pack Pad PadV2 Pow Prod Range Rank RealDiv Reciprocal Relu
+    Reshape ResizeBicubic ResizeBilinear ResizeNearestNeighbor ReverseV2 Round Rsqrt Select SelectV2
+    Shape Sigmoid Sign Sin Size Slice Split SplitV Sqrt Square Squeeze StopGradient StridedSlice Sub
+    Sum Tanh Tile Transpose Unpack ZerosLike""".split()  # noqa: SIM905
+)
+
+
+def operand(number: int, axis: int | None = None) -> dict[str, Any]:
+    """The step that takes one of the recipe's tensors, or only its size along `axis`."""
+    return {"op": "Operand", "inputs": [], "attrs": {"number": number, "axis": axis}}
+
+
+def constant(value: Any) -> dict[str, Any]:
+    array = np.asarray(value)
+    attrs = {"value": array.ravel().tolist(), "dtype": array.dtype.name, "shape": array.shape}
+    return {"op": "Const", "inputs": [], "attrs": attrs}
+
+
+def behind(result: tf.Tensor) -> list[tf.Operation]:
+    """The ops of a graph that `result` depends on, in the order in which they were made."""
+    found: dict[tf.Operation, None] = {}
+
+    def visit(op: tf.Operation) -> None:
+        if op not in found:
+            for x in op.inputs:
+                visit(x.op)
+            found[op] = None
+
+    visit(result.op)
+    return list(found)
+
+
+def write_down(result: tf.Tensor, given: Mapping[tf.Operation, dict[str, Any]]) -> Recipe:
+    """`given` has the step for each placeholder."""
+    ops = behind(result)
+    numbers = {op: number for number, op in enumerate(ops)}
+
+    def reference(x: tf.Tensor) -> list[int]:
+        return [numbers[x.op], x.value_index]
+
+    def step(op: tf.Operation) -> dict[str, Any]:
+        if op in given:
+            return given[op]
+        if op.type == "Const":
+            return constant(tf.get_static_value(op.outputs[0]))
+        if op.type not in _OPS:
+            raise CannotOpen(f"it computes a tensor of its own with TensorFlow's {op.type}")
+        inputs, implied, remaining = [], set(), iter(op.inputs)
+        for argument in op.op_def.input_arg:
+            implied |= {argument.type_attr, argument.number_attr}
+            count = argument.number_attr and op.get_attr(argument.number_attr)
+            references = [reference(next(remaining)) for _ in range(count or 1)]
+            inputs.append(references if count else references[0])
+        names = [attr.name for attr in op.op_def.attr if attr.name not in implied]
+        return {
+            "op": op.type,
+            "inputs": inputs,
+            "attrs": {n: _plain(op.get_attr(n)) for n in names},
+        }
+
+    last = {"op": "Identity", "inputs": [reference(result)], "attrs": {}}
+    return [*map(step, ops), last]
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, tf.DType):
+        return value.name
+    return value.decode() if isinstance(value, bytes) else value
+
+
+def run(recipe: Recipe, operands: Sequence[tf.Tensor] = ()) -> tf.Tensor:
+    results: list[list[tf.Tensor]] = []
+
+    def read(reference: list[Any]) -> Any:
+        if isinstance(reference[0], list):
+            return list(map(read, reference))
+        return results[reference[0]][reference[1]]
+
+    for step in recipe:
+        op, attrs = step["op"], step["attrs"]
+        if op == "Operand":
+            y = operands[attrs["number"]]
+            y = y if attrs["axis"] is None else tf.convert_to_tensor(dimensions(y)[attrs["axis"]])
+        elif op == "Const":
+            y = tf.constant(np.array(attrs["value"], attrs["dtype"]).reshape(attrs["shape"]))
+        elif op in _OPS:
+            function = getattr(tf.raw_ops, op)  # It takes only keywords, and the inputs come first.
+            inputs = zip(inspect.signature(function).parameters, step["inputs"], strict=False)
+            y = function(**{name: read(reference) for name, reference in inputs}, **attrs)
+        else:
+            raise ValueError(f"This model has the op {op!r}, which keras_qdq does not write.")
+        results.append(tf.nest.flatten(y))
+    return results[-1][0]

@@ -1,0 +1,106 @@
+"""A layer that could not be opened, with its dense layers, convolutions and tables rounded."""
+
+import contextvars
+import functools
+from typing import Any, NamedTuple
+
+import keras
+
+from keras_qdq._catalog.registry import Usage, row_of
+from keras_qdq._internals import keras_api
+from keras_qdq._saving import serializable
+from keras_qdq._schemes import Scheme, scheme_from_config, stored_activations
+from keras_qdq.layers._fake_quant import FakeQuant
+from keras_qdq.layers._links import Link
+from keras_qdq.layers._plan import Placement, Plan, plan_from_config
+from keras_qdq.layers._quantized import Quantized
+
+_running: contextvars.ContextVar[Quantized | None] = contextvars.ContextVar("inner", default=None)
+
+
+class Inner(NamedTuple):
+    """A layer to quantize where it is."""
+
+    part: int
+    """As in `WeightPlan`."""
+    path: str
+    scheme: Scheme
+    plan: Plan | None = None
+
+
+@serializable
+class QuantizedBlock(Quantized):
+    """The block's own code runs in float, and each call of an inner layer goes to a wrapper.
+
+    The block keeps its layers, so its code can still read their attributes.
+    """
+
+    def __init__(self, layer: keras.Layer, scheme: Scheme, inner: Any, **kwargs: Any) -> None:
+        super().__init__(layer, scheme, **kwargs)
+        keras_api.set_untracked(self, inner=tuple(inner), inner_wrappers=[])
+
+    def float_reason(self) -> str:
+        names = ", ".join(inner.path.removeprefix(f"{self.source_path()}/") for inner in self.inner)
+        return f"{self.placement.float_reason}. Inside it, these are quantized: {names}"
+
+    def build_for_outputs(self, shapes: list[Any]) -> None:
+        super().build_for_outputs(shapes)
+        parts = keras_api.with_sublayers(self.layer)
+        for number, inner in enumerate(self.inner):
+            self._redirect(parts[inner.part], inner, f"inner_{number}")
+
+    def _redirect(self, layer: keras.Layer, inner: Inner, name: str) -> None:
+        row = inner.plan.row if inner.plan else row_of(layer)
+        options = {"target_name": self.target_name, "trainable": self.trainable}
+        entry, link, shape = None, Link(), (None, None)
+        if row and row.view:
+            shape = (None, row.view(layer).kernel().shape[-1])
+            if spec := stored_activations(inner.scheme):
+                entry = FakeQuant.from_spec(spec, name=f"{self.name}_{name}_quantizer", **options)
+                link = Link.behind(entry, row, Usage(layer, [shape]))
+                setattr(self, f"{name}_quantizer", entry)
+        wrapper = Quantized(
+            layer,
+            inner.scheme,
+            placement=Placement(path=inner.path),
+            plan=inner.plan,
+            links=[link],
+            name=f"{self.name}_{name}",
+            target_name=self.target_name,
+        )
+        wrapper.build_with([shape])
+        wrapper.activity_regularizer = None  # The layer still applies its own.
+        setattr(self, name, wrapper)
+        self.inner_wrappers.append(wrapper)
+        keras_api.set_untracked(layer, call=functools.partial(_through, wrapper, entry))
+
+    def get_config(self) -> dict[str, Any]:
+        configs = [wrapper.get_config() for wrapper in self.inner_wrappers]
+        inner = [
+            {"part": own.part, "path": own.path, "scheme": c["scheme"], "plan": c["plan"]}
+            for own, c in zip(self.inner, configs, strict=True)
+        ]
+        return {**super().get_config(), "inner": inner}
+
+    @classmethod
+    def arguments_from_config(cls, config: dict[str, Any], version: int) -> dict[str, Any]:
+        inner = [
+            Inner(
+                c["part"], c["path"], scheme_from_config(c["scheme"]), plan_from_config(c["plan"])
+            )
+            for c in config["inner"]
+        ]
+        return super().arguments_from_config(config, version) | {"inner": inner}
+
+
+def _through(wrapper: Quantized, entry: FakeQuant | None, /, *args: Any, **kwargs: Any) -> Any:
+    """An inner layer's `call`. The wrapper of a table calls the layer in turn."""
+    layer = wrapper.layer
+    if _running.get() is wrapper:
+        return type(layer).call(layer, *args, **kwargs)
+    x, *args = args or [kwargs.pop("inputs")]
+    token = _running.set(wrapper)
+    try:
+        return wrapper(x if entry is None else entry(x), *args, **kwargs)
+    finally:
+        _running.reset(token)

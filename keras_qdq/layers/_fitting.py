@@ -1,0 +1,47 @@
+"""The range from which a learned one starts."""
+
+import numpy as np
+import tensorflow as tf
+
+from keras_qdq._formats import Format
+from keras_qdq.ops import _groups
+from keras_qdq.ops import _layer_ops as ops
+
+_TRIALS = np.geomspace(1.0, 0.15, 24, dtype=np.float32)
+"""Shares of the widest range."""
+_VALUES_AT_ONCE = 2**16  # They stay in the cache for all trials.
+
+
+def least_squares_bounds(weight: tf.Tensor, fmt: Format) -> np.ndarray:
+    """Of a few ranges for each scale, the one with the least squared error."""
+    element, trials = fmt.element, _TRIALS
+    if fmt.group_size:
+        columns = _groups.as_columns(weight, fmt)
+        # So few values have no long tail, and the best range is near the widest.
+        trials = np.geomspace(1.0, max(1 - 2 ** (2 - element.num_bits), 0.4), 8, dtype=np.float32)
+    else:
+        last = weight if fmt.axis is None else tf.experimental.numpy.moveaxis(weight, fmt.axis, -1)
+        columns = tf.reshape(last, [-1, np.prod(fmt.scale_shape(weight.shape), dtype=int)])
+    widest = ops.finite_bounds(columns, -1)
+    scale, zero_point = (np.asarray(values) for values in ops.grid(widest, element))
+    low, high = element.quant_min - zero_point, element.quant_max - zero_point
+    values = np.asarray(tf.cast(columns, tf.float32))
+    errors = np.zeros((len(trials), len(scale)), np.float32)
+    width = min(len(scale), max(_VALUES_AT_ONCE // len(values), 256))
+    height = _VALUES_AT_ONCE // width
+    for left in range(0, len(scale), width):
+        part = np.s_[left : left + width]
+        for top in range(0, len(values), height):
+            steps = values[top : top + height, part] / np.maximum(scale[part], 1e-38)
+            errors[:, part] += [_error(steps, share, low[part], high[part]) for share in trials]
+    bounds = np.asarray(widest) * trials[errors.argmin(0)]
+    return bounds.reshape(2, *fmt.scale_shape(weight.shape))
+
+
+def _error(steps: np.ndarray, share: np.float32, low: np.ndarray, high: np.ndarray) -> np.ndarray:
+    """Of each column, on a grid whose steps are `share` of the given ones."""
+    exact = steps * (1 / share)
+    error = np.rint(exact)
+    np.minimum(np.maximum(error, low, out=error), high, out=error)
+    error -= exact
+    return np.einsum("ij,ij->j", error, error) * share**2

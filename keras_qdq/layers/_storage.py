@@ -1,0 +1,124 @@
+"""How a file stores a model's weights. It takes only shapes, and reads no value."""
+
+import math
+from typing import Any, NamedTuple
+
+import keras
+
+from keras_qdq._formats import Format
+from keras_qdq._internals import keras_api
+from keras_qdq._targets import DEFAULT
+from keras_qdq._targets.target import Target
+from keras_qdq.layers._block import QuantizedBlock
+from keras_qdq.layers._control import layers_of
+from keras_qdq.layers._linear_step import LinearStep
+from keras_qdq.layers._plan import Arithmetic
+from keras_qdq.layers._planning import NO_KERNELS
+from keras_qdq.layers._quantized import Quantized
+from keras_qdq.layers._steps import OperationStep, Step
+
+
+class Stored(NamedTuple):
+    """A tensor of a file."""
+
+    key: Any
+    """The same for all layers that share it."""
+    count: int
+    bits: int = 32
+    """What each value takes in the file, which may be more than its format needs."""
+    scale_bytes: int = 0
+
+    @property
+    def size_bytes(self) -> int:
+        return math.ceil(self.count * self.bits / 8) + self.scale_bytes
+
+
+def is_packed(step: Step, fmt: Format, shape: Any, target: Target) -> bool:
+    """Whether the file has two of these weights in a byte."""
+    product = step.view.product if isinstance(step, LinearStep) else None
+    arithmetic, element = step.plan.arithmetic, fmt.element
+    if element.num_bits > 4:
+        return False
+    if target.format == "onnx":
+        return not (target.name == "tensorrt" and product and arithmetic is Arithmetic.INTEGER)
+    if arithmetic is Arithmetic.DYNAMIC:
+        return bool(fmt.group_size) or (product == "dense" and shape[0] % 2 == 0)
+    if arithmetic is Arithmetic.FLOAT:  # Dequantizing reads any 4-bit tensor.
+        return element.symmetric
+    if product is None or not step.outputs:
+        return False
+    x = step.outputs[0].format.element
+    if step.target:
+        return target.packs(product, shape, element, x)
+    return x.num_bits <= 8 and product != "transposed"
+
+
+def rounded_tensors(wrapper: Quantized) -> list[Stored]:
+    """For its target, or else for LiteRT."""
+    step, found = wrapper.step(), []
+    for quantizer, variable in zip(step.weights, _rounded_variables(wrapper), strict=True):
+        fmt, shape = quantizer.format, quantizer.weight_shape
+        target = step.target or DEFAULT
+        bits = 4 if is_packed(step, fmt, shape, target) else 8 * fmt.element.dtype().itemsize
+        scales = math.prod(fmt.scale_shape(shape))
+        scale_bytes = 2 if fmt.group_size and target.format == "litert" else 4
+        key = id(variable), getattr(step.layer, "columns", None), fmt.element, scales
+        found.append(Stored(repr(key), math.prod(shape), bits, scales * scale_bytes))
+    return found
+
+
+def float_tensors(wrapper: Quantized) -> list[Stored]:
+    """Its other weights. Batch norm and LoRA factors are folded away."""
+    step = wrapper.step()
+    if isinstance(step, LinearStep):
+        is_scaling = not step.view.has_kernel()
+        has_bias = step.norm is not None or step.view.bias() is not None
+        found = [Stored((id(wrapper), "bias"), step.channels)] if has_bias else []
+        if is_scaling:
+            found.append(Stored(id(wrapper), step.channels, 8 if step.outputs else 32))
+        elif not step.weights:
+            found.append(Stored(id(kernel := _kernel_of(step)), math.prod(kernel.shape)))
+        return found
+    inner = wrapper.inner_wrappers if isinstance(wrapper, QuantizedBlock) else []
+    parts = keras_api.with_sublayers(wrapper.layer)
+    elsewhere = [
+        *_rounded_variables(wrapper),
+        *(weight for own in inner for weight in own.float_weights()),
+        *(factor for part in parts for factor in keras_api.lora_weights(part)[1:]),
+    ]
+    weights = {id(weight): weight for weight in wrapper.float_weights()}
+    keys = weights.keys() - set(map(id, elsewhere))
+    return [Stored(key, math.prod(weights[key].shape)) for key in keys]
+
+
+def stored_bytes(model: keras.Layer) -> int:
+    wrappers = layers_of(model, Quantized)
+    found = [t for wrapper in wrappers for t in rounded_tensors(wrapper) + float_tensors(wrapper)]
+    return sum(tensor.size_bytes for tensor in {t.key: t for t in found}.values())
+
+
+def rounded_share(model: keras.Layer) -> float:
+    """Of the values in the model's matrices and kernels, from 0 to 1."""
+    wrappers = layers_of(model, Quantized)
+    rounded = {id(variable) for wrapper in wrappers for variable in _rounded_variables(wrapper)}
+    layers = keras_api.with_sublayers(model)
+    factors = {id(factor) for layer in layers for factor in keras_api.lora_weights(layer)[1:]}
+    matrices = {
+        id(weight): math.prod(weight.shape)
+        for layer in layers
+        if not hasattr(layer, "bounds")
+        for weight in keras_api.own_weights(layer)
+        if len(weight.shape) > 1 and weight.name not in NO_KERNELS and id(weight) not in factors
+    }
+    total = sum(matrices.values())
+    return sum(matrices[key] for key in matrices.keys() & rounded) / total if total else 1.0
+
+
+def _rounded_variables(wrapper: Quantized) -> list[keras.Variable]:
+    if isinstance(step := wrapper.step(), OperationStep):
+        return [slot.variable for _, slot in step.slots()]
+    return [_kernel_of(step) for _ in step.weights]
+
+
+def _kernel_of(step: LinearStep) -> keras.Variable:
+    return next(iter(keras_api.lora_weights(step.layer) or [step.view.stored_kernel()]))
