@@ -17,7 +17,8 @@ add_library(highway INTERFACE)
 target_include_directories(highway SYSTEM INTERFACE "${TF_INCLUDE}/external/highway")
 target_link_libraries(highway INTERFACE ${TF_LINK_FLAGS})
 
-add_library(cpu_kernels OBJECT kernels/cpu_device.cc kernels/cpu_loops.cc kernels/rescale.cc)
+add_library(cpu_kernels OBJECT
+  kernels/cpu_device.cc kernels/cpu_loops.cc kernels/groups.cc kernels/rescale.cc)
 target_link_libraries(cpu_kernels PUBLIC highway)
 
 add_library(keras_qdq_cpu MODULE tensorflow/op_defs.cc tensorflow/cpu_backend.cc)

@@ -245,6 +245,48 @@ REGISTER_OP("KerasQdqChannelMoments")
     });
 
 // `offset`, `multiplier` and `shift` are scalars, or have one entry per channel of the last axis.
+REGISTER_OP("KerasQdqQuantizeGroups")
+    .Input("x: float")
+    .Input("bounds: float")
+    .Input("enabled: float")
+    .Output("y: float")
+    .Output("bounds_in_use: float")
+    .Output("scale: float")
+    .Output("zero_point: float")
+    .Attr("group_size: int >= 1")
+    .Attr("quant_min: int")
+    .Attr("quant_max: int")
+    .Attr("symmetric: bool")
+    .Attr("power_of_two: bool")
+    .Attr(kRoundMode)
+    .Attr(kGradient)
+    .SetShapeFn([](InferenceContext* c) {
+      ShapeHandle scales;
+      TF_RETURN_IF_ERROR(c->Subshape(c->input(1), 1, &scales));
+      for (int i : {0, 1}) c->set_output(i, c->input(i));
+      for (int i : {2, 3}) c->set_output(i, scales);
+      return absl::OkStatus();
+    });
+
+REGISTER_OP("KerasQdqQuantizeGroupsGrad")
+    .Input("x: float")
+    .Input("bounds: float")
+    .Input("enabled: float")
+    .Input("bounds_in_use: float")
+    .Input("dy: float")
+    .Output("dx: float")
+    .Output("d_bounds: float")
+    .Attr("group_size: int >= 1")
+    .Attr("quant_min: int")
+    .Attr("quant_max: int")
+    .Attr("symmetric: bool")
+    .Attr("power_of_two: bool")
+    .Attr(kRoundMode)
+    .SetShapeFn([](InferenceContext* c) {
+      for (int i : {0, 1}) c->set_output(i, c->input(i));
+      return absl::OkStatus();
+    });
+
 REGISTER_OP("KerasQdqRescale")
     .Input("x: T")
     .Input("offset: double")

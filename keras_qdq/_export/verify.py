@@ -228,8 +228,14 @@ class LayerComparison(DeviceProbe):
 
     def linear(self, step: LinearStep, x: tf.Tensor, training: bool) -> Pending:
         ours, result = super().linear(step, x, training), self._namer.result(step)
-        allowed = _ALLOWED_IF_DYNAMIC if step.dynamic else _ALLOWED_IN_FLOAT
-        return ours if result is None else Pending(self._compare(result, ours.value(), allowed))
+        if result is None:
+            return ours
+        y, allowed = ours.value(), _ALLOWED_IN_FLOAT
+        if step.dynamic:  # Inputs that come from a table often lie on ties, a whole row at once.
+            unrounded = dataclasses.replace(step, dynamic=None).run(x, training).value()
+            noise = _errors_in_steps(np.asarray(y), np.asarray(unrounded), None).max(initial=0)
+            allowed = max(_ALLOWED_IF_DYNAMIC, 2 * noise)
+        return Pending(self._compare(result, y, allowed))
 
     def _compare(
         self, tensor: NamedGrid | Floats, ours: tf.Tensor, allowed: float, is_exact: bool = False

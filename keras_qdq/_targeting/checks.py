@@ -73,7 +73,8 @@ def check_model(model: keras.Model, target: Target) -> dict[str, str]:
             f"The target {target.name!r} can't run these layers in integers:{_listed(unwanted)}\n"
             f"{_NARROW if reason.endswith('16 bits') else cure}."
         )
-    return unwanted | wanted
+    # With no integer between its layers, a model has no bits for `predict` to get right.
+    return unwanted | wanted if layers_of(model, FakeQuant) else {}
 
 
 def describe_inexact(layers: dict[str, str], target: Target) -> str | None:

@@ -26,7 +26,6 @@ from keras_qdq.layers._steps import Step
 from keras_qdq.layers._weight_quantizer import WeightQuantizer
 from keras_qdq.ops import _layer_ops as ops
 from keras_qdq.ops._arithmetic import next_power_of_two
-from keras_qdq.ops._groups import snap_groups
 
 _SMALLEST_SCALE = 1e-20  # Keeps `input_scale * weight_scale` a normal float.
 _SMALLEST_GAIN = 1e-12
@@ -41,10 +40,12 @@ class Folded(NamedTuple):
     """None if the kernel stays float."""
     scale: tf.Tensor | None = None
     zero_point: tf.Tensor | None = None
+    rounded: tf.Tensor | None = None
+    """The kernel on that grid, if it is at hand."""
 
     def rounded_kernel(self) -> tf.Tensor:
-        if self.format is None:
-            return self.kernel
+        if self.format is None or self.rounded is not None:
+            return self.kernel if self.rounded is None else self.rounded
         return _snap(self.kernel, self.format, self.scale, self.zero_point)
 
 
@@ -94,7 +95,7 @@ class LinearStep(Step):
 
     def deployed(self) -> tuple[QuantizedTensor[Grid] | np.ndarray, np.ndarray | None]:
         """The device's kernel, and its bias in float, as a kernel that is not integer adds it."""
-        kernel, bias, fmt, scale, zero_point = self.folded()
+        kernel, bias, fmt, scale, zero_point = self.folded()[:5]
         kernel = (
             np.asarray(kernel) if fmt is None else Grid.of(fmt, scale, zero_point).quantize(kernel)
         )
@@ -113,11 +114,15 @@ class LinearStep(Step):
             scale, zero_point = tf.abs(gain) * (on / fmt.element.quant_max), tf.zeros_like(gain)
         elif not self.weights:
             return Folded(kernel if gain is None else kernel * gain, bias)
+        elif (fmt := self.weights[0].format).group_size:  # No scale changes after rounding.
+            kernel = kernel if gain is None else kernel * gain
+            rounded, _, scale, zero_point = self.weights[0].apply(kernel)
+            return Folded(kernel, bias, fmt, scale, zero_point, rounded)
         else:
             (quantizer,), factor = self.weights, self._rounding_factor()
             unrounded = kernel if factor is None else kernel * factor
             fmt, on = quantizer.format, tf.cast(quantizer.enabled, kernel.dtype)
-            scale, zero_point = (tf.cast(v, kernel.dtype) for v in quantizer.grid(unrounded))
+            scale, zero_point = (tf.cast(v, kernel.dtype) for v in quantizer.apply(unrounded)[2:])
             if gain is not None:
                 kernel *= gain
                 scale *= tf.abs(gain) if _stretches(fmt) else 1
@@ -274,6 +279,4 @@ def _stretches(fmt: Format) -> bool:
 
 
 def _snap(x: tf.Tensor, fmt: Format, scale: Any, zero_point: Any) -> tf.Tensor:
-    if fmt.group_size:
-        return snap_groups(x, scale, zero_point, fmt, "identity")
     return ops.snap(x, scale, zero_point, fmt.element, axis=fmt.axis, gradient="identity")

@@ -11,8 +11,8 @@ from keras_qdq._schemes import spec_format
 from keras_qdq.layers._fitting import least_squares_bounds
 from keras_qdq.layers._plan import WeightPlan
 from keras_qdq.layers._quantizer import Quantizer
-from keras_qdq.ops import _groups as groups
 from keras_qdq.ops import _layer_ops as ops
+from keras_qdq.ops._groups import quantize_groups
 
 
 class WeightQuantizer(tf_api.GrowsOnRestore, Quantizer):
@@ -46,17 +46,9 @@ class WeightQuantizer(tf_api.GrowsOnRestore, Quantizer):
             self.bounds.assign(tf.where(starts, result.bounds, self.bounds))
         return result
 
-    def grid(self, weight: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        """The scale and zero point of `apply`. With groups it spares the pass that rounds."""
-        if not self.format.group_size:
-            return self.apply(weight)[2:]
-        bounds = self.learned_bounds() if self.stores_range else None
-        grid = groups.grid_of(weight, bounds, self.format, self.enabled)[1:]
-        return tf.stop_gradient(grid[0]), tf.stop_gradient(grid[1])
-
     def deployed(self, weight: tf.Tensor) -> QuantizedTensor[Grid]:
         """The integers behind `apply(weight).y`."""
-        return Grid.of(self.format, *self.grid(weight)).quantize(weight)
+        return Grid.of(self.format, *self.apply(weight)[2:]).quantize(weight)
 
     def hold(self, bounds: Any) -> None:
         """Keeps the scales of `bounds` however the weight changes. Blank channels still follow it.
@@ -86,11 +78,9 @@ class WeightQuantizer(tf_api.GrowsOnRestore, Quantizer):
         self, weight: tf.Tensor, bounds: tf.Tensor | None, gradient: str
     ) -> ops.Quantization:
         """Bounds that are missing or blank give way to the tensor's own."""
-        if self.format.group_size:
-            bounds, *grid = groups.grid_of(weight, bounds, self.format, self.enabled)
-            y = groups.snap_groups(weight, *grid, self.format, gradient)
-            return ops.Quantization(y, *map(tf.stop_gradient, (bounds, *grid)))
         bounds = tf.constant(0.0, shape=self._bounds_shape) if bounds is None else bounds
+        if self.format.group_size:
+            return quantize_groups(weight, bounds, self.format, self.enabled, gradient)
         options = {"enabled": self.enabled, "observe": 1.0, "gradient": gradient}
         return ops.quantize(weight, bounds, self.format.element, axis=self.axis, **options)
 

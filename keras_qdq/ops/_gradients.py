@@ -95,6 +95,16 @@ def _through_grid(op: tf.Operation, d_scale: tf.Tensor, d_zero_point: tf.Tensor)
     return tape.gradient(grid, sources, upstream)
 
 
+@tf.RegisterGradient("KerasQdqQuantizeGroups")
+def _quantize_groups(op: tf.Operation, dy: tf.Tensor | None, *_: tf.Tensor) -> Gradients:
+    if dy is None or (gradient := op.get_attr("gradient").decode()) == "identity":
+        return dy, None, None
+    names = "group_size", "quant_min", "quant_max", "symmetric", "power_of_two", "round_mode"
+    attrs = {name: op.get_attr(name) for name in names}
+    dx, d_bounds = _native().keras_qdq_quantize_groups_grad(*op.inputs, op.outputs[1], dy, **attrs)
+    return dx, d_bounds if gradient == "learned" else None, None
+
+
 @tf.RegisterGradient("KerasQdqSnapGrad")
 def _snap_grad(op: tf.Operation, *upstream: tf.Tensor | None) -> Gradients:
     inputs = [tf.identity(tensor) for tensor in op.inputs]  # One tensor may fill two roles.

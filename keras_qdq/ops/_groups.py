@@ -6,7 +6,9 @@ import tensorflow as tf
 
 from keras_qdq._formats import Format
 from keras_qdq.ops import _layer_ops as ops
+from keras_qdq.ops import _library
 from keras_qdq.ops._arithmetic import binade, clip, tangent
+from keras_qdq.ops._types import Quantization
 
 _SCALE_BITS = 8
 _FINEST_SCALE, _COARSEST_SCALE = 2.0**-24, 65280.0
@@ -31,21 +33,26 @@ def storable(scale: tf.Tensor) -> tf.Tensor:
     return tf.stop_gradient(nearest) + tangent(scale)
 
 
-def grid_of(
-    x: tf.Tensor, bounds: tf.Tensor | None, fmt: Format, enabled: tf.Tensor | float
-) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
-    """The bounds in use, which are those of `x` where none are given, and their grid."""
-    own = tf.reshape(ops.finite_bounds(as_columns(x, fmt), -1), [2, *fmt.scale_shape(x.shape)])
-    bounds = own if bounds is None else tf.where(ops.is_blank(bounds), own, bounds)
+def quantize_groups(
+    x: tf.Tensor, bounds: tf.Tensor, fmt: Format, enabled: tf.Tensor | float, gradient: str
+) -> Quantization:
+    """As `quantize` while it observes, with bounds of shape `[2, groups, channels]`.
+
+    The returned bounds are those in use: the given ones, and the group's own where those are blank.
+    """
+    is_on_cpu = x.dtype == tf.float32 and not _library.may_be_on_gpu(x)
+    if is_on_cpu and (native := _library.native_ops(x)):
+        options = {**vars(fmt.element), "group_size": fmt.group_size, "gradient": gradient}
+        matrix = tf.reshape(x, [-1, x.shape[-1]])
+        y, *state = native.keras_qdq_quantize_groups(matrix, bounds, enabled, **options)
+        return Quantization(tf.reshape(y, x.shape), *state)
+    columns = as_columns(x, fmt)
+    own = tf.reshape(ops.finite_bounds(columns, -1), bounds.shape)
+    bounds = tf.where(ops.is_blank(bounds), own, bounds)
     scale, zero_point = ops.grid(bounds, fmt.element)
-    return bounds, storable(scale) * enabled, zero_point
-
-
-def snap_groups(
-    x: tf.Tensor, scale: tf.Tensor, zero_point: tf.Tensor, fmt: Format, gradient: str
-) -> tf.Tensor:
-    """As `snap`, with scales and zero points of shape `[groups, channels]`."""
+    scale = storable(scale) * enabled
     grid = [tf.reshape(values, [-1]) for values in (scale, zero_point)]
-    y = ops.snap(as_columns(x, fmt), *grid, fmt.element, axis=-1, gradient=gradient)
+    y = ops.snap(columns, *grid, fmt.element, axis=-1, gradient=gradient)
     y = tf.transpose(tf.reshape(y, [fmt.group_size, *scale.shape]), [1, 0, 2])
-    return tf.reshape(tf.reshape(y, [-1, x.shape[-1]])[: math.prod(x.shape[:-1])], x.shape)
+    y = tf.reshape(tf.reshape(y, [-1, x.shape[-1]])[: math.prod(x.shape[:-1])], x.shape)
+    return Quantization(y, *map(tf.stop_gradient, (bounds, scale, zero_point)))

@@ -109,6 +109,7 @@ class OnnxProbe(MarkingProbe):
         else:
             steps = step.layer(*keras.tree.pack_sequence_as(args, flat), **kwargs)
         if kernel in (Kernel.MATMUL, Kernel.MULTIPLY):
+            steps = tf.round(steps)  # So that no optimizer moves the factor into an operand.
             return tf.round(steps * (scales[0] * scales[-1] / scale)) * scale
         return tf.round(steps + tf.sign(steps + zero_point) * TIE_NUDGE) * scale
 

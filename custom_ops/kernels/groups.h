@@ -1,0 +1,34 @@
+// Rounds a matrix that has a range for each run of rows in each column. On the CPU only.
+// keras_qdq/ops/_groups.py is the same in Python.
+
+#ifndef KERAS_QDQ_KERNELS_GROUPS_H_
+#define KERAS_QDQ_KERNELS_GROUPS_H_
+
+#include <cstdint>
+
+#include "kernels/cpu_device.h"
+#include "kernels/kernels.h"
+
+namespace qdq {
+
+struct GroupsArgs {
+  int64_t rows, columns, group_size;  // The last group may be short.
+  IntType format;
+  const float* x;       // [rows, columns]
+  const float* bounds;  // [2, groups, columns]. Blank ones give way to those of x.
+  bool enabled;
+
+  int64_t groups() const { return CeilDiv(rows, group_size); }
+};
+
+// `y` may be `x`. The other results have the shape of the bounds, or of one half of them.
+void QuantizeGroups(CpuDevice& device, const GroupsArgs& args, float* y, float* bounds_in_use,
+                    float* scale, float* zero_point);
+
+// `bounds_in_use` are those that QuantizeGroups wrote. `dx` may be `dy`.
+void QuantizeGroupsGrad(CpuDevice& device, const GroupsArgs& args, const float* bounds_in_use,
+                        const float* dy, float* dx, float* d_bounds);
+
+}  // namespace qdq
+
+#endif  // KERAS_QDQ_KERNELS_GROUPS_H_
