@@ -153,6 +153,8 @@ def _attend(
 
     The tensors are `[batch, length, heads, width]`, and heads may share keys and values.
     """
+    if None in (*queries.shape[2:], *keys.shape[2:]):
+        raise CannotOpen("its heads are of unknown number or width")
     if (repeats := queries.shape[2] // keys.shape[2]) > 1:
         keys, values = (ops.repeat(x, repeats, axis=2) for x in (keys, values))
     queries, keys, values = (ops.transpose(x, (0, 2, 1, 3)) for x in (queries, keys, values))
@@ -182,7 +184,7 @@ def _dot_product_attention(
     masks = [] if mask is None else [ops.expand_dims(mask, 0) if len(mask.shape) == 3 else mask]
     if parts.source.is_causal:
         masks.append(ops.expand_dims(Window(causal=True, width=None)(query, key), 0))
-    query *= query.shape[-1] ** -0.5 if scale is None else scale
+    query *= (query.shape[-1] or 1) ** -0.5 if scale is None else scale
     return _attend(query, key, value, masks, ops.softmax, bias=bias)[0]
 
 

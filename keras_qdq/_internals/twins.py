@@ -27,11 +27,13 @@ def clone_of(layer: keras.Layer) -> Any:
 
 
 def _copy(root: keras.Layer, own_variables: list[keras.Variable], is_independent: bool) -> Any:
+    def new_variable(v: keras.Variable) -> keras.Variable:
+        # A tape watches only a variable that was made trainable, whatever it is set to later.
+        is_watched = is_independent and v.value.trainable
+        return keras.Variable(v.numpy(), dtype=v.dtype, trainable=is_watched, name=v.name)
+
     # Each entry keeps its original alive, so that no id is used again.
-    seen: dict[int, tuple[Any, Any]] = {
-        id(v): (v, keras.Variable(v.numpy(), dtype=v.dtype, trainable=False, name=v.name))
-        for v in own_variables
-    }
+    seen: dict[int, tuple[Any, Any]] = {id(v): (v, new_variable(v)) for v in own_variables}
     objects = (keras.Operation, keras.random.SeedGenerator, Node) + (Tracker,) * is_independent
 
     def copy(value: Any) -> Any:

@@ -193,9 +193,20 @@ class SizeTracer:
 
         return _map_sizes(number, structure)
 
+    def _with_known_rest(self, shape: tuple[int | None, ...], sizes: list[Any]) -> list[Any]:
+        """Works out the -1 of `(batch, length, -1, 8)`, where the free axes stay as they are."""
+        free = [n for n, size in enumerate(sizes) if self._has_free_size(size)]
+        axes = [self._read_from.get(sizes[n].op, (None, None))[1] for n in free]
+        known = self._as_numbers([size for n, size in enumerate(sizes) if n not in free])
+        if -1 not in known or not free == axes == [n for n, size in enumerate(shape) if not size]:
+            return sizes
+        rest = math.prod(filter(None, shape)) // -math.prod(known)
+        return [rest if isinstance(size, int) and size == -1 else size for size in sizes]
+
     def _with_free_sizes(self, operation: keras.Operation, args: Any, kwargs: Any) -> Any:
         x, row = args[0], registry.row_of(operation)
         if registry.operation_name(operation) == "Reshape" and not tf.is_tensor(operation.newshape):
+            operation.newshape = self._with_known_rest(x.shape, list(operation.newshape))
             sizes = [-1 if self._has_free_size(n) else n for n in operation.newshape]
             if (sizes := self._as_numbers(sizes)).count(-1) == 1:
                 return keras.ops.reshape(x, sizes)

@@ -43,7 +43,7 @@ class LiteRTBuilder:
         return self._note(self.file.add_tensor(like, self._name(grid), grid.dtype, grid), grid)
 
     def new_constant(self, constant: Constant, *, packed: bool = False) -> int:
-        codes, grid = constant.codes, constant.grid
+        codes, grid = np.asarray(constant.codes, order="C"), constant.grid
         tensor = self.file.add_constant(self._name(grid), codes, grid, packed=packed)
         return self._note(tensor, dataclasses.replace(grid, values=codes))
 

@@ -2,6 +2,7 @@
 
 import collections
 import copy
+import hashlib
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
@@ -175,7 +176,7 @@ class File:
             tensor.quantization = _parameters(grid, values.ndim)
         tensor.name, tensor.shape, tensor.hasRank = name.encode(), list(values.shape), True
         tensor.type, tensor.buffer = TYPES[values.dtype.type], len(self.model.buffers)
-        buffer.data = np.frombuffer(values.tobytes(), np.uint8)
+        buffer.data = values.ravel().view(np.uint8)
         if packed:
             nibbles = np.pad(buffer.data & 0x0F, (0, values.size % 2))
             tensor.type, buffer.data = schema.TensorType.INT4, nibbles[::2] | nibbles[1::2] << 4
@@ -208,10 +209,12 @@ class File:
             self._give_tensors(graph)
         self._merge_buffers()
         self._merge_op_codes()
-        builder = flatbuffers.Builder(1024 + sum(len(b.data) for b in self.model.buffers[1:]))
+        # With room for the graph, since a builder that has to grow doubles.
+        size = sum(len(buffer.data) for buffer in self.model.buffers[1:]) + 1024 * len(self.tensors)
+        builder = flatbuffers.Builder(min(size, flatbuffers.Builder.MAX_BUFFER_SIZE))
         builder.Finish(self.model.Pack(builder), file_identifier=b"TFL3")
         self._pool_tensors()
-        return bytes(builder.Output())
+        return bytes(memoryview(builder.Bytes)[builder.Head() :])
 
     def drop_unused_ops(self, outputs: Iterable[int]) -> None:
         needed, kept = set(outputs), []
@@ -239,15 +242,13 @@ class File:
                 entry.tensorIndex = numbers[entry.tensorIndex]
 
     def _merge_buffers(self) -> None:
-        numbers = {b"": 0}
+        buffers = {b"": (0, _AlignedBuffer())}
         tensors = [tensor for graph in self.model.subgraphs for tensor in graph.tensors]
         for user in tensors + (self.model.metadata or []):
             data = self.model.buffers[user.buffer].data
-            content = b"" if data is None else bytes(data)
-            user.buffer = numbers.setdefault(content, len(numbers))
-        self.model.buffers = [_AlignedBuffer() for _ in numbers]
-        for buffer, content in zip(self.model.buffers, numbers, strict=True):
-            buffer.data = np.frombuffer(content, np.uint8) if content else None
+            key = b"" if data is None or not len(data) else hashlib.sha256(data).digest()
+            user.buffer, _ = buffers.setdefault(key, (len(buffers), _AlignedBuffer(data)))
+        self.model.buffers = [buffer for _, buffer in buffers.values()]
 
     def _merge_op_codes(self) -> None:
         codes: dict[tuple[str, int], tuple[int, Any]] = {}

@@ -40,7 +40,7 @@ def showing(path: Path, names: list[str]) -> bytes:
     return _with_outputs(file, [numbers[name] for name in names])
 
 
-def with_true_shapes(content: bytes, program: Program) -> bytes:
+def with_true_shapes(content: bytes, program: Program) -> bytes | bytearray:
     """The file with the static shapes that its tensors have for one sample.
 
     The converter writes 1 for every free size, also where that is a multiple of the batch.
@@ -60,7 +60,7 @@ def with_true_shapes(content: bytes, program: Program) -> bytes:
                 tensor = graph.Tensors(number)
                 if tensor.ShapeSignatureLength() == len(found[number]) > 0:
                     tensor.ShapeAsNumpy()[:] = found[number]
-            return bytes(edited)
+            return edited
     return content
 
 

@@ -1,0 +1,217 @@
+"""Groups, tied tables, LoRA, long sequences and large weights, from training to the file."""
+
+import keras
+import numpy as np
+import onnx
+import pytest
+from ai_edge_litert import schema_py_generated as schema
+from checks import assert_same_bits, normal, outputs, quantized, reloaded, run_python, snr
+from custom_models import language_model, padded_tokens
+from decoder_models import decoder, token_ids
+from keras import layers as L
+
+import keras_qdq as qdq
+from keras_qdq._export import api, marking
+from keras_qdq._export.litert.flatbuffer import File
+
+FILES = ["m.tflite", "m.onnx"]
+
+
+def mixed_network():
+    """No layer but the last has a whole number of groups."""
+    layers = [L.Conv1D(20, 3, name="conv"), L.BatchNormalization(), L.ReLU(), L.DepthwiseConv1D(2)]
+    layers += [L.Flatten(), L.Dense(64, "tanh"), L.Dense(5)]
+    model = keras.Sequential([keras.Input((8, 13)), *layers])
+    model.layers[1].gamma.assign(normal(20))
+    return model
+
+
+@pytest.mark.parametrize("scheme", ["weights-int4-g32", "dynamic-int4-g32"])
+def test_groups_are_packed_blocks_in_each_format(scheme, tmp_path):
+    model, x = mixed_network(), normal(16, 8, 13)
+    q = qdq.quantize_model(model, scheme)
+    for name, format in [*zip(FILES, [None, None], strict=True), ("saved", "saved_model")]:
+        report = qdq.export(q, tmp_path / name, verify=x, format=format)
+        assert report.first_mismatch is None
+        assert report.max_error_steps < (1.5 if "dynamic" in scheme else 0.01)
+    blocks = [t for t in File.read(tmp_path / FILES[0]).tensors if t.type == schema.TensorType.INT4]
+    assert [t.quantization.details.blockSize for t in blocks] == [32] * 4
+    graph = onnx.load(tmp_path / FILES[1]).graph
+    assert [a.i for n in graph.node for a in n.attribute if a.name == "block_size"] == [32] * 4
+
+
+def test_groups_beat_channels_and_their_ranges_train(tmp_path):
+    model, x = keras.Sequential([keras.Input((256,)), L.Dense(8)]), normal(64, 256)
+    model.layers[0].kernel.assign(normal(256, 8) * np.repeat(np.geomspace(0.05, 1, 8), 32)[:, None])
+    found = qdq.Scheme(qdq.QuantSpec(4, symmetric=True, group_size=32))
+    forms = [qdq.quantize_model(model, s) for s in ("weights-int4", found, "weights-int4-g32")]
+    assert (np.diff([snr(q, model, x) for q in forms]) > 0.3).all()
+    q, bounds = forms[-1], forms[-1].layers[-1].weight_quantizers[0].bounds
+    before = bounds.numpy()
+    q.compile("adam", "mse", jit_compile=False)
+    q.fit(x, model(x), verbose=0)
+    assert bounds.shape == (2, 8, 8)
+    assert np.mean(bounds.numpy() != before) > 0.4  # Of two ends, one sets a symmetric scale.
+    assert_same_bits(outputs(reloaded(q, tmp_path), x), outputs(q, x))
+
+
+@pytest.mark.parametrize(
+    ("weights", "message"),
+    [
+        (qdq.QuantSpec(8, True, True, group_size=32), "groups of 8-bit weights.*export to ONNX"),
+        (qdq.QuantSpec(4, group_size=32), "with a zero point"),
+        (qdq.QuantSpec(4, True, group_size=16), "a multiple of 32"),
+    ],
+)
+def test_groups_that_litert_lacks_are_refused_there_and_run_in_onnx(weights, message, tmp_path):
+    model, x = keras.Sequential([keras.Input((40,)), L.Dense(3)]), normal(8, 40)
+    scheme = qdq.Scheme(weights, qdq.QuantSpec(observer="dynamic"))
+    with pytest.raises(ValueError, match=message):
+        qdq.quantize_model(model, scheme, target="litert")
+    q = qdq.quantize_model(model, scheme)
+    with pytest.raises(qdq.ExportError, match=message):
+        qdq.export(q, tmp_path / "m.tflite")
+    assert qdq.export(q, tmp_path / "m.onnx", verify=x).max_error_steps < 1
+
+
+def test_bad_group_sizes_are_refused():
+    for size in (0, 1, 32.0, True):
+        with pytest.raises(ValueError, match="`group_size` must be"):
+            qdq.QuantSpec(group_size=size)
+    with pytest.raises(ValueError, match="Only weights have groups"):
+        qdq.Scheme(activations=qdq.QuantSpec(group_size=32))
+
+
+def tables_in(path, shape):
+    """How many arrays the file has of that shape, or of its transpose."""
+    if path.suffix == ".onnx":
+        return sum(sorted(t.dims) == sorted(shape) for t in onnx.load(path).graph.initializer)
+    tensors = File.read(path).tensors
+    return len({t.buffer for t in tensors if t.buffer and sorted(t.shape) == sorted(shape)})
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*may differ")
+@pytest.mark.parametrize("scheme", ["dynamic-int4-g32", "weights-int4", "w8a16"])
+def test_a_tied_table_is_rounded_once_and_stored_once(scheme, tmp_path):
+    model, ids = language_model(), padded_tokens()
+    q = quantized(model, ids, scheme, target="litert")
+    q.compile(keras.optimizers.Adam(0.01), "mse", run_eagerly=True)
+    q.train_on_batch(ids, np.ones((32, 6, 20)))
+    for target, name in zip(["litert", "onnxruntime"], FILES, strict=True):
+        qdq.set_target(q, target)
+        qdq.export(q, tmp_path / name, verify=ids)
+        assert tables_in(tmp_path / name, (20, 8)) == 1
+    sizes = [row.size_bytes for row in qdq.report(q).rows if row.kind in ("Embedding", "TableHead")]
+    assert len(sizes) == 2 and min(sizes) == 0 < max(sizes)
+
+
+@pytest.mark.parametrize("scheme", ["weights-int4-g32", "weights-int4"])
+def test_lora_trains_with_the_merged_kernel_rounded_and_goes_back_to_the_source(scheme, tmp_path):
+    model, ids = decoder(), token_ids(7)
+    adapted = [model.get_layer("table"), model.get_layer("block").cached.query_dense]
+    model.trainable = False
+    for layer in adapted:
+        layer.trainable = True
+        layer.enable_lora(2)
+    q = qdq.quantize_model(model, scheme)
+    assert {w.name for w in q.trainable_weights if "lora" not in w.name} == {"bias", "range_step"}
+    loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+    q.compile(keras.optimizers.Adam(0.02), loss)
+    history = q.fit(ids[:, :-1], ids[:, 1:], epochs=10, verbose=0).history["loss"]
+    assert history[-1] < 0.9 * history[0]
+    qdq.copy_weights(q, model, rounded=True)
+    assert len(np.unique(np.reshape(adapted[1].kernel, (32, 32))[:, 0])) <= 16
+    assert snr(q, model, ids) > 100
+    assert snr(reloaded(q, tmp_path), model, ids) > 100
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_causal", [False, True])
+@pytest.mark.parametrize(
+    ("target", "name"), zip(["litert", "onnxruntime", "micro"], [*FILES, FILES[0]], strict=True)
+)
+def test_int8_attention_keeps_30_db_at_1024_tokens(target, name, is_causal, tmp_path):
+    length = 1024 if target != "micro" else 128
+    tokens, x = keras.Input((length, 32)), normal(4, length, 32)
+    attention = L.MultiHeadAttention(2, 16)(tokens, tokens, use_causal_mask=is_causal)
+    model = keras.Model(tokens, attention)
+    q = quantized(model, x, target=target)
+    # Under a causal mask the first outputs are 30 times the last, and all share one range.
+    assert snr(q, model, x) > (25 if is_causal else 30)
+    report = qdq.export(q, tmp_path / name, verify=x[:1])
+    assert (report.float_ops, report.max_error_steps) == ([], 0)
+
+
+@pytest.mark.parametrize("scheme", ["int8", "w4a8", "dynamic-int8", "weights-int4"])
+@pytest.mark.parametrize("name", FILES)
+def test_kernels_that_the_converter_does_not_see_give_the_same_file(
+    scheme, name, tmp_path, monkeypatch
+):
+    ids = keras.Input((6,), dtype="int32")
+    x = L.Conv1D(4, 3, groups=2, dilation_rate=2, activation="relu")(L.Embedding(20, 8)(ids))
+    model = keras.Model(ids, L.Dense(2)(L.Flatten()(L.Dense(6)(x))))
+    q = quantized(model, padded_tokens(), scheme)
+    seen = qdq.export(q, tmp_path / name, verify=padded_tokens())
+    monkeypatch.setattr(marking, "_LARGEST_CONSTANT", 0)
+    unseen = qdq.export(q, tmp_path / name, verify=padded_tokens())
+    assert (unseen.ops, unseen.max_error_steps) == (seen.ops, seen.max_error_steps)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", FILES)
+def test_export_adds_at_most_twice_the_float_weights_to_memory(name, tmp_path):
+    code = """
+        import re, sys, keras, keras_qdq as qdq
+        def memory(field):
+            status = open("/proc/self/status").read()
+            return int(re.findall(field + r":\\s*(\\d+)", status)[0]) * 1024
+        def export(width):
+            layers = [keras.layers.Dense(width) for _ in range(16)]
+            model = keras.Sequential([keras.Input((width,)), *layers])
+            q = qdq.quantize_model(model, "dynamic-int8")
+            open("/proc/self/clear_refs", "w").write("5")
+            before = memory("VmRSS")
+            qdq.export(q, sys.argv[1])
+            return (memory("VmHWM") - before) / (4 * model.count_params())
+        export(4)  # Loads the converters.
+        print(export(1536))
+    """
+    *progress, added = run_python(code, tmp_path / name).splitlines()
+    print(added)
+    assert float(added) < 2
+    assert "in millions of weights" in progress[0]
+
+
+def test_a_model_that_no_file_holds_is_refused_before_any_work(tmp_path, monkeypatch):
+    model = keras.Sequential([keras.Input((100,)), L.Dense(100)])
+    q = qdq.quantize_model(model, "weights-int8")
+    monkeypatch.setattr(api, "_LARGEST_FILE", 10_000)
+    monkeypatch.setattr(api, "_program_for", None)
+    with pytest.raises(qdq.ExportError, match=r"take 10,800 bytes.*fewer bits"):
+        qdq.export(q, tmp_path / "m.onnx")
+    with pytest.raises(ValueError, match="holds at most"):
+        qdq.quantize_model(model, "weights-int8", target="litert")
+
+
+def test_the_report_names_the_formats_that_the_file_has(tmp_path):
+    ids = keras.Input((6,), dtype="int32")
+    x = L.Conv1D(5, 3, name="conv")(L.Embedding(20, 8, name="table")(ids))
+    x = L.Conv1DTranspose(4, 2, name="transposed")(L.Dense(4, name="odd")(x))
+    spec = qdq.QuantSpec(4, True, True, True)
+    scheme = qdq.Scheme(spec, qdq.QuantSpec(observer="dynamic"))
+    q = qdq.quantize_model(keras.Model(ids, L.Dense(8, name="even")(x)), scheme)
+    formats = {row.name: row.format for row in qdq.report(q).rows}
+    assert formats == {
+        "table": "w4",
+        "conv": "w4a8 dynamic, stored as int8",
+        "odd": "w4a8 dynamic, stored as int8",
+        "transposed": "w4",
+        "even": "w4a8 dynamic",
+    }
+    assert qdq.export(q, tmp_path / "m.tflite", verify=padded_tokens()).first_mismatch is None
+    tensors = File.read(tmp_path / "m.tflite").tensors
+    packed = {
+        t.name.decode().partition(":")[0] for t in tensors if t.type == schema.TensorType.INT4
+    }
+    assert packed == {name for name, form in formats.items() if "int8" not in form}
