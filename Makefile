@@ -1,11 +1,13 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+HUB := build/hub
+packages = $$($(1)/bin/python -c "import site; print(site.getsitepackages()[0])")
 NATIVE_SOURCES := CMakeLists.txt $(shell find custom_ops -type f)
 
 export TF_CPP_MIN_LOG_LEVEL ?= 2
 
-.PHONY: install demo test test-slow lint wheel pretrained
+.PHONY: install demo test test-slow test-hub lint wheel pretrained language-model
 
 install: $(VENV)/.installed
 
@@ -35,9 +37,23 @@ lint: install
 wheel: install
 	PYTHON=$(abspath $(BIN))/python tools/build_wheel.sh
 
-# keras-hub does not import with Keras 3.16. This runs the checkout, on the portable kernels.
-pretrained: install
-	$(BIN)/uv venv -q --allow-existing --python $(BIN)/python build/hub
-	$(BIN)/uv pip install -q --python build/hub keras==3.15.1 keras-hub==0.32.* tensorflow \
-		ai-edge-litert onnx onnxruntime tf2onnx==1.17.* huggingface_hub safetensors scikit-image
-	PYTHONPATH=. KERAS_QDQ_KERNELS=portable build/hub/bin/python benchmarks/pretrained.py
+# keras-hub does not import with Keras 3.16. This environment has the older packages that it needs,
+# and takes all others, and keras_qdq, from the main one.
+$(HUB)/.installed: $(VENV)/.installed
+	$(BIN)/uv venv -q --allow-existing --python $(BIN)/python $(HUB)
+	$(BIN)/uv pip install -q --python $(HUB) --no-deps 'keras==3.15.*' 'keras-hub==0.32.*' \
+		'tensorflow-text==2.22.*'
+	$(BIN)/uv pip install -q --python $(HUB) 'tokenizers<1' 'kagglesdk==0.1.28' kagglehub regex \
+		sentencepiece safetensors
+	echo "import site; site.addsitedir('$(call packages,$(VENV))')" > $(call packages,$(HUB))/main.pth
+	touch $@
+
+test-hub: $(HUB)/.installed
+	$(HUB)/bin/python -m pytest -q -n 2 tests/hub/test_*.py
+
+pretrained: $(HUB)/.installed
+	$(BIN)/uv pip install -q --python $(HUB) scikit-image
+	$(HUB)/bin/python benchmarks/pretrained.py
+
+language-model: $(HUB)/.installed
+	$(HUB)/bin/python benchmarks/language_model.py $(TEXT)

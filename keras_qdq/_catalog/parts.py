@@ -1,11 +1,12 @@
 """What expansions are made of: small layers of our own, and stand-ins for a layer's pieces."""
 
+import contextlib
 import inspect
 import itertools
 import json
 import re
 import warnings
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import keras
@@ -25,6 +26,26 @@ def first_line(error: Exception) -> str:
     lines = re.sub(r"\x1b\[\d+m", "", str(error)).splitlines()
     lines = [line.strip() for line in lines if not line.startswith("Exception encountered")]
     return f"{type(error).__name__}: {next(filter(None, lines), '')}".removesuffix(": ")
+
+
+@contextlib.contextmanager
+def starting_from(layer: keras.Layer, weights: list[Any]) -> Iterator[None]:
+    """Spares `layer` drawing a kernel or a table as it builds, if `weights` will replace that."""
+
+    def initial(shape: Any, dtype: Any = None) -> Any:
+        alike = [w for w in weights if tuple(w.shape) == tuple(shape) and w.dtype == dtype]
+        return alike[0].value.read_value() if alike else keras.ops.zeros(shape, dtype)
+
+    is_plain = isinstance(
+        layer, keras.layers.Dense | keras.layers.EinsumDense | keras.layers.Embedding
+    )
+    names = {"kernel_initializer", "embeddings_initializer"} & vars(layer).keys()
+    own = {name: getattr(layer, name) for name in names if is_plain}
+    vars(layer).update(dict.fromkeys(own, initial))
+    try:
+        yield
+    finally:
+        vars(layer).update(own)
 
 
 class Parts:
@@ -53,8 +74,9 @@ class Parts:
         if (key := key or name) not in self._made:
             source = owner or self.source
             part = cls(name=name, dtype=source.dtype_policy, trainable=source.trainable, **config)
-            part.build(x.shape)
             given = [weight for weight in weights if weight is not None]
+            with starting_from(part, given):
+                part.build(x.shape)
             for own, weight in zip(part.weights, given, strict=True):
                 keras_api.replace_weight(part, own, weight)
                 # Saving goes by the layer's settings, and not by those of its weights.

@@ -108,7 +108,7 @@ def _table_part(
 ) -> keras.Layer:
     """`weights` are a table, and any LoRA factors."""
     rows, width = weights[0].shape
-    options |= {"input_dim": rows, "output_dim": width, "embeddings_initializer": "zeros"}
+    options |= {"input_dim": rows, "output_dim": width}
     if weights[1:]:
         options |= {"lora_rank": parts.source.lora_rank, "lora_alpha": parts.source.lora_alpha}
     return parts.make(name, cls, x, weights, **options)
@@ -124,7 +124,7 @@ def _reversible(parts: Parts, x: Tensor, reverse: bool = False) -> Tensor:
     if layer.tie_weights:
         y = table_head(parts, x, weights)(x)
     else:
-        options = {"units": layer.input_dim, "use_bias": False, "kernel_initializer": "zeros"}
+        options = {"units": layer.input_dim, "use_bias": False}
         y = parts.call("head", keras.layers.Dense, x, [layer.reverse_embeddings], **options)
     y = y if layer.reverse_dtype in (None, y.dtype) else ops.cast(y, layer.reverse_dtype)
     cap = layer.logit_soft_cap

@@ -36,7 +36,7 @@ from keras_qdq.layers._probe import (
 from keras_qdq.layers._quantized import Quantized
 from keras_qdq.layers._quantizer import Quantizer
 from keras_qdq.layers._recurrence import Recurrence
-from keras_qdq.ops._library import stock_ops
+from keras_qdq.ops._library import stock_graphs
 
 
 class GridNamer:
@@ -173,7 +173,7 @@ class Program:
                     f"Layer {layer.name!r} has a lookup table, which only a SavedModel can hold. "
                     "Look the values up before the model, or export with format='saved_model'."
                 )
-        with stock_ops():
+        with stock_graphs():
             if layers_of(self.model, Recurrence):
                 wrapped = tf.compat.v1.wrap_function(infer, self.input_specs)
                 own = wrapped.inputs[: len(self.input_specs)]

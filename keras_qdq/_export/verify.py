@@ -231,10 +231,13 @@ class LayerComparison(DeviceProbe):
         if result is None:
             return ours
         y, allowed = ours.value(), _ALLOWED_IN_FLOAT
-        if step.dynamic:  # Inputs that come from a table often lie on ties, a whole row at once.
+        if step.dynamic and step.dynamic.num_bits == 8:
+            # Inputs that come from a table often lie on ties, a whole row of them at once.
             unrounded = dataclasses.replace(step, dynamic=None).run(x, training).value()
-            noise = _errors_in_steps(np.asarray(y), np.asarray(unrounded), None).max(initial=0)
-            allowed = max(_ALLOWED_IF_DYNAMIC, 2 * noise)
+            allowed = 2 * _errors_in_steps(np.asarray(y), np.asarray(unrounded), None).max(
+                initial=0
+            )
+        allowed = max(allowed, _ALLOWED_IF_DYNAMIC) if step.dynamic else allowed
         return Pending(self._compare(result, y, allowed))
 
     def _compare(

@@ -1,11 +1,14 @@
 """Grids, and the tensors of integers that lie on them. `real = (code - zero_point) * scale`."""
 
 import dataclasses
+import math
 from typing import Any, Generic, Self, TypeVar
 
 import numpy as np
 
 from keras_qdq._formats.formats import Format, IntType
+
+_VALUES_AT_ONCE = 2**18  # So a large table takes no copies of its size.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -66,7 +69,8 @@ class Grid:
 
     def holds(self, values: np.ndarray) -> bool:
         """Whether `quantize` would clip none of the values."""
-        return np.array_equal(self._nearest(values), self.quantize(values).codes)
+        nearest = self._nearest(values, *self.broadcast(values.shape))
+        return np.array_equal(nearest, self.quantize(values).codes)
 
     def lies_within(self, clamp: tuple[float, float]) -> bool:
         """Whether clamping a tensor on the grid, and rounding it again, leaves it as it is."""
@@ -75,20 +79,24 @@ class Grid:
 
     def quantize(self, values: Any) -> "QuantizedTensor[Self]":
         """`clip(round(values / scale) + zero_point)`, with ties to even."""
-        codes = self._nearest(values)
-        np.clip(codes, self.element.quant_min, self.element.quant_max, out=codes)
-        return QuantizedTensor(np.asarray(codes, self.dtype), self)
+        codes = np.empty(np.shape(values), self.dtype)
+        operands = np.broadcast_arrays(np.asarray(values), *self.broadcast(codes.shape))
+        step = -(-_VALUES_AT_ONCE // max(math.prod(codes.shape[1:]), 1))
+        for rows in (
+            [np.s_[n : n + step] for n in range(0, len(codes), step)] if codes.ndim else [...]
+        ):
+            nearest = self._nearest(*(operand[rows] for operand in operands))
+            codes[rows] = np.clip(nearest, self.element.quant_min, self.element.quant_max)
+        return QuantizedTensor(codes, self)
 
     def from_steps(self, steps: np.ndarray) -> "QuantizedTensor[Self]":
         """The inverse of `QuantizedTensor.steps`."""
         return QuantizedTensor(np.asarray(steps + self.broadcast(steps.shape)[1], self.dtype), self)
 
-    def _nearest(self, values: Any) -> np.ndarray:
+    def _nearest(self, values: Any, scale: np.ndarray, zero_point: np.ndarray) -> np.ndarray:
         # Training divides in float32, which has too few digits for a 32-bit code.
         values = np.asarray(values, np.float32 if self.element.num_bits <= 16 else np.float64)
-        scale, zero_point = self.broadcast(values.shape)
-        codes = np.asarray(values / scale)  # The one copy that a large table takes.
-        return np.add(np.rint(codes, out=codes), zero_point, out=codes)
+        return np.rint(values / scale) + zero_point.astype(values.dtype)
 
 
 _Grid = TypeVar("_Grid", bound=Grid, covariant=True)

@@ -221,6 +221,7 @@ class _Assembler:
             path=origin.path or origin.name,
             sites=self._sites[self._wrapper_key(group)],
             rounds_output=rounds_output,
+            observes_range=origin.observes_range,
             training=group.placement.training if group.batch_norm else origin.training,
             is_identity=origin.is_identity,
             float_reason=reason,

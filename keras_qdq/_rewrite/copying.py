@@ -7,7 +7,7 @@ from typing import Any
 
 import keras
 
-from keras_qdq._catalog.parts import first_line
+from keras_qdq._catalog.parts import first_line, starting_from
 from keras_qdq._catalog.registry import row_of
 from keras_qdq._internals import keras_api
 from keras_qdq._internals.twins import clone_of
@@ -49,7 +49,8 @@ class Copier:
         self, source: keras.Layer, args: Any, kwargs: Any, changes: dict[str, Any]
     ) -> tuple[keras.Layer, Any]:
         try:
-            outputs = (copy := _rebuild(source, changes))(*args, **kwargs)
+            with starting_from(copy := _rebuild(source, changes), source.weights):
+                outputs = copy(*args, **kwargs)
             if [w.shape for w in copy.weights] != [w.shape for w in source.weights]:
                 raise CannotRebuild("it gets other weights")
         except CannotRebuild as error:

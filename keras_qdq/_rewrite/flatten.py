@@ -63,8 +63,9 @@ def flatten(
     with keras_api.forgetting_calls(keras_api.with_sublayers(model)):
         outputs = flattener.inline(model, (inputs,), {}, rules.top())
         flattener.masks.check_reader(outputs, "the loss")
-        if target and loops.WIDE_BITS in target.activation_bits:
-            softmax.widen_long_attention(outputs, flattener.origins)
+        if target:
+            has_16_bits = 16 in target.activation_bits
+            softmax.refine_long_attention(outputs, flattener.origins, has_16_bits=has_16_bits)
         flat = flattener.finished(inputs, outputs)
     for layer in flattener.copier.copies:
         keras_api.forget_calls(layer)

@@ -31,6 +31,7 @@ class Origin:
     """Whether it is part of a cell's own arithmetic, which has 16 bits."""
     reads: QuantSpec | None = None
     """The format of its operands, if that is not the one of its result."""
+    observes_range: bool = False
     inner: tuple[Inner, ...] = ()
     """For a layer that stays whole: the layers that are quantized inside it."""
 

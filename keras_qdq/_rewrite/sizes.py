@@ -37,6 +37,8 @@ class SizeTracer:
 
     def __init__(self, anchor: keras.KerasTensor, batch: keras.KerasTensor | None) -> None:
         self._anchor, self._batch = anchor, batch
+        self._results: dict[Any, Any] = {}
+        """What the custom layers inside return, which is the same in both modes."""
         self._read_from: dict[tf.Operation, tuple[keras.KerasTensor, int | None]] = {}
         """For each placeholder, the tensor that it stands for, or whose axis it is the size of."""
         self._lifted: dict[Any, Any] = {}
@@ -117,7 +119,16 @@ class SizeTracer:
         """A custom layer is run. Nothing has tested what it declares, or its base class for it."""
         if not registry.is_custom(layer):
             return original(layer, *args, **kwargs)
-        return keras.tree.map_structure(self._spec, run_on_placeholders(layer, args, kwargs))
+        given = (args, {name: value for name, value in kwargs.items() if name != "training"})
+        key = (
+            id(layer),
+            repr(
+                substitute(given, lambda x: f"{x.shape} {x.dtype} {keras_api.get_mask(x) is None}")
+            ),
+        )
+        if key not in self._results:
+            self._results[key] = run_on_placeholders(layer, args, kwargs)
+        return keras.tree.map_structure(self._spec, self._results[key])
 
     def _spec(self, y: Any) -> keras.KerasTensor:
         if y is None:  # A node of a Keras graph has only tensors for outputs.

@@ -87,8 +87,8 @@ def _number(value: Any) -> float | None:
     return float(value) if is_scalar or isinstance(value, numbers.Real) else None
 
 
-def widen_long_attention(outputs: Any, origins: dict[int, Origin]) -> None:
-    """Gives 16 bits to probabilities over many keys, up to their product with the values."""
+def refine_long_attention(outputs: Any, origins: dict[int, Origin], *, has_16_bits: bool) -> None:
+    """Gives probabilities over many keys 16 bits, up to their product; or else their own range."""
     behind: dict[int, list[Call]] = {}
     for call in calls_behind(outputs):
         row, origin = row_of(call.operation) or COMPUTES, origins.get(id(call.outputs[0]))
@@ -102,14 +102,18 @@ def widen_long_attention(outputs: Any, origins: dict[int, Origin]) -> None:
             behind[id(call.outputs[0])] = [*earlier, call]
         elif earlier and spec and operation_name(call.operation) in ("Matmul", "Einsum"):
             for own in (*earlier, call):
-                _widen(own, origins)
+                _refine(own, origins, has_16_bits)
 
 
-def _widen(call: Call, origins: dict[int, Origin]) -> None:
+def _refine(call: Call, origins: dict[int, Origin], has_16_bits: bool) -> None:
     origin = origins.get(key := id(call.outputs[0]))
-    if origin and (spec := stored_activations(origin.scheme)) and spec.num_bits == 8:
-        is_softmax = (row_of(call.operation) or COMPUTES).is_softmax
+    if not (origin and (spec := stored_activations(origin.scheme)) and spec.num_bits == 8):
+        return
+    is_softmax = (row_of(call.operation) or COMPUTES).is_softmax
+    if has_16_bits:
         scheme = dataclasses.replace(origin.scheme, activations=widened(spec))
         origins[key] = dataclasses.replace(
             origin, scheme=scheme, reads=spec if is_softmax else None
         )
+    else:
+        origins[key] = dataclasses.replace(origin, observes_range=is_softmax)

@@ -111,9 +111,9 @@ def _trace_at(
     args, kwargs = _on_placeholders((args, kwargs), actual, placeholders)
     batches = [x for x in placeholders if x.shape[:1] == (batch_size.STAND_IN,)]
     batch, lasting = next(iter(batches), None), set(map(id, keras_api.sublayers(layer)))
+    sizes = SizeTracer(placeholders[0], batch) if follows_sizes else None
 
     def run(**mode: bool) -> Graph:
-        sizes = SizeTracer(placeholders[0], batch) if follows_sizes else None
         graph = _run(layer, args, {**kwargs, **mode}, sizes)
         return graph if batch is None else batch_size.generalize(graph, batch)
 

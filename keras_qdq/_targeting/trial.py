@@ -1,5 +1,6 @@
 """An export before any training. Only the converter knows which ops a layer comes to."""
 
+import contextlib
 import tempfile
 from pathlib import Path
 
@@ -12,11 +13,13 @@ from keras_qdq._export.api import (
     converting,
     write_with_progress,
 )
-from keras_qdq._export.backend import Options
+from keras_qdq._export.backend import Backend, Options
 from keras_qdq._export.program import Program
 from keras_qdq._export.result import ConversionError, ExportError
 from keras_qdq._export.streaming.program import StreamingProgram, stateful_program
+from keras_qdq._internals import keras_api
 from keras_qdq._running import restoring
+from keras_qdq._targeting.abridging import abridged
 from keras_qdq._targeting.checks import KEEP_FLOAT, calls_in
 from keras_qdq._targets.target import Target
 from keras_qdq.layers._control import layers_of, stateful_layers
@@ -35,6 +38,23 @@ def try_export(model: keras.Model, target: Target) -> str | None:
         backend = backend_for(target.format, target)
     except ExportError as error:
         return f"Whether {target.runtime} runs this model was not tried. {error}"
+    try:
+        check_size(model, target.format)
+    except ExportError as error:
+        raise _refusal(target, error) from error
+    operations = getattr(model, "operations", [])
+    with keras_api.forgetting_calls(operations), contextlib.suppress(ValueError):
+        # If anything is wrong, the whole model tells what.
+        if (short := abridged(model)) and not _try(short, target, backend, None):
+            return None
+    return _try(model, target, backend, model.inputs[0].shape[0] or 1)
+
+
+def _refusal(target: Target, error: ExportError) -> ValueError:
+    return ValueError(f"The target {target.name!r} can't run this model. {error}")
+
+
+def _try(model: keras.Model, target: Target, backend: Backend, batch: int | None) -> str | None:
     switches = [quantizer.enabled for quantizer in layers_of(model, Quantizer)]
     blank = [q for q in layers_of(model, FakeQuant) if q.sharing.observes and not q.has_range()]
     with (
@@ -45,10 +65,9 @@ def try_export(model: keras.Model, target: Target) -> str | None:
             switch.assign(1)
         for quantizer in blank:
             quantizer.bounds.assign([-1.0, 1.0])
-        program = _program_for(model, target)
+        program = _program_for(model, target, batch)
         path = Path(folder, "trial.tflite" if target.format == "litert" else "trial.onnx")
         try:
-            check_size(model, target.format)
             with converting():
                 trained = write_with_progress(backend, program, path, Options())
                 float_ops = backend.audit(path, trained)
@@ -59,7 +78,7 @@ def try_export(model: keras.Model, target: Target) -> str | None:
         except ConversionError as error:
             raise ValueError(f"{error.cause} {_cure_for(error, model)}") from error
         except ExportError as error:
-            raise ValueError(f"The target {target.name!r} can't run this model. {error}") from error
+            raise _refusal(target, error) from error
     try:
         check_float_ops(program, float_ops, _ALLOW_FLOAT)
     except ExportError as error:
@@ -67,7 +86,7 @@ def try_export(model: keras.Model, target: Target) -> str | None:
     return None
 
 
-def _program_for(model: keras.Model, target: Target) -> Program:
+def _program_for(model: keras.Model, target: Target, batch: int | None) -> Program:
     """One time step, if the target can take no other form or would have to unroll a loop."""
     problem = target.objection_to_sizes(model.inputs)
     if stateful_layers(model):
@@ -78,7 +97,7 @@ def _program_for(model: keras.Model, target: Target) -> Program:
         except ExportError as error:
             if problem:
                 raise ValueError(f"{problem} Or else stream the model: {error}") from error
-    return Program(model, None, model.inputs[0].shape[0] or 1)
+    return Program(model, None, batch)
 
 
 def _cure_for(error: ConversionError, model: keras.Model) -> str:

@@ -32,6 +32,8 @@ class Placement:
     """How often the model calls the layer. Each call has ranges of its own."""
     rounds_output: bool = True
     """False where the output already lies on the grid of the inputs."""
+    observes_range: bool = False
+    """Whether a softmax has a range of its own, and not the fixed one."""
     training: bool | None = None
     """The mode that the source model pins the layer to."""
     is_identity: bool = False

@@ -30,7 +30,7 @@ def make_plan(layer: keras.Operation, scheme: Scheme, placement: Placement) -> P
     weights = _weights(layer, row, scheme)
     output = _output(row, scheme, weights) if placement.rounds_output else None
     output_range = None
-    if output and row.range in (Range.UNIT, Range.SIGNED_UNIT):
+    if output and row.range in (Range.UNIT, Range.SIGNED_UNIT) and not placement.observes_range:
         output = dataclasses.replace(output, per_channel=False, learn_range=False)
         element, has_negatives = spec_format(output).element, row.range is Range.SIGNED_UNIT
         output_range = DEFAULT.fixed_range(element, has_negatives=has_negatives)

@@ -33,6 +33,7 @@ class _Library:
 
 class _ThreadState(threading.local):
     stock_ops = False
+    stock_graphs = False
 
 
 _thread = _ThreadState()
@@ -48,12 +49,24 @@ def stock_ops() -> Iterator[None]:
         _thread.stock_ops = previous
 
 
+@contextlib.contextmanager
+def stock_graphs() -> Iterator[None]:
+    """The same, but only for the graphs that it builds."""
+    previous, _thread.stock_graphs = _thread.stock_graphs, True
+    try:
+        yield
+    finally:
+        _thread.stock_graphs = previous
+
+
 def native_ops(x: tf.Tensor) -> Any:
     """The native ops if they can serve `x` here, or None to ask for the portable twin."""
     library = load()
     if library.ops is None or _thread.stock_ops:
         return None
-    if not tf.executing_eagerly() and (tf_api.in_xla() or tf_api.in_export()):
+    if not tf.executing_eagerly() and (
+        _thread.stock_graphs or tf_api.in_xla() or tf_api.in_export()
+    ):
         return None
     # Once GPU kernels are registered, TensorFlow may run them even on a tensor from the CPU.
     if _gpus() and not _can_serve_gpus() and (library.cuda or may_be_on_gpu(x)):

@@ -143,6 +143,14 @@ def test_int8_attention_keeps_30_db_at_1024_tokens(target, name, is_causal, tmp_
     assert (report.float_ops, report.max_error_steps) == ([], 0)
 
 
+def test_a_target_without_16_bits_gives_long_attention_a_range_of_its_own():
+    tokens, x = keras.Input((1024, 32)), normal(2, 1024, 32)
+    model = keras.Model(tokens, L.MultiHeadAttention(2, 16)(tokens, tokens))
+    with pytest.warns(UserWarning, match="Rounding ruins"):
+        fixed = quantized(model, x, "int8-symmetric")
+    assert snr(quantized(model, x, target="tensorrt"), model, x) > snr(fixed, model, x) + 12
+
+
 @pytest.mark.parametrize("scheme", ["int8", "w4a8", "dynamic-int8", "weights-int4"])
 @pytest.mark.parametrize("name", FILES)
 def test_kernels_that_the_converter_does_not_see_give_the_same_file(

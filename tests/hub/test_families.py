@@ -65,5 +65,4 @@ def test_a_fixed_length_in_integers(family, tmp_path):
     assert (report.float_ops, report.max_error_steps) == ([], 0)
     qdq.set_target(loaded, "onnxruntime")
     report = qdq.export(loaded, tmp_path / "model.onnx", verify=x)
-    print(report)
     assert report.max_error_steps <= 32
