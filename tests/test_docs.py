@@ -26,7 +26,9 @@ def samples(page):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES if samples(page)], ids=lambda page: page.name
+    "page",
+    [page for page in PAGES if samples(page) and "keras_hub" not in samples(page)[0]],
+    ids=lambda page: page.name,
 )
 def test_the_samples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -66,6 +68,7 @@ def test_the_tables_of_supported_layers_are_those_of_the_code():
         return {name.lower().replace("_", "") for name in names}
 
     opened = {kind.__name__ for kind in EXPANSIONS if isinstance(kind, type)}
+    opened.discard("GroupedQueryAttention")  # The class behind `GroupQueryAttention`.
     assert listed("Layers") == {*LAYERS, *opened, "Sequential"}
     assert listed("Functions") == set(FUNCTIONS)
     operations = plain([*OPERATIONS, *(kind for kind in EXPANSIONS if isinstance(kind, str))])

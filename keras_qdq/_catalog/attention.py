@@ -12,7 +12,7 @@ from keras import layers, ops
 
 from keras_qdq._catalog import registry
 from keras_qdq._catalog.parts import CannotOpen, Parts, Primitive, Tensor
-from keras_qdq._catalog.rows import COMPUTES, Range, Row
+from keras_qdq._catalog.rows import COMPUTES, Range, Row, is_float
 from keras_qdq._internals import keras_api
 from keras_qdq._saving import serializable
 from keras_qdq._targets.arithmetic.kernels import Kernel
@@ -232,7 +232,7 @@ def _project(parts: Parts, dense: layers.EinsumDense, x: Tensor, summed: int = 1
 def _softmax(parts: Parts, x: Tensor, mask: Tensor | None = None) -> Tensor:
     if mask is None:
         raise CannotOpen("it is one step already")
-    mask = mask if mask.dtype == "bool" else mask > 0.5
+    mask = mask if mask.dtype == "bool" else mask > (0.5 if is_float(mask) else 0)
     y = parts.call("softmax", layers.Softmax, _mask_out(mask, x), axis=parts.source.axis)
     return ops.where(mask, y, 0.0)
 

@@ -30,6 +30,7 @@ from keras_qdq._progress import weights_progress
 from keras_qdq._schemes import check_choice, check_flags
 from keras_qdq._targets.target import Target
 from keras_qdq.layers._control import layers_of, stateful_layers
+from keras_qdq.layers._fake_quant import FakeQuant
 from keras_qdq.layers._quantized import Quantized
 from keras_qdq.layers._quantizer import Quantizer
 from keras_qdq.layers._storage import stored_bytes
@@ -115,7 +116,8 @@ def export(
                     facts["states"] = describe_states(program, facts)
                 if sample is not None:
                     batches = itertools.chain([sample], batches)
-                    is_exact = bool(target and target.kernels) and STANDS_IN not in facts["runtime"]
+                    is_exact = bool(target and target.kernels and layers_of(model, FakeQuant))
+                    is_exact &= STANDS_IN not in facts["runtime"]
                     facts |= verification.verify(
                         program, backend, draft, trained, runner, batches, is_exact=is_exact
                     )

@@ -1,6 +1,8 @@
 """Running the written file beside the model, and finding where they part."""
 
 import dataclasses
+import functools
+import itertools
 import warnings
 from collections.abc import Iterable
 from pathlib import Path
@@ -38,6 +40,7 @@ _ALLOWED_IF_DYNAMIC = 1.5  # An input that rounds the other way moves the result
 _ALLOWED_IN_FLOAT = 0.05
 _ALLOWED_ON_AVERAGE = 0.75  # Rounding goes both ways, so a step that all values share is a fault.
 _VALUES_FOR_AN_AVERAGE = 16
+_MOST_EAGER_BATCHES = 3  # Tracing and optimizing a graph takes as long as several eager calls.
 _RANDOM_OPS = ("Random", "TruncatedNormal", "Multinomial")
 
 
@@ -83,26 +86,39 @@ def verify(
     *,
     is_exact: bool,
 ) -> dict[str, Any]:
-    """The fields of an `ExportReport` that need data. Holds one batch at a time.
+    """The fields of an `ExportReport` that need data. Holds a few batches at a time.
 
     `is_exact` says that `runner` is the runtime whose arithmetic the model follows.
     """
     whole, run_whole = program, runner
     if isinstance(program, StreamingProgram):
         whole, run_whole = program.whole, SequenceRunner(program, runner)
-    predict, tally = _compiled(whole), _Tally()
-    outputs = whole.outputs()
-    for batch in batches:
-        for part, count in whole.parts(whole.as_inputs(batch)):
-            tally.samples += count
-            kept = slice(None) if count == len(part[0]) else slice(count)
-            results = predict(*map(tf.constant, part)), run_whole(part)
-            for *pair, output in zip(*results, outputs, strict=True):
-                ours, theirs = (np.atleast_1d(y)[kept] for y in pair)
-                tally.add(part, ours, theirs, output)
+    parts = (part for batch in batches for part in whole.parts(whole.as_inputs(batch)))
+    first, tally = list(itertools.islice(parts, _MOST_EAGER_BATCHES + 1)), _Tally()
+    compiled = functools.cache(lambda: _compiled(whole))
+    outputs: list[Output] = []
+    is_short = len(first) <= _MOST_EAGER_BATCHES
+    for part, count in itertools.chain(first, parts):
+        tally.samples += count
+        kept, tensors = (
+            slice(None) if count == len(part[0]) else slice(count),
+            map(tf.constant, part),
+        )
+        results = (
+            whole(DEVICE, list(tensors)) if is_short else compiled()(*tensors),
+            run_whole(part),
+        )
+        outputs = outputs or whole.outputs()
+        for *pair, output in zip(*results, outputs, strict=True):
+            ours, theirs = (np.atleast_1d(y)[kept] for y in pair)
+            tally.add(part, ours, theirs, output)
+
     mismatch = None
-    draws = [op.name for op in ops_behind(predict) if op.type.startswith(_RANDOM_OPS)]
-    if tally.worst_error and draws:
+    # Only a model with noise gives two answers, and only its graph tells in which layer.
+    is_noisy = tally.worst_error and (not is_short or _is_noisy(whole, tally.worst_batch))
+    ops = ops_behind(compiled()) if is_noisy else ()
+    draws = [op.name for op in ops if op.type.startswith(_RANDOM_OPS)]
+    if draws:
         warnings.warn(
             f"{program.subject(min(draws))} draws random numbers in inference, so `verify` "
             "can't tell whether the file is right. Verify a model without that noise.",
@@ -124,6 +140,11 @@ def verify(
         "mismatch_fraction": tally.differing / max(tally.values, 1),
         "first_mismatch": mismatch,
     }
+
+
+def _is_noisy(program: Program, inputs: list[np.ndarray]) -> bool:
+    once, again = (program(DEVICE, list(map(tf.constant, inputs))) for _ in range(2))
+    return not all(map(np.array_equal, once, again))
 
 
 def _compiled(program: Program) -> tf.types.experimental.ConcreteFunction:

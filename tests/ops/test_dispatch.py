@@ -91,7 +91,8 @@ class TestWithTheLibrary:
             pytest.skip("built without CUDA")
         names = [name for name in dir(_library.load().ops) if name.startswith("KerasQdq")]
         names.remove("KerasQdqSimdTarget")
-        names.remove("KerasQdqRescale")  # A GPU runs its portable twin.
+        for name in ("Rescale", "QuantizeGroups", "QuantizeGroupsGrad"):
+            names.remove(f"KerasQdq{name}")  # A GPU runs its twin.
         assert len(names) == 10
         for name in names:
             registered = kernel_registry.get_registered_kernels_for_op(name).kernel
