@@ -125,7 +125,9 @@ def _attention(
     values = _project(parts, projections[2], value)
     drop = parts.make("dropout", layers.Dropout, query, rate=layer.dropout, seed=layer.seed)
     y, attention = _attend(
-        *map(in_one_row, (queries * (1 / math.sqrt(queries.shape[-1])), keys, values)),
+        in_one_row(queries * (1 / math.sqrt(queries.shape[-1]))),
+        in_one_row(keys),
+        in_one_row(values),
         masks,
         functools.partial(parts.call, "softmax", layers.Softmax),
         drop if layer.dropout else None,
@@ -163,7 +165,7 @@ def _attend(
     mask = functools.reduce(ops.logical_and, masks) if masks else None
     while mask is not None and len(mask.shape) < 4:
         mask = ops.expand_dims(mask, -3)
-    weights = softmax(scores if mask is None else _mask_out(mask, scores))
+    weights = softmax(scores if mask is None else mask_out(mask, scores))
     # Only on this path does Keras give no weight at all to a row that is wholly masked.
     if mask is not None and (drop or shows_weights):
         weights = ops.where(mask, weights, 0.0)
@@ -171,7 +173,7 @@ def _attend(
     return ops.transpose(y, (0, 2, 1, 3)), weights
 
 
-@registry.expands("DotProductAttention", needs_target=True)
+@registry.expands("DotProductAttention", holds_kernels=True, needs_target=True)
 def _dot_product_attention(
     parts: Parts,
     query: Tensor,
@@ -233,7 +235,7 @@ def _softmax(parts: Parts, x: Tensor, mask: Tensor | None = None) -> Tensor:
     if mask is None:
         raise CannotOpen("it is one step already")
     mask = mask if mask.dtype == "bool" else mask > (0.5 if is_float(mask) else 0)
-    y = parts.call("softmax", layers.Softmax, _mask_out(mask, x), axis=parts.source.axis)
+    y = parts.call("softmax", layers.Softmax, mask_out(mask, x), axis=parts.source.axis)
     return ops.where(mask, y, 0.0)
 
 
@@ -241,5 +243,5 @@ def _as_bool(mask: Any) -> Any:
     return mask if keras.backend.standardize_dtype(mask.dtype) == "bool" else ops.cast(mask, "bool")
 
 
-def _mask_out(mask: Tensor, scores: Tensor) -> Tensor:
+def mask_out(mask: Tensor, scores: Tensor) -> Tensor:
     return ops.where(mask, scores, -3e4 if scores.dtype == "float16" else _MASKED_SCORE)

@@ -42,6 +42,22 @@ class Penalty(Primitive):
 
 
 @serializable
+class AddLoss(Primitive):
+    """An `add_loss` that a traced layer makes in training."""
+
+    def call(self, inputs: tf.Tensor, loss: tf.Tensor, training: bool | None = None) -> tf.Tensor:
+        if training:
+            self.add_loss(loss)
+        return tf.identity(inputs)
+
+    def compute_mask(self, inputs: Any, previous_mask: Any) -> Any:
+        return previous_mask
+
+    def compute_output_spec(self, inputs: keras.KerasTensor, *_: Any, **__: Any) -> Any:
+        return keras.KerasTensor(inputs.shape, inputs.dtype)
+
+
+@serializable
 class WithMask(Primitive):
     """Attaches a mask, or none, to a tensor whose reader looks for one there."""
 
@@ -83,4 +99,4 @@ add_layers(
     RandomTranslation RandomZoom""",
 )
 add_operations(INERT, "Cast ConvertToTensor Copy StopGradient")
-add_classes(INERT, TrainingSwitch, Penalty, WithMask, MaskOf)
+add_classes(INERT, TrainingSwitch, Penalty, AddLoss, WithMask, MaskOf)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 
+import keras
 import tensorflow as tf
 from keras import layers, ops
 
@@ -67,6 +68,25 @@ class EinsumDense(Dense):
         _, kept = self._kernel_axes()
         y = reshape_tail(y, 1, list(kept.values()))
         return _reorder(y, self._free_axes() + "".join(kept), self._labels()[2])
+
+
+def passing_axes(layer: keras.Operation) -> int:
+    """How many leading axes an `EinsumDense` passes on, if its `output_shape` hides their sizes."""
+    if type(layer) is not layers.EinsumDense or None not in layer.partial_output_shape:
+        return 0
+    x, kernel, y = layer.equation.replace("->", ",").split(",")
+    lead = x[: next((n for n in range(len(x)) if x[n] != y[n : n + 1]), len(x))]
+    is_plain = "." not in x and not set(lead) & {*kernel, *(layer.bias_axes or "")}
+    return len(lead) if is_plain and set(x[len(lead) :] + y[len(lead) :]) <= set(kernel) else 0
+
+
+def keeping_sizes(layer: layers.EinsumDense) -> dict[str, object]:
+    """The changes to the config of such a layer with which it keeps them."""
+    if not (count := passing_axes(layer)):
+        return {}
+    x, kernel, y = layer.equation.replace("->", ",").split(",")
+    equation = f"...{x[count:]},{kernel}->...{y[count:]}"
+    return {"equation": equation, "output_shape": layer.partial_output_shape[count - 1 :]}
 
 
 class Conv(View):

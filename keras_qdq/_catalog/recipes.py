@@ -40,8 +40,13 @@ def constant(value: Any) -> dict[str, Any]:
     return {"op": "Const", "inputs": [], "attrs": attrs}
 
 
+def for_size(recipe: Recipe, size: int) -> Recipe:
+    """One that reads only sizes, with this number for each of them."""
+    return [constant(np.int32(size)) if step["op"] == "Operand" else step for step in recipe]
+
+
 def behind(result: tf.Tensor) -> list[tf.Operation]:
-    """The ops of a graph that `result` depends on, in the order in which they were made."""
+    """The ops of a graph that `result` depends on, each after its inputs."""
     found: dict[tf.Operation, None] = {}
 
     def visit(op: tf.Operation) -> None:

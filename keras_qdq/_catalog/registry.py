@@ -21,7 +21,7 @@ class Expansion(NamedTuple):
     expand: Callable[..., Any]
     """Takes `Parts` and the layer's arguments. Raises `CannotOpen` for settings that it lacks."""
     holds_kernels: bool
-    """If not, the layer is opened only where activations are integers."""
+    """Whether it is opened under any scheme, and not only where activations are integers."""
     needs_target: bool
     """Without a target or groups the layer stays whole, as old weight files expect."""
 

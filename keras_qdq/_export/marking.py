@@ -126,6 +126,7 @@ class MarkingProbe(StockProbe):
         self.markers: list[Marker] = []
         self.spare = SpareEnds()
         self._target = target
+        self._seen: set[bytes] = set()
 
     def lower(
         self, step: LinearStep, x: tf.Tensor, kernel: np.ndarray, multiply: lowering.Multiply
@@ -196,8 +197,12 @@ class MarkingProbe(StockProbe):
         return self.mark(self.stand_in(weight), Rounding(weight.grid, weight, is_packed))
 
     def stand_in(self, weight: Constant) -> Any:
-        """Its real values; or if they are many, a tensor of their shape that has none."""
-        if weight.codes.size <= _LARGEST_CONSTANT:
+        """Its real values; or a tensor of their shape that has none.
+
+        That is for a large weight, and for one seen before, whose products a converter would merge.
+        """
+        if weight.codes.size <= _LARGEST_CONSTANT and weight.codes.tobytes() not in self._seen:
+            self._seen.add(weight.codes.tobytes())
             return weight.dequantize()
         return tf.fill(weight.codes.shape, self.mark(0.0, Fence()))
 

@@ -96,7 +96,8 @@ class Grid:
     def _nearest(self, values: Any, scale: np.ndarray, zero_point: np.ndarray) -> np.ndarray:
         # Training divides in float32, which has too few digits for a 32-bit code.
         values = np.asarray(values, np.float32 if self.element.num_bits <= 16 else np.float64)
-        return np.rint(values / scale) + zero_point.astype(values.dtype)
+        with np.errstate(over="ignore"):  # A masked score may be the least float.
+            return np.rint(values / scale) + zero_point.astype(values.dtype)
 
 
 _Grid = TypeVar("_Grid", bound=Grid, covariant=True)

@@ -207,18 +207,12 @@ def copy_operation(operation: keras.Operation) -> keras.Operation:
 
 
 @contextlib.contextmanager
-def noting_calls(layers: list[keras.Layer]) -> Iterator[set[keras.Layer]]:
-    """Yields the set of those that have run."""
-    called: set[keras.Layer] = set()
-
-    def note(layer: keras.Layer, /, *args: Any, **kwargs: Any) -> Any:
-        called.add(layer)
-        return type(layer).call(layer, *args, **kwargs)
-
+def calling_through(hook: Callable[..., Any], layers: list[keras.Layer]) -> Iterator[None]:
+    """Hands the arguments of each layer's `call` to `hook`, after the layer."""
     with contextlib.ExitStack() as stack:
         for layer in layers:
-            stack.enter_context(mock.patch.dict(vars(layer), call=functools.partial(note, layer)))
-        yield called
+            stack.enter_context(mock.patch.dict(vars(layer), call=functools.partial(hook, layer)))
+        yield
 
 
 def forget_calls(operation: keras.Operation) -> None:

@@ -1,6 +1,7 @@
 """`copy_weights`: between a float model and its quantized forms."""
 
 import math
+import warnings
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -65,12 +66,27 @@ def copy_weights(source: keras.Layer, destination: keras.Layer, *, rounded: bool
 def _rounded_kernels(model: keras.Layer) -> dict[int, Any]:
     """By the id of each variable. Where a value is rounded in several ways, the first counts."""
     rounded: dict[int, Any] = {}
-    for wrapper in reversed(layers_of(model, Quantized)):
-        if not wrapper.weight_quantizers or isinstance(wrapper.layer, TiedWeight):
-            continue
-        switches = [(quantizer.enabled, 1.0) for quantizer in wrapper.weight_quantizers]
-        with keras_api.Substituting(switches):
-            rounded |= {id(variable): value for variable, value in _rounded_in(wrapper, rounded)}
+    wrappers = [wrapper for wrapper in layers_of(model, Quantized) if wrapper.weight_quantizers]
+    switches = [(q.enabled, 1.0) for wrapper in wrappers for q in wrapper.weight_quantizers]
+    with keras_api.Substituting(switches):
+        for wrapper in reversed(wrappers):
+            if not isinstance(wrapper.layer, TiedWeight):
+                rounded |= {id(weight): value for weight, value in _rounded_in(wrapper, rounded)}
+        others = [
+            wrapper.source_path()
+            for wrapper in wrappers
+            if wrapper.placement.tied or isinstance(wrapper.layer, TiedWeight)
+            if not all(
+                np.allclose(value, rounded.get(id(weight), weight), 1e-5, 0)
+                for weight, value in _rounded_in(wrapper, rounded)
+            )
+        ]
+    if others:
+        warnings.warn(
+            f"These layers share a weight with an earlier one, and round it in another way: "
+            f"{others}. The copy has the earlier one's values, so its outputs differ.",
+            stacklevel=3,
+        )
     return rounded
 
 

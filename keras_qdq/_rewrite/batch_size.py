@@ -81,7 +81,7 @@ def _uses_stand_in(operation: keras.Operation, args: Any, kwargs: Any) -> bool:
         if isinstance(value, slice):
             numbers_used += [value.start, value.stop]
         elif not isinstance(value, keras.KerasTensor | keras.Variable):
-            numbers_used += getattr(value, "shape", None) or [value]
+            numbers_used.extend(getattr(value, "shape", None) or [value])
     return any(map(_is_batch_size, numbers_used))
 
 

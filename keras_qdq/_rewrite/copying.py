@@ -56,11 +56,7 @@ class Copier:
         except CannotRebuild as error:
             if not self._may_clone:
                 raise
-            self._notes.append(
-                f"{source.name}: a .keras file will not load, as this {type(source).__name__} "
-                f"can't be rebuilt from its config ({error}). Mend its `get_config`, or use "
-                "`save_weights`."
-            )
+            self._notes.append(f"{source.name}: {_what_saving_loses(source, error)}")
             vars(copy := clone_of(source)).update(
                 {name: keras.activations.get(value) for name, value in changes.items()}
             )
@@ -92,6 +88,17 @@ class Copier:
         weight.assign(original.value)
         weight.trainable = original.trainable
         weight.regularizer, weight.constraint = original.regularizer, original.constraint
+
+
+def _what_saving_loses(layer: keras.Layer, error: CannotRebuild) -> str:
+    if error.__cause__ is None and any(map(keras_api.lora_weights, keras_api.sublayers(layer))):
+        return (
+            "its config knows nothing of LoRA, so a .keras file loads with the factors merged in."
+        )
+    return (
+        f"a .keras file will not load, as this {type(layer).__name__} can't be rebuilt from its "
+        f"config ({error}). Mend its `get_config`, or use `save_weights`."
+    )
 
 
 def _copy_other_state(copy: keras.Layer, source: keras.Layer) -> None:

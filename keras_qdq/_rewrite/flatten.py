@@ -13,15 +13,18 @@ import keras
 from keras_qdq._catalog import registry
 from keras_qdq._catalog.cells import is_cell
 from keras_qdq._catalog.inert import Penalty, WithMask
+from keras_qdq._catalog.linear import keeping_sizes
 from keras_qdq._catalog.parts import CannotOpen, Parts, Primitive, first_line
 from keras_qdq._catalog.rows import INERT
 from keras_qdq._catalog.tables import TiedWeight, Weight
 from keras_qdq._internals import keras_api
 from keras_qdq._internals.keras_api import Call
-from keras_qdq._rewrite import loops, masks, softmax, tracing
+from keras_qdq._rewrite import loops, masks, tracing
+from keras_qdq._rewrite.added_masks import without_added_masks
 from keras_qdq._rewrite.copying import Copier
 from keras_qdq._rewrite.graph import Graph, Values, calls_behind, in_source_order, tensors_in
 from keras_qdq._rewrite.in_place import inner_layers
+from keras_qdq._rewrite.long_attention import refine_long_attention
 from keras_qdq._rewrite.naming import steady_names
 from keras_qdq._rewrite.origin import Origin, Rules
 from keras_qdq._rewrite.products import as_dense_layers
@@ -65,7 +68,7 @@ def flatten(
         flattener.masks.check_reader(outputs, "the loss")
         if target:
             has_16_bits = 16 in target.activation_bits
-            softmax.refine_long_attention(outputs, flattener.origins, has_16_bits=has_16_bits)
+            refine_long_attention(outputs, flattener.origins, has_16_bits=has_16_bits)
         flat = flattener.finished(inputs, outputs)
     for layer in flattener.copier.copies:
         keras_api.forget_calls(layer)
@@ -160,7 +163,7 @@ class _Flattener:
         return self._call_copy(operation, args, kwargs, origin)
 
     def _without_added_masks(self, scores: keras.KerasTensor, origin: Origin) -> Any:
-        masked = softmax.without_added_masks(scores)
+        masked = without_added_masks(scores)
         if masked is scores:
             return scores
         for call in calls_behind(
@@ -343,6 +346,7 @@ class _Flattener:
         self, source: keras.Operation, args: Any, kwargs: Any, origin: Origin, **changes: Any
     ) -> Any:
         given = masks.masks_in((args, kwargs))
+        changes |= keeping_sizes(source) if self.opens_all else {}
         try:
             _, outputs = self.copier.call_copy(source, args, kwargs, origin.variant(), **changes)
         except (TypeError, ValueError) as error:

@@ -177,7 +177,8 @@ def _warn_of_losses(quantized: keras.Model, model: keras.Model, opens_all: bool)
         cure = "Write" if opens_all else "Pass a `target`, with which more can be opened. Or write"
         warnings.warn(
             f"These layers stay in float, between quantizers:{''.join(lines)}\n{cure} them with "
-            "keras.ops, describe them with `register_layer`, or accept it with Rule(name, None).",
+            "keras.ops, describe them with `register_layer`, or accept it with Rule(name, None), "
+            "which keeps all inside them in float too.",
             stacklevel=4,
         )
     custom = [m for m in _STEP_METHODS if getattr(type(model), m) is not getattr(keras.Model, m)]

@@ -16,6 +16,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_qdq._catalog import recipes, registry
+from keras_qdq._catalog.linear import passing_axes
 from keras_qdq._catalog.moving import RepeatBatch
 from keras_qdq._catalog.parts import CannotOpen
 from keras_qdq._catalog.recipes import Recipe
@@ -117,6 +118,9 @@ class SizeTracer:
         self, original: Callable[..., Any], layer: keras.Layer, /, *args: Any, **kwargs: Any
     ) -> Any:
         """A custom layer is run. Nothing has tested what it declares, or its base class for it."""
+        if count := passing_axes(layer):
+            x, y = tensors_in((args, kwargs))[0], original(layer, *args, **kwargs)
+            return keras.KerasTensor(x.shape[:count] + y.shape[count:], y.dtype)
         if not registry.is_custom(layer):
             return original(layer, *args, **kwargs)
         given = (args, {name: value for name, value in kwargs.items() if name != "training"})
@@ -239,7 +243,7 @@ def _constant(value: Any) -> tf.Tensor:
 
 def _for_batch_of(size: int, recipe: Recipe) -> tuple[Recipe, tf.Tensor]:
     """The recipe with that number for each size that it reads, and its result."""
-    fixed = [recipes.constant(np.int32(size)) if s["op"] == "Operand" else s for s in recipe]
+    fixed = recipes.for_size(recipe, size)
     with tf.init_scope():
         return fixed, recipes.run(fixed)
 

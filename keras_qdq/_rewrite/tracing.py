@@ -11,12 +11,14 @@ import traceback
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import keras
 import numpy as np
 
 from keras_qdq._catalog import attention
 from keras_qdq._catalog.cells import is_cell
+from keras_qdq._catalog.inert import AddLoss
 from keras_qdq._catalog.parts import CannotOpen, first_line
 from keras_qdq._catalog.registry import row_of
 from keras_qdq._internals import keras_api, tf_api
@@ -160,8 +162,20 @@ def _run(layer: keras.Layer, args: Any, kwargs: dict[str, Any], sizes: SizeTrace
 
 def _call(layer: keras.Layer, args: Any, kwargs: dict[str, Any], sizes: SizeTracer) -> Any:
     attend = functools.partial(attention.between_projections, layer)
-    with sizes.tracing(), keras_api.attending_by(layer, attend):
-        return keras.tree.map_structure(sizes.as_symbol, layer.call(*args, **kwargs))
+    losses: list[Any] = []
+    with (
+        sizes.tracing(),
+        keras_api.attending_by(layer, attend),
+        mock.patch.dict(vars(layer), add_loss=losses.append),
+    ):
+        outputs = keras.tree.map_structure(sizes.as_symbol, layer.call(*args, **kwargs))
+        losses = list(map(sizes.as_symbol, losses))
+    if losses and not kwargs.get("training"):
+        raise CannotOpen("it adds a loss, and not only in training")
+    first = y = next(iter(tensors_in(outputs)), None)
+    for loss in losses:
+        y = AddLoss(autocast=False)(y, loss)
+    return substitute(outputs, lambda x: y if x is first else x)
 
 
 def _describe(error: Exception) -> str:

@@ -27,7 +27,7 @@ def abridged(model: keras.Model) -> keras.Model | None:
         kept.setdefault(_kind(call), call)
     if 3 * len(kept) > len(calls) or not all(x.shape for c in calls for x in c.inputs):
         return None
-    values, inputs, outputs = Values(), [], []
+    values, inputs, outputs = Values(), list[Any](), list[Any]()
     for call in kept.values():
         for x in (x for x in call.inputs if x not in values):
             inputs.append(

@@ -1,5 +1,6 @@
 """What a model's formats and graph say about a target, without converting anything."""
 
+import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
@@ -7,10 +8,11 @@ import keras
 import numpy as np
 
 from keras_qdq._catalog.attention import softmax_axis
+from keras_qdq._catalog.inert import TrainingSwitch
 from keras_qdq._catalog.registry import expansion_of
 from keras_qdq._catalog.rows import is_float
 from keras_qdq._formats import Format
-from keras_qdq._internals.keras_api import Call
+from keras_qdq._internals.keras_api import Call, producer
 from keras_qdq._rewrite.graph import calls_behind
 from keras_qdq._rewrite.loops import is_plain_loop
 from keras_qdq._schemes import FLOAT
@@ -99,8 +101,17 @@ def _listed(reasons: dict[str, str]) -> str:
 
 
 def calls_in(model: keras.Model) -> Iterator[Call]:
+    """Those of inference."""
+
+    def in_inference(y: keras.KerasTensor) -> Call | None:
+        call = producer(y)
+        is_switch = call and isinstance(
+            getattr(call.operation, "layer", call.operation), TrainingSwitch
+        )
+        return dataclasses.replace(call, args=call.args[:1]) if call and is_switch else call
+
     for graph in layers_of(model, keras.Model):
-        yield from calls_behind(getattr(graph, "outputs", []))
+        yield from calls_behind(getattr(graph, "outputs", []), in_inference)
 
 
 def _objection_to_activations(fmt: Format, target: Target) -> str | None:

@@ -108,4 +108,5 @@ def _cure_for(error: ConversionError, model: keras.Model) -> str:
                 f"The layer reads {min(dtypes)}. Put the Rescaling, or a cast to float, before it; "
                 "or make the input int32, if it holds ids."
             )
-    return "Replace the layer."
+    has_free_size = any(None in x.shape[1:] for x in model.inputs)
+    return f"{'Give the inputs fixed sizes, or replace' if has_free_size else 'Replace'} the layer."

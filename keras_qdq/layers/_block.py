@@ -2,6 +2,7 @@
 
 import contextvars
 import functools
+import inspect
 from typing import Any, NamedTuple
 
 import keras
@@ -10,6 +11,7 @@ from keras_qdq._catalog.registry import Usage, row_of
 from keras_qdq._internals import keras_api
 from keras_qdq._saving import serializable
 from keras_qdq._schemes import Scheme, scheme_from_config, stored_activations
+from keras_qdq._targets.arithmetic.kernels import Shape
 from keras_qdq.layers._fake_quant import FakeQuant
 from keras_qdq.layers._links import Link
 from keras_qdq.layers._plan import Placement, Plan, plan_from_config
@@ -26,6 +28,8 @@ class Inner(NamedTuple):
     path: str
     scheme: Scheme
     plan: Plan | None = None
+    is_also_read: bool = False
+    """Whether the block's code also reads its weights, and so gets them in float."""
 
 
 @serializable
@@ -40,8 +44,12 @@ class QuantizedBlock(Quantized):
         keras_api.set_untracked(self, inner=tuple(inner), inner_wrappers=[])
 
     def float_reason(self) -> str:
-        names = ", ".join(inner.path.removeprefix(f"{self.source_path()}/") for inner in self.inner)
-        return f"{self.placement.float_reason}. Inside it, these are quantized: {names}"
+        names = [inner.path.removeprefix(f"{self.source_path()}/") for inner in self.inner]
+        read = [name for name, inner in zip(names, self.inner, strict=True) if inner.is_also_read]
+        reason = (
+            f"{self.placement.float_reason}. Inside it, these are quantized: {', '.join(names)}"
+        )
+        return reason + f". Its code also reads the float weights of {', '.join(read)}" * bool(read)
 
     def build_for_outputs(self, shapes: list[Any]) -> None:
         super().build_for_outputs(shapes)
@@ -52,9 +60,11 @@ class QuantizedBlock(Quantized):
     def _redirect(self, layer: keras.Layer, inner: Inner, name: str) -> None:
         row = inner.plan.row if inner.plan else row_of(layer)
         options = {"target_name": self.target_name, "trainable": self.trainable}
-        entry, link, shape = None, Link(), (None, None)
+        entry, link = None, Link()
+        shape: Shape = (None, None)
         if row and row.view:
-            shape = (None, row.view(layer).kernel().shape[-1])
+            view = row.view(layer)
+            shape = (None, view.count_channels(view.kernel(), shape))
             if spec := stored_activations(inner.scheme):
                 entry = FakeQuant.from_spec(spec, name=f"{self.name}_{name}_quantizer", **options)
                 link = Link.behind(entry, row, Usage(layer, [shape]))
@@ -77,7 +87,7 @@ class QuantizedBlock(Quantized):
     def get_config(self) -> dict[str, Any]:
         configs = [wrapper.get_config() for wrapper in self.inner_wrappers]
         inner = [
-            {"part": own.part, "path": own.path, "scheme": c["scheme"], "plan": c["plan"]}
+            own._asdict() | {"scheme": c["scheme"], "plan": c["plan"]}
             for own, c in zip(self.inner, configs, strict=True)
         ]
         return {**super().get_config(), "inner": inner}
@@ -86,7 +96,8 @@ class QuantizedBlock(Quantized):
     def arguments_from_config(cls, config: dict[str, Any], version: int) -> dict[str, Any]:
         inner = [
             Inner(
-                c["part"], c["path"], scheme_from_config(c["scheme"]), plan_from_config(c["plan"])
+                **c
+                | {"scheme": scheme_from_config(c["scheme"]), "plan": plan_from_config(c["plan"])}
             )
             for c in config["inner"]
         ]
@@ -98,9 +109,11 @@ def _through(wrapper: Quantized, entry: FakeQuant | None, /, *args: Any, **kwarg
     layer = wrapper.layer
     if _running.get() is wrapper:
         return type(layer).call(layer, *args, **kwargs)
-    x, *args = args or [kwargs.pop("inputs")]
+    if not args:
+        _, first, *_ = inspect.signature(type(layer).call).parameters
+        args = (kwargs.pop(first),)
     token = _running.set(wrapper)
     try:
-        return wrapper(x if entry is None else entry(x), *args, **kwargs)
+        return wrapper(args[0] if entry is None else entry(args[0]), *args[1:], **kwargs)
     finally:
         _running.reset(token)

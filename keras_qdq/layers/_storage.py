@@ -23,14 +23,14 @@ class Stored(NamedTuple):
 
     key: Any
     """The same for all layers that share it."""
-    count: int
+    size: int
     bits: int = 32
     """What each value takes in the file, which may be more than its format needs."""
     scale_bytes: int = 0
 
     @property
     def size_bytes(self) -> int:
-        return math.ceil(self.count * self.bits / 8) + self.scale_bytes
+        return math.ceil(self.size * self.bits / 8) + self.scale_bytes
 
 
 def is_packed(step: Step, fmt: Format, shape: Any, target: Target) -> bool:
@@ -101,6 +101,9 @@ def rounded_share(model: keras.Layer) -> float:
     """Of the values in the model's matrices and kernels, from 0 to 1."""
     wrappers = layers_of(model, Quantized)
     rounded = {id(variable) for wrapper in wrappers for variable in _rounded_variables(wrapper)}
+    for block in layers_of(model, QuantizedBlock):
+        for inner, wrapper in zip(block.inner, block.inner_wrappers, strict=True):
+            rounded -= set(map(id, _rounded_variables(wrapper) if inner.is_also_read else ()))
     layers = keras_api.with_sublayers(model)
     factors = {id(factor) for layer in layers for factor in keras_api.lora_weights(layer)[1:]}
     matrices = {

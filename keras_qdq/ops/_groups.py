@@ -51,8 +51,8 @@ def quantize_groups(
     bounds = tf.where(ops.is_blank(bounds), own, bounds)
     scale, zero_point = ops.grid(bounds, fmt.element)
     scale = storable(scale) * enabled
-    grid = [tf.reshape(values, [-1]) for values in (scale, zero_point)]
-    y = ops.snap(columns, *grid, fmt.element, axis=-1, gradient=gradient)
+    scales, zero_points = (tf.reshape(values, [-1]) for values in (scale, zero_point))
+    y = ops.snap(columns, scales, zero_points, fmt.element, axis=-1, gradient=gradient)
     y = tf.transpose(tf.reshape(y, [fmt.group_size, *scale.shape]), [1, 0, 2])
     y = tf.reshape(tf.reshape(y, [-1, x.shape[-1]])[: math.prod(x.shape[:-1])], x.shape)
     return Quantization(y, *map(tf.stop_gradient, (bounds, scale, zero_point)))

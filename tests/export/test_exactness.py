@@ -14,6 +14,7 @@ from target_cases import assert_exact, file_for, targeted
 from target_table import kinds_that_are
 
 import keras_qdq as qdq
+from keras_qdq._export import verify
 from keras_qdq.ops._library import stock_ops
 
 pytestmark = pytest.mark.filterwarnings("error:`predict` may differ")
@@ -90,7 +91,8 @@ def test_the_kinds_in_float_are_named(target):
         ("onnxruntime", "int8-symmetric", ["bilinear_odd"]),
     ],
 )
-def test_each_kernel_at_random_scales(target, scheme, skipped, tmp_path):
+def test_each_kernel_at_random_scales(target, scheme, skipped, tmp_path, monkeypatch):
+    monkeypatch.setattr(verify, "_MOST_EAGER_BATCHES", 0)  # The graph's optimizers move no bit.
     q = qdq.quantize_model(target_cases.kernels(skipped), scheme, target=target)
     for seed in range(3):
         assert_exact(q, target_cases.at_random_scales(q, seed), target, tmp_path)

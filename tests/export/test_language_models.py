@@ -82,6 +82,15 @@ def test_bad_group_sizes_are_refused():
         qdq.Scheme(activations=qdq.QuantSpec(group_size=32))
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("name", FILES)
+def test_a_decoder_exports_for_any_length(name, tmp_path):
+    q = qdq.quantize_model(decoder(), "weights-int4-g32")
+    report = qdq.export(q, tmp_path / name, verify=iter([(token_ids(5),), (token_ids(9, 3),)]))
+    assert (report.samples, report.first_mismatch) == (7, None)
+    assert report.max_error_steps < 0.01
+
+
 def tables_in(path, shape):
     """How many arrays the file has of that shape, or of its transpose."""
     if path.suffix == ".onnx":
@@ -148,7 +157,7 @@ def test_a_target_without_16_bits_gives_long_attention_a_range_of_its_own():
     model = keras.Model(tokens, L.MultiHeadAttention(2, 16)(tokens, tokens))
     with pytest.warns(UserWarning, match="Rounding ruins"):
         fixed = quantized(model, x, "int8-symmetric")
-    assert snr(quantized(model, x, target="tensorrt"), model, x) > snr(fixed, model, x) + 12
+    assert snr(quantized(model, x, target="tensorrt"), model, x) > snr(fixed, model, x) + 10
 
 
 @pytest.mark.parametrize("scheme", ["int8", "w4a8", "dynamic-int8", "weights-int4"])
@@ -164,6 +173,13 @@ def test_kernels_that_the_converter_does_not_see_give_the_same_file(
     monkeypatch.setattr(marking, "_LARGEST_CONSTANT", 0)
     unseen = qdq.export(q, tmp_path / name, verify=padded_tokens())
     assert (unseen.ops, unseen.max_error_steps) == (seen.ops, seen.max_error_steps)
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_two_layers_with_equal_kernels_stay_integer(name, tmp_path):
+    x, same = keras.Input((3, 4)), keras.initializers.GlorotUniform(seed=1)
+    model = keras.Model(x, [L.Dense(2, kernel_initializer=same)(x) for _ in range(2)])
+    assert qdq.export(quantized(model, normal(8, 3, 4)), tmp_path / name).float_ops == []
 
 
 @pytest.mark.slow

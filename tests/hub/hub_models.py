@@ -27,7 +27,7 @@ FAMILIES = {
     ),
     "qwen": lambda: models.QwenCausalLM(models.QwenBackbone(**_GROUPED)),
     "mistral": lambda: models.MistralCausalLM(models.MistralBackbone(**_GROUPED, sliding_window=4)),
-    "t5": lambda: models.T5Backbone(**_TEXT | {"num_layers": 2}, num_heads=2),
+    "t5": lambda: models.T5Backbone(**_TEXT, num_heads=2),
     "whisper": lambda: models.WhisperBackbone(
         **_TEXT,
         num_heads=2,

@@ -48,6 +48,7 @@ def test_free_lengths_with_groups(family, tmp_path):
         )  # Of 255: a tie among the dynamic inputs may go either way.
 
 
+@pytest.mark.filterwarnings("error:`predict` may differ from LiteRT")
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_fixed_length_in_integers(family, tmp_path):
     source = FAMILIES[family]()

@@ -48,6 +48,7 @@ USES_OF_SIZES = {
     "pad": lambda x, b, n: ops.pad(x, [(0, 0), (0, 16 - n), (0, 0)]),
     "constant": lambda x, b, n: ops.concatenate([ops.ones((b, n, 1)), x], axis=-1),
     "band": lambda x, b, n: ops.matmul(tf.linalg.band_part(ops.ones((b, n, n)), 1, 0), x),
+    "einsum": lambda x, b, n: ops.einsum("bnc,n->bnc", x, ops.arange(n, dtype="float32")),
     "like": lambda x, b, n: ops.where(x > 0, ops.zeros_like(x), x) + ops.full_like(x, 3.0),
 }
 
@@ -127,6 +128,7 @@ def test_grouped_query_attention_is_opened(options):
         lambda scores, mask: scores + (1.0 - ops.cast(mask, "float32")) * -1e9,
         lambda scores, mask: (-1e4 * ops.cast(~mask, "float32"))[:, :, :] + 0.5 + scores,
         lambda scores, mask: scores + ops.where(mask, 0.0, -np.inf),
+        lambda scores, mask: scores - 1e9 * (1 - ops.cast(mask, "float32")),
     ],
 )
 def test_a_mask_that_is_added_to_scores_does_not_drown_them(add_mask):
@@ -137,6 +139,49 @@ def test_a_mask_that_is_added_to_scores_does_not_drown_them(add_mask):
     assert_same_function(q, model, data)
     qdq.calibrate(q, data, verbose=False)
     assert snr(q, model, data) > 30
+
+
+@pytest.mark.parametrize("length", [None, 6, 70])
+@pytest.mark.parametrize(
+    "mask_scores",
+    [
+        lambda scores, lag: ops.where(lag < 0, -1e9, scores),
+        lambda scores, lag: scores + ops.cast(lag < 0, "float32") * -1e9,
+        lambda scores, lag: ops.where(lag < 0, -np.inf, ops.cast(lag, "float32") / -9) + scores,
+    ],
+    ids=["selected", "added", "with a bias"],
+)
+def test_nor_does_one_that_comes_from_the_length(mask_scores, length):
+    def attend(x, batch, n):
+        lag = ops.arange(n)[:, None] - ops.arange(n)[None]
+        return ops.softmax(mask_scores(x @ ops.swapaxes(x, 1, 2) / 4, lag)) @ x
+
+    q, x = opened(model := around(attend, length)), normal(8, length or 6, 4)
+    assert_same_function(q, model, x)
+    qdq.calibrate(q, x, verbose=False)
+    assert snr(q, model, x) > 25
+
+
+def test_a_loss_that_is_added_in_training_is_kept(tmp_path):
+    class Router(keras.Layer):
+        def __init__(self):
+            super().__init__()
+            self.gate = L.Dense(4)
+
+        def call(self, x, training=None):
+            gates = ops.softmax(self.gate(x))
+            if training:
+                self.add_loss(ops.sum(ops.mean(gates, axis=0) ** 2))
+            return x * gates
+
+    model, x = keras.Sequential([keras.Input((4,)), Router()]), normal(8, 4)
+    q = reloaded(opened(model), tmp_path)
+    qdq.set_quantization(q, False)
+    for training, count in ((True, 1), (False, 0)):
+        for network in (q, model):
+            network(x, training=training)
+        assert len(q.losses) == count
+        np.testing.assert_allclose(q.losses, model.losses, rtol=1e-5)
 
 
 @keras.saving.register_keras_serializable("tests")
@@ -183,6 +228,25 @@ def test_a_block_that_stays_whole_has_its_layers_quantized_in_place(scheme, form
     assert_same_bits(outputs(reloaded(q, tmp_path), ids), outputs(q, ids))
     written = qdq.export(q, tmp_path / "m.tflite", verify=ids, allow_float=scheme == "int8")
     assert written.max_error_steps < 4
+
+
+@pytest.mark.parametrize("library", [tf, ops], ids=["whole", "opened"])
+def test_a_kernel_that_is_also_read_transposed_is_owned_up_to(library):
+    class Tied(keras.Layer):
+        def __init__(self):
+            super().__init__()
+            self.dense = L.Dense(3, name="dense")
+
+        def call(self, x):
+            return library.matmul(self.dense(x), library.transpose(self.dense.kernel))
+
+    model = keras.Sequential([keras.Input((4,)), Tied()])
+    if library is tf:
+        with pytest.warns(UserWarning, match="also reads the float weights of dense"):
+            assert qdq.report(opened(model)).quantized_share == 0
+    else:
+        with pytest.warns(UserWarning, match="round it in another way"):
+            qdq.copy_weights(opened(model, "weights-int4-g32"), model, rounded=True)
 
 
 def test_a_whole_block_with_no_config_is_cloned_and_leaves_its_source_alone():
