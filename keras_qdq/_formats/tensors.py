@@ -91,7 +91,9 @@ class Grid:
 
     def from_steps(self, steps: np.ndarray) -> "QuantizedTensor[Self]":
         """The inverse of `QuantizedTensor.steps`."""
-        return QuantizedTensor(np.asarray(steps + self.broadcast(steps.shape)[1], self.dtype), self)
+        codes = np.empty_like(steps, self.dtype)
+        np.add(steps, self.broadcast(steps.shape)[1], out=codes, casting="unsafe")
+        return QuantizedTensor(codes, self)
 
     def _nearest(self, values: Any, scale: np.ndarray, zero_point: np.ndarray) -> np.ndarray:
         # Training divides in float32, which has too few digits for a 32-bit code.

@@ -152,6 +152,24 @@ def test_int8_attention_keeps_30_db_at_1024_tokens(target, name, is_causal, tmp_
     assert (report.float_ops, report.max_error_steps) == ([], 0)
 
 
+def test_the_trial_of_a_deep_model_converts_no_large_table(monkeypatch):
+    ids, table = keras.Input((None,), dtype="int32"), L.ReversibleEmbedding(5000, 32)
+    x = table(ids)
+    for _ in range(12):
+        x = L.Dense(32)(x)
+    sizes, stand_in = [], marking.MarkingProbe.stand_in
+
+    def watched(probe, weight):
+        sizes.append(max(weight.codes.shape))
+        return stand_in(probe, weight)
+
+    monkeypatch.setattr(marking.MarkingProbe, "stand_in", watched)
+    model = keras.Model(ids, table(x, reverse=True))
+    q = qdq.quantize_model(model, "weights-int4-g32", target="litert")
+    assert sorted(sizes) == [32, 1024, 1024]
+    assert q(token_ids(3)).shape == (4, 3, 5000)
+
+
 def test_a_target_without_16_bits_gives_long_attention_a_range_of_its_own():
     tokens, x = keras.Input((1024, 32)), normal(2, 1024, 32)
     model = keras.Model(tokens, L.MultiHeadAttention(2, 16)(tokens, tokens))

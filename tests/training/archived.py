@@ -12,6 +12,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 import zoo
+from decoder_models import decoder, token_ids
 from keras import layers as L
 from keras import ops
 
@@ -95,7 +96,11 @@ def integer_cells():
     return keras.Model(frames, L.Dense(2)(x)), "w4a8", normal(16, 5, 3)
 
 
-TARGETS = {integer_cells: "micro"}
+def free_length():
+    return decoder(), "weights-int4-g32", token_ids(5, 16)
+
+
+TARGETS = {integer_cells: "micro", free_length: "litert"}
 SAME_GRAPH = [recurrent, grouped_query, custom, shared]
 CORRECTED = [masked, float_ids]
 

@@ -17,6 +17,9 @@ pytestmark = pytest.mark.filterwarnings("ignore:These layers stay in float")
 def assert_predicts_as_recorded(q, stem):
     """Another CPU may sum in another order, which moves a rare value by one step."""
     recorded = np.load(archived.FOLDER / f"{stem}.npz")
+    if not checks.fake_quants(q):
+        np.testing.assert_allclose(q(recorded["x"]), recorded["y"], atol=1e-5)
+        return recorded
     errors, step = np.abs(q(recorded["x"]) - recorded["y"]), checks.output_step(q)
     last_bits = 4 * np.spacing(np.abs(recorded["y"]).max())  # Those of an output in float.
     assert errors.max() < step + last_bits and np.mean(errors > last_bits) < 0.01
@@ -73,6 +76,7 @@ def test_weights_ranges_and_optimizer_fit_a_newly_quantized_model(make, restore)
         archived.convnet,
         archived.masked,
         pytest.param(archived.integer_cells, marks=pytest.mark.slow),
+        pytest.param(archived.free_length, marks=pytest.mark.slow),
     ],
     ids=lambda f: f.__name__,
 )
