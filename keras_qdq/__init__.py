@@ -15,8 +15,10 @@ from keras_qdq._export.result import ExportError, ExportReport
 from keras_qdq._model.copy_weights import copy_weights
 from keras_qdq._report.api import report
 from keras_qdq._schemes import QuantSpec, Rule, Scheme
+from keras_qdq._search.api import search_rules
 from keras_qdq._targeting.api import quantize_model, set_target
 from keras_qdq._tuning.batch_norm import reestimate_batch_norm
+from keras_qdq._tuning.optimize import optimize_weights
 from keras_qdq._tuning.ranges import calibrate
 from keras_qdq.layers._control import (
     freeze_batch_norm,
@@ -42,12 +44,14 @@ __all__ = [
     "freeze_ranges",
     "layers",
     "ops",
+    "optimize_weights",
     "quantize_model",
     "raw_ops",
     "reestimate_batch_norm",
     "register_layer",
     "report",
     "reset_states",
+    "search_rules",
     "set_quantization",
     "set_target",
     "unfreeze_ranges",

@@ -83,16 +83,18 @@ class EvenSample:
 
     def __init__(self, model: keras.Layer, size: int) -> None:
         self._size = size
-        self._may_cut = isinstance(model, keras.Model) and not _batch_size(input_specs(model), 0)
+        self._may_cut = takes_any_batch_size(model)
         self._kept: list[Any] = []
         self._offered, self._stride = 0, 1
 
-    def offer(self, batch: Any) -> None:
+    def offer(self, batch: Any) -> Any:
+        """Returns the batch."""
         if self._offered % self._stride == 0:
             self._kept.append(keras.tree.map_structure(np.copy, self._thinned(batch, self._size)))
             if len(self._kept) > 4 and self._count() > 2 * self._size:
                 self._kept, self._stride = self._kept[::2], self._stride * 2
         self._offered += 1
+        return batch
 
     def batches(self) -> list[Any]:
         return [self._thinned(batch, -(-self._size // len(self._kept))) for batch in self._kept]
@@ -118,6 +120,10 @@ def input_specs(model: keras.Layer) -> Any:
     else:
         inputs = model.input
     return keras.tree.map_structure(lambda x: tf.TensorSpec(x.shape, x.dtype, x.name), inputs)
+
+
+def takes_any_batch_size(model: keras.Layer) -> bool:
+    return isinstance(model, keras.Model) and not _batch_size(input_specs(model), 0)
 
 
 def _check_count(name: str, value: Any) -> None:

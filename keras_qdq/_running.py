@@ -1,6 +1,7 @@
 """Running a model over data under a probe."""
 
 import contextlib
+import operator
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -16,13 +17,18 @@ from keras_qdq.layers._probe import PLAIN, Probe, probing
 from keras_qdq.layers._quantizer import Quantizer
 
 
-def traced(model: keras.Layer, probe: Probe = PLAIN) -> Callable[[Any], Any]:
-    """The model's inference, as a function that is traced once for batches of all sizes."""
+def traced(
+    model: keras.Layer, probe: Probe = PLAIN, around: Callable[..., Any] = operator.call
+) -> Callable[[Any], Any]:
+    """The model's inference, as a function that is traced once for batches of all sizes.
+
+    `around` gets a function that runs the model, and returns the result.
+    """
 
     @without_autograph
     def infer(inputs: Any) -> Any:
         with probing(probe):
-            return model(inputs, training=False)
+            return around(lambda: model(inputs, training=False))
 
     specs = input_specs(model) if isinstance(model, keras.Model) else None
     if specs is None:
@@ -55,6 +61,16 @@ def running_state(model: keras.Layer) -> list[keras.Variable]:
     states = [rnn.states for rnn in stateful_layers(model)]
     variables = [*model.variables, *keras.tree.flatten(states)]
     return [v for v in variables if v is not None and id(v) not in excluded]
+
+
+@contextlib.contextmanager
+def switched(quantizers: Iterable[Quantizer], enabled: bool) -> Iterator[None]:
+    """Turns their rounding on or off for a while."""
+    switches = [quantizer.enabled for quantizer in quantizers]
+    with restoring(switches):
+        for switch in switches:
+            switch.assign(float(enabled))
+        yield
 
 
 @contextlib.contextmanager

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 
 import keras
+import numpy as np
 import tensorflow as tf
 from keras import layers, ops
 
@@ -112,6 +113,14 @@ class Conv(View):
 
     def multiply(self, x: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
         return ops.conv(x, kernel, **self.options())
+
+    def taps(self, sizes: tuple[int, ...]) -> np.ndarray:
+        # A kernel with one channel for each tap copies the numbers of the positions that it meets.
+        positions = np.arange(1.0, math.prod(sizes) + 1).reshape(1, *sizes, 1)
+        count = math.prod(self.layer.kernel_size)
+        one_hot = np.eye(count).reshape(*self.layer.kernel_size, 1, count)
+        convolve = self.multiply if self.product != "depthwise" else Conv(self.layer).multiply
+        return np.int32(convolve(tf.constant(positions), tf.constant(one_hot))).reshape(-1, count)
 
 
 class DepthwiseConv(Conv):

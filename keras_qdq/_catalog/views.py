@@ -7,8 +7,11 @@ import dataclasses
 from typing import Any, ClassVar
 
 import keras
+import numpy as np
 import tensorflow as tf
 from keras import ops
+
+from keras_qdq._internals import keras_api
 
 VIEWS: dict[str, type["View"]] = {}
 """By class name. Saved plans hold those names, so they never change."""
@@ -42,9 +45,19 @@ class View:
         """As the layer lays it out, with any LoRA factors merged in."""
         return self.layer.kernel
 
+    def kernel_variable(self) -> keras.Variable:
+        """Under LoRA, the one that the factors are added to."""
+        return next(iter(keras_api.lora_weights(self.layer) or [self.stored_kernel()]))
+
     def arrange(self, kernel: tf.Tensor) -> tf.Tensor:
         """Rearranges a tensor of the shape of the layer's kernel."""
         return kernel
+
+    def put_back(self, kernel: Any, stored: Any) -> np.ndarray:
+        """The inverse of `arrange`. `stored` fills what the view leaves out, as other gates."""
+        values = np.array(stored)
+        values.put(self.arrange(tf.reshape(tf.range(values.size), values.shape)), kernel)
+        return values
 
     def gain(self) -> tf.Tensor | None:
         """A factor for each channel, applied before the bias."""
@@ -68,6 +81,13 @@ class View:
 
     def multiply(self, x: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
         return ops.matmul(x, kernel)
+
+    def taps(self, sizes: tuple[int, ...]) -> np.ndarray | None:
+        """For an input with these spatial `sizes`, which position each output reads with each tap.
+
+        Positions count from 1, and 0 is padding. None if each output reads only its own position.
+        """
+        return None
 
     def restore(self, y: tf.Tensor) -> tf.Tensor:
         """Rearranges the result as the layer would return it."""

@@ -11,7 +11,7 @@ import numpy as np
 
 from keras_qdq._catalog.rows import Range, is_float
 from keras_qdq._internals import keras_api
-from keras_qdq._running import restoring, running_state
+from keras_qdq._running import restoring, running_state, switched
 from keras_qdq.layers._control import effective_row, quantizers_of
 from keras_qdq.layers._quantizer import Quantizer
 
@@ -77,7 +77,7 @@ class Comparison:
         self.has_outliers = [
             _typical_error(exact, rounded)
             > MOSTLY_NOISE
-            >= _error(_joined(exact), _joined(rounded))
+            >= error_between(_joined(exact), _joined(rounded))
             for exact, rounded in zip(self.exact, self.rounded, strict=True)
         ]
         """For each output, whether a few large samples hide that the others are ruined."""
@@ -87,18 +87,12 @@ class Comparison:
     @contextlib.contextmanager
     def of(cls, model: keras.Layer, *args: Any) -> Iterator["Comparison"]:
         """Leaves the model's switches as they were."""
-        switches = [quantizer.enabled for quantizer in quantizers_of(model)]
-        with restoring(switches):
-            for switch in switches:
-                switch.assign(0)
+        with switched(quantizers_of(model), False):
             yield cls(model, *args)
 
     def run(self, rounding: Iterable[Quantizer]) -> list[list[np.ndarray]]:
         """The batches of each output."""
-        switches = [quantizer.enabled for quantizer in rounding]
-        with restoring(switches + self._state):
-            for switch in switches:
-                switch.assign(1)
+        with switched(rounding, True), restoring(self._state):
             by_batch = [keras.tree.flatten(self._infer(batch)) for batch in self._batches]
         return [list(map(np.asarray, output)) for output in zip(*by_batch, strict=True)]
 
@@ -107,7 +101,7 @@ class Comparison:
         return [
             _typical_error(exact, other)
             if hidden
-            else _error(_joined(exact), _joined(other), centered)
+            else error_between(_joined(exact), _joined(other), centered)
             for exact, other, hidden in zip(self.exact, outputs, self.has_outliers, strict=True)
         ]
 
@@ -116,7 +110,7 @@ class Comparison:
         errors = self.errors(outputs)
         for part in self.drowned:
             exact, other = (_rows(y[part.output], part.axis) for y in (self.exact, outputs))
-            errors.append(_error(exact[part.entries], other[part.entries]))
+            errors.append(error_between(exact[part.entries], other[part.entries]))
         return max(errors)
 
     def harm(self, rounding: Iterable[Quantizer]) -> float:
@@ -137,7 +131,9 @@ class Comparison:
                 )
                 suspects = np.flatnonzero(is_dense & (sizes <= sizes.max() * SMALL_SHARE))
                 lost = [
-                    int(n) for n in suspects if _error(exact[n], rounded[n], True) > MOSTLY_NOISE
+                    int(n)
+                    for n in suspects
+                    if error_between(exact[n], rounded[n], True) > MOSTLY_NOISE
                 ]
                 if lost:
                     yield Part(number, axis, lost)
@@ -183,7 +179,7 @@ def _typical_error(exact: list[np.ndarray], rounded: list[np.ndarray]) -> float:
     return float(error / size) if size > 0 else 0.0
 
 
-def _error(exact: np.ndarray, rounded: np.ndarray, centered: bool = False) -> float:
+def error_between(exact: np.ndarray, rounded: np.ndarray, centered: bool = False) -> float:
     """For classes and other whole numbers, the share that differs."""
     if exact.shape != rounded.shape:
         return 0.0  # As behind a threshold: nothing can be said value by value.

@@ -1,13 +1,11 @@
 """`copy_weights`: between a float model and its quantized forms."""
 
-import math
 import warnings
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import keras
 import numpy as np
-import tensorflow as tf
 
 from keras_qdq._catalog.tables import TiedWeight
 from keras_qdq._internals import keras_api
@@ -95,13 +93,9 @@ def _rounded_in(wrapper: Quantized, known: dict[int, Any]) -> Iterator[tuple[ker
         for quantizer, slot in step.slots():
             yield from slot.assignments(quantizer.apply(slot.value()).y)
         return
-    variable, *factors = keras_api.lora_weights(wrapper.layer) or [step.view.stored_kernel()]
-    # Arranging the positions shows where each value came from.
-    positions = step.view.arrange(tf.reshape(tf.range(math.prod(variable.shape)), variable.shape))
-    values = np.array(known.get(id(variable), variable))  # A gate has only some of them.
-    values.put(positions, np.asarray(step.rounded_kernel()[0]))
-    yield variable, values
-    yield from ((b, np.zeros(b.shape, b.dtype)) for b in factors[1:])
+    variable = step.view.kernel_variable()
+    yield variable, step.view.put_back(step.rounded_kernel()[0], known.get(id(variable), variable))
+    yield from ((b, np.zeros(b.shape, b.dtype)) for b in keras_api.lora_weights(wrapper.layer)[2:])
 
 
 def _copy_ranges(source: keras.Layer, destination: keras.Layer) -> None:

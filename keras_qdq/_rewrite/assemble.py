@@ -286,6 +286,7 @@ class _Assembler:
             whole = None if row.makes_values else whole
             fixed = _fixed_range(whole.format.element, spec) if whole else {}
             quantizer = self.names.propose(FakeQuant.from_spec(spec, name=name, **fixed), name)
+            quantizer.arrival.reader = reader.path or reader.name
             self._rounded[id(x), spec] = quantizer(x)
             self.masks.pass_on(x, self._rounded[id(x), spec])
         return self._rounded[id(x), spec]

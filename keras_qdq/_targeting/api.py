@@ -49,16 +49,21 @@ def quantize_model(
     >>> q = quantize_model(model, "w4a8", rules=[Rule("head", "int8")], target="micro")
     """
     check_choice("target", target, (None, *NAMES))
-    if target and not get_target(target).zero_point_bits:
-        scheme = _symmetric(scheme)
-        rules = [
-            Rule(rule.match, _symmetric(rule.scheme)) if isinstance(rule, Rule) else rule
-            for rule in ([rules] if isinstance(rules, Rule) else rules)
-        ]
+    scheme, rules = as_target_has_them(scheme, rules, target)
     quantized = rewrite(model, scheme, rules, sample_input, get_target(target) if target else None)
     if target:
         _aim(quantized, target)
     return quantized
+
+
+def as_target_has_them(scheme: Any, rules: Any, target: str | None) -> tuple[Any, Any]:
+    """Named schemes lose their zero points where the target has none."""
+    if not target or get_target(target).zero_point_bits:
+        return scheme, rules
+    return _symmetric(scheme), [
+        Rule(rule.match, _symmetric(rule.scheme)) if isinstance(rule, Rule) else rule
+        for rule in ([rules] if isinstance(rules, Rule) else rules)
+    ]
 
 
 def set_target(model: keras.Model, target: str | None) -> None:

@@ -3,6 +3,7 @@
 import contextlib
 import tempfile
 from pathlib import Path
+from typing import NamedTuple
 
 import keras
 
@@ -13,12 +14,12 @@ from keras_qdq._export.api import (
     converting,
     write_with_progress,
 )
-from keras_qdq._export.backend import Backend, Options
+from keras_qdq._export.backend import Options
 from keras_qdq._export.program import Program
 from keras_qdq._export.result import ConversionError, ExportError
 from keras_qdq._export.streaming.program import StreamingProgram, stateful_program
 from keras_qdq._internals import keras_api
-from keras_qdq._running import restoring
+from keras_qdq._running import restoring, switched
 from keras_qdq._targeting.abridging import abridged
 from keras_qdq._targeting.checks import KEEP_FLOAT, calls_in
 from keras_qdq._targets.target import Target
@@ -32,10 +33,16 @@ _FLOAT_CURE = f"If one has 16 bits, try Rule(name, 'int8'). Else replace it, or 
 _ALLOW_FLOAT = f"So `export` will need `allow_float=True`, unless you replace each or {KEEP_FLOAT}."
 
 
+class TrialFile(NamedTuple):
+    size_bytes: int
+    complaint: str | None
+    """It names the layers that would run in float."""
+
+
 def try_export(model: keras.Model, target: Target) -> str | None:
     """Raises if the file can't be written, or does not run. May return a warning."""
     try:
-        backend = backend_for(target.format, target)
+        backend_for(target.format, target)
     except ExportError as error:
         return f"Whether {target.runtime} runs this model was not tried. {error}"
     try:
@@ -45,24 +52,24 @@ def try_export(model: keras.Model, target: Target) -> str | None:
     operations = getattr(model, "operations", [])
     with keras_api.forgetting_calls(operations), contextlib.suppress(ValueError):
         # If anything is wrong, the whole model tells what.
-        if (short := abridged(model)) and not _try(short, target, backend, None):
+        if (short := abridged(model)) and not write_trial(short, target, None).complaint:
             return None
-    return _try(model, target, backend, model.inputs[0].shape[0] or 1)
+    return write_trial(model, target, model.inputs[0].shape[0] or 1).complaint
 
 
 def _refusal(target: Target, error: ExportError) -> ValueError:
     return ValueError(f"The target {target.name!r} can't run this model. {error}")
 
 
-def _try(model: keras.Model, target: Target, backend: Backend, batch: int | None) -> str | None:
-    switches = [quantizer.enabled for quantizer in layers_of(model, Quantizer)]
+def write_trial(model: keras.Model, target: Target, batch: int | None) -> TrialFile:
+    """Ranges that have seen no data are made up. The file is thrown away."""
+    backend = backend_for(target.format, target)
     blank = [q for q in layers_of(model, FakeQuant) if q.sharing.observes and not q.has_range()]
     with (
-        restoring([*switches, *(q.bounds for q in blank)]),
+        switched(layers_of(model, Quantizer), True),
+        restoring([quantizer.bounds for quantizer in blank]),
         tempfile.TemporaryDirectory() as folder,
     ):
-        for switch in switches:
-            switch.assign(1)
         for quantizer in blank:
             quantizer.bounds.assign([-1.0, 1.0])
         program = _program_for(model, target, batch)
@@ -79,11 +86,12 @@ def _try(model: keras.Model, target: Target, backend: Backend, batch: int | None
             raise ValueError(f"{error.cause} {_cure_for(error, model)}") from error
         except ExportError as error:
             raise _refusal(target, error) from error
+        size = path.stat().st_size
     try:
         check_float_ops(program, float_ops, _ALLOW_FLOAT)
     except ExportError as error:
-        return str(error)
-    return None
+        return TrialFile(size, str(error))
+    return TrialFile(size, None)
 
 
 def _program_for(model: keras.Model, target: Target, batch: int | None) -> Program:

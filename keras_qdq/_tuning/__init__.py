@@ -1,1 +1,1 @@
-"""Setting ranges and batch-norm statistics from data, with no training."""
+"""Setting ranges, statistics and weights from data, with no training."""

@@ -2,6 +2,7 @@
 
 import itertools
 import numbers
+from collections.abc import Iterable
 from typing import Any
 
 import keras
@@ -10,7 +11,7 @@ import numpy as np
 from keras_qdq._data import EvenSample, count_batches, input_batches
 from keras_qdq._diagnosis.findings import diagnose, warn_of
 from keras_qdq._diagnosis.tap import Tap
-from keras_qdq._running import restoring, running_state, with_progress
+from keras_qdq._running import restoring, running_state, switched, with_progress
 from keras_qdq._schemes import check_choice
 from keras_qdq._tuning import methods
 from keras_qdq._tuning.histogram import Extremes, Histogram
@@ -18,7 +19,11 @@ from keras_qdq.layers._control import fit_weight_ranges, layers_of, quantizers_o
 from keras_qdq.layers._fake_quant import FakeQuant
 from keras_qdq.ops._layer_ops import ZEROS_ONLY
 
+METHODS = ("minmax", "percentile", "mse", "entropy")
 _CHECKED_SAMPLES = 32
+
+Summaries = dict[FakeQuant, list[Extremes]]
+"""One for each channel."""
 
 
 def calibrate(
@@ -57,7 +62,7 @@ def calibrate(
     >>> float(layer.scale)
     1.0
     """
-    check_choice("method", method, ("minmax", "percentile", "mse", "entropy"))
+    check_choice("method", method, METHODS)
     if not (isinstance(percentile, numbers.Real) and 50 < percentile <= 100):
         raise ValueError(
             "`percentile` must be over 50 and at most 100, such as 99.99. "
@@ -69,34 +74,37 @@ def calibrate(
         model(first := next(batches), training=False)
         batches = itertools.chain([first], batches)
     stored = [q.bounds for q in quantizers_of(model) if hasattr(q, "bounds")]
-    observer = _Observer(Extremes if method == "minmax" else Histogram)
     tap, sample = Tap(model), EvenSample(model, _CHECKED_SAMPLES)
-    switches = [quantizer.enabled for quantizer in layers_of(model, FakeQuant)]
-    with restoring(stored, only_on_error=True), restoring(switches + running_state(model)):
+    with restoring(stored, only_on_error=True):
         # The weights' ranges come first, since the activations depend on them.
         fit_weight_ranges(model)
-        for switch in switches:
-            switch.assign(0)
-        with tap.visiting(observer.add):
-            for batch in with_progress(batches, total, verbose):
-                tap.infer(batch)
-                sample.offer(batch)
-        chosen = {
-            q: [_choose(q, summary, method, percentile) for summary in observer.summaries[q]]
-            for q in layers_of(model, FakeQuant)
-            if q in observer.summaries
-        }
-    for quantizer, bounds in chosen.items():
-        quantizer.bounds.assign(np.float32(bounds).T.reshape(quantizer.bounds.shape))
+        batches = with_progress(map(sample.offer, batches), total, verbose)
+        summaries = observe(model, tap, batches, Extremes if method == "minmax" else Histogram)
+        set_ranges(summaries, method, percentile)
     warn_of(diagnose(model, sample.batches(), tap))
 
 
-class _Observer:
-    """Keeps a summary of each channel."""
+def observe(
+    model: keras.Layer, tap: Tap, batches: Iterable[Any], summary: type[Extremes]
+) -> Summaries:
+    """What each quantizer gets while no activation is rounded."""
+    observer, quantizers = _Observer(summary), layers_of(model, FakeQuant)
+    with switched(quantizers, False), restoring(running_state(model)), tap.visiting(observer.add):
+        for batch in batches:
+            tap.infer(batch)
+    return {q: observer.summaries[q] for q in quantizers if q in observer.summaries}
 
+
+def set_ranges(summaries: Summaries, method: str, percentile: float = 99.99) -> None:
+    for quantizer, channels in summaries.items():
+        bounds = [_choose(quantizer, summary, method, percentile) for summary in channels]
+        quantizer.bounds.assign(np.array(bounds, np.float32).T.reshape(quantizer.bounds.shape))
+
+
+class _Observer:
     def __init__(self, summary: type[Extremes]) -> None:
         self._summary = summary
-        self.summaries: dict[FakeQuant, list[Extremes]] = {}
+        self.summaries: Summaries = {}
 
     def add(self, quantizer: FakeQuant, x: np.ndarray) -> bool:
         if quantizer.sharing.observes:

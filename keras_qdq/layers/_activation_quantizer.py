@@ -58,6 +58,8 @@ class Arrival:
 
     source: Any = None
     """That of its input, if this lies on a grid already. See `_links`."""
+    reader: str | None = None
+    """The path of the layer for which `quantize_model` has added it. This is not saved."""
 
 
 class ActivationQuantizer(Quantizer):

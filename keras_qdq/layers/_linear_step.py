@@ -119,7 +119,7 @@ class LinearStep(Step):
             rounded, _, scale, zero_point = self.weights[0].apply(kernel)
             return Folded(kernel, bias, fmt, scale, zero_point, rounded)
         else:
-            (quantizer,), factor = self.weights, self._rounding_factor()
+            (quantizer,), factor = self.weights, self.rounding_factor()
             unrounded = kernel if factor is None else kernel * factor
             fmt, on = quantizer.format, tf.cast(quantizer.enabled, kernel.dtype)
             scale, zero_point = (tf.cast(v, kernel.dtype) for v in quantizer.apply(unrounded)[2:])
@@ -141,12 +141,12 @@ class LinearStep(Step):
 
     def weights_to_round(self) -> list[tuple[WeightQuantizer, tf.Tensor]]:
         """The kernel, with as much of the fold in it as changes its integers."""
-        kernel, factor = self.view.kernel(), self._rounding_factor()
+        kernel, factor = self.view.kernel(), self.rounding_factor()
         return [(q, kernel if factor is None else kernel * factor) for q in self.weights]
 
     def rounded_kernel(self, training: bool = False) -> tuple[tf.Tensor | None, tf.Tensor | None]:
         """The kernel with its deployed integers but no batch norm folded in, and its scale."""
-        kernel, factor = self.view.kernel(), self._rounding_factor()
+        kernel, factor = self.view.kernel(), self.rounding_factor()
         if kernel is None or not self.weights:
             return kernel, None
         kernel, _, scale, _ = self.weights[0].apply(
@@ -236,7 +236,7 @@ class LinearStep(Step):
             return value
         return tf.broadcast_to(value, [self.channels])
 
-    def _rounding_factor(self) -> tf.Tensor | None:
+    def rounding_factor(self) -> tf.Tensor | None:
         """The part of the gain that changes which integers the kernel rounds to.
 
         Where the scales take up its size, that is only the sign, and not even that if the grid has

@@ -77,7 +77,8 @@ def float_tensors(wrapper: Quantized) -> list[Stored]:
         if is_scaling:
             found.append(Stored(id(wrapper), step.channels, 8 if step.outputs else 32))
         elif not step.weights:
-            found.append(Stored(id(kernel := _kernel_of(step)), math.prod(kernel.shape)))
+            kernel = step.view.kernel_variable()
+            found.append(Stored(id(kernel), math.prod(kernel.shape)))
         return found
     inner = wrapper.inner_wrappers if isinstance(wrapper, QuantizedBlock) else []
     parts = keras_api.with_sublayers(wrapper.layer)
@@ -120,8 +121,4 @@ def rounded_share(model: keras.Layer) -> float:
 def _rounded_variables(wrapper: Quantized) -> list[keras.Variable]:
     if isinstance(step := wrapper.step(), OperationStep):
         return [slot.variable for _, slot in step.slots()]
-    return [_kernel_of(step) for _ in step.weights]
-
-
-def _kernel_of(step: LinearStep) -> keras.Variable:
-    return next(iter(keras_api.lora_weights(step.layer) or [step.view.stored_kernel()]))
+    return [step.view.kernel_variable() for _ in step.weights]

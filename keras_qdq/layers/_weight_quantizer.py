@@ -14,6 +14,8 @@ from keras_qdq.layers._quantizer import Quantizer
 from keras_qdq.ops import _layer_ops as ops
 from keras_qdq.ops._groups import quantize_groups
 
+_FLOAT_ERROR = 1e-5
+
 
 class WeightQuantizer(tf_api.GrowsOnRestore, Quantizer):
     """Rounds a weight to a learned range, to a held one, or else to the one that it has right now.
@@ -37,7 +39,7 @@ class WeightQuantizer(tf_api.GrowsOnRestore, Quantizer):
     def apply(self, weight: tf.Tensor, training: bool | None = False) -> ops.Quantization:
         """The weight on its grid, and that grid."""
         if not self.stores_range:
-            return self._quantize(weight, None, "identity")
+            return self._quantize(weight, None)
         gradient = "learned" if self.learn_range else "mask"
         result = self._quantize(weight, self.learned_bounds(), gradient)
         if self.learn_range and training and self.trainable:
@@ -69,19 +71,36 @@ class WeightQuantizer(tf_api.GrowsOnRestore, Quantizer):
             self.add_bounds(self._bounds_shape)
 
     def fit_range(self, weight: tf.Tensor) -> None:
-        """Releases a held range. A learned one starts afresh, at the least squared error."""
+        """Releases a held range. A learned one starts afresh, at the least squared error.
+
+        It stays if the weight lies on its grid, as after `optimize_weights`: no error is less.
+        """
         if not self.learn_range:
             return self.release()
-        self.bounds.assign(least_squares_bounds(weight, self.format))
+        if not (np.any(self.bounds) and self._is_on_grid(weight)):
+            self.bounds.assign(least_squares_bounds(weight, self.format))
+
+    def grid_for(self, weight: tf.Tensor, bounds: Any) -> Grid:
+        """The one that these bounds would give."""
+        return Grid.of(self.format, *self._quantize(weight, tf.constant(bounds), enabled=1.0)[2:])
+
+    def _is_on_grid(self, weight: tf.Tensor) -> bool:
+        rounded = self._quantize(weight, self.learned_bounds(), enabled=1.0).y
+        return bool(tf.reduce_all(tf.abs(rounded - weight) <= tf.abs(rounded) * _FLOAT_ERROR))
 
     def _quantize(
-        self, weight: tf.Tensor, bounds: tf.Tensor | None, gradient: str
+        self,
+        weight: tf.Tensor,
+        bounds: tf.Tensor | None,
+        gradient: str = "identity",
+        enabled: float | None = None,
     ) -> ops.Quantization:
         """Bounds that are missing or blank give way to the tensor's own."""
         bounds = tf.constant(0.0, shape=self._bounds_shape) if bounds is None else bounds
+        switch = self.enabled if enabled is None else enabled
         if self.format.group_size:
-            return quantize_groups(weight, bounds, self.format, self.enabled, gradient)
-        options = {"enabled": self.enabled, "observe": 1.0, "gradient": gradient}
+            return quantize_groups(weight, bounds, self.format, switch, gradient)
+        options: dict[str, Any] = {"enabled": switch, "observe": 1.0, "gradient": gradient}
         return ops.quantize(weight, bounds, self.format.element, axis=self.axis, **options)
 
     def load_own_variables(self, store: Any) -> None:

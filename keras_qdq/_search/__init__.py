@@ -1,0 +1,1 @@
+"""Choosing a scheme for each layer, under a budget of error or size."""

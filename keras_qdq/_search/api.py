@@ -1,0 +1,186 @@
+"""`search_rules`: simulate many mixes of schemes, and try the promising ones for real."""
+
+import math
+import numbers
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import keras
+import numpy as np
+
+from keras_qdq._schemes import Rule, Scheme, check_choice, check_flags, get_scheme
+from keras_qdq._search.ladder import by_name, narrower_schemes, wider_schemes
+from keras_qdq._search.mixes import Costs
+from keras_qdq._search.proposals import AS_GOOD, Proposer
+from keras_qdq._search.trials import Bench, Rung, Trial
+from keras_qdq._targeting.api import as_target_has_them
+from keras_qdq._targets import NAMES
+
+_DEFAULT_ERROR = 0.05
+_MOST_TRIALS = 4
+_MARGIN = 0.95
+
+
+class FoundRules(list[Rule]):
+    """Prints as code, with the `error` and the `size_bytes` that the rules have reached."""
+
+    error: float
+    size_bytes: int
+
+    def __repr__(self) -> str:
+        lines = "".join(f"    Rule({rule.match!r}, {rule.scheme!r}),\n" for rule in self)
+        return f"[  # {self.error:.2%} error, {self.size_bytes:,} bytes\n{lines}]"
+
+
+def search_rules(
+    model: keras.Model,
+    data: Any,
+    scheme: Scheme | str = "int8",
+    *,
+    target: str | None = None,
+    max_error: float | None = None,
+    max_bytes: int | None = None,
+    samples: int = 128,
+    verbose: bool = True,
+) -> FoundRules:
+    """Finds which layers need more bits than `scheme` has. Pass the result to `quantize_model`.
+
+    Layers climb from `scheme` to 8-bit weights and 16-bit activations, as far as `target` runs
+    them, and never to float. Only to meet `max_bytes` do any go down, to 4-bit weights.
+
+    The result is a list of `Rule`s that prints as code. Its `error` and `size_bytes` are measured
+    on the calibrated model. If no mix meets the budget, it is the nearest, and a warning says so.
+
+    Args:
+        model: The float model. It is left as it was.
+        data: Whatever `fit` or `predict` takes, with or without labels. It may be endless.
+        scheme: The scheme of the layers that no rule matches, as in `quantize_model`.
+        target: As in `quantize_model`.
+        max_error: Asks for the cheapest mix with at most this relative RMS error in each output.
+            It is 0.05 if there is no `max_bytes`.
+        max_bytes: Asks for the most accurate mix of at most this size: that of the target's file,
+            or without a target that of the weights, scales and biases.
+        samples: The most samples to read, from the start of `data`.
+        verbose: Whether to print each model that is tried.
+
+    Example:
+
+    >>> model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(2)])
+    >>> x = np.random.default_rng(0).normal(size=(64, 4))
+    >>> rules = search_rules(model, x, "w4a8", max_error=0.02, verbose=False)
+    >>> q = qdq.quantize_model(model, "w4a8", rules=rules)
+    """
+    check_choice("target", target, (None, *NAMES))
+    check_flags(verbose=verbose)
+    _check_budget("max_error", max_error, "a share from 0 to 1, such as 0.05 for 5%", below=1)
+    _check_budget("max_bytes", max_bytes, "a positive number of bytes", below=math.inf)
+    if max_error is None and max_bytes is None:
+        max_error = _DEFAULT_ERROR
+    bench = Bench(
+        model, data, get_scheme(as_target_has_them(scheme, (), target)[0]), target, samples
+    )
+    search = _Search(bench, max_error, math.inf if max_bytes is None else max_bytes, verbose)
+    best = search.run()
+    if miss := search.miss(best):
+        warnings.warn(miss, stacklevel=2)
+    found = FoundRules(best.rules)
+    found.error, found.size_bytes = best.error, best.size_bytes
+    return found
+
+
+def _check_budget(name: str, value: Any, meaning: str, below: float) -> None:
+    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    if value is not None and not (is_number and 0 < value < below):
+        raise ValueError(f"`{name}` must be {meaning}. Received: {name}={value!r}")
+
+
+class _Search:
+    def __init__(
+        self, bench: Bench, max_error: float | None, max_bytes: float, verbose: bool
+    ) -> None:
+        self._bench, self._verbose = bench, verbose
+        self._max_error, self._max_bytes = max_error, max_bytes
+
+    def run(self) -> Trial:
+        base = self._bench.base
+        self._tell(repr(by_name(base.scheme)), base.trial)
+        is_too_large = base.trial.size_bytes > self._max_bytes
+        if self._max_error and base.trial.error <= self._max_error and not is_too_large:
+            return base.trial
+        below = self._climb(narrower_schemes(base.scheme) if is_too_large else [])
+        rungs = [*below, base, *self._climb(wider_schemes(base.scheme))]
+        costs = Costs(rungs, len(below), self._bench.batches[0])
+        tried = [
+            (rung.trial, costs.of(costs.total, np.where(costs.is_allowed[:, n], n, len(below))))
+            for n, rung in enumerate(rungs)
+        ]
+        could_fit = rungs[0].trial.size_bytes <= self._max_bytes
+        could_meet = rungs[-1].trial.error <= (self._max_error or math.inf)
+        is_bound_by_size = rungs[-1].trial.size_bytes > self._max_bytes
+        if len(rungs) > 1 and could_fit and (could_meet or is_bound_by_size):
+            other_bytes = base.trial.size_bytes - costs.bytes[:, costs.base].sum()
+            tried += self._mixes(Proposer(self._bench, rungs, costs), other_bytes)
+        return self._best(tried)
+
+    def _climb(self, schemes: list[Scheme]) -> list[Rung]:
+        rungs = [self._bench.base]
+        for scheme in schemes:
+            if rung := self._bench.rung(scheme, beside=rungs[-1]):
+                self._tell(repr(by_name(scheme)), rung.trial)
+                rungs.append(rung)
+        return rungs[1:]
+
+    def _mixes(self, proposer: Proposer, other_bytes: float) -> Iterator[tuple[Trial, float]]:
+        """Each real trial corrects the budgets of the next proposal."""
+        goal, room = self._max_error, self._max_bytes - other_bytes
+        proposed: list[list[Rule]] = []
+        while len(proposed) < _MOST_TRIALS:
+            if (proposal := proposer.propose(goal, room)).rules in proposed:
+                return
+            proposed.append(proposal.rules)
+            yield (trial := self._tried(proposal.rules)), proposal.cost
+            if (excess := trial.size_bytes - self._max_bytes) > 0:
+                room = proposal.weight_bytes - excess
+            elif goal and self._max_error and trial.error:
+                corrected = proposal.error * max(self._max_error / trial.error, 0.5) * _MARGIN
+                if trial.error <= self._max_error and corrected < goal / _MARGIN**2:
+                    return
+                goal = corrected
+            else:
+                return
+
+    def _tried(self, rules: list[Rule]) -> Trial:
+        try:
+            _, trial = self._bench.run(rules)
+        except ValueError:  # The target runs each rung, but not this mix of them.
+            return Trial(rules, math.inf, self._bench.base.trial.size_bytes)
+        self._tell(f"{len(rules)} rule{'s' * (len(rules) != 1)}", trial)
+        return trial
+
+    def _best(self, tried: list[tuple[Trial, float]]) -> Trial:
+        fitting = [(trial, cost) for trial, cost in tried if trial.size_bytes <= self._max_bytes]
+        if not fitting:
+            return min((trial for trial, _ in tried), key=lambda t: (t.size_bytes, t.error))
+        least = min(trial.error for trial, _ in fitting)
+        limit = max(self._max_error, least) if self._max_error else least * AS_GOOD**2
+        return min((pair for pair in fitting if pair[0].error <= limit), key=lambda p: p[1])[0]
+
+    def miss(self, best: Trial) -> str | None:
+        if best.size_bytes > self._max_bytes:
+            return (
+                f"No mix of formats fits in max_bytes={self._max_bytes:,}. These rules give the "
+                f"smallest, of {best.size_bytes:,} bytes. Raise the budget, or shrink the model."
+            )
+        if self._max_error and best.error > self._max_error:
+            within = f" in {self._max_bytes:,} bytes" * math.isfinite(self._max_bytes)
+            return (
+                f"No mix of integer formats meets max_error={self._max_error:g}{within}. These "
+                f"rules give the least error, {best.error:.3g}. `optimize_weights` or training may "
+                "lower it, and `report` names the layers to keep in float."
+            )
+        return None
+
+    def _tell(self, title: str, trial: Trial) -> None:
+        if self._verbose:
+            print(f"{title}: {trial.error:.2%} error, {trial.size_bytes:,} bytes")

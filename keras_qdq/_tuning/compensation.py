@@ -1,0 +1,120 @@
+"""Rounding a matrix so that its products, and not its entries, stay near their targets.
+
+For inputs `X`, targets `Y` and float weights `W`, it looks for the `Q` on the grid with the least
+
+    |X Q - Y|^2 + |sqrt(D) (Q - W)|^2,
+
+where the diagonal damping `D` keeps `Q` from fitting these samples alone. With the Cholesky factor
+`U` of `X'X + D`, that is `|U (Q - W) - t|^2` and a constant, for `U' t = X' (Y - X W)`. `U` is
+triangular, so going up from its last row, each row has one weight left to choose: it is rounded
+to what makes up for those before it. This is Babai's nearest-plane algorithm. With `Y = X W` it
+is GPTQ (Frantar et al., 2023); other targets let it undo a part of the error of earlier layers.
+
+Every array has a leading axis for the groups of a convolution, which are problems of their own.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+_DAMPINGS = (0.003, 0.03, 0.3, 3.0)
+"""As shares of the diagonal of `X'X`."""
+_WIDEST_PROBLEM = 6144  # Inputs. A wider matrix is solved in parts, one after the other.
+_PANEL = 128  # Rows whose pull on all others is one matrix product.
+
+
+class Lattice(NamedTuple):
+    """The values that each weight may take: `scale` times an integer from `low` to `high`."""
+
+    scale: np.ndarray
+    low: np.ndarray
+    high: np.ndarray
+
+    def nearest(self, values: np.ndarray) -> np.ndarray:
+        return (
+            np.minimum(np.maximum(np.rint(values / self.scale), self.low), self.high) * self.scale
+        )
+
+    def of_inputs(self, index: np.ndarray | slice | int) -> "Lattice":
+        return Lattice(*(values[:, index] for values in self))
+
+
+class Examples(NamedTuple):
+    x: np.ndarray
+    """`[groups, rows, inputs]`"""
+    y: np.ndarray
+    """`[groups, rows, outputs]`"""
+
+    def error(self, weights: np.ndarray) -> float:
+        return _power(self.y - self.x @ weights)
+
+
+def compensated(
+    weights: np.ndarray, lattice: Lattice, fitted: Examples, held_out: Examples
+) -> np.ndarray:
+    """`weights`, as `[groups, inputs, outputs]`, on `lattice`. `held_out` picks the damping."""
+    rounded, inputs = np.empty_like(weights), weights.shape[1]
+    residual, held_residual = (own.y - own.x @ weights for own in (fitted, held_out))
+    width = -(-inputs // -(-inputs // _WIDEST_PROBLEM))
+    for start in range(0, inputs, width):
+        part = np.s_[start : start + width]
+        pairs = (fitted.x[..., part], residual), (held_out.x[..., part], held_residual)
+        change = _best_change(
+            weights[:, part], lattice.of_inputs(part), *(Examples(*pair) for pair in pairs)
+        )
+        rounded[:, part] = lattice.of_inputs(part).nearest(weights[:, part] + change)
+        for x, left in pairs if start + width < inputs else ():
+            left -= x @ change
+    return rounded
+
+
+def _best_change(
+    weights: np.ndarray, lattice: Lattice, fitted: Examples, held_out: Examples
+) -> np.ndarray:
+    """`Q - W`. The targets of the examples are what `W` leaves over."""
+    transposed = fitted.x.swapaxes(1, 2)
+    gram, pull = transposed @ fitted.x, transposed @ fitted.y
+    # The strongest inputs are rounded first, while most others are free to make up for them.
+    order = np.argsort(np.einsum("gii->i", gram), kind="stable")
+    gram, pull = gram[:, order][:, :, order], pull[:, order]
+    ordered, ordered_lattice = weights[:, order], lattice.of_inputs(order)
+    energy = np.einsum("gii->gi", gram).copy()
+    # Inputs that were rarely active say little about their weights, which must not run off.
+    stiffness = np.maximum(energy, np.median(energy, axis=1, keepdims=True))
+    stiffness = np.maximum(stiffness, energy.mean(axis=1, keepdims=True) * 1e-3 + 1e-20)
+
+    best = lattice.nearest(weights) - weights
+    least, last = held_out.error(best), np.inf
+    for damping in _DAMPINGS:
+        np.einsum("gii->gi", gram)[:] = energy + damping * stiffness
+        change = np.empty_like(weights)
+        change[:, order] = _nearest_plane(ordered, ordered_lattice, np.linalg.cholesky(gram), pull)
+        if (error := held_out.error(change)) < least:
+            best, least = change, error
+        if error > last:
+            break
+        last = error
+    return best
+
+
+def _nearest_plane(
+    weights: np.ndarray, lattice: Lattice, lower: np.ndarray, pull: np.ndarray
+) -> np.ndarray:
+    upper, target = lower.swapaxes(1, 2), np.asarray(tf.linalg.triangular_solve(lower, pull))
+    change = np.zeros_like(weights)
+    for stop in range(weights.shape[1], 0, -_PANEL):
+        start = max(stop - _PANEL, 0)
+        panel = np.ascontiguousarray(upper[:, start:stop, start:stop])
+        owed = target[:, start:stop] - upper[:, start:stop, stop:] @ change[:, stop:]
+        own = change[:, start:stop]
+        for n in reversed(range(stop - start)):
+            wanted = owed[:, n] - (panel[:, n : n + 1, n + 1 :] @ own[:, n + 1 :])[:, 0]
+            weight = weights[:, start + n]
+            wanted = weight + wanted / panel[:, n, n, None]
+            own[:, n] = lattice.of_inputs(start + n).nearest(wanted) - weight
+    return change
+
+
+def _power(values: np.ndarray) -> float:
+    return float(np.square(values).sum(dtype=np.float64))

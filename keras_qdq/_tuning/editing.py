@@ -1,0 +1,100 @@
+"""Which linear layers may be given other weights, and how, whatever their layout."""
+
+import collections
+from collections.abc import Iterator
+from typing import Any
+
+import keras
+import numpy as np
+
+from keras_qdq._catalog.tables import TiedWeight
+from keras_qdq._internals import keras_api
+from keras_qdq.layers._block import QuantizedBlock
+from keras_qdq.layers._control import layers_of
+from keras_qdq.layers._linear_step import LinearStep
+from keras_qdq.layers._quantized import Quantized
+
+
+def editable_steps(model: keras.Layer) -> dict[Quantized, LinearStep]:
+    """The linear layers whose weights no other layer reads."""
+    wrappers = [w for w in layers_of(model, Quantized) if w.built]
+    readers = collections.Counter(key for wrapper in wrappers for key in _weights_read(wrapper))
+    return {
+        wrapper: step
+        for wrapper in wrappers
+        if isinstance(step := wrapper.step(), LinearStep)
+        and not step.view.is_table
+        and all(readers[key] == 1 for key in _weights_read(wrapper))
+    }
+
+
+def _weights_read(wrapper: Quantized) -> Iterator[tuple[int, str]]:
+    """Each with the part of it that is read: the gates of a cell share its variables."""
+    layer, weights = wrapper.layer, wrapper.float_weights()
+    if isinstance(layer, TiedWeight):
+        weights = [layer.variable]
+    elif isinstance(wrapper, QuantizedBlock):
+        pairs = zip(wrapper.inner, wrapper.inner_wrappers, strict=True)
+        weights = [w for inner, own in pairs if inner.is_also_read for w in own.float_weights()]
+    part = repr((getattr(layer, "columns", None), getattr(layer, "bias_row", None)))
+    return ((id(weight), part) for weight in weights)
+
+
+def set_kernel(step: LinearStep, kernel: Any) -> None:
+    """Makes `step.view.kernel()` return `kernel`. LoRA factors stay as they are."""
+    view, variable = step.view, step.view.kernel_variable()
+    adapter = view.kernel() - view.arrange(keras.ops.convert_to_tensor(variable))
+    variable.assign(view.put_back(kernel - adapter, variable))
+
+
+def can_shift(step: LinearStep) -> bool:
+    return not step.always_trains and (step.norm is not None or _bias_places(step) is not None)
+
+
+def shift_product(step: LinearStep, shift: np.ndarray) -> None:
+    """Adds a number to each channel of `x @ kernel`."""
+    shift = shift * step.placement.input_gain
+    if step.norm is not None:  # As training would, if it measured the mean again.
+        step.norm.moving_mean.assign_sub(shift)
+    else:
+        _set_bias(step, np.asarray(step.view.bias()) + shift)
+
+
+def can_scale(step: LinearStep) -> bool:
+    if step.norm is not None or not step.view.has_kernel():
+        return _gamma(step) is not None
+    return step.view.bias() is None or _bias_places(step) is not None
+
+
+def scale_outputs(step: LinearStep, factors: np.ndarray) -> None:
+    """Multiplies each output channel by its factor."""
+    if (gamma := _gamma(step)) is not None:
+        for variable in (gamma, (step.norm or step.layer).beta):
+            if variable is not None:
+                variable.assign(variable * factors.reshape(variable.shape))
+        return
+    set_kernel(step, step.view.kernel() * factors)
+    if (bias := step.view.bias()) is not None:
+        _set_bias(step, bias * factors)
+
+
+def _gamma(step: LinearStep) -> keras.Variable | None:
+    return getattr(step.norm or step.layer, "gamma", None)
+
+
+def _set_bias(step: LinearStep, bias: Any) -> None:
+    values, places = np.array(step.layer.bias), _bias_places(step)
+    assert places is not None
+    values.put(places, bias)
+    step.layer.bias.assign(values)
+
+
+def _bias_places(step: LinearStep) -> np.ndarray | None:
+    """Where each channel has its bias in the variable. None unless each has one of its own."""
+    if step.view.bias() is None:
+        return None
+    variable = step.layer.bias
+    numbers = np.arange(np.prod(variable.shape), dtype=variable.dtype).reshape(variable.shape)
+    with keras_api.Substituting([(variable, numbers)]):
+        places = np.asarray(step.view.bias(), int)
+    return places if len(np.unique(places)) == step.channels else None

@@ -1,0 +1,125 @@
+"""`optimize_weights`: post-training quantization that also moves the weights."""
+
+from typing import Any, NamedTuple
+
+import keras
+import numpy as np
+
+from keras_qdq._diagnosis.findings import diagnose, warn_of
+from keras_qdq._diagnosis.tap import Tap
+from keras_qdq._running import restoring, switched, with_progress
+from keras_qdq._schemes import check_flags
+from keras_qdq._tuning import ranges
+from keras_qdq._tuning.equalization import equalize
+from keras_qdq._tuning.histogram import Histogram
+from keras_qdq._tuning.rounding import round_kernels
+from keras_qdq._tuning.samples import Reference, held_out, small_batches
+from keras_qdq.layers._control import fit_weight_ranges, layers_of, quantizers_of
+from keras_qdq.layers._fake_quant import FakeQuant
+from keras_qdq.layers._weight_quantizer import WeightQuantizer
+
+
+def optimize_weights(
+    model: keras.Layer, data: Any, *, samples: int = 512, verbose: bool = True
+) -> None:
+    """Brings a quantized model near its float self, with no labels and no training.
+
+    It does what `calibrate` does, with the method that serves the model best. Then it equalizes
+    channels where that leaves the float function as it is. Last, layer by layer, it rounds each
+    kernel so that the errors of its weights cancel, and corrects the bias.
+
+    An eighth of the samples is held out, and a step that does not lower the error there is undone.
+    If anything fails, the model is left as it was. Kernels end up on their grids, and zeros among
+    them stay zeros. Export the result, or `fit` it.
+
+    Args:
+        model: A model from `quantize_model`, or any model or layer that holds quantizers.
+        data: Whatever `fit` or `predict` takes, with or without labels. It may be endless.
+        samples: The most samples to read, from the start of `data`.
+        verbose: Whether to show progress, and the output's error after each step.
+
+    Example:
+
+    >>> model = keras.Sequential([keras.Input((64,)), keras.layers.Dense(8)])
+    >>> x = np.random.default_rng(0).normal(size=(512, 64)).cumsum(axis=1)
+    >>> q = qdq.quantize_model(model, "weights-int4")
+    >>> before = np.std(q(x) - model(x))
+    >>> optimize_weights(q, x, verbose=False)
+    >>> bool(np.std(q(x) - model(x)) < before / 2)
+    True
+    """
+    check_flags(verbose=verbose)
+    if getattr(model, "built", True):
+        quantizers_of(model)
+    batches = small_batches(model, data, samples)
+    with restoring(model.weights, only_on_error=True), switched(quantizers_of(model), True):
+        tuner = _Tuner(model, batches, verbose)
+        tuner.run()
+        findings = diagnose(model, tuner.judging[:1], tuner.tap)
+    warn_of(findings)
+
+
+class _State(NamedTuple):
+    error: float
+    values: list[np.ndarray]
+
+
+class _Tuner:
+    def __init__(self, model: keras.Layer, batches: list[Any], verbose: bool) -> None:
+        self._model, self._batches, self._verbose = model, batches, verbose
+        self._observers = [q for q in layers_of(model, FakeQuant) if q.sharing.observes]
+        self.judging = [batches[n] for n in held_out(len(batches))]
+        self.tap = Tap(model)
+        with switched(quantizers_of(model), False):
+            self._reference = Reference(model, self.judging, self.tap.infer)
+
+    def run(self) -> None:
+        has_ranges = all(quantizer.has_range() for quantizer in self._observers)
+        start = self._state() if has_ranges else None
+        fit_weight_ranges(self._model)
+        method = self._calibrate()
+        best = self._state()
+        self._tell(f"Calibrated by {method!r}" if method else "Rounded to nearest", best)
+        if count := equalize(self._model, self._batches):
+            fit_weight_ranges(self._model)
+            self._calibrate()
+            best = self._better(best, f"Equalized {count} tensor{'s' * (count > 1)}")
+        round_kernels(self._model, self._batches, self._verbose)
+        best = self._better(best, "Rounded with compensation")
+        if start and start.error < best.error:
+            self._restore(start)
+            self._tell("Left as it was, which is better", start)
+
+    def _calibrate(self) -> str | None:
+        """On the float model, which the rounded one is about to come near."""
+        if not self._observers:
+            return None
+        with switched(layers_of(self._model, WeightQuantizer), False):
+            batches = with_progress(self._batches, len(self._batches), self._verbose)
+            summaries = ranges.observe(self._model, self.tap, batches, Histogram)
+
+            def error_by(method: str) -> float:
+                ranges.set_ranges(summaries, method)
+                return self._reference.error_of(self._model, self.tap.infer)
+
+            ranges.set_ranges(summaries, method := min(ranges.METHODS, key=error_by))
+        return method
+
+    def _better(self, before: _State, step: str) -> _State:
+        """Undoes the step just taken if it has raised the error."""
+        self._tell(step, now := self._state(), is_undone := now.error > before.error)
+        if is_undone:
+            self._restore(before)
+        return before if is_undone else now
+
+    def _state(self) -> _State:
+        values = [np.array(weight) for weight in self._model.weights]
+        return _State(self._reference.error_of(self._model, self.tap.infer), values)
+
+    def _restore(self, state: _State) -> None:
+        for weight, value in zip(self._model.weights, state.values, strict=True):
+            weight.assign(value)
+
+    def _tell(self, step: str, state: _State, is_undone: bool = False) -> None:
+        if self._verbose:
+            print(f"{step}: the output is {state.error:.2%} off{', so undone' * is_undone}.")

@@ -1,0 +1,90 @@
+"""A few hundred samples in batches that fit in memory, and a model's error on some of them."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from keras_qdq._data import first_samples, takes_any_batch_size
+from keras_qdq._diagnosis.errors import error_between
+from keras_qdq._running import restoring, running_state
+from keras_qdq.layers._probe import Probe, probing
+
+_HELD_OUT_EVERY = 8
+_VALUES_IN_A_TENSOR = 2**26
+_VALUES_COMPARED = 2**20  # Of each output, in each batch.
+
+
+def small_batches(model: keras.Layer, data: Any, samples: int) -> list[Any]:
+    """The first samples, in enough batches to hold some out, each from all over its source."""
+    batches = first_samples(model, data, samples)
+    if not model.built:
+        model(batches[0], training=False)
+    if not takes_any_batch_size(model):
+        return batches
+    one, sizes = _every(batches[0], slice(1)), _LargestOutput()
+    with restoring(running_state(model)), probing(sizes):
+        model(one, training=False)
+    growth = max(sizes.largest / _size(one), 1)
+    most = -(-sum(map(_length, batches)) // _HELD_OUT_EVERY)
+    pieces = []
+    for batch in batches:
+        count = max(_length(batch) / most, _size(batch) * growth / _VALUES_IN_A_TENSOR)
+        count = min(math.ceil(count), _length(batch))
+        pieces += [_every(batch, slice(n, None, count)) for n in range(count)]
+    return pieces
+
+
+def held_out(count: int) -> range:
+    """The numbers of the batches that judge what was fitted to the others."""
+    return range(min(_HELD_OUT_EVERY // 2, count - 1), count, _HELD_OUT_EVERY)
+
+
+class Reference:
+    """What a model returns for some batches, to measure other outputs against."""
+
+    def __init__(self, model: keras.Layer, batches: list[Any], infer: Callable[[Any], Any]) -> None:
+        self._batches = batches
+        self._exact = self._outputs(model, infer)
+
+    def error_of(self, model: keras.Layer, infer: Callable[[Any], Any]) -> float:
+        """The relative RMS error of the worst output; for classes, the share that differs."""
+        return max(map(error_between, self._exact, self._outputs(model, infer)))
+
+    def _outputs(self, model: keras.Layer, infer: Callable[[Any], Any]) -> list[np.ndarray]:
+        with restoring(running_state(model)):
+            by_batch = [list(map(_thinned, keras.tree.flatten(infer(x)))) for x in self._batches]
+        return [np.concatenate(output) for output in zip(*by_batch, strict=True)]
+
+
+class _LargestOutput(Probe):
+    largest = 0
+
+    def run(self, step: Any, args: Any, kwargs: Any, training: bool) -> Any:
+        outputs = super().run(step, args, kwargs, training)
+        for y in keras.tree.flatten(outputs):
+            if isinstance(y, tf.Tensor):
+                self.largest = max(self.largest, y.shape.num_elements() or 0)
+        return outputs
+
+
+def _thinned(output: Any) -> np.ndarray:
+    values = np.ravel(output)
+    if values.size <= _VALUES_COMPARED:
+        return values
+    return values[np.random.default_rng(0).integers(values.size, size=_VALUES_COMPARED)]
+
+
+def _every(batch: Any, rows: slice) -> Any:
+    return keras.tree.map_structure(lambda x: x[rows], batch)
+
+
+def _length(batch: Any) -> int:
+    return len(keras.tree.flatten(batch)[0])
+
+
+def _size(batch: Any) -> int:
+    return max(sum(x.size for x in keras.tree.flatten(batch)), 1)
