@@ -1,4 +1,4 @@
-"""Float, calibration-only and QAT accuracy of a small MobileNet on Fashion-MNIST.
+"""Float, post-training and QAT accuracy of a small MobileNet on Fashion-MNIST.
 
     python benchmarks/accuracy.py --tfmot-python tfmot-env/bin/python
 
@@ -16,6 +16,7 @@ import subprocess
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import fashion
 import keras
@@ -29,6 +30,8 @@ Predict = Callable[[np.ndarray], np.ndarray]
 
 PRETRAINING = fashion.Recipe(epochs=8, learning_rate=1e-2)
 FINE_TUNING = fashion.Recipe(epochs=2, learning_rate=2e-3)
+BRISK = dataclasses.replace(FINE_TUNING, learning_rate=PRETRAINING.learning_rate)
+TEMPERATURE = 4.0
 FREEZE_AT = 0.8
 METHODS = ("minmax", "percentile", "mse", "entropy")
 FIRST_AND_LAST_AT_8_BITS = [qdq.Rule("stem", "int8"), qdq.Rule("head*", "int8")]
@@ -41,6 +44,23 @@ def low_bit(num_bits: int) -> qdq.Scheme:
 
 SCHEMES = {"int8": "int8", "w4a8": "w4a8", "w4a4": "w4a4", "w3a3": low_bit(3), "w2a2": low_bit(2)}
 IN_LITERT = ("int8", "w4a8")  # LiteRT has no activations under 8 bits.
+
+
+class Training(NamedTuple):
+    title: str
+    recipe: fashion.Recipe
+    distills: bool = False
+    pins: bool = False
+
+
+TRAININGS = {
+    "trained": Training("Fine-tuning", FINE_TUNING),
+    "brisk": Training("+ the learning rate of float training", BRISK),
+    "distilled": Training("+ distillation, with no labels", BRISK, distills=True),
+    "pinned": Training("+ `FreezeOscillations`", BRISK, distills=True, pins=True),
+    "long": Training("+ as many epochs as float training", PRETRAINING, distills=True, pins=True),
+}
+"""Each adds to the one before it. Schemes with 8-bit activations need only the first."""
 
 
 @dataclasses.dataclass
@@ -60,8 +80,9 @@ class Trial:
         fashion.train(keras, model, self.data["train"], PRETRAINING, self.seed)
         np.savez(path, *model.get_weights())
 
-    def fine_tune(self, path: Path) -> None:
-        np.savez(path, *self._fine_tuned(self._float_model()).get_weights())
+    def fine_tune(self, path: Path, training: str = "trained") -> None:
+        self._fit(model := self._float_model(), TRAININGS[training])
+        np.savez(path, *model.get_weights())
 
     def calibrate(self, path: Path, scheme: str) -> None:
         """With the method that does best on the validation split."""
@@ -76,12 +97,19 @@ class Trial:
         qdq.calibrate(q, self._samples(), method=max(METHODS, key=validate), verbose=False)
         export(q, path)
 
-    def train(self, path: Path, scheme: str) -> None:
-        q = self._quantized(scheme)
+    def optimize(self, path: Path, scheme: str) -> None:
+        q, samples = self._quantized(scheme), self._samples()
+        qdq.optimize_weights(q, samples, samples=len(samples), verbose=False)
+        export(q, path)
+
+    def train(self, path: Path, scheme: str, training: str) -> None:
+        q, how = self._quantized(scheme), TRAININGS[training]
         qdq.calibrate(q, self._samples(), method="mse", verbose=False)
-        late = int(FREEZE_AT * FINE_TUNING.steps(self.data["train"]))
+        late = int(FREEZE_AT * how.recipe.steps(self.data["train"]))
         freezes = qdq.callbacks.FreezeRanges, qdq.callbacks.FreezeBatchNorm
-        export(self._fine_tuned(q, [freeze(after_steps=late) for freeze in freezes]), path)
+        pinning = [qdq.callbacks.FreezeOscillations()] if how.pins else []
+        self._fit(q, how, [*(freeze(after_steps=late) for freeze in freezes), *pinning])
+        export(q, path)
 
     def convert(self, path: Path) -> None:
         with contextlib.redirect_stdout(io.StringIO()):
@@ -108,9 +136,12 @@ class Trial:
         rules = FIRST_AND_LAST_AT_8_BITS
         return qdq.quantize_model(self._float_model(), SCHEMES[scheme], rules=rules)
 
-    def _fine_tuned(self, model: keras.Model, callbacks: Sequence[object] = ()) -> keras.Model:
-        fashion.train(keras, model, self.data["train"], FINE_TUNING, self.seed + 1, callbacks)
-        return model
+    def _fit(self, model: keras.Model, how: Training, callbacks: Sequence[object] = ()) -> None:
+        if how.distills:
+            loss = keras.distillation.LogitsDistillation(TEMPERATURE)
+            teacher = self._float_model()
+            model = keras.distillation.Distiller(teacher, model, loss, student_loss_weight=0.0)
+        fashion.train(keras, model, self.data["train"], how.recipe, self.seed + 1, callbacks)
 
 
 def cached(trial: Trial, name: str, make: Callable[..., None], *args: str) -> Path:
@@ -163,6 +194,13 @@ def summary(values: list[float]) -> str:
     return f"{statistics.mean(values):.2f}{spread}"
 
 
+def print_table(columns: list[str], rows: dict[str, list[list[float]]]) -> None:
+    if rows:
+        print(f"\n| {' | '.join(columns)} |\n|---|{'--:|' * (len(columns) - 1)}")
+    for name, cells in rows.items():
+        print(f"| {name} | {' | '.join(summary(values) if values else '' for values in cells)} |")
+
+
 def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
@@ -198,26 +236,38 @@ def main() -> None:
 
     before = results("float.npz", Trial.pretrain)
     after = results("float-tuned.npz", Trial.fine_tune)
-    rows = {"float": (before, after)}
+    rows = {"float": [before, [], after]}
+    ladder = {}
     for scheme in options.schemes:
         suffix = ".tflite" if scheme in IN_LITERT else ""
-        rows[scheme] = (
+        names = list(TRAININGS)[: 1 if scheme in IN_LITERT else None]
+        trained = [results(f"{scheme}-{name}{suffix}", Trial.train, scheme, name) for name in names]
+        rows[scheme] = [
             results(f"{scheme}-calibrated{suffix}", Trial.calibrate, scheme),
-            results(f"{scheme}-trained{suffix}", Trial.train, scheme),
-        )
-    rows["int8, TensorFlow's converter"] = results("converter.tflite", Trial.convert), []
+            results(f"{scheme}-optimized{suffix}", Trial.optimize, scheme),
+            trained[-1],
+        ]
+        if scheme not in IN_LITERT:
+            ladder[scheme] = trained
+    rows["int8, TensorFlow's converter"] = [results("converter.tflite", Trial.convert), [], []]
     if options.tfmot_python:
-        rows["int8, tfmot"] = [], results("tfmot.tflite", Trial.train_with_tfmot)
+        rows["int8, tfmot"] = [[], [], results("tfmot.tflite", Trial.train_with_tfmot)]
+    if ladder:
+        rows["float, trained as long"] = [
+            [],
+            [],
+            results("float-long.npz", Trial.fine_tune, "long"),
+        ]
 
-    print(
-        f"Accuracy in % on the {options.split} split: mean ± deviation of seeds {options.seeds}\n"
-    )
-    print("| Model | Calibration only | After fine-tuning | Loss against float |")
-    print("|---|--:|--:|--:|")
-    for name, (calibrated, trained) in rows.items():
-        losses = [] if name == "float" else [a - b for a, b in zip(after, trained, strict=False)]
-        cells = [summary(values) if values else "" for values in (calibrated, trained, losses)]
-        print(f"| {name} | {' | '.join(cells)} |")
+    def loss(scores: list[float]) -> list[float]:
+        return [] if scores is after else [a - b for a, b in zip(after, scores, strict=False)]
+
+    print(f"Accuracy in % on the {options.split} split: mean ± deviation of seeds {options.seeds}")
+    columns = ["Model", "`calibrate`", "`optimize_weights`", "After training", "Loss against float"]
+    print_table(columns, {name: [*cells, loss(cells[-1])] for name, cells in rows.items()})
+    steps = zip(TRAININGS.values(), *ladder.values(), strict=True)
+    losses = {how.title: list(map(loss, cells)) for how, *cells in steps}
+    print_table(["Loss against float", *ladder], losses if ladder else {})
 
 
 if __name__ == "__main__":

@@ -144,6 +144,8 @@ def predict_with_onnx_quantizer(
     import tf2onnx
     from onnxruntime import quantization
 
+    from keras_qdq._internals.tf2onnx_handlers import HANDLERS
+
     class Sentences(quantization.CalibrationDataReader):
         starts = iter(range(0, len(seen["token_ids"]), 8))
 
@@ -154,7 +156,10 @@ def predict_with_onnx_quantizer(
     function = tf.function(lambda *arrays: model(dict(zip(seen, arrays, strict=True))))
     with tempfile.TemporaryDirectory() as folder:
         source, path = Path(folder, "float.onnx"), Path(folder, "int8.onnx")
-        tf2onnx.convert.from_function(function, specs, opset=17, output_path=str(source))
+        erfc = {"Erfc": (HANDLERS["Erfc"], [])}  # Keras's GELU has it, and tf2onnx does not.
+        tf2onnx.convert.from_function(
+            function, specs, opset=17, custom_op_handlers=erfc, output_path=str(source)
+        )
         options = {"per_channel": True, "op_types_to_quantize": op_types}
         quantization.quantize_static(source, path, Sentences(), **options)
         session = onnxruntime.InferenceSession(path)

@@ -10,9 +10,16 @@ from typing import Any
 import keras
 
 from keras_qdq._report.monitor import RangeMonitor
+from keras_qdq._tuning.oscillations import FreezeOscillations
 from keras_qdq.layers import _control
 
-__all__ = ["EnableQuantization", "FreezeBatchNorm", "FreezeRanges", "RangeMonitor"]
+__all__ = [
+    "EnableQuantization",
+    "FreezeBatchNorm",
+    "FreezeOscillations",
+    "FreezeRanges",
+    "RangeMonitor",
+]
 
 
 class _Scheduled(keras.callbacks.Callback):

@@ -42,8 +42,9 @@ def warn_of(findings: list[str]) -> None:
     if findings:
         lines = "".join(f"\n- {finding}" for finding in findings)
         warnings.warn(
-            f"Rounding ruins this model, or a part of it:{lines}\n`search_rules(float_model, data)` "
-            "finds all layers that need more bits, also where their faults show only together.",
+            f"Rounding ruins this model, or a part of it:{lines}\n"
+            "`search_rules(float_model, data)` finds all layers that need more bits, also where "
+            "their faults show only together.",
             stacklevel=3,
         )
 

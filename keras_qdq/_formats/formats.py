@@ -83,13 +83,18 @@ class Format:
             return -(-math.prod(shape[:-1]) // self.group_size), shape[-1]
         return () if self.axis is None else (shape[self.axis],)
 
-    def spread(self, scales: np.ndarray, shape: Sequence[int]) -> np.ndarray:
-        """Scales or zero points, so that they broadcast against a tensor of `shape`."""
+    def spread(self, scales: Any, shape: Sequence[int], xp: Any = np) -> Any:
+        """Scales or zero points, so that they broadcast against a tensor of `shape`.
+
+        `xp` is NumPy, or a module like it for the type of `scales`.
+        """
         if not self.group_size:
-            return scales.reshape(self.broadcast_shape(len(shape)))
+            return xp.reshape(scales, self.broadcast_shape(len(shape)))
         if self.axis == 0:
-            return np.repeat(scales, self.group_size, 1)[:, : math.prod(shape[1:])].reshape(shape)
-        return np.repeat(scales, self.group_size, 0)[: math.prod(shape[:-1])].reshape(shape)
+            spread = xp.repeat(scales, self.group_size, 1)[:, : math.prod(shape[1:])]
+        else:
+            spread = xp.repeat(scales, self.group_size, 0)[: math.prod(shape[:-1])]
+        return xp.reshape(spread, shape)
 
     def broadcast_shape(self, rank: int) -> list[int]:
         """The shape in which scales broadcast against a tensor of `rank`."""

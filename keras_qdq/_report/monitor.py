@@ -1,13 +1,13 @@
 """The callback that puts the health of the ranges into the logs of `fit`."""
 
+import contextlib
 from typing import Any
 
-import keras
 import numpy as np
 import tensorflow as tf
 
 from keras_qdq._diagnosis.units import units_of
-from keras_qdq._internals import keras_api
+from keras_qdq._fit_hooks import StepHook
 from keras_qdq._internals.tf_api import without_autograph
 from keras_qdq._schemes import check_flags
 from keras_qdq.layers import _control
@@ -15,7 +15,7 @@ from keras_qdq.layers._fake_quant import FakeQuant
 from keras_qdq.layers._probe import ActivationQuantizer, Pending, Probe, probing
 
 
-class RangeMonitor(keras.callbacks.Callback):
+class RangeMonitor(StepHook):
     """Logs how far the ranges move and how much they clip, for History, CSVLogger and TensorBoard.
 
     Both figures count from the start of the epoch, and are those of the worst layer:
@@ -53,9 +53,7 @@ class RangeMonitor(keras.callbacks.Callback):
                 q: _counter() for q in ranged if isinstance(q, FakeQuant) and not q.sharing.headroom
             }
         self._read = tf.function(self._figures)
-        # The counting goes into a training function of its own, and the model keeps the plain one.
-        self._plain_step, counter = model.train_function, _ClipCounter(self._counts)
-        self._counting_step = keras_api.train_function_within(model, lambda: probing(counter))
+        super().on_train_begin(logs)
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         for quantizer, start in self._starts.items():
@@ -63,13 +61,11 @@ class RangeMonitor(keras.callbacks.Callback):
         for count in self._counts.values():
             count.assign(np.zeros(2, np.float32))
 
-    def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
-        self.model.train_function = self._step
+    def around_step(self) -> contextlib.AbstractContextManager[None]:
+        return probing(_ClipCounter(self._counts))
 
-    def _step(self, iterator: Any) -> dict[str, Any]:
-        """Stands in for one call. Figures in the step's own logs reach callbacks in any order."""
-        self.model.train_function = self._plain_step
-        return {**self._counting_step(iterator), **self._read()}
+    def figures(self) -> dict[str, Any]:
+        return self._read()
 
     @without_autograph
     def _figures(self) -> dict[str, tf.Tensor]:

@@ -84,8 +84,8 @@ class Bench:
         quantized = self._quantized([])
         self.batches = small_batches(quantized, iter(batches), samples)
         self.reference = Reference(model, self.batches, traced(model))
-        size, self._old_complaint = self._written(quantized)
-        self.base = Rung(scheme, quantized, Trial([], self._error_of(quantized), size), set())
+        error, (size, self._old_complaint) = self._error_of(quantized), self._written(quantized)
+        self.base = Rung(scheme, quantized, Trial([], error, size), set())
 
     def rung(self, scheme: Scheme, beside: Rung) -> Rung | None:
         """Where the target refuses `scheme`, layers stay as they are in the rung `beside` it."""
@@ -104,10 +104,10 @@ class Bench:
     def run(self, rules: list[Rule]) -> tuple[keras.Model, Trial]:
         """Raises a `ValueError` if the target runs less of it than of the base."""
         quantized = self._quantized(rules)
-        size, complaint = self._written(quantized)
+        error, (size, complaint) = self._error_of(quantized), self._written(quantized)
         if complaint and not self._old_complaint:
             raise ValueError(complaint)
-        return quantized, Trial(rules, self._error_of(quantized), size)
+        return quantized, Trial(rules, error, size)
 
     def _quantized(self, rules: list[Rule]) -> keras.Model:
         with warnings.catch_warnings():
@@ -120,6 +120,7 @@ class Bench:
             return quantize_model(self._source, self._scheme, **options)
 
     def _written(self, model: keras.Model) -> tuple[int, str | None]:
+        """Once it has its ranges, since made-up ones would let ops share their tables."""
         if not self._target:
             return stored_bytes(model), None
         return write_trial(model, get_target(self._target), model.inputs[0].shape[0])

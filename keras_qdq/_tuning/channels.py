@@ -16,11 +16,13 @@ import tensorflow as tf
 from keras_qdq._data import takes_any_batch_size
 from keras_qdq._internals import keras_api
 from keras_qdq._internals.keras_api import Call
+from keras_qdq._running import restoring
 from keras_qdq._tuning import editing
 from keras_qdq._tuning.sweep import Tensors, bound, run_calls
 from keras_qdq.layers._control import effective_row
 from keras_qdq.layers._linear_step import LinearStep
 from keras_qdq.layers._quantized import Quantized
+from keras_qdq.layers._steps import Step
 
 _LONGEST_PASSAGE = 12
 _SIZES_TRIED = (1e3, 1e-2)  # A ceiling shows in large numbers, and an offset in small ones.
@@ -47,7 +49,8 @@ class Reader(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Passage:
-    writer: LinearStep
+    writer: Step
+    channels: int
     readers: list[Reader]
 
 
@@ -78,7 +81,8 @@ def passages(model: keras.Layer, batch: Any) -> list[Passage]:
             between.append(calls[pending.pop(0)])
         return None
 
-    writers = [c for c in calls if c.operation in steps and editing.can_scale(steps[c.operation])]
+    scalable = editing.scalable_steps(model)
+    writers = [c for c in calls if c.operation in scalable and counts[id(c.operation)] == 1]
     routes = [(writer, *route) for writer in writers if (route := calls_after(writer))]
     if not routes:
         return []
@@ -99,20 +103,25 @@ def _try(writer: Call, between: list[Call], ends: list[Call], tensors: Tensors) 
     step = wrapper.step()
     if math.isfinite(step.plan.clamp[1]) or not ends or y.dtype != tf.float32:
         return None
-    rng = np.random.default_rng(0)
-    numbers = rng.permutation(step.channels)
-    labels = (2 + numbers / step.channels).astype(np.float32)
+    if is_linear := isinstance(step, LinearStep):
+        shape = step.run(step.prepare(tensors[id(writer.inputs[0])], None), False).x.shape
+    elif (shape := y.shape)[-1:] != wrapper.float_weights()[0].shape:
+        return None
+    rng, count = np.random.default_rng(0), shape[-1]
+    numbers = rng.permutation(count)
+    labels = (2 + numbers / count).astype(np.float32)
+    if not is_linear and not _follows_its_weights(writer, labels, tensors):
+        return None
 
     def arriving(z: np.ndarray) -> list[np.ndarray]:
-        x = step.view.restore(tf.constant(z))
+        x = step.view.restore(tf.constant(z)) if is_linear else tf.constant(z)
         x = x if wrapper.activation is None else wrapper.activation(x)
         own = {id(writer.outputs[0]): keras_api.carry_attributes(y, x)}
         found = run_calls(between, tensors | own)
         inputs = (end.operation.step().view.prepare(found[id(end.inputs[0])]) for end in ends)
         return [np.float64(x).reshape(-1, x.shape[-1]) for x in inputs]
 
-    product = step.run(step.prepare(tensors[id(writer.inputs[0])], None), False).x
-    noise, readers = rng.standard_normal(product.shape, np.float32), list[Reader]()
+    noise, readers = rng.standard_normal(shape, np.float32), list[Reader]()
     for z in (np.abs(noise), *(noise * size for size in _SIZES_TRIED)):
         pairs = list(zip(arriving(z), arriving(z * labels), strict=True))
         if any(plain.shape != scaled.shape for plain, scaled in pairs):
@@ -120,10 +129,22 @@ def _try(writer: Call, between: list[Call], ends: list[Call], tensors: Tensors) 
         for end, (plain, scaled) in () if readers else zip(ends, pairs, strict=True):
             if not (sums := np.abs(plain).sum(axis=0)).all() or not np.isfinite(scaled).all():
                 return None
-            found = np.rint((np.abs(scaled).sum(axis=0) / sums - 2) * step.channels).astype(int)
+            found = np.rint((np.abs(scaled).sum(axis=0) / sums - 2) * count).astype(int)
             readers.append(Reader(end.operation.step(), numbers.argsort().take(found, mode="clip")))
         for reader, (plain, scaled) in zip(readers, pairs, strict=True):
-            expected = plain * labels[reader.channels]
-            if not np.abs(scaled - expected).max() <= _TOLERANCE * np.abs(expected).max():
+            if not _is_close(scaled, plain * labels[reader.channels]):
                 return None
-    return Passage(step, readers)
+    return Passage(step, count, readers)
+
+
+def _follows_its_weights(writer: Call, factors: np.ndarray, tensors: Tensors) -> bool:
+    """Whether scaling them scales its one output alike."""
+    key = id(writer.outputs[0])
+    with restoring(writer.operation.float_weights()):
+        editing.scale_outputs(writer.operation.step(), factors)
+        scaled = run_calls([writer], dict(tensors))[key]
+    return len(writer.outputs) == 1 and _is_close(scaled, tensors[key] * factors)
+
+
+def _is_close(actual: Any, expected: Any) -> bool:
+    return bool(np.abs(actual - expected).max() <= _TOLERANCE * np.abs(expected).max())

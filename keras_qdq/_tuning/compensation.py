@@ -9,6 +9,7 @@ where the diagonal damping `D` keeps `Q` from fitting these samples alone. With 
 triangular, so going up from its last row, each row has one weight left to choose: it is rounded
 to what makes up for those before it. This is Babai's nearest-plane algorithm. With `Y = X W` it
 is GPTQ (Frantar et al., 2023); other targets let it undo a part of the error of earlier layers.
+Some sweeps of coordinate descent then mend the early choices, which knew nothing of the late ones.
 
 Every array has a leading axis for the groups of a convolution, which are problems of their own.
 """
@@ -18,9 +19,10 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
-_DAMPINGS = (0.003, 0.03, 0.3, 3.0)
+_DAMPINGS = (0.01, 0.1, 1.0, 10.0)
 """As shares of the diagonal of `X'X`."""
 _WIDEST_PROBLEM = 6144  # Inputs. A wider matrix is solved in parts, one after the other.
+_SWEEPS = 2
 _PANEL = 128  # Rows whose pull on all others is one matrix product.
 
 
@@ -89,7 +91,10 @@ def _best_change(
     for damping in _DAMPINGS:
         np.einsum("gii->gi", gram)[:] = energy + damping * stiffness
         change = np.empty_like(weights)
-        change[:, order] = _nearest_plane(ordered, ordered_lattice, np.linalg.cholesky(gram), pull)
+        found = _nearest_plane(ordered, ordered_lattice, np.linalg.cholesky(gram), pull)
+        for _ in range(_SWEEPS):
+            _descend(found, ordered, ordered_lattice, gram, pull)
+        change[:, order] = found
         if (error := held_out.error(change)) < least:
             best, least = change, error
         if error > last:
@@ -114,6 +119,21 @@ def _nearest_plane(
             wanted = weight + wanted / panel[:, n, n, None]
             own[:, n] = lattice.of_inputs(start + n).nearest(wanted) - weight
     return change
+
+
+def _descend(
+    change: np.ndarray, weights: np.ndarray, lattice: Lattice, gram: np.ndarray, pull: np.ndarray
+) -> None:
+    """Rounds each row again, now that all others are known."""
+    for start in range(0, weights.shape[1], _PANEL):
+        rows = np.s_[start : start + _PANEL]
+        panel, slope = gram[:, rows, rows].copy(), pull[:, rows] - gram[:, rows] @ change
+        own, moved = weights[:, rows] + change[:, rows], np.zeros_like(slope)
+        for n in range(own.shape[1]):
+            left = slope[:, n] - (panel[:, n : n + 1, :n] @ moved[:, :n])[:, 0]
+            wanted = own[:, n] + left / panel[:, n, n, None]
+            moved[:, n] = lattice.of_inputs(start + n).nearest(wanted) - own[:, n]
+        change[:, rows] += moved
 
 
 def _power(values: np.ndarray) -> float:

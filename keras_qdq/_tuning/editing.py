@@ -13,19 +13,27 @@ from keras_qdq.layers._block import QuantizedBlock
 from keras_qdq.layers._control import layers_of
 from keras_qdq.layers._linear_step import LinearStep
 from keras_qdq.layers._quantized import Quantized
+from keras_qdq.layers._steps import Step
 
 
 def editable_steps(model: keras.Layer) -> dict[Quantized, LinearStep]:
     """The linear layers whose weights no other layer reads."""
-    wrappers = [w for w in layers_of(model, Quantized) if w.built]
-    readers = collections.Counter(key for wrapper in wrappers for key in _weights_read(wrapper))
     return {
         wrapper: step
-        for wrapper in wrappers
-        if isinstance(step := wrapper.step(), LinearStep)
-        and not step.view.is_table
-        and all(readers[key] == 1 for key in _weights_read(wrapper))
+        for wrapper in _sole_readers(model)
+        if isinstance(step := wrapper.step(), LinearStep) and not step.view.is_table
     }
+
+
+def scalable_steps(model: keras.Layer) -> dict[Quantized, Step]:
+    """Those that `scale_outputs` takes. For one that is not linear, that it works must be tried."""
+    return {w: step for w in _sole_readers(model) if _can_scale(step := w.step())}
+
+
+def _sole_readers(model: keras.Layer) -> list[Quantized]:
+    wrappers = [w for w in layers_of(model, Quantized) if w.built]
+    readers = collections.Counter(key for wrapper in wrappers for key in _weights_read(wrapper))
+    return [w for w in wrappers if all(readers[key] == 1 for key in _weights_read(w))]
 
 
 def _weights_read(wrapper: Quantized) -> Iterator[tuple[int, str]]:
@@ -60,22 +68,32 @@ def shift_product(step: LinearStep, shift: np.ndarray) -> None:
         _set_bias(step, np.asarray(step.view.bias()) + shift)
 
 
-def can_scale(step: LinearStep) -> bool:
+def _can_scale(step: Step) -> bool:
+    if not isinstance(step, LinearStep):  # As a norm: each weight has one entry for each channel.
+        shapes = {tuple(variable.shape) for variable in _factor_variables(step)}
+        return [len(shape) for shape in shapes] == [1]
     if step.norm is not None or not step.view.has_kernel():
         return _gamma(step) is not None
-    return step.view.bias() is None or _bias_places(step) is not None
+    return not step.view.is_table and (step.view.bias() is None or _bias_places(step) is not None)
 
 
-def scale_outputs(step: LinearStep, factors: np.ndarray) -> None:
+def scale_outputs(step: Step, factors: np.ndarray) -> None:
     """Multiplies each output channel by its factor."""
-    if (gamma := _gamma(step)) is not None:
-        for variable in (gamma, (step.norm or step.layer).beta):
-            if variable is not None:
-                variable.assign(variable * factors.reshape(variable.shape))
-        return
-    set_kernel(step, step.view.kernel() * factors)
-    if (bias := step.view.bias()) is not None:
-        _set_bias(step, bias * factors)
+    if variables := _factor_variables(step):
+        for variable in variables:
+            variable.assign(variable * factors.reshape(variable.shape))
+    elif isinstance(step, LinearStep):
+        set_kernel(step, step.view.kernel() * factors)
+        if (bias := step.view.bias()) is not None:
+            _set_bias(step, bias * factors)
+
+
+def _factor_variables(step: Step) -> list[keras.Variable]:
+    if not isinstance(step, LinearStep):
+        return keras_api.learnable_weights(step.layer)
+    if (gamma := _gamma(step)) is None:
+        return []
+    return [v for v in (gamma, (step.norm or step.layer).beta) if v is not None]
 
 
 def _gamma(step: LinearStep) -> keras.Variable | None:

@@ -20,6 +20,7 @@ from keras_qdq._tuning.channels import Passage, Reader, passages
 from keras_qdq.layers._control import quantizers_of
 from keras_qdq.layers._linear_step import LinearStep
 from keras_qdq.layers._probe import Pending, Probe
+from keras_qdq.layers._steps import Step
 
 _WORTHWHILE = 0.8  # Of the noise without factors.
 _ROUNDS = 4  # A layer may be at the end of one passage and at the start of the next.
@@ -50,7 +51,7 @@ class _Levels:
 
 
 class _Meter(Probe):
-    def __init__(self, steps: list[LinearStep]) -> None:
+    def __init__(self, steps: list[Step]) -> None:
         self.levels = {step.layer: _Levels() for step in steps}
 
     def linear(self, step: LinearStep, x: tf.Tensor, training: bool) -> Pending:
@@ -102,15 +103,16 @@ class _NoiseModel:
     def __init__(self, passage: Passage, levels: dict[Any, _Levels]) -> None:
         writer = self._writer = passage.writer
         self._low, self._high, self._power, self._gain, self._largest = np.zeros(
-            (5, writer.channels)
+            (5, passage.channels)
         )
         self._kernels: list[tuple[Format, np.ndarray, np.ndarray, int]] = []
         for reader in passage.readers:
             self._take_in(reader, levels[reader.step.layer])
         types = [q.format.element for q in writer.outputs if not q.format.per_channel]
         self._types = types + [r.step.dynamic for r in passage.readers[:1] if r.step.dynamic]
-        self._own_range, self._own_power = np.zeros(writer.channels), 0.0
-        if writer.weights and not writer.weights[0].format.per_channel:
+        self._own_range, self._own_power = np.zeros(passage.channels), 0.0
+        has_one_scale = any(not quantizer.format.per_channel for quantizer in writer.weights)
+        if has_one_scale and isinstance(writer, LinearStep):
             kernel = np.abs(writer.folded().kernel).reshape(-1, writer.channels)
             self._own_range = kernel.max(axis=0)
             self._own_power = len(kernel) * np.mean(levels[writer.layer].power)

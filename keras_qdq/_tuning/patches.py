@@ -15,7 +15,7 @@ from keras_qdq.layers._loop import LoopStep
 from keras_qdq.layers._probe import Pending, Probe
 
 _ROWS_PER_INPUT = 32
-_FEWEST_ROWS = 2**14
+_FEWEST_ROWS = 2**16
 _MOST_VALUES = 2**27
 
 

@@ -368,10 +368,19 @@ def test_channels_are_equalized_only_where_the_function_stays(kind):
     checks.assert_same_function(q, model, x)
 
 
+class OwnNorm(keras.Layer):
+    def build(self, shape):
+        self.scale = self.add_weight(shape[-1:], "ones")
+
+    def call(self, x):
+        return x * ops.rsqrt(ops.mean(ops.square(x), -1, keepdims=True) + 1e-6) * self.scale
+
+
 @pytest.mark.filterwarnings("ignore:Rounding ruins")
 @pytest.mark.parametrize("scheme", ["int8", "int8-per-tensor", "dynamic-int8"])
-def test_outliers_of_a_norm_move_into_its_projections(scheme):
-    norm, attention = L.LayerNormalization(), L.MultiHeadAttention(2, 8)
+@pytest.mark.parametrize("kind", [L.LayerNormalization, OwnNorm])
+def test_outliers_of_a_norm_move_into_its_projections(kind, scheme):
+    norm, attention = kind(), L.MultiHeadAttention(2, 8)
     model = functional((6, 16), lambda x: attention(y := norm(x), y))
     factors = np.float32([200, 0.2] + [1] * 14)
     for weight in norm.weights:

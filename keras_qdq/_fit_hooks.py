@@ -1,0 +1,58 @@
+"""Callbacks that act inside each training step, whatever `steps_per_execution` is."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import keras
+
+from keras_qdq._internals import keras_api
+
+
+class StepHook(keras.callbacks.Callback):
+    """Its work goes into a training function of its own, and the model keeps the plain one."""
+
+    def around_step(self) -> contextlib.AbstractContextManager[None]:
+        """The context in which each replica traces its step."""
+        raise NotImplementedError
+
+    def figures(self) -> dict[str, Any]:
+        """They join the step's own logs, and so reach other callbacks in any order."""
+        raise NotImplementedError
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        if isinstance(left := self.model.train_function, _StandIn):  # By a callback that raised.
+            left.withdraw()
+        self._stand_in = _StandIn(self.model)
+
+    def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
+        if not isinstance(self.model.train_function, _StandIn):
+            self.model.train_function = self._stand_in
+        if self not in (hooks := self.model.train_function.hooks):
+            hooks.append(self)
+
+
+class _StandIn:
+    """Takes the place of the training function for one call. So an error in `fit` takes it away."""
+
+    def __init__(self, model: keras.Model) -> None:
+        self.hooks: list[StepHook] = []
+        self._model, self._plain = model, model.train_function
+        self._hooked = keras_api.train_function_within(model, self._around_step)
+
+    def withdraw(self) -> None:
+        self._model.train_function = self._plain
+
+    def __call__(self, iterator: Any) -> dict[str, Any]:
+        self.withdraw()
+        logs = dict(self._hooked(iterator))
+        for hook in self.hooks:
+            logs |= hook.figures()
+        return logs
+
+    @contextlib.contextmanager
+    def _around_step(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for hook in self.hooks:
+                stack.enter_context(hook.around_step())
+            yield

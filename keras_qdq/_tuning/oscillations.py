@@ -1,0 +1,174 @@
+"""The callback that pins weights which keep flipping between two integers."""
+
+import contextlib
+import math
+import numbers
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from keras_qdq._fit_hooks import StepHook
+from keras_qdq.layers._control import layers_of, quantizers_of
+from keras_qdq.layers._linear_step import LinearStep
+from keras_qdq.layers._quantized import Quantized
+from keras_qdq.layers._steps import OperationStep
+from keras_qdq.layers._weight_quantizer import WeightQuantizer
+
+_MOST_BITS = 4
+_MOMENTUM = 0.01
+_FIRST_THRESHOLD, _LAST_THRESHOLD = 0.2, 0.01
+
+
+class FreezeOscillations(StepHook):
+    """Pins weights of up to 4 bits that keep flipping between two integers (Nagel et al., 2022).
+
+    Such a weight spoils batch norm's statistics, and ends on either integer by chance. Once it has
+    turned back in more than `threshold` of the last hundred or so steps, it stays on the integer
+    where it has mostly been, until `fit` ends. Its scale still moves. The log `pinned_share` has
+    the share of such weights.
+
+    Args:
+        threshold: By default it falls from 0.2 to 0.01 over the epochs of `fit`, on a cosine.
+            Give a number, such as 0.05, for a run that may stop early. Too low a one pins weights
+            before they have found their place.
+
+    Example:
+
+    >>> model = keras.Sequential([keras.Input((8,)), keras.layers.Dense(8)])
+    >>> q, x = qdq.quantize_model(model, "weights-int4"), np.random.normal(size=(4096, 8))
+    >>> q.compile(keras.optimizers.Adam(0.01), "mse")
+    >>> history = q.fit(x, model(x), epochs=2, callbacks=[FreezeOscillations()], verbose=0)
+    >>> history.history["pinned_share"][-1] > 0
+    True
+    """
+
+    def __init__(self, *, threshold: float | None = None) -> None:
+        super().__init__()
+        if threshold is not None and not (
+            isinstance(threshold, numbers.Real) and 0 < threshold < 1
+        ):
+            raise ValueError(
+                "`threshold` must be a share of the steps, between 0 and 1, such as 0.05. "
+                f"Received: threshold={threshold!r}"
+            )
+        self.threshold = threshold
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        quantizers_of(self.model)
+        with self.model.distribute_strategy.scope():
+            self._trackers = list(_trackers(self.model))
+            self._threshold = tf.Variable(1.0, trainable=False)
+        if not self._trackers:
+            warnings.warn(
+                f"FreezeOscillations has nothing to do: model {self.model.name!r} trains no "
+                f"rounded weight of up to {_MOST_BITS} bits, but through LoRA. Leave it out.",
+                stacklevel=2,
+            )
+        self._read = tf.function(self._pinned_share, autograph=False)
+        self._steps = self.params.get("steps")
+        super().on_train_begin(logs)
+
+    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        self._epoch = epoch
+
+    def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
+        # Where the length of an epoch is unknown, all of it counts as its middle.
+        progress = (self._epoch + (batch / self._steps if self._steps else 0.5)) / self.params[
+            "epochs"
+        ]
+        height = (1 + math.cos(math.pi * progress)) / 2
+        annealed = _LAST_THRESHOLD + (_FIRST_THRESHOLD - _LAST_THRESHOLD) * height
+        self._threshold.assign(self.threshold or annealed)
+        super().on_train_batch_begin(batch, logs)
+
+    @contextlib.contextmanager
+    def around_step(self) -> Iterator[None]:
+        yield
+        for tracker in self._trackers:
+            tracker.update(self._threshold)
+
+    def figures(self) -> dict[str, Any]:
+        return {"pinned_share": self._read()}
+
+    def _pinned_share(self) -> tf.Tensor:
+        flags = [tracker.is_pinned for tracker in self._trackers]
+        count = tf.reduce_sum([0, *map(tf.math.count_nonzero, flags)])
+        return count / max(sum(math.prod(own.shape) for own in flags), 1)
+
+
+class _Tracker:
+    """Follows the codes of one weight, less their zero point."""
+
+    def __init__(
+        self,
+        quantizer: WeightQuantizer,
+        variable: keras.Variable,
+        arrange: Callable[[tf.Tensor], tf.Tensor] = tf.identity,
+        factor: Callable[[], tf.Tensor | None] = lambda: None,
+    ) -> None:
+        """What gets rounded is `arrange(variable) * factor()`."""
+        self._quantizer, self._variable = quantizer, variable
+        self._arrange, self._factor = arrange, factor
+
+        def state(value: float | bool) -> tf.Variable:
+            return tf.Variable(tf.fill(quantizer.weight_shape, value), trainable=False)
+
+        self._code, self._mean_code = state(math.nan), state(0.0)
+        self._direction, self._frequency = state(0.0), state(0.0)
+        self.is_pinned = state(False)
+
+    def update(self, threshold: tf.Variable) -> None:
+        """Takes back what the optimizer has just done to pinned weights."""
+        stored = tf.convert_to_tensor(self._variable)
+        factor = 1.0 if (own := self._factor()) is None else own
+        with tf.GradientTape() as tape:
+            tape.watch(stored)
+            kernel = self._arrange(stored)
+        weight = kernel * factor
+        rounded, bounds, scale, _ = self._quantizer.apply(weight)
+        low, high, scale = (
+            self._quantizer.format.spread(tf.cast(values, weight.dtype), weight.shape, keras.ops)
+            for values in (bounds[0], bounds[1], scale)
+        )
+        code = self._followed(tf.cast(tf.round(rounded / scale), tf.float32), threshold)
+        pinned = tf.cast(code, weight.dtype) * scale
+        if not self._quantizer.stores_range:  # It follows the weights, so they must not stretch it.
+            pinned = tf.clip_by_value(pinned, low, high)
+        change = tf.where(self.is_pinned & (scale > 0), pinned - weight, 0) / factor
+        # The gradient of a rearrangement puts each value back in its place.
+        self._variable.assign_add(tape.gradient(kernel, stored, change))
+
+    def _followed(self, code: tf.Tensor, threshold: tf.Variable) -> tf.Tensor:
+        """The codes, with the pinned ones replaced. They are not finite while rounding is off."""
+        is_known = tf.math.is_finite(code + self._code)
+        direction = tf.where(is_known, tf.sign(code - self._code), 0.0)
+        has_turned = tf.cast(direction * self._direction < 0, tf.float32)
+        frequency = self._frequency + _MOMENTUM * (has_turned - self._frequency)
+        mean = tf.where(is_known, self._mean_code + _MOMENTUM * (code - self._mean_code), code)
+        is_caught = is_known & (frequency > threshold)
+        code = tf.where(self.is_pinned, self._code, tf.where(is_caught, tf.round(mean), code))
+        self._code.assign(code)
+        self._mean_code.assign(mean)
+        self._frequency.assign(frequency)
+        self._direction.assign(tf.where(direction == 0, self._direction, direction))
+        self.is_pinned.assign(self.is_pinned | is_caught)
+        return code
+
+
+def _trackers(model: keras.Model) -> Iterator[_Tracker]:
+    trained = set(map(id, model.trainable_weights))
+    for wrapper in (w for w in layers_of(model, Quantized) if w.built):
+        for quantizer, variable, *layout in _rounded_variables(wrapper.step()):
+            if quantizer.num_bits <= _MOST_BITS and id(variable) in trained:
+                yield _Tracker(quantizer, variable, *layout)
+
+
+def _rounded_variables(step: LinearStep | OperationStep) -> list[tuple[Any, ...]]:
+    """The arguments of each tracker. A head that is tied to a table leaves it to the embedding."""
+    if not isinstance(step, LinearStep):
+        return [(quantizer, slot.variable) for quantizer, slot in step.slots()]
+    view, quantizers = step.view, [] if step.view.is_table else step.weights
+    return [(q, view.kernel_variable(), view.arrange, step.rounding_factor) for q in quantizers]
