@@ -7,7 +7,7 @@ NATIVE_SOURCES := CMakeLists.txt $(shell find custom_ops -type f)
 
 export TF_CPP_MIN_LOG_LEVEL ?= 2
 
-.PHONY: install demo test test-slow test-hub lint wheel pretrained language-model
+.PHONY: install demo test test-slow test-hub lint wheel pretrained language-model post-training
 
 install: $(VENV)/.installed
 
@@ -44,7 +44,7 @@ $(HUB)/.installed: $(VENV)/.installed
 	$(BIN)/uv pip install -q --python $(HUB) --no-deps 'keras==3.15.*' 'keras-hub==0.32.*' \
 		'tensorflow-text==2.22.*'
 	$(BIN)/uv pip install -q --python $(HUB) 'tokenizers<1' 'kagglesdk==0.1.28' kagglehub regex \
-		sentencepiece safetensors
+		sentencepiece safetensors scikit-image
 	echo "import site; site.addsitedir('$(call packages,$(VENV))')" > $(call packages,$(HUB))/main.pth
 	touch $@
 
@@ -52,8 +52,10 @@ test-hub: $(HUB)/.installed
 	$(HUB)/bin/python -m pytest -q -n 2 tests/hub/test_*.py
 
 pretrained: $(HUB)/.installed
-	$(BIN)/uv pip install -q --python $(HUB) scikit-image
 	$(HUB)/bin/python benchmarks/pretrained.py
 
 language-model: $(HUB)/.installed
 	$(HUB)/bin/python benchmarks/language_model.py $(TEXT)
+
+post-training: $(HUB)/.installed
+	$(HUB)/bin/python benchmarks/post_training.py $(ARGS)

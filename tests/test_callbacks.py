@@ -173,11 +173,15 @@ def test_the_monitor_leaves_nothing_behind_when_fit_fails():
     with pytest.raises(ZeroDivisionError):
         model.fit(X, X, callbacks=[RangeMonitor(), failing], verbose=0)
     assert model.train_function is plain
+    failing = keras.callbacks.LambdaCallback(on_train_batch_begin=lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        model.fit(X, X, callbacks=[RangeMonitor(per_layer=True), failing], verbose=0)
+    assert len(model.fit(X, X, callbacks=[RangeMonitor()], verbose=0).history) == 3
     assert list(model.fit(X, X, verbose=0).history) == ["loss"]
 
 
 @pytest.mark.slow
-def test_the_monitor_counts_on_all_replicas():
+def test_the_monitor_counts_and_weights_are_pinned_on_all_replicas():
     script = """
 import tensorflow as tf
 cpu, = tf.config.list_physical_devices("CPU")
@@ -188,6 +192,16 @@ with tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]).scope():
 quantizer.freeze()
 history = model.fit(X, X, epochs=2, callbacks=[RangeMonitor()], verbose=0).history
 assert history["clipped_share"] == pytest.approx([share_outside(quantizer)] * 2), history
+
+with model.distribute_strategy.scope():
+    source = keras.Sequential([keras.Input((4,)), L.Dense(4)])
+    q = qdq.quantize_model(source, "weights-int4")
+    q.compile(keras.optimizers.SGD(0.3), "mse")
+pinning = qdq.callbacks.FreezeOscillations(threshold=0.02)
+history = q.fit(X, source(X), batch_size=4, epochs=20, callbacks=[pinning], verbose=0).history
+assert history["pinned_share"][-1] > 0.25, history
+for weight in q.weights:
+    np.testing.assert_array_equal(*q.distribute_strategy.experimental_local_results(weight.value))
 """
     folder = __file__.removesuffix("test_callbacks.py")
     result = subprocess.run([sys.executable, "-c", script], cwd=folder, capture_output=True)

@@ -7,7 +7,7 @@ nbclient = pytest.importorskip("nbclient")
 nbformat = pytest.importorskip("nbformat")
 
 NOTEBOOKS = sorted((Path(__file__).parents[1] / "examples").glob("*.ipynb"))
-each_notebook = pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
+WITH_HUB = [path for path in NOTEBOOKS if "import keras_hub" in path.read_text()]
 
 
 def outputs(notebook):
@@ -18,7 +18,7 @@ def count_plots(notebook):
     return sum("image/png" in output.get("data", {}) for output in outputs(notebook))
 
 
-@each_notebook
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 def test_stored_with_plots_and_without_noise(path):
     notebook = nbformat.read(path, as_version=4)
     assert count_plots(notebook) >= 2
@@ -28,12 +28,16 @@ def test_stored_with_plots_and_without_noise(path):
         assert not re.search(r"(^|\s)/\w+/", output.get("text", ""))
 
 
-@pytest.mark.slow
-@each_notebook
-def test_runs_at_a_reduced_size(path, tmp_path):
+def run_at_a_reduced_size(path, folder):
     notebook = nbformat.read(path, as_version=4)
     stored_plots = count_plots(notebook)
     (sizes,) = [cell for cell in notebook.cells if "parameters" in cell.metadata.get("tags", [])]
     sizes.source = re.sub(r"= \d+", "= 2", sizes.source)
-    nbclient.execute(notebook, cwd=tmp_path, timeout=300)
+    nbclient.execute(notebook, cwd=folder, timeout=600)
     assert count_plots(notebook) == stored_plots
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("path", sorted({*NOTEBOOKS} - {*WITH_HUB}), ids=lambda path: path.stem)
+def test_runs_at_a_reduced_size(path, tmp_path):
+    run_at_a_reduced_size(path, tmp_path)

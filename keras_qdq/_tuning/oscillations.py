@@ -27,8 +27,8 @@ class FreezeOscillations(StepHook):
 
     Such a weight spoils batch norm's statistics, and ends on either integer by chance. Once it has
     turned back in more than `threshold` of the last hundred or so steps, it stays on the integer
-    where it has mostly been, until `fit` ends. Its scale still moves. The log `pinned_share` has
-    the share of such weights.
+    where it has mostly been, until `fit` ends, and its range stops learning. The log
+    `pinned_share` has the share of such weights.
 
     Args:
         threshold: By default it falls from 0.2 to 0.01 over the epochs of `fit`, on a cosine.
@@ -119,9 +119,13 @@ class _Tracker:
         self._code, self._mean_code = state(math.nan), state(0.0)
         self._direction, self._frequency = state(0.0), state(0.0)
         self.is_pinned = state(False)
+        if quantizer.learn_range:
+            self._bounds = tf.Variable(quantizer.bounds, trainable=False)
 
     def update(self, threshold: tf.Variable) -> None:
         """Takes back what the optimizer has just done to pinned weights."""
+        if self._quantizer.learn_range:
+            self._hold_ranges()
         stored = tf.convert_to_tensor(self._variable)
         factor = 1.0 if (own := self._factor()) is None else own
         with tf.GradientTape() as tape:
@@ -140,6 +144,18 @@ class _Tracker:
         change = tf.where(self.is_pinned & (scale > 0), pinned - weight, 0) / factor
         # The gradient of a rearrangement puts each value back in its place.
         self._variable.assign_add(tape.gradient(kernel, stored, change))
+
+    def _hold_ranges(self) -> None:
+        """A pinned weight gives its range no gradient, so that would drift off with it."""
+        quantizer, marks = self._quantizer, tf.zeros(self._bounds.shape[1:])
+        with tf.GradientTape() as tape:
+            tape.watch(marks)
+            spread = quantizer.format.spread(marks, quantizer.weight_shape, keras.ops)
+            pinned = spread * tf.cast(self.is_pinned, tf.float32)
+        self._bounds.assign(
+            tf.where(tape.gradient(pinned, marks) > 0, self._bounds, quantizer.bounds)
+        )
+        quantizer.bounds.assign(self._bounds)
 
     def _followed(self, code: tf.Tensor, threshold: tf.Variable) -> tf.Tensor:
         """The codes, with the pinned ones replaced. They are not finite while rounding is off."""

@@ -1,6 +1,13 @@
-"""The samples of the page on language models, on the smallest pretrained model of their kind."""
+"""The page and the notebook that need keras-hub, each at the smallest size of its kind."""
 
+import pytest
 from test_docs import ROOT, samples
+from test_notebooks import WITH_HUB, run_at_a_reduced_size
+
+
+@pytest.mark.parametrize("path", WITH_HUB, ids=lambda path: path.stem)
+def test_the_notebook_runs(path, tmp_path):
+    run_at_a_reduced_size(path, tmp_path)
 
 
 def test_the_samples_run(tmp_path, monkeypatch, capsys):

@@ -1,4 +1,4 @@
-"""What helps training at few bits: pinning weights, distilling, and keeping pruned ones at 0."""
+"""What helps training at few bits: pinning weights that oscillate, and distilling."""
 
 import checks
 import keras
@@ -66,7 +66,7 @@ def test_oscillating_weights_come_to_rest(kind):
     plain, before, _ = late_flips(model, x, own_scheme, [], **options)
     pinned, after, _ = late_flips(model, x, own_scheme, [FreezeOscillations()], **options)
     assert pinned < plain / 4
-    assert after["loss"][-1] < before["loss"][-1]
+    assert after["loss"][-1] < before["loss"][-1] * 0.8
     assert 0 < after["pinned_share"][5] < after["pinned_share"][-1] <= 1
 
 
@@ -122,6 +122,7 @@ def test_it_says_when_it_has_nothing_to_do_and_names_a_bad_threshold():
         FreezeOscillations(threshold=2)
 
 
+@pytest.mark.slow
 def test_all_callbacks_work_in_a_distiller_on_unlabelled_data(tmp_path):
     layers = [L.Dense(32), L.BatchNormalization(momentum=0.5), L.ReLU(), L.Dense(4)]
     model, x = keras.Sequential([keras.Input((16,)), *layers]), checks.normal(1024, 16)
