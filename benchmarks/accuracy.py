@@ -14,6 +14,7 @@ import json
 import statistics
 import subprocess
 import sys
+import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -81,7 +82,8 @@ class Trial:
         np.savez(path, *model.get_weights())
 
     def fine_tune(self, path: Path, training: str = "trained") -> None:
-        self._fit(model := self._float_model(), TRAININGS[training])
+        """Always on the labels, since it has nothing to learn from itself."""
+        self._fit(model := self._float_model(), TRAININGS[training]._replace(distills=False))
         np.savez(path, *model.get_weights())
 
     def calibrate(self, path: Path, scheme: str) -> None:
@@ -225,6 +227,7 @@ def parse_options() -> argparse.Namespace:
 
 def main() -> None:
     options = parse_options()
+    warnings.filterwarnings("ignore", "Rounding ruins")  # It does, at 2 bits before training.
     data = fashion.load(options.data)
     trials = [Trial(options, data, seed) for seed in options.seeds]
 

@@ -173,7 +173,7 @@ def test_the_monitor_leaves_nothing_behind_when_fit_fails():
     with pytest.raises(ZeroDivisionError):
         model.fit(X, X, callbacks=[RangeMonitor(), failing], verbose=0)
     assert model.train_function is plain
-    failing = keras.callbacks.LambdaCallback(on_train_batch_begin=lambda *_: 1 / 0)
+    failing = keras.callbacks.LambdaCallback(on_train_batch_begin=lambda batch, logs: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         model.fit(X, X, callbacks=[RangeMonitor(per_layer=True), failing], verbose=0)
     assert len(model.fit(X, X, callbacks=[RangeMonitor()], verbose=0).history) == 3
