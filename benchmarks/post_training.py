@@ -140,11 +140,11 @@ def predict_with_onnx_quantizer(
     model: keras.Model, seen: Tokens, unseen: Tokens, op_types: list[str] | None
 ) -> np.ndarray:
     """ONNX Runtime's static quantization of the float model, with a scale for each channel."""
+    import onnx
     import onnxruntime
-    import tf2onnx
     from onnxruntime import quantization
 
-    from keras_qdq._internals.tf2onnx_handlers import HANDLERS
+    from keras_qdq._internals import tf2onnx_api  # Plain tf2onnx can't convert Keras's GELU.
 
     class Sentences(quantization.CalibrationDataReader):
         starts = iter(range(0, len(seen["token_ids"]), 8))
@@ -154,12 +154,12 @@ def predict_with_onnx_quantizer(
 
     specs = [tf.TensorSpec((None, LENGTH), "int32", key) for key in seen]
     function = tf.function(lambda *arrays: model(dict(zip(seen, arrays, strict=True))))
+    graph = tf2onnx_api.convert(function.get_concrete_function(*specs), list(seen))
+    opsets = [onnx.helper.make_opsetid("", tf2onnx_api.OPSET)]
     with tempfile.TemporaryDirectory() as folder:
         source, path = Path(folder, "float.onnx"), Path(folder, "int8.onnx")
-        erfc = {"Erfc": (HANDLERS["Erfc"], [])}  # Keras's GELU has it, and tf2onnx does not.
-        tf2onnx.convert.from_function(
-            function, specs, opset=17, custom_op_handlers=erfc, output_path=str(source)
-        )
+        onnx.save(onnx.helper.make_model_gen_version(graph, opset_imports=opsets), source)
+        quantization.quant_pre_process(source, source, skip_symbolic_shape=True)
         options = {"per_channel": True, "op_types_to_quantize": op_types}
         quantization.quantize_static(source, path, Sentences(), **options)
         session = onnxruntime.InferenceSession(path)
