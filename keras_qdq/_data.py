@@ -68,14 +68,35 @@ def first_samples(model: keras.Layer, data: Any, samples: int) -> list[Any]:
     # Small samples go in few batches, since each call of a model has a fixed cost.
     sizes = [spec.shape[1:].num_elements() for spec in _flat_specs(input_specs(model), 0)]
     batch_size = max(32, _VALUES_IN_A_BATCH // sum(sizes)) if all(sizes) else 32
-    batches = []
-    for batch in input_batches(model, data, steps=samples, batch_size=min(samples, batch_size)):
+    if fixed := _batch_size(input_specs(model), 0):
+        samples = max(samples - samples % fixed, fixed)
+    batches, stream = (
+        [],
+        input_batches(model, data, steps=samples, batch_size=min(samples, batch_size)),
+    )
+    for batch in whole_batches(model, stream):
         arrays = [array[:samples] for array in keras.tree.flatten(batch)]
         batches.append(keras.tree.pack_sequence_as(batch, arrays))
         samples -= len(arrays[0])
         if not samples:
             break
     return batches
+
+
+def whole_batches(model: keras.Layer, batches: Iterable[Any]) -> Iterator[Any]:
+    """For a model with a fixed batch size, those of that size."""
+    fixed, sizes = _batch_size(input_specs(model), 0), set()
+    for batch in batches:
+        sizes.add(size := len(keras.tree.flatten(batch)[0]))
+        if size > fixed > 0:
+            break
+        if size >= fixed:
+            yield batch
+    if fixed and max(sizes) != fixed:
+        raise ValueError(
+            f"The model takes batches of exactly {fixed} samples. Give at least that many, in "
+            f"batches of that size. Received: a batch of {max(sizes)}"
+        )
 
 
 class EvenSample:

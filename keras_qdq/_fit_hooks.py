@@ -9,6 +9,11 @@ import keras
 from keras_qdq._internals import keras_api
 
 
+def student_of(model: keras.Model) -> keras.Model:
+    """What `fit` trains. A teacher may be quantized too, and callbacks must leave it alone."""
+    return model.student if isinstance(model, keras.distillation.Distiller) else model
+
+
 class StepHook(keras.callbacks.Callback):
     """Its work goes into a training function of its own, and the model keeps the plain one."""
 

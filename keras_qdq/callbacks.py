@@ -9,6 +9,7 @@ from typing import Any
 
 import keras
 
+from keras_qdq._fit_hooks import student_of
 from keras_qdq._report.monitor import RangeMonitor
 from keras_qdq._tuning.oscillations import FreezeOscillations
 from keras_qdq.layers import _control
@@ -55,7 +56,7 @@ class _Scheduled(keras.callbacks.Callback):
 
     def on_train_begin(self, logs: Any = None) -> None:
         # Other callbacks restore checkpoints in this hook, so the position is read later.
-        _control.quantizers_of(self.model)
+        _control.quantizers_of(student_of(self.model))
         self._is_due = None
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
@@ -76,7 +77,7 @@ class FreezeRanges(_Scheduled):
 
     def _apply(self, is_due: bool) -> None:
         if is_due:
-            _control.freeze_ranges(self.model)
+            _control.freeze_ranges(student_of(self.model))
 
 
 class FreezeBatchNorm(_Scheduled):
@@ -84,11 +85,11 @@ class FreezeBatchNorm(_Scheduled):
 
     def _apply(self, is_due: bool) -> None:
         if is_due:
-            _control.freeze_batch_norm(self.model)
+            _control.freeze_batch_norm(student_of(self.model))
 
 
 class EnableQuantization(_Scheduled):
     """Trains in float at first, while ranges are observed, and then switches rounding on."""
 
     def _apply(self, is_due: bool) -> None:
-        _control.set_quantization(self.model, is_due)
+        _control.set_quantization(student_of(self.model), is_due)

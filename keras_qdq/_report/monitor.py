@@ -7,7 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_qdq._diagnosis.units import units_of
-from keras_qdq._fit_hooks import StepHook
+from keras_qdq._fit_hooks import StepHook, student_of
 from keras_qdq._internals.tf_api import without_autograph
 from keras_qdq._schemes import check_flags
 from keras_qdq.layers import _control
@@ -42,13 +42,13 @@ class RangeMonitor(StepHook):
         self.per_layer = per_layer
 
     def on_train_begin(self, logs: Any = None) -> None:
-        model = self.model
+        model = student_of(self.model)
         _control.quantizers_of(model)
         self._units = [unit for unit in units_of(model) if unit.quantizers()]
         # A weight's range has a state only if it is learned or held.
         ranged = [q for unit in self._units for q in unit.quantizers() if hasattr(q, "bounds")]
         self._starts = {q: tf.Variable(q.bounds, trainable=False) for q in ranged}
-        with model.distribute_strategy.scope():
+        with self.model.distribute_strategy.scope():
             self._counts = {
                 q: _counter() for q in ranged if isinstance(q, FakeQuant) and not q.sharing.headroom
             }

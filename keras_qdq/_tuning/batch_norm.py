@@ -7,7 +7,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_qdq._data import count_batches, input_batches
+from keras_qdq._data import count_batches, input_batches, whole_batches
 from keras_qdq._running import restoring, running_state, traced, watch, with_progress
 from keras_qdq.layers._control import layers_of, quantizers_of
 from keras_qdq.layers._probe import LinearStep, Pending, Probe
@@ -50,7 +50,7 @@ def reestimate_batch_norm(
             f"Model {model.name!r} has no trainable batch norm inside a quantized layer, so there "
             "is nothing to re-estimate. Set `trainable = True` on those that should change."
         )
-    batches = input_batches(model, data, steps=steps, batch_size=batch_size)
+    batches = whole_batches(model, input_batches(model, data, steps=steps, batch_size=batch_size))
     total = count_batches(model, data, steps=steps, batch_size=batch_size)
     estimator = _Estimator()
     infer = traced(model, estimator)

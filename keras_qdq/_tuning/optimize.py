@@ -1,5 +1,6 @@
 """`optimize_weights`: post-training quantization that also moves the weights."""
 
+import warnings
 from typing import Any, NamedTuple
 
 import keras
@@ -17,6 +18,8 @@ from keras_qdq._tuning.samples import Reference, held_out, small_batches
 from keras_qdq.layers._control import fit_weight_ranges, layers_of, quantizers_of
 from keras_qdq.layers._fake_quant import FakeQuant
 from keras_qdq.layers._weight_quantizer import WeightQuantizer
+
+_FEWEST_SAMPLES = 64
 
 
 def optimize_weights(
@@ -57,6 +60,21 @@ def optimize_weights(
         tuner.run()
         findings = diagnose(model, tuner.judging[:1], tuner.tap)
     warn_of(findings)
+    if (count := _count_rows(batches)) < _FEWEST_SAMPLES:
+        warnings.warn(
+            f"{count} samples are too few to tell a gain from chance, and the model may have got "
+            "worse. Give `optimize_weights` a few hundred.",
+            stacklevel=2,
+        )
+
+
+def _count_rows(batches: list[Any]) -> int:
+    """Samples; or tokens, since each of those is an example for a language model."""
+
+    def rows(x: np.ndarray) -> int:
+        return x.size if x.ndim == 2 and x.dtype.kind == "i" else len(x)
+
+    return sum(max(map(rows, keras.tree.flatten(batch))) for batch in batches)
 
 
 class _State(NamedTuple):

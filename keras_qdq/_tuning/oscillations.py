@@ -10,7 +10,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from keras_qdq._fit_hooks import StepHook
+from keras_qdq._fit_hooks import StepHook, student_of
 from keras_qdq.layers._control import layers_of, quantizers_of
 from keras_qdq.layers._linear_step import LinearStep
 from keras_qdq.layers._quantized import Quantized
@@ -57,14 +57,14 @@ class FreezeOscillations(StepHook):
         self.threshold = threshold
 
     def on_train_begin(self, logs: Any = None) -> None:
-        quantizers_of(self.model)
+        quantizers_of(model := student_of(self.model))
         with self.model.distribute_strategy.scope():
-            self._trackers = list(_trackers(self.model))
+            self._trackers = list(_trackers(model))
             self._threshold = tf.Variable(1.0, trainable=False)
         if not self._trackers:
             warnings.warn(
-                f"FreezeOscillations has nothing to do: model {self.model.name!r} trains no "
-                f"rounded weight of up to {_MOST_BITS} bits, but through LoRA. Leave it out.",
+                f"FreezeOscillations has nothing to do: no kernel of {model.name!r} has at most "
+                f"{_MOST_BITS} bits and trains (under LoRA, none does). Leave the callback out.",
                 stacklevel=2,
             )
         self._read = tf.function(self._pinned_share, autograph=False)

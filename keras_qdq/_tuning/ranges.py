@@ -8,7 +8,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_qdq._data import EvenSample, count_batches, input_batches
+from keras_qdq._data import EvenSample, count_batches, input_batches, whole_batches
 from keras_qdq._diagnosis.findings import diagnose, warn_of
 from keras_qdq._diagnosis.tap import Tap
 from keras_qdq._running import restoring, running_state, switched, with_progress
@@ -68,7 +68,7 @@ def calibrate(
             "`percentile` must be over 50 and at most 100, such as 99.99. "
             f"Received: percentile={percentile!r}"
         )
-    batches = input_batches(model, data, steps=steps, batch_size=batch_size)
+    batches = whole_batches(model, input_batches(model, data, steps=steps, batch_size=batch_size))
     total = count_batches(model, data, steps=steps, batch_size=batch_size)
     if isinstance(model, keras.Layer) and not model.built:
         model(first := next(batches), training=False)

@@ -20,7 +20,7 @@ _VALUES_COMPARED = 2**20  # Of each output, in each batch.
 
 def small_batches(model: keras.Layer, data: Any, samples: int) -> list[Any]:
     """The first samples, in enough batches to hold some out, each from all over its source."""
-    batches = first_samples(model, data, samples)
+    batches = _finite(first_samples(model, data, samples), takes_any_batch_size(model))
     if not model.built:
         model(batches[0], training=False)
     if not takes_any_batch_size(model):
@@ -36,6 +36,22 @@ def small_batches(model: keras.Layer, data: Any, samples: int) -> list[Any]:
         count = min(math.ceil(count), _length(batch))
         pieces += [_every(batch, slice(n, None, count)) for n in range(count)]
     return pieces
+
+
+def _finite(batches: list[Any], may_cut: bool) -> list[Any]:
+    """Without samples that hold NaN or infinity. An input may be meant to have -inf, as a mask."""
+    kept = []
+    for batch in batches:
+        floats = [x.reshape(len(x), -1) for x in keras.tree.flatten(batch) if x.dtype.kind == "f"]
+        is_good = np.ones(_length(batch), bool)
+        for x in floats:
+            has_mask = np.isneginf(x).any(axis=1).mean() > 0.5
+            is_good &= (x < np.inf if has_mask else np.isfinite(x)).all(axis=1)
+        if is_good.all() or (may_cut and is_good.any()):
+            kept.append(batch if is_good.all() else _every(batch, is_good))
+    if not kept:
+        raise ValueError("The data has NaN or infinity all over. Replace those values.")
+    return kept
 
 
 def held_out(count: int) -> range:
@@ -78,7 +94,7 @@ def _thinned(output: Any) -> np.ndarray:
     return values[np.random.default_rng(0).integers(values.size, size=_VALUES_COMPARED)]
 
 
-def _every(batch: Any, rows: slice) -> Any:
+def _every(batch: Any, rows: slice | np.ndarray) -> Any:
     return keras.tree.map_structure(lambda x: x[rows], batch)
 
 

@@ -122,6 +122,19 @@ def test_it_says_when_it_has_nothing_to_do_and_names_a_bad_threshold():
         FreezeOscillations(threshold=2)
 
 
+def test_a_quantized_teacher_is_left_alone():
+    model, x = keras.Sequential([keras.Input((4,)), L.Dense(4)]), checks.normal(8, 4)
+    teacher, student = (qdq.quantize_model(model, name) for name in ("weights-int8", "w4a8"))
+    before = teacher.get_weights()
+    distiller = keras.distillation.Distiller(
+        teacher, student, keras.distillation.LogitsDistillation()
+    )
+    distiller.compile("sgd", "mse")
+    distiller.fit(x, callbacks=[EnableQuantization(after_epochs=5)], verbose=0)
+    checks.assert_same_bits(teacher.get_weights(), before)
+    assert not any(quantizer.enabled.numpy() for quantizer in layers_of(student, FakeQuant))
+
+
 @pytest.mark.slow
 def test_all_callbacks_work_in_a_distiller_on_unlabelled_data(tmp_path):
     layers = [L.Dense(32), L.BatchNormalization(momentum=0.5), L.ReLU(), L.Dense(4)]

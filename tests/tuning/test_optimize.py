@@ -136,9 +136,10 @@ def spec(bits=4, **options):
     ids=["learned", "groups", "found", "per_tensor", "power_of_two", "found_groups"],
 )
 def test_each_format_gains_and_its_quantizer_keeps_the_chosen_integers(scheme):
+    """Under "w4a8" the gain ends at the noise of the activations."""
     model = sequential((32,), L.Dense(32, use_bias=False), L.BatchNormalization(), L.Dense(8))
     gain, q = gain_in_db(model, scheme, correlated(512, 32))
-    assert gain > 8
+    assert gain > (5 if scheme == "w4a8" else 8)
     for wrapper in layers_of(q, Quantized):
         step = wrapper.step()
         np.testing.assert_allclose(step.rounded_kernel()[0], step.view.kernel(), rtol=1e-5)
@@ -198,7 +199,9 @@ STRUCTURES = {
 }
 
 
-@pytest.mark.filterwarnings("ignore:These layers stay", "ignore:`predict` may differ")
+@pytest.mark.filterwarnings(
+    "ignore:These layers stay", "ignore:`predict` may differ", "ignore:These layers would"
+)
 @pytest.mark.parametrize("kind", STRUCTURES)
 def test_each_structure_gains(kind):
     shape, function = STRUCTURES[kind]
@@ -293,13 +296,16 @@ def test_a_step_that_raises_the_error_is_undone(monkeypatch, capsys):
     checks.assert_same_function(q, model, x)
 
 
+@pytest.mark.filterwarnings("error::RuntimeWarning")
 def test_it_takes_endless_data_one_sample_and_nan():
-    model, x = perceptron(), correlated(64, 32)
-    spoiled = np.where(np.arange(64)[:, None] % 9, x, np.nan)
-    for data, floor in ((itertools.cycle([(x, x)]), 25), (x[:1], 0), (spoiled, 25)):
+    model, x = perceptron(), correlated(128, 32)
+    with pytest.warns(UserWarning, match="too few"):
+        qdq.optimize_weights(qdq.quantize_model(model, "w4a8"), x[:1], verbose=False)
+    spoiled = np.where(np.arange(128)[:, None] % 9, x, np.nan)
+    for data in (itertools.cycle([(x, x)]), spoiled):
         q = qdq.quantize_model(model, "w4a8")
         qdq.optimize_weights(q, data, samples=128, verbose=False)
-        assert snr(q, model, x) > floor
+        assert snr(q, model, x) > 25
 
 
 def test_bad_arguments_are_named():

@@ -140,6 +140,27 @@ def test_a_good_scheme_needs_no_rule():
     assert rules == [] and 0 < rules.error < 0.05
 
 
+@pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf])
+def test_a_sample_that_is_not_finite_is_left_out(value):
+    model, x = keras.Sequential([keras.Input((16,)), L.Dense(8, "relu"), L.Dense(4)]), X.copy()
+    x[3, 2] = value
+    rules = qdq.search_rules(model, x, verbose=False)
+    assert rules.error == qdq.search_rules(model, np.delete(X, 3, 0), verbose=False).error
+    with pytest.raises(ValueError, match="NaN or infinity"):
+        qdq.search_rules(model, X * np.nan)
+
+
+def test_a_fixed_batch_size_gets_whole_batches():
+    model, x = keras.Sequential([keras.Input((16,), batch_size=10), L.Dense(4)]), normal(135, 16)
+    q = qdq.quantize_model(model, rules=qdq.search_rules(model, x, verbose=False))
+    for tune in (qdq.calibrate, qdq.optimize_weights):
+        tune(q, x, verbose=False)
+        assert error(q, model, x[:10]) < 0.05
+        for data in (x[:9], [x[:10], x[:32]]):
+            with pytest.raises(ValueError, match="batches of exactly 10"):
+                tune(q, data, verbose=False)
+
+
 def test_a_budget_that_cannot_be_met_gets_the_best_result_and_says_so():
     model = uneven_layers()
     with pytest.warns(UserWarning, match=r"meets max_error=1e-06.*least error"):
