@@ -67,8 +67,7 @@ def flatten(
         outputs = flattener.inline(model, (inputs,), {}, rules.top())
         flattener.masks.check_reader(outputs, "the loss")
         if target:
-            has_16_bits = 16 in target.activation_bits
-            refine_long_attention(outputs, flattener.origins, has_16_bits=has_16_bits)
+            refine_long_attention(outputs, flattener.origins, target)
         flat = flattener.finished(inputs, outputs)
     for layer in flattener.copier.copies:
         keras_api.forget_calls(layer)

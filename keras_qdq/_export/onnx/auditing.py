@@ -24,7 +24,7 @@ _COMPUTE_NOTHING = operators.MOVING | {"Cast", "ConstantOfShape"}
 
 
 def audit(path: Path, trained: Trained) -> list[FloatOp]:
-    graph = onnx.shape_inference.infer_shapes(onnx.load_from_string(path.read_bytes())).graph
+    graph = onnx.shape_inference.infer_shapes(path.read_bytes()).graph
     _check_numbers(graph, trained)
     return _float_ops(graph, {constant.name for constant in graph.initializer})
 

@@ -133,10 +133,10 @@ def _save(graph: onnx.GraphProto, path: Path, program: Program) -> None:
     model = onnx.helper.make_model_gen_version(
         graph, opset_imports=[opset], producer_name="keras_qdq"
     )
+    path.write_bytes(model.SerializeToString())
     try:
-        onnx.checker.check_model(model, full_check=True)
+        onnx.checker.check_model(path, full_check=True)  # From the file, which spares a copy.
     except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
         raise ConversionError(
             f"{program.subject(str(error))} came out of tf2onnx as invalid ONNX: {error}",
         ) from error
-    path.write_bytes(model.SerializeToString())
