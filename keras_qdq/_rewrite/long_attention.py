@@ -19,7 +19,7 @@ _MOST_KEYS_ON_AN_NPU = 64  # A 16-bit product leaves the NPU, so it waits until 
 
 def refine_long_attention(outputs: Any, origins: dict[int, Origin], target: Target) -> None:
     """Gives probabilities over many keys 16 bits, up to their product; or else their own range."""
-    most_keys = _MOST_KEYS_ON_AN_NPU if target.npu else MOST_KEYS_AT_8_BITS
+    most_keys = _MOST_KEYS_ON_AN_NPU if getattr(target, "npu", None) else MOST_KEYS_AT_8_BITS
     behind: dict[int, list[Call]] = {}
     for call in calls_behind(outputs):
         row, origin = row_of(call.operation) or COMPUTES, origins.get(id(call.outputs[0]))
