@@ -7,7 +7,7 @@ include(CheckLanguage)
 
 option(KERAS_QDQ_CUDA "Build the CUDA kernels if nvcc works" ON)
 set(KERAS_QDQ_CUDA_ARCHITECTURE 75 CACHE STRING
-    "Compute capability to compile for. The driver compiles its PTX for any later GPU.")
+    "Compute capabilities to compile for. The driver compiles their PTX for any later GPU.")
 
 if(NOT CMAKE_SYSTEM_NAME STREQUAL "Linux")
   message(WARNING "keras_qdq's native kernels build only on Linux.")

@@ -27,7 +27,7 @@ target_link_options(keras_qdq_cpu PRIVATE LINKER:--no-undefined)
 install(TARGETS keras_qdq_cpu DESTINATION keras_qdq/lib)
 
 file(CONFIGURE OUTPUT build.json CONTENT [[
-{"tensorflow": "@TF_VERSION@", "cuda_architecture": @KERAS_QDQ_CUDA_ARCHITECTURE@}
+{"tensorflow": "@TF_VERSION@"}
 ]])
 install(FILES "${CMAKE_CURRENT_BINARY_DIR}/build.json" DESTINATION keras_qdq/lib)
 

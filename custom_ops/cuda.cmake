@@ -7,16 +7,18 @@ if(NOT CMAKE_CUDA_COMPILER)
   return()
 endif()
 
+list(GET KERAS_QDQ_CUDA_ARCHITECTURE 0 oldest)
 # CMake's own check does not try our flags or headers, and a failure later would stop the install.
 set(cuda_flags -std=c++17 --extended-lambda --fmad=false --ftz=true)
 file(CONFIGURE OUTPUT probe.cu CONTENT [[
+#include <cooperative_groups.h>
 #include <cuda_bf16.h>
 #include <functional>
 __global__ void Kernel() {}
 int main() { return cudaLaunchKernelEx(static_cast<cudaLaunchConfig_t*>(nullptr), Kernel); }
 ]])
 execute_process(
-  COMMAND "${CMAKE_CUDA_COMPILER}" ${cuda_flags} -arch=sm_${KERAS_QDQ_CUDA_ARCHITECTURE}
+  COMMAND "${CMAKE_CUDA_COMPILER}" ${cuda_flags} -arch=sm_${oldest}
           -c probe.cu -o probe.o
   WORKING_DIRECTORY "${CMAKE_CURRENT_BINARY_DIR}"
   RESULT_VARIABLE probe_failed
@@ -27,7 +29,20 @@ if(probe_failed)
   return()
 endif()
 
+# This machine's own GPUs get machine code, which spares them a compilation on first use, and runs on
+# a driver that is older than nvcc within a major release.
 set(CMAKE_CUDA_ARCHITECTURES ${KERAS_QDQ_CUDA_ARCHITECTURE})
+execute_process(COMMAND nvidia-smi --query-gpu=compute_cap --format=csv,noheader
+                OUTPUT_VARIABLE installed ERROR_QUIET)
+execute_process(COMMAND "${CMAKE_CUDA_COMPILER}" --list-gpu-code OUTPUT_VARIABLE known)
+string(REPLACE "." "" installed "${installed}")
+string(REGEX MATCHALL "[0-9]+" installed "${installed}")
+foreach(gpu IN LISTS installed)
+  if(known MATCHES "sm_${gpu}\n" AND gpu GREATER oldest AND NOT gpu IN_LIST CMAKE_CUDA_ARCHITECTURES)
+    list(APPEND CMAKE_CUDA_ARCHITECTURES ${gpu})
+  endif()
+endforeach()
+message(STATUS "Compiling the CUDA kernels for: ${CMAKE_CUDA_ARCHITECTURES}")
 set(CMAKE_CUDA_COMPILER_LAUNCHER "${CMAKE_CXX_COMPILER_LAUNCHER}")
 set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
 enable_language(CUDA)

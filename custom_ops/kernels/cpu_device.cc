@@ -36,6 +36,7 @@ int64_t RowWidth(const Layout& layout) {
 }  // namespace
 
 void* CpuDevice::AllocateBytes(size_t bytes) {
+  if (bytes == 0) return nullptr;
   size_t space = bytes + kCacheLine;
   void* memory = scratch_.emplace_back(new (std::nothrow) std::byte[space]).get();
   ok_ = ok_ && memory != nullptr;
@@ -67,17 +68,16 @@ void CpuDevice::Share(int64_t units, int64_t elements,
 }
 
 template <class P, template <class> class Channel, class R>
-void CpuDevice::Sweep(P pass, const Tensors& tensors, const Channel<R>* channels, Totals totals,
-                      const bool* gate) {
+void CpuDevice::Team::Sweep(P pass, const Channel<R>* channels, Totals totals) {
   static_assert(std::is_same_v<Channel<R>, ChannelOf<P, R>>);
-  if (!ok_ || (gate && !*gate)) return;
+  if (!device.ok_) return;
   std::fill_n(totals.values, totals.count, Neutral<P::reduction, double>());
   if (tensors.layout.size() == 0) return;
   const R* constants = reinterpret_cast<const R*>(channels);
   if (SuitsRows(tensors.layout)) {
-    SweepRows(pass, tensors, constants, totals);
+    device.SweepRows(pass, tensors, constants, totals);
   } else {
-    SweepRuns(pass, tensors, constants, totals);
+    device.SweepRuns(pass, tensors, constants, totals);
   }
 }
 

@@ -35,16 +35,26 @@ class CpuDevice {
 
   void Clear(void* memory, size_t bytes) { std::fill_n(static_cast<char*>(memory), bytes, 0); }
 
-  template <class F>
-  void ForEach(int64_t count, F f) {
-    if (!ok_) return;
-    for (int64_t i = 0; i < count; ++i) f(i);
-  }
+  struct Team {
+    template <class F>
+    void ForEach(int64_t count, F f) {
+      if (!device.ok_) return;
+      for (int64_t i = 0; i < count; ++i) f(i);
+    }
 
-  // Units depend on the layout alone and merge in order, so any number of threads gives one sum.
-  template <class P, template <class> class Channel, class R>
-  void Sweep(P pass, const Tensors& tensors, const Channel<R>* channels, Totals totals = {},
-             const bool* gate = nullptr);
+    // Units depend on the layout alone and merge in order, so any number of threads gives one sum.
+    template <class P, template <class> class Channel, class R>
+    void Sweep(P pass, const Channel<R>* channels, Totals totals = {});
+
+    CpuDevice& device;
+    const Tensors& tensors;
+  };
+
+  template <class R, class Body>
+  void Run(const Tensors& tensors, Body body) {
+    Team team{*this, tensors};
+    body(team);
+  }
 
   // Calls work(begin, end) on ranges that together cover `units`, which hold `elements` in all.
   void Share(int64_t units, int64_t elements, const std::function<void(int64_t, int64_t)>& work);

@@ -1,6 +1,8 @@
-// Every kernel strides over its work, so any number of blocks is correct. Threads share nothing
-// but a warp's shuffles.
+// An op is one cooperative kernel, with a barrier between its steps. Each step strides over its
+// work, so any number of blocks is correct. Within a step, threads share nothing but a warp's
+// shuffles.
 
+#include <cooperative_groups.h>
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 #include <cuda_runtime.h>
@@ -17,14 +19,13 @@ namespace {
 
 constexpr int kWarp = 32;
 constexpr int kBlock = 256;
-constexpr int64_t kMaxBlocks = 1 << 14;
-constexpr int kPack = 4;                     // Elements in one vector load.
-constexpr int64_t kPieceSize = 2048;         // Elements that a warp takes at a time.
-constexpr int64_t kColumnThreads = 1 << 17;  // Enough to fill a large GPU.
-constexpr int64_t kFoldSize = 1024;          // Partial results that a warp merges at a time.
+constexpr int kPack = 4;                 // Elements in one vector load.
+constexpr int kLoadsInFlight = 2;        // For each thread and input, to hide the memory's latency.
+constexpr int64_t kLargestPiece = 2048;  // Elements that a warp takes at a time.
+constexpr int64_t kFanIn = 64;           // Partial results that a thread merges at a time.
 
-__device__ int64_t Thread() { return int64_t{blockIdx.x} * kBlock + threadIdx.x; }
-__device__ int64_t Threads() { return int64_t{gridDim.x} * kBlock; }
+__device__ int64_t Thread() { return int64_t{blockIdx.x} * blockDim.x + threadIdx.x; }
+__device__ int64_t Threads() { return int64_t{gridDim.x} * blockDim.x; }
 
 template <class T, int kSize>
 struct alignas(sizeof(T) * kSize) Pack {
@@ -69,18 +70,28 @@ __device__ void Store(Storage storage, void* array, int64_t index, const Pack<R,
   PackAt<R, kSize>(array, index) = values;
 }
 
-// Applies the pass to `kSize` adjacent elements, which have `kChannels` channels: 1, or one each.
+// Applies the pass to packs that lie `stride` apart. A pack has `kChannels` channels: 1, or one for
+// each element. The loads go first by hand, since `out` may be an input.
 template <int kSize, int kChannels, class P, class R>
-__device__ void ApplyToPack(P pass, const Tensors& tensors, int64_t index,
-                            const ChannelOf<P, R>* channels, Pair<R>* totals) {
-  const Pack<R, kSize> x = Load<R, kSize>(tensors.storage, tensors.x, index);
-  Pack<R, kSize> dy = x, out;
-  if constexpr (P::reads_gradient) dy = Load<R, kSize>(tensors.storage, tensors.dy, index);
-  for (int k = 0; k < kSize; ++k) {
-    out.at[k] =
-        scalar::Apply(pass, channels[k % kChannels], x.at[k], dy.at[k], totals[k % kChannels]);
+__device__ void ApplyToPacks(P pass, const Tensors& tensors, int64_t begin, int64_t end,
+                             int64_t stride, const ChannelOf<P, R>* channels, Pair<R>* totals) {
+  for (int64_t at = begin; at < end; at += kLoadsInFlight * stride) {
+    Pack<R, kSize> x[kLoadsInFlight] = {}, dy[kLoadsInFlight] = {};
+    for (int n = 0; n < kLoadsInFlight; ++n) {
+      if (at + n * stride >= end) continue;
+      x[n] = Load<R, kSize>(tensors.storage, tensors.x, at + n * stride);
+      if (P::reads_gradient) dy[n] = Load<R, kSize>(tensors.storage, tensors.dy, at + n * stride);
+    }
+    for (int n = 0; n < kLoadsInFlight; ++n) {
+      if (at + n * stride >= end) continue;
+      Pack<R, kSize> out;
+      for (int k = 0; k < kSize; ++k) {
+        const int c = k % kChannels;
+        out.at[k] = scalar::Apply(pass, channels[c], x[n].at[k], dy[n].at[k], totals[c]);
+      }
+      if (P::writes) Store(tensors.storage, tensors.out, at + n * stride, out);
+    }
   }
-  if constexpr (P::writes) Store(tensors.storage, tensors.out, index, out);
 }
 
 // Leaves the merger of the warp's values in its first lane. All lanes must call it.
@@ -93,96 +104,164 @@ __device__ void MergeWarp(Pair<R>& total) {
   }
 }
 
-// For a long `inner`: a warp takes a piece of one channel's run. `partials` is
-// [outer, channels, pieces]. `packed` says that every piece starts on a vector boundary.
-template <class P, class R>
-__global__ void RunsKernel(P pass, Tensors tensors, const ChannelOf<P, R>* channels, bool packed,
-                           Pair<R>* partials, const bool* gate) {
-  if (gate && !*gate) return;
-  const Layout layout = tensors.layout;
-  const int64_t pieces = CeilDiv(layout.inner, kPieceSize), lane = threadIdx.x % kWarp;
-  const int64_t units = layout.outer * layout.channels * pieces;
+// How an op's sweeps divide its tensors. Each part leaves one partial result for each channel.
+struct Plan {
+  Tensors tensors;
+  bool by_runs;                // For a long `inner`; and otherwise by columns.
+  bool packed;                 // Whether all of a thread's work starts on vector boundaries.
+  int64_t piece_size, pieces;  // By runs: a warp takes one piece of one channel's run.
+  int64_t bands;               // By columns: a thread takes a few columns of every `bands`-th row.
+  int64_t parts;
+  int64_t threads;  // How many would have work.
+};
+
+template <class R>
+Plan MakePlan(const Tensors& tensors, int64_t resident_threads) {
+  Plan plan{};
+  plan.tensors = tensors;
+  Layout& layout = plan.tensors.layout;
+  if (layout.channels == 1 || layout.size() == 0) layout = {1, layout.channels, layout.size()};
+  const auto address = [](const void* pointer) { return reinterpret_cast<uintptr_t>(pointer); };
+  const uintptr_t addresses = address(tensors.x) | address(tensors.dy) | address(tensors.out);
+  const bool aligned = addresses % sizeof(Pack<R, kPack>) == 0;
+
+  plan.by_runs = layout.channels == 1 || layout.inner >= kWarp || layout.size() == 0;
+  if (plan.by_runs) {
+    const int64_t share = RoundUp(CeilDiv(layout.size() * kWarp, resident_threads), kWarp);
+    plan.packed = aligned && (layout.channels == 1 || layout.inner % kPack == 0);
+    plan.piece_size = std::clamp<int64_t>(share, kWarp * kPack, kLargestPiece);
+    plan.pieces = CeilDiv(layout.inner, plan.piece_size);
+    plan.parts = layout.outer * plan.pieces;
+    plan.threads = plan.parts * layout.channels * kWarp;
+  } else {
+    const int64_t width = layout.channels * layout.inner;
+    plan.packed = aligned && width % kPack == 0;
+    const int64_t threads_per_row = plan.packed ? width / kPack : width;
+    plan.bands = std::clamp<int64_t>(resident_threads / threads_per_row, 1,
+                                     CeilDiv(layout.outer, kLoadsInFlight));
+    plan.parts = plan.bands * layout.inner;
+    plan.threads = plan.bands * threads_per_row;
+  }
+  return plan;
+}
+
+// The two loops call `report(part, channel, total)` with each partial result.
+
+template <class P, class R, class Report>
+__device__ void SweepRuns(P pass, const Plan& plan, const ChannelOf<P, R>* channels,
+                          Report report) {
+  const Layout layout = plan.tensors.layout;
+  const int64_t lane = threadIdx.x % kWarp, units = plan.parts * layout.channels;
   for (int64_t unit = Thread() / kWarp; unit < units; unit += Threads() / kWarp) {
-    const int64_t run = unit / pieces, offset = unit % pieces * kPieceSize;
-    const int64_t begin = run * layout.inner + offset;
-    const int64_t size = scalar::AtMost(layout.inner - offset, +kPieceSize);
-    const int64_t in_packs = packed ? size / kPack * kPack : 0;
-    const ChannelOf<P, R> channel = channels[run % layout.channels];
+    const int64_t run = unit / plan.pieces, piece = unit % plan.pieces, c = run % layout.channels;
+    const int64_t begin = run * layout.inner + piece * plan.piece_size;
+    const int64_t end = scalar::AtMost(begin + plan.piece_size, (run + 1) * layout.inner);
+    const int64_t tail = plan.packed ? end - (end - begin) % kPack : begin;
+    const ChannelOf<P, R> channel = channels[c];
     Pair<R> total = Neutral<P::reduction, R>();
-    for (int64_t i = lane * kPack; i < in_packs; i += kWarp * kPack) {
-      ApplyToPack<kPack, 1>(pass, tensors, begin + i, &channel, &total);
-    }
-    for (int64_t i = in_packs + lane; i < size; i += kWarp) {
-      ApplyToPack<1, 1>(pass, tensors, begin + i, &channel, &total);
-    }
+    ApplyToPacks<kPack, 1>(pass, plan.tensors, begin + lane * kPack, tail, kWarp * kPack, &channel,
+                           &total);
+    ApplyToPacks<1, 1>(pass, plan.tensors, tail + lane, end, kWarp, &channel, &total);
     if constexpr (P::reduces) {
       MergeWarp<P::reduction>(total);
-      if (lane == 0) partials[unit] = total;
+      if (lane == 0) report(run / layout.channels * plan.pieces + piece, c, total);
     }
   }
 }
 
-// For a short `inner`: a thread takes `kSize` columns of every `bands`-th row, so that its channels
-// stay in registers while a warp reads adjacent memory. `partials` is [bands, channels, inner].
-template <class P, class R, int kSize>
-__global__ void ColumnsKernel(P pass, Tensors tensors, const ChannelOf<P, R>* channels,
-                              int64_t bands, Pair<R>* partials, const bool* gate) {
-  if (gate && !*gate) return;
-  const Layout layout = tensors.layout;
-  const int64_t width = layout.channels * layout.inner, stride = bands * width;
+// A thread's channels stay in registers, while its warp reads adjacent memory.
+template <int kSize, class P, class R, class Report>
+__device__ void SweepColumns(P pass, const Plan& plan, const ChannelOf<P, R>* channels,
+                             Report report) {
+  const Layout layout = plan.tensors.layout;
+  const int64_t width = layout.channels * layout.inner, stride = plan.bands * width;
   for (int64_t start = Thread() * kSize; start < stride; start += Threads() * kSize) {
+    const int64_t band = start / width, column = start % width;
     ChannelOf<P, R> mine[kSize];
     Pair<R> totals[kSize];
     for (int k = 0; k < kSize; ++k) {
-      mine[k] = channels[(start + k) % width / layout.inner];
+      mine[k] = channels[(column + k) / layout.inner];
       totals[k] = Neutral<P::reduction, R>();
     }
-    for (int64_t i = start; i < layout.size(); i += stride) {
-      ApplyToPack<kSize, kSize>(pass, tensors, i, mine, totals);
-    }
-    if constexpr (P::reduces) {
-      for (int k = 0; k < kSize; ++k) partials[start + k] = totals[k];
+    ApplyToPacks<kSize, kSize>(pass, plan.tensors, start, layout.size(), stride, mine, totals);
+    for (int k = 0; k < kSize && P::reduces; ++k) {
+      const int64_t c = (column + k) / layout.inner, i = (column + k) % layout.inner;
+      report(band * layout.inner + i, c, totals[k]);
     }
   }
 }
 
-// Merges `partials`, of the given layout, into `merged`, which is [channels, chunks].
 template <Reduction kKind, class R>
-__global__ void FoldKernel(const Pair<R>* partials, Layout layout, int64_t chunks,
-                           Pair<double>* merged, const bool* gate) {
-  if (gate && !*gate) return;
-  const int64_t count = layout.outer * layout.inner, lane = threadIdx.x % kWarp;
-  for (int64_t unit = Thread() / kWarp; unit < layout.channels * chunks;
-       unit += Threads() / kWarp) {
-    const int64_t channel = unit / chunks, chunk = unit % chunks;
-    Pair<double> total = Neutral<kKind, double>();
-    for (int64_t i = chunk * kWarp + lane; i < count; i += chunks * kWarp) {
-      const int64_t run = i / layout.inner * layout.channels + channel;
-      scalar::MergeWider<kKind>(total, partials[run * layout.inner + i % layout.inner]);
-    }
-    MergeWarp<kKind>(total);
-    if (lane == 0) merged[unit] = total;
-  }
-}
-
-template <class F>
-__global__ void ForEachKernel(int64_t count, F f) {
-  for (int64_t i = Thread(); i < count; i += Threads()) f(i);
-}
-
-template <class R>
-bool AllowsPacks(const Tensors& tensors) {
-  const auto address = [](const void* pointer) { return reinterpret_cast<uintptr_t>(pointer); };
-  return (address(tensors.x) | address(tensors.dy) | address(tensors.out)) %
-             sizeof(Pack<R, kPack>) ==
-         0;
+__device__ Pair<R> MergeEvery(int64_t stride, const Pair<R>* partials, int64_t begin, int64_t end) {
+  Pair<R> total = Neutral<kKind, R>();
+  for (int64_t i = begin; i < end; i += stride) scalar::Merge<kKind>(total, partials[i]);
+  return total;
 }
 
 }  // namespace
 
-bool CudaDevice::DriverIsRecentEnough() {
-  int driver = 0;
-  return cudaDriverGetVersion(&driver) == cudaSuccess && driver >= CUDART_VERSION;
+class CudaDevice::Team {
+ public:
+  Team(const Plan& plan, void* partials) : plan_(plan), partials_(partials) {}
+
+  template <class F>
+  __device__ void ForEach(int64_t count, F f) {
+    AwaitPreviousStep();
+    for (int64_t i = Thread(); i < count; i += Threads()) f(i);
+  }
+
+  template <class P, template <class> class Channel, class R>
+  __device__ void Sweep(P pass, const Channel<R>* channels, Totals totals = {}) {
+    AwaitPreviousStep();
+    auto* partials = static_cast<Pair<R>*>(partials_);
+    Pair<R> whole = Neutral<P::reduction, R>();
+    const auto report = [&](int64_t part, int64_t channel, const Pair<R>& total) {
+      if (totals.count == 1) return scalar::Merge<P::reduction>(whole, total);
+      partials[part * totals.count + channel] = total;
+    };
+    if (plan_.by_runs) {
+      SweepRuns<P, R>(pass, plan_, channels, report);
+    } else if (plan_.packed) {
+      SweepColumns<kPack, P, R>(pass, plan_, channels, report);
+    } else {
+      SweepColumns<1, P, R>(pass, plan_, channels, report);
+    }
+    if constexpr (P::reduces) {
+      if (totals.count == 1) {
+        MergeWarp<P::reduction>(whole);
+        if (threadIdx.x % kWarp == 0) partials[Thread() / kWarp] = whole;
+      }
+      Fold<P::reduction>(partials, totals.count == 1 ? Threads() / kWarp : plan_.parts, totals);
+    }
+  }
+
+ private:
+  __device__ void AwaitPreviousStep() {
+    if (started_) cooperative_groups::this_grid().sync();
+    started_ = true;
+  }
+
+  // Merges the rows of `partials` in place, as a tree. Adjacent threads read adjacent memory.
+  template <Reduction kKind, class R>
+  __device__ void Fold(Pair<R>* partials, int64_t rows, Totals totals) {
+    for (; rows > kFanIn; rows = CeilDiv(rows, kFanIn)) {
+      const int64_t size = rows * totals.count, left = CeilDiv(rows, kFanIn) * totals.count;
+      ForEach(left, [&](int64_t i) { partials[i] = MergeEvery<kKind>(left, partials, i, size); });
+    }
+    ForEach(totals.count, [&](int64_t c) {
+      const Pair<R> total = MergeEvery<kKind>(totals.count, partials, c, rows * totals.count);
+      totals.values[c] = {total.first, total.second};
+    });
+  }
+
+  const Plan plan_;
+  void* const partials_;
+  bool started_ = false;
+};
+
+template <class Body>
+__global__ void __launch_bounds__(kBlock, 2) Kernel(CudaDevice::Team team, Body body) {
+  body(team);
 }
 
 void CudaDevice::Clear(void* memory, size_t bytes) {
@@ -191,62 +270,39 @@ void CudaDevice::Clear(void* memory, size_t bytes) {
   if (status != cudaSuccess) error_ = cudaGetErrorString(status);
 }
 
-template <class... Args>
-void CudaDevice::Launch(void (*kernel)(Args...), int64_t threads, Args... args) {
-  if (!ok() || threads == 0) return;
-  cudaLaunchConfig_t config{};
-  config.gridDim = static_cast<unsigned>(std::min(CeilDiv(threads, kBlock), kMaxBlocks));
-  config.blockDim = kBlock;
-  config.stream = static_cast<cudaStream_t>(stream_);
-  const cudaError_t status = cudaLaunchKernelEx(&config, kernel, args...);
-  if (status != cudaSuccess) error_ = cudaGetErrorString(status);
-}
-
-template <class F>
-void CudaDevice::ForEach(int64_t count, F f) {
-  Launch(ForEachKernel<F>, count, count, f);
-}
-
-template <Reduction kKind, class R>
-void CudaDevice::Fold(const Pair<R>* partials, Layout layout, Totals totals, const bool* gate) {
-  if (totals.count == 1) layout = {1, 1, layout.size()};
-  const int64_t chunks = std::max<int64_t>(1, CeilDiv(layout.outer * layout.inner, kFoldSize));
-  Pair<double>* merged =
-      chunks == 1 ? totals.values : Allocate<Pair<double>>(totals.count * chunks);
-  Launch(FoldKernel<kKind, R>, totals.count * chunks * kWarp, partials, layout, chunks, merged,
-         gate);
-  if (chunks > 1) Fold<kKind, double>(merged, {1, totals.count, chunks}, totals, gate);
-}
-
-template <class P, template <class> class Channel, class R>
-void CudaDevice::Sweep(P pass, const Tensors& given, const Channel<R>* channels, Totals totals,
-                       const bool* gate) {
-  Tensors tensors = given;
-  Layout& layout = tensors.layout;
-  if (layout.channels == 1) layout = {1, 1, layout.size()};
-  Layout partial_layout{0, layout.channels, 1};
-  Pair<R>* partials = nullptr;
-
-  if (layout.size() > 0 && (layout.channels == 1 || layout.inner >= kWarp)) {
-    partial_layout = {layout.outer, layout.channels, CeilDiv(layout.inner, kPieceSize)};
-    if constexpr (P::reduces) partials = Allocate<Pair<R>>(partial_layout.size());
-    const bool packed =
-        AllowsPacks<R>(tensors) && (layout.channels == 1 || layout.inner % kPack == 0);
-    Launch(RunsKernel<P, R>, partial_layout.size() * kWarp, pass, tensors, channels, packed,
-           partials, gate);
-  } else if (layout.size() > 0) {
-    const int64_t width = layout.channels * layout.inner;
-    const bool packed = AllowsPacks<R>(tensors) && width % kPack == 0;
-    const int64_t threads_per_row = packed ? width / kPack : width;
-    // At least 8 rows a thread, to pay for loading its channels.
-    const int64_t bands =
-        std::min(CeilDiv(layout.outer, 8), CeilDiv(kColumnThreads, threads_per_row));
-    partial_layout = {bands, layout.channels, layout.inner};
-    if constexpr (P::reduces) partials = Allocate<Pair<R>>(partial_layout.size());
-    Launch(packed ? ColumnsKernel<P, R, kPack> : ColumnsKernel<P, R, 1>, bands * threads_per_row,
-           pass, tensors, channels, bands, partials, gate);
+template <class R, class Body>
+void CudaDevice::Run(const Tensors& tensors, Body body) {
+  const auto failed = [this](cudaError_t status) {
+    if (status != cudaSuccess) error_ = cudaGetErrorString(status);
+    return !ok();
+  };
+  // A barrier needs all blocks on the GPU at once.
+  int gpu = 0, multiprocessors = 0, blocks_each = 0;
+  if (failed(cudaGetDevice(&gpu)) ||
+      failed(cudaDeviceGetAttribute(&multiprocessors, cudaDevAttrMultiProcessorCount, gpu)) ||
+      failed(
+          cudaOccupancyMaxActiveBlocksPerMultiprocessor(&blocks_each, Kernel<Body>, kBlock, 0))) {
+    return;
   }
-  if constexpr (P::reduces) Fold<P::reduction, R>(partials, partial_layout, totals, gate);
+  const int64_t resident = std::max(multiprocessors * blocks_each, 1);
+  const Plan plan = MakePlan<R>(tensors, resident * kBlock);
+  const int64_t threads = std::clamp<int64_t>(plan.threads, 1, resident * kBlock);
+  const int64_t block = std::min<int64_t>(RoundUp(threads, kWarp), kBlock);
+  const int64_t blocks = CeilDiv(threads, block);
+  void* partials =
+      Allocate<Pair<R>>(std::max(plan.parts * tensors.layout.channels, blocks * block / kWarp));
+  if (!ok()) return;
+
+  cudaLaunchAttribute cooperative{};
+  cooperative.id = cudaLaunchAttributeCooperative;
+  cooperative.val.cooperative = 1;
+  cudaLaunchConfig_t config{};
+  config.gridDim = static_cast<unsigned>(blocks);
+  config.blockDim = static_cast<unsigned>(block);
+  config.stream = static_cast<cudaStream_t>(stream_);
+  config.attrs = &cooperative;
+  config.numAttrs = 1;
+  failed(cudaLaunchKernelEx(&config, Kernel<Body>, Team(plan, partials), body));
 }
 
 template struct Kernels<CudaDevice, float>;

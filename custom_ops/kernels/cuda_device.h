@@ -22,9 +22,6 @@ class CudaDevice {
   CudaDevice(void* stream, Allocator allocator)
       : stream_(stream), allocator_(std::move(allocator)) {}
 
-  // Whether the installed driver supports the CUDA release that the kernels were compiled with.
-  static bool DriverIsRecentEnough();
-
   // False once memory has run out or a launch has failed. From then on the device does nothing.
   bool ok() const { return !out_of_memory_ && !error_; }
   bool out_of_memory() const { return out_of_memory_; }
@@ -32,28 +29,22 @@ class CudaDevice {
 
   template <class T>
   T* Allocate(int64_t count) {
-    void* memory = ok() ? allocator_((count > 0 ? count : 1) * sizeof(T)) : nullptr;
-    if (ok() && !memory) out_of_memory_ = true;
+    if (!ok() || count == 0) return nullptr;
+    void* memory = allocator_(count * sizeof(T));
+    out_of_memory_ = !memory;
     return static_cast<T*>(memory);
   }
 
   void Clear(void* memory, size_t bytes);
 
-  template <class F>
-  void ForEach(int64_t count, F f);
+  class Team;
 
-  // Uses no atomics: the order of a sum depends only on the layout and the buffers' alignment.
-  template <class P, template <class> class Channel, class R>
-  void Sweep(P pass, const Tensors& tensors, const Channel<R>* channels, Totals totals = {},
-             const bool* gate = nullptr);
+  // One launch. There are no atomics: the order of a sum depends only on the layout, the buffers'
+  // alignment and the model of the GPU.
+  template <class R, class Body>
+  void Run(const Tensors& tensors, Body body);
 
  private:
-  template <class... Args>
-  void Launch(void (*kernel)(Args...), int64_t threads, Args... args);
-
-  template <Reduction kKind, class R>
-  void Fold(const Pair<R>* partials, Layout layout, Totals totals, const bool* gate);
-
   void* stream_;
   Allocator allocator_;
   bool out_of_memory_ = false;

@@ -86,6 +86,8 @@ struct SnapGradArgs {
 // Defined in kernels-inl.h, and instantiated by cpu_device.cc and cuda_device.cu.
 template <class Device, class R>
 struct Kernels {
+  using Team = typename Device::Team;
+
   // These two return each channel's grid, which lives as long as `device`. A channel that has no
   // valid grid has a NaN step or scale, and NaN output.
   static const RangePass::Channel<R>* QuantizeAndDequantize(Device& device, const RangeArgs& args);

@@ -10,8 +10,10 @@
 #include <limits>
 
 #ifdef __CUDACC__
+#define QDQ_DEVICE __device__
 #define QDQ_HOST_DEVICE __host__ __device__
 #else
+#define QDQ_DEVICE
 #define QDQ_HOST_DEVICE
 #endif
 

@@ -40,8 +40,3 @@ QDQ_REGISTER_ALL(CudaBackend, tf::DEVICE_GPU);
 
 }  // namespace
 }  // namespace qdq
-
-// Whether this machine's driver can run the kernels. Python asks before it sends them any tensor.
-extern "C" __attribute__((visibility("default"))) int KerasQdqDriverIsRecentEnough() {
-  return qdq::CudaDevice::DriverIsRecentEnough();
-}

@@ -2,12 +2,14 @@
 # tests/ops/test_kernels.py builds and runs them; each program lands in $(OUT).
 #
 #   cpu_test, cpu_test_sanitized   Need TENSORFLOW, the folder of the tensorflow package.
+#   cpu_test_arm                   Needs that too, and a cross compiler. Runs under qemu-aarch64.
 #   cuda_test                      Needs only nvcc. Takes --benchmark.
 #   cuda_test_emulated             The same source, run on the CPU under the sanitizers.
 
 OUT ?= ../../build/kernel_tests
 NVCC ?= nvcc
-CUDA_ARCHITECTURE ?= 75
+ARM_CXX ?= aarch64-linux-gnu-g++
+CUDA_CODE := $(if $(CUDA_ARCHITECTURE),sm_$(CUDA_ARCHITECTURE),native)
 CCACHE := $(shell command -v ccache)
 
 FLAGS := -std=c++17 -ffp-contract=off -I.. -isystem $(TENSORFLOW)/include/external/highway
@@ -19,7 +21,7 @@ HEADERS := $(wildcard *.h cuda_emulation/*.h ../kernels/*.h)
 CPU := cpu_loops.o cpu_device.o rescale.o cpu_test.o
 VPATH := ../kernels
 
-PROGRAMS := cpu_test cpu_test_sanitized cuda_test cuda_test_emulated
+PROGRAMS := cpu_test cpu_test_sanitized cpu_test_arm cuda_test cuda_test_emulated
 .PHONY: $(PROGRAMS)
 $(PROGRAMS): %: $(OUT)/%
 
@@ -27,7 +29,10 @@ $(OUT)/cpu_test: $(CPU:%=$(OUT)/release/%)
 	$(CXX) $^ $(HIGHWAY) -o $@
 
 $(OUT)/cpu_test_sanitized: $(CPU:%=$(OUT)/sanitized/%)
-	$(CXX) $(SANITIZE) $^ $(HIGHWAY) -o $@
+	$(CXX) $(SANITIZE) $^ -pthread -o $@
+
+$(OUT)/cpu_test_arm: $(CPU:%=$(OUT)/arm/%)
+	$(ARM_CXX) -static $^ -pthread -o $@
 
 $(OUT)/cuda_test_emulated: $(OUT)/sanitized/cuda_device.o $(OUT)/sanitized/cuda_test.o
 	$(CXX) $(SANITIZE) $^ -o $@
@@ -35,11 +40,15 @@ $(OUT)/cuda_test_emulated: $(OUT)/sanitized/cuda_device.o $(OUT)/sanitized/cuda_
 $(OUT)/cuda_test: cuda_device.cu cuda_test.cc $(HEADERS)
 	@mkdir -p $(@D)
 	$(NVCC) -std=c++17 -O3 --extended-lambda --fmad=false --ftz=true -Xcompiler -ffp-contract=off \
-	    -arch=sm_$(CUDA_ARCHITECTURE) -I.. $(filter-out %.h,$^) -o $@
+	    -arch=$(CUDA_CODE) -I.. $(filter-out %.h,$^) -o $@
 
 $(OUT)/release/%.o: %.cc $(HEADERS)
 	@mkdir -p $(@D)
 	$(CCACHE) $(CXX) $(FLAGS) -O3 -DNDEBUG -c $< -o $@
+
+$(OUT)/arm/%.o: %.cc $(HEADERS)
+	@mkdir -p $(@D)
+	$(CCACHE) $(ARM_CXX) $(FLAGS) -O2 -DNDEBUG -DHWY_COMPILE_ONLY_STATIC -Wno-psabi -c $< -o $@
 
 $(OUT)/sanitized/%.o: %.cc $(HEADERS)
 	@mkdir -p $(@D)

@@ -39,16 +39,23 @@ struct CpuMachine : HostMemory {
   size_t helpers_used = 0;
 };
 
+#ifdef HWY_COMPILE_ONLY_STATIC  // Then there is one target, and no need for Highway's library.
+std::map<std::string, int64_t> Targets() { return {{SimdTarget(), 0}}; }
+void Choose(int64_t) {}
+#else
+void Choose(int64_t target) { hwy::SetSupportedTargetsForTest(target); }
+
 // Those that this CPU supports and that cpu_loops.cc was compiled for.
 std::map<std::string, int64_t> Targets() {
   std::map<std::string, int64_t> targets;
   for (int64_t left = hwy::SupportedTargets(); left != 0; left &= left - 1) {
     const int64_t target = left & -left;
-    hwy::SetSupportedTargetsForTest(target);
+    Choose(target);
     if (SimdTarget() == std::string(hwy::TargetName(target))) targets[SimdTarget()] = target;
   }
   return targets;
 }
+#endif
 
 // The same in integers, for a multiplier of `fraction / 2^31` and a shift of `2^-bits`.
 int64_t RescaledOnDevice(Rounding rounding, int64_t sum, int64_t fraction, int bits) {
@@ -90,14 +97,14 @@ int Main() {
   for (const Case& c : AllCases()) {
     const auto expected = RunCase(reference, c);
     for (const auto& [name, target] : targets) {
-      hwy::SetSupportedTargetsForTest(target);
+      Choose(target);
       const auto alone = RunCase(one, c);
       failures += Compare(name.c_str(), c, alone, expected);
       failures += Compare("two threads", c, RunCase(two, c), alone, /*exactly=*/true);
     }
   }
   for (const auto& [name, target] : targets) {
-    hwy::SetSupportedTargetsForTest(target);
+    Choose(target);
     for (const Rounding rounding : {Rounding::kFloat, Rounding::kTwiceAway, Rounding::kTwiceUp}) {
       failures += CheckRescale<float>(rounding) + CheckRescale<double>(rounding);
     }

@@ -68,6 +68,30 @@ int Test() {
   return failures;
 }
 
+#ifdef QDQ_EMULATED_CUDA
+// What an H100 would be given for a million elements with one range, at the least occupancy that
+// the kernels are compiled for.
+void PrintLaunches() {
+  emulation::multiprocessors = 132, emulation::blocks_per_multiprocessor = 2;
+  emulation::runs_kernels = false;
+  CudaMachine gpu;
+  for (const int64_t channels : {1, 64, 1000}) {
+    for (const float observe : {0, 1}) {
+      QuantizeArgs<float> args{};
+      args.tensors.layout = {1'000'000 / channels, channels, 1};
+      args.grids = 1;
+      args.observe = &observe;
+      emulation::launches.clear();
+      gpu.Run([&](CudaDevice& device) { Kernels<CudaDevice, float>::Quantize(device, args); });
+      std::printf("%ld channels, %s: %zu launch of %u blocks\n", channels,
+                  observe ? "observing" : "frozen", emulation::launches.size(),
+                  emulation::launches.at(0));
+    }
+  }
+  gpu.Release();
+}
+#endif
+
 void Benchmark(CudaMachine& gpu, const Layout& layout) {
   using Ops = Kernels<CudaDevice, float>;
   const int64_t size = layout.size(), channels = layout.channels;
@@ -140,6 +164,9 @@ int main(int argc, char** argv) {
     return 77;
   }
   if (qdq::Test() > 0) return 1;
+#ifdef QDQ_EMULATED_CUDA
+  qdq::PrintLaunches();
+#endif
   if (argc > 1 && argv[1] == std::string("--benchmark")) {
     std::printf("| float32, GB/s | copy | given range | found range | observing | gradient |\n");
     std::printf("|---|---|---|---|---|---|\n");

@@ -21,25 +21,33 @@ class ReferenceDevice {
     return reinterpret_cast<T*>(scratch_.emplace_back(new char[count * sizeof(T)]).get());
   }
 
-  template <class F>
-  void ForEach(int64_t count, F f) {
-    for (int64_t i = 0; i < count; ++i) f(i);
-  }
-
-  template <class P, template <class> class Channel, class R>
-  void Sweep(P pass, const Tensors& tensors, const Channel<R>* channels, Totals totals = {},
-             const bool* gate = nullptr) {
-    if (gate && !*gate) return;
-    std::fill_n(totals.values, totals.count, Neutral<P::reduction, double>());
-    for (int64_t i = 0; i < tensors.layout.size(); ++i) {
-      const int64_t c = i / tensors.layout.inner % tensors.layout.channels;
-      const R x = scalar::Read<R>(tensors.storage, tensors.x, i);
-      const R dy = P::reads_gradient ? scalar::Read<R>(tensors.storage, tensors.dy, i) : 0;
-      Pair<R> part = Neutral<P::reduction, R>();
-      const R result = scalar::Apply(pass, channels[c], x, dy, part);
-      if (P::writes) scalar::Write(tensors.storage, tensors.out, i, result);
-      if (P::reduces) scalar::MergeWider<P::reduction>(totals.values[c % totals.count], part);
+  struct Team {
+    template <class F>
+    void ForEach(int64_t count, F f) {
+      for (int64_t i = 0; i < count; ++i) f(i);
     }
+
+    template <class P, template <class> class Channel, class R>
+    void Sweep(P pass, const Channel<R>* channels, Totals totals = {}) {
+      std::fill_n(totals.values, totals.count, Neutral<P::reduction, double>());
+      for (int64_t i = 0; i < tensors.layout.size(); ++i) {
+        const int64_t c = i / tensors.layout.inner % tensors.layout.channels;
+        const R x = scalar::Read<R>(tensors.storage, tensors.x, i);
+        const R dy = P::reads_gradient ? scalar::Read<R>(tensors.storage, tensors.dy, i) : 0;
+        Pair<R> part = Neutral<P::reduction, R>();
+        const R result = scalar::Apply(pass, channels[c], x, dy, part);
+        if (P::writes) scalar::Write(tensors.storage, tensors.out, i, result);
+        if (P::reduces) scalar::MergeWider<P::reduction>(totals.values[c % totals.count], part);
+      }
+    }
+
+    const Tensors& tensors;
+  };
+
+  template <class R, class Body>
+  void Run(const Tensors& tensors, Body body) {
+    Team team{tensors};
+    body(team);
   }
 
  private:

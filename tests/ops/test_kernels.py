@@ -2,6 +2,7 @@
 
 import os
 import platform
+import re
 import shutil
 import subprocess
 import sys
@@ -18,15 +19,16 @@ ROOT = Path(__file__).parents[2]
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("native")]
 
 
-def build_and_run(program):
+def build_and_run(program, *emulator):
     out = ROOT / "build" / "kernel_tests" / program  # Apart, since tests may run side by side.
     variables = [f"OUT={out}", f"TENSORFLOW={tf.sysconfig.get_lib()}"]
     subprocess.run(
         ["make", "-j2", "-C", ROOT / "custom_ops/tests", *variables, program], check=True
     )
-    # TensorFlow's library, which holds Highway, never frees what it sets up as it loads.
+    # The leak checker needs ptrace, which containers often forbid.
     environment = {**os.environ, "ASAN_OPTIONS": "detect_leaks=0"}
-    return subprocess.run([out / program], capture_output=True, text=True, env=environment)
+    command = [*emulator, out / program]
+    return subprocess.run(command, capture_output=True, text=True, env=environment)
 
 
 def assert_passed(run):
@@ -47,8 +49,20 @@ def test_the_widest_one_passes_the_sanitizers():
     assert f"target {build_info()['simd']}\n" in run.stdout
 
 
-def test_the_cuda_source_equals_the_reference_when_emulated():
-    assert_passed(build_and_run("cuda_test_emulated"))
+@pytest.mark.skipif(
+    not all(map(shutil.which, ["aarch64-linux-gnu-g++", "qemu-aarch64"])),
+    reason="needs g++-aarch64-linux-gnu and qemu-user",
+)
+def test_arm_equals_the_reference_when_emulated():
+    assert_passed(run := build_and_run("cpu_test_arm", "qemu-aarch64"))
+    assert "target NEON" in run.stdout
+
+
+def test_the_cuda_source_equals_the_reference_in_one_launch_when_emulated():
+    assert_passed(run := build_and_run("cuda_test_emulated"))
+    counts = re.findall(r"(?:frozen|observing): (\d+) launch of (\d+) blocks", run.stdout)
+    assert len(counts) == 6
+    assert all(launches == "1" and int(blocks) >= 256 for launches, blocks in counts)
 
 
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
