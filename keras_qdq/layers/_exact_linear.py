@@ -10,7 +10,7 @@ from keras_qdq._targets.arithmetic.kernels import LiveGrid, Weights, ratio, sing
 from keras_qdq.layers._activation_quantizer import Pending
 from keras_qdq.layers._linear_step import Folded, LinearStep
 from keras_qdq.layers._links import Source
-from keras_qdq.ops import _library
+from keras_qdq.ops import _devices
 from keras_qdq.ops._layer_ops import quantize
 from keras_qdq.ops._rescaling import rescale
 from keras_qdq.ops._types import Affine
@@ -90,7 +90,7 @@ def _prepared(
 
 
 def _sums_fit_float32(kernel: tf.Tensor, element: IntType, source: LiveGrid) -> tf.Tensor | bool:
-    if source.is_wide or _library.may_be_on_gpu(kernel):  # There float32 may mean TF32.
+    if source.is_wide or _devices.may_be_on_gpu(kernel):  # There float32 may mean TF32.
         return False
     reach = element.quant_max - element.quant_min * (not element.symmetric) + 1
     if 255 * reach * math.prod(kernel.shape[:-1]) <= _FLOAT32_WHOLE_NUMBERS:

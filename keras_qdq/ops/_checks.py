@@ -6,7 +6,7 @@ import tensorflow as tf
 
 from keras_qdq._formats import IntType
 from keras_qdq._internals import tf_api
-from keras_qdq.ops import _library
+from keras_qdq.ops import _devices
 from keras_qdq.ops._types import FLOAT_TYPES, ROUND_MODES
 
 
@@ -78,7 +78,7 @@ def nan_or_error(values: tf.Tensor, valid: tf.Tensor, message: str) -> tf.Tensor
     Under XLA and on a GPU, where raising would cost a synchronization, they become NaN instead.
     """
     values = tf.where(valid, values, tf.constant(float("nan"), values.dtype))
-    if tf_api.in_xla() or _library.may_be_on_gpu(values):
+    if tf_api.in_xla() or _devices.may_be_on_gpu(values):
         return values
     # The appended entry keeps argmin defined when there are no channels.
     channel = tf.argmin(tf.concat([tf.reshape(tf.cast(valid, tf.int32), [-1]), [1]], 0))

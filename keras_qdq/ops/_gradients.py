@@ -8,7 +8,8 @@ import tensorflow as tf
 
 from keras_qdq._formats import IntType
 from keras_qdq._internals import tf_api
-from keras_qdq.ops import _bounds, _library, _portable
+from keras_qdq.ops import _bounds, _portable
+from keras_qdq.ops._library import usable_ops
 from keras_qdq.ops._types import Affine, compute_dtype
 
 Gradients = Sequence[tf.Tensor | None]
@@ -34,7 +35,7 @@ def _v4(op: tf.Operation, dy: tf.Tensor) -> Gradients:
     x, low, high = op.inputs[:3]
     if not op.get_attr("range_given"):
         return dy, tf.zeros_like(low), tf.zeros_like(high)
-    return _native().keras_qdq_quantize_and_dequantize_v4_grad(
+    return usable_ops().keras_qdq_quantize_and_dequantize_v4_grad(
         dy, x, low, high, op.get_attr("axis")
     )
 
@@ -43,7 +44,7 @@ def _v4(op: tf.Operation, dy: tf.Tensor) -> Gradients:
 def _v4_grad(op: tf.Operation, ddx: tf.Tensor | None, *_: tf.Tensor) -> Gradients:
     if ddx is None:
         return [None] * 4
-    mask = _native().keras_qdq_quantize_and_dequantize_v4_grad
+    mask = usable_ops().keras_qdq_quantize_and_dequantize_v4_grad
     return mask(ddx, *op.inputs[1:], op.get_attr("axis"))[0], None, None, None
 
 
@@ -54,7 +55,7 @@ def _snap(op: tf.Operation, dy: tf.Tensor) -> Gradients:
         return dy, None, None
     if attrs["gradient"] == "learned" and not tf_api.needs_gradient(op, 1, 2):
         attrs["gradient"] = "mask"
-    dx, d_scale, d_zero_point, _, _ = _native().keras_qdq_snap_grad(dy, *op.inputs, [], **attrs)
+    dx, d_scale, d_zero_point, _, _ = usable_ops().keras_qdq_snap_grad(dy, *op.inputs, [], **attrs)
     return (dx, d_scale, d_zero_point) if attrs["gradient"] == "learned" else (dx, None, None)
 
 
@@ -71,7 +72,7 @@ def _quantize(op: tf.Operation, dy: tf.Tensor | None, *_: tf.Tensor) -> Gradient
         return [dy, *gradients[1:]]
 
     scale, zero_point = (tf.cast(output, compute_dtype(x.dtype)) for output in op.outputs[2:])
-    gradients[0], d_scale, d_zero_point, *d_affine = _native().keras_qdq_snap_grad(
+    gradients[0], d_scale, d_zero_point, *d_affine = usable_ops().keras_qdq_snap_grad(
         dy, x, scale, zero_point, affine, **attrs
     )
     for index in range(min(len(affine), 2)):
@@ -101,7 +102,9 @@ def _quantize_groups(op: tf.Operation, dy: tf.Tensor | None, *_: tf.Tensor) -> G
         return dy, None, None
     names = "group_size", "quant_min", "quant_max", "symmetric", "power_of_two", "round_mode"
     attrs = {name: op.get_attr(name) for name in names}
-    dx, d_bounds = _native().keras_qdq_quantize_groups_grad(*op.inputs, op.outputs[1], dy, **attrs)
+    dx, d_bounds = usable_ops().keras_qdq_quantize_groups_grad(
+        *op.inputs, op.outputs[1], dy, **attrs
+    )
     return dx, d_bounds if gradient == "learned" else None, None
 
 
@@ -130,10 +133,6 @@ def _snap_grad(op: tf.Operation, *upstream: tf.Tensor | None) -> Gradients:
         return [None] * len(inputs)
     targets, weights = zip(*pairs, strict=True)
     return outer.gradient(targets, inputs, weights)
-
-
-def _native() -> Any:
-    return _library.load().ops
 
 
 def _grid_attrs(op: tf.Operation, *more: str) -> dict[str, Any]:

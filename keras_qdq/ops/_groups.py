@@ -5,8 +5,8 @@ import math
 import tensorflow as tf
 
 from keras_qdq._formats import Format
+from keras_qdq.ops import _devices, _library
 from keras_qdq.ops import _layer_ops as ops
-from keras_qdq.ops import _library
 from keras_qdq.ops._arithmetic import binade, clip, tangent
 from keras_qdq.ops._types import Quantization
 
@@ -40,7 +40,7 @@ def quantize_groups(
 
     The returned bounds are those in use: the given ones, and the group's own where those are blank.
     """
-    is_on_cpu = x.dtype == tf.float32 and not _library.may_be_on_gpu(x)
+    is_on_cpu = x.dtype == tf.float32 and not _devices.may_be_on_gpu(x)
     if is_on_cpu and (native := _library.native_ops(x)):
         options = {**vars(fmt.element), "group_size": fmt.group_size, "gradient": gradient}
         matrix = tf.reshape(x, [-1, x.shape[-1]])

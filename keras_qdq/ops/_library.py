@@ -1,7 +1,6 @@
 """Loads the native op libraries, and decides for each call whether to use them."""
 
 import contextlib
-import ctypes
 import functools
 import importlib.util
 import json
@@ -9,6 +8,7 @@ import os
 import threading
 import warnings
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,7 @@ from typing import Any
 import tensorflow as tf
 
 from keras_qdq._internals import tf_api
+from keras_qdq.ops import _devices, _self_test
 
 _CURE = (
     "To compile them, install a C++17 compiler and run, in a checkout of keras_qdq: "
@@ -27,8 +28,7 @@ _CURE = (
 class _Library:
     ops: Any = None  # The module of generated op wrappers.
     tensorflow: str | None = None
-    cuda: Path | None = None  # The GPU library, if it loaded.
-    cuda_architecture: int = 0
+    has_cuda: bool = False
 
 
 class _ThreadState(threading.local):
@@ -68,37 +68,34 @@ def native_ops(x: tf.Tensor) -> Any:
         _thread.stock_graphs or tf_api.in_xla() or tf_api.in_export()
     ):
         return None
-    # Once GPU kernels are registered, TensorFlow may run them even on a tensor from the CPU.
-    if _gpus() and not _can_serve_gpus() and (library.cuda or may_be_on_gpu(x)):
+    if _devices.may_be_on_gpu(x) and not _can_serve_gpus():
         return None
-    return library.ops
+    return usable_ops()
 
 
-def may_be_on_gpu(x: tf.Tensor) -> bool:
-    # A node with no device yet is placed after its graph is built.
-    return bool(_gpus()) and "CPU" not in x.device
-
-
-@functools.cache
-def _gpus() -> list[tf.config.PhysicalDevice]:
-    return tf.config.get_visible_devices("GPU")
+def usable_ops() -> Any:
+    """The native ops, kept off any GPU that they can't serve."""
+    ops = load().ops
+    return _devices.OnCpu(ops) if _devices.gpus() and not _can_serve_gpus() else ops
 
 
 @functools.cache
 def _can_serve_gpus() -> bool:
+    """Only a trial tells: the driver may be too old, or compile the kernels wrongly."""
     library = load()
-    if library.cuda is None:
+    if not library.has_cuda:
         return False
-    needed = divmod(library.cuda_architecture, 10)
-    details = map(tf.config.experimental.get_device_details, _gpus())
-    if ctypes.CDLL(str(library.cuda)).KerasQdqDriverIsRecentEnough() and all(
-        gpu.get("compute_capability", (0, 0)) >= needed for gpu in details
-    ):
-        return True
-    _warn_about_cuda(
-        f"need compute capability {needed[0]}.{needed[1]} and a driver as new as their nvcc"
-    )
-    return False
+    for gpu in _devices.gpus():
+        try:
+            with ThreadPoolExecutor(1) as apart:  # From the caller's graph, tapes and strategy.
+                wrong = apart.submit(_self_test.differences, library.ops, gpu).result()
+        except tf.errors.OpError as error:
+            _warn_about_cuda(f"failed on {gpu} ({error.message})")
+            return False
+        if wrong:
+            _warn_about_cuda(f"differ from plain TensorFlow on {gpu}, first in: {wrong[0]}")
+            return False
+    return True
 
 
 def build_info() -> dict[str, Any]:
@@ -117,7 +114,7 @@ def build_info() -> dict[str, Any]:
     return {
         "native": library.ops is not None,
         "simd": simd,
-        "cuda": library.cuda is not None,
+        "cuda": library.has_cuda,
         "tensorflow": library.tensorflow,
     }
 
@@ -137,8 +134,7 @@ def load() -> _Library:
     if folder is None:
         return _do_without(choice, "they were not compiled when the package was installed", None)
     # A mismatch can crash inside dlopen, where nothing can catch it, so compare first.
-    build = json.loads((folder / "build.json").read_text())
-    built_for = build["tensorflow"]
+    built_for = json.loads((folder / "build.json").read_text())["tensorflow"]
     if built_for.split(".")[:2] != tf.__version__.split(".")[:2]:
         reason = f"they were built for TensorFlow {built_for} and this is {tf.__version__}"
         return _do_without(choice, reason, built_for)
@@ -146,8 +142,7 @@ def load() -> _Library:
         ops = tf.load_op_library(str(folder / "libkeras_qdq_cpu.so"))
     except tf.errors.OpError as error:
         return _do_without(choice, f"they failed to load ({error.message})", built_for)
-    cuda = _load_cuda(folder / "libkeras_qdq_cuda.so")
-    return _Library(ops, built_for, cuda, build["cuda_architecture"])
+    return _Library(ops, built_for, _load_cuda(folder / "libkeras_qdq_cuda.so"))
 
 
 def _find_folder() -> Path | None:
@@ -158,21 +153,22 @@ def _find_folder() -> Path | None:
     return next((folder for folder in folders if (folder / "build.json").exists()), None)
 
 
-def _load_cuda(path: Path) -> Path | None:
+def _load_cuda(path: Path) -> bool:
     if not path.exists() or not tf.test.is_built_with_cuda():
-        return None
+        return False
     try:
         tf.load_op_library(str(path))
     except tf.errors.OpError as error:
         _warn_about_cuda(f"failed to load ({error.message})")
-        return None
-    return path
+        return False
+    return True
 
 
 def _warn_about_cuda(reason: str) -> None:
     warnings.warn(
-        f"keras_qdq's CUDA kernels {reason}, so GPU tensors use plain TensorFlow ops, which give "
-        "the same results more slowly. Reinstall keras_qdq from source, with this machine's nvcc.",
+        f"keras_qdq's CUDA kernels {reason}. GPU tensors use plain TensorFlow ops instead. "
+        "Reinstall keras_qdq from source on this machine, with an nvcc that its driver supports, "
+        "and check the result with `python -m keras_qdq`.",
         RuntimeWarning,
         stacklevel=2,
     )

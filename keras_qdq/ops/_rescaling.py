@@ -8,7 +8,7 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from keras_qdq._internals.tf_api import without_autograph
-from keras_qdq.ops import _library
+from keras_qdq.ops import _devices, _library
 from keras_qdq.ops._arithmetic import as_tensor, clip
 from keras_qdq.ops._types import NO_CLAMP, TensorLike
 
@@ -41,7 +41,7 @@ def rescale(
     """`clip(multiplier(sums + offset), *clamp) * unit`, in the type of `sums`. No gradient."""
     rounding, *parts = multiplier
     constants = [as_tensor(value, tf.float64) for value in (offset, *parts, *clamp, unit)]
-    if not _library.may_be_on_gpu(sums) and (native := _library.native_ops(sums)):
+    if not _devices.may_be_on_gpu(sums) and (native := _library.native_ops(sums)):
         return native.keras_qdq_rescale(sums, *constants, rounding=rounding)
     offset, factor, shift, low, high, unit = constants
     y = tf.cast(sums, tf.float64) + offset

@@ -1,6 +1,5 @@
 """Which implementation runs where, and what happens when the library cannot be used."""
 
-import dataclasses
 import json
 import shutil
 import threading
@@ -47,25 +46,6 @@ class TestWithTheLibrary:
             other.join()
         assert seen == [True]
         assert is_native()
-
-    def test_gpu_tensors_take_the_twin_without_gpu_kernels(self, monkeypatch):
-        without_cuda = dataclasses.replace(_library.load(), cuda=None)
-        monkeypatch.setattr(_library, "load", lambda: without_cuda)
-        monkeypatch.setattr(_library, "_gpus", lambda: ["a GPU"])
-        monkeypatch.setattr(_library, "_can_serve_gpus", _library._can_serve_gpus.__wrapped__)
-        assert not is_native()
-        with tf.device("CPU"):
-            assert _library.native_ops(tf.ones(2)) is not None
-
-    def test_a_gpu_that_the_kernels_cannot_serve_gets_the_twin(self, monkeypatch):
-        if not _library.build_info()["cuda"]:
-            pytest.skip("built without CUDA")
-        old = {"compute_capability": (3, 5)}
-        monkeypatch.setattr(tf.config.experimental, "get_device_details", lambda gpu: old)
-        monkeypatch.setattr(_library, "_gpus", lambda: ["a GPU"])
-        monkeypatch.setattr(_library, "_can_serve_gpus", _library._can_serve_gpus.__wrapped__)
-        with pytest.warns(RuntimeWarning, match="need compute capability"):
-            assert _library.native_ops(tf.ones(2)) is None
 
     @pytest.mark.parametrize("route", ["tf.saved_model.save", "model.export"])
     def test_no_native_op_lands_in_a_saved_model(self, tmp_path, route):
