@@ -12,6 +12,7 @@ import tensorflow as tf
 from keras_qdq._data import input_specs
 from keras_qdq._internals import keras_api
 from keras_qdq._internals.tf_api import without_autograph
+from keras_qdq.layers._activation_quantizer import steady_ranges
 from keras_qdq.layers._control import layers_of, stateful_layers
 from keras_qdq.layers._probe import PLAIN, Probe, probing
 from keras_qdq.layers._quantizer import Quantizer
@@ -27,7 +28,7 @@ def traced(
 
     @without_autograph
     def infer(inputs: Any) -> Any:
-        with probing(probe):
+        with probing(probe), steady_ranges():
             return around(lambda: model(inputs, training=False))
 
     specs = input_specs(model) if isinstance(model, keras.Model) else None

@@ -9,6 +9,7 @@ from keras import layers as L
 
 import keras_qdq as qdq
 from keras_qdq.layers import FakeQuant, Quantized
+from keras_qdq.ops import _layer_ops
 
 RNG = np.random.default_rng(0)
 X = RNG.normal(size=(128, 16)).astype("float32")
@@ -169,3 +170,20 @@ def test_a_plot_without_matplotlib_says_what_to_install(monkeypatch):
 def test_a_float_model_is_refused():
     with pytest.raises(ValueError, match="has no quantizers"):
         qdq.report(mlp())
+
+
+def test_tools_unite_a_shared_range_once_and_not_for_each_member(monkeypatch, tmp_path):
+    def unions(count):
+        inputs = x = keras.Input((4,))
+        for _ in range(count):
+            x = keras.layers.Concatenate()([x, keras.layers.Dense(2)(x)])
+        q, data = qdq.quantize_model(keras.Model(inputs, x)), np.eye(4, dtype="float32")
+        calls.clear()
+        qdq.calibrate(q, data, verbose=False)
+        qdq.report(q, data)
+        qdq.export(q, tmp_path / "m.tflite")
+        return len(calls)
+
+    calls, widest = [], _layer_ops.widest
+    monkeypatch.setattr(_layer_ops, "widest", lambda x: calls.append(x) or widest(x))
+    assert unions(6) == unions(2) > 0

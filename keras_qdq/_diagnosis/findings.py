@@ -12,6 +12,7 @@ from keras_qdq._diagnosis import advice
 from keras_qdq._diagnosis.errors import MOSTLY_NOISE, SMALL_SHARE, Comparison
 from keras_qdq._diagnosis.tap import Tap
 from keras_qdq._diagnosis.units import Unit, units_of
+from keras_qdq.layers._activation_quantizer import steady_ranges
 from keras_qdq.layers._control import layers_of
 from keras_qdq.layers._fake_quant import FakeQuant
 from keras_qdq.layers._quantized import Quantized
@@ -25,6 +26,7 @@ _TOLERATED_AT_AN_INPUT = 0.05
 _TOLERATED_INSIDE = 0.25
 
 
+@steady_ranges()
 def diagnose(model: keras.Layer, batches: list[Any], tap: Tap) -> list[str]:
     """One message for each way in which the model is ruined. A healthy one takes two passes."""
     listener = _Listener(model)

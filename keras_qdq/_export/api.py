@@ -29,6 +29,7 @@ from keras_qdq._export.trained import Trained
 from keras_qdq._progress import weights_progress
 from keras_qdq._schemes import check_choice, check_flags
 from keras_qdq._targets.target import Target
+from keras_qdq.layers._activation_quantizer import steady_ranges
 from keras_qdq.layers._control import layers_of, stateful_layers
 from keras_qdq.layers._fake_quant import FakeQuant
 from keras_qdq.layers._quantized import Quantized
@@ -179,7 +180,7 @@ def _program_for(model: keras.Model, format: str, streaming: bool) -> Callable[.
 
 @contextlib.contextmanager
 def converting() -> Iterator[None]:
-    with _ONE_AT_A_TIME, without_python_logs(), tf.device("CPU"):
+    with _ONE_AT_A_TIME, without_python_logs(), tf.device("CPU"), steady_ranges():
         yield
 
 

@@ -21,6 +21,7 @@ from keras_qdq._schemes import stored_activations
 from keras_qdq._targets import get_target
 from keras_qdq._targets.target import Target
 from keras_qdq.layers import _links
+from keras_qdq.layers._activation_quantizer import steady_ranges
 from keras_qdq.layers._block import QuantizedBlock
 from keras_qdq.layers._control import effective_row, layers_of, target_holders
 from keras_qdq.layers._fake_quant import FakeQuant
@@ -233,6 +234,7 @@ class Program:
         name = next((name for name in reversed(stems) if name in known), self.model.name)
         return name, not layers_of(self.model, FakeQuant)
 
+    @steady_ranges()
     def check_trained(self) -> None:
         for quantizer in layers_of(self.model, Quantizer):
             layer = self.owner(quantizer)

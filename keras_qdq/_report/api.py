@@ -13,6 +13,7 @@ from keras_qdq._report import measure
 from keras_qdq._report.layer_report import LayerReport
 from keras_qdq._report.result import Report
 from keras_qdq._running import restoring
+from keras_qdq.layers._activation_quantizer import steady_ranges
 from keras_qdq.layers._control import quantizers_of
 from keras_qdq.layers._fake_quant import FakeQuant
 from keras_qdq.layers._plan import Arithmetic
@@ -45,7 +46,7 @@ def report(model: keras.Layer, data: Any = None, *, samples: int = 128) -> Repor
     batches = [] if data is None else first_samples(model, data, samples)
     harms, output_error = measure.harms(model, units, batches) if batches else ({}, None)
     tap = measure.NoiseTap(model) if batches else None
-    with restoring(switches):
+    with restoring(switches), steady_ranges():
         for switch in switches:
             switch.assign(1)
         noise = tap.noise(batches) if tap else {}

@@ -1,10 +1,12 @@
 """The range of an activation: observing it, sharing it, and rounding to it."""
 
+import contextlib
 import contextvars
 import dataclasses
 import functools
 import math
 import warnings
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,6 +24,19 @@ step_ranges: contextvars.ContextVar[dict["ActivationQuantizer", tf.Tensor] | Non
     contextvars.ContextVar("step_ranges", default=None)
 )
 """Set in a loop over time. Quantizers then note here what they see, and leave their bounds."""
+_shared_bounds: contextvars.ContextVar[dict[Any, tf.Tensor] | None] = contextvars.ContextVar(
+    "shared_bounds", default=None
+)
+
+
+@contextlib.contextmanager
+def steady_ranges() -> Iterator[None]:
+    """For code that sets no range. A shared one is then united once, and not for each member."""
+    token = _shared_bounds.set({})
+    try:
+        yield
+    finally:
+        _shared_bounds.reset(token)
 
 
 class Pending(NamedTuple):
@@ -92,6 +107,7 @@ class ActivationQuantizer(Quantizer):
         quantize = functools.partial(self._quantize, x, enabled=enabled, affine=affine, clamp=clamp)
         if not (training and self.trainable and self.sharing.observes):
             return quantize(bounds).y
+        _shared_bounds.set(None)  # A layer that always trains may move a range at any time.
         observe = tf.convert_to_tensor(self.live)
         if self.learn_range:  # It needs data to start from, and gets no gradient while disabled.
             is_blank = tf.reduce_any(ops.is_blank(bounds))
@@ -168,10 +184,14 @@ class ActivationQuantizer(Quantizer):
         return max(member.sharing.headroom for member in self.sharing.group)
 
     def _group_bounds(self) -> tf.Tensor:
-        bounds = self._united_bounds()
-        if headroom := self._headroom():
-            bounds -= tf.constant([headroom, 0.0]) * tf.sign(bounds[1] - bounds[0])
-        return bounds
+        known = {} if (steady := _shared_bounds.get()) is None else steady
+        graph = None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
+        if (key := (graph, self.sharing.group[0])) not in known:
+            bounds = self._united_bounds()
+            if headroom := self._headroom():
+                bounds -= tf.constant([headroom, 0.0]) * tf.sign(bounds[1] - bounds[0])
+            known[key] = bounds
+        return known[key]
 
     def scale_and_zero_point(self) -> tuple[tf.Tensor, tf.Tensor]:
         """Both as floats."""
