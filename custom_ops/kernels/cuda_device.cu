@@ -264,26 +264,23 @@ __global__ void __launch_bounds__(kBlock, 2) Kernel(CudaDevice::Team team, Body 
   body(team);
 }
 
+void CudaDevice::Check(int status) {
+  if (ok() && status != cudaSuccess) error_ = cudaGetErrorString(static_cast<cudaError_t>(status));
+}
+
 void CudaDevice::Clear(void* memory, size_t bytes) {
   if (!ok() || bytes == 0) return;
-  const cudaError_t status = cudaMemsetAsync(memory, 0, bytes, static_cast<cudaStream_t>(stream_));
-  if (status != cudaSuccess) error_ = cudaGetErrorString(status);
+  Check(cudaMemsetAsync(memory, 0, bytes, static_cast<cudaStream_t>(stream_)));
 }
 
 template <class R, class Body>
 void CudaDevice::Run(const Tensors& tensors, Body body) {
-  const auto failed = [this](cudaError_t status) {
-    if (status != cudaSuccess) error_ = cudaGetErrorString(status);
-    return !ok();
-  };
   // A barrier needs all blocks on the GPU at once.
   int gpu = 0, multiprocessors = 0, blocks_each = 0;
-  if (failed(cudaGetDevice(&gpu)) ||
-      failed(cudaDeviceGetAttribute(&multiprocessors, cudaDevAttrMultiProcessorCount, gpu)) ||
-      failed(
-          cudaOccupancyMaxActiveBlocksPerMultiprocessor(&blocks_each, Kernel<Body>, kBlock, 0))) {
-    return;
-  }
+  Check(cudaGetDevice(&gpu));
+  Check(cudaDeviceGetAttribute(&multiprocessors, cudaDevAttrMultiProcessorCount, gpu));
+  Check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&blocks_each, Kernel<Body>, kBlock, 0));
+  if (!ok()) return;
   const int64_t resident = std::max(multiprocessors * blocks_each, 1);
   const Plan plan = MakePlan<R>(tensors, resident * kBlock);
   const int64_t threads = std::clamp<int64_t>(plan.threads, 1, resident * kBlock);
@@ -302,7 +299,7 @@ void CudaDevice::Run(const Tensors& tensors, Body body) {
   config.stream = static_cast<cudaStream_t>(stream_);
   config.attrs = &cooperative;
   config.numAttrs = 1;
-  failed(cudaLaunchKernelEx(&config, Kernel<Body>, Team(plan, partials), body));
+  Check(cudaLaunchKernelEx(&config, Kernel<Body>, Team(plan, partials), body));
 }
 
 template struct Kernels<CudaDevice, float>;

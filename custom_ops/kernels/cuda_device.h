@@ -45,6 +45,9 @@ class CudaDevice {
   void Run(const Tensors& tensors, Body body);
 
  private:
+  // Keeps the first error. It takes a cudaError_t, which this header does without.
+  void Check(int status);
+
   void* stream_;
   Allocator allocator_;
   bool out_of_memory_ = false;

@@ -3,8 +3,7 @@
 // The host allocates on a Device, and then gives it the whole op at once:
 //
 //   T* Allocate<T>(n)      Scratch memory that lives as long as the device object. If there is
-//   none,
-//                          ok() turns false and the device does nothing more.
+//                          none, ok() turns false and the device does nothing more.
 //   Clear(memory, bytes)   Writes zeros.
 //   Run<R>(tensors, body)  Calls body(team), where the device's memory can be read.
 //
