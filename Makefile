@@ -7,7 +7,7 @@ NATIVE_SOURCES := CMakeLists.txt $(shell find custom_ops -type f)
 
 export TF_CPP_MIN_LOG_LEVEL ?= 2
 
-.PHONY: install demo test test-slow test-hub lint wheel pretrained language-model post-training
+.PHONY: install demo test test-slow test-hub lint wheel pretrained language-model post-training latency
 
 install: $(VENV)/.installed
 
@@ -59,3 +59,8 @@ language-model: $(HUB)/.installed
 
 post-training: $(HUB)/.installed
 	$(HUB)/bin/python benchmarks/post_training.py $(ARGS)
+
+latency: $(HUB)/.installed
+	$(BIN)/uv pip install -q --python $(HUB) --no-deps litert-quantizer litert-lm-builder onnx-ir \
+		immutabledict
+	$(HUB)/bin/python benchmarks/latency.py $(ARGS)

@@ -5,7 +5,7 @@ import warnings
 
 import keras
 import numpy as np
-from deployment import settled_mobilenet
+from networks import settled_mobilenet
 from timing import interleaved_medians
 
 import keras_qdq as qdq
@@ -18,7 +18,7 @@ def main() -> None:
     keras.utils.set_random_seed(0)
     warnings.filterwarnings("ignore", "Rounding ruins")  # Untrained, it favours no class.
     images = np.random.default_rng(0).uniform(-1, 1, (32, 224, 224, 3)).astype("float32")
-    models = {"float": (model := settled_mobilenet(images[:8]))}
+    models = {"float": (model := settled_mobilenet(keras, images[:8]))}
     for target in TARGETS:
         models[f"`target={target!r}`".replace("'", '"')] = q = qdq.quantize_model(
             model, target=target

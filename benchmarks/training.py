@@ -10,9 +10,9 @@ import subprocess
 import sys
 from pathlib import Path
 
+from networks import NETWORKS
 from timing import interleaved_medians
 
-NETWORKS = ("MobileNetV2", "ResNet-8", "MLP")
 VARIANTS = ("float", "keras_qdq, live", "keras_qdq, frozen", "stock ops")
 KERAS_2_VARIANTS = ("Keras 2 float", "tfmot")
 

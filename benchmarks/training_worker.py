@@ -13,35 +13,7 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
-
-
-def mobilenet(keras: ModuleType) -> tuple[Any, int]:
-    return keras.applications.MobileNetV2((96, 96, 3), weights=None, classes=10), 32
-
-
-def resnet(keras: ModuleType) -> tuple[Any, int]:
-    """ResNet-8, as in MLPerf Tiny."""
-    layers = keras.layers
-
-    def normalized(x: Any, width: int, stride: int = 1) -> Any:
-        x = layers.Conv2D(width, 3, stride, "same", use_bias=False)(x)
-        return layers.BatchNormalization()(x)
-
-    image = keras.Input((32, 32, 3))
-    x = layers.ReLU()(normalized(image, 16))
-    for width, stride in ((16, 1), (32, 2), (64, 2)):
-        y = normalized(layers.ReLU()(normalized(x, width, stride)), width)
-        x = x if stride == 1 else layers.Conv2D(width, 1, stride)(x)
-        x = layers.ReLU()(layers.Add()([x, y]))
-    x = layers.GlobalAveragePooling2D()(x)
-    return keras.Model(image, layers.Dense(10, "softmax")(x)), 64
-
-
-def mlp(keras: ModuleType) -> tuple[Any, int]:
-    x = inputs = keras.Input((784,))
-    for _ in range(3):
-        x = keras.layers.Dense(512, "relu")(x)
-    return keras.Model(inputs, keras.layers.Dense(10, "softmax")(x)), 256
+from networks import NETWORKS
 
 
 def with_stock_ops(keras: ModuleType, model: Any) -> Any:
@@ -64,7 +36,7 @@ def main(network: str, variant: str) -> None:
         import tf_keras as keras
     else:
         import keras
-    model, batch_size = {"MobileNetV2": mobilenet, "ResNet-8": resnet, "MLP": mlp}[network](keras)
+    model, batch_size = NETWORKS[network](keras)
     x = np.random.default_rng(0).normal(size=(batch_size, *model.input_shape[1:]))
     x, y = tf.constant(x, tf.float32), tf.range(batch_size) % 10
     if variant == "tfmot":

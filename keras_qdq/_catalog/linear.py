@@ -93,6 +93,10 @@ def keeping_sizes(layer: layers.EinsumDense) -> dict[str, object]:
 class Conv(View):
     product = "conv"
 
+    def is_pointwise(self) -> bool:
+        sizes = {*self.layer.kernel_size, *self.layer.strides}
+        return self.product == "conv" and sizes == {1} and self.layer.groups == 1
+
     def channel_axis(self, rank: int) -> int:
         return rank - 1 if self.layer.data_format == "channels_last" else 1
 

@@ -37,6 +37,10 @@ class View:
         """Whether this layer's settings allow the view. To allow more, add another view."""
         return True
 
+    def is_pointwise(self) -> bool:
+        """Whether it is a convolution that computes as a dense layer would."""
+        return False
+
     def kernel(self) -> tf.Tensor | None:
         kernel = tf.convert_to_tensor(self.stored_kernel())
         return self.arrange(tf.cast(kernel, self.layer.variable_dtype))

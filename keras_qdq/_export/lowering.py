@@ -38,6 +38,11 @@ def lower(view: View, x: tf.Tensor, kernel: np.ndarray, multiply: Multiply) -> t
     return _convolve(view, x, kernel, multiply)
 
 
+def lower_to_dense(x: tf.Tensor, kernel: np.ndarray, multiply: Multiply) -> tf.Tensor:
+    """A 1x1 convolution as a dense layer."""
+    return multiply(functools.partial(tf.matmul, x), kernel.reshape(kernel.shape[-2:]))
+
+
 def lower_to_pointwise(x: tf.Tensor, kernel: np.ndarray, multiply: Multiply) -> tf.Tensor:
     """A dense layer as a 1x1 convolution."""
     image = tf.reshape(x, [1, 1, -1, kernel.shape[0]])

@@ -23,6 +23,7 @@ from keras_qdq._formats import Grid
 from keras_qdq._internals import keras_api, tf_api
 from keras_qdq._targets.arithmetic.kernels import LiveGrid
 from keras_qdq._targets.target import Target
+from keras_qdq.layers._exact_linear import has_narrow_sums
 from keras_qdq.layers._exact_operations import adds_by_subtracting, foreign_operands, function_table
 from keras_qdq.layers._exactness import exact_kernels
 from keras_qdq.layers._links import Source
@@ -50,6 +51,8 @@ class Rounding:
     """Its integers, if it is a weight."""
     is_packed: bool = False
     """Whether the file has two of those in a byte."""
+    is_integer: bool = True
+    """False for a weight that its layer reads as floats."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,6 +66,8 @@ class Product:
     result: Floats | None
     """The name by which `verify` finds the result, if that has no grid."""
     is_packed: bool
+    has_narrow_sums: bool
+    """Whether it sums 16-bit inputs in 32 bits."""
 
     def bias_or_zeros(self) -> np.ndarray:
         channels = self.kernel.codes.shape[-1]
@@ -132,6 +137,8 @@ class MarkingProbe(StockProbe):
         self, step: LinearStep, x: tf.Tensor, kernel: np.ndarray, multiply: lowering.Multiply
     ) -> tf.Tensor:
         target, view = step.target, step.view
+        if step.device_product() != view.product:
+            return lowering.lower_to_dense(x, kernel, multiply)
         if target and exact_kernels(step):
             if view.product == "transposed" and not target.keeps_transposed:
                 return lowering.lower_by_phases(view, x, kernel, multiply)
@@ -194,7 +201,10 @@ class MarkingProbe(StockProbe):
         return self.constant(weight, is_packed=self._packs(weight))
 
     def constant(self, weight: Constant, *, is_packed: bool) -> tf.Tensor:
-        return self.mark(self.stand_in(weight), Rounding(weight.grid, weight, is_packed))
+        is_integer = self._step.plan.arithmetic is Arithmetic.INTEGER
+        return self.mark(
+            self.stand_in(weight), Rounding(weight.grid, weight, is_packed, is_integer)
+        )
 
     def stand_in(self, weight: Constant) -> Any:
         """Its real values; or a tensor of their shape that has none.
@@ -216,6 +226,7 @@ class MarkingProbe(StockProbe):
     def linear(self, step: LinearStep, x: tf.Tensor, training: bool) -> Pending:
         with tf.init_scope():
             kernel, bias = step.deployed()
+            is_narrow = bool(exact_kernels(step)) and has_narrow_sums(step)
 
         def in_float(op: Callable[..., tf.Tensor], kernel: Any) -> tf.Tensor:
             affine = None if bias is None else Affine(bias)
@@ -225,7 +236,8 @@ class MarkingProbe(StockProbe):
             phases = steps.shape[-1] // step.channels
             tiled = None if bias is None else np.tile(bias, phases)
             constant = grid.tiled(phases).from_steps(steps)
-            product = Product(step, constant, tiled, self.namer.result(step), self._packs(constant))
+            result, packed = self.namer.result(step), self._packs(constant)
+            product = Product(step, constant, tiled, result, packed, is_narrow)
             is_plain = step.view.product in ("dense", "conv") and len(x.shape) < 5
             return self.mark(
                 op(self.stand_in(constant) if is_plain else constant.dequantize()), product

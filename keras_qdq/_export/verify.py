@@ -252,7 +252,7 @@ class LayerComparison(DeviceProbe):
         if result is None:
             return ours
         y, allowed = ours.value(), _ALLOWED_IN_FLOAT
-        if step.dynamic and step.dynamic.num_bits == 8:
+        if step.dynamic and step.dynamic.element.num_bits == 8:
             # Inputs that come from a table often lie on ties, a whole row of them at once.
             unrounded = dataclasses.replace(step, dynamic=None).run(x, training).value()
             allowed = 2 * _errors_in_steps(np.asarray(y), np.asarray(unrounded), None).max(

@@ -16,7 +16,7 @@ from keras_qdq._running import restoring
 from keras_qdq.layers._activation_quantizer import steady_ranges
 from keras_qdq.layers._control import quantizers_of
 from keras_qdq.layers._fake_quant import FakeQuant
-from keras_qdq.layers._plan import Arithmetic
+from keras_qdq.layers._linear_step import LinearStep
 from keras_qdq.layers._quantized import Quantized
 from keras_qdq.layers._storage import float_tensors, rounded_share, rounded_tensors
 
@@ -96,8 +96,8 @@ def _format(unit: Unit) -> str:
     parts = [f"w{q.num_bits}" for q in weights[:1]]
     parts += [f"a{q.num_bits}" for q in unit.activations()[:1]]
     if wrapper and weights:
-        if wrapper.plan.arithmetic is Arithmetic.DYNAMIC and wrapper.scheme.activations:
-            parts.append(f"a{wrapper.scheme.activations.num_bits} dynamic")
+        if isinstance(step := wrapper.step(), LinearStep) and step.dynamic:
+            parts.append(f"a{step.dynamic.element.num_bits} dynamic")
         if size := weights[0].format.group_size:
             parts.append(f" g{size}")
         if weights[0].num_bits <= 4 < rounded_tensors(wrapper)[0].bits:

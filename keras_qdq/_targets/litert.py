@@ -1,6 +1,7 @@
 """LiteRT on a CPU: its integer kernels by op name, each with the op version that has it."""
 
 import dataclasses
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -9,6 +10,9 @@ import numpy as np
 from keras_qdq._formats import Format, Grid, IntType
 from keras_qdq._targets.arithmetic.xnnpack import XnnpackKernels
 from keras_qdq._targets.target import Target
+
+_FEWEST_PACKED_TAPS = 4096
+"""XNNPACK takes no packed convolution. A smaller kernel is not worth the slower, built-in op."""
 
 
 class Versions(NamedTuple):
@@ -26,6 +30,8 @@ class LinearVersions(NamedTuple):
     dynamic: int | None
     int4: int | None
     """With packed weights and 8-bit activations."""
+    narrow_sums: int | None = None
+    """With 16-bit activations and a bias of 32 bits."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -69,13 +75,18 @@ class LiteRTTarget(Target):
         return self.wide_functions.get(function) if y.num_bits > 8 else None
 
     def packs(self, product: str, shape: Sequence[int], weights: IntType, x: IntType) -> bool:
-        is_odd = product == "dense" and shape[0] % 2 and not self.is_microcontroller  # For XNNPACK.
-        fits = weights.num_bits <= 4 and x.num_bits <= 8
-        return fits and product in self.packed_products and not is_odd
+        if weights.num_bits > 4 or x.num_bits > 8 or product not in self.packed_products:
+            return False
+        if self.is_microcontroller:
+            return True
+        return shape[-2] % 2 == 0 if product == "dense" else math.prod(shape) >= _FEWEST_PACKED_TAPS
+
+    def multiplies_pointwise(self, shape: Sequence[int], weights: IntType, x: IntType) -> bool:
+        return not self.is_microcontroller and self.packs("dense", shape, weights, x)
 
     def convolves_dense(self, weights: Format, x: IntType) -> bool:
         # Micro has no scale per channel there for packed weights, nor CMSIS-NN for 16 bits.
-        is_special = x.num_bits > 8 or self.packs("dense", (0,), weights.element, x)
+        is_special = x.num_bits > 8 or self.packs("dense", (0, 0), weights.element, x)
         return self.is_microcontroller and weights.per_channel and is_special
 
     def objection_to_groups(self, fmt: Format, is_dynamic: bool) -> str | None:
@@ -110,10 +121,12 @@ TARGET = LiteRTTarget(
     zero_point_bits=(8,),
     widest_kernel=IntType(-127, 127, symmetric=True),
     dynamic_activations=IntType(-128, 127, symmetric=False),
+    dynamic_products=("dense", "conv"),
+    narrow_sum_products=("dense", "conv", "transposed"),
     linear={
-        "CONV_2D": LinearVersions(Versions(3, 4), dynamic=5, int4=7),
+        "CONV_2D": LinearVersions(Versions(3, 4), dynamic=5, int4=7, narrow_sums=8),
         "DEPTHWISE_CONV_2D": LinearVersions(Versions(3, 5), dynamic=6, int4=7),
-        "FULLY_CONNECTED": LinearVersions(Versions(4, 7), dynamic=12, int4=10),
+        "FULLY_CONNECTED": LinearVersions(Versions(4, 7), dynamic=12, int4=10, narrow_sums=11),
         "TRANSPOSE_CONV": LinearVersions(Versions(4, 4), dynamic=None, int4=None),
     },
     moving={
@@ -171,6 +184,7 @@ _RELEASES = {
     "2.11.0": "CONV_2D:7 DEPTHWISE_CONV_2D:7 FULLY_CONNECTED:10",
     "2.12.0": "MIRROR_PAD:3",
     "2.13.0": "TRANSPOSE_CONV:4",
+    "2.15.0": "CONV_2D:8 FULLY_CONNECTED:11",
     "2.17.0": "FULLY_CONNECTED:12",
     "2.18.0": "DEQUANTIZE:6 EMBEDDING_LOOKUP:4",
     "2.20.0": "DYNAMIC_UPDATE_SLICE:4",

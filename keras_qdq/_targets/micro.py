@@ -40,6 +40,7 @@ TARGET = dataclasses.replace(
     is_microcontroller=True,
     lacks=frozenset({(Kernel.BILINEAR, 16)}),
     keeps_transposed=True,
+    narrow_sum_products=(),
     moving=_narrowed(litert.TARGET.moving),
     interpolating=_narrowed(litert.TARGET.interpolating),
     functions={

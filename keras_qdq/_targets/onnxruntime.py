@@ -2,8 +2,11 @@
 
 import dataclasses
 
+from keras_qdq._formats import Format, IntType
 from keras_qdq._targets.arithmetic.mlas import MlasKernels
 from keras_qdq._targets.target import Target
+
+_FUSED_GROUP_SIZES = (16, 32, 64, 128, 256)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -16,6 +19,16 @@ class OnnxTarget(Target):
     """Whether its DequantizeLinear takes int32."""
     fuses_relu: bool
     """Whether it fuses a ReLU before a quantizer. If not, the quantizer's range does that work."""
+    folds_weights: bool
+    """Whether a float layer's weights are to become floats once, as the file is loaded."""
+
+    def dynamic_format(self, product: str, weights: Format, wanted: IntType) -> Format | None:
+        """Its kernel for groups of 4-bit weights rounds the input in the same groups."""
+        fmt = super().dynamic_format(product, weights, wanted)
+        fits = weights.element.num_bits <= 4 and wanted.num_bits == 8
+        if fmt and fits and weights.group_size in _FUSED_GROUP_SIZES:
+            return Format(IntType(-127, 127, symmetric=True), 0, weights.group_size)
+        return fmt
 
 
 TARGET = OnnxTarget(
@@ -27,4 +40,6 @@ TARGET = OnnxTarget(
     signed=False,
     has_integer_bias=True,
     fuses_relu=False,
+    folds_weights=True,
+    dynamic_products=("dense",),
 )

@@ -39,8 +39,10 @@ class Target:
     """The type that every kernel's integers must fit into, if there is one."""
     dynamic_activations: IntType | None = None
     """The type to which it rounds inputs at run time, if the file has no say in that."""
-    dynamic_products: tuple[str, ...] = ("dense", "conv", "depthwise")
-    """Those that round their input at run time. The others run on dequantized weights."""
+    dynamic_products: tuple[str, ...] = ()
+    """Those that round their input at run time. The others run faster on dequantized weights."""
+    narrow_sum_products: tuple[str, ...] = ()
+    """Those with a faster kernel for 16-bit inputs, which sums in 32 bits and not in 64."""
 
     gain: IntType = IntType(-127, 127, symmetric=True)  # noqa: RUF009
     """For a layer with one weight per channel, which this holds exactly whatever the scheme."""
@@ -55,6 +57,14 @@ class Target:
     def packs(self, product: str, shape: Sequence[int], weights: IntType, x: IntType) -> bool:
         """Whether an integer layer with a kernel of `shape` stores two weights in a byte."""
         return False
+
+    def multiplies_pointwise(self, shape: Sequence[int], weights: IntType, x: IntType) -> bool:
+        """Whether a 1x1 convolution in these formats is faster as a dense layer."""
+        return False
+
+    def dynamic_format(self, product: str, weights: Format, wanted: IntType) -> Format | None:
+        """That of an input, as a matrix with a row for each range. None if it stays float."""
+        return Format(wanted, axis=0) if product in self.dynamic_products else None
 
     def convolves_dense(self, weights: Format, x: IntType) -> bool:
         """Whether a dense layer in these formats has to be a 1x1 convolution."""

@@ -10,9 +10,9 @@ TARGET = OnnxTarget(
     kernels=None,
     activation_bits=(8,),
     widest_kernel=IntType(-128, 127, symmetric=True),
-    dynamic_products=(),
     zero_point_bits=(),
     signed=True,
     has_integer_bias=False,
     fuses_relu=True,
+    folds_weights=False,
 )

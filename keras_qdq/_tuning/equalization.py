@@ -109,7 +109,9 @@ class _NoiseModel:
         for reader in passage.readers:
             self._take_in(reader, levels[reader.step.layer])
         types = [q.format.element for q in writer.outputs if not q.format.per_channel]
-        self._types = types + [r.step.dynamic for r in passage.readers[:1] if r.step.dynamic]
+        self._types = types + [
+            r.step.dynamic.element for r in passage.readers[:1] if r.step.dynamic
+        ]
         self._own_range, self._own_power = np.zeros(passage.channels), 0.0
         has_one_scale = any(not quantizer.format.per_channel for quantizer in writer.weights)
         if has_one_scale and isinstance(writer, LinearStep):

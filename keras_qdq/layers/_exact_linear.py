@@ -1,5 +1,6 @@
 """A linear layer as its target computes it: integer sums, and the target's own rescaling."""
 
+import functools
 import math
 from collections.abc import Callable
 
@@ -57,25 +58,65 @@ def _steps(x: tf.Tensor, scale: tf.Tensor) -> tf.Tensor:
     return quantize(x, [_ANY_STEPS.quant_min, _ANY_STEPS.quant_max], _ANY_STEPS, affine=in_steps).y
 
 
+def _in_steps(folded: Folded, source: LiveGrid) -> tuple[tf.Tensor, tf.Tensor]:
+    """The kernel and the bias."""
+    scale, bias = wide(folded.scale), 0.0 if folded.bias is None else folded.bias
+    kernel = _steps(folded.rounded_kernel(), scale)
+    return kernel, tf.math.rint(ratio(bias, single(source.scale * scale)))
+
+
+def has_narrow_sums(step: LinearStep) -> bool:
+    """Whether the file of a layer that is exact on its target sums 16-bit inputs in 32 bits."""
+    assert step.link.source is not None
+    source, output = step.link.source.grid(), Source(step.outputs[0]).grid()
+    if not _may_narrow_sums(step, source):
+        return False
+    folded = step.folded()
+    return bool(
+        _sums_fit_int32(*_in_steps(folded, source), source.scale * wide(folded.scale), output)
+    )
+
+
+def _may_narrow_sums(step: LinearStep, source: LiveGrid) -> bool:
+    assert step.target is not None
+    has_kernel = step.view.product in step.target.narrow_sum_products
+    return source.is_wide and has_kernel and getattr(step.layer, "groups", 1) == 1
+
+
+def _sums_fit_int32(
+    kernel: tf.Tensor, bias: tf.Tensor, unit: tf.Tensor, output: LiveGrid
+) -> tf.Tensor:
+    """For any input. A kernel that scaled them up would shift them out of those bits."""
+    taps = list(range(len(kernel.shape) - 1))
+    largest = tf.reduce_sum(wide(tf.abs(kernel)), taps) * 2**15 + tf.abs(bias)
+    return tf.reduce_all((largest < 2**31) & (unit < output.scale / 2))
+
+
 def _prepared(
     step: LinearStep, folded: Folded, source: LiveGrid, output: LiveGrid
 ) -> Callable[[tf.Tensor], tf.Tensor]:
     """The layer as a function of its input. All else is worked out here, and so before a loop."""
-    target, product = step.target, step.view.product
+    target, product = step.target, step.device_product()
     assert target and target.kernels and folded.format
     element, scale = folded.format.element, wide(folded.scale)
-    kernel = _steps(folded.rounded_kernel(), scale)
-    bias = tf.math.rint(ratio(folded.bias, single(source.scale * scale)))
+    kernel, bias = _in_steps(folded, source)
     is_packed = target.packs(product, kernel.shape, element, source.element)
     weights = Weights(product, scale, is_packed, getattr(step.layer, "groups", 1) > 1)
     multiplier = target.kernels.linear(source, weights, output)
+    if may_narrow := _may_narrow_sums(step, source):
+        is_narrow = _sums_fit_int32(kernel, bias, source.scale * scale, output)
+        if_narrow = target.kernels.linear(source, weights._replace(has_narrow_sums=True), output)
     clamp, fits = output.limits(step.plan.clamp), _sums_fit_float32(kernel, element, source)
 
     def multiply(steps: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
         sums = step.view.multiply(tf.cast(steps, dtype), tf.cast(kernel, dtype))
         if dtype == tf.float64:  # A GPU may convolve by way of a transform.
             sums = tf.math.rint(sums)
-        y = rescale(sums, multiplier, offset=bias, clamp=clamp, unit=output.scale)
+        times = functools.partial(rescale, sums, offset=bias, clamp=clamp, unit=output.scale)
+        if may_narrow:
+            y = tf.cond(is_narrow, lambda: times(if_narrow), lambda: times(multiplier))
+        else:
+            y = times(multiplier)
         return tf.cast(y, steps.dtype)
 
     def in_integers(x: tf.Tensor) -> tf.Tensor:

@@ -11,6 +11,7 @@ offset is rounded to steps of `input scale * kernel scale` (Jacob et al., 2018).
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import keras
@@ -18,7 +19,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_qdq._catalog.views import View
-from keras_qdq._formats import Format, Grid, IntType, QuantizedTensor
+from keras_qdq._formats import Format, Grid, QuantizedTensor
 from keras_qdq._internals import keras_api
 from keras_qdq._targets import DEFAULT
 from keras_qdq.layers._activation_quantizer import Pending
@@ -58,13 +59,23 @@ class LinearStep(Step):
     norm: Any
     """The batch norm that follows, or that the layer is; or None."""
     statistics_live: keras.Variable | None
-    dynamic: IntType | None
-    """The type to which the input is rounded at run time, if it is."""
+    dynamic: Format | None
+    """That to which the input is rounded at run time, if it is. Each row or image has a range."""
 
     @property
     def always_trains(self) -> bool:
         """Whether the source model pins its batch norm to `training=True`."""
         return bool(self.placement.training) and self.norm is not None
+
+    def device_product(self) -> str:
+        """That of the view, unless the target runs this convolution as a dense layer."""
+        if not (self.target and self.view.is_pointwise() and self.weights):
+            return self.view.product
+        (weights,), x = self.weights, self.outputs[0].format.element if self.outputs else None
+        is_dense = self.dynamic or (  # XNNPACK gives each pixel a range in either form.
+            x and self.target.multiplies_pointwise(weights.weight_shape, weights.format.element, x)
+        )
+        return "dense" if is_dense else self.view.product
 
     def input_scale(self) -> tf.Tensor | None:
         """Under groups the sums have no one scale, so the bias stays float."""
@@ -254,23 +265,32 @@ class LinearStep(Step):
         fmt = Format(DEFAULT.bias, -1 if step.shape.rank else None)
         return _snap(bias, fmt, step, tf.constant(0, step.dtype, step.shape))
 
+    def by_ranges(self, x: tf.Tensor, function: Callable[[tf.Tensor], tf.Tensor]) -> tf.Tensor:
+        """Applies `function` to a dynamic input as a matrix, with a row for each range.
+
+        A row is one of a dense layer's input, or a group in one, or else a whole image.
+        """
+        assert self.dynamic is not None
+        padded, group, width = x, self.dynamic.group_size, x.shape[-1]
+        if group and width % group:
+            padded = tf.pad(x, [(0, 0)] * (len(x.shape) - 1) + [(0, -width % group)])
+        shape = tf.shape(padded)
+        size = (group or width) if self.device_product() == "dense" else tf.reduce_prod(shape[1:])
+        y = tf.reshape(function(tf.reshape(padded, [-1, size])), shape)
+        return tf.ensure_shape(y if padded is x else y[..., :width], x.shape)
+
     def _round_dynamically(self, x: tf.Tensor) -> tf.Tensor:
-        """Rounds each row of a dense layer's input, or each image, to its own range."""
         if self.dynamic is None or not self.weights:
             return x
-        shape = tf.shape(x)
-        size = shape[-1] if self.view.product == "dense" else tf.reduce_prod(shape[1:])
-        rows = tf.reshape(x, [-1, size])
-        rounded = ops.quantize(
-            rows,
-            tf.zeros([2, tf.shape(rows)[0]]),
-            self.dynamic,
-            axis=0,
-            enabled=self.weights[0].enabled,
-            observe=1.0,
-            gradient="identity",
-        )
-        return tf.ensure_shape(tf.reshape(rounded.y, shape), x.shape)
+        element, enabled = self.dynamic.element, self.weights[0].enabled
+
+        def round_rows(rows: tf.Tensor) -> tf.Tensor:
+            blank = tf.zeros([2, tf.shape(rows)[0]])
+            return ops.quantize(
+                rows, blank, element, axis=0, enabled=enabled, observe=1.0, gradient="identity"
+            ).y
+
+        return self.by_ranges(x, round_rows)
 
 
 def _stretches(fmt: Format) -> bool:

@@ -21,6 +21,7 @@ from keras_qdq.layers._plan import Arithmetic, Placement, Plan, WeightPlan, sett
 
 NO_KERNELS = ("bias", "gamma", "beta")
 """Rank alone does not identify a kernel: some biases are matrices."""
+_DYNAMIC_PRODUCTS = ("dense", "conv", "depthwise")  # A target may leave some of these out.
 
 
 def make_plan(layer: keras.Operation, scheme: Scheme, placement: Placement) -> Plan:
@@ -59,7 +60,7 @@ def _arithmetic(row: Row, scheme: Scheme, weights: tuple[WeightPlan, ...]) -> Ar
         )
     if stored_activations(scheme):
         return Arithmetic.INTEGER
-    if scheme.activations and row.view and row.view.product in DEFAULT.dynamic_products:
+    if scheme.activations and row.view and row.view.product in _DYNAMIC_PRODUCTS:
         return Arithmetic.DYNAMIC
     return Arithmetic.FLOAT
 

@@ -7,6 +7,7 @@ import keras
 
 from keras_qdq._catalog.registry import Usage
 from keras_qdq._catalog.rows import Range
+from keras_qdq._formats import Format
 from keras_qdq._internals import keras_api
 from keras_qdq._saving import serializable, split_store
 from keras_qdq._schemes import Scheme, get_scheme, scheme_from_config, spec_format
@@ -109,13 +110,18 @@ class Quantized(Wrapper, Linked):
         }
         if plan.row.view is None:
             return OperationStep(**inputs)
-        spec = plan.scheme.activations if plan.arithmetic is Arithmetic.DYNAMIC else None
+        dynamic = None
+        if plan.arithmetic is Arithmetic.DYNAMIC and plan.scheme.activations:
+            dynamic = Format(spec_format(plan.scheme.activations).element, axis=0)
+            if target := inputs["target"]:
+                weights = self.weight_quantizers[0].format
+                dynamic = target.dynamic_format(plan.row.view.product, weights, dynamic.element)
         return LinearStep(
             view=plan.row.view(self.layer),
             channels=self.channels,
             norm=self.norm(),
             statistics_live=getattr(self, "statistics_live", None),
-            dynamic=spec_format(spec).element if spec else None,
+            dynamic=dynamic,
             **inputs,
         )
 

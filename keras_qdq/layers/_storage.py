@@ -35,7 +35,7 @@ class Stored(NamedTuple):
 
 def is_packed(step: Step, fmt: Format, shape: Any, target: Target) -> bool:
     """Whether the file has two of these weights in a byte."""
-    product = step.view.product if isinstance(step, LinearStep) else None
+    product = step.device_product() if isinstance(step, LinearStep) else None
     arithmetic, element = step.plan.arithmetic, fmt.element
     if element.num_bits > 4:
         return False

@@ -1,7 +1,11 @@
 """Models that the tests of ONNX and of SavedModel share, each with its data."""
 
+import collections
+
 import keras
 import numpy as np
+import onnx
+import onnxruntime
 import zoo
 from keras import layers as L
 
@@ -17,6 +21,15 @@ def quantized(model, x, scheme="int8", rules=()):
     q = qdq.quantize_model(model, scheme, rules=rules)
     q(x, training=True)
     return q
+
+
+def optimized_ops(path):
+    options = onnxruntime.SessionOptions()
+    options.optimized_model_filepath = str(path.with_name("optimized.onnx"))
+    options.log_severity_level = 3
+    onnxruntime.InferenceSession(path, options)
+    nodes = onnx.load(options.optimized_model_filepath).graph.node
+    return collections.Counter(node.op_type for node in nodes)
 
 
 def stack(shape, *layers):

@@ -37,7 +37,9 @@ def test_groups_are_packed_blocks_in_each_format(scheme, tmp_path):
     blocks = [t for t in File.read(tmp_path / FILES[0]).tensors if t.type == schema.TensorType.INT4]
     assert [t.quantization.details.blockSize for t in blocks] == [32] * 4
     graph = onnx.load(tmp_path / FILES[1]).graph
-    assert [a.i for n in graph.node for a in n.attribute if a.name == "block_size"] == [32] * 4
+    sizes = {c.name: np.prod(c.dims) for c in graph.initializer}
+    packed = [c.name for c in graph.initializer if c.data_type == onnx.TensorProto.INT4]
+    assert [sizes[name] / sizes[f"{name}/scale"] for name in packed] == [32] * 4
 
 
 def test_groups_beat_channels_and_their_ranges_train(tmp_path):

@@ -1,6 +1,5 @@
 """Export to ONNX, checked in ONNX Runtime."""
 
-import collections
 import importlib
 import platform
 import random
@@ -14,7 +13,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 import zoo
-from export_cases import quantized
+from export_cases import optimized_ops, quantized
 from keras import layers as L
 
 import keras_qdq as qdq
@@ -52,22 +51,15 @@ def run(path, **inputs):
     return dict(zip(names, session.run(None, inputs), strict=True))
 
 
-def optimized_ops(path):
-    options = onnxruntime.SessionOptions()
-    options.optimized_model_filepath = str(path.with_name("optimized.onnx"))
-    options.log_severity_level = 3
-    onnxruntime.InferenceSession(path, options)
-    nodes = onnx.load(options.optimized_model_filepath).graph.node
-    return collections.Counter(node.op_type for node in nodes)
-
-
 def operand_types(path, position):
     """The types in which the products' kernels (1) or biases (2) are stored."""
     graph = onnx.load(path).graph
     types = {c.name: onnx.TensorProto.DataType.Name(c.data_type) for c in graph.initializer}
-    stored = {n.output[0]: n.input[0] for n in graph.node if n.op_type == "DequantizeLinear"}
+    for node in graph.node:
+        if node.op_type in ("DequantizeLinear", "Cast", "Mul") and node.input[0] in types:
+            types[node.output[0]] = types[node.input[0]]
     operands = [n.input[position : position + 1] for n in graph.node if n.op_type in PRODUCTS]
-    return {types[stored.get(name, name)] for names in operands for name in names}
+    return {types[name] for names in operands for name in names}
 
 
 def zero_points(path):
@@ -268,10 +260,11 @@ def test_only_int8_weights_saturate_without_vnni(tmp_path):
         ("symmetric", "int8-symmetric", False),
         ("four_bits", "w4a8", True),
         ("int8_weights", "int8", True),
+        ("dynamic", "dynamic-int8", False),
     ]:
         q = quantized(model, x, scheme)
         qdq.export(q, tmp_path / f"{name}.onnx", int8_weights=int8_weights)
-        expected[name] = q(x), Program(q, None, None).outputs()[0].step
+        expected[name] = q(x), Program(q, None, None).outputs()[0].step or np.ptp(q(x)) / 255
     np.save(tmp_path / "x.npy", x)
     code = """
 import sys, numpy, onnxruntime

@@ -6,10 +6,10 @@ import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
 from keras_qdq._export.litert.building import LiteRTBuilder
-from keras_qdq._export.litert.flatbuffer import FUSED_ACTIVATIONS
+from keras_qdq._export.litert.flatbuffer import FUSED_ACTIVATIONS, TYPES
 from keras_qdq._export.marking import Product
 from keras_qdq._export.result import ExportError
-from keras_qdq._export.trained import Constant, NamedGrid, in_file_layout, refuse
+from keras_qdq._export.trained import NamedGrid, in_file_layout, refuse
 from keras_qdq._formats import Format, Grid, QuantizedTensor
 from keras_qdq._targets.litert import LiteRTTarget
 from keras_qdq.layers._plan import Arithmetic
@@ -38,7 +38,7 @@ def write_linear(
     data, grid, arithmetic = op.inputs[data_input], kernel.grid, marker.step.plan.arithmetic
     source, version, outputs = builder.grid(data), file.version(op), list(op.outputs)
     is_integer = arithmetic is Arithmetic.INTEGER and source is not None and output is not None
-    is_dynamic = arithmetic is Arithmetic.DYNAMIC and versions.dynamic is not None
+    is_dynamic = marker.step.dynamic is not None and versions.dynamic is not None
     packed = marker.is_packed
     keeps_one_scale = target.is_microcontroller and kind == "FULLY_CONNECTED"
     if (is_dynamic or packed) and not (grid.format.per_channel or keeps_one_scale):
@@ -56,10 +56,14 @@ def write_linear(
                 f"writes {output.element.num_bits}-bit ones. Put a FakeQuant of the output's "
                 "width before it."
             )
-        inputs.append(builder.new_constant(_integer_bias(target, bias, source, grid, written)))
+        dtype = np.int32 if source.dtype == np.int8 or marker.has_narrow_sums else np.int64
+        codes, bias_grid = _integer_bias(target, bias, source, grid, written)
+        inputs.append(builder.new_constant(QuantizedTensor(codes.astype(dtype), bias_grid)))
         outputs = [builder.new_activation(op.outputs[0], output)]
         builder.replace(op.outputs[0], outputs[0])
         needed = versions.int4 if packed else versions.integer.of(output)
+        if marker.has_narrow_sums:
+            needed, op.builtinOptions.quantizedBiasType = versions.narrow_sums, TYPES[dtype]
     else:
         inputs[data_input] = builder.as_float(data)
         inputs.append(builder.new_bias(marker.step.path, bias))
@@ -96,7 +100,7 @@ def _within_reach(
 
 def _integer_bias(
     target: LiteRTTarget, bias: np.ndarray, source: Grid, kernel: NamedGrid, written: Grid
-) -> Constant:
+) -> tuple[np.ndarray, NamedGrid]:
     """The codes that training had, on the scale of the kernel as it is `written`."""
     trained = target.bias_grid(source, kernel)
     if not trained.holds(bias):
@@ -104,6 +108,5 @@ def _integer_bias(
             f"The bias of layer {kernel.layer!r} does not fit 32 bits, because the layer could not "
             "see its input's quantizer in training. Put both in one Functional or Sequential model."
         )
-    codes = trained.quantize(bias).codes.astype(np.int32 if source.dtype == np.int8 else np.int64)
     grid = NamedGrid.label(target.bias_grid(source, written), f"{kernel.name}/bias", kernel.layer)
-    return QuantizedTensor(codes, grid)
+    return trained.quantize(bias).codes, grid

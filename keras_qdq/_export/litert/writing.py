@@ -89,8 +89,8 @@ def _convert(function: tf.types.experimental.ConcreteFunction, program: Program)
 
 def _warn_of_dynamic_formats(markers: list[Marker], target: Target) -> None:
     own = target.dynamic_activations
-    products = [marker for marker in markers if isinstance(marker, Product)]
-    if layers := [m.step.path for m in products if own and m.step.dynamic not in (None, own)]:
+    steps = [marker.step for marker in markers if isinstance(marker, Product)]
+    if layers := [s.path for s in steps if own and s.dynamic and s.dynamic.element != own]:
         warnings.warn(
             f"{target.runtime} rounds dynamic activations to 8 bits with a zero point, and that is "
             f"not what these layers were trained with: {layers}. Use the scheme 'dynamic-int8', or "

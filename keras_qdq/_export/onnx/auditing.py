@@ -13,7 +13,7 @@ import onnx
 
 from keras_qdq._export.backend import FloatOp
 from keras_qdq._export.onnx import operators
-from keras_qdq._export.onnx.building import SCALE_SUFFIX, UNSIGNED_OFFSET
+from keras_qdq._export.onnx.building import FLOAT_ZERO_SUFFIX, SCALE_SUFFIX, UNSIGNED_OFFSET
 from keras_qdq._export.onnx.operators import BARRIER, DEQUANTIZE, QUANTIZE
 from keras_qdq._export.result import ExportError
 from keras_qdq._export.trained import NamedGrid, Trained, check_grid, check_values
@@ -26,7 +26,16 @@ _COMPUTE_NOTHING = operators.MOVING | {"Cast", "ConstantOfShape"}
 def audit(path: Path, trained: Trained) -> list[FloatOp]:
     graph = onnx.shape_inference.infer_shapes(path.read_bytes()).graph
     _check_numbers(graph, trained)
-    return _float_ops(graph, {constant.name for constant in graph.initializer})
+    return _float_ops(graph, _known_at_load(graph))
+
+
+def _known_at_load(graph: onnx.GraphProto) -> set[str]:
+    """The constants, and what a runtime works out from them once."""
+    known = {constant.name for constant in graph.initializer}
+    for node in graph.node:
+        if node.op_type != DEQUANTIZE and known.issuperset(operators.reads(node)):
+            known.update(node.output)
+    return known
 
 
 def _float_ops(graph: onnx.GraphProto, constants: set[str]) -> list[FloatOp]:
@@ -40,6 +49,7 @@ def _float_ops(graph: onnx.GraphProto, constants: set[str]) -> list[FloatOp]:
         if not _is_integer_kernel(region, ends, constants)
         for node in region
         if node.op_type not in _COMPUTE_NOTHING and not _is_barrier(node)
+        if not constants.issuperset(node.output)
     ]
 
 
@@ -56,7 +66,7 @@ def _check_numbers(graph: onnx.GraphProto, trained: Trained) -> None:
     grids = {grid.name: grid for grid in trained.values() if isinstance(grid, NamedGrid)}
     unseen = dict(grids)
     for node in (inner for outer in graph.node for inner in operators.nested(outer)):
-        if node.op_type not in (QUANTIZE, DEQUANTIZE):
+        if node.op_type not in (QUANTIZE, DEQUANTIZE) or operators.is_dynamic(node):
             continue
         name = node.input[1].removesuffix(SCALE_SUFFIX)
         if name not in grids:
@@ -66,8 +76,10 @@ def _check_numbers(graph: onnx.GraphProto, trained: Trained) -> None:
             )
         check_grid(grids[name], *(_signed(constants[n]) for n in node.input[1:]))
         unseen.pop(name, None)
-    for grid in unseen.values():
-        check_grid(grid, np.empty(0), np.empty(0))
+    for name, grid in unseen.items():  # Those of folded weights.
+        scale, zero_point = (constants.get(name + end) for end in (SCALE_SUFFIX, FLOAT_ZERO_SUFFIX))
+        scales = _signed(scale) if scale else np.empty(0)
+        check_grid(grid, scales, _signed(zero_point) if zero_point else np.zeros(scales.shape))
 
 
 def _signed(constant: onnx.TensorProto) -> np.ndarray:
@@ -111,7 +123,7 @@ def _regions(graph: onnx.GraphProto) -> list[list[Node]]:
 def _is_integer_kernel(region: list[Node], ends: set[str], constants: set[str]) -> bool:
     def is_float(node: Node) -> bool:
         has_float_kernel = node.op_type in operators.PRODUCTS and node.input[1] in constants
-        is_open = not ends.isdisjoint([*node.input, *node.output])
+        is_open = not ends.isdisjoint([*node.input, *node.output]) or operators.is_dynamic(node)
         return is_open or has_float_kernel or _is_barrier(node) or node.op_type in operators.LOOPING
 
     steps = sum(node.op_type in operators.COMBINING for node in region)

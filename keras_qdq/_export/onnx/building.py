@@ -14,7 +14,7 @@ from keras_qdq._export.onnx.operators import BARRIER, DEQUANTIZE, QUANTIZE
 from keras_qdq._export.trained import Constant, Floats, NamedGrid
 from keras_qdq._targets.onnxruntime import OnnxTarget
 
-SCALE_SUFFIX = "/scale"
+SCALE_SUFFIX, FLOAT_ZERO_SUFFIX = "/scale", "/zero_float32"
 UNSIGNED_OFFSET = 128
 """Added to a grid's signed integers, and to its zero point, to store them as uint8."""
 
@@ -32,6 +32,8 @@ class OnnxBuilder:
         """The constants that the audit reads back, and the float results that `verify` does."""
         self.saturating: set[NamedGrid] = set()
         """Those of weights that had to be int8, although the user did not ask for it."""
+        self.folded: dict[str, NamedGrid] = {}
+        """By name, the grids of weights that no DequantizeLinear reads."""
         self._tables: dict[bytes, str] = {}
         self._shared: dict[Any, str] = {}
         self._names: collections.Counter[str] = collections.Counter()
@@ -48,7 +50,7 @@ class OnnxBuilder:
 
     def constant(self, name: str, values: np.ndarray) -> str:
         name = self._unique(name)
-        self.constants[name] = numpy_helper.from_array(values, name)
+        self.constants[name] = numpy_helper.from_array(np.asarray(values), name)
         return name
 
     def bias(self, layer: str, values: np.ndarray) -> str:
@@ -114,19 +116,43 @@ class OnnxBuilder:
         packed = TensorProto.INT8 if self.target.signed else TensorProto.INT4
         return self.integers(kernel, packed, TensorProto.INT8)
 
-    def integers(self, tensor: Constant, storage: int, read_as: int | None = None) -> str:
-        codes, grid, axis = tensor.codes, tensor.grid, tensor.grid.format.axis
-        stored = _stored(codes, storage)
+    def reshape(self, scope: str, tensor: str, shape: Sequence[int]) -> str:
+        sizes = self.constant(f"{scope}/shape", np.array(shape, np.int64))
+        return self.emit("Reshape", scope, [tensor, sizes])
+
+    def codes(self, weight: Constant) -> str:
+        """Its integers in their signed type. The file has them packed if they fit."""
+        plain = helper.np_dtype_to_tensor_dtype(np.dtype(weight.grid.dtype))
+        if weight.grid.element.num_bits > 4 or self.int8_weights:
+            return self._store(weight, plain)
+        return self.emit(
+            "Cast", weight.grid.name, [self._store(weight, TensorProto.INT4)], to=plain
+        )
+
+    def float_parameters(self, grid: NamedGrid) -> list[str]:
+        """The scale for `codes`, and the zero point unless that is 0."""
+        self.folded[grid.name] = grid
+        zero_point = {grid.name + FLOAT_ZERO_SUFFIX: grid.zero_point.astype(np.float32)}
+        return self._named(
+            {grid.name + SCALE_SUFFIX: grid.scale} | (zero_point if grid.zero_point.any() else {})
+        )
+
+    def _store(self, tensor: Constant, storage: int) -> str:
+        stored = _stored(tensor.codes, storage)
         key = storage, stored.shape, hashlib.sha256(stored.tobytes()).digest()
         if key not in self._shared:  # A tied table is stored once.
-            self._shared[key] = self.constant(grid.name, stored)
-            self.checked[self._shared[key]] = dataclasses.replace(grid, values=codes)
-        constant = self._shared[key]
+            self._shared[key] = self.constant(tensor.grid.name, stored)
+            self.checked[self._shared[key]] = dataclasses.replace(tensor.grid, values=tensor.codes)
+        return self._shared[key]
+
+    def integers(self, tensor: Constant, storage: int, read_as: int | None = None) -> str:
+        codes, grid, axis = tensor.codes, tensor.grid, tensor.grid.format.axis
+        constant = self._store(tensor, storage)
         if read_as not in (None, storage):  # The runtime does this once, as it loads the file.
             constant, storage = self.emit("Cast", grid.name, [constant], to=read_as), read_as
         layout = {} if axis is None else {"axis": axis % codes.ndim}
         if grid.format.group_size:
-            layout = {"axis": 1, "block_size": grid.format.group_size}
+            layout = {"axis": int(axis == 0), "block_size": grid.format.group_size}
         return self._dequantize(constant, grid, self._parameters(grid, storage), **layout)
 
     def activation_type(self, grid: NamedGrid) -> int:
@@ -136,10 +162,10 @@ class OnnxBuilder:
 
     def _parameters(self, grid: NamedGrid, storage: int) -> list[str]:
         zero_point = _stored(grid.zero_point, storage)
-        parameters = {
-            grid.name + SCALE_SUFFIX: grid.scale,
-            f"{grid.name}/zero_{zero_point.dtype.name}": zero_point,
-        }
+        zero_name = f"{grid.name}/zero_{zero_point.dtype.name}"
+        return self._named({grid.name + SCALE_SUFFIX: grid.scale, zero_name: zero_point})
+
+    def _named(self, parameters: dict[str, np.ndarray]) -> list[str]:
         for name, values in parameters.items():
             self.constants[name] = numpy_helper.from_array(values, name)
         return list(parameters)

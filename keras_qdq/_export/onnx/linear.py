@@ -6,6 +6,8 @@ import onnx
 from keras_qdq._export.marking import Product
 from keras_qdq._export.onnx import operators
 from keras_qdq._export.onnx.building import OnnxBuilder
+from keras_qdq._export.onnx.dynamic import has_dynamic_kernel, write_by_rows, write_in_groups
+from keras_qdq._export.onnx.folding import folded_weight
 from keras_qdq._export.trained import NamedGrid, in_file_layout
 from keras_qdq.layers._plan import Arithmetic
 
@@ -21,7 +23,18 @@ def write_linear(builder: OnnxBuilder, product: onnx.NodeProto, marker: Product)
     axis, source = operators.PRODUCTS[kind], builder.grid(data)
     steps = np.moveaxis(marker.kernel.steps(), (-1, -2), (axis, 1 - axis))
     kernel, bias = in_file_layout(marker.kernel, steps, axis, converted), marker.bias_or_zeros()
-    is_fused = marker.step.target and marker.step.plan.arithmetic is Arithmetic.INTEGER
+    is_integer = marker.step.plan.arithmetic is Arithmetic.INTEGER
+    if builder.target.folds_weights and not is_integer:
+        data = builder.barrier(scope, data) if source else data
+        offsets = builder.bias(marker.step.path, bias)
+        if not has_dynamic_kernel(marker.step):
+            return builder.emit(
+                kind, scope, [data, folded_weight(builder, kernel), offsets], **attributes
+            )
+        if kernel.grid.format.group_size:
+            return write_in_groups(builder, scope, data, marker.kernel, offsets)
+        return write_by_rows(builder, scope, data, kernel, offsets)
+    is_fused = marker.step.target and is_integer
     weights = builder.fusable_kernel(kernel) if is_fused else builder.weight(kernel, is_kernel=True)
 
     def emit(*inputs: str, **extra: float) -> str:
@@ -35,7 +48,7 @@ def write_linear(builder: OnnxBuilder, product: onnx.NodeProto, marker: Product)
     accumulator = builder.target.bias_grid(source, kernel.grid)
     # Integer kernels take one zero point for all channels, and a bias of 32 bits.
     fits = np.unique(kernel.grid.zero_point).size == 1 and accumulator.holds(bias)
-    if marker.step.plan.arithmetic is not Arithmetic.INTEGER or not fits:
+    if not (is_integer and fits):
         return emit(builder.barrier(scope, data), weights, floats(bias))
     if builder.target.has_integer_bias or source.element.num_bits > 8:
         grid = NamedGrid.label(accumulator, f"{kernel.grid.name}/bias", marker.step.path)

@@ -12,6 +12,9 @@ BARRIER = "Sum"
 INTEGER_BARRIER = "Max"
 """Likewise a copy. It keeps ONNX Runtime from an integer kernel that other runtimes may use."""
 
+AT_RUN_TIME = "/at:run_time"
+"""Ends the scope of the nodes of a layer that rounds its input at run time."""
+
 PRODUCTS = {"Conv": 0, "ConvTranspose": 1, "MatMul": 1, "Gemm": 0}
 """Those whose second input may be a kernel, with the axis of its output channels as we write it."""
 
@@ -43,6 +46,10 @@ _SOURCES = {
 
 def attributes(node: onnx.NodeProto) -> dict[str, Any]:
     return {entry.name: onnx.helper.get_attribute_value(entry) for entry in node.attribute}
+
+
+def is_dynamic(node: onnx.NodeProto) -> bool:
+    return node.name.rpartition("/")[0].endswith(AT_RUN_TIME)
 
 
 def sources(node: onnx.NodeProto) -> list[str]:

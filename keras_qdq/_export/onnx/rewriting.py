@@ -15,8 +15,9 @@ import onnx
 from keras_qdq._export import marking
 from keras_qdq._export.onnx import operators
 from keras_qdq._export.onnx.building import OnnxBuilder
+from keras_qdq._export.onnx.folding import folded_weight, looked_up_rows
 from keras_qdq._export.onnx.linear import write_linear
-from keras_qdq._export.trained import NamedGrid, refuse_zero_point
+from keras_qdq._export.trained import Constant, NamedGrid, refuse_zero_point
 from keras_qdq._internals.tf2onnx_api import AXES_ATTRIBUTE
 from keras_qdq._internals.tf_api import MARKER_ATTRIBUTE, MARKER_OP
 from keras_qdq.layers._plan import Arithmetic
@@ -33,6 +34,8 @@ class OnnxRewriter:
         self._markers = markers
         self._builder = builder
         self._replaced: dict[str, str] = {}
+        self._tables: dict[str, Constant] = {}
+        """The folded weights, any of which may be an embedding's table."""
         self._outputs = {output.name for output in graph.output}
         self._readers: dict[str, list[Node]] = collections.defaultdict(list)
         for node in graph.node:
@@ -48,6 +51,8 @@ class OnnxRewriter:
                 inner.input[:] = [self._replaced.get(tensor, tensor) for tensor in inner.input]
             if (marker := self._marker(node)) is not None:
                 self._replaced[node.output[0]] = self._write_marker(node, marker)
+            elif table := self._table_of(node):
+                self._replaced[node.output[0]] = looked_up_rows(self._builder, table, node.input[1])
             else:
                 self._write_operator(node)
         for output, name in zip(self._graph.output, output_names, strict=True):
@@ -58,6 +63,11 @@ class OnnxRewriter:
         if node.op_type != MARKER_OP:
             return None
         return self._markers[operators.attributes(node)[MARKER_ATTRIBUTE]]
+
+    def _table_of(self, node: Node) -> Constant | None:
+        takes_rows = node.op_type == "Gather" and not operators.attributes(node).get("axis")
+        table = self._tables.get(node.input[0]) if takes_rows else None
+        return None if table is None or table.grid.format.group_size else table
 
     def _next_grid(self, tensor: str) -> NamedGrid | None:
         """The grid to which `tensor` is about to be rounded, with nothing else reading it."""
@@ -76,7 +86,10 @@ class OnnxRewriter:
     def _write_marker(self, node: Node, marker: marking.Marker) -> str:
         builder, source, wanted = self._builder, node.input[0], self._next_grid(node.output[0])
         if isinstance(marker, marking.Rounding) and marker.weight:
-            return builder.weight(marker.weight)
+            if marker.is_integer or not builder.target.folds_weights:
+                return builder.weight(marker.weight)
+            self._tables[floats := folded_weight(builder, marker.weight)] = marker.weight
+            return floats
         if isinstance(marker, marking.Rounding):
             refuse_zero_point(marker.grid, builder.target)
             rounded = builder.on_grid(source, marker.grid)

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import functools
 import json
 from collections.abc import Iterator
 from pathlib import Path
@@ -19,7 +20,9 @@ from keras_qdq._internals.tf2onnx_api import AXES_ATTRIBUTE
 
 
 def load(path: Path, program: Program) -> Runner:
-    return _runner(path.read_bytes(), program)
+    """The check folds no weights, which would take the memory of the float model."""
+    _session(path, program, disabled_optimizers=["ConstantFolding"])
+    return _runner(path, program)
 
 
 def describe(path: Path, program: Program, options: Options) -> dict[str, Any]:
@@ -56,13 +59,18 @@ def load_activations(path: Path, program: Program, names: list[str]) -> Runner:
     return run_in_keras_layout
 
 
-def _runner(content: bytes, program: Program) -> Runner:
-    options = onnxruntime.SessionOptions()
-    options.log_severity_level = 4  # Its errors arrive as exceptions too.
+def _session(model: Path | bytes, program: Program, **options: Any) -> onnxruntime.InferenceSession:
+    settings = onnxruntime.SessionOptions()
+    settings.log_severity_level = 4  # Its errors arrive as exceptions too.
     with _as_export_errors(program):
-        session = onnxruntime.InferenceSession(content, options, ["CPUExecutionProvider"])
+        return onnxruntime.InferenceSession(model, settings, ["CPUExecutionProvider"], **options)
+
+
+def _runner(model: Path | bytes, program: Program) -> Runner:
+    start = functools.cache(lambda: _session(model, program))
 
     def run(inputs: list[np.ndarray]) -> list[np.ndarray]:
+        session = start()
         with _as_export_errors(program):
             return list(session.run(None, dict(zip(program.input_names, inputs, strict=True))))
 

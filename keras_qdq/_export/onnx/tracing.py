@@ -1,5 +1,6 @@
 """The marked trace, where ONNX wants it otherwise than LiteRT."""
 
+import functools
 import math
 from typing import Any
 
@@ -14,6 +15,7 @@ from keras_qdq._catalog.registry import operation_name
 from keras_qdq._catalog.views import View, dimensions, reshape_like
 from keras_qdq._export import lowering
 from keras_qdq._export.marking import Function, MarkingProbe
+from keras_qdq._export.onnx.dynamic import has_dynamic_kernel
 from keras_qdq._formats import IntType
 from keras_qdq._targets.arithmetic.kernels import Kernel, wide
 from keras_qdq._targets.arithmetic.mlas import TIE_NUDGE
@@ -49,9 +51,10 @@ class OnnxProbe(MarkingProbe):
 
     def linear(self, step: LinearStep, x: tf.Tensor, training: bool) -> Pending:
         is_dense = step.view.product == "dense"
-        if step.dynamic is not None:
+        if step.dynamic is not None and not has_dynamic_kernel(step):
             axes = [-1] if is_dense else list(range(1, len(x.shape)))
-            x = _round_dynamically(x, step.dynamic, axes)
+            rounded = functools.partial(_round_dynamically, element=step.dynamic.element, axes=axes)
+            x = step.by_ranges(x, rounded) if step.dynamic.group_size else rounded(x)
         if len(x.shape) == 2 or not is_dense:
             return super().linear(step, x, training)
         # Only Gemm takes a bias, and it takes only matrices.
@@ -159,10 +162,7 @@ def _convolve_transposed(
 
 
 def _round_dynamically(x: tf.Tensor, element: IntType, axes: list[int]) -> tf.Tensor:
-    """Rounds to a range of its own along `axes`, as `ops.quantize` does for finite values.
-
-    DynamicQuantizeLinear takes one range for the whole batch, so it would give other numbers.
-    """
+    """Rounds to a range of its own along `axes`, as `ops.quantize` does for finite values."""
     low = tf.minimum(tf.reduce_min(x, axes, keepdims=True), 0.0)
     high = tf.maximum(tf.reduce_max(x, axes, keepdims=True), 0.0)
     scale = tf.maximum(scale_for(low, high, element), np.finfo(np.float32).tiny)

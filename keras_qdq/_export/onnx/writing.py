@@ -36,7 +36,7 @@ def write(program: Program, path: Path, options: Options) -> Trained:
     outputs += spare_names("output", spare.outputs)
     graph = _convert(function, program, inputs + spare_names("input", spare.inputs))
     _give_scopes(graph)
-    target = cast(OnnxTarget, program.target or get_target(_target_for(probe.markers)))
+    target = cast(OnnxTarget, program.target or _target_for(probe.markers))
     builder = OnnxBuilder(graph, target, int8_weights=options.int8_weights)
     OnnxRewriter(graph, probe.markers, builder).run(give_grids(graph, builder, spare), outputs)
     _fence(_needed(builder.nodes, outputs), builder)
@@ -48,7 +48,8 @@ def write(program: Program, path: Path, options: Options) -> Trained:
     _name_the_batch(graph)
     name = program.model.name
     _save(onnx.helper.make_graph(nodes, name, graph.input, graph.output, constants), path, program)
-    grids = [grid for grid in builder.grids.values() if grid.name + SCALE_SUFFIX in used]
+    written = *builder.grids.values(), *builder.folded.values()
+    grids = [grid for grid in written if grid.name + SCALE_SUFFIX in used]
     trained: Trained = {grid.name: dataclasses.replace(grid, values=None) for grid in grids}
     for tensor, entry in builder.checked.items():
         if tensor in used:
@@ -68,11 +69,12 @@ def _convert(
         raise ConversionError(cause) from error
 
 
-def _target_for(markers: list[marking.Marker]) -> str:
+def _target_for(markers: list[marking.Marker]) -> OnnxTarget:
     """Symmetric activations are the sign that a file is meant for TensorRT."""
     grids = [m.grid for m in markers if isinstance(m, marking.Rounding) and m.weight is None]
     is_symmetric = all(grid.element.symmetric and not grid.zero_point.any() for grid in grids)
-    return "tensorrt" if is_symmetric else "onnxruntime"
+    target = get_target("tensorrt" if grids and is_symmetric else "onnxruntime")
+    return dataclasses.replace(target, folds_weights=True)
 
 
 def _give_scopes(graph: onnx.GraphProto) -> None:
@@ -97,7 +99,7 @@ def _fence(nodes: list[onnx.NodeProto], builder: OnnxBuilder) -> None:
     """Puts a barrier before each product that ONNX Runtime would compute with other numbers."""
     builder.nodes = []
     for node in nodes:
-        if node.op_type in operators.PRODUCTS:
+        if node.op_type in operators.PRODUCTS and not operators.is_dynamic(node):
             data, kernel = node.input[:2]
             weights = builder.grids.get(kernel) if node.op_type == "MatMul" else None
             if data in builder.grids and kernel in builder.constants:  # It would round the kernel,

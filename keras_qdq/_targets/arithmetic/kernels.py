@@ -128,6 +128,8 @@ class Weights(NamedTuple):
     is_packed: bool
     """Whether the file holds two of them in a byte."""
     is_grouped: bool
+    has_narrow_sums: bool = False
+    """Whether 16-bit inputs are summed in 32 bits."""
 
 
 Combine: TypeAlias = Callable[[Steps, Steps], Steps]

@@ -45,6 +45,8 @@ class XnnpackKernels(ReferenceKernels):
         return first == second and not is_whole
 
     def linear(self, x: LiveGrid, weights: Weights, y: LiveGrid) -> Multiplier:
+        if weights.has_narrow_sums:
+            return Scaled.of(ratio(x.scale * weights.scale, y.scale)).rounding_twice(ties="up")
         if x.is_wide and weights.product == "dense":
             return Multiplier("twice_away", 1.0, ratio(x.scale * weights.scale, y.scale))
         if x.is_wide or (weights.is_packed and weights.is_grouped):

@@ -1,0 +1,72 @@
+"""Untrained networks to time, each with its batch size. They take Keras 3, or Keras 2 for tfmot."""
+
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+
+def settled_mobilenet(keras: ModuleType, images: np.ndarray) -> Any:
+    """An untrained MobileNetV2. With fresh batch-norm statistics its signal would die out."""
+    model = keras.applications.MobileNetV2(weights=None)
+    for layer in model.layers:
+        if isinstance(layer, keras.layers.BatchNormalization):
+            layer.momentum = 0.0
+    model(images, training=True)
+    return model
+
+
+def mobilenet(keras: ModuleType) -> tuple[Any, int]:
+    return keras.applications.MobileNetV2((96, 96, 3), weights=None, classes=10), 32
+
+
+def mobilenet_v3(keras: ModuleType) -> tuple[Any, int]:
+    return keras.applications.MobileNetV3Small((96, 96, 3), weights=None, classes=10), 32
+
+
+def transformer(keras: ModuleType) -> tuple[Any, int]:
+    """Four blocks of width 128 with four heads, on 64 tokens."""
+    layers = keras.layers
+    inputs = keras.Input((64, 48))
+    x = layers.Dense(128)(inputs)
+    for _ in range(4):
+        y = layers.LayerNormalization()(x)
+        x = layers.Add()([x, layers.MultiHeadAttention(4, 32)(y, y)])
+        y = layers.Dense(512, "gelu")(layers.LayerNormalization()(x))
+        x = layers.Add()([x, layers.Dense(128)(y)])
+    x = layers.GlobalAveragePooling1D()(layers.LayerNormalization()(x))
+    return keras.Model(inputs, layers.Dense(10, "softmax")(x)), 32
+
+
+def resnet(keras: ModuleType) -> tuple[Any, int]:
+    """ResNet-8, as in MLPerf Tiny."""
+    layers = keras.layers
+
+    def normalized(x: Any, width: int, stride: int = 1) -> Any:
+        x = layers.Conv2D(width, 3, stride, "same", use_bias=False)(x)
+        return layers.BatchNormalization()(x)
+
+    image = keras.Input((32, 32, 3))
+    x = layers.ReLU()(normalized(image, 16))
+    for width, stride in ((16, 1), (32, 2), (64, 2)):
+        y = normalized(layers.ReLU()(normalized(x, width, stride)), width)
+        x = x if stride == 1 else layers.Conv2D(width, 1, stride)(x)
+        x = layers.ReLU()(layers.Add()([x, y]))
+    x = layers.GlobalAveragePooling2D()(x)
+    return keras.Model(image, layers.Dense(10, "softmax")(x)), 64
+
+
+def mlp(keras: ModuleType) -> tuple[Any, int]:
+    x = inputs = keras.Input((784,))
+    for _ in range(3):
+        x = keras.layers.Dense(512, "relu")(x)
+    return keras.Model(inputs, keras.layers.Dense(10, "softmax")(x)), 256
+
+
+NETWORKS = {
+    "MobileNetV2": mobilenet,
+    "MobileNetV3Small": mobilenet_v3,
+    "Transformer": transformer,
+    "ResNet-8": resnet,
+    "MLP": mlp,
+}
