@@ -4,7 +4,6 @@
 
 #include <algorithm>
 #include <utility>
-#include <vector>
 
 #include "kernels/cpu_device.h"
 #include "kernels/instruction_sets.h"
@@ -49,70 +48,154 @@ HWY_INLINE V AtLeast(V x, V limit) {
 #include "kernels/rules-inl.h"
 #undef QDQ_RULE
 
-// A stretch of the tensors, in the compute type.
-template <class R>
-struct Span {
-  const R* x;
-  const R* dy;
-  R* out;
-  int64_t size;
+// Where the CPU cannot convert float16 itself, Highway's stand-in loses NaN and infinity.
+template <class T>
+constexpr bool kHasVectors = !std::is_same_v<T, hwy::float16_t> || HWY_TARGET <= HWY_AVX2 ||
+                             (HWY_ARCH_ARM_A64 && (HWY_TARGET & HWY_ALL_NEON) != 0);
+
+// Loads and stores vectors of the compute type R in arrays of T. A part has fewer elements.
+template <class R, class T>
+struct Arrays {
+  static constexpr Tag<R> d{};
+  static constexpr hn::Rebind<T, Tag<R>> stored{};
+
+  static HWY_INLINE Vector<R> Load(const void* array, int64_t at, int64_t part = 0) {
+    const T* from = static_cast<const T*>(array) + at;
+    if constexpr (kHasVectors<T>) {
+      const auto values = part ? hn::LoadN(stored, from, part) : hn::LoadU(stored, from);
+      if constexpr (std::is_same_v<R, T>) {
+        return values;
+      } else {
+        return hn::PromoteTo(d, values);
+      }
+    } else {
+      return LoadEach(from, part ? part : kLanes<R>);
+    }
+  }
+
+  static HWY_INLINE void Store(Vector<R> results, void* array, int64_t at, int64_t part = 0) {
+    T* to = static_cast<T*>(array) + at;
+    if constexpr (std::is_same_v<R, T>) {
+      part ? hn::StoreN(results, d, to, part) : hn::StoreU(results, d, to);
+    } else if constexpr (kHasVectors<T>) {
+      const auto values = hn::DemoteTo(stored, results);
+      part ? hn::StoreN(values, stored, to, part) : hn::StoreU(values, stored, to);
+    } else {
+      StoreEach(results, to, part ? part : kLanes<R>);
+    }
+  }
+
+  static HWY_NOINLINE Vector<R> LoadEach(const T* from, int64_t count) {
+    R lanes[kLanes<R>] = {};
+    for (int64_t i = 0; i < count; ++i) lanes[i] = scalar::Read<R>(Storage::kFloat16, from, i);
+    return hn::LoadU(d, lanes);
+  }
+
+  static HWY_NOINLINE void StoreEach(Vector<R> results, T* to, int64_t count) {
+    R lanes[kLanes<R>];
+    hn::StoreU(results, d, lanes);
+    for (int64_t i = 0; i < count; ++i) scalar::Write(Storage::kFloat16, to, i, lanes[i]);
+  }
 };
+
+// Calls `access` with the `Arrays` for a storage. This branch around each load and store is always
+// predicted, and spares us a copy of every loop for each storage.
+template <class R, class Access>
+HWY_INLINE void WithArrays(Storage storage, const Access& access) {
+  if constexpr (std::is_same_v<R, float>) {
+    if (storage == Storage::kFloat16) return access(Arrays<R, hwy::float16_t>());
+    if (storage == Storage::kBfloat16) return access(Arrays<R, hwy::bfloat16_t>());
+  }
+  access(Arrays<R, R>());
+}
+
+#define QDQ_INLINE_LAMBDA HWY_ATTR __attribute__((always_inline))
 
 // Asks for `kCount` vectors' worth of memory, well ahead of element `at`. The hardware's own
 // prefetcher falls behind these loops, and on a tensor that is not in cache they then take several
 // times longer.
 template <int kCount, class P, class R>
-HWY_INLINE void Prefetch(const Span<R>& span, int64_t at) {
+HWY_INLINE void Prefetch(const Tensors& tensors, int64_t at) {
   constexpr size_t kAhead = 4096;
-  for (size_t line = 0; line < kCount * kLanes<R> * sizeof(R); line += kCacheLine) {
-    // In integers, since the address may lie past the end. A prefetch never faults.
-    const auto ahead = [&](const R* array) HWY_ATTR {
-      return reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(array) + at * sizeof(R) +
-                                           kAhead + line);
-    };
-    __builtin_prefetch(ahead(span.x));
-    if constexpr (P::reads_gradient) __builtin_prefetch(ahead(span.dy));
-    if constexpr (P::writes) __builtin_prefetch(ahead(span.out), /*rw=*/1);
-  }
+  const auto ask = [&](size_t width) QDQ_INLINE_LAMBDA {
+    for (size_t line = 0; line < kCount * kLanes<R> * width; line += kCacheLine) {
+      // In integers, since the address may lie past the end. A prefetch never faults.
+      const auto ahead = [&](const void* array) QDQ_INLINE_LAMBDA {
+        return reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(array) + at * width +
+                                             kAhead + line);
+      };
+      __builtin_prefetch(ahead(tensors.x));
+      if constexpr (P::reads_gradient) __builtin_prefetch(ahead(tensors.dy));
+      if constexpr (P::writes) __builtin_prefetch(ahead(tensors.out), /*rw=*/1);
+    }
+  };
+  tensors.storage == Storage::kReal ? ask(sizeof(R)) : ask(sizeof(uint16_t));
 }
 
 // Applies the pass to `kCount` whole vectors that lie `stride` apart and share their constants.
-template <int kCount, class P, class R, class V = Vector<R>>
-HWY_INLINE void ApplyToVectors(P pass, const ChannelOf<P, V>& channel, const Span<R>& span,
+template <int kCount, class P, class V, class R = hn::TFromV<V>>
+HWY_INLINE void ApplyToVectors(P pass, const ChannelOf<P, V>& channel, const Tensors& tensors,
                                int64_t at, int64_t stride, Pair<V>& totals) {
   const Tag<R> d;
-  V results[kCount];
+  V values[kCount], dy[kCount];
+  WithArrays<R>(tensors.storage, [&](auto arrays) QDQ_INLINE_LAMBDA {
+    HWY_UNROLL(4)
+    for (int k = 0; k < kCount; ++k) {
+      values[k] = arrays.Load(tensors.x, at + k * stride);
+      dy[k] = P::reads_gradient ? arrays.Load(tensors.dy, at + k * stride) : values[k];
+    }
+  });
   // Most vectors reduce into a fresh pair, so that they need not wait for the previous call.
   constexpr Pair<R> neutral = Neutral<P::reduction, R>();
   Pair<V> parts[2] = {totals, {hn::Set(d, neutral.first), hn::Set(d, neutral.second)}};
   HWY_UNROLL(4)
   for (int k = 0; k < kCount; ++k) {
-    const V x = hn::LoadU(d, span.x + at + k * stride);
-    const V dy = P::reads_gradient ? hn::LoadU(d, span.dy + at + k * stride) : x;
-    results[k] = Apply(pass, channel, x, dy, parts[k != kCount - 1]);
+    values[k] = Apply(pass, channel, values[k], dy[k], parts[k != kCount - 1]);
   }
   if constexpr (P::reduces && kCount > 1) Merge<P::reduction>(parts[0], parts[1]);
   totals = parts[0];
   if constexpr (P::writes) {
-    HWY_UNROLL(4)
-    for (int k = 0; k < kCount; ++k) hn::StoreU(results[k], d, span.out + at + k * stride);
+    WithArrays<R>(tensors.storage, [&](auto arrays) QDQ_INLINE_LAMBDA {
+      HWY_UNROLL(4)
+      for (int k = 0; k < kCount; ++k) arrays.Store(values[k], tensors.out, at + k * stride);
+    });
   }
 }
 
-// Applies the pass to `count` elements, fewer than a vector holds.
-template <class P, class R, class V = Vector<R>>
-HWY_INLINE void ApplyToTail(P pass, const ChannelOf<P, V>& channel, const Span<R>& span, int64_t at,
-                            int64_t count, Pair<V>& totals) {
-  const Tag<R> d;
-  const V x = hn::LoadN(d, span.x + at, count);
-  const V dy = P::reads_gradient ? hn::LoadN(d, span.dy + at, count) : x;
+template <class R>
+HWY_NOINLINE Vector<R> LoadHalves(Storage storage, const void* array, int64_t at, int64_t count) {
+  Vector<R> values;
+  WithArrays<R>(storage, [&](auto arrays) HWY_ATTR { values = arrays.Load(array, at, count); });
+  return values;
+}
+
+template <class V, class R = hn::TFromV<V>>
+HWY_NOINLINE void StoreHalves(V values, Storage storage, void* array, int64_t at, int64_t count) {
+  WithArrays<R>(storage, [&](auto arrays) HWY_ATTR { arrays.Store(values, array, at, count); });
+}
+
+// Applies the pass to `count` elements, fewer than a vector holds. 16-bit ones take a call.
+template <class P, class V, class R = hn::TFromV<V>>
+HWY_INLINE void ApplyToTail(P pass, const ChannelOf<P, V>& channel, const Tensors& tensors,
+                            int64_t at, int64_t count, Pair<V>& totals) {
+  const bool is_real = std::is_same_v<R, double> || tensors.storage == Storage::kReal;
+  const auto load = [&](const void* array) QDQ_INLINE_LAMBDA {
+    return is_real ? hn::LoadN(Tag<R>(), static_cast<const R*>(array) + at, count)
+                   : LoadHalves<R>(tensors.storage, array, at, count);
+  };
+  const V x = load(tensors.x);
   Pair<V> updated = totals;
-  const V result = Apply(pass, channel, x, dy, updated);
-  if constexpr (P::writes) hn::StoreN(result, d, span.out + at, count);
-  const auto real = hn::FirstN(d, count);
+  const V result = Apply(pass, channel, x, P::reads_gradient ? load(tensors.dy) : x, updated);
+  if constexpr (P::writes) {
+    is_real ? hn::StoreN(result, Tag<R>(), static_cast<R*>(tensors.out) + at, count)
+            : StoreHalves(result, tensors.storage, tensors.out, at, count);
+  }
+  const auto real = hn::FirstN(Tag<R>(), count);
   totals = {IfThenElse(real, updated.first, totals.first),
             IfThenElse(real, updated.second, totals.second)};
 }
+
+#undef QDQ_INLINE_LAMBDA
 
 template <class P, class R, size_t... kIndex>
 HWY_INLINE ChannelOf<P, Vector<R>> Broadcast(const R* constants, std::index_sequence<kIndex...>) {
@@ -126,20 +209,20 @@ HWY_INLINE ChannelOf<P, Vector<R>> LoadColumns(const R* table, int64_t stride,
 }
 
 template <class P, class R>
-HWY_INLINE Pair<R> SweepRun(P pass, const R* constants, const Span<R> span) {
+HWY_INLINE Pair<R> SweepRun(P pass, const R* constants, const Tensors& tensors, int64_t at,
+                            int64_t stop) {
   const Tag<R> d;
   const auto channel = Broadcast<P>(constants, std::make_index_sequence<kConstants<P>>());
   constexpr Pair<R> neutral = Neutral<P::reduction, R>();
   Pair<Vector<R>> totals{hn::Set(d, neutral.first), hn::Set(d, neutral.second)};
-  int64_t i = 0;
-  for (; i + 4 * kLanes<R> <= span.size; i += 4 * kLanes<R>) {
-    Prefetch<4, P>(span, i);
-    ApplyToVectors<4>(pass, channel, span, i, kLanes<R>, totals);
+  for (; at + 4 * kLanes<R> <= stop; at += 4 * kLanes<R>) {
+    Prefetch<4, P, R>(tensors, at);
+    ApplyToVectors<4>(pass, channel, tensors, at, kLanes<R>, totals);
   }
-  for (; i + kLanes<R> <= span.size; i += kLanes<R>) {
-    ApplyToVectors<1>(pass, channel, span, i, 0, totals);
+  for (; at + kLanes<R> <= stop; at += kLanes<R>) {
+    ApplyToVectors<1>(pass, channel, tensors, at, 0, totals);
   }
-  if (i < span.size) ApplyToTail(pass, channel, span, i, span.size - i, totals);
+  if (at < stop) ApplyToTail(pass, channel, tensors, at, stop - at, totals);
 
   if constexpr (P::reduction == Reduction::kExtremes) {
     return {hn::ReduceMin(d, totals.first), hn::ReduceMax(d, totals.second)};
@@ -152,8 +235,7 @@ HWY_INLINE Pair<R> SweepRun(P pass, const R* constants, const Span<R> span) {
 
 // Does the first `columns` of `kCount` rows.
 template <int kCount, class P, class R>
-HWY_INLINE void SweepRows(const RowsJob<P, R>& job, const Span<R>& span, int64_t start,
-                          int64_t columns, R* partials) {
+HWY_INLINE void SweepRows(const RowsJob<P, R>& job, int64_t start, int64_t columns, R* partials) {
   const Tag<R> d;
   for (int64_t i = 0; i < columns; i += kLanes<R>) {
     const auto channel =
@@ -164,12 +246,12 @@ HWY_INLINE void SweepRows(const RowsJob<P, R>& job, const Span<R>& span, int64_t
     }
     if (HWY_LIKELY(i + kLanes<R> <= columns)) {
       // In memory order, and past the rows in hand.
-      Prefetch<kCount, P>(span, start + (kCount - 1) * job.width + kCount * i);
-      ApplyToVectors<kCount>(job.pass, channel, span, start + i, job.width, totals);
+      Prefetch<kCount, P, R>(job.tensors, start + (kCount - 1) * job.width + kCount * i);
+      ApplyToVectors<kCount>(job.pass, channel, job.tensors, start + i, job.width, totals);
     } else {
       HWY_UNROLL(1)
       for (int k = 0; k < kCount; ++k) {
-        ApplyToTail(job.pass, channel, span, start + k * job.width + i, columns - i, totals);
+        ApplyToTail(job.pass, channel, job.tensors, start + k * job.width + i, columns - i, totals);
       }
     }
     if constexpr (P::reduces) {
@@ -179,112 +261,18 @@ HWY_INLINE void SweepRows(const RowsJob<P, R>& job, const Span<R>& span, int64_t
   }
 }
 
-// Where the CPU cannot convert float16 itself, Highway's stand-in loses NaN and infinity.
-template <class Half>
-constexpr bool kConvertsVectors = std::is_same_v<Half, hwy::bfloat16_t> || HWY_TARGET <= HWY_AVX2 ||
-                                  (HWY_ARCH_ARM_A64 && (HWY_TARGET & HWY_ALL_NEON) != 0);
-
-template <class Half>
-HWY_NOINLINE void Widen(const Half* from, float* to, int64_t size) {
-  const Tag<float> d;
-  const hn::Rebind<Half, Tag<float>> half;
-  int64_t i = 0;
-  if constexpr (kConvertsVectors<Half>) {
-    for (; i + kLanes<float> <= size; i += kLanes<float>) {
-      hn::StoreU(hn::PromoteTo(d, hn::LoadU(half, from + i)), d, to + i);
-    }
-    hn::StoreN(hn::PromoteTo(d, hn::LoadN(half, from + i, size - i)), d, to + i, size - i);
-  } else {
-    for (; i < size; ++i) to[i] = scalar::Read<float>(Storage::kFloat16, from, i);
-  }
-}
-
-template <class Half>
-HWY_NOINLINE void Narrow(const float* from, Half* to, int64_t size) {
-  const Tag<float> d;
-  const hn::Rebind<Half, Tag<float>> half;
-  if constexpr (kConvertsVectors<Half>) {
-    int64_t i = 0;
-    for (; i + kLanes<float> <= size; i += kLanes<float>) {
-      hn::StoreU(hn::DemoteTo(half, hn::LoadU(d, from + i)), half, to + i);
-    }
-    hn::StoreN(hn::DemoteTo(half, hn::LoadN(d, from + i, size - i)), half, to + i, size - i);
-  } else {
-    for (int64_t i = 0; i < size; ++i) scalar::Write(Storage::kFloat16, to, i, from[i]);
-  }
-}
-
-// Presents the tensors in the compute type. 16-bit data goes through a small buffer, which stays in
-// cache and spares us a copy of every loop for each storage type.
-template <class P, class R>
-class Window {
- public:
-  Window(const Tensors& tensors, int64_t granule)
-      : tensors_(tensors), capacity_(direct() ? tensors.layout.size() : RoundUp(2048, granule)) {
-    if (!direct()) buffer_.resize(2 * capacity_);
-  }
-
-  // Elements from `begin` on: up to `end`, or else a whole number of granules.
-  HWY_INLINE Span<R> Open(int64_t begin, int64_t end) {
-    const int64_t size = std::min(end - begin, capacity_);
-    if (direct()) {
-      return {static_cast<const R*>(tensors_.x) + begin,
-              P::reads_gradient ? static_cast<const R*>(tensors_.dy) + begin : nullptr,
-              P::writes ? static_cast<R*>(tensors_.out) + begin : nullptr, size};
-    }
-    R* const x = buffer_.data();
-    Fill(x, tensors_.x, begin, size);
-    if constexpr (P::reads_gradient) Fill(x + capacity_, tensors_.dy, begin, size);
-    return {x, x + capacity_, x, size};
-  }
-
-  HWY_INLINE void Close(int64_t begin, const Span<R>& span) {
-    if constexpr (P::writes && std::is_same_v<R, float>) {
-      if (tensors_.storage == Storage::kFloat16) {
-        Narrow(span.out, static_cast<hwy::float16_t*>(tensors_.out) + begin, span.size);
-      } else if (tensors_.storage == Storage::kBfloat16) {
-        Narrow(span.out, static_cast<hwy::bfloat16_t*>(tensors_.out) + begin, span.size);
-      }
-    }
-  }
-
- private:
-  bool direct() const { return std::is_same_v<R, double> || tensors_.storage == Storage::kReal; }
-
-  void Fill(R* to, const void* from, int64_t begin, int64_t size) const {
-    if constexpr (std::is_same_v<R, float>) {
-      if (tensors_.storage == Storage::kFloat16) {
-        Widen(static_cast<const hwy::float16_t*>(from) + begin, to, size);
-      } else {
-        Widen(static_cast<const hwy::bfloat16_t*>(from) + begin, to, size);
-      }
-    }
-  }
-
-  const Tensors tensors_;
-  const int64_t capacity_;
-  std::vector<R> buffer_;
-};
-
 // The jobs are taken by value: vector stores may alias anything, and would force reloads.
 
 template <class P, class R>
 void Sweep(const RunsJob<P, R> job, int64_t begin, int64_t end) {
   const Layout layout = job.tensors.layout;
-  Window<P, R> window(job.tensors, 1);
   int64_t run = begin / job.pieces_per_run, piece = begin % job.pieces_per_run;
   int64_t channel = run % layout.channels;
   for (int64_t unit = begin; unit < end; ++unit) {
-    int64_t at = run * layout.inner + piece * job.piece_size;
+    const int64_t at = run * layout.inner + piece * job.piece_size;
     const int64_t stop = std::min(at + job.piece_size, (run + 1) * layout.inner);
-    Pair<R> totals = Neutral<P::reduction, R>();
-    while (at < stop) {
-      const Span<R> span = window.Open(at, stop);
-      const Pair<R> part = SweepRun(job.pass, job.channels + channel * kConstants<P>, span);
-      scalar::Merge<P::reduction>(totals, part);
-      window.Close(at, span);
-      at += span.size;
-    }
+    [[maybe_unused]] const Pair<R> totals =
+        SweepRun(job.pass, job.channels + channel * kConstants<P>, job.tensors, at, stop);
     if constexpr (P::reduces) job.partials[unit] = totals;
     if (++piece == job.pieces_per_run) {
       piece = 0;
@@ -297,7 +285,6 @@ void Sweep(const RunsJob<P, R> job, int64_t begin, int64_t end) {
 template <class P, class R>
 void Sweep(const RowsJob<P, R> job, int64_t begin, int64_t end) {
   const int64_t group = kRowsAtOnce<P> * job.width, unit_size = job.rows_per_unit * job.width;
-  Window<P, R> window(job.tensors, group);
   for (int64_t unit = begin; unit < end; ++unit) {
     R* partials = nullptr;
     if constexpr (P::reduces) {
@@ -307,17 +294,10 @@ void Sweep(const RowsJob<P, R> job, int64_t begin, int64_t end) {
       std::fill_n(partials + job.padded_width, job.padded_width, neutral.second);
     }
     const int64_t stop = std::min((unit + 1) * unit_size, job.tensors.layout.size());
-    for (int64_t at = unit * unit_size; at < stop;) {
-      const Span<R> span = window.Open(at, stop);
-      int64_t i = 0;
-      for (; i + group <= span.size; i += group) {
-        SweepRows<kRowsAtOnce<P>>(job, span, i, job.width, partials);
-      }
-      for (; i < span.size; i += job.width) {
-        SweepRows<1>(job, span, i, std::min(job.width, span.size - i), partials);
-      }
-      window.Close(at, span);
-      at += span.size;
+    int64_t at = unit * unit_size;
+    for (; at + group <= stop; at += group) SweepRows<kRowsAtOnce<P>>(job, at, job.width, partials);
+    for (; at < stop; at += job.width) {
+      SweepRows<1>(job, at, std::min(job.width, stop - at), partials);
     }
   }
 }
