@@ -12,6 +12,7 @@ from keras_qdq._internals import keras_api
 from keras_qdq._model.pairing import pair_weights
 from keras_qdq._schemes import check_flags
 from keras_qdq.layers._control import fit_weight_ranges, layers_of
+from keras_qdq.layers._fake_quant import FakeQuant
 from keras_qdq.layers._quantized import Quantized
 from keras_qdq.layers._quantizer import Quantizer
 from keras_qdq.layers._steps import OperationStep
@@ -22,7 +23,7 @@ def copy_weights(source: keras.Layer, destination: keras.Layer, *, rounded: bool
     """Copies the weights between two forms of one model, each of them float or quantized.
 
     It reaches into layers that `quantize_model` has opened or fused. Between two quantized models
-    it also copies each range whose format is the same in both; calibrate to get the others. If the
+    it also copies each range that has the same width in both; calibrate to get the others. If the
     models do not match, it changes nothing.
 
     Args:
@@ -100,13 +101,23 @@ def _rounded_in(wrapper: Quantized, known: dict[int, Any]) -> Iterator[tuple[ker
 
 def _copy_ranges(source: keras.Layer, destination: keras.Layer) -> None:
     for twin, quantizer in _pair_quantizers(source, destination):
-        if twin.format != quantizer.format or not hasattr(twin, "bounds"):
+        if not (hasattr(twin, "bounds") and _has_use_for_range(quantizer, twin)):
             continue
         is_learned = quantizer.learn_range or twin.learn_range
         if isinstance(quantizer, WeightQuantizer) and not is_learned:
             quantizer.hold(twin.bounds)
         elif hasattr(quantizer, "bounds") and quantizer.bounds.shape == twin.bounds.shape:
             quantizer.bounds.assign(twin.bounds)
+
+
+def _has_use_for_range(quantizer: Quantizer, twin: Quantizer) -> bool:
+    """A target may take an activation's zero point away, or let it find a range that was fixed."""
+    if not (isinstance(quantizer, FakeQuant) and isinstance(twin, FakeQuant)):
+        return twin.format == quantizer.format
+    is_alike = (twin.num_bits, twin.axis) == (quantizer.num_bits, quantizer.axis)
+    if quantizer.sharing.observes:
+        return is_alike
+    return twin.format == quantizer.format and not twin.sharing.observes
 
 
 class _Place(NamedTuple):

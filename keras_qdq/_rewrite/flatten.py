@@ -21,10 +21,10 @@ from keras_qdq._internals import keras_api
 from keras_qdq._internals.keras_api import Call
 from keras_qdq._rewrite import loops, masks, tracing
 from keras_qdq._rewrite.added_masks import without_added_masks
+from keras_qdq._rewrite.attention import adapt_attention
 from keras_qdq._rewrite.copying import Copier
 from keras_qdq._rewrite.graph import Graph, Values, calls_behind, in_source_order, tensors_in
 from keras_qdq._rewrite.in_place import inner_layers
-from keras_qdq._rewrite.long_attention import refine_long_attention
 from keras_qdq._rewrite.naming import steady_names
 from keras_qdq._rewrite.origin import Origin, Rules
 from keras_qdq._rewrite.products import as_dense_layers
@@ -67,7 +67,7 @@ def flatten(
         outputs = flattener.inline(model, (inputs,), {}, rules.top())
         flattener.masks.check_reader(outputs, "the loss")
         if target:
-            refine_long_attention(outputs, flattener.origins, target)
+            adapt_attention(outputs, flattener.origins, target)
         flat = flattener.finished(inputs, outputs)
     for layer in flattener.copier.copies:
         keras_api.forget_calls(layer)

@@ -13,5 +13,8 @@ TARGET = dataclasses.replace(
     runtime="Ethos-U",
     packed_products=(),  # Vela takes no int4, and compresses weights by itself.
     has_loops=False,  # Vela fails on the bool that a loop's condition returns.
+    # A 16-bit product leaves the NPU, so it waits until 30 dB are at stake.
+    most_keys_at_fixed_steps=64,
+    most_keys_at_8_bits=64,
     npu="ethos-u55-128",
 )

@@ -123,6 +123,8 @@ TARGET = LiteRTTarget(
     dynamic_activations=IntType(-128, 127, symmetric=False),
     dynamic_products=("dense", "conv"),
     narrow_sum_products=("dense", "conv", "transposed"),
+    multiplies_symmetric_faster=True,
+    most_keys_at_8_bits=128,  # The 16-bit product takes 25 times as long.
     linear={
         "CONV_2D": LinearVersions(Versions(3, 4), dynamic=5, int4=7, narrow_sums=8),
         "DEPTHWISE_CONV_2D": LinearVersions(Versions(3, 5), dynamic=6, int4=7),

@@ -43,6 +43,12 @@ class Target:
     """Those that round their input at run time. The others run faster on dequantized weights."""
     narrow_sum_products: tuple[str, ...] = ()
     """Those with a faster kernel for 16-bit inputs, which sums in 32 bits and not in 64."""
+    multiplies_symmetric_faster: bool = False
+    """Whether a product of two activations is slow if the second has a zero point."""
+    most_keys_at_fixed_steps: int = 32
+    """In attention, steps of 1/256 leave 36 dB at 32 keys, and 6 dB less for each doubling."""
+    most_keys_at_8_bits: float = 32
+    """Up to here the probabilities get a range of their own, and beyond it 16 bits."""
 
     gain: IntType = IntType(-127, 127, symmetric=True)  # noqa: RUF009
     """For a layer with one weight per channel, which this holds exactly whatever the scheme."""

@@ -1,5 +1,7 @@
 """TensorRT, as its documentation describes it."""
 
+import math
+
 from keras_qdq._formats import IntType
 from keras_qdq._targets.onnxruntime import OnnxTarget
 
@@ -9,6 +11,7 @@ TARGET = OnnxTarget(
     format="onnx",
     kernels=None,
     activation_bits=(8,),
+    most_keys_at_8_bits=math.inf,
     widest_kernel=IntType(-128, 127, symmetric=True),
     zero_point_bits=(),
     signed=True,

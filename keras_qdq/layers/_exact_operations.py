@@ -105,7 +105,8 @@ def _run_kernel(
         case Kernel.SOFTMAX:
             axis = softmax_axis(step.layer)
             rows = Operand(keras.ops.swapaxes(a.steps, axis, -1), a.grid)
-            return keras.ops.swapaxes(kernels.softmax(rows, y), axis, -1)
+            shares = kernels.softmax(rows, y, is_fixed=not step.placement.observes_range)
+            return keras.ops.swapaxes(shares, axis, -1)
     return look_up(lambda: function_table(step, a.grid, y), a.steps - a.grid.ends()[0], a.grid)
 
 

@@ -5,6 +5,7 @@ import numpy as np
 import onnx
 import pytest
 from ai_edge_litert import schema_py_generated as schema
+from checks import snr
 from export_cases import normal, optimized_ops, stack
 from keras import layers as L
 from target_cases import assert_exact, run_file, targeted
@@ -103,3 +104,25 @@ def test_each_row_has_its_own_range_in_onnx_runtime(scheme, calls, tmp_path):
     (y,), ours = run_file(qdq.export(q, tmp_path / "m.onnx"), [x]), q.predict_on_batch(x)
     size = np.abs(ours).max(axis=1, keepdims=True) + 1e-30
     np.testing.assert_allclose(y / size, ours / size, atol=1e-5)
+
+
+@pytest.mark.parametrize("length", [16, 100])
+def test_both_products_of_attention_are_in_a_form_that_xnnpack_takes(length, tmp_path):
+    tokens, x = keras.Input((length, 32)), normal(4, length, 32)
+    model = keras.Model(tokens, L.MultiHeadAttention(2, 16)(tokens, tokens))
+    q = targeted(model, x, "litert")
+    file = File.read(assert_exact(q, x, "litert", tmp_path).path)
+    products = [op for op in file.graph.operators if file.kind(op) == "BATCH_MATMUL"]
+    operands = [file.tensors[op.inputs[1]] for op in products]
+    assert [(t.type, *t.quantization.zeroPoint) for t in operands] == [(INT8, 0)] * 2
+    assert snr(q, model, x) > snr(targeted(model, x, None), model, x) + (3 if length > 32 else -1)
+
+
+def test_the_ranges_of_attention_are_copied_to_and_from_a_target(tmp_path):
+    tokens, x = keras.Input((40, 8)), normal(4, 40, 8)
+    model = keras.Model(tokens, L.MultiHeadAttention(2, 4)(tokens, tokens))
+    q, plain = qdq.quantize_model(model, target="litert"), targeted(model, x, None)
+    qdq.copy_weights(plain, q)
+    assert "QUANTIZE" not in assert_exact(q, x, "litert", tmp_path).ops
+    qdq.copy_weights(targeted(model, x, "litert"), plain)
+    assert plain.get_layer(index=-3).output_quantizers[0].scale == 1 / 256

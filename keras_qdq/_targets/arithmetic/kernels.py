@@ -193,8 +193,8 @@ class Kernels(abc.ABC):
         """Resizes each of two axes, with half-pixel centres."""
 
     @abc.abstractmethod
-    def softmax(self, x: Operand, y: LiveGrid) -> Steps:
-        """Over the last axis."""
+    def softmax(self, x: Operand, y: LiveGrid, *, is_fixed: bool) -> Steps:
+        """Over the last axis. `is_fixed` is false if `y` has a range of its own."""
 
     def table(self, op: str | None, x: Operand, y: LiveGrid, true: Steps, slope: float) -> Steps:
         """What a function's op makes of all points `x`, whose `true` results are not yet rounded.

@@ -94,6 +94,6 @@ class MlasKernels(Kernels):
             )
         return self.average(Operand(steps, x.grid))
 
-    def softmax(self, x: Operand, y: LiveGrid) -> Steps:
+    def softmax(self, x: Operand, y: LiveGrid, *, is_fixed: bool) -> Steps:
         # QLinearSoftmax has changed between releases, so the file has its own.
         return _quantize(softmax.in_whole_numbers(x), y)

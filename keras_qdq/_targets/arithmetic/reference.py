@@ -98,14 +98,20 @@ class ReferenceKernels(Kernels):
             codes = interpolate(codes, axis, (np.arange(size) * stride + stride // 2 - 512) / 1024)
         return round_away(codes) - x.grid.zero_point
 
-    def softmax(self, x: Operand, y: LiveGrid) -> Steps:
+    def softmax(self, x: Operand, y: LiveGrid, *, is_fixed: bool) -> Steps:
         if x.grid.is_wide:
             return softmax.by_interpolation(x, self._table_type)
-        if not (y.is_wide or has_fine_softmax(y.element, x.steps.shape[-1])):
+
+        def by_way_of_16_bits() -> Steps:
+            fine = LiveGrid.of(*FINE_PROBABILITY).saturate(self._narrow_softmax(x, 16))
+            return self.requantize(fine, y)
+
+        if y.is_wide or has_fine_softmax(y.element, x.steps.shape[-1]):
+            return by_way_of_16_bits()
+        if is_fixed:
             return self._narrow_softmax(x, 8)
-        return self.requantize(
-            LiveGrid.of(*FINE_PROBABILITY).saturate(self._narrow_softmax(x, 16)), y
-        )
+        is_as_if_fixed = tf.equal(y.scale, 1 / 256) & tf.equal(y.zero_point, -128)
+        return tf.cond(is_as_if_fixed, lambda: self._narrow_softmax(x, 8), by_way_of_16_bits)
 
     def table(self, op: str | None, x: Operand, y: LiveGrid, true: Steps, slope: float) -> Steps:
         match op:
