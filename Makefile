@@ -62,5 +62,5 @@ post-training: $(HUB)/.installed
 
 latency: $(HUB)/.installed
 	$(BIN)/uv pip install -q --python $(HUB) --no-deps litert-quantizer litert-lm-builder onnx-ir \
-		immutabledict
+		immutabledict sympy mpmath
 	$(HUB)/bin/python benchmarks/latency.py $(ARGS)

@@ -124,8 +124,11 @@ def measure(name: str, targets: list[str], folder: Path, seconds: float) -> None
     folder.mkdir(parents=True, exist_ok=True)
     for target in targets:
         files = write_files(network, target, folder)
-        runs = {key: one_inference(path, network.samples) for key, path in files.items()}
-        times = interleaved_medians(runs, seconds=seconds, burst=2)
+        times = interleaved_medians(
+            {key: one_inference(path, network.samples) for key, path in files.items()},
+            seconds=seconds,
+            burst=2,
+        )
         for key, path in files.items():
             print(
                 f"| {name} | {target} | {' | '.join(key)} | {path.stat().st_size / 1e6:.1f} MB "

@@ -92,6 +92,18 @@ inline absl::Status SplitAlong(const tf::Tensor& x, std::optional<int64_t> axis,
   return absl::OkStatus();
 }
 
+// Changes `split` if `shape` is that of one number, or of one for each row of `x`.
+inline void SplitToBroadcast(const tf::Tensor& x, const tf::TensorShape& shape, Split* split) {
+  bool is_column = shape.dims() == x.dims() && shape != split->per_channel;
+  for (int i = 0; is_column && i < x.dims(); ++i) {
+    is_column = shape.dim_size(i) == (i + 1 < x.dims() ? x.dim_size(i) : 1);
+  }
+  if (!is_column && shape.dims() > 0) return;
+  const int64_t count = shape.num_elements(), size = x.NumElements();
+  split->tensors.layout = size ? Layout{1, count, size / count} : Layout{0, count, 1};
+  split->per_channel = shape;
+}
+
 // An attribute that only some versions of an op have.
 template <class T>
 absl::Status OptionalAttr(tf::OpKernelConstruction* op, const char* name, T* value) {
@@ -160,7 +172,7 @@ struct AffineAttrs {
     return ReadAxis(op, &axis);
   }
 
-  // Reads the `affine` inputs. They run along the last axis, so they change how `x` is split.
+  // Reads the `affine` inputs, whose shape decides how `x` is split.
   template <class R>
   absl::Status ReadEpilogue(tf::OpKernelContext* context, const tf::Tensor& x, Tensors* tensors,
                             Epilogue<R>* epilogue) const {
@@ -173,9 +185,10 @@ struct AffineAttrs {
     if (inputs.size() > 2 && inputs.size() != 5) {
       return Invalid("affine must have 1, 2 or 5 fields. Received: ", inputs.size());
     }
-    Split last;
-    TF_RETURN_IF_ERROR(SplitAlong(x, -1, &last));
-    tensors->layout = last.tensors.layout;
+    Split split;
+    TF_RETURN_IF_ERROR(SplitAlong(x, -1, &split));
+    if (inputs.size() <= 2) SplitToBroadcast(x, inputs[0].shape(), &split);
+    tensors->layout = split.tensors.layout;
     const std::pair<const char*, const R**> fields[] = {
         {"offset", &epilogue->offset},
         {"gain", &epilogue->gain},
@@ -186,7 +199,7 @@ struct AffineAttrs {
       const auto [name, elements] = fields[i];
       const bool scalar = elements == &epilogue->live;
       TF_RETURN_IF_ERROR(
-          Elements(name, inputs[i], scalar ? tf::TensorShape{} : last.per_channel, elements));
+          Elements(name, inputs[i], scalar ? tf::TensorShape{} : split.per_channel, elements));
     }
     return absl::OkStatus();
   }

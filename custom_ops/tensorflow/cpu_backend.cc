@@ -7,6 +7,7 @@
 
 #include "kernels/cpu_device.h"
 #include "tensorflow/group_kernels.h"
+#include "tensorflow/look_up_kernel.h"
 #include "tensorflow/op_kernels.h"
 #include "tensorflow/rescale_kernel.h"
 #include "unsupported/Eigen/CXX11/Tensor"
@@ -36,6 +37,8 @@ REGISTER_KERNEL_BUILDER(Name("KerasQdqRescale").Device(tf::DEVICE_CPU).TypeConst
                         Kernel<CpuBackend, RescaleOp<float>>);
 REGISTER_KERNEL_BUILDER(Name("KerasQdqRescale").Device(tf::DEVICE_CPU).TypeConstraint<double>("T"),
                         Kernel<CpuBackend, RescaleOp<double>>);
+REGISTER_KERNEL_BUILDER(Name("KerasQdqLookUp").Device(tf::DEVICE_CPU),
+                        Kernel<CpuBackend, LookUpOp>);
 REGISTER_KERNEL_BUILDER(Name("KerasQdqQuantizeGroups").Device(tf::DEVICE_CPU),
                         Kernel<CpuBackend, QuantizeGroupsOp>);
 REGISTER_KERNEL_BUILDER(Name("KerasQdqQuantizeGroupsGrad").Device(tf::DEVICE_CPU),

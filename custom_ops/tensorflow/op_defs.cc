@@ -300,6 +300,14 @@ REGISTER_OP("KerasQdqRescale")
     .Attr("rounding: {'float', 'twice_away', 'twice_up'}")
     .SetShapeFn(UnchangedShape);
 
+REGISTER_OP("KerasQdqLookUp")
+    .Input("x: float")
+    .Input("table: float")
+    .Input("scale: float")
+    .Input("first: float")
+    .Output("y: float")
+    .SetShapeFn(UnchangedShape);
+
 REGISTER_OP("KerasQdqSimdTarget").Output("name: string").SetShapeFn(ScalarShape);
 
 }  // namespace

@@ -227,11 +227,11 @@ struct SnapGradOp {
       return NewOutput(context, index, wanted ? shape : tf::TensorShape{0},
                        wanted ? elements : &unused);
     };
-    const tf::TensorShape last{args.tensors.layout.channels};
+    const tf::TensorShape field = num_affine ? context->input(4).shape() : tf::TensorShape{};
     TF_RETURN_IF_ERROR(output_if(gradient == "learned", 1, split.per_channel, &args.d_scale));
     TF_RETURN_IF_ERROR(output_if(gradient == "learned", 2, split.per_channel, &args.d_zero_point));
-    TF_RETURN_IF_ERROR(output_if(num_affine >= 1, 3, last, &args.d_offset));
-    TF_RETURN_IF_ERROR(output_if(num_affine >= 2, 4, last, &args.d_gain));
+    TF_RETURN_IF_ERROR(output_if(num_affine >= 1, 3, field, &args.d_offset));
+    TF_RETURN_IF_ERROR(output_if(num_affine >= 2, 4, field, &args.d_gain));
     KernelsOf<Backend, R>::SnapGrad(device, args);
     return absl::OkStatus();
   }

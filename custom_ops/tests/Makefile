@@ -18,7 +18,7 @@ SANITIZE := -fsanitize=address,undefined -fno-sanitize-recover=all
 ONLY_NATIVE := -march=native -DHWY_COMPILE_ONLY_STATIC
 HIGHWAY := -L$(TENSORFLOW) -Wl,-rpath,$(TENSORFLOW) -l:libtensorflow_framework.so.2 -pthread
 HEADERS := $(wildcard *.h cuda_emulation/*.h ../kernels/*.h)
-CPU := cpu_loops.o cpu_device.o rescale.o cpu_test.o
+CPU := cpu_loops.o cpu_device.o look_up.o rescale.o cpu_test.o
 VPATH := ../kernels
 
 PROGRAMS := cpu_test cpu_test_sanitized cpu_test_arm cuda_test cuda_test_emulated

@@ -11,6 +11,7 @@
 
 #include "hwy/targets.h"
 #include "kernels/cpu_device.h"
+#include "kernels/look_up.h"
 #include "kernels/rescale.h"
 #include "tests/scenarios.h"
 
@@ -89,6 +90,21 @@ int CheckRescale(Rounding rounding) {
   return failures;
 }
 
+// Every point and some beyond the ends, at sizes around that of a vector.
+int CheckLookUp() {
+  const std::vector<float> entries{7, -1, 4, 9, 2};
+  int failures = 0;
+  for (int size = 1; size < 40; ++size) {
+    std::vector<float> x(size), y(size);
+    for (int i = 0; i < size; ++i) x[i] = i == 3 ? NAN : (i % 9 - 4) * 0.3f;
+    LookUp({entries.data(), 5, 0.3f, -2}, x.data(), y.data(), size);
+    for (int i = 0; i < size; ++i) {
+      failures += i == 3 ? !std::isnan(y[i]) : y[i] != entries[std::clamp(i % 9 - 2, 0, 4)];
+    }
+  }
+  return failures;
+}
+
 int Main() {
   const auto targets = Targets();
   ReferenceMachine reference;
@@ -108,6 +124,7 @@ int Main() {
     for (const Rounding rounding : {Rounding::kFloat, Rounding::kTwiceAway, Rounding::kTwiceUp}) {
       failures += CheckRescale<float>(rounding) + CheckRescale<double>(rounding);
     }
+    failures += CheckLookUp();
     std::printf("target %s\n", name.c_str());
   }
   std::printf("%zu cases, %d failures\n", AllCases().size(), failures);

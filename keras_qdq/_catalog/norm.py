@@ -119,12 +119,22 @@ class ChannelScale(Holder):
         return scaled if self.beta is None else scaled + self.bias
 
 
+def _sum_of_squares(x: tf.Tensor) -> tf.Tensor:
+    return tf.reduce_sum(tf.square(x), axis=-1, keepdims=True)
+
+
+@tf.custom_gradient
+def _with_quick_gradient(x: tf.Tensor) -> tuple[tf.Tensor, Any]:
+    """One pass over `x`, where TensorFlow's takes three."""
+    return _sum_of_squares(x), lambda dy: x * (2 * dy)
+
+
 @serializable
 class SumOfSquares(Primitive):
     """Over the last axis. Devices run it as a matrix product, so no square is ever rounded."""
 
-    def call(self, inputs: tf.Tensor) -> tf.Tensor:
-        return tf.reduce_sum(tf.square(inputs), axis=-1, keepdims=True)
+    def call(self, inputs: tf.Tensor, training: bool = False) -> tf.Tensor:
+        return _with_quick_gradient(inputs) if training else _sum_of_squares(inputs)
 
     def lowered(self, x: tf.Tensor) -> tf.Tensor:
         rows = tf.reshape(x, [-1, 1, x.shape[-1]])

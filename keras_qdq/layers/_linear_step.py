@@ -179,7 +179,12 @@ class LinearStep(Step):
 
     def _train(self, x: tf.Tensor, live_statistics: bool) -> tuple[tf.Tensor, ops.Affine | None]:
         kernel, scale = self._with_input_gain(*self.rounded_kernel(training=True))
-        z = x if kernel is None else self.multiply(x, kernel)
+        if kernel is not None and self.view.is_pointwise():
+            # TensorFlow's gradient of a convolution takes one small product for each image.
+            matrix = tf.cast(tf.reshape(kernel, kernel.shape[-2:]), x.dtype)
+            z = keras.ops.matmul(self._round_dynamically(x), matrix)
+        else:
+            z = x if kernel is None else self.multiply(x, kernel)
         if self.norm is not None and live_statistics and self.norm.trainable:
             affine, live = self._normalize(z, self.mask_of(x))
         else:

@@ -27,6 +27,7 @@ from keras_qdq.layers._plan import WeightSlot
 from keras_qdq.layers._steps import OperationStep, Step
 from keras_qdq.layers._weight_quantizer import WeightQuantizer
 from keras_qdq.ops._arithmetic import wide_division
+from keras_qdq.ops._epilogues import as_epilogue
 
 
 class Probe:
@@ -41,7 +42,8 @@ class Probe:
         flat = keras.tree.flatten(outputs)
         for n, y in enumerate(flat):
             if is_float(y):
-                flat[n] = self._finish(step, n, Pending(y, clamp=step.plan.clamp), training)
+                x, affine = as_epilogue(y) if training and step.outputs else (y, None)
+                flat[n] = self._finish(step, n, Pending(x, affine, step.plan.clamp), training)
                 keras_api.carry_attributes(y, flat[n])
         return keras.tree.pack_sequence_as(outputs, flat)
 

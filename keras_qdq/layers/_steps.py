@@ -13,6 +13,7 @@ from keras_qdq.layers._activation_quantizer import ActivationQuantizer
 from keras_qdq.layers._links import Link
 from keras_qdq.layers._plan import Placement, Plan, WeightSlot
 from keras_qdq.layers._weight_quantizer import WeightQuantizer
+from keras_qdq.ops._tables import points_of, tabulated
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -53,6 +54,10 @@ class OperationStep(Step):
         args = self._off_poles(args)
         if not rounded:
             outputs = self.layer(*args, **kwargs)
+            if training and self.plan.row.function and (points := points_of(args[0])):
+                # The layer's own result lends its mask and its logits, and is never computed.
+                looked_up = tabulated(self.layer.call, args[0], points)
+                return keras_api.carry_attributes(outputs, looked_up)
             return self._break_ties(outputs) if self.plan.row.has_ties and not training else outputs
         pairs = zip(self.slots(), rounded, strict=True)
         substitutes = [entry for (_, slot), value in pairs for entry in slot.assignments(value)]

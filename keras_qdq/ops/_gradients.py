@@ -16,6 +16,7 @@ Gradients = Sequence[tf.Tensor | None]
 
 tf.no_gradient("KerasQdqFiniteBounds")
 tf.no_gradient("KerasQdqChannelMoments")
+tf.no_gradient("KerasQdqLookUp")
 tf.no_gradient("KerasQdqRescale")
 
 

@@ -179,5 +179,8 @@ def _affine_fields(affine: Affine | None, x: tf.Tensor, axis: int | None) -> lis
     if len(fields) not in (1, 2, 5) or any(field is None for field in affine[: len(fields)]):
         raise _checks.invalid("affine must have its first 1, 2 or 5 fields, and no others")
     vectors = dict(zip(Affine._fields, fields[:4], strict=False))
-    _checks.check_shapes(_checks.channel_shape(x, -1), **vectors)
+    shape, rank = _checks.channel_shape(x, -1), fields[0].shape.rank
+    if len(fields) <= 2 and rank not in (None, 1):
+        shape = [*x.shape[:-1], 1] if rank else []
+    _checks.check_shapes(shape, **vectors)
     return fields

@@ -42,7 +42,8 @@ class Affine(NamedTuple):
 
     When `live` is 1, `gain` and `offset` came from this batch's `mean` and `inverse_variance`, and
     the gradient of `x` includes the path through those statistics. Each field needs those before
-    it, and the last three come together.
+    it, and the last three come together. Without those, the first two may also be scalars, or
+    columns with an entry for each row of `x`.
     """
 
     offset: tf.Tensor

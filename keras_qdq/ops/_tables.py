@@ -1,0 +1,69 @@
+"""A function of a rounded tensor, worked out once for each point of the grid.
+
+GELU and its gradient take a dozen passes over the tensor. From two tables they take three.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import NamedTuple, TypeAlias
+
+import tensorflow as tf
+
+from keras_qdq.ops import _devices, _library
+
+Function: TypeAlias = Callable[[tf.Tensor], tf.Tensor]
+
+_FEWEST_VALUES_PER_POINT = 8
+_MOVING_OPS = ("Identity", "Reshape", "Transpose")
+
+
+class Points(NamedTuple):
+    """`(first + i) * scale` for `size` values of i. With a scale of 0, nothing has been rounded."""
+
+    scale: tf.Tensor
+    first: tf.Tensor
+    size: int
+
+
+def points_of(x: tf.Tensor) -> Points | None:
+    """Those to which the native op in this graph has rounded `x`, if a table of them would pay.
+
+    The quantizer can't tell: by now it has moved its range.
+    """
+    if not tf.is_symbolic_tensor(x) or x.dtype != tf.float32 or _devices.may_be_on_gpu(x):
+        return None
+    op = x.op
+    while op.type in _MOVING_OPS:
+        op = op.inputs[0].op
+    if op.type != "KerasQdqQuantize" or op.get_attr("axis") or x.shape.rank is None:
+        return None
+    low, (scale, zero_point) = op.get_attr("quant_min"), op.outputs[2:]
+    size = op.get_attr("quant_max") - low + 1
+    per_sample = math.prod(n or 64 for n in x.shape[1:])
+    if size > 2**16 or per_sample < _FEWEST_VALUES_PER_POINT * size:
+        return None
+    return Points(tf.stop_gradient(scale), low - tf.stop_gradient(zero_point), size)
+
+
+def tabulated(function: Function, x: tf.Tensor, points: Points) -> tf.Tensor:
+    """`function(x)`, with derivatives of any order. It must take each element on its own."""
+
+    def look_up(x: tf.Tensor) -> tf.Tensor:
+        table = function((points.first + tf.range(float(points.size))) * points.scale)
+        return _library.usable_ops().keras_qdq_look_up(x, table, points.scale, points.first)
+
+    @tf.custom_gradient
+    def apply(x: tf.Tensor) -> tuple[tf.Tensor, Function]:
+        y = tf.cond(points.scale > 0, lambda: look_up(x), lambda: function(x))
+        return y, lambda dy: dy * tabulated(functools.partial(_slope, function), x, points)
+
+    return apply(x)
+
+
+def _slope(function: Function, x: tf.Tensor) -> tf.Tensor:
+    x = tf.identity(x)  # In a loop's gradient, the tape can't follow a tensor of the forward pass.
+    with tf.GradientTape() as tape:
+        tape.watch(x)
+        y = function(x)
+    return tape.gradient(y, x, unconnected_gradients="zero")
