@@ -8,6 +8,7 @@ import zoo
 from keras import layers as L
 
 import keras_qdq as qdq
+from keras_qdq._report import measure
 from keras_qdq.layers import FakeQuant, Quantized
 from keras_qdq.ops import _layer_ops
 
@@ -187,3 +188,35 @@ def test_tools_unite_a_shared_range_once_and_not_for_each_member(monkeypatch, tm
     calls, widest = [], _layer_ops.widest
     monkeypatch.setattr(_layer_ops, "widest", lambda x: calls.append(x) or widest(x))
     assert unions(6) == unions(2) > 0
+
+
+@pytest.mark.parametrize("samples", [1, 128])
+def test_a_quick_estimate_is_near_each_measured_harm(samples):
+    q = calibrated(mlp(), rules=[qdq.Rule("dense2", "w4a4")])
+    before = q.predict_on_batch(X)
+    quick, exact = (qdq.report(q, X, samples=samples, quick=flag) for flag in (True, False))
+    assert quick.rows[0].name == exact.rows[0].name == "dense2"
+    assert quick.output_error == exact.output_error
+    for name, row in by_name(quick).items():
+        assert row.is_estimate and not by_name(exact)[name].is_estimate
+        assert 1 / 2 < row.harm / by_name(exact)[name].harm < 2
+    assert "~" in str(quick) and "~" not in str(exact)
+    np.testing.assert_array_equal(q.predict_on_batch(X), before)
+
+
+def test_a_large_model_gets_passes_for_its_worst_layers_only(monkeypatch):
+    monkeypatch.setattr(measure, "_MOST_VALUES", 0)
+    monkeypatch.setattr(measure, "_PASSES_BESIDE_AN_ESTIMATE", 2)
+    q = calibrated(mlp(), rules=[qdq.Rule("dense[13]", "w4a4")])
+    measured = {row.name: row.harm for row in qdq.report(q, X).rows if not row.is_estimate}
+    assert measured == {row.name: row.harm for row in qdq.report(q, X, quick=False).rows[:2]}
+
+
+@pytest.mark.parametrize("target", [None, "litert"])
+def test_an_estimate_reaches_through_attention_loops_and_classes(target):
+    ids = keras.Input((6,), dtype="int32")
+    x = L.Embedding(20, 8, mask_zero=True, name="table")(ids)
+    x = L.GRU(8)(L.MultiHeadAttention(2, 4)(x, x))
+    model, data = keras.Model(ids, keras.ops.argmax(L.Dense(4)(x), -1)), RNG.integers(0, 20, (8, 6))
+    report = qdq.report(calibrated(model, data=data, target=target), data, quick=True)
+    assert all(np.isfinite(row.harm) for row in report.rows) and by_name(report)["table"].harm > 0

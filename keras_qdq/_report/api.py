@@ -1,5 +1,6 @@
 """`report`: one row for each layer, from its quantizers and from measurements."""
 
+import dataclasses
 from typing import Any
 
 import keras
@@ -13,6 +14,7 @@ from keras_qdq._report import measure
 from keras_qdq._report.layer_report import LayerReport
 from keras_qdq._report.result import Report
 from keras_qdq._running import restoring
+from keras_qdq._schemes import check_choice
 from keras_qdq.layers._activation_quantizer import steady_ranges
 from keras_qdq.layers._control import quantizers_of
 from keras_qdq.layers._fake_quant import FakeQuant
@@ -21,17 +23,21 @@ from keras_qdq.layers._quantized import Quantized
 from keras_qdq.layers._storage import float_tensors, rounded_share, rounded_tensors
 
 
-def report(model: keras.Layer, data: Any = None, *, samples: int = 128) -> Report:
+def report(
+    model: keras.Layer, data: Any = None, *, samples: int = 128, quick: bool | None = None
+) -> Report:
     """Describes each layer's format, range, noise and size, and says why any stays in float.
 
     With data it also ranks the layers by harm: the relative error of the model's output when that
-    layer alone is quantized. This takes one pass over the samples for each layer. The model is
-    measured with rounding on, and is left as it was. Like `calibrate`, it warns of a ruined model.
+    layer alone is quantized. The model is measured with rounding on, and is left as it was. Like
+    `calibrate`, it warns of a ruined model.
 
     Args:
         model: A model from `quantize_model`, or any model or layer that holds quantizers.
         data: Whatever `fit` or `predict` takes, with or without labels.
         samples: How many samples to take from the start of `data`.
+        quick: True estimates all harms from one backward pass, and False measures each in a pass
+            of its own. By default a large model gets the estimate, with its 16 worst measured.
 
     Example:
 
@@ -40,37 +46,42 @@ def report(model: keras.Layer, data: Any = None, *, samples: int = 128) -> Repor
     >>> row.format, row.range, row.clipped
     ('a2', (0.0, 3.0), 0.25)
     """
+    check_choice("quick", quick, (None, False, True))
     switches = [quantizer.enabled for quantizer in quantizers_of(model)]
     reasons = {unit: _float_reason(unit) for unit in units_of(model)}
     units = [unit for unit, reason in reasons.items() if reason or unit.quantizers()]
     batches = [] if data is None else first_samples(model, data, samples)
-    harms, output_error = measure.harms(model, units, batches) if batches else ({}, None)
     tap = measure.NoiseTap(model) if batches else None
     with restoring(switches), steady_ranges():
         for switch in switches:
             switch.assign(1)
         noise = tap.noise(batches) if tap else {}
         counted: set[Any] = set()
-        rows = [_row(unit, noise, harms.get(unit), counted) for unit in units]
+        rows = {unit: _row(unit, noise, counted) for unit in units}
+    harms = measure.Ranking({}, set(), None)
+    if batches:
+        affordable = measure.affordable_passes(model, len(units), len(batches), noise.values())
+        passes = affordable if quick is None else 0 if quick else len(units)
+        harms = measure.harms(model, units, batches, passes)
+    for unit, harm in harms.alone.items():
+        rows[unit] = dataclasses.replace(rows[unit], harm=harm, is_estimate=unit in harms.estimated)
     findings = diagnose(model, batches, tap) if tap else []
     warn_of(findings)
     return Report(
         model_name=model.name,
-        rows=sorted(rows, key=lambda row: -(row.harm or 0)),
+        rows=sorted(rows.values(), key=lambda row: -(row.harm or 0)),
         float_layers={unit.path: reason for unit, reason in reasons.items() if reason},
         unranged=[
             unit.path for unit in units if not all(map(FakeQuant.has_range, unit.activations()))
         ],
         samples=sum(len(keras.tree.flatten(batch)[0]) for batch in batches),
-        output_error=output_error,
+        output_error=harms.together,
         findings=findings,
         quantized_share=rounded_share(model),
     )
 
 
-def _row(
-    unit: Unit, noise: dict[FakeQuant, Noise], harm: float | None, counted: set[Any]
-) -> LayerReport:
+def _row(unit: Unit, noise: dict[FakeQuant, Noise], counted: set[Any]) -> LayerReport:
     wrapper = unit.layer if isinstance(unit.layer, Quantized) else None
     measured = [noise[q] for q in unit.activations() if q in noise and q.has_range()]
     return LayerReport(
@@ -82,7 +93,7 @@ def _row(
         snr_db=min((n.snr_db() for n in measured), default=None),
         clipped=max((n.clipped / n.count for n in measured), default=None),
         size_bytes=_size(wrapper, counted) if wrapper else 0,
-        harm=harm,
+        harm=None,
     )
 
 

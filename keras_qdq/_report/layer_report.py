@@ -23,3 +23,5 @@ class LayerReport:
     """Of its weights, scales and bias in the target's file, or else in LiteRT's."""
     harm: float | None
     """The relative error of the model's output when only this layer is quantized."""
+    is_estimate: bool = False
+    """Whether `harm` comes from a gradient, and not from a pass of its own."""

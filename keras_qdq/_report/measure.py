@@ -1,7 +1,9 @@
 """What quantization does to each tensor, and to the model's output."""
 
 import functools
-from typing import Any
+import math
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
@@ -10,9 +12,14 @@ import tensorflow as tf
 from keras_qdq._diagnosis.errors import Comparison, Noise
 from keras_qdq._diagnosis.tap import Tap
 from keras_qdq._diagnosis.units import Unit
+from keras_qdq._report.estimate import estimated_harms
 from keras_qdq._running import restoring, running_state, traced, watch
 from keras_qdq.layers._fake_quant import FakeQuant
 from keras_qdq.layers._probe import ActivationQuantizer, Pending
+
+_MOST_VALUES = 10**9
+"""For all passes to read. It takes them some seconds, as tracing an estimate does."""
+_PASSES_BESIDE_AN_ESTIMATE = 16
 
 
 class NoiseTap(Tap):
@@ -44,13 +51,31 @@ class NoiseTap(Tap):
         return {quantizer: noise for quantizer, noise in measured.items() if noise.count}
 
 
-def harms(
-    model: keras.Layer, units: list[Unit], batches: list[Any]
-) -> tuple[dict[Unit, float], float]:
-    """The error in the model's output with each unit quantized alone, and with all together.
+class Ranking(NamedTuple):
+    alone: dict[Unit, float]
+    """The error in the model's output with each unit quantized alone."""
+    estimated: set[Unit]
+    together: float | None
+
+
+def harms(model: keras.Layer, units: list[Unit], batches: list[Any], passes: int) -> Ranking:
+    """Measures as many units as there are `passes`: those that an estimate finds worst.
 
     All passes run one traced function, in which the `enabled` variables choose what is rounded.
     """
     with Comparison.of(model, batches, traced(model)) as comparison:
-        alone = {unit: comparison.harm(unit.quantizers()) for unit in units}
-        return alone, comparison.worst_error(comparison.rounded)
+        alone = estimated_harms(model, units, batches) if passes < len(units) else {}
+        ranked = sorted(units, key=lambda unit: -alone.get(unit, 0))
+        alone |= {unit: comparison.harm(unit.quantizers()) for unit in ranked[:passes]}
+        return Ranking(alone, set(ranked[passes:]), comparison.worst_error(comparison.rounded))
+
+
+def affordable_passes(model: keras.Layer, units: int, batches: int, noise: Iterable[Noise]) -> int:
+    """One for each unit, unless together they would take much longer than an estimate."""
+    weights = sum(math.prod(weight.shape) for weight in model.weights)
+    values = weights * batches + sum(entry.count for entry in noise)
+    return (
+        units
+        if values * (units - _PASSES_BESIDE_AN_ESTIMATE) <= _MOST_VALUES
+        else _PASSES_BESIDE_AN_ESTIMATE
+    )

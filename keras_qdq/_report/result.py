@@ -80,6 +80,8 @@ class Report:
             values = [getattr(row, field) for row in self.rows]
             if any(value is not None for value in values):
                 cells = ["" if value is None else write(value) for value in values]
+                if field == "harm":
+                    cells = ["~" * r.is_estimate + c for r, c in zip(self.rows, cells, strict=True)]
                 columns.append(([heading, *cells], is_right))
         return columns
 
@@ -96,6 +98,8 @@ class Report:
 
     def _notes(self) -> list[str]:
         notes = [f"{path} stays in float: {reason}" for path, reason in self.float_layers.items()]
+        if any(row.is_estimate for row in self.rows):
+            notes.append("~ marks an estimate. `quick=False` measures each layer.")
         if self.unranged:
             notes.append(f"No range yet, so calibrate or train first: {', '.join(self.unranged)}")
         return notes + self.findings

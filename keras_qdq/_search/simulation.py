@@ -15,6 +15,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_qdq._catalog.rows import is_float
+from keras_qdq._diagnosis.sensitivity import SAMPLES_APART, projected, turned
 from keras_qdq._internals import keras_api
 from keras_qdq._running import restoring, running_state, traced
 from keras_qdq._search.trials import Member, Rung, members_of
@@ -24,8 +25,6 @@ from keras_qdq.layers._plan import WeightSlot
 from keras_qdq.layers._probe import Pending, Probe
 from keras_qdq.layers._quantized import Quantized
 from keras_qdq.layers._weight_quantizer import WeightQuantizer
-
-_SAMPLES_APART = 16  # Each has a knob of its own, and so gives a measurement of its own.
 
 
 class Knob(NamedTuple):
@@ -48,12 +47,12 @@ class Simulation(Probe):
             makers = {q: m.path for m in narrow.values() for q in _output_quantizers(m)}
             for key in (key for key in wide if key in narrow):
                 self._pair(wide[key].layer, narrow[key].layer, Knob(wide[key].path, number), makers)
-        self._settings = tf.Variable(tf.zeros([len(self.knobs), _SAMPLES_APART]))
+        self._settings = tf.Variable(tf.zeros([len(self.knobs), SAMPLES_APART]))
         self._last: tf.Tensor | None = None
         self.infer = traced(self._model, self)
 
     def set(self, are_on: np.ndarray) -> None:
-        self._settings.assign(are_on.astype(np.float32)[:, None].repeat(_SAMPLES_APART, axis=1))
+        self._settings.assign(are_on.astype(np.float32)[:, None].repeat(SAMPLES_APART, axis=1))
 
     def harms(self, batches: list[Any]) -> np.ndarray:
         """For each knob, about the square of the output's relative error that it alone causes."""
@@ -66,7 +65,7 @@ class Simulation(Probe):
                 tape.watch(self._settings)
                 outputs = list(filter(is_float, keras.tree.flatten(outputs_of())))
                 # A class has no gradient, and the scores behind it stand in.
-                projection = tf.add_n([_projected(y) for y in outputs or [self._last]])
+                projection = tf.add_n([projected(y) for y in outputs or [self._last]])
             return tape.gradient(projection, self._settings, unconnected_gradients="zero")
 
         measure = traced(self._model, self, around=gradient)
@@ -104,12 +103,7 @@ class Simulation(Probe):
         return x
 
     def _turned(self, knob: int, change: tf.Tensor) -> tf.Tensor:
-        if not change.shape.rank:
-            return tf.cast(self._settings[knob, 0], change.dtype) * change
-        settings = tf.gather(self._settings[knob], tf.range(tf.shape(change)[0]) % _SAMPLES_APART)
-        shape = [-1] + [1] * (change.shape.rank - 1)
-        turned = tf.cast(tf.reshape(settings, shape), change.dtype) * tf.stop_gradient(change)
-        return tf.ensure_shape(turned, change.shape)
+        return turned(self._settings[knob], change)
 
     def _pair(self, wide: Any, narrow: Any, knob: Knob, makers: dict[Any, str]) -> None:
         if not isinstance(wide, Quantized):
@@ -147,13 +141,3 @@ def _rounded_weights(wrapper: Quantized) -> list[tuple[WeightQuantizer, tf.Tenso
     if isinstance(step := wrapper.step(), LinearStep):
         return [(quantizer, step.folded().rounded_kernel()) for quantizer in step.weights]
     return [(quantizer, quantizer.apply(weight).y) for quantizer, weight in step.weights_to_round()]
-
-
-def _projected(y: tf.Tensor) -> tf.Tensor:
-    """On a random direction, so that its change has the power of the relative change in `y`."""
-    y = tf.cast(tf.where(tf.math.is_finite(y), y, tf.zeros_like(y)), tf.float32)
-    size = tf.stop_gradient(tf.norm(y))
-    seed = [0, tf.bitcast(size, tf.int32)]  # Another for each batch, and the same in each run.
-    return tf.math.divide_no_nan(
-        tf.reduce_sum(y * tf.random.stateless_normal(tf.shape(y), seed)), size
-    )
