@@ -18,6 +18,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_qdq._data import input_batches
+from keras_qdq._export import speed
 from keras_qdq._export import verify as verification
 from keras_qdq._export.backend import STANDS_IN, Backend, FloatOp, Options
 from keras_qdq._export.program import Program, target_of
@@ -69,7 +70,8 @@ def export(
         path: Where to write. A failed export leaves what is there as it was. For a
             microcontroller, `.cc` writes the file as C source, with a `.h` beside it.
         verify: Data, in any form that `predict` takes, to run in the real runtime and compare.
-            With a target, any difference in its integer kernels is an error.
+            With a target, any difference in its integer kernels is an error. The file is also
+            timed, beside the float model's.
         allow_float: Whether to accept float ops that no rule or scheme asked for.
         format: `"litert"`, `"onnx"` or `"saved_model"`. By default `.tflite` and `.onnx` decide.
         batch_size: A fixed batch size. By default it is free, or 1 for a microcontroller.
@@ -122,6 +124,8 @@ def export(
                     facts |= verification.verify(
                         program, backend, draft, trained, runner, batches, is_exact=is_exact
                     )
+                    if isinstance(backend, speed.Timed):
+                        facts["speed"] = speed.measure_speed(program, backend, draft, sample)
             except ConversionError as error:
                 is_free = program.input_specs[0].shape[0] is None
                 if is_free and _works_with_a_fixed_batch(

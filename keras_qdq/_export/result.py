@@ -83,6 +83,24 @@ class NpuReport:
 
 
 @dataclasses.dataclass(frozen=True)
+class Speed:
+    """Of one inference on one thread of the CPU that has exported the file."""
+
+    latency_ms: float
+    float_latency_ms: float | None
+    """Of the same network in float. None if it is too large, or more than the converter takes."""
+    slow_ops: list[str]
+    """One `"layer: OP"` for each operation that misses the runtime's fast kernels."""
+
+    def __str__(self) -> str:
+        text = f"{self.latency_ms:.3g} ms on one thread"
+        if not self.float_latency_ms:
+            return f"{text}; float was not timed"
+        ratio = self.latency_ms / self.float_latency_ms
+        return f"{text}, {ratio:.2f} times float's {self.float_latency_ms:.3g} ms"
+
+
+@dataclasses.dataclass(frozen=True)
 class ExportReport:
     """What was written and, if `verify` was given, how its runtime agrees with the model.
 
@@ -114,15 +132,16 @@ class ExportReport:
     """The one that has loaded the file, and that `verify` has run."""
     states: list[State] = dataclasses.field(default_factory=list)
     """Of a streaming file. They are its last inputs and its last outputs, in this order."""
+    speed: Speed | None = None
+    """With `verify`, in LiteRT and ONNX Runtime."""
 
     def __str__(self) -> str:
-        floats = collections.Counter(op.rpartition(": ")[2] for op in self.float_ops)
         rows = [("input", str(port)) for port in self.inputs]
         rows += [("output", str(port)) for port in self.outputs]
         rows += [("state", str(state)) for state in self.states]
         if self.arena_bytes is not None:
             rows += [("ops", _counted(self.ops)), ("arena", f"{self.arena_bytes:,} bytes")]
-        rows.append(("float ops", _counted(floats)))
+        rows.append(("float ops", _counted(_kinds(self.float_ops))))
         if self.npu is not None:
             rows += [("NPU", str(self.npu)), ("left on the CPU", ", ".join(self.npu.cpu_ops))]
         if self.samples is not None:
@@ -132,10 +151,19 @@ class ExportReport:
                 rows.append(("top-1 agreement", f"{self.top1_agreement:.2%}"))
             error = f"by at most {self.max_error_steps:.3g} step(s)"
             rows.append(("outputs differ", f"{self.mismatch_fraction:.3%}, {error}"))
+        if self.speed is not None:
+            rows += [
+                ("latency", str(self.speed)),
+                ("slow ops", _counted(_kinds(self.speed.slow_ops))),
+            ]
         if self.first_mismatch is not None:
             rows.append(("first mismatch", f"layer {self.first_mismatch!r}"))
         lines = (f"\n  {title + ':':<17}{text or 'none'}" for title, text in rows)
         return f"{self.path}: {self.size_bytes:,} bytes{''.join(lines)}"
+
+
+def _kinds(ops: list[str]) -> dict[str, int]:
+    return collections.Counter(op.rpartition(": ")[2] for op in ops)
 
 
 def _counted(counts: dict[str, int]) -> str:

@@ -25,7 +25,7 @@ _CURE = "Keep the layer in float with Rule(name, None), or export with format='s
 def load(path: Path, program: Program, **options: Any) -> Runner:
     content = path.read_bytes()
     with _as_conversion_errors(content, program):
-        _allocate(content, **options)
+        allocate(content, **options)
     return _runner(content, program, **options)
 
 
@@ -78,7 +78,7 @@ def _shapes_for(content: bytes, input_shapes: Any) -> dict[int, np.ndarray] | No
 
     try:
         resolver = OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
-        interpreter = _allocate(content, input_shapes, experimental_op_resolver_type=resolver)
+        interpreter = allocate(content, input_shapes, experimental_op_resolver_type=resolver)
         if read() is None:
             return None
         for entry in interpreter.get_input_details():  # Computed shapes are known only after a run.
@@ -97,10 +97,10 @@ def _runner(content: bytes, program: Program, **options: Any) -> Runner:
         with _as_conversion_errors(content, program):
             if shapes not in interpreters:
                 interpreters.clear()
-                interpreters[shapes] = _allocate(content, shapes, **options)
+                interpreters[shapes] = allocate(content, shapes, **options)
             interpreter = interpreters[shapes]
-            for details, x in zip(interpreter.get_input_details(), inputs, strict=True):
-                interpreter.set_tensor(details["index"], _port(details).encode(x))
+            for number, x in encoded_inputs(interpreter, inputs).items():
+                interpreter.set_tensor(number, x)
             interpreter.invoke()
         outputs = interpreter.get_output_details()
         return [_port(entry).decode(interpreter.get_tensor(entry["index"])) for entry in outputs]
@@ -108,13 +108,19 @@ def _runner(content: bytes, program: Program, **options: Any) -> Runner:
     return run
 
 
-def _allocate(content: bytes, shapes: Any = (), **options: Any) -> Interpreter:
+def allocate(content: bytes, shapes: Any = (), **options: Any) -> Interpreter:
     with without_native_logs():
         interpreter = Interpreter(model_content=content, **options)
         for details, shape in zip(interpreter.get_input_details(), shapes, strict=False):
             interpreter.resize_tensor_input(details["index"], shape)
         interpreter.allocate_tensors()
     return interpreter
+
+
+def encoded_inputs(interpreter: Interpreter, inputs: list[np.ndarray]) -> dict[int, np.ndarray]:
+    """As the file takes them, by tensor."""
+    pairs = zip(interpreter.get_input_details(), inputs, strict=True)
+    return {details["index"]: _port(details).encode(x) for details, x in pairs}
 
 
 def _with_outputs(file: File, tensors: Any) -> bytes:
@@ -133,7 +139,7 @@ def _as_conversion_errors(content: bytes, program: Program) -> Iterator[None]:
 
 def _loads(content: bytes) -> bool:
     try:
-        _allocate(content)
+        allocate(content)
     except (RuntimeError, ValueError):
         return False
     return True

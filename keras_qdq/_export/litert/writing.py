@@ -2,7 +2,7 @@
 
 import warnings
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 import tensorflow as tf
 from ai_edge_litert import schema_py_generated as schema
@@ -69,6 +69,10 @@ def write(program: Program, path: Path, options: Options) -> Trained:
     _warn_of_dynamic_formats(probe.markers, target)
     kept = set(map(short_name, file.tensors))
     return {name: entry for tensor, entry in entries if (name := short_name(tensor)) in kept}
+
+
+def write_plain(function: Any, program: Program, path: Path) -> None:
+    path.write_bytes(_convert(function, program).to_bytes())
 
 
 def _convert(function: tf.types.experimental.ConcreteFunction, program: Program) -> File:

@@ -11,6 +11,16 @@ if _missing := [n for n in ("onnx", "onnxruntime", "tf2onnx") if not importlib.u
 
 from keras_qdq._export.onnx.auditing import audit
 from keras_qdq._export.onnx.running import describe, load, load_activations
-from keras_qdq._export.onnx.writing import write
+from keras_qdq._export.onnx.timing import one_inference, slow_ops
+from keras_qdq._export.onnx.writing import write, write_plain
 
-__all__ = ["audit", "describe", "load", "load_activations", "write"]
+__all__ = [
+    "audit",
+    "describe",
+    "load",
+    "load_activations",
+    "one_inference",
+    "slow_ops",
+    "write",
+    "write_plain",
+]

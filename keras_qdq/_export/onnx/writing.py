@@ -2,7 +2,7 @@
 
 import dataclasses
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 import onnx
 import tensorflow as tf
@@ -55,6 +55,10 @@ def write(program: Program, path: Path, options: Options) -> Trained:
         if tensor in used:
             trained[entry.name if entry.values is None else tensor] = entry
     return trained
+
+
+def write_plain(function: Any, program: Program, path: Path) -> None:
+    _save(_convert(function, program, program.input_names), path, program)
 
 
 def _convert(
