@@ -1,39 +1,45 @@
-"""The time of `predict` with each target, as a multiple of the float model's. MobileNetV2."""
+"""The time of `predict` with each target, as a multiple of the float model's."""
 
 import functools
 import warnings
+from collections.abc import Iterator
 
 import keras
 import numpy as np
-from networks import settled_mobilenet
+from networks import settled_mobilenet, transformer
 from timing import interleaved_medians
 
 import keras_qdq as qdq
 
 TARGETS = (None, "micro", "litert", "onnxruntime")
-BATCH_SIZES = (1, 32)
+BATCH_SIZE = 32
+
+
+def cases() -> Iterator[tuple[str, keras.Model, np.ndarray]]:
+    def samples(count: int, model: keras.Model) -> np.ndarray:
+        return np.random.default_rng(0).uniform(-1, 1, (count, *model.input_shape[1:])).astype("f")
+
+    images = np.random.default_rng(0).uniform(-1, 1, (64, 224, 224, 3)).astype("f")
+    yield "MobileNetV2", settled_mobilenet(keras, images[:8]), images
+    yield "Transformer", (model := transformer(keras)[0]), samples(512, model)
+    wide = keras.Sequential([keras.Input((2048,)), *(keras.layers.Dense(2048) for _ in range(4))])
+    yield "Four dense layers of 2,048", wide, samples(2048, wide)
 
 
 def main() -> None:
     keras.utils.set_random_seed(0)
-    warnings.filterwarnings("ignore", "Rounding ruins")  # Untrained, it favours no class.
-    images = np.random.default_rng(0).uniform(-1, 1, (32, 224, 224, 3)).astype("float32")
-    models = {"float": (model := settled_mobilenet(keras, images[:8]))}
-    for target in TARGETS:
-        models[f"`target={target!r}`".replace("'", '"')] = q = qdq.quantize_model(
-            model, target=target
-        )
-        qdq.calibrate(q, images[:8], verbose=False)
-    columns = []
-    for size in BATCH_SIZES:
-        runs = {
-            name: functools.partial(m.predict_on_batch, images[:size]) for name, m in models.items()
-        }
-        columns.append(interleaved_medians(runs, seconds=15))
-    print("| Model |", *(f"Batch of {size} |" for size in BATCH_SIZES), "\n|---|--:|--:|")
-    print("| float |", *(f"{seconds['float'] * 1e3:.0f} ms |" for seconds in columns))
-    for name in list(models)[1:]:
-        print(f"| {name} |", *(f"{seconds[name] / seconds['float']:.2f} |" for seconds in columns))
+    warnings.filterwarnings("ignore", "Rounding ruins")  # They are untrained.
+    print("| Network | Samples | Float |", *(f"{target or 'No target'} |" for target in TARGETS))
+    print("|---|" + "--:|" * (2 + len(TARGETS)))
+    for name, model, x in cases():
+        models = {"float": model}
+        for target in TARGETS:
+            models[target] = q = qdq.quantize_model(model, target=target)
+            qdq.calibrate(q, x[:8], verbose=False)
+        runs = {key: functools.partial(m.predict, x, BATCH_SIZE, 0) for key, m in models.items()}
+        seconds = interleaved_medians(runs, warmup=1)
+        ratios = (f"{seconds[target] / seconds['float']:.2f} |" for target in TARGETS)
+        print(f"| {name} | {len(x):,} | {seconds['float']:.2f} s |", *ratios, flush=True)
 
 
 if __name__ == "__main__":

@@ -104,6 +104,12 @@ def hoisting(outer: tf.Graph) -> Iterator[None]:
         del body._create_op_internal
 
 
+def given_at_each_call(read: Callable[[], Any], like: Any) -> Any:
+    """Hidden arguments of the function being traced. Each call takes them from `read()`."""
+    specs = tf.nest.map_structure(tf.TensorSpec.from_tensor, like)
+    return tf.compat.v1.get_default_graph().capture_call_time_value(read, specs)
+
+
 def without_autograph(function: _Function) -> _Function:
     """Spares `function` and its callees AutoGraph's rewriting, which is slow to trace.
 

@@ -1,13 +1,16 @@
 """The class of quantized models."""
 
+import functools
+import inspect
 import os
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import keras
 
 from keras_qdq._internals import keras_api, tf_api
-from keras_qdq._model import old_files
+from keras_qdq._model import inference, old_files
 from keras_qdq._model.probabilities import OperationRecorder, ProbabilityTail
 from keras_qdq._saving import serializable
 from keras_qdq.layers._control import layers_of
@@ -43,8 +46,37 @@ class QuantizedModel(keras_api.DeeplyTrainable, tf_api.RestoresByName, keras_api
         return super().__call__(inputs, *args, **kwargs)
 
     def test_step(self, data: Any) -> Any:
-        with probing(OperationRecorder()):
+        with probing(OperationRecorder()), inference.using_preparation(self):
             return super().test_step(data)
+
+    def predict_step(self, data: Any) -> Any:
+        with inference.using_preparation(self):
+            return super().predict_step(data)
+
+    @functools.wraps(keras.Model.predict)
+    def predict(self, *args: Any, **kwargs: Any) -> Any:
+        with inference.one_run(self, _callbacks_in(super().predict, args, kwargs)):
+            return super().predict(*args, **kwargs)
+
+    @functools.wraps(keras.Model.evaluate)
+    def evaluate(self, *args: Any, **kwargs: Any) -> Any:
+        with inference.one_run(self, _callbacks_in(super().evaluate, args, kwargs)):
+            return super().evaluate(*args, **kwargs)
+
+    def make_predict_function(self, force: bool = False) -> Any:
+        return self._with_preparation("predict_function", super().make_predict_function, force)
+
+    def make_test_function(self, force: bool = False) -> Any:
+        return self._with_preparation("test_function", super().make_test_function, force)
+
+    def _with_preparation(self, name: str, make: Callable[..., Any], force: bool) -> Any:
+        def made() -> Any:
+            make(force=True)
+            return getattr(self, name)
+
+        if force or getattr(self, name) is None:
+            setattr(self, name, inference.with_preparation(self, made))
+        return getattr(self, name)
 
     def compute_loss(
         self,
@@ -64,3 +96,7 @@ class QuantizedModel(keras_api.DeeplyTrainable, tf_api.RestoresByName, keras_api
 
     def match_operations(self, graphs: list[list[tf_api.SavedObject]]) -> dict[str, Any] | None:
         return old_files.match_checkpoint(self, graphs)
+
+
+def _callbacks_in(method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    return inspect.signature(method).bind(*args, **kwargs).arguments.get("callbacks")

@@ -24,6 +24,7 @@ from keras_qdq.layers._linear_step import LinearStep
 from keras_qdq.layers._links import Link, Source
 from keras_qdq.layers._loop import LoopStep
 from keras_qdq.layers._plan import WeightSlot
+from keras_qdq.layers._prepared import prepared
 from keras_qdq.layers._steps import OperationStep, Step
 from keras_qdq.layers._weight_quantizer import WeightQuantizer
 from keras_qdq.ops._arithmetic import wide_division
@@ -71,7 +72,8 @@ class Probe:
 
     def weight(self, quantizer: WeightQuantizer, slot: WeightSlot, training: bool) -> tf.Tensor:
         """Rounds one of that layer's weights."""
-        return quantizer.apply(slot.value(), training).y
+        known = prepared(quantizer)
+        return quantizer.apply(slot.value(), training).y if known is None else known
 
     def activation(self, quantizer: ActivationQuantizer, x: Pending, training: bool) -> tf.Tensor:
         return quantizer.apply(x, training)
