@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 import keras
 import numpy as np
+import tensorflow as tf
 from networks import settled_mobilenet, transformer
 from timing import interleaved_medians
 
@@ -36,8 +37,11 @@ def main() -> None:
         for target in TARGETS:
             models[target] = q = qdq.quantize_model(model, target=target)
             qdq.calibrate(q, x[:8], verbose=False)
-        runs = {key: functools.partial(m.predict, x, BATCH_SIZE, 0) for key, m in models.items()}
-        seconds = interleaved_medians(runs, warmup=1)
+        options = tf.data.Options()
+        options.autotune.enabled = False  # Its thread adds up to half a second to some runs.
+        data = tf.data.Dataset.from_tensor_slices(x).batch(BATCH_SIZE).with_options(options)
+        runs = {key: functools.partial(m.predict, data, verbose=0) for key, m in models.items()}
+        seconds = interleaved_medians(runs, seconds=5, warmup=1)
         ratios = (f"{seconds[target] / seconds['float']:.2f} |" for target in TARGETS)
         print(f"| {name} | {len(x):,} | {seconds['float']:.2f} s |", *ratios, flush=True)
 

@@ -17,6 +17,8 @@ import tensorflow as tf
 from keras_qdq._internals import tf_api
 from keras_qdq.layers._activation_quantizer import steady_ranges
 from keras_qdq.layers._control import layers_of
+from keras_qdq.layers._exact_linear import IntegerWeights, integer_weights
+from keras_qdq.layers._exactness import exact_kernels
 from keras_qdq.layers._linear_step import LinearStep
 from keras_qdq.layers._prepared import prepared_weights
 from keras_qdq.layers._quantized import Quantized
@@ -83,7 +85,9 @@ def _entries(wrapper: Quantized) -> Iterator[tuple[Any, Any]]:
     for step in map(wrapper.step, range(len(wrapper.links))):
         if isinstance(step, LinearStep):
             kernel = (folded := step.folded()).rounded_kernel()
-            yield step.link, folded._replace(kernel=kernel, rounded=kernel)
+            yield step.link, (folded := folded._replace(kernel=kernel, rounded=kernel))
+            if exact_kernels(step):
+                yield (step.link, IntegerWeights), integer_weights(step, folded)
         else:
             yield from ((q, q.apply(weight).y) for q, weight in step.weights_to_round())
 

@@ -19,6 +19,7 @@ from keras_qdq.layers._probe import ActivationQuantizer, Pending
 
 _MOST_VALUES = 10**9
 """For all passes to read. It takes them some seconds, as tracing an estimate does."""
+_VALUES_PER_STEP = 3000  # What running a layer costs beside its tensors.
 _PASSES_BESIDE_AN_ESTIMATE = 16
 
 
@@ -73,7 +74,7 @@ def harms(model: keras.Layer, units: list[Unit], batches: list[Any], passes: int
 def affordable_passes(model: keras.Layer, units: int, batches: int, noise: Iterable[Noise]) -> int:
     """One for each unit, unless together they would take much longer than an estimate."""
     weights = sum(math.prod(weight.shape) for weight in model.weights)
-    values = weights * batches + sum(entry.count for entry in noise)
+    values = (weights + units * _VALUES_PER_STEP) * batches + sum(entry.count for entry in noise)
     return (
         units
         if values * (units - _PASSES_BESIDE_AN_ESTIMATE) <= _MOST_VALUES

@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
+from typing import NamedTuple
 
 import tensorflow as tf
 
@@ -11,6 +12,7 @@ from keras_qdq._targets.arithmetic.kernels import LiveGrid, Weights, ratio, sing
 from keras_qdq.layers._activation_quantizer import Pending
 from keras_qdq.layers._linear_step import Folded, LinearStep
 from keras_qdq.layers._links import Source
+from keras_qdq.layers._prepared import prepared
 from keras_qdq.ops import _devices
 from keras_qdq.ops._layer_ops import quantize
 from keras_qdq.ops._rescaling import rescale
@@ -43,7 +45,7 @@ def exact_linear(step: LinearStep, x: tf.Tensor) -> tf.Tensor:
             return tape.gradient(y, operands, upstream)
 
         weights = folded._replace(kernel=kernel, bias=bias)
-        in_integers = _prepared(step, weights, source, output)
+        in_integers = _as_function(step, weights, source, output)
         return tf.cond(is_on, lambda: in_integers(x), lambda: simulate(x, kernel, bias)), backward
 
     return compute(
@@ -58,23 +60,38 @@ def _steps(x: tf.Tensor, scale: tf.Tensor) -> tf.Tensor:
     return quantize(x, [_ANY_STEPS.quant_min, _ANY_STEPS.quant_max], _ANY_STEPS, affine=in_steps).y
 
 
-def _in_steps(folded: Folded, source: LiveGrid) -> tuple[tf.Tensor, tf.Tensor]:
-    """The kernel and the bias."""
-    scale, bias = wide(folded.scale), 0.0 if folded.bias is None else folded.bias
-    kernel = _steps(folded.rounded_kernel(), scale)
-    return kernel, tf.math.rint(ratio(bias, single(source.scale * scale)))
+class IntegerWeights(NamedTuple):
+    """The kernel and the bias in steps, and what their sums fit into for any input."""
+
+    kernel: tf.Tensor
+    bias: tf.Tensor
+    fit_float32: tf.Tensor | bool
+    fit_int32: tf.Tensor | None
+    """None unless the inputs have 16 bits and the target has a kernel with such sums."""
+
+
+def integer_weights(step: LinearStep, folded: Folded) -> IntegerWeights:
+    """For a layer that is exact on its target."""
+    if (known := prepared((step.link, IntegerWeights))) is not None:
+        return known
+    assert step.link.source is not None and folded.format is not None
+    source, scale = step.link.source.grid(), wide(folded.scale)
+    kernel, unit = _steps(folded.rounded_kernel(), scale), source.scale * scale
+    bias = tf.math.rint(ratio(0.0 if folded.bias is None else folded.bias, single(unit)))
+    fit_int32 = None
+    if _may_narrow_sums(step, source):
+        fit_int32 = _sums_fit_int32(kernel, bias, unit, Source(step.outputs[0]).grid())
+    fit_float32 = _sums_fit_float32(kernel, folded.format.element, source)
+    return IntegerWeights(
+        wide(kernel) if fit_float32 is False else kernel, bias, fit_float32, fit_int32
+    )
 
 
 def has_narrow_sums(step: LinearStep) -> bool:
-    """Whether the file of a layer that is exact on its target sums 16-bit inputs in 32 bits."""
+    """Whether the file of such a layer sums 16-bit inputs in 32 bits."""
     assert step.link.source is not None
-    source, output = step.link.source.grid(), Source(step.outputs[0]).grid()
-    if not _may_narrow_sums(step, source):
-        return False
-    folded = step.folded()
-    return bool(
-        _sums_fit_int32(*_in_steps(folded, source), source.scale * wide(folded.scale), output)
-    )
+    may = _may_narrow_sums(step, step.link.source.grid())
+    return may and bool(integer_weights(step, step.folded()).fit_int32)
 
 
 def _may_narrow_sums(step: LinearStep, source: LiveGrid) -> bool:
@@ -92,28 +109,27 @@ def _sums_fit_int32(
     return tf.reduce_all((largest < 2**31) & (unit < output.scale / 2))
 
 
-def _prepared(
+def _as_function(
     step: LinearStep, folded: Folded, source: LiveGrid, output: LiveGrid
 ) -> Callable[[tf.Tensor], tf.Tensor]:
     """The layer as a function of its input. All else is worked out here, and so before a loop."""
     target, product = step.target, step.device_product()
     assert target and target.kernels and folded.format
     element, scale = folded.format.element, wide(folded.scale)
-    kernel, bias = _in_steps(folded, source)
+    kernel, bias, fits, is_narrow = integer_weights(step, folded)
     is_packed = target.packs(product, kernel.shape, element, source.element)
     weights = Weights(product, scale, is_packed, getattr(step.layer, "groups", 1) > 1)
     multiplier = target.kernels.linear(source, weights, output)
-    if may_narrow := _may_narrow_sums(step, source):
-        is_narrow = _sums_fit_int32(kernel, bias, source.scale * scale, output)
+    if is_narrow is not None:
         if_narrow = target.kernels.linear(source, weights._replace(has_narrow_sums=True), output)
-    clamp, fits = output.limits(step.plan.clamp), _sums_fit_float32(kernel, element, source)
+    clamp = output.limits(step.plan.clamp)
 
     def multiply(steps: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
         sums = step.view.multiply(tf.cast(steps, dtype), tf.cast(kernel, dtype))
         if dtype == tf.float64:  # A GPU may convolve by way of a transform.
             sums = tf.math.rint(sums)
         times = functools.partial(rescale, sums, offset=bias, clamp=clamp, unit=output.scale)
-        if may_narrow:
+        if is_narrow is not None:
             y = tf.cond(is_narrow, lambda: times(if_narrow), lambda: times(multiplier))
         else:
             y = times(multiplier)

@@ -6,7 +6,7 @@ from typing import Any
 prepared_weights: contextvars.ContextVar[dict[Any, Any] | None] = contextvars.ContextVar(
     "prepared_weights", default=None
 )
-"""A `Folded` by the link of a linear step, and any other rounded weight by its quantizer."""
+"""Those of a linear step go by its link, and any other by its quantizer."""
 
 
 def prepared(key: Any) -> Any:
