@@ -103,17 +103,20 @@ def write_files(network: Network, target: str, folder: Path) -> dict[tuple[str, 
 
 
 def one_inference(path: Path, samples: Samples) -> Callable[[], object]:
+    def first(name: str) -> np.ndarray:
+        return samples[name if len(samples) > 1 else next(iter(samples))][:1]
+
     if path.suffix == ".onnx":
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = 1
         session = onnxruntime.InferenceSession(path, options)
-        return functools.partial(session.run, None, {name: x[:1] for name, x in samples.items()})
+        feed = {port.name: first(port.name) for port in session.get_inputs()}
+        return functools.partial(session.run, None, feed)
     interpreter = Interpreter(str(path), num_threads=1)
     interpreter.allocate_tensors()
     for name, details in interpreter.get_signature_runner().get_input_details().items():
-        x = samples[name if len(samples) > 1 else next(iter(samples))][:1]
         scale = details["quantization"][0] or 1
-        interpreter.set_tensor(details["index"], (x / scale).astype(details["dtype"]))
+        interpreter.set_tensor(details["index"], (first(name) / scale).astype(details["dtype"]))
     return interpreter.invoke
 
 

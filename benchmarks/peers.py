@@ -55,7 +55,17 @@ def converter(source: Source, path: Path, scheme: str = "float") -> None:
 def tf2onnx_file(source: Source, path: Path) -> None:
     import tf2onnx
 
-    tf2onnx.convert.from_function(source.function(), source.specs(), 18, output_path=str(path))
+    np.product = np.prod  # tf2onnx still uses this name.
+    # Otherwise it keeps so many copies of GPT-2's weights that 23 GB are too few.
+    model, weights = tf2onnx.convert.from_function(
+        source.function(), source.specs(), 18, large_model=True
+    )
+    for tensor in model.graph.initializer:
+        if tensor.external_data:
+            tensor.raw_data = weights.name_to_tensor_data[tensor.external_data[0].value]
+            tensor.ClearField("external_data")
+            tensor.ClearField("data_location")
+    path.write_bytes(model.SerializeToString())
 
 
 def litert_quantizer(source: Source, path: Path, name: str) -> None:

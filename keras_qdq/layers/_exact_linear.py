@@ -30,6 +30,8 @@ def exact_linear(step: LinearStep, x: tf.Tensor) -> tf.Tensor:
     is_on = tf.reduce_min(folded.scale) > 0
     is_on &= tf.minimum(source.scale, output.scale) > 0
 
+    integers = integer_weights(step, folded)
+
     def simulate(x: tf.Tensor, kernel: tf.Tensor, bias: tf.Tensor) -> tf.Tensor:
         rounded = folded._replace(kernel=kernel).rounded_kernel()
         return Pending(step.multiply(x, rounded), Affine(bias), step.plan.clamp).value()
@@ -44,8 +46,7 @@ def exact_linear(step: LinearStep, x: tf.Tensor) -> tf.Tensor:
                 y = simulate(*operands)
             return tape.gradient(y, operands, upstream)
 
-        weights = folded._replace(kernel=kernel, bias=bias)
-        in_integers = _as_function(step, weights, source, output)
+        in_integers = _as_function(step, folded, integers, source, output)
         return tf.cond(is_on, lambda: in_integers(x), lambda: simulate(x, kernel, bias)), backward
 
     return compute(
@@ -76,8 +77,9 @@ def integer_weights(step: LinearStep, folded: Folded) -> IntegerWeights:
         return known
     assert step.link.source is not None and folded.format is not None
     source, scale = step.link.source.grid(), wide(folded.scale)
-    kernel, unit = _steps(folded.rounded_kernel(), scale), source.scale * scale
-    bias = tf.math.rint(ratio(0.0 if folded.bias is None else folded.bias, single(unit)))
+    kernel, unit = _steps(tf.stop_gradient(folded.rounded_kernel()), scale), source.scale * scale
+    bias = 0.0 if folded.bias is None else tf.stop_gradient(folded.bias)
+    bias = tf.math.rint(ratio(bias, single(unit)))
     fit_int32 = None
     if _may_narrow_sums(step, source):
         fit_int32 = _sums_fit_int32(kernel, bias, unit, Source(step.outputs[0]).grid())
@@ -110,13 +112,13 @@ def _sums_fit_int32(
 
 
 def _as_function(
-    step: LinearStep, folded: Folded, source: LiveGrid, output: LiveGrid
+    step: LinearStep, folded: Folded, integers: IntegerWeights, source: LiveGrid, output: LiveGrid
 ) -> Callable[[tf.Tensor], tf.Tensor]:
     """The layer as a function of its input. All else is worked out here, and so before a loop."""
     target, product = step.target, step.device_product()
     assert target and target.kernels and folded.format
     element, scale = folded.format.element, wide(folded.scale)
-    kernel, bias, fits, is_narrow = integer_weights(step, folded)
+    kernel, bias, fits, is_narrow = integers
     is_packed = target.packs(product, kernel.shape, element, source.element)
     weights = Weights(product, scale, is_packed, getattr(step.layer, "groups", 1) > 1)
     multiplier = target.kernels.linear(source, weights, output)

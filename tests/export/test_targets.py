@@ -257,3 +257,10 @@ def test_without_vela_it_says_what_to_install(without, tmp_path):
     without("ethosu")
     with pytest.warns(UserWarning, match="pip install ethos-u-vela"):
         assert qdq.export(targeted(*mlp(), "ethos-u"), tmp_path / "m.tflite").npu is None
+
+
+def test_a_dense_layer_behind_a_table_runs_eagerly():
+    model = one(L.Embedding(9, 4), dtype="int32")
+    model.add(L.Dense(2))
+    q = targeted(model, ids := np.arange(8, dtype="int32").reshape(2, 4), "litert")
+    np.testing.assert_array_equal(q(ids), q.predict(ids, verbose=0))
