@@ -94,13 +94,13 @@ def test_dynamic_dense_layers_reach_integer_kernels_in_onnx_runtime(scheme, kern
 
 
 @pytest.mark.parametrize("scheme", ["dynamic-int8", "dynamic-int4-g32"])
-@pytest.mark.parametrize("calls", [1, 2])
-def test_each_row_has_its_own_range_in_onnx_runtime(scheme, calls, tmp_path):
+@pytest.mark.parametrize(("calls", "target"), [(1, "onnxruntime"), (2, "onnxruntime"), (1, None)])
+def test_each_row_has_its_own_range_in_onnx_runtime(scheme, calls, target, tmp_path):
     dense, inputs = L.Dense(16), keras.Input((80,))
     model = keras.Model(inputs, dense(inputs) if calls == 1 else dense(inputs) - dense(-inputs))
     x = normal(6, 80) * np.float32([[1e-3], [1], [1e3], [0], [1], [1]])
     x[4], x[5] = np.abs(x[4]), -np.abs(x[5])
-    q = qdq.quantize_model(model, scheme, target="onnxruntime")
+    q = qdq.quantize_model(model, scheme, target=target)
     (y,), ours = run_file(qdq.export(q, tmp_path / "m.onnx"), [x]), q.predict_on_batch(x)
     size = np.abs(ours).max(axis=1, keepdims=True) + 1e-30
     np.testing.assert_allclose(y / size, ours / size, atol=1e-5)
