@@ -220,3 +220,12 @@ def test_an_estimate_reaches_through_attention_loops_and_classes(target):
     model, data = keras.Model(ids, keras.ops.argmax(L.Dense(4)(x), -1)), RNG.integers(0, 20, (8, 6))
     report = qdq.report(calibrated(model, data=data, target=target), data, quick=True)
     assert all(np.isfinite(row.harm) for row in report.rows) and by_name(report)["table"].harm > 0
+
+
+@pytest.mark.parametrize("function", [tf.stop_gradient, tf.sqrt])
+@pytest.mark.filterwarnings("ignore:These layers stay in float")
+def test_a_layer_with_no_useful_gradient_is_measured(function):
+    layers = L.Dense(8, "relu", name="first"), L.Lambda(function), L.Dense(3)
+    q = calibrated(keras.Sequential([keras.Input((16,)), *layers]))
+    quick, exact = (by_name(qdq.report(q, X, quick=flag))["first"] for flag in (True, False))
+    assert quick == exact and quick.harm > 0

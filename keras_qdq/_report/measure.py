@@ -67,8 +67,10 @@ def harms(model: keras.Layer, units: list[Unit], batches: list[Any], passes: int
     with Comparison.of(model, batches, traced(model)) as comparison:
         alone = estimated_harms(model, units, batches) if passes < len(units) else {}
         ranked = sorted(units, key=lambda unit: -alone.get(unit, 0))
-        alone |= {unit: comparison.harm(unit.quantizers()) for unit in ranked[:passes]}
-        return Ranking(alone, set(ranked[passes:]), comparison.worst_error(comparison.rounded))
+        # Behind a step or a pole, the gradient says nothing.
+        estimated = {u for u in ranked[passes:] if 0 < alone[u] < math.inf or not u.quantizers()}
+        alone |= {u: comparison.harm(u.quantizers()) for u in units if u not in estimated}
+        return Ranking(alone, estimated, comparison.worst_error(comparison.rounded))
 
 
 def affordable_passes(model: keras.Layer, units: int, batches: int, noise: Iterable[Noise]) -> int:
