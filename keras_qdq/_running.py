@@ -15,7 +15,6 @@ from keras_qdq._internals.tf_api import without_autograph
 from keras_qdq.layers._activation_quantizer import steady_ranges
 from keras_qdq.layers._control import layers_of, stateful_layers
 from keras_qdq.layers._probe import PLAIN, Probe, probing
-from keras_qdq.layers._quantized import Quantized
 from keras_qdq.layers._quantizer import Quantizer
 
 
@@ -59,9 +58,6 @@ def with_progress(batches: Iterable[Any], total: int | None, verbose: bool) -> I
 def running_state(model: keras.Layer) -> list[keras.Variable]:
     """What inference may change: recurrent states, seeds, and statistics of a pinned batch norm."""
     lasting = [w for q in layers_of(model, Quantizer) for w in q.weights]
-    norms = [(w, w.norm()) for w in layers_of(model, Quantized) if w.norm() is not None]
-    pinned = {id(norm) for wrapper, norm in norms if wrapper.placement.training}
-    lasting += [w for wrapper, norm in norms if id(norm) not in pinned for w in wrapper.weights]
     excluded = set(map(id, lasting + keras_api.learnable_weights(model)))
     states = [rnn.states for rnn in stateful_layers(model)]
     variables = [*model.variables, *keras.tree.flatten(states)]

@@ -20,6 +20,8 @@ SMALL_SHARE = 1 / 32
 """Of a range. A part that is no larger than this may be drowned by the rest."""
 _MOST_COLUMNS = 64  # A wider output holds features, some of which may well be idle.
 _FEWEST_VALUES = 8
+_FEWEST_VARIABLES_TO_SORT = 30
+_STATISTICS = ("moving_mean", "moving_variance", "statistics_live")
 
 
 @dataclasses.dataclass
@@ -70,7 +72,7 @@ class Comparison:
         """`watch` is a context to run the unrounded pass in."""
         self._batches = batches
         self._infer = infer
-        self._state = running_state(model)
+        self._state = _changed_by(lambda: infer(batches[0]), running_state(model))
         with watch or contextlib.nullcontext():
             self.exact = self.run([])
         self.rounded = self.run(quantizers_of(model))
@@ -138,6 +140,17 @@ class Comparison:
                 if lost:
                     yield Part(number, axis, lost)
                     break
+
+
+def _changed_by(run: Callable[[], Any], variables: list[keras.Variable]) -> list[keras.Variable]:
+    """Most statistics stay as they are, and putting all back would take longer than a pass."""
+    if len(variables) < _FEWEST_VARIABLES_TO_SORT:
+        return variables
+    before = list(map(np.array, variables))
+    with restoring(variables):
+        run()
+        pairs = zip(variables, before, strict=True)
+        return [v for v, old in pairs if v.name not in _STATISTICS or not np.array_equal(v, old)]
 
 
 def _axes_with_parts(output: keras.KerasTensor | None, shape: tuple[int, ...]) -> list[int]:
