@@ -243,5 +243,10 @@ def _as_bool(mask: Any) -> Any:
     return mask if keras.backend.standardize_dtype(mask.dtype) == "bool" else ops.cast(mask, "bool")
 
 
+def masks_out(row: Row, args: Any, kwargs: Any) -> bool:
+    """Whether a call writes a number that stands for "masked out", and so belongs in no range."""
+    return any(value <= MASKED_OUT for value in row.fill_values(args, kwargs))
+
+
 def mask_out(mask: Tensor, scores: Tensor) -> Tensor:
     return ops.where(mask, scores, -3e4 if scores.dtype == "float16" else _MASKED_SCORE)

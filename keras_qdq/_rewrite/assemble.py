@@ -11,6 +11,7 @@ from typing import Any
 import keras
 import numpy as np
 
+from keras_qdq._catalog.attention import masks_out
 from keras_qdq._catalog.registry import operation_name, row_of
 from keras_qdq._catalog.rows import INERT, Range, Row, is_float
 from keras_qdq._catalog.tables import TableHead, Weight
@@ -192,7 +193,8 @@ class _Assembler:
         elif self._has_target and row.makes_values and _is_small_integer(args[0]):
             args = (keras.ops.cast(args[0], call.outputs[0].dtype), *args[1:])
         operands = [x for x in row.operands(args, kwargs) if id(x) not in ids]
-        rounded = {id(x): self._on_grid(x, origin.reads or spec, row, origin) for x in operands}
+        reader = _SHARES if masks_out(row, args, kwargs) else row
+        rounded = {id(x): self._on_grid(x, origin.reads or spec, reader, origin) for x in operands}
         args, kwargs = substitute((args, kwargs), lambda x: rounded.get(id(x), x))
         if row.range is not Range.OPERANDS:
             return (args, kwargs), scheme, True

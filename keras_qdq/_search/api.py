@@ -151,11 +151,14 @@ class _Search:
                 return
 
     def _tried(self, rules: list[Rule]) -> Trial:
+        title = f"{len(rules)} rule{'s' * (len(rules) != 1)}"
         try:
             _, trial = self._bench.run(rules)
-        except ValueError:  # The target runs each rung, but not this mix of them.
+        except ValueError as error:  # The target runs each rung, but not this mix of them.
+            if self._verbose:
+                print(f"{title}: refused. {error}")
             return Trial(rules, math.inf, self._bench.base.trial.size_bytes)
-        self._tell(f"{len(rules)} rule{'s' * (len(rules) != 1)}", trial)
+        self._tell(title, trial)
         return trial
 
     def _best(self, tried: list[tuple[Trial, float]]) -> Trial:

@@ -13,7 +13,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_qdq._catalog import registry
-from keras_qdq._catalog.attention import MASKED_OUT
+from keras_qdq._catalog.attention import masks_out
 from keras_qdq._catalog.rows import MOVES, Range, Row, is_float
 from keras_qdq._formats import Format, IntType
 from keras_qdq._internals import keras_api
@@ -150,7 +150,7 @@ class Link:
             if source and isinstance(source.quantizer, ActivationQuantizer):
                 source.quantizer.feeds_loss = False
         shared = [sources[n].quantizer for n in self.shared]
-        if shared and any(value <= MASKED_OUT for value in plan.row.fill_values(args, kwargs)):
+        if shared and masks_out(plan.row, args, kwargs):
             for output in outputs:
                 output.sharing.observes, output.sharing.headroom = False, _MASK_HEADROOM
         for quantizer in [*shared[1:], *outputs] if shared else []:

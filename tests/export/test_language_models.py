@@ -9,6 +9,7 @@ from checks import assert_same_bits, normal, outputs, quantized, reloaded, run_p
 from custom_models import language_model, padded_tokens
 from decoder_models import decoder, token_ids
 from keras import layers as L
+from target_cases import assert_exact, targeted
 
 import keras_qdq as qdq
 from keras_qdq._export import api, marking
@@ -140,7 +141,7 @@ def test_lora_trains_with_the_merged_kernel_rounded_and_goes_back_to_the_source(
 @pytest.mark.slow
 @pytest.mark.parametrize("is_causal", [False, True])
 @pytest.mark.parametrize(
-    ("target", "name"), zip(["litert", "onnxruntime", "micro"], [*FILES, FILES[0]], strict=True)
+    ("target", "name"), [("litert", FILES[0]), ("onnxruntime", FILES[1]), ("micro", FILES[0])]
 )
 def test_int8_attention_keeps_30_db_at_1024_tokens(target, name, is_causal, tmp_path):
     length = 1024 if target != "micro" else 128
@@ -259,3 +260,21 @@ def test_the_report_names_the_formats_that_the_file_has(tmp_path):
         t.name.decode().partition(":")[0] for t in tensors if t.type == schema.TensorType.INT4
     }
     assert packed == {name for name, form in formats.items() if "int8" not in form}
+
+
+@pytest.mark.filterwarnings("ignore:`predict` may differ")
+@pytest.mark.parametrize("target", [None, "litert", "onnxruntime"])
+@pytest.mark.parametrize("scheme, other", [("int8", "w8a16"), ("w8a16", "int8")])
+def test_a_mask_enters_no_range_where_the_scores_have_another_width(
+    scheme, other, target, tmp_path
+):
+    tokens = keras.Input((12, 8))
+    attention = L.MultiHeadAttention(2, 8, name="attention")
+    model = keras.Model(tokens, attention(tokens, tokens, use_causal_mask=True))
+    for kernel in model.weights[:4:2]:  # Sharp attention, which drowned scores would miss.
+        kernel.assign(kernel * 4)
+    x, rules = normal(16, 12, 8), [qdq.Rule("attention/matmul", other)]
+    q = targeted(model, x, target, scheme, rules=rules)
+    assert snr(q, model, x) > snr(targeted(model, x, target, "int8"), model, x) - 1
+    if target == "litert":  # ONNX Runtime has no 16-bit products to be exact with.
+        assert_exact(q, x, target, tmp_path)
