@@ -15,14 +15,14 @@ import numpy as np
 import tensorflow as tf
 
 from keras_qdq._catalog.rows import is_float
-from keras_qdq._diagnosis.sensitivity import SAMPLES_APART, projected, turned
+from keras_qdq._diagnosis.sensitivity import SAMPLES_APART, KnobProbe
 from keras_qdq._internals import keras_api
 from keras_qdq._running import restoring, running_state, traced
 from keras_qdq._search.trials import Member, Rung, members_of
 from keras_qdq.layers._activation_quantizer import ActivationQuantizer
 from keras_qdq.layers._linear_step import LinearStep
 from keras_qdq.layers._plan import WeightSlot
-from keras_qdq.layers._probe import Pending, Probe
+from keras_qdq.layers._probe import Pending
 from keras_qdq.layers._quantized import Quantized
 from keras_qdq.layers._weight_quantizer import WeightQuantizer
 
@@ -36,7 +36,7 @@ class Knob(NamedTuple):
     """For an operand, the layer that makes it. The knob is off if that has rounded it already."""
 
 
-class Simulation(Probe):
+class Simulation(KnobProbe):
     def __init__(self, rungs: list[Rung]) -> None:
         self.knobs: list[Knob] = []
         self._model = rungs[-1].model
@@ -47,28 +47,18 @@ class Simulation(Probe):
             makers = {q: m.path for m in narrow.values() for q in _output_quantizers(m)}
             for key in (key for key in wide if key in narrow):
                 self._pair(wide[key].layer, narrow[key].layer, Knob(wide[key].path, number), makers)
-        self._settings = tf.Variable(tf.zeros([len(self.knobs), SAMPLES_APART]))
-        self._last: tf.Tensor | None = None
+        super().__init__(len(self.knobs))
         self.infer = traced(self._model, self)
 
     def set(self, are_on: np.ndarray) -> None:
-        self._settings.assign(are_on.astype(np.float32)[:, None].repeat(SAMPLES_APART, axis=1))
+        self.settings.assign(are_on.astype(np.float32)[:, None].repeat(SAMPLES_APART, axis=1))
 
     def harms(self, batches: list[Any]) -> np.ndarray:
         """For each knob, about the square of the output's relative error that it alone causes."""
         if not self.knobs:
             return np.zeros(0)
         self.set(np.zeros(len(self.knobs)))
-
-        def gradient(outputs_of: Any) -> tf.Tensor:
-            with tf.GradientTape(watch_accessed_variables=False) as tape:
-                tape.watch(self._settings)
-                outputs = list(filter(is_float, keras.tree.flatten(outputs_of())))
-                # A class has no gradient, and the scores behind it stand in.
-                projection = tf.add_n([projected(y) for y in outputs or [self._last]])
-            return tape.gradient(projection, self._settings, unconnected_gradients="zero")
-
-        measure = traced(self._model, self, around=gradient)
+        measure = self.traced_gradient(self._model)
         with restoring(running_state(self._model)):
             gradients = np.nan_to_num([measure(batch) for batch in batches], nan=1.0)
         return np.square(gradients, dtype=np.float64).sum(axis=2).mean(axis=0)
@@ -79,7 +69,7 @@ class Simulation(Probe):
             if options := self._options.get((step.link, n)):
                 flat[n] = keras_api.carry_attributes(x, self._mixed(x, options))
         outputs = super().run(step, keras.tree.pack_sequence_as(args, flat), kwargs, training)
-        self._last = next(filter(is_float, keras.tree.flatten(outputs)), self._last)
+        self.last = next(filter(is_float, keras.tree.flatten(outputs)), self.last)
         return outputs
 
     def activation(self, quantizer: ActivationQuantizer, x: Pending, training: bool) -> tf.Tensor:
@@ -88,22 +78,19 @@ class Simulation(Probe):
     def linear(self, step: LinearStep, x: tf.Tensor, training: bool) -> Pending:
         y = super().linear(step, x, training)
         for knob, change in self._options[step.weights[0]] if step.weights else ():
-            y = y._replace(x=y.x + self._turned(knob, step.multiply(x, change)))
+            y = y._replace(x=y.x + self.turned(knob, step.multiply(x, change)))
         return y
 
     def weight(self, quantizer: WeightQuantizer, slot: WeightSlot, training: bool) -> tf.Tensor:
         weight = super().weight(quantizer, slot, training)
         for knob, change in self._options[quantizer]:
-            weight += tf.cast(self._settings[knob, 0], weight.dtype) * change
+            weight += tf.cast(self.settings[knob, 0], weight.dtype) * change
         return weight
 
     def _mixed(self, x: tf.Tensor, options: list[tuple[int, Any]]) -> tf.Tensor:
         for knob, narrow in options:
-            x += self._turned(knob, tf.stop_gradient(narrow.snap(x) - x))
+            x += self.turned(knob, narrow.snap(x) - x)
         return x
-
-    def _turned(self, knob: int, change: tf.Tensor) -> tf.Tensor:
-        return turned(self._settings[knob], change)
 
     def _pair(self, wide: Any, narrow: Any, knob: Knob, makers: dict[Any, str]) -> None:
         if not isinstance(wide, Quantized):
