@@ -86,6 +86,12 @@ class View:
     def multiply(self, x: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
         return ops.matmul(x, kernel)
 
+    def multiply_in_training(self, x: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
+        if not self.is_pointwise():
+            return self.multiply(x, kernel)
+        # TensorFlow's gradient of a convolution takes one small product for each image.
+        return ops.matmul(x, tf.reshape(kernel, kernel.shape[-2:]))
+
     def taps(self, sizes: tuple[int, ...]) -> np.ndarray | None:
         """For an input with these spatial `sizes`, which position each output reads with each tap.
 

@@ -93,8 +93,9 @@ class LinearStep(Step):
         """The mask that batch norm gets."""
         return keras_api.get_mask(x) if self.layer.supports_masking else None
 
-    def multiply(self, x: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
-        return self.view.multiply(self._round_dynamically(x), tf.cast(kernel, x.dtype))
+    def multiply(self, x: tf.Tensor, kernel: tf.Tensor, training: bool = False) -> tf.Tensor:
+        product = self.view.multiply_in_training if training else self.view.multiply
+        return product(self._round_dynamically(x), tf.cast(kernel, x.dtype))
 
     def run(self, x: tf.Tensor, training: bool) -> Pending:
         """The product of a prepared input with the rounded kernel."""
@@ -182,12 +183,7 @@ class LinearStep(Step):
 
     def _train(self, x: tf.Tensor, live_statistics: bool) -> tuple[tf.Tensor, ops.Affine | None]:
         kernel, scale = self._with_input_gain(*self.rounded_kernel(training=True))
-        if kernel is not None and self.view.is_pointwise():
-            # TensorFlow's gradient of a convolution takes one small product for each image.
-            matrix = tf.cast(tf.reshape(kernel, kernel.shape[-2:]), x.dtype)
-            z = keras.ops.matmul(self._round_dynamically(x), matrix)
-        else:
-            z = x if kernel is None else self.multiply(x, kernel)
+        z = x if kernel is None else self.multiply(x, kernel, training=True)
         if self.norm is not None and live_statistics and self.norm.trainable:
             affine, live = self._normalize(z, self.mask_of(x))
         else:
