@@ -13,6 +13,8 @@ from keras_qdq._targets.target import Target
 
 _FEWEST_PACKED_TAPS = 4096
 """XNNPACK takes no packed convolution. A smaller kernel is not worth the slower, built-in op."""
+_FEWEST_DYNAMIC_TERMS = 64
+"""In each sum of a convolution. With fewer, rounding the input takes longer than it saves."""
 
 
 class Versions(NamedTuple):
@@ -80,6 +82,14 @@ class LiteRTTarget(Target):
         if self.is_microcontroller:
             return True
         return shape[-2] % 2 == 0 if product == "dense" else math.prod(shape) >= _FEWEST_PACKED_TAPS
+
+    def dynamic_format(
+        self, product: str, shape: Sequence[int], weights: Format, wanted: IntType
+    ) -> Format | None:
+        is_thin = product == "conv" and math.prod(shape[:-1]) < _FEWEST_DYNAMIC_TERMS
+        if is_thin and weights.element.num_bits > 4:  # Packed ones would be unpacked on each run.
+            return None
+        return super().dynamic_format(product, shape, weights, wanted)
 
     def multiplies_pointwise(self, shape: Sequence[int], weights: IntType, x: IntType) -> bool:
         return not self.is_microcontroller and self.packs("dense", shape, weights, x)

@@ -1,6 +1,7 @@
 """ONNX Runtime's CPU provider."""
 
 import dataclasses
+from collections.abc import Sequence
 
 from keras_qdq._formats import Format, IntType
 from keras_qdq._targets.arithmetic.mlas import MlasKernels
@@ -22,9 +23,11 @@ class OnnxTarget(Target):
     folds_weights: bool
     """Whether a float layer's weights are to become floats once, as the file is loaded."""
 
-    def dynamic_format(self, product: str, weights: Format, wanted: IntType) -> Format | None:
+    def dynamic_format(
+        self, product: str, shape: Sequence[int], weights: Format, wanted: IntType
+    ) -> Format | None:
         """Its kernel for groups of 4-bit weights rounds the input in the same groups."""
-        fmt = super().dynamic_format(product, weights, wanted)
+        fmt = super().dynamic_format(product, shape, weights, wanted)
         fits = weights.element.num_bits <= 4 and wanted.num_bits == 8
         if fmt and fits and weights.group_size in _FUSED_GROUP_SIZES:
             return Format(IntType(-127, 127, symmetric=True), 0, weights.group_size)

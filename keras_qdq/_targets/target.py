@@ -68,7 +68,9 @@ class Target:
         """Whether a 1x1 convolution in these formats is faster as a dense layer."""
         return False
 
-    def dynamic_format(self, product: str, weights: Format, wanted: IntType) -> Format | None:
+    def dynamic_format(
+        self, product: str, shape: Sequence[int], weights: Format, wanted: IntType
+    ) -> Format | None:
         """That of an input, as a matrix with a row for each range. None if it stays float."""
         return Format(wanted, axis=0) if product in self.dynamic_products else None
 

@@ -114,8 +114,10 @@ class Quantized(Wrapper, Linked):
         if plan.arithmetic is Arithmetic.DYNAMIC and plan.scheme.activations:
             dynamic = Format(spec_format(plan.scheme.activations).element, axis=0)
             if target := inputs["target"]:
-                weights = self.weight_quantizers[0].format
-                dynamic = target.dynamic_format(plan.row.view.product, weights, dynamic.element)
+                weights, product = self.weight_quantizers[0], plan.row.view.product
+                dynamic = target.dynamic_format(
+                    product, weights.weight_shape, weights.format, dynamic.element
+                )
         return LinearStep(
             view=plan.row.view(self.layer),
             channels=self.channels,

@@ -14,6 +14,7 @@ import keras_qdq as qdq
 from keras_qdq._export.litert.flatbuffer import File
 
 INT4, INT8, INT32, INT64 = (getattr(schema.TensorType, f"INT{bits}") for bits in (4, 8, 32, 64))
+FLOAT32 = schema.TensorType.FLOAT32
 PRODUCTS = "CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED"
 
 
@@ -52,12 +53,13 @@ def test_litert_sums_16_bits_in_32_only_where_no_input_can_overflow(tmp_path):
 
 
 def test_dynamic_convolutions_are_trained_as_xnnpack_runs_them(tmp_path):
-    model, x = stack((8, 8, 4), L.DepthwiseConv2D(3), L.Conv2D(8, 1), L.Conv2D(8, 3))
+    layers = L.Conv2D(8, 1), L.Conv2D(63, 3), L.DepthwiseConv2D(3), L.Conv2D(8, 1)
+    model, x = stack((6, 6, 64), *layers)
     q = qdq.quantize_model(model, "dynamic-int8", target="litert")
-    assert [row.format for row in qdq.report(q).rows] == ["w8", "w8a8 dynamic", "w8a8 dynamic"]
+    assert [row.format for row in qdq.report(q).rows] == ["w8a8 dynamic"] * 2 + ["w8"] * 2
     report = qdq.export(q, tmp_path / "m.tflite", verify=x)
     assert report.max_error_steps < 0.01
-    assert [kind for _, kind in operands(report.path, 1)] == [schema.TensorType.FLOAT32, INT8, INT8]
+    assert [kind for _, kind in operands(report.path, 1)] == [INT8] * 2 + [FLOAT32] * 2
 
 
 @pytest.mark.parametrize(
