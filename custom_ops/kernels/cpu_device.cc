@@ -112,9 +112,9 @@ void CpuDevice::SweepRows(P pass, const Tensors& tensors, const R* channels, Tot
   const int64_t width = RowWidth(layout), padded = RoundUp(width, kMaxLanes);
   const int64_t period = layout.channels * layout.inner, rows = CeilDiv(layout.size(), width);
   // Each unit of a reduction leaves a row of partial results, which one thread has to merge.
-  const int64_t wanted_rows = std::max(kUnitSize / width, P::reduces ? 128 : kRowsAtOnce<P>);
+  const int64_t wanted_rows = std::max(kUnitSize / width, P::reduces ? 128 : kRowsAtOnce);
   const int64_t even_units = RoundUp(CeilDiv(rows, wanted_rows), 2);
-  const int64_t rows_per_unit = RoundUp(CeilDiv(rows, even_units), kRowsAtOnce<P>);
+  const int64_t rows_per_unit = RoundUp(CeilDiv(rows, even_units), kRowsAtOnce);
   const int64_t units = CeilDiv(rows, rows_per_unit);
 
   R* table = Allocate<R>(kConstants<P> * padded);

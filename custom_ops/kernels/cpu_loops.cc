@@ -284,7 +284,9 @@ void Sweep(const RunsJob<P, R> job, int64_t begin, int64_t end) {
 
 template <class P, class R>
 void Sweep(const RowsJob<P, R> job, int64_t begin, int64_t end) {
-  const int64_t group = kRowsAtOnce<P> * job.width, unit_size = job.rows_per_unit * job.width;
+  const int64_t group = kRowsAtOnce * job.width, unit_size = job.rows_per_unit * job.width;
+  // With little to load or convert, a pass gains more from going through memory in order.
+  const bool groups_rows = P::reduces || kConstants<P> > 4 || job.tensors.storage != Storage::kReal;
   for (int64_t unit = begin; unit < end; ++unit) {
     R* partials = nullptr;
     if constexpr (P::reduces) {
@@ -295,7 +297,9 @@ void Sweep(const RowsJob<P, R> job, int64_t begin, int64_t end) {
     }
     const int64_t stop = std::min((unit + 1) * unit_size, job.tensors.layout.size());
     int64_t at = unit * unit_size;
-    for (; at + group <= stop; at += group) SweepRows<kRowsAtOnce<P>>(job, at, job.width, partials);
+    for (; groups_rows && at + group <= stop; at += group) {
+      SweepRows<kRowsAtOnce>(job, at, job.width, partials);
+    }
     for (; at < stop; at += job.width) {
       SweepRows<1>(job, at, std::min(job.width, stop - at), partials);
     }

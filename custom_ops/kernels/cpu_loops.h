@@ -18,10 +18,8 @@ constexpr int64_t kMaxLanes = 16;  // Of any instruction set that is compiled.
 template <class P>
 constexpr int64_t kConstants = sizeof(ChannelOf<P, float>) / sizeof(float);
 
-// Taking rows together spreads the cost of loading their constants and totals. A pass with little
-// to load gains more from going through memory in order.
-template <class P>
-constexpr int64_t kRowsAtOnce = P::reduces || kConstants<P> > 4 ? 4 : 1;
+// Taking rows together spreads the cost of loading their constants and totals.
+constexpr int64_t kRowsAtOnce = 4;
 
 // For a long `inner`: a unit is a piece of one channel's run, whose constants fill every lane.
 template <class P, class R>
