@@ -94,12 +94,15 @@ __device__ void ApplyToPacks(P pass, const Tensors& tensors, int64_t begin, int6
   }
 }
 
+// What threads merge with each other. In float, sums that cancel would lose most of their digits.
+using Partial = Pair<double>;
+
 // Leaves the merger of the warp's values in its first lane. All lanes must call it.
-template <Reduction kKind, class R>
-__device__ void MergeWarp(Pair<R>& total) {
+template <Reduction kKind>
+__device__ void MergeWarp(Partial& total) {
   for (int distance = kWarp / 2; distance > 0; distance /= 2) {
-    const R first = __shfl_down_sync(~0u, total.first, distance);
-    const R second = __shfl_down_sync(~0u, total.second, distance);
+    const double first = __shfl_down_sync(~0u, total.first, distance);
+    const double second = __shfl_down_sync(~0u, total.second, distance);
     scalar::Merge<kKind>(total, {first, second});
   }
 }
@@ -163,8 +166,9 @@ __device__ void SweepRuns(P pass, const Plan& plan, const ChannelOf<P, R>* chann
                            &total);
     ApplyToPacks<1, 1>(pass, plan.tensors, tail + lane, end, kWarp, &channel, &total);
     if constexpr (P::reduces) {
-      MergeWarp<P::reduction>(total);
-      if (lane == 0) report(run / layout.channels * plan.pieces + piece, c, total);
+      Partial merged{total.first, total.second};
+      MergeWarp<P::reduction>(merged);
+      if (lane == 0) report(run / layout.channels * plan.pieces + piece, c, merged);
     }
   }
 }
@@ -186,14 +190,14 @@ __device__ void SweepColumns(P pass, const Plan& plan, const ChannelOf<P, R>* ch
     ApplyToPacks<kSize, kSize>(pass, plan.tensors, start, layout.size(), stride, mine, totals);
     for (int k = 0; k < kSize && P::reduces; ++k) {
       const int64_t c = (column + k) / layout.inner, i = (column + k) % layout.inner;
-      report(band * layout.inner + i, c, totals[k]);
+      report(band * layout.inner + i, c, Partial{totals[k].first, totals[k].second});
     }
   }
 }
 
-template <Reduction kKind, class R>
-__device__ Pair<R> MergeEvery(int64_t stride, const Pair<R>* partials, int64_t begin, int64_t end) {
-  Pair<R> total = Neutral<kKind, R>();
+template <Reduction kKind>
+__device__ Partial MergeEvery(int64_t stride, const Partial* partials, int64_t begin, int64_t end) {
+  Partial total = Neutral<kKind, double>();
   for (int64_t i = begin; i < end; i += stride) scalar::Merge<kKind>(total, partials[i]);
   return total;
 }
@@ -202,7 +206,15 @@ __device__ Pair<R> MergeEvery(int64_t stride, const Pair<R>* partials, int64_t b
 
 class CudaDevice::Team {
  public:
-  Team(const Plan& plan, void* partials) : plan_(plan), partials_(partials) {}
+  Team(const Plan& plan, Partial* partials) : plan_(plan), partials_(partials) {}
+
+  // Each block finds the answer for itself, and so need not wait for the others.
+  template <class F>
+  __device__ bool Any(int64_t count, F f) {
+    bool found = false;
+    for (int64_t i = threadIdx.x; i < count; i += blockDim.x) found |= f(i);
+    return __syncthreads_or(found);
+  }
 
   template <class F>
   __device__ void ForEach(int64_t count, F f) {
@@ -213,11 +225,10 @@ class CudaDevice::Team {
   template <class P, template <class> class Channel, class R>
   __device__ void Sweep(P pass, const Channel<R>* channels, Totals totals = {}) {
     AwaitPreviousStep();
-    auto* partials = static_cast<Pair<R>*>(partials_);
-    Pair<R> whole = Neutral<P::reduction, R>();
-    const auto report = [&](int64_t part, int64_t channel, const Pair<R>& total) {
+    Partial whole = Neutral<P::reduction, double>();
+    const auto report = [&](int64_t part, int64_t channel, const Partial& total) {
       if (totals.count == 1) return scalar::Merge<P::reduction>(whole, total);
-      partials[part * totals.count + channel] = total;
+      partials_[part * totals.count + channel] = total;
     };
     if (plan_.by_runs) {
       SweepRuns<P, R>(pass, plan_, channels, report);
@@ -229,9 +240,9 @@ class CudaDevice::Team {
     if constexpr (P::reduces) {
       if (totals.count == 1) {
         MergeWarp<P::reduction>(whole);
-        if (threadIdx.x % kWarp == 0) partials[Thread() / kWarp] = whole;
+        if (threadIdx.x % kWarp == 0) partials_[Thread() / kWarp] = whole;
       }
-      Fold<P::reduction>(partials, totals.count == 1 ? Threads() / kWarp : plan_.parts, totals);
+      Fold<P::reduction>(totals.count == 1 ? Threads() / kWarp : plan_.parts, totals);
     }
   }
 
@@ -241,21 +252,20 @@ class CudaDevice::Team {
     started_ = true;
   }
 
-  // Merges the rows of `partials` in place, as a tree. Adjacent threads read adjacent memory.
-  template <Reduction kKind, class R>
-  __device__ void Fold(Pair<R>* partials, int64_t rows, Totals totals) {
+  // Merges the rows of `partials_` in place, as a tree. Adjacent threads read adjacent memory.
+  template <Reduction kKind>
+  __device__ void Fold(int64_t rows, Totals totals) {
     for (; rows > kFanIn; rows = CeilDiv(rows, kFanIn)) {
       const int64_t size = rows * totals.count, left = CeilDiv(rows, kFanIn) * totals.count;
-      ForEach(left, [&](int64_t i) { partials[i] = MergeEvery<kKind>(left, partials, i, size); });
+      ForEach(left, [&](int64_t i) { partials_[i] = MergeEvery<kKind>(left, partials_, i, size); });
     }
     ForEach(totals.count, [&](int64_t c) {
-      const Pair<R> total = MergeEvery<kKind>(totals.count, partials, c, rows * totals.count);
-      totals.values[c] = {total.first, total.second};
+      totals.values[c] = MergeEvery<kKind>(totals.count, partials_, c, rows * totals.count);
     });
   }
 
   const Plan plan_;
-  void* const partials_;
+  Partial* const partials_;
   bool started_ = false;
 };
 
@@ -286,8 +296,8 @@ void CudaDevice::Run(const Tensors& tensors, Body body) {
   const int64_t threads = std::clamp<int64_t>(plan.threads, 1, resident * kBlock);
   const int64_t block = std::min<int64_t>(RoundUp(threads, kWarp), kBlock);
   const int64_t blocks = CeilDiv(threads, block);
-  void* partials =
-      Allocate<Pair<R>>(std::max(plan.parts * tensors.layout.channels, blocks * block / kWarp));
+  Partial* partials =
+      Allocate<Partial>(std::max(plan.parts * tensors.layout.channels, blocks * block / kWarp));
   if (!ok()) return;
 
   cudaLaunchAttribute cooperative{};

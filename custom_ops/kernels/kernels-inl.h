@@ -13,7 +13,8 @@
 //   Sweep(pass, channels, totals)  Applies a pass to every element of the tensors.
 //
 // On a GPU every thread runs the body, and all must take the same steps. So between two steps it
-// may read the op's inputs, but nothing that a step wrote.
+// may read the op's inputs, but nothing that a step wrote. Any(n, f) does that for many: it tells
+// whether f is true for any of 0 to n - 1.
 
 #ifndef KERAS_QDQ_KERNELS_KERNELS_INL_H_
 #define KERAS_QDQ_KERNELS_KERNELS_INL_H_
@@ -117,10 +118,8 @@ void Kernels<Device, R>::Quantize(Device& device, const QuantizeArgs<R>& args) {
     };
     // A blank channel needs this batch's range before it can be rounded.
     const bool observes = *args.observe != 0;
-    bool observes_first = false;
-    for (int64_t g = 0; observes && !observes_first && g < grids; ++g) {
-      observes_first = before(g).blank();
-    }
+    const bool observes_first =
+        observes && team.Any(grids, [&](int64_t g) { return before(g).blank(); });
     if (observes_first) FindExtremes(team, count, args.epilogue, activations, extremes);
 
     team.ForEach(grids, [&](int64_t g) {

@@ -23,6 +23,13 @@ class ReferenceDevice {
 
   struct Team {
     template <class F>
+    bool Any(int64_t count, F f) {
+      bool found = false;
+      for (int64_t i = 0; i < count; ++i) found |= f(i);
+      return found;
+    }
+
+    template <class F>
     void ForEach(int64_t count, F f) {
       for (int64_t i = 0; i < count; ++i) f(i);
     }

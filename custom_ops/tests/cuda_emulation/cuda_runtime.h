@@ -21,7 +21,6 @@
 #define __launch_bounds__(...)
 
 enum cudaError_t { cudaSuccess, cudaErrorMemoryAllocation, cudaErrorLaunchFailure };
-enum cudaMemcpyKind { cudaMemcpyDeviceToDevice };
 enum cudaDeviceAttr { cudaDevAttrMultiProcessorCount };
 enum cudaLaunchAttributeID { cudaLaunchAttributeCooperative };
 using cudaStream_t = struct Stream*;
@@ -95,6 +94,18 @@ T __shfl_down_sync(unsigned, T value, unsigned distance) {
   return static_cast<T>(shuffle_log[lane + distance].at(shuffle_log[lane].size() - 1));
 }
 
+// All blocks reach it, so the grid's barrier stands in for the block's.
+inline int __syncthreads_or(int vote) {
+  static std::vector<int> votes;
+  votes.assign(gridDim.x, 0);
+  emulation::Barrier();
+  votes[blockIdx.x] |= vote;
+  emulation::Barrier();
+  const int result = votes[blockIdx.x];
+  emulation::Barrier();
+  return result;
+}
+
 template <class... Args>
 cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(Args...),
                                Args... args) {
@@ -122,9 +133,6 @@ inline cudaError_t cudaMallocManaged(void** memory, size_t bytes) {
 inline cudaError_t cudaFree(void* memory) { return std::free(memory), cudaSuccess; }
 inline cudaError_t cudaMemsetAsync(void* memory, int value, size_t bytes, cudaStream_t) {
   return std::memset(memory, value, bytes), cudaSuccess;
-}
-inline cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpyKind) {
-  return std::memcpy(to, from, bytes), cudaSuccess;
 }
 inline cudaError_t cudaDeviceSynchronize() { return cudaSuccess; }
 inline cudaError_t cudaGetDeviceCount(int* count) { return *count = 1, cudaSuccess; }
