@@ -37,7 +37,7 @@ $(OUT)/cpu_test_arm: $(CPU:%=$(OUT)/arm/%)
 $(OUT)/cuda_test_emulated: $(OUT)/sanitized/cuda_device.o $(OUT)/sanitized/cuda_test.o
 	$(CXX) $(SANITIZE) $^ -o $@
 
-$(OUT)/cuda_test: cuda_device.cu cuda_test.cc $(HEADERS)
+$(OUT)/cuda_test: cuda_device.cu cuda_test.cc cuda_benchmark.cc $(HEADERS)
 	@mkdir -p $(@D)
 	$(NVCC) -std=c++17 -O3 --extended-lambda --fmad=false --ftz=true -Xcompiler -ffp-contract=off \
 	    -arch=$(CUDA_CODE) -I.. $(filter-out %.h,$^) -o $@

@@ -1,33 +1,20 @@
-// Checks every CUDA kernel against the reference. With --benchmark, also prints their bandwidth.
+// Checks every CUDA kernel against the reference. With --benchmark, also times them.
 // Exits with 77 if there is no GPU.
 
 #include <cuda_runtime.h>
 
-#include <chrono>
 #include <cstdio>
-#include <cstdlib>
 #include <string>
 #include <vector>
 
 #include "kernels/cuda_device.h"
+#include "tests/cuda_benchmark.h"
+#include "tests/cuda_check.h"
 #include "tests/scenarios.h"
 
 namespace qdq {
 
-extern template struct Kernels<CudaDevice, float>;
-extern template struct Kernels<CudaDevice, double>;
-
 namespace {
-
-void Check(const char* error) {
-  if (!error) return;
-  std::printf("CUDA error: %s\n", error);
-  std::exit(1);
-}
-
-void Check(cudaError_t status) {
-  Check(status == cudaSuccess ? nullptr : cudaGetErrorString(status));
-}
 
 class CudaMachine {
  public:
@@ -47,7 +34,7 @@ class CudaMachine {
   void Run(F f) {
     Device device(nullptr, [this](size_t bytes) { return Allocate(bytes); });
     f(device);
-    Check(device.error());
+    Check(device);
     Check(cudaDeviceSynchronize());
   }
 
@@ -92,68 +79,6 @@ void PrintLaunches() {
 }
 #endif
 
-void Benchmark(CudaMachine& gpu, const Layout& layout) {
-  using Ops = Kernels<CudaDevice, float>;
-  const int64_t size = layout.size(), channels = layout.channels;
-  const auto array = [&](int64_t count, float value) {
-    float* values = static_cast<float*>(gpu.Allocate(count * sizeof(float)));
-    for (int64_t i = 0; i < count; ++i) values[i] = value * (1 + i % 97 / 97.0f);
-    return values;
-  };
-  const Tensors tensors{layout, Storage::kReal, array(size, 1), array(size, 1), array(size, 0)};
-  const float *low = array(channels, -1), *high = array(channels, 1), *one = array(1, 1);
-  float* bounds = array(2 * channels, 1);
-  std::fill_n(bounds, channels, 0);
-  const IntType format{-128, 127};
-  const QuantizeArgs<float> quantize{tensors,
-                                     format,
-                                     {},
-                                     channels,
-                                     bounds,
-                                     nullptr,
-                                     one,
-                                     one,
-                                     0.9f,
-                                     array(2 * channels, 0),
-                                     array(channels, 0),
-                                     array(channels, 0)};
-  const SnapGradArgs<float> gradient{tensors, format,  {},      channels, high,   low,
-                                     true,    nullptr, nullptr, nullptr,  nullptr};
-  constexpr size_t kScratchBytes = 64 << 20;
-  char* const scratch = static_cast<char*>(gpu.Allocate(kScratchBytes));
-
-  // `trips` is how many tensors of this size the operation must read or write.
-  const auto time = [&](int trips, auto operation) {
-    constexpr int kRepeats = 20;
-    std::chrono::steady_clock::time_point start;
-    for (int repeat = -3; repeat < kRepeats; ++repeat) {
-      if (repeat == 0) {
-        Check(cudaDeviceSynchronize());
-        start = std::chrono::steady_clock::now();
-      }
-      CudaDevice device(nullptr, [&, used = size_t{0}](size_t bytes) mutable -> void* {
-        used += RoundUp(bytes, 256);
-        return used <= kScratchBytes ? scratch + kScratchBytes - used : nullptr;
-      });
-      operation(device);
-      Check(device.out_of_memory() ? "out of scratch memory" : device.error());
-    }
-    Check(cudaDeviceSynchronize());
-    const std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - start;
-    std::printf(" %.0f |", 1e-9 * kRepeats * trips * size * sizeof(float) / elapsed.count());
-  };
-  std::printf("| %ld x %ld x %ld |", layout.outer, channels, layout.inner);
-  time(2, [&](auto&) {
-    Check(cudaMemcpyAsync(tensors.out, tensors.x, size * sizeof(float), cudaMemcpyDeviceToDevice));
-  });
-  time(2, [&](auto& d) { Ops::QuantizeAndDequantize(d, {tensors, format, true, low, high}); });
-  time(3, [&](auto& d) { Ops::QuantizeAndDequantize(d, {tensors, format, false}); });
-  time(2, [&](auto& d) { Ops::Quantize(d, quantize); });
-  time(3, [&](auto& d) { Ops::SnapGrad(d, gradient); });
-  std::printf("\n");
-  gpu.Release();
-}
-
 }  // namespace
 }  // namespace qdq
 
@@ -166,14 +91,8 @@ int main(int argc, char** argv) {
   if (qdq::Test() > 0) return 1;
 #ifdef QDQ_EMULATED_CUDA
   qdq::PrintLaunches();
+#else
+  if (argc > 1 && argv[1] == std::string("--benchmark")) qdq::PrintBenchmark();
 #endif
-  if (argc > 1 && argv[1] == std::string("--benchmark")) {
-    std::printf("| float32, GB/s | copy | given range | found range | observing | gradient |\n");
-    std::printf("|---|---|---|---|---|---|\n");
-    qdq::CudaMachine gpu;
-    const qdq::Layout layouts[] = {{1, 1, 1 << 26},    {1, 1024, 1 << 16}, {1024, 17, 4096},
-                                   {1 << 16, 1024, 1}, {1 << 22, 17, 1},   {1 << 24, 3, 1}};
-    for (const qdq::Layout& layout : layouts) qdq::Benchmark(gpu, layout);
-  }
   return 0;
 }
