@@ -161,6 +161,8 @@ def predict_with_onnx_quantizer(
         onnx.save(onnx.helper.make_model_gen_version(graph, opset_imports=opsets), source)
         quantization.quant_pre_process(source, source, skip_symbolic_shape=True)
         options = {"per_channel": True, "op_types_to_quantize": op_types}
+        # Without VNNI, its products with int8 weights would saturate.
+        options |= dict.fromkeys(["activation_type", "weight_type"], quantization.QuantType.QUInt8)
         quantization.quantize_static(source, path, Sentences(), **options)
         session = onnxruntime.InferenceSession(path)
     starts = range(0, len(unseen["token_ids"]), 8)
