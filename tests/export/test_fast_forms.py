@@ -73,6 +73,14 @@ def test_onnx_runtime_makes_floats_of_weights_once(scheme, tmp_path):
     assert not optimized_ops(report.path).keys() & {"DequantizeLinear", "Mul"}
 
 
+@pytest.mark.parametrize("samples", [1, 5])
+def test_onnx_functions_read_their_tables_in_one_call(samples, tmp_path):
+    model, x = stack((None, 8), L.Dense(6, "gelu"), L.Dense(7, "softmax"))
+    q = targeted(model, x, "onnxruntime")
+    ops = optimized_ops(assert_exact(q, x[:samples], "onnxruntime", tmp_path).path)
+    assert ops["GatherElements"] == 2
+
+
 def test_an_onnx_table_stays_integers_in_memory(tmp_path):
     model = keras.Sequential([keras.Input((5,), dtype="int32"), L.Embedding(1000, 16)])
     ids = np.arange(40, dtype="int32").reshape(8, 5) * 25

@@ -13,6 +13,7 @@ from keras_qdq._export.onnx import operators
 from keras_qdq._export.onnx.building import SCALE_SUFFIX, OnnxBuilder
 from keras_qdq._export.onnx.loops import give_grids, spare_names, tie_loops
 from keras_qdq._export.onnx.rewriting import OnnxRewriter
+from keras_qdq._export.onnx.tables import flatten_look_ups
 from keras_qdq._export.onnx.tracing import OnnxProbe
 from keras_qdq._export.program import Program
 from keras_qdq._export.quiet import without_native_logs
@@ -41,6 +42,7 @@ def write(program: Program, path: Path, options: Options) -> Trained:
     OnnxRewriter(graph, probe.markers, builder).run(give_grids(graph, builder, spare), outputs)
     _fence(_needed(builder.nodes, outputs), builder)
     tie_loops(graph, builder, spare)
+    flatten_look_ups(builder)  # Not inside loops, whose tensors are too small to gain.
     nodes = builder.nodes
     _check_operators(nodes, program)
     used = {tensor for node in nodes for tensor in operators.reads(node)}
