@@ -5,6 +5,7 @@ import dataclasses
 import math
 import statistics
 import time
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
@@ -61,17 +62,22 @@ class _FloatProbe(StockProbe):
         return self.value(x)
 
 
-def measure_speed(program: Program, backend: Timed, path: Path, sample: Any) -> Speed:
+def measure_speed(program: Program, backend: Timed, path: Path, sample: Any) -> Speed | None:
     """On the first entry of `sample`, or on as many as the file takes."""
     if isinstance(program, StreamingProgram):
         specs = program.input_specs
         inputs = [np.zeros([n or 1 for n in s.shape], s.dtype.as_numpy_dtype) for s in specs]
     else:
         inputs, _ = next(program.parts([x[:1] for x in program.as_inputs(sample)]))
-    runs = [backend.one_inference(path, inputs)]
+    try:
+        (run := backend.one_inference(path, inputs))()
+    except Exception as error:  # The runtimes' errors have no common class.
+        message = f"The file was not timed, since it fails on one sample alone: {error}"
+        warnings.warn(f"{message}\nGive it the batch size that `verify` has run.", stacklevel=3)
+        return None
+    runs = [run]
     if sum(math.prod(w.shape) for w in program.model.weights) <= _MOST_WEIGHTS_IN_FLOAT:
-        # Some models convert or run only in our own form. Their errors have no common class.
-        with contextlib.suppress(Exception):
+        with contextlib.suppress(Exception):  # Some models convert or run only in our own form.
             plain = path.with_stem("float")
             backend.write_plain(program.trace(_FloatProbe(program), SpareEnds()), program, plain)
             (run := backend.one_inference(plain, inputs))()

@@ -54,6 +54,16 @@ def test_without_a_float_file_it_says_so(tmp_path):
     assert report.speed.float_latency_ms is None and "float was not timed" in str(report)
 
 
+@pytest.mark.parametrize("name", ["m.tflite", "m.onnx"])
+def test_a_file_that_needs_two_samples_is_kept_with_a_warning(name, tmp_path):
+    minus_second = L.Lambda(lambda x: x - keras.ops.take(x, [1], axis=0), output_shape=(4,))
+    model, x = stack((4,), L.Dense(4), minus_second)
+    q = qdq.quantize_model(model, "weights-int8")
+    with pytest.warns(UserWarning, match="not timed, since it fails on one sample alone"):
+        report = qdq.export(q, tmp_path / name, verify=x[:8])
+    assert report.path.exists() and report.samples == 8 and report.speed is None
+
+
 def test_weights_that_are_unpacked_on_each_run_are_named(tmp_path):
     model, x = stack((32,), L.Dense(4, name="head"))
     for scheme, slow in (("weights-int8", False), ("weights-int4", True)):
