@@ -92,6 +92,10 @@ class Row:
         given = keras.tree.flatten([args, [v for k, v in kwargs.items() if not k.endswith("mask")]])
         return [v for v in given if isinstance(v, keras.KerasTensor) and is_float(v)]
 
+    def only_moves(self, args: Any, kwargs: Mapping[str, Any]) -> bool:
+        """Whether each value of a call's output is 0 or one of its operands'."""
+        return self.inherits_range and not (self.makes_values or self.fill_values(args, kwargs))
+
     def fill_values(self, args: Any, kwargs: Mapping[str, Any]) -> list[float]:
         """The nonzero numbers that a call writes among the values of its input."""
         given = [*args, *kwargs.values()] if self.fills else []

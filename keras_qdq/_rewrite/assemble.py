@@ -199,7 +199,7 @@ class _Assembler:
         if row.range is not Range.OPERANDS:
             return (args, kwargs), scheme, True
         sources = [_links.source_of(x) for x in rounded.values()]
-        makes_values = bool(row.makes_values or row.fill_values(args, kwargs))
+        makes_values = not row.only_moves(args, kwargs)
         is_one_grid = all(_links.can_share(source, spec) for source in sources)
         only_moves = len(sources) == 1 and not makes_values  # That needs no wrapper.
         return (args, kwargs), FLOAT if only_moves else scheme, makes_values or not is_one_grid

@@ -1,4 +1,4 @@
-"""The formats that attention gets on a target: finer probabilities, and keys with no zero point."""
+"""The formats inside attention: of masked scores, and on a target of probabilities and keys."""
 
 import collections
 import dataclasses
@@ -6,7 +6,7 @@ from typing import Any
 
 import keras
 
-from keras_qdq._catalog.attention import softmax_axis
+from keras_qdq._catalog.attention import masks_out, softmax_axis
 from keras_qdq._catalog.registry import operation_name, row_of
 from keras_qdq._catalog.rows import COMPUTES, INERT, MOVES, Range, Row
 from keras_qdq._internals.keras_api import Call, producer
@@ -16,14 +16,29 @@ from keras_qdq._schemes import QuantSpec, stored_activations, widened
 from keras_qdq._targets.target import Target
 
 
-def adapt_attention(outputs: Any, origins: dict[int, Origin], target: Target) -> None:
+def adapt_attention(outputs: Any, origins: dict[int, Origin], target: Target | None) -> None:
     calls = calls_behind(outputs)
-    _refine_probabilities(calls, origins, target)
-    if target.multiplies_symmetric_faster:
+    if target:
+        _refine_probabilities(calls, origins, target)
+    for call in calls:
+        _mask_as_it_reads(call, origins)
+    if target and target.multiplies_symmetric_faster:
         read = [*tensors_in(outputs), *(x for call in calls for x in call.inputs)]
         readers = collections.Counter(map(id, read))
         for call in filter(_is_product, calls):
             _center_second_operand(call, origins, readers)
+
+
+def _mask_as_it_reads(reader: Call, origins: dict[int, Origin]) -> None:
+    """A quantizer between a mask and its reader would take -1e9 into its range."""
+    if not (row_of(reader.operation) and (spec := _spec(reader, origins))):
+        return
+    spec, call = origins[id(reader.outputs[0])].reads or spec, reader
+    while call.args and len(operands := _row(call).operands(call.args, call.kwargs)) == 1:
+        if not (before := producer(operands[0])) or not _row(call := before).inherits_range:
+            return
+        if masks_out(_row(call), call.args, call.kwargs) and _spec(call, origins) != spec:
+            _change(call, origins, spec)
 
 
 def _refine_probabilities(calls: list[Call], origins: dict[int, Origin], target: Target) -> None:

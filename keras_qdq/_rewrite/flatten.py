@@ -66,8 +66,7 @@ def flatten(
     with keras_api.forgetting_calls(keras_api.with_sublayers(model)):
         outputs = flattener.inline(model, (inputs,), {}, rules.top())
         flattener.masks.check_reader(outputs, "the loss")
-        if target:
-            adapt_attention(outputs, flattener.origins, target)
+        adapt_attention(outputs, flattener.origins, target)
         flat = flattener.finished(inputs, outputs)
     for layer in flattener.copier.copies:
         keras_api.forget_calls(layer)

@@ -95,9 +95,11 @@ class Link:
     """What one call of a wrapper has found in its graph. Keras does not track what is here."""
 
     routes: list[Route] = dataclasses.field(default_factory=list)
-    """One for each operand. This is saved, and so is `shared`."""
+    """One for each operand. This is saved, and so are the next two."""
     shared: list[int] = dataclasses.field(default_factory=list)
     """The operands whose ranges are united with the output's."""
+    keeps_grid: bool | None = None
+    """Whether the output lies on the first operand's grid with no rounding. None until linked."""
     row_of: RowLookup = registry.row_of
     """Decides where no route is known."""
     source: Source | None = None
@@ -119,6 +121,9 @@ class Link:
         source, kernel = Source(quantizer), registry.kernel_of(row, usage)
         return Link(source=source, sources={0: source}, kernel=kernel, shapes=usage.shapes)
 
+    def get_config(self) -> dict[str, Any]:
+        return {"routes": self.routes, "shared": self.shared, "keeps_grid": self.keeps_grid}
+
     def connect(self, step: Any, args: Any, kwargs: Any) -> None:
         """Finds the sources of a `Step`'s operands, and unites the ranges that must be equal."""
         plan, outputs = step.plan, step.outputs
@@ -134,6 +139,9 @@ class Link:
         candidates = self.shared if is_as_known else range(len(sources))
         self.shared = [n for n in candidates if spec and can_share(sources[n], spec)]
         self.routes, self.source = list(routes), sources[0]
+        if self.keeps_grid is None:
+            is_one_grid = len(set(sources)) == 1 or len(self.shared) == len(sources)
+            self.keeps_grid = is_one_grid and plan.row.only_moves(args, kwargs)
         flat = keras.tree.flatten(args)
         tensors = [x for x in flat if isinstance(x, keras.KerasTensor)]
         self.divisors = {n: _last_rounding(tensors[n]) for n in step.placement.divisors}
@@ -204,10 +212,10 @@ def _walk_back(tensor: Any, row_of: RowLookup, known: Route) -> tuple[Source | N
 
 def _passed_input(call: keras_api.Call, row: Row | None) -> int | None:
     """The input whose grid the call's output lies on, if there is one."""
-    if row is None or not row.inherits_range or row.makes_values or not call.args:
+    if row is None or not call.args or not row.only_moves(call.args, call.kwargs):
         return None
     operands = row.operands(call.args, call.kwargs)
-    if len(set(map(id, operands))) != 1 or row.fill_values(call.args, call.kwargs):
+    if len(set(map(id, operands))) != 1:
         return None
     return next(n for n, x in enumerate(call.inputs) if x is operands[0])
 

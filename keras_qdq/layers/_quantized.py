@@ -133,7 +133,7 @@ class Quantized(Wrapper, Linked):
             return Source(step.outputs[index])
         if step.plan.row.range is Range.WEIGHT and step.plan.arithmetic is Arithmetic.INTEGER:
             return Source(step.weights[0], lambda: step.weights_to_round()[0][1])
-        return step.link.source if step.plan.row.inherits_range else None
+        return step.link.source if step.plan.row.inherits_range and step.link.keeps_grid else None
 
     def call(
         self, inputs: Any, *args: Any, training: bool | None = None, site: int = 0, **kwargs: Any
@@ -234,7 +234,7 @@ class Quantized(Wrapper, Linked):
             "scheme": dataclasses.asdict(self.scheme),
             "placement": dataclasses.asdict(self.placement),
             "plan": plan,
-            "links": [{"routes": link.routes, "shared": link.shared} for link in self.links],
+            "links": [link.get_config() for link in self.links],
             "target_name": self.target_name,
             "ties": [id(self.float_weights()[index]) for index in self.placement.tied],
         }
@@ -246,7 +246,7 @@ class Quantized(Wrapper, Linked):
         config["scheme"] = scheme_from_config(config["scheme"])
         config["placement"] = placement = Placement(**config["placement"])
         if version == 1:
-            links = [Link(row_of=_version1.row_of) for _ in range(placement.sites)]
+            links = [Link(keeps_grid=True, row_of=_version1.row_of) for _ in range(placement.sites)]
             return config | {"planner": _version1.make_plan, "links": links}
         plan = config["plan"] and plan_from_config(config["plan"])
         return config | {"plan": plan, "links": [Link(**link) for link in config["links"]]}

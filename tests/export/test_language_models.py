@@ -262,19 +262,36 @@ def test_the_report_names_the_formats_that_the_file_has(tmp_path):
     assert packed == {name for name, form in formats.items() if "int8" not in form}
 
 
+def test_a_mask_enters_no_range_before_a_maximum():
+    tokens, keeps = keras.Input((6, 8)), np.arange(6)[:, None] < 4
+    masked = keras.ops.where(keeps, L.Dense(8)(tokens), -1e9)
+    model, x = keras.Model(tokens, L.Dense(3)(keras.ops.max(masked, axis=1))), normal(16, 6, 8)
+    assert snr(targeted(model, x, None, rules=[qdq.Rule("where*", None)]), model, x) > 30
+
+
 @pytest.mark.filterwarnings("ignore:`predict` may differ")
 @pytest.mark.parametrize("target", [None, "litert", "onnxruntime"])
-@pytest.mark.parametrize("scheme, other", [("int8", "w8a16"), ("w8a16", "int8")])
-def test_a_mask_enters_no_range_where_the_scores_have_another_width(
-    scheme, other, target, tmp_path
+@pytest.mark.parametrize(
+    ("scheme", "part", "other"),
+    [
+        ("int8", "matmul", "w8a16"),
+        ("int8", "softmax", "w8a16"),
+        ("int8", "where", None),
+        ("w8a16", "matmul", "int8"),
+        ("w8a16", "softmax", "int8"),
+    ],
+)
+def test_a_mask_enters_no_range_in_attention_of_mixed_formats(
+    scheme, part, other, target, tmp_path
 ):
     tokens = keras.Input((12, 8))
     attention = L.MultiHeadAttention(2, 8, name="attention")
     model = keras.Model(tokens, attention(tokens, tokens, use_causal_mask=True))
     for kernel in model.weights[:4:2]:  # Sharp attention, which drowned scores would miss.
         kernel.assign(kernel * 4)
-    x, rules = normal(16, 12, 8), [qdq.Rule("attention/matmul", other)]
-    q = targeted(model, x, target, scheme, rules=rules)
+    x, rules = normal(16, 12, 8), [qdq.Rule(f"attention/{part}", other)]
+    q = qdq.quantize_model(model, scheme, rules=rules, target=target)
+    qdq.calibrate(q, x, verbose=False)  # With rounding off, which lets -1e9 through.
     assert snr(q, model, x) > snr(targeted(model, x, target, "int8"), model, x) - 1
     if target == "litert":  # ONNX Runtime has no 16-bit products to be exact with.
         assert_exact(q, x, target, tmp_path)

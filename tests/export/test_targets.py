@@ -264,3 +264,20 @@ def test_a_dense_layer_behind_a_table_runs_eagerly():
     model.add(L.Dense(2))
     q = targeted(model, ids := np.arange(8, dtype="int32").reshape(2, 4), "litert")
     np.testing.assert_array_equal(q(ids), q.predict(ids, verbose=0))
+
+
+@pytest.mark.filterwarnings("ignore:`predict` may differ", "ignore:.*would run in float")
+@pytest.mark.parametrize("target", [None, "litert", "onnxruntime"])
+@pytest.mark.parametrize("kind", ["average", "join", "pad"])
+def test_values_that_a_float_layer_has_taken_off_their_grid_are_rounded_anew(kind, target):
+    x, inputs = checks.normal(16, 8, 4), keras.Input((8, 4))
+    small = L.Dense(4)(inputs)
+    y = {
+        "average": lambda: L.AveragePooling1D(2, name="kept")(small),
+        "join": lambda: L.Concatenate(name="kept")([small, L.Rescaling(20)(inputs)]),
+        "pad": lambda: keras.ops.pad(small, [(0, 0), (0, 0), (0, 1)], constant_values=20),
+    }[kind]()
+    model = keras.Model(inputs, L.Dense(3, name="reader")(L.Activation("gelu")(y)))
+    q = targeted(model, x, target, rules=[qdq.Rule("pad*" if kind == "pad" else "kept", None)])
+    assert sum(isinstance(layer, FakeQuant) for layer in q.layers) == 2
+    assert checks.snr(q, model, x) > 30
