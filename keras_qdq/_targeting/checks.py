@@ -55,6 +55,13 @@ def check_model(model: keras.Model, target: Target) -> dict[str, str]:
     _check_types_and_shapes(model, target)
     for call in calls:
         _check_link(call)
+    for step in steps:
+        if step.link.is_mistaken and step.plan.row.inherits_range and not step.outputs:
+            raise ValueError(
+                f"Layer {step.path!r} makes floats, and no quantizer follows it in this old model. "
+                "Call `quantize_model(model, target=...)` on the float model, and carry the "
+                "training over with `keras_qdq.copy_weights`."
+            )
     unwanted = {call.operation.name: _UNWRAPPED for call in calls if _leaves_the_grid(call)}
     wanted: dict[str, str] = {}
     for step in steps:

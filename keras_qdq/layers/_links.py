@@ -110,6 +110,8 @@ class Link:
     shapes: list[Shape] = dataclasses.field(default_factory=list)
     """Those of the operands."""
     is_masked: bool = False
+    is_mistaken: bool = False
+    """Whether `keeps_grid` is wrongly true. Version 1 took that of every layer that inherits."""
     divisors: dict[int, Source | None] = dataclasses.field(default_factory=dict)
     """For each position in `Placement.divisors`, the last quantizer that it depends on."""
     saved_scale: np.ndarray | None = None
@@ -139,9 +141,11 @@ class Link:
         candidates = self.shared if is_as_known else range(len(sources))
         self.shared = [n for n in candidates if spec and can_share(sources[n], spec)]
         self.routes, self.source = list(routes), sources[0]
+        is_one_grid = len(set(sources)) == 1 or len(self.shared) == len(sources)
+        stays = is_one_grid and plan.row.only_moves(args, kwargs)
         if self.keeps_grid is None:
-            is_one_grid = len(set(sources)) == 1 or len(self.shared) == len(sources)
-            self.keeps_grid = is_one_grid and plan.row.only_moves(args, kwargs)
+            self.keeps_grid = stays
+        self.is_mistaken = self.keeps_grid and not stays and any(sources)
         flat = keras.tree.flatten(args)
         tensors = [x for x in flat if isinstance(x, keras.KerasTensor)]
         self.divisors = {n: _last_rounding(tensors[n]) for n in step.placement.divisors}

@@ -1,5 +1,7 @@
 """What each format version stored opens whole, and predicts as it did."""
 
+import functools
+
 import archived
 import checks
 import keras
@@ -10,6 +12,7 @@ import zoo
 from keras import layers as L
 
 import keras_qdq as qdq
+from keras_qdq.layers import _quantized
 
 pytestmark = pytest.mark.filterwarnings("ignore:These layers stay in float")
 
@@ -107,3 +110,12 @@ def test_weights_still_load_by_position_if_only_names_differ(tmp_path):
     tf.train.Checkpoint(a=teacher, model=second).read(path).assert_consumed()
     for twin in (first, second):
         checks.assert_same_bits(twin.get_weights(), saved.get_weights())
+
+
+def test_an_old_model_that_hands_on_a_wrong_grid_gets_no_target(monkeypatch):
+    monkeypatch.setattr(_quantized, "Link", functools.partial(_quantized.Link, keeps_grid=True))
+    layers = [L.Dense(4), L.AveragePooling1D(2, name="pool"), L.Dense(2)]
+    model = keras.Sequential([keras.Input((4, 3)), *layers])
+    q = qdq.quantize_model(model, rules=[qdq.Rule("pool", None)])
+    with pytest.raises(ValueError, match="'pool' makes floats, and no quantizer follows"):
+        qdq.set_target(q, "litert")
