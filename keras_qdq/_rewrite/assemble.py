@@ -199,10 +199,10 @@ class _Assembler:
         if row.range is not Range.OPERANDS:
             return (args, kwargs), scheme, True
         sources = [_links.source_of(x) for x in rounded.values()]
-        makes_values = not row.only_moves(args, kwargs)
+        only_moves = row.only_moves(args, kwargs)
         is_one_grid = all(_links.can_share(source, spec) for source in sources)
-        only_moves = len(sources) == 1 and not makes_values  # That needs no wrapper.
-        return (args, kwargs), FLOAT if only_moves else scheme, makes_values or not is_one_grid
+        is_bare = only_moves and len(sources) == 1  # That needs no wrapper.
+        return (args, kwargs), FLOAT if is_bare else scheme, not (only_moves and is_one_grid)
 
     def _placement(self, group: Group, row: Row | None, rounds_output: bool) -> Placement:
         call, origin = group.head, self.flat.origin(group.head)
