@@ -1,9 +1,10 @@
 """From data in any form that `fit` or `predict` takes, to batches of a model's inputs."""
 
+import functools
 import itertools
 import numbers
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
@@ -14,6 +15,37 @@ from keras_qdq.layers._fake_quant import FakeQuant
 # An iterator can't be asked whether it ends, so one that gets this far is taken to be endless.
 _LONGEST_STREAM = 10_000
 _VALUES_IN_A_BATCH = 2**20
+
+
+class Batch(NamedTuple):
+    inputs: Any
+    labels: Any = None
+
+
+class ReadBatches(list[Any]):
+    """Batches that have come from this module, and are to be read again as they are."""
+
+
+class Preprocessing(NamedTuple):
+    """What a keras-hub task does to its data in `fit` and `predict`."""
+
+    model: keras.Layer
+
+    def is_active(self) -> bool:
+        is_task = hasattr(self.model, "preprocess_samples")
+        return is_task and getattr(self.model, "preprocessor", None) is not None
+
+    def applies_to(self, x: Any) -> bool:
+        names = input_specs(self.model)
+        is_done = isinstance(x, Mapping) and isinstance(names, Mapping) and set(names) <= set(x)
+        return self.is_active() and not is_done
+
+    def apply(self, batch: Batch, specs: Any) -> Batch:
+        x = batch.inputs
+        if self.applies_to(x):
+            x = keras.tree.map_structure(lambda v: tf.constant(np.asarray(v)), x)
+            x = keras.utils.unpack_x_y_sample_weight(self.model.preprocess_samples(x))[0]
+        return Batch(_select(x, specs).inputs, batch.labels)
 
 
 def input_batches(
@@ -37,15 +69,37 @@ def input_batches(
     >>> [x.shape for x in input_batches(model, (np.ones((40, 3)), np.ones(40)))]
     [(32, 3), (8, 3)]
     """
+    batches = labelled_batches(model, data, steps=steps, batch_size=batch_size)
+    return (batch.inputs for batch in batches)
+
+
+def labelled_batches(
+    model: keras.Layer, data: Any, *, steps: int | None = None, batch_size: int = 32
+) -> Iterator[Batch]:
+    """As `input_batches`, each with its labels if the data has them."""
     if steps is not None:
         _check_count("steps", steps)
     _check_count("batch_size", batch_size)
-    specs = input_specs(model)
+    if isinstance(data, ReadBatches):
+        return map(Batch, data[:steps])
+    specs, preprocessing = input_specs(model), Preprocessing(model)
+    given = None if preprocessing.is_active() else specs
     if _is_in_memory(data):
-        batches = _from_memory(data, specs, _batch_size(specs, batch_size))
+        batches = _from_memory(data, given, _batch_size(specs, batch_size))
     else:
-        batches = (_select(batch, specs) for batch in _stream(data, is_cut=steps is not None))
+        batches = (_select(batch, given) for batch in _stream(data, is_cut=steps is not None))
+    if preprocessing.is_active():
+        batches = (preprocessing.apply(batch, specs) for batch in batches)
     return _conformed(itertools.islice(batches, steps), specs)
+
+
+def opening_batches(
+    model: keras.Model, data: Any, samples: int, batch_size: int | None
+) -> list[Any]:
+    """The first batch, of at most `samples` and no larger than those that the model trains on."""
+    batches = input_batches(model, data, steps=1, batch_size=min(batch_size or samples, samples))
+    kept = slice(samples if takes_any_batch_size(model) else None)
+    return [keras.tree.map_structure(lambda x: x[kept], b) for b in whole_batches(model, batches)]
 
 
 def count_batches(
@@ -58,11 +112,12 @@ def count_batches(
     elif isinstance(data, keras.utils.PyDataset):
         count = data.num_batches
     elif _is_in_memory(data):  # These batches are views, so counting them is cheap.
-        count = sum(1 for _ in _from_memory(data, specs, _batch_size(specs, batch_size)))
+        given = None if Preprocessing(model).is_active() else specs
+        count = sum(1 for _ in _from_memory(data, given, _batch_size(specs, batch_size)))
     return min(filter(None, (count, steps)), default=None)
 
 
-def first_samples(model: keras.Layer, data: Any, samples: int) -> list[Any]:
+def first_samples(model: keras.Layer, data: Any, samples: int) -> ReadBatches:
     """The batches that hold the first `samples` samples of `data`, which may be endless."""
     _check_count("samples", samples)
     # Small samples go in few batches, since each call of a model has a fixed cost.
@@ -70,10 +125,8 @@ def first_samples(model: keras.Layer, data: Any, samples: int) -> list[Any]:
     batch_size = max(32, _VALUES_IN_A_BATCH // sum(sizes)) if all(sizes) else 32
     if fixed := _batch_size(input_specs(model), 0):
         samples = max(samples - samples % fixed, fixed)
-    batches, stream = (
-        [],
-        input_batches(model, data, steps=samples, batch_size=min(samples, batch_size)),
-    )
+    batches = ReadBatches()
+    stream = input_batches(model, data, steps=samples, batch_size=min(samples, batch_size))
     for batch in whole_batches(model, stream):
         arrays = [array[:samples] for array in keras.tree.flatten(batch)]
         batches.append(keras.tree.pack_sequence_as(batch, arrays))
@@ -191,20 +244,35 @@ def _stream(data: Any, is_cut: bool) -> Iterator[Any]:
         yield batch
 
 
-def _from_memory(data: Any, specs: Any, batch_size: int) -> Iterator[Any]:
+def _from_memory(data: Any, specs: Any, batch_size: int) -> Iterator[Batch]:
+    labels = None
     if isinstance(data, tuple) and data and _match(data, specs) is None:
-        data = data[0] if len(data) <= 3 else list(data)  # (x, y, sample_weight)
+        labels = _as_given(data[1]) if len(data) in (2, 3) else None  # (x, y, sample_weight)
+        data = data[0] if len(data) <= 3 else list(data)
     if isinstance(data, list | tuple | Mapping) and not data:
         return
     if isinstance(data, list) and _lists_items(data, specs):
         yield from _from_items([_select(item, specs) for item in data], specs, batch_size)
         return
-    inputs = _select(data, specs)
+    inputs = _select(data, specs).inputs
     whole = keras.tree.flatten(inputs)
     for array, spec in zip(whole, _flat_specs(specs, inputs), strict=True):
         _batch_shape(tuple(array.shape), spec)  # A slice would make the message misleading.
-    for start in range(0, _count_samples(whole), batch_size):
-        yield keras.tree.pack_sequence_as(inputs, [x[start : start + batch_size] for x in whole])
+    count = _count_samples(whole)
+    if any(getattr(y, "shape", ())[:1] != (count,) for y in keras.tree.flatten(labels)):
+        labels = None
+    for start in range(0, count, batch_size):
+        cut = functools.partial(_rows, rows=slice(start, start + batch_size))
+        yield keras.tree.map_structure(cut, Batch(inputs, labels))
+
+
+def _rows(array: Any, rows: slice) -> Any:
+    if isinstance(array, tf.SparseTensor):
+        rest = [0] * (len(array.shape) - 1)
+        return tf.sparse.slice(
+            array, [rows.start, *rest], [rows.stop - rows.start, *array.shape[1:]]
+        )
+    return None if array is None else array[rows]
 
 
 def _lists_items(data: list[Any], specs: Any) -> bool:
@@ -219,33 +287,41 @@ def _lists_items(data: list[Any], specs: Any) -> bool:
     return not (_is_array(data[0]) or all(_fit(tuple(x.shape), spec) for x, spec in pairs))
 
 
-def _from_items(items: list[Any], specs: Any, batch_size: int) -> Iterator[Any]:
+def _from_items(items: list[Batch], specs: Any, batch_size: int) -> Iterator[Batch]:
     """Batches from a list of batches, or from a list of samples."""
-    shape = tuple(keras.tree.flatten(items[0])[0].shape)
-    spec = _flat_specs(specs, items[0])[0]
+    shape = tuple(keras.tree.flatten(items[0].inputs)[0].shape)
+    spec = _flat_specs(specs, items[0].inputs)[0]
     if spec.shape.rank is None or _fit(shape, spec) or not _fit((1, *shape), spec):
         yield from items
         return
-    for _, group in itertools.groupby(items, lambda x: [a.shape for a in keras.tree.flatten(x)]):
+
+    def shapes(item: Batch) -> list[Any]:
+        return [getattr(array, "shape", None) for array in keras.tree.flatten(item)]
+
+    def stack(*arrays: Any) -> Any:
+        return None if arrays[0] is None else np.stack(arrays)
+
+    for _, group in itertools.groupby(items, shapes):
         while samples := list(itertools.islice(group, batch_size)):
-            yield keras.tree.map_structure(lambda *arrays: np.stack(arrays), *samples)
+            yield keras.tree.map_structure(stack, *samples)
 
 
 # Finding the inputs in a batch
 
 
-def _select(batch: Any, specs: Any) -> Any:
-    """The inputs in `batch`, which may hold labels too, in the structure of `specs`."""
-    inputs = _match(batch, specs)
+def _select(batch: Any, specs: Any) -> Batch:
+    """The inputs in `batch`, in the structure of `specs`, and any labels."""
+    inputs, labels = _match(batch, specs), None
     if inputs is None and isinstance(batch, tuple | list) and 1 <= len(batch) <= 3:
-        inputs = _match(batch[0], specs)
+        inputs, labels = _match(batch[0], specs), _as_given(batch[1]) if batch[1:] else None
     if inputs is None:
         names = "arrays" if specs is None else keras.tree.map_structure(lambda s: s.name, specs)
+        how = "in a dict with those keys" if isinstance(specs, Mapping) else "by position or name"
         raise ValueError(
             f"The data does not match the model's inputs, which are {names!r}. Give one array "
-            f"for each, by position or by name. Received: {_describe(batch)}"
+            f"for each, {how}. Received: {_describe(batch)}"
         )
-    return inputs
+    return Batch(inputs, labels)
 
 
 def _match(value: Any, specs: Any) -> Any:
@@ -260,6 +336,8 @@ def _match(value: Any, specs: Any) -> Any:
         return None if any(p is None for p in parts) else dict(zip(specs, parts, strict=True))
     if isinstance(value, Mapping) and all(spec.name in value for spec in flat):
         arrays = [_as_array(value[spec.name]) for spec in flat]
+    elif isinstance(specs, Mapping) and len(flat) > 1:
+        return None  # Keras would sort the keys, and the user may have meant any order.
     elif isinstance(value, list | tuple) and len(value) == len(flat):
         arrays = [_as_array(entry) for entry in value]
     elif isinstance(value, list | tuple) and isinstance(specs, list | tuple):
@@ -280,8 +358,13 @@ def _as_given(value: Any) -> Any:
 
 def _as_array(value: Any) -> Any:
     """An array as it is, since it may be on disk; nested lists of numbers as one; else None."""
+    if isinstance(value, tf.RaggedTensor):
+        raise ValueError(
+            "The data is ragged, and a quantized model takes dense batches. Pad it first, as with "
+            "`x.to_tensor()`."
+        )
     if _is_array(value):
-        return value
+        return value.tocsr() if hasattr(value, "tocsr") else value  # SciPy slices only that form.
     first = value
     while isinstance(first, list) and first:
         first = first[0]
@@ -311,21 +394,45 @@ def _describe(value: Any) -> str:
 # Checking shapes
 
 
-def _conformed(batches: Iterable[Any], specs: Any) -> Iterator[Any]:
+def _conformed(batches: Iterable[Batch], specs: Any) -> Iterator[Batch]:
     is_empty = True
-    for batch in batches:
+    for inputs, labels in batches:
         arrays = []
-        for value, spec in zip(keras.tree.flatten(batch), _flat_specs(specs, batch), strict=True):
-            array = np.asarray(value, None if specs is None else spec.dtype.as_numpy_dtype)
+        for value, spec in zip(keras.tree.flatten(inputs), _flat_specs(specs, inputs), strict=True):
+            array = _dense(value) if specs is None else _in_type(_dense(value), spec)
             arrays.append(array.reshape(_batch_shape(array.shape, spec)))
         if _count_samples(arrays):
             is_empty = False
-            yield keras.tree.pack_sequence_as(batch, arrays)
+            yield Batch(keras.tree.pack_sequence_as(inputs, arrays), labels)
     if is_empty:
         raise ValueError(
             "The data is empty. Give at least one sample; if it is a generator, an earlier call "
             "may have used it up."
         )
+
+
+def _dense(value: Any) -> np.ndarray:
+    if isinstance(value, tf.SparseTensor):
+        value = tf.sparse.to_dense(tf.sparse.reorder(value))
+    return np.asarray(value.toarray() if hasattr(value, "toarray") else value)
+
+
+def _in_type(array: np.ndarray, spec: tf.TensorSpec) -> np.ndarray:
+    """Raises if the cast to an integer input would change a value."""
+    if array.dtype == object and array.size and np.ndim(array.flat[0]):
+        raise ValueError(
+            f"The data for input {spec.name!r} is ragged: its samples differ in size. Pad them."
+        )
+    with np.errstate(invalid="ignore"):
+        cast = np.asarray(array, spec.dtype.as_numpy_dtype)
+    is_whole = spec.dtype.is_integer or spec.dtype.is_bool
+    if is_whole and array.dtype.kind in "fiu" and (changed := array[cast != array]).size:
+        raise ValueError(
+            f"Input {spec.name!r} has the type {spec.dtype.name}, which can't hold the value "
+            f"{changed[0]:g} in the data. Give it the whole numbers that the model will get, such "
+            "as pixels from 0 to 255."
+        )
+    return cast
 
 
 def _flat_specs(specs: Any, inputs: Any) -> list[tf.TensorSpec]:

@@ -14,6 +14,8 @@ from keras_qdq._internals import keras_api
 from keras_qdq._internals.tf_api import without_autograph
 from keras_qdq.layers._activation_quantizer import steady_ranges
 from keras_qdq.layers._control import layers_of, stateful_layers
+from keras_qdq.layers._float_weights import shifts_of
+from keras_qdq.layers._loop import LoopStep
 from keras_qdq.layers._probe import PLAIN, Probe, probing
 from keras_qdq.layers._quantizer import Quantizer
 
@@ -38,6 +40,54 @@ def traced(
     # Called directly, a concrete function spares users TensorFlow's warning about retracing.
     concrete = tf.function(infer).get_concrete_function(unnamed)
     return lambda inputs: concrete(keras.tree.map_structure(tf.constant, inputs))
+
+
+class _TracingLoops(Probe):
+    def loop(
+        self, step: LoopStep, x: tf.Tensor, valid: Any, states: list[tf.Tensor], training: bool
+    ) -> list[tf.Tensor]:
+        if not tf.executing_eagerly():
+            return super().loop(step, x, valid, states, training)
+        return step.traced_inference(x)(x, valid, states)
+
+
+QUICK = _TracingLoops()
+"""The plain probe for a few eager calls in a `Sandbox`. Only its loops are worth a trace."""
+
+
+def untraced(model: keras.Layer) -> Callable[[Any], Any]:
+    """Like `traced`, for so few batches that a trace would take longer. It needs a `Sandbox`."""
+
+    def infer(inputs: Any) -> Any:
+        with probing(QUICK), steady_ranges():
+            return model(keras.tree.map_structure(tf.constant, inputs), training=False)
+
+    return infer
+
+
+class Sandbox(keras_api.Redirecting):
+    """Inside it, this thread has its own copy of a model's switches and of its running state.
+
+    So a tool can switch rounding on and off, while other threads go on using the model. A layer
+    whose rounding is off has its float weights here, even if `optimize_weights` has replaced them.
+    """
+
+    def __init__(self, model: keras.Layer) -> None:
+        switches = [quantizer.enabled for quantizer in layers_of(model, Quantizer)]
+        private = (*switches, *running_state(model))
+        super().__init__({id(v): tf.Variable(v.numpy(), trainable=False) for v in private})
+        self._shifts = {
+            id(weight): (tf.constant(shift), wrapper.weight_quantizers[0].enabled)
+            for wrapper, weight, shift in shifts_of(model)
+        }
+
+    def get_current_value(self, variable: keras.Variable) -> Any:
+        value = super().get_current_value(variable)
+        if id(variable) not in self._shifts:
+            return value
+        shift, enabled = self._shifts[id(variable)]
+        value = keras_api.stored_value(variable) if value is None else value
+        return value - shift * tf.cast(1 - tf.convert_to_tensor(enabled), shift.dtype)
 
 
 def watch(observe: Callable[..., None], *tensors: tf.Tensor) -> None:

@@ -1,16 +1,33 @@
 """What all of our layers share: a name in Keras's registry and a versioned config."""
 
-from typing import Any
+from typing import Any, NoReturn
 
 import keras
 import numpy as np
 import tensorflow as tf
 
+from keras_qdq._internals import keras_api
 from keras_qdq._internals.tf_api import without_autograph
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
+_RECORD = "record_"
 
 serializable = keras.saving.register_keras_serializable("keras_qdq")
+
+
+def check_version(version: int, subject: str) -> None:
+    if version > FORMAT_VERSION:
+        raise ValueError(
+            f"{subject} saved in format version {version} by a newer keras_qdq; this one reads up "
+            f"to version {FORMAT_VERSION}. Upgrade keras_qdq."
+        )
+
+
+def refuse_legacy_h5() -> NoReturn:
+    raise ValueError(
+        "Keras's legacy .h5 format can't hold a quantized model. Save it as 'model.keras', or its "
+        "weights as 'model.weights.h5'. For a device's file, call `qdq.export`."
+    )
 
 
 def split_store(store: Any) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
@@ -26,6 +43,25 @@ class BaseLayer(keras.Layer):
         # No layer here branches on a tensor, and AutoGraph would more than double the tracing.
         without_autograph(cls.call)
 
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        # They are saved beside the weights, and play no part in what the layer computes.
+        self.records: dict[str, np.ndarray]
+        keras_api.set_untracked(self, records={})
+
+    def save_own_variables(self, store: Any) -> None:
+        super().save_own_variables(store)
+        for name, values in self.records.items():
+            store[_RECORD + name] = values
+
+    def load_own_variables(self, store: Any) -> None:
+        numbered, named = split_store(store)
+        super().load_own_variables(numbered)
+        self.records.clear()
+        self.records.update(
+            {key.removeprefix(_RECORD): v for key, v in named.items() if key.startswith(_RECORD)}
+        )
+
     def add_state(self, name: str, value: float, shape: tuple[int, ...] = ()) -> keras.Variable:
         """A float32 weight that no optimizer or dtype policy touches, equal on all replicas."""
         return self.add_weight(
@@ -39,17 +75,15 @@ class BaseLayer(keras.Layer):
         )
 
     def get_config(self) -> dict[str, Any]:
+        if keras_api.is_saving_legacy_h5():
+            refuse_legacy_h5()
         return {**super().get_config(), "format_version": FORMAT_VERSION}
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "BaseLayer":
         config = dict(config)
         version = config.pop("format_version", FORMAT_VERSION)
-        if version > FORMAT_VERSION:
-            raise ValueError(
-                f"Layer {config.get('name')!r} was saved in format version {version} by a newer "
-                f"keras_qdq; this one reads up to version {FORMAT_VERSION}. Upgrade keras_qdq."
-            )
+        check_version(version, f"Layer {config.get('name')!r} was")
         return super().from_config(cls.arguments_from_config(config, version))
 
     @classmethod

@@ -3,7 +3,7 @@
 import dataclasses
 import difflib
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, Literal
 
 import keras
 
@@ -44,8 +44,9 @@ class QuantSpec:
         symmetric: Whether the zero point is fixed at 0.
         narrow_range: Whether to leave out the lowest integer, as in -127 to 127.
         per_channel: One scale for each output channel, and not one for the tensor.
-        observer: How an activation's range is found: `"ema"` (moving average), `"minmax"` (the
-            widest seen) or `"dynamic"` (from each sample, at run time). Weights need no observer.
+        observer: How an activation's range is found: `"minmax"` (the widest seen), `"ema"` (a
+            moving average, which forgets rare values) or `"dynamic"` (from each sample, at run
+            time). Weights need no observer.
         learn_range: Whether the optimizer trains the range.
         power_of_two: Whether each scale is rounded up to a power of two, in training too.
         group_size: For the kernels of dense layers and convolutions: a scale for each run of this
@@ -57,7 +58,7 @@ class QuantSpec:
     symmetric: bool = False
     narrow_range: bool = False
     per_channel: bool = False
-    observer: str = "ema"
+    observer: str = "minmax"
     learn_range: bool = False
     power_of_two: bool = False
     group_size: int | None = None
@@ -83,8 +84,45 @@ class QuantSpec:
             raise ValueError(
                 "A dynamic range is found per sample at run time, so it can be neither learned "
                 "nor per channel, nor a power of two. Drop `learn_range`, `per_channel` and "
-                "`power_of_two`, or use observer='ema'."
+                "`power_of_two`, or use observer='minmax'."
             )
+
+
+@dataclasses.dataclass(frozen=True)
+class Role:
+    """What a tensor is for, where that lets each target choose the format that suits it best.
+
+    - `"cell"`: a gate, sum or product in a recurrent cell.
+    - `"state"`: a sum or product in which a cell accumulates its state.
+    - `"probabilities"`: attention's probabilities, and the product that reads them.
+    - `"second_factor"`: the second operand of a product of two activations.
+    """
+
+    kind: Literal["cell", "state", "probabilities", "second_factor"]
+    keys: int | None = 0
+    """In attention, the number of keys. It is None if that size is free."""
+
+
+@dataclasses.dataclass(frozen=True)
+class RoleSpec(QuantSpec):
+    """A format that the target may change. `Target.element_for` says how."""
+
+    role: Role | None = None
+
+
+def with_role(spec: QuantSpec, role: Role) -> RoleSpec:
+    return dataclasses.replace(RoleSpec(**vars(spec)), role=role)
+
+
+def role_of(spec: QuantSpec | None) -> Role | None:
+    return spec.role if isinstance(spec, RoleSpec) else None
+
+
+def spec_from_config(config: dict[str, Any]) -> QuantSpec:
+    """The inverse of `dataclasses.asdict`."""
+    if "role" in config:
+        return with_role(RoleSpec(**config), Role(**config["role"]))
+    return QuantSpec(**config)
 
 
 def spec_format(spec: QuantSpec, channel_axis: int | None = -1) -> Format:
@@ -100,15 +138,15 @@ def spec_format(spec: QuantSpec, channel_axis: int | None = -1) -> Format:
     )
 
 
-def can_read(spec: QuantSpec, fmt: Format) -> bool:
-    """Whether a layer with activations in `spec` takes a tensor in `fmt` as it is."""
-    bits = fmt.element.num_bits
+def can_read(wanted: Format, given: Format) -> bool:
+    """Whether a layer with activations in the format `wanted` takes a tensor as it is `given`."""
+    ours, theirs = wanted.element, given.element
     return (
-        (spec.per_channel or not fmt.per_channel)
-        and bits <= spec.num_bits
-        and (bits > 8) == (spec.num_bits > 8)
-        and (fmt.element.symmetric or not spec.symmetric)
-        and (fmt.element.power_of_two or not spec.power_of_two)
+        (wanted.per_channel or not given.per_channel)
+        and theirs.num_bits <= ours.num_bits
+        and (theirs.num_bits > 8) == (ours.num_bits > 8)
+        and (theirs.symmetric or not ours.symmetric)
+        and (theirs.power_of_two or not ours.power_of_two)
     )
 
 
@@ -187,7 +225,7 @@ def get_scheme(scheme: Scheme | str | None) -> Scheme:
 
 def scheme_from_config(config: dict[str, Any]) -> Scheme:
     """The inverse of `dataclasses.asdict`."""
-    return Scheme(**{part: spec and QuantSpec(**spec) for part, spec in config.items()})
+    return Scheme(**{part: spec and spec_from_config(spec) for part, spec in config.items()})
 
 
 @dataclasses.dataclass(frozen=True)

@@ -89,7 +89,20 @@ class FreezeBatchNorm(_Scheduled):
 
 
 class EnableQuantization(_Scheduled):
-    """Trains in float at first, while ranges are observed, and then switches rounding on."""
+    """Trains in float at first, while ranges are observed, and then switches rounding on.
+
+    Validation is rounded from the start, so that its scores are those of the quantized model.
+    """
 
     def _apply(self, is_due: bool) -> None:
         _control.set_quantization(student_of(self.model), is_due)
+
+    def on_test_begin(self, logs: Any = None) -> None:
+        self._apply(True)
+        self._is_due = (
+            self._is_due or None
+        )  # So it stays on for a checkpoint, until training goes on.
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        if self._is_due is not None:
+            super().on_epoch_end(epoch, logs)

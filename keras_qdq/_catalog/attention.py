@@ -75,14 +75,30 @@ def _softmax_kernel(usage: registry.Usage) -> Kernel | None:
     return Kernel.SOFTMAX if is_softmax and has_one_axis and not is_masked else None
 
 
+def summed_size(layer: keras.Operation, shapes: list[tuple[int | None, ...]]) -> int | None:
+    """How many products go into each result of a matrix product. None if that size is free."""
+    first, name = shapes[0], registry.operation_name(layer)
+    axes = [-1]
+    if name == "Einsum":
+        operands, _, result = layer.subscripts.replace(" ", "").partition("->")
+        head, _, tail = operands.partition(",")[0].partition("...")
+        labels = {**dict(enumerate(head)), **dict(enumerate(tail, -len(tail)))}
+        axes = [axis for axis, label in labels.items() if label not in result]
+    elif name == "Tensordot" and isinstance(layer.axes, int):
+        axes = list(range(-layer.axes, 0))
+    elif hasattr(layer, "axes"):
+        axes = keras.tree.flatten(layer.axes if isinstance(layer.axes, int) else layer.axes[0])
+    sizes = [first[axis] for axis in axes]
+    return None if None in sizes else math.prod(filter(None, sizes))
+
+
 def softmax_axis(layer: keras.Operation) -> int | None:
     """None if there are several."""
     first, *others = keras.tree.flatten(getattr(layer, "axis", -1))
     return None if others else first
 
 
-@registry.expands(layers.MultiHeadAttention, holds_kernels=True)
-@registry.expands(layers.GroupQueryAttention, holds_kernels=True, needs_target=True)
+@registry.expands(layers.MultiHeadAttention, layers.GroupQueryAttention, holds_kernels=True)
 def _attention(
     parts: Parts,
     query: Tensor,
@@ -173,7 +189,7 @@ def _attend(
     return ops.transpose(y, (0, 2, 1, 3)), weights
 
 
-@registry.expands("DotProductAttention", holds_kernels=True, needs_target=True)
+@registry.expands("DotProductAttention", holds_kernels=True)
 def _dot_product_attention(
     parts: Parts,
     query: Tensor,

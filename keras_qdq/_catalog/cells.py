@@ -107,7 +107,7 @@ class _Gates:
         return products
 
 
-@expands(layers.LSTMCell, needs_target=True)
+@expands(layers.LSTMCell)
 def _lstm(parts: Parts, x: Tensor, states: Any) -> tuple[Tensor, Any]:
     gates, (h, c) = _Gates(parts, "input_gate", "forget_gate", "candidate", "output_gate"), states
     sums = list(map(ops.add, gates.of_input(x, 4), gates.of_state(h, range(4))))
@@ -117,7 +117,7 @@ def _lstm(parts: Parts, x: Tensor, states: Any) -> tuple[Tensor, Any]:
     return h, [h, c]
 
 
-@expands(layers.GRUCell, needs_target=True)
+@expands(layers.GRUCell)
 def _gru(parts: Parts, x: Tensor, states: Any) -> tuple[Tensor, Any]:
     gates, (h,) = (
         _Gates(parts, "update_gate", "reset_gate", "candidate"),
@@ -132,14 +132,14 @@ def _gru(parts: Parts, x: Tensor, states: Any) -> tuple[Tensor, Any]:
     return h, keras.tree.pack_sequence_as(states, [h])
 
 
-@expands(layers.SimpleRNNCell, needs_target=True)
+@expands(layers.SimpleRNNCell)
 def _simple(parts: Parts, x: Tensor, states: Any) -> tuple[Tensor, Any]:
     gates, (h,) = _Gates(parts, "candidate"), keras.tree.flatten(states)
     h = gates.open(0, gates.of_input(x, 1)[0] + gates.of_state(h, range(1))[0])
     return h, keras.tree.pack_sequence_as(states, [h])
 
 
-@expands(layers.StackedRNNCells, needs_target=True)
+@expands(layers.StackedRNNCells)
 def _stack(parts: Parts, x: Tensor, states: Any) -> tuple[Tensor, Any]:
     updated = []
     for cell, own in zip(parts.source.cells, states, strict=False):

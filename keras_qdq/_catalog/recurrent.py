@@ -46,7 +46,7 @@ add_classes(MOVES, Rounded)
 add_classes(COMPUTES, NonzeroSteps)
 
 
-@expands(layers.Masking, needs_target=True)
+@expands(layers.Masking)
 def _masking(parts: Parts, x: Tensor) -> Tensor:
     """A device gets only integers, so those decide. A range always has an integer for 0."""
     if np.any(parts.source.mask_value) or not is_float(x):
@@ -72,7 +72,7 @@ def _time_distributed(parts: Parts, x: Tensor, mask: Any = None) -> Tensor:
     return ops.reshape(y, (-1, x.shape[1], *y.shape[1:]))
 
 
-@expands(layers.Bidirectional, needs_target=True)
+@expands(layers.Bidirectional)
 def _bidirectional(parts: Parts, x: Tensor, initial_state: Any = None, mask: Any = None) -> Any:
     layer, half = parts.source, len(initial_state or ()) // 2
     halves = (initial_state[:half], initial_state[half:]) if half else (None, None)

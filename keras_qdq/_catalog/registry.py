@@ -22,8 +22,6 @@ class Expansion(NamedTuple):
     """Takes `Parts` and the layer's arguments. Raises `CannotOpen` for settings that it lacks."""
     holds_kernels: bool
     """Whether it is opened under any scheme, and not only where activations are integers."""
-    needs_target: bool
-    """Without a target or groups the layer stays whole, as old weight files expect."""
 
 
 class Usage(NamedTuple):
@@ -94,11 +92,9 @@ def runs_as(names: str) -> Callable[[KernelRule], KernelRule]:
     return enter
 
 
-def expands(
-    *kinds: type | str, holds_kernels: bool = False, needs_target: bool = False
-) -> Callable[[Any], Any]:
+def expands(*kinds: type | str, holds_kernels: bool = False) -> Callable[[Any], Any]:
     def enter(expand: Any) -> Any:
-        EXPANSIONS.update(dict.fromkeys(kinds, Expansion(expand, holds_kernels, needs_target)))
+        EXPANSIONS.update(dict.fromkeys(kinds, Expansion(expand, holds_kernels)))
         return expand
 
     return enter

@@ -114,7 +114,7 @@ def _table_part(
     return parts.make(name, cls, x, weights, **options)
 
 
-@expands(keras.layers.ReversibleEmbedding, holds_kernels=True, needs_target=True)
+@expands(keras.layers.ReversibleEmbedding, holds_kernels=True)
 def _reversible(parts: Parts, x: Tensor, reverse: bool = False) -> Tensor:
     layer = parts.source
     weights = list(keras_api.lora_weights(layer)) or [layer.embeddings]

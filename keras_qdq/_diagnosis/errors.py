@@ -4,12 +4,12 @@ import contextlib
 import dataclasses
 import math
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, TypeAlias
 
 import keras
 import numpy as np
 
-from keras_qdq._catalog.rows import Range, is_float
+from keras_qdq._catalog.rows import Range, Row, is_float
 from keras_qdq._internals import keras_api
 from keras_qdq._running import restoring, running_state, switched
 from keras_qdq.layers._control import effective_row, quantizers_of
@@ -18,6 +18,10 @@ from keras_qdq.layers._quantizer import Quantizer
 MOSTLY_NOISE = 0.5
 SMALL_SHARE = 1 / 32
 """Of a range. A part that is no larger than this may be drowned by the rest."""
+_FEW_VALUES_OFF = 0.25
+"""The error of an output whose variation spans about four steps."""
+_LEAST_PROBABILITY = 1 / 64
+"""A sigmoid's error counts against at least this size: for a rare class, most are rightly 0."""
 _MOST_COLUMNS = 64  # A wider output holds features, some of which may well be idle.
 _FEWEST_VALUES = 8
 _FEWEST_VARIABLES_TO_SORT = 30
@@ -32,8 +36,14 @@ class Noise:
     error: float = 0.0
     count: int = 0
     clipped: int = 0
+    differing: int = 0
 
     def add(self, exact: Any, rounded: Any, is_clipped: Any = False) -> None:
+        """Of classes and other whole numbers, the relative error is the share that differs."""
+        if np.asarray(exact).dtype.kind in "iubOSU":
+            self.count += np.size(exact)
+            self.differing += int(np.sum(exact != rounded))
+            return
         exact, rounded = np.asarray(exact, np.float64), np.asarray(rounded, np.float64)
         finite = np.isfinite(exact)
         exact, rounded = exact[finite], rounded[finite]
@@ -42,12 +52,12 @@ class Noise:
         self.count += exact.size
         self.clipped += int(np.count_nonzero(finite & (is_clipped > 0)))
 
-    def relative_error(self) -> float:
-        """The root of error power over signal power."""
+    def relative_error(self, floor: float = 0.0) -> float:
+        """The root of error power over signal power. The signal counts as at least `floor`."""
         if not self.error:
-            return 0.0
-        is_known = self.signal and math.isfinite(self.error)
-        return math.sqrt(self.error / self.signal) if is_known else math.inf
+            return self.differing / max(self.count, 1)
+        signal = max(self.signal, self.count * floor**2)
+        return math.sqrt(self.error / signal) if signal and math.isfinite(self.error) else math.inf
 
     def snr_db(self) -> float:
         error = self.relative_error()
@@ -61,85 +71,136 @@ class Part:
     output: int
     axis: int
     entries: list[int]
+    is_offset: bool = False
+    """Whether they drown in their own mean, and not beside larger entries."""
 
 
-class Comparison:
-    """Runs a model on fixed batches, each time from the same state, with chosen quantizers on."""
+Outputs: TypeAlias = list[list[np.ndarray]]
+"""The batches of each output of a model."""
 
-    def __init__(
-        self, model: keras.Layer, batches: list[Any], infer: Callable[[Any], Any], watch: Any = None
-    ) -> None:
-        """`watch` is a context to run the unrounded pass in."""
-        self._batches = batches
-        self._infer = infer
-        self._state = _changed_by(lambda: infer(batches[0]), running_state(model))
-        with watch or contextlib.nullcontext():
-            self.exact = self.run([])
-        self.rounded = self.run(quantizers_of(model))
+
+class Gap:
+    """The distance between a model's unrounded outputs and its rounded ones."""
+
+    def __init__(self, model: keras.Layer, exact: Outputs, rounded: Outputs) -> None:
+        self.exact, self.rounded = exact, rounded
+        self._symbols = getattr(model, "outputs", None) or [None] * len(exact)
+        self._floors = list(map(least_size, self._symbols))
         self.has_outliers = [
-            _typical_error(exact, rounded)
-            > MOSTLY_NOISE
-            >= error_between(_joined(exact), _joined(rounded))
-            for exact, rounded in zip(self.exact, self.rounded, strict=True)
+            _typical_error(a, b) > MOSTLY_NOISE >= error_between(_joined(a), _joined(b))
+            for a, b in zip(exact, rounded, strict=True)
         ]
         """For each output, whether a few large samples hide that the others are ruined."""
-        self.drowned = list(self._drowned_parts(getattr(model, "outputs", None)))
+        self.drowned = list(self._drowned_parts())
 
-    @classmethod
-    @contextlib.contextmanager
-    def of(cls, model: keras.Layer, *args: Any) -> Iterator["Comparison"]:
-        """Leaves the model's switches as they were."""
-        with switched(quantizers_of(model), False):
-            yield cls(model, *args)
+    @property
+    def is_ruinous(self) -> bool:
+        return bool(self.drowned) or max(self.errors(self.rounded)) > MOSTLY_NOISE
 
-    def run(self, rounding: Iterable[Quantizer]) -> list[list[np.ndarray]]:
-        """The batches of each output."""
-        with switched(rounding, True), restoring(self._state):
-            by_batch = [keras.tree.flatten(self._infer(batch)) for batch in self._batches]
-        return [list(map(np.asarray, output)) for output in zip(*by_batch, strict=True)]
-
-    def errors(self, outputs: list[list[np.ndarray]], centered: bool = False) -> list[float]:
+    def errors(self, outputs: Outputs, centered: bool = False) -> list[float]:
         """That of each output, relative to its size or, if `centered`, to its variation."""
         return [
             _typical_error(exact, other)
             if hidden
-            else error_between(_joined(exact), _joined(other), centered)
-            for exact, other, hidden in zip(self.exact, outputs, self.has_outliers, strict=True)
+            else error_between(_joined(exact), _joined(other), centered, floor)
+            for exact, other, hidden, floor in zip(
+                self.exact, outputs, self.has_outliers, self._floors, strict=True
+            )
         ]
 
-    def worst_error(self, outputs: list[list[np.ndarray]]) -> float:
+    def worst_error(self, outputs: Outputs) -> float:
         """A drowned part counts as an output of its own."""
         errors = self.errors(outputs)
         for part in self.drowned:
             exact, other = (_rows(y[part.output], part.axis) for y in (self.exact, outputs))
-            errors.append(error_between(exact[part.entries], other[part.entries]))
+            if part.is_offset:
+                errors += [error_between(exact[n], other[n], True) for n in part.entries]
+            else:
+                errors.append(error_between(exact[part.entries], other[part.entries]))
         return max(errors)
+
+    def _drowned_parts(self) -> Iterator[Part]:
+        for number, batches in enumerate(zip(self.exact, self.rounded, strict=True)):
+            first = batches[0][0]
+            if first.dtype.kind != "f" or first.ndim < 1:
+                continue
+            for axis in _axes_with_parts(
+                self._symbols[number], (*first.shape, 1)[: max(first.ndim, 2)]
+            ):
+                if first.ndim > 1 and len({y.shape[axis] for y in batches[0]}) > 1:
+                    continue
+                exact, rounded = (_rows(y, axis) for y in batches)
+                if lost := _lost_beside_larger(exact, rounded):
+                    yield Part(number, axis, lost)
+                    break
+                if lost := _lost_in_offset(exact, rounded):
+                    yield Part(number, axis, lost, is_offset=True)
+                    break
+
+
+def _lost_beside_larger(exact: np.ndarray, rounded: np.ndarray) -> list[int]:
+    sizes = np.abs(exact).max(axis=1, initial=0)
+    is_dense = np.count_nonzero(exact, axis=1) >= max(_FEWEST_VALUES, exact.shape[1] / 2)
+    suspects = np.flatnonzero(is_dense & (sizes <= sizes.max() * SMALL_SHARE))
+    return [int(n) for n in suspects if error_between(exact[n], rounded[n], True) > MOSTLY_NOISE]
+
+
+def _lost_in_offset(exact: np.ndarray, rounded: np.ndarray) -> list[int]:
+    """Rows that vary a little around a large value, such as 1013. A range reaches back to 0."""
+    if exact.shape[1] < _FEWEST_VALUES or not np.isfinite(exact).all():
+        return []
+    spread, size = np.ptp(exact, axis=1), np.abs(exact).max(axis=1)
+    varies = spread > size * 1e-4  # Anything less may be float32's own rounding.
+    suspects = np.flatnonzero(varies & (spread <= size * SMALL_SHARE))
+    return [int(n) for n in suspects if error_between(exact[n], rounded[n], True) > _FEW_VALUES_OFF]
+
+
+class Comparison(Gap):
+    """Runs a model on fixed batches, each time from the same state, with chosen quantizers on.
+
+    It switches the model's rounding off, so use it in a `Sandbox`.
+    """
+
+    def __init__(
+        self,
+        model: keras.Layer,
+        batches: list[Any],
+        infer: Callable[[Any], Any],
+        watch: Any = None,
+        always_on: Iterable[Quantizer] = (),
+    ) -> None:
+        """`watch` is a context to run the unrounded pass in."""
+        self._batches, self._infer = batches, infer
+        self._always_on = list(always_on)
+        for quantizer in quantizers_of(model):
+            quantizer.enabled.assign(0)
+        self._state = _changed_by(lambda: infer(batches[0]), running_state(model))
+        with watch or contextlib.nullcontext():
+            exact = self.run([])
+        super().__init__(model, exact, self.run(quantizers_of(model)))
+
+    def run(self, rounding: Iterable[Quantizer]) -> Outputs:
+        with switched({*rounding, *self._always_on}, True), restoring(self._state):
+            by_batch = [keras.tree.flatten(self._infer(batch)) for batch in self._batches]
+        return [list(map(np.asarray, output)) for output in zip(*by_batch, strict=True)]
 
     def harm(self, rounding: Iterable[Quantizer]) -> float:
         return self.worst_error(self.run(rounding))
 
-    def _drowned_parts(self, symbols: list[keras.KerasTensor] | None) -> Iterator[Part]:
-        for number, batches in enumerate(zip(self.exact, self.rounded, strict=True)):
-            first = batches[0][0]
-            if first.dtype.kind != "f" or first.ndim < 2:
-                continue
-            for axis in _axes_with_parts(symbols[number] if symbols else None, first.shape):
-                if len({y.shape[axis] for y in batches[0]}) > 1:
-                    continue
-                exact, rounded = (_rows(y, axis) for y in batches)
-                sizes = np.abs(exact).max(axis=1, initial=0)
-                is_dense = np.count_nonzero(exact, axis=1) >= max(
-                    _FEWEST_VALUES, exact.shape[1] / 2
-                )
-                suspects = np.flatnonzero(is_dense & (sizes <= sizes.max() * SMALL_SHARE))
-                lost = [
-                    int(n)
-                    for n in suspects
-                    if error_between(exact[n], rounded[n], True) > MOSTLY_NOISE
-                ]
-                if lost:
-                    yield Part(number, axis, lost)
-                    break
+
+def least_size(output: keras.KerasTensor | None) -> float:
+    """The least size against which the error of a model's output is measured."""
+    return _LEAST_PROBABILITY if _maker(output)[0].function == "sigmoid" else 0.0
+
+
+def _maker(output: keras.KerasTensor | None) -> tuple[Row, bool]:
+    """The row of the layer that computes an output, and whether that only joins several."""
+    while (call := keras_api.producer(output)) is not None:
+        row = effective_row(call.operation)
+        if not row.inherits_range or sum(map(is_float, call.inputs)) > 1:
+            return row, row.inherits_range
+        output = call.inputs[0]
+    return Row(), False
 
 
 def _changed_by(run: Callable[[], Any], variables: list[keras.Variable]) -> list[keras.Variable]:
@@ -155,17 +216,10 @@ def _changed_by(run: Callable[[], Any], variables: list[keras.Variable]) -> list
 
 def _axes_with_parts(output: keras.KerasTensor | None, shape: tuple[int, ...]) -> list[int]:
     """Where an output may hold unlike things side by side, such as boxes and scores."""
-    axes = list(range(len(shape) - 1, 0, -1))
-    while (call := keras_api.producer(output)) is not None:
-        row = effective_row(call.operation)
-        if row.range is Range.UNIT:
-            return []  # Most probabilities are meant to be small.
-        if not row.inherits_range:
-            break
-        if sum(map(is_float, call.inputs)) > 1:
-            return axes
-        output = call.inputs[0]
-    return axes[:1] if shape[-1] <= _MOST_COLUMNS else []
+    axes, (row, joins) = list(range(len(shape) - 1, 0, -1)), _maker(output)
+    if row.range is Range.UNIT:
+        return []  # Most probabilities are meant to be small.
+    return axes if joins else axes[:1] if shape[-1] <= _MOST_COLUMNS else []
 
 
 def _joined(batches: list[np.ndarray]) -> np.ndarray:
@@ -173,6 +227,7 @@ def _joined(batches: list[np.ndarray]) -> np.ndarray:
 
 
 def _rows(batches: list[np.ndarray], axis: int) -> np.ndarray:
+    batches = [y[:, None] if y.ndim == 1 else y for y in batches]
     return np.hstack([np.moveaxis(y, axis, 0).reshape(y.shape[axis], -1) for y in batches])
 
 
@@ -192,15 +247,17 @@ def _typical_error(exact: list[np.ndarray], rounded: list[np.ndarray]) -> float:
     return float(error / size) if size > 0 else 0.0
 
 
-def error_between(exact: np.ndarray, rounded: np.ndarray, centered: bool = False) -> float:
+def error_between(
+    exact: np.ndarray, rounded: np.ndarray, centered: bool = False, floor: float = 0.0
+) -> float:
     """For classes and other whole numbers, the share that differs."""
     if exact.shape != rounded.shape:
         return 0.0  # As behind a threshold: nothing can be said value by value.
-    if exact.dtype.kind in "iubOSU":
-        return float(np.mean(exact != rounded)) if exact.size else 0.0
-    exact, rounded = exact.astype(np.float64), rounded.astype(np.float64)
-    finite = exact[np.isfinite(exact)]
-    middle = finite.mean() if centered and np.ptp(finite if finite.size else 0) > 0 else 0.0
+    if centered and exact.dtype.kind == "f":
+        exact, rounded = exact.astype(np.float64), rounded.astype(np.float64)
+        finite = exact[np.isfinite(exact)]
+        middle = finite.mean() if np.ptp(finite if finite.size else 0) > 0 else 0.0
+        exact, rounded = exact - middle, rounded - middle
     noise = Noise()
-    noise.add(exact - middle, rounded - middle)
-    return noise.relative_error()
+    noise.add(exact, rounded)
+    return noise.relative_error(floor)

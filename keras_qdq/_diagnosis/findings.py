@@ -15,7 +15,9 @@ from keras_qdq._diagnosis.units import Unit, units_of
 from keras_qdq.layers._activation_quantizer import steady_ranges
 from keras_qdq.layers._control import layers_of
 from keras_qdq.layers._fake_quant import FakeQuant
+from keras_qdq.layers._float_weights import has_trained
 from keras_qdq.layers._quantized import Quantized
+from keras_qdq.layers._quantizer import Quantizer
 
 _Item = TypeVar("_Item")
 
@@ -26,29 +28,61 @@ _TOLERATED_AT_AN_INPUT = 0.05
 _TOLERATED_INSIDE = 0.25
 
 
+@dataclasses.dataclass(frozen=True)
+class Diagnosis:
+    error: float
+    """How far the worst output, or a drowned part of one, is from float."""
+    is_ruined: bool = False
+    findings: list[str] = dataclasses.field(default_factory=list)
+    """One message for each way in which rounding harms the model, with the cause and a cure."""
+
+
 @steady_ranges()
-def diagnose(model: keras.Layer, batches: list[Any], tap: Tap) -> list[str]:
-    """One message for each way in which the model is ruined. A healthy one takes two passes."""
-    listener = _Listener(model)
-    with Comparison.of(model, batches, tap.infer, tap.visiting(listener.note)) as comparison:
-        units = [unit for unit in units_of(model) if unit.quantizers()]
-        causes = {
-            **dict(_lost_probabilities(units, listener)),
-            **dict(_drowned_channels(model, units, listener, comparison, tap)),
-        }
-        symptom = _ruined_output(model, units, comparison, explained=set(causes))
-    return [*causes.values(), *symptom]
+def diagnose(
+    model: keras.Layer, batches: list[Any], tap: Tap, max_error: float | None = None
+) -> Diagnosis:
+    """Call it in the `Sandbox` that `tap` was traced in. A healthy model takes two passes.
+
+    With `max_error`, a model counts as ruined if it is further than that from float.
+    """
+    listener, adapted = _Listener(model), adapted_quantizers(model) if max_error is None else []
+    comparison = Comparison(model, batches, tap.infer, tap.visiting(listener.note), adapted)
+    error = comparison.worst_error(comparison.rounded)
+    is_ruined = comparison.is_ruinous if max_error is None else error > max_error
+    if is_ruined and max(comparison.errors(comparison.run([]))) > error / 2:
+        return Diagnosis(0.0)  # The model itself is random, so nothing can be told.
+    units = [unit for unit in units_of(model) if unit.quantizers()]
+    causes = {
+        **dict(_lost_probabilities(units, listener)),
+        **dict(_drowned_channels(model, units, listener, comparison, tap)),
+    }
+    symptom = _ruined_output(model, units, listener, comparison, set(causes)) if is_ruined else []
+    if adapted:
+        error = (plain := Comparison(model, batches, tap.infer)).worst_error(plain.rounded)
+    return Diagnosis(error, is_ruined, [*causes.values(), *symptom])
+
+
+def adapted_quantizers(model: keras.Layer) -> list[Quantizer]:
+    """Those of under 8 bits, if the model has trained with them.
+
+    Such a model has learned to work with their rounding, and is a worse one without it.
+    """
+    narrow = [quantizer for quantizer in layers_of(model, Quantizer) if quantizer.num_bits < 8]
+    return narrow if narrow and has_trained(model) else []
+
+
+def listed(findings: list[str]) -> str:
+    """The end of a warning or of an error."""
+    return "".join(f"\n- {finding}" for finding in findings) + (
+        "\n`search_rules(float_model, data)` finds all layers that need more bits, also where "
+        "their faults show only together."
+    )
 
 
 def warn_of(findings: list[str]) -> None:
     if findings:
-        lines = "".join(f"\n- {finding}" for finding in findings)
-        warnings.warn(
-            f"Rounding ruins this model, or a part of it:{lines}\n"
-            "`search_rules(float_model, data)` finds all layers that need more bits, also where "
-            "their faults show only together.",
-            stacklevel=3,
-        )
+        message = f"Rounding ruins this model, or a part of it:{listed(findings)}"
+        warnings.warn(message, stacklevel=3)
 
 
 @dataclasses.dataclass
@@ -138,13 +172,13 @@ def _small(quantizer: FakeQuant, seen: _Seen) -> np.ndarray:
 
 
 def _ruined_output(
-    model: keras.Layer, units: list[Unit], comparison: Comparison, explained: set[Unit]
+    model: keras.Layer,
+    units: list[Unit],
+    listener: _Listener,
+    comparison: Comparison,
+    explained: set[Unit],
 ) -> list[str]:
     errors = comparison.errors(comparison.rounded)
-    if max(errors) <= MOSTLY_NOISE and not comparison.drowned:
-        return []
-    if max(comparison.errors(comparison.run([]))) > MOSTLY_NOISE / 2:
-        return []  # The model itself is random.
 
     def harm(suspects: list[Unit]) -> float:
         return comparison.harm(q for unit in suspects for q in unit.quantizers())
@@ -154,14 +188,23 @@ def _ruined_output(
         return []
     worst = [(unit, error) for unit, error in worst if error >= worst[0][1] / 3]
     names = getattr(model, "output_names", None) or [model.name] * len(errors)
-    if max(errors) > MOSTLY_NOISE:
-        symptom = f"Output {names[np.argmax(errors)]!r} is mostly noise: {max(errors):.0%} off"
+    if max(errors) > MOSTLY_NOISE or not comparison.drowned:
+        verdict = "mostly noise: " * (max(errors) > MOSTLY_NOISE)
+        symptom = f"Output {names[np.argmax(errors)]!r} is {verdict}{max(errors):.0%} off"
         cure = advice.for_noise(model, [unit for unit, _ in worst], comparison)
+        if clipping := _clipping(model, listener):
+            cure = f"{clipping} Calibrate on data like this. {cure}"
         if any(comparison.has_outliers):
             symptom += " for a typical sample, while a few are far larger"
             cure += ' Or leave those out, or calibrate with `method="percentile"`.'
+    elif (part := comparison.drowned[0]).is_offset:
+        symptom = (
+            f"In output {names[part.output]!r}, entries {_listed(part.entries)} vary so little "
+            "around their mean that only a few values are left"
+        )
+        cure = advice.for_noise(model, [unit for unit, _ in worst], comparison)
+        cure += " Or subtract the mean from the targets, and add it outside of the model."
     else:
-        part = comparison.drowned[0]
         symptom = (
             f"In output {names[part.output]!r}, entries {_listed(part.entries)} of axis "
             f"{part.axis} are drowned in the range of the others"
@@ -169,6 +212,21 @@ def _ruined_output(
         cure = f"Make them an output of their own. {advice.for_drowning(model, worst[0][0])}"
     layers = ", ".join(f"{unit.path!r} ({error:.0%} alone)" for unit, error in worst)
     return [f"{symptom}. The worst layers are {layers}. {cure}"]
+
+
+def _clipping(model: keras.Layer, listener: _Listener) -> str | None:
+    """A sentence about the first tensor whose values lie far outside of its range."""
+    for unit in units_of(model):
+        for quantizer in (q for q in unit.activations() if q in listener.seen and q.has_range()):
+            seen, (low, high) = listener.seen[quantizer], np.array(quantizer.range).reshape(2, -1)
+            least, most, width = np.min(seen.low), np.max(seen.high), high.max() - low.min()
+            is_masked = any(member.sharing.headroom for member in quantizer.sharing.group)
+            if not is_masked and max(low.min() - least, most - high.max()) > width / 2:
+                return (
+                    f"In {unit.path!r}, the values go from {least:.3g} to {most:.3g}, and the "
+                    f"range only from {low.min():.3g} to {high.max():.3g}."
+                )
+    return None
 
 
 def _worst(

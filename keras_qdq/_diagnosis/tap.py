@@ -16,6 +16,8 @@ Visitor = Callable[[Any, np.ndarray], np.ndarray | bool]
 
 
 class Tap(Probe):
+    finds_ranges = True
+
     def __init__(self, model: keras.Layer) -> None:
         self._visitor: Visitor = lambda quantizer, x: True
         self.infer = traced(model, self)

@@ -33,7 +33,7 @@ def units_of(model: keras.Layer) -> list[Unit]:
     seen: set[int] = set()
 
     def visit(layer: keras.Layer, prefix: str) -> None:
-        if id(layer) in seen:
+        if id(layer) in seen or (isinstance(layer, FakeQuant) and layer.is_bypassed):
             return
         seen.add(id(layer))
         if not isinstance(layer, Quantized | FakeQuant):

@@ -4,6 +4,7 @@ import contextlib
 import importlib
 import itertools
 import math
+import numbers
 import os
 import shutil
 import tempfile
@@ -11,15 +12,16 @@ import threading
 import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_qdq._data import input_batches
-from keras_qdq._export import speed
+from keras_qdq._data import labelled_batches
+from keras_qdq._export import checks, speed
 from keras_qdq._export import verify as verification
+from keras_qdq._export.against_float import check_last_measurement
 from keras_qdq._export.backend import STANDS_IN, Backend, FloatOp, Options
 from keras_qdq._export.program import Program, target_of
 from keras_qdq._export.quiet import without_python_logs
@@ -29,9 +31,11 @@ from keras_qdq._export.streaming.running import describe_states
 from keras_qdq._export.trained import Trained
 from keras_qdq._progress import weights_progress
 from keras_qdq._schemes import check_choice, check_flags
+from keras_qdq._targets import assuming_target
 from keras_qdq._targets.target import Target
 from keras_qdq.layers._activation_quantizer import steady_ranges
 from keras_qdq.layers._control import layers_of, stateful_layers
+from keras_qdq.layers._exactness import why_inexact
 from keras_qdq.layers._fake_quant import FakeQuant
 from keras_qdq.layers._quantized import Quantized
 from keras_qdq.layers._quantizer import Quantizer
@@ -40,6 +44,7 @@ from keras_qdq.layers._weight_quantizer import WeightQuantizer
 
 _C_SUFFIXES = (".cc", ".cpp", ".c")
 _SUFFIXES = {".tflite": "litert", ".onnx": "onnx", **dict.fromkeys(_C_SUFFIXES, "litert")}
+_DEFAULT_TARGETS = {"litert": "litert", "onnx": "onnxruntime"}
 _FORMATS = ("litert", "onnx", "saved_model")
 _LAYERS_LISTED = 8
 _LARGEST_FILE = 2**31 - 2**24  # FlatBuffers and protobuf count in 31 bits. The graph needs some.
@@ -55,6 +60,7 @@ def export(
     path: str | os.PathLike[str],
     *,
     verify: Any = None,
+    max_error: float | None = None,
     allow_float: bool = False,
     format: str | None = None,
     batch_size: int | None = None,
@@ -65,13 +71,19 @@ def export(
 ) -> ExportReport:
     """Writes a quantized model with exactly its trained scales, and checks the written file.
 
+    A model without a target is written for the one that the suffix names: `"litert"` for `.tflite`,
+    `"onnxruntime"` for `.onnx`, and `"micro"` for C source.
+
     Args:
         model: A trained or calibrated model from `quantize_model`, or one built by hand.
         path: Where to write. A failed export leaves what is there as it was. For a
             microcontroller, `.cc` writes the file as C source, with a `.h` beside it.
-        verify: Data, in any form that `predict` takes, to run in the real runtime and compare.
-            With a target, any difference in its integer kernels is an error. The file is also
-            timed, beside the float model's.
+        verify: Data, in any form that `predict` or `evaluate` takes, to run in the real runtime.
+            The report compares the file with `predict`, where any difference in integer kernels is
+            an error, and with the float model. The file is also timed.
+        max_error: The largest relative RMS error against float to accept, such as 0.05. By default
+            only a ruined model is refused, and `float("inf")` writes any. The error is that on the
+            `verify` data, or else the one that `calibrate`, `optimize_weights` or `fit` measured.
         allow_float: Whether to accept float ops that no rule or scheme asked for.
         format: `"litert"`, `"onnx"` or `"saved_model"`. By default `.tflite` and `.onnx` decide.
         batch_size: A fixed batch size. By default it is free, or 1 for a microcontroller.
@@ -85,26 +97,59 @@ def export(
             stateful model is always written so.
 
     Raises:
-        ExportError: If the file would not compute what was trained.
+        ExportError: If the file would not compute what was trained, or if the model is ruined.
 
     Example:
 
     >>> print(export(q, "model.tflite", verify=x_test))  # doctest: +SKIP
     """
-    destination = Path(path)
+    destination = Path(path).expanduser()
     format = _format_of(destination, format)
     _check_arguments(model, format, batch_size, integer_io, int8_weights)
     check_flags(allow_float=allow_float, streaming=streaming)
+    if max_error is not None and not (isinstance(max_error, numbers.Real) and max_error >= 0):
+        raise ValueError(
+            f"`max_error` must be a share such as 0.05, or None. Received: max_error={max_error!r}"
+        )
+    is_source = destination.suffix.lower() in _C_SUFFIXES
+    options = Options(integer_io, int8_weights, accelerator)
+    has_target = target_of(model) is not None
+    with assuming_target("micro" if is_source else _DEFAULT_TARGETS.get(format)):
+        _check_target(target := target_of(model), format, is_source, accelerator)
+        if target and is_source and not has_target:
+            checks.check_model(model, target)
+        request = _Request(format, verify, max_error, allow_float, batch_size, streaming, options)
+        report = _write(model, destination, request)
+    if report.first_mismatch is not None:
+        warnings.warn(verification.describe_mismatch(report, target), stacklevel=2)
+    return report
+
+
+class _Request(NamedTuple):
+    """The arguments of `export`."""
+
+    format: str
+    verify: Any
+    max_error: float | None
+    allow_float: bool
+    batch_size: int | None
+    streaming: bool
+    options: Options
+
+
+def _write(model: keras.Model, destination: Path, request: _Request) -> ExportReport:
+    format, verify, max_error, allow_float, batch_size, streaming, options = request
     target, is_source = target_of(model), destination.suffix.lower() in _C_SUFFIXES
-    _check_target(target, format, is_source, accelerator)
     allow_float |= format == "saved_model"  # It has no other kind of op.
-    backend, options = backend_for(format, target), Options(integer_io, int8_weights, accelerator)
+    backend = backend_for(format, target)
     check_size(model, format)
     make_program = _program_for(model, format, streaming)
-    batches = iter(() if verify is None else input_batches(model, verify))
-    sample = next(batches, None)
+    batches = iter(() if verify is None else labelled_batches(model, verify))
+    first = next(batches, None)
+    sample = first and first.inputs
     program = make_program(model, sample, batch_size)
     program.check_trained()
+    last_error = None if first else check_last_measurement(model, max_error)
     destination.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=destination.parent, prefix=".qdq-") as folder:
         draft = Path(folder, "draft").with_suffix(".tflite" if is_source else destination.suffix)
@@ -115,14 +160,24 @@ def export(
                 float_ops = check_float_ops(program, backend.audit(draft, trained), cure)
                 runner = backend.load(draft, program)
                 facts = backend.describe(draft, program, options)
+                reason = _why_not_exact(program, facts["runtime"])
+                facts |= {"float_error": last_error, "why_not_exact": reason}
                 if isinstance(program, StreamingProgram):
                     facts["states"] = describe_states(program, facts)
-                if sample is not None:
-                    batches = itertools.chain([sample], batches)
+                if first:
                     is_exact = bool(target and target.kernels and layers_of(model, FakeQuant))
                     is_exact &= STANDS_IN not in facts["runtime"]
                     facts |= verification.verify(
-                        program, backend, draft, trained, runner, batches, is_exact=is_exact
+                        *(
+                            program,
+                            backend,
+                            draft,
+                            trained,
+                            runner,
+                            itertools.chain([first], batches),
+                        ),
+                        is_exact=is_exact,
+                        max_error=max_error,
                     )
                     if isinstance(backend, speed.Timed):
                         facts["speed"] = speed.measure_speed(program, backend, draft, sample)
@@ -138,12 +193,20 @@ def export(
         if is_source:
             from keras_qdq._export.micro.firmware import write_firmware
 
-            report = write_firmware(draft, program, report, sample)
-        else:
-            _move_into_place(draft, destination)
-    if report.first_mismatch is not None:
-        warnings.warn(verification.describe_mismatch(report, target), stacklevel=2)
-    return report
+            return write_firmware(draft, program, report, has_golden_runs=bool(first))
+        _move_into_place(draft, destination)
+        return report
+
+
+def _why_not_exact(program: Program, runtime: str) -> str | None:
+    if program.target is None:
+        return "it computes the rounded numbers in float"
+    if program.target.kernels is None or STANDS_IN in runtime:
+        return f"the arithmetic of {program.target.runtime} was not at hand"
+    if not layers_of(program.model, FakeQuant):
+        return "its activations are float, and float sums depend on their order"
+    steps = (w.step(site) for w in program.wrappers for site in range(w.placement.sites))
+    return next((f"in layer {s.path!r} {why}" for s in steps if (why := why_inexact(s))), None)
 
 
 def backend_for(format: str, target: Target | None) -> Backend:
@@ -267,6 +330,7 @@ def _check_arguments(
 
 def check_float_ops(program: Program, ops: list[FloatOp], cure: str | None) -> list[str]:
     """Lists them. With a `cure` to name, it raises for those that nothing asked for."""
+    ops = [op for op in ops if not program.prepares_input(op.scoped_name)]
     blamed = [(op.kind, *program.blame(op.scoped_name)) for op in ops]
     unwanted: dict[str, set[str]] = {}
     for kind, layer, was_asked_for in blamed:
@@ -287,6 +351,7 @@ def _move_into_place(draft: Path, destination: Path) -> None:
     if not destination.is_dir():
         os.replace(draft, destination)
         return
+    _keep_foreign_files(destination, draft)
     old = draft.with_name("old")  # A folder can't be replaced in one step.
     os.replace(destination, old)
     try:
@@ -294,3 +359,13 @@ def _move_into_place(draft: Path, destination: Path) -> None:
     except OSError:
         shutil.move(old, destination)
         raise
+
+
+def _keep_foreign_files(old: Path, new: Path) -> None:
+    """Copies into a new SavedModel all that the user has put into the old one."""
+
+    def are_replaced(folder: str, names: list[str]) -> list[str]:
+        twin = new / Path(folder).relative_to(old)
+        return [n for n in names if (twin / n).is_file() or n.startswith("variables.data-")]
+
+    shutil.copytree(old, new, symlinks=True, ignore=are_replaced, dirs_exist_ok=True)

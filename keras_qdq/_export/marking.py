@@ -5,6 +5,7 @@ A marker carries only a number, under which `MarkingProbe.markers` says what it 
 """
 
 import dataclasses
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -13,18 +14,24 @@ import numpy as np
 import tensorflow as tf
 
 from keras_qdq._catalog.parts import Primitive
+from keras_qdq._catalog.pooling import reduced_axes
 from keras_qdq._catalog.rows import Range, is_float
-from keras_qdq._catalog.views import reshape_like
-from keras_qdq._export import lowering
+from keras_qdq._catalog.views import dimensions, reshape_like
+from keras_qdq._export import lowering, overflow
 from keras_qdq._export.loops import Loop, SpareEnds
 from keras_qdq._export.program import GridNamer, Program
 from keras_qdq._export.trained import Constant, Floats, NamedGrid, refuse
 from keras_qdq._formats import Grid
 from keras_qdq._internals import keras_api, tf_api
-from keras_qdq._targets.arithmetic.kernels import LiveGrid
+from keras_qdq._targets.arithmetic.kernels import Kernel, LiveGrid
 from keras_qdq._targets.target import Target
 from keras_qdq.layers._exact_linear import has_narrow_sums
-from keras_qdq.layers._exact_operations import adds_by_subtracting, foreign_operands, function_table
+from keras_qdq.layers._exact_operations import (
+    adds_by_subtracting,
+    foreign_operands,
+    function_table,
+    sums_free_size,
+)
 from keras_qdq.layers._exactness import exact_kernels
 from keras_qdq.layers._links import Source
 from keras_qdq.layers._loop import LoopStep
@@ -106,6 +113,8 @@ class Subtrahend:
     """The sum that reads the marked tensor is to subtract its negative."""
 
 
+EXACT = "/exact"
+"""In the name of a float tensor that only serves to make integers, the same on any machine."""
 Marker = Rounding | Product | Function | Fence | Subtrahend
 
 
@@ -136,10 +145,10 @@ class MarkingProbe(StockProbe):
     def lower(
         self, step: LinearStep, x: tf.Tensor, kernel: np.ndarray, multiply: lowering.Multiply
     ) -> tf.Tensor:
-        target, view = step.target, step.view
+        target, view = self._target, step.view
         if step.device_product() != view.product:
             return lowering.lower_to_dense(x, kernel, multiply)
-        if target and exact_kernels(step):
+        if exact_kernels(step):
             if view.product == "transposed" and not target.keeps_transposed:
                 return lowering.lower_by_phases(view, x, kernel, multiply)
             if view.product == "dense" and target.convolves_dense(
@@ -221,12 +230,18 @@ class MarkingProbe(StockProbe):
 
     def run(self, step: LinearStep | OperationStep, args: Any, kwargs: Any, training: bool) -> Any:
         self._step = step
+        if isinstance(step, OperationStep):
+            refuse(step.path, overflow.in_operation(step))
         return super().run(step, args, kwargs, training)
 
     def linear(self, step: LinearStep, x: tf.Tensor, training: bool) -> Pending:
         with tf.init_scope():
             kernel, bias = step.deployed()
             is_narrow = bool(exact_kernels(step)) and has_narrow_sums(step)
+            refuse(step.path, overflow.in_linear_layer(step, kernel, bias))
+        if step.placement.prepares_input and bias is not None:  # Two ops, as in `exact_scaling`.
+            y = self.fence(self.fence(x * kernel) + bias)
+            return Pending(self.fence(self.value(Pending(y, clamp=step.plan.clamp))))
 
         def in_float(op: Callable[..., tf.Tensor], kernel: Any) -> tf.Tensor:
             affine = None if bias is None else Affine(bias)
@@ -279,8 +294,25 @@ class MarkingProbe(StockProbe):
             )
         return keras.tree.pack_sequence_as(args, flat)
 
+    def reduce_in_64_bits(self, step: OperationStep, x: tf.Tensor) -> tf.Tensor:
+        """As `Kernels.reduce_in_64_bits`. Its floats only carry whole numbers from op to op."""
+        assert step.link.source is not None
+        with tf.init_scope():
+            ends = step.link.source, Source(step.outputs[0])
+            before, after = (np.float32(source.grid().scale) for source in ends)
+        with tf.name_scope(EXACT.lstrip("/")):
+            axes = reduced_axes(step.layer, len(x.shape))
+            steps = tf.cast(tf.round(x * (1 / before)), tf.int64)
+            sums = tf.cast(tf.reduce_sum(steps, axes, step.layer.keepdims), tf.float32)
+            factor = tf.constant(before / after)
+            if step.link.kernel is Kernel.MEAN:
+                factor /= tf.cast(math.prod(dimensions(x)[axis] for axis in axes), tf.float32)
+            return tf.round(sums * factor) * after
+
     def operation(self, step: OperationStep, args: Any, kwargs: Any, training: bool) -> Any:
         row, args = step.plan.row, self.on_one_grid(step, args)
+        if exact_kernels(step) and sums_free_size(step):
+            return self.reduce_in_64_bits(step, args[0])
         if step.outputs and row.function and not row.clamp and step.link.source:
             return self.mark(args[0], Function(step))
         if step.outputs and isinstance(step.layer, Primitive) and step.layer.lowered:

@@ -18,7 +18,7 @@ from keras_qdq._export.trained import Constant, Floats, NamedGrid
 from keras_qdq._formats import Grid, QuantizedTensor
 from keras_qdq._internals import keras_api
 from keras_qdq._schemes import stored_activations
-from keras_qdq._targets import get_target
+from keras_qdq._targets import target_in_force
 from keras_qdq._targets.target import Target
 from keras_qdq.layers import _links
 from keras_qdq.layers._activation_quantizer import steady_ranges
@@ -105,7 +105,7 @@ class Program:
         self, model: keras.Model, sample: Any, batch_size: int | None, default_batch: int | None = 1
     ) -> None:
         """`default_batch` is for a microcontroller, if neither `batch_size` nor the model says."""
-        self.target = target_of(model)
+        self.original, self.target = model, target_of(model)
         is_microcontroller = bool(self.target and self.target.is_microcontroller)
         self.model = deployed_copy(model, for_microcontroller=is_microcontroller)
         self.wrappers = layers_of(self.model, Quantized)
@@ -134,10 +134,12 @@ class Program:
         pairs = zip(keras.tree.flatten(batch), self.input_specs, strict=True)
         return [np.asarray(x, spec.dtype.as_numpy_dtype) for x, spec in pairs]
 
+    def packed(self, inputs: list[Any]) -> Any:
+        return keras.tree.pack_sequence_as(self._structure, inputs)
+
     def __call__(self, probe: Probe, inputs: list[tf.Tensor]) -> list[tf.Tensor]:
-        packed = keras.tree.pack_sequence_as(self._structure, inputs)
         with probing(probe):
-            outputs = self.model(packed, training=False)
+            outputs = self.model(self.packed(inputs), training=False)
         self.name_outputs(outputs)
         return list(keras.tree.flatten(outputs))
 
@@ -234,6 +236,11 @@ class Program:
         name = next((name for name in reversed(stems) if name in known), self.model.name)
         return name, not layers_of(self.model, FakeQuant)
 
+    def prepares_input(self, scoped_name: str) -> bool:
+        """Whether a graph node belongs to a leading `Normalization`, or to its raw input."""
+        paths = {w.source_path() for w in self.wrappers if w.placement.prepares_input}
+        return bool(paths) and self.blame(scoped_name)[0] in paths
+
     @steady_ranges()
     def check_trained(self) -> None:
         for quantizer in layers_of(self.model, Quantizer):
@@ -244,7 +251,7 @@ class Program:
                     "Call `keras_qdq.set_quantization(model, True)` first."
                 )
             if isinstance(quantizer, FakeQuant) and not (
-                quantizer.built and np.all(quantizer.scale > 0)
+                quantizer.built and (quantizer.is_bypassed or np.all(quantizer.scale > 0))
             ):
                 raise ExportError(
                     f"Layer {layer!r} has no range, because it has seen no data. "
@@ -276,8 +283,7 @@ def target_of(model: keras.Model) -> Target | None:
             f"The layers of model {model.name!r} have different targets: {listed}. "
             "Call `keras_qdq.set_target(model, target)` on the whole model."
         )
-    name = next(iter(layers), None)
-    return get_target(name) if name else None
+    return target_in_force(next(iter(layers), None))
 
 
 def _key(quantizer: Quantizer) -> int:

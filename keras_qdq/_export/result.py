@@ -102,7 +102,7 @@ class Speed:
 
 @dataclasses.dataclass(frozen=True)
 class ExportReport:
-    """What was written and, if `verify` was given, how its runtime agrees with the model.
+    """What was written, how the file compares with `predict`, and how it compares with float.
 
     A step is the distance between two integers of an output. For a float output it is 1/255 of
     the output's range.
@@ -114,7 +114,7 @@ class ExportReport:
     """One `"layer: OP"` for each operation that computes in float."""
     samples: int | None = None
     top1_agreement: float | None = None
-    """The share, 0 to 1, of equal answers; None if no output has classes to choose from."""
+    """The share, 0 to 1, of answers that equal those of `predict`; None if there are no classes."""
     max_error_steps: float | None = None
     mismatch_fraction: float | None = None
     """The share of output values that are not the same integer."""
@@ -134,6 +134,37 @@ class ExportReport:
     """Of a streaming file. They are its last inputs and its last outputs, in this order."""
     speed: Speed | None = None
     """With `verify`, in LiteRT and ONNX Runtime."""
+    identical_fraction: float | None = None
+    """The share of output values that have the same bits as those of `predict`."""
+    why_not_exact: str | None = None
+    """Set if the file need not equal `predict` bit for bit, as where activations are float."""
+    float_error: float | None = None
+    """The relative RMS error of the worst output, against the model with float weights."""
+    float_agreement: float | None = None
+    """The share of answers that equal those of that float model."""
+    accuracy: float | None = None
+    """The share of right answers from the file, if `verify` has classes for labels."""
+    float_accuracy: float | None = None
+
+    def _against_predict(self) -> str:
+        reason = f"; it is not exact, since {self.why_not_exact}" * bool(self.why_not_exact)
+        if self.identical_fraction is None:
+            return f"not verified{reason}"
+        if self.identical_fraction == 1:
+            return f"all outputs have the same bits{reason}"
+        text = f"{1 - self.identical_fraction:.3%} of outputs differ"
+        text += f", by at most {self.max_error_steps:.3g} step(s)"
+        if self.top1_agreement is not None:
+            text += f", and {1 - self.top1_agreement:.2%} of answers"
+        return text + reason
+
+    def _against_float(self) -> str:
+        if self.float_error is None:
+            return "not measured; pass data as `verify`"
+        text = f"the output is {self.float_error:.2%} off"
+        if self.float_agreement is not None:
+            text += f", and {1 - self.float_agreement:.2%} of answers differ"
+        return text + ", as last measured" * (self.samples is None)
 
     def __str__(self) -> str:
         rows = [("input", str(port)) for port in self.inputs]
@@ -147,10 +178,12 @@ class ExportReport:
         if self.samples is not None:
             where = f", in {self.runtime}" if self.runtime else ""
             rows.append(("verified on", f"{self.samples:,} samples{where}"))
-            if self.top1_agreement is not None:
-                rows.append(("top-1 agreement", f"{self.top1_agreement:.2%}"))
-            error = f"by at most {self.max_error_steps:.3g} step(s)"
-            rows.append(("outputs differ", f"{self.mismatch_fraction:.3%}, {error}"))
+        rows += [("against predict", self._against_predict())]
+        rows += [("against float", self._against_float())]
+        if self.accuracy is not None:
+            rows.append(
+                ("accuracy", f"{self.accuracy:.2%}, and {self.float_accuracy:.2%} in float")
+            )
         if self.speed is not None:
             rows += [
                 ("latency", str(self.speed)),

@@ -4,19 +4,23 @@ import dataclasses
 import functools
 import itertools
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+import keras
 import numpy as np
 import tensorflow as tf
 
+from keras_qdq._data import Batch
+from keras_qdq._export.against_float import FloatTally, Share, answers
 from keras_qdq._export.backend import Backend, Runner
 from keras_qdq._export.program import GridNamer, Output, Program, ops_behind
 from keras_qdq._export.result import ExportError, ExportReport
 from keras_qdq._export.streaming.program import StreamingProgram
 from keras_qdq._export.streaming.running import SequenceRunner
 from keras_qdq._export.trained import Floats, NamedGrid, Trained
+from keras_qdq._running import QUICK, Sandbox
 from keras_qdq._targets.target import Target
 from keras_qdq.layers._control import layers_of
 from keras_qdq.layers._exactness import requantizing_kernels, why_inexact
@@ -29,8 +33,10 @@ from keras_qdq.layers._probe import (
     LinearStep,
     OperationStep,
     Pending,
+    Probe,
 )
 from keras_qdq.layers._quantized import Quantized
+from keras_qdq.layers._quantizer import Quantizer
 
 _FLOAT_STEPS = 255
 # How far a layer that reads the runtime's own inputs may be off, in steps.
@@ -49,8 +55,8 @@ class _Tally:
     samples: int = 0
     values: int = 0
     differing: int = 0
-    answers: int = 0
-    agreeing: int = 0
+    agreement: Share = dataclasses.field(default_factory=Share)
+    same_bits: Share = dataclasses.field(default_factory=Share)
     worst_error: float = 0.0
     worst_layer: str = ""
     worst_batch: list[np.ndarray] = dataclasses.field(default_factory=list)
@@ -62,18 +68,9 @@ class _Tally:
         self.differing += int(np.sum(errors >= 0.5))
         if (worst := float(errors.max(initial=0))) > self.worst_error:
             self.worst_error, self.worst_layer, self.worst_batch = worst, output.layer, inputs
-        if (answers := _answers(ours, output.is_probability)) is not None:
-            self.answers += answers.size
-            self.agreeing += int(np.sum(answers == _answers(theirs, output.is_probability)))
-
-
-def _answers(y: np.ndarray, is_probability: bool) -> np.ndarray | None:
-    """The class that an output chooses, if it chooses one."""
-    if y.dtype.kind != "f":
-        return y
-    if y.ndim > 1 and y.shape[-1] > 1:
-        return y.argmax(-1)
-    return y >= 0.5 if is_probability else None
+        self.same_bits.add((ours == theirs) | ((ours != ours) & (theirs != theirs)))
+        if (chosen := answers(ours, output.is_probability)) is not None:
+            self.agreement.add(chosen == answers(theirs, output.is_probability))
 
 
 def verify(
@@ -82,9 +79,10 @@ def verify(
     path: Path,
     trained: Trained,
     runner: Runner,
-    batches: Iterable[Any],
+    batches: Iterable[Batch],
     *,
     is_exact: bool,
+    max_error: float | None,
 ) -> dict[str, Any]:
     """The fields of an `ExportReport` that need data. Holds a few batches at a time.
 
@@ -93,30 +91,36 @@ def verify(
     whole, run_whole = program, runner
     if isinstance(program, StreamingProgram):
         whole, run_whole = program.whole, SequenceRunner(program, runner)
-    parts = (part for batch in batches for part in whole.parts(whole.as_inputs(batch)))
+    parts = _parts(whole, batches)
     first, tally = list(itertools.islice(parts, _MOST_EAGER_BATCHES + 1)), _Tally()
-    compiled = functools.cache(lambda: _compiled(whole))
-    outputs: list[Output] = []
+    compiled = functools.cache(functools.partial(_compiled, whole))
     is_short = len(first) <= _MOST_EAGER_BATCHES
-    for part, count in itertools.chain(first, parts):
+
+    def run(probe: Probe, inputs: list[np.ndarray]) -> list[tf.Tensor]:
+        tensors = list(map(tf.constant, inputs))
+        return whole(probe, tensors) if is_short else compiled(probe)(*tensors)
+
+    outputs, against_float = list[Output](), FloatTally(whole.original)
+    with (in_float := Sandbox(whole.model)):
+        for quantizer in layers_of(whole.model, Quantizer):
+            quantizer.enabled.assign(0)
+    for part, count, labels in itertools.chain(first, parts):
         tally.samples += count
-        kept, tensors = (
-            slice(None) if count == len(part[0]) else slice(count),
-            map(tf.constant, part),
-        )
-        results = (
-            whole(DEVICE, list(tensors)) if is_short else compiled()(*tensors),
-            run_whole(part),
-        )
+        with in_float:
+            results = [run(QUICK, part)]
+        results += [run(DEVICE, part), run_whole(part)]
+        kept = slice(None) if count == len(part[0]) else slice(count)
+        exact, ours, theirs = ([np.atleast_1d(y)[kept] for y in side] for side in results)
+        theirs = [y.reshape(like.shape) for y, like in zip(theirs, ours, strict=True)]
         outputs = outputs or whole.outputs()
-        for *pair, output in zip(*results, outputs, strict=True):
-            ours, theirs = (np.atleast_1d(y)[kept] for y in pair)
-            tally.add(part, ours, theirs, output)
+        for expected, found, output in zip(ours, theirs, outputs, strict=True):
+            tally.add(part, expected, found, output)
+        against_float.add(whole.packed(part), labels, outputs, exact, ours, theirs)
 
     mismatch = None
     # Only a model with noise gives two answers, and only its graph tells in which layer.
     is_noisy = tally.worst_error and (not is_short or _is_noisy(whole, tally.worst_batch))
-    ops = ops_behind(compiled()) if is_noisy else ()
+    ops = ops_behind(compiled(DEVICE)) if is_noisy else ()
     draws = [op.name for op in ops if op.type.startswith(_RANDOM_OPS)]
     if draws:
         warnings.warn(
@@ -133,13 +137,28 @@ def verify(
             mismatch = comparison.first_difference
         mismatch = mismatch or next(iter(comparison.faults), None)
         mismatch = mismatch or _faulty_output(program, runner, tally.worst_batch)
-    return {
+    if not draws:
+        against_float.check(max_error, mismatch)
+    return against_float.facts() | {
         "samples": tally.samples,
-        "top1_agreement": tally.agreeing / tally.answers if tally.answers else None,
+        "identical_fraction": tally.same_bits.value(),
+        "top1_agreement": tally.agreement.value(),
         "max_error_steps": tally.worst_error,
         "mismatch_fraction": tally.differing / max(tally.values, 1),
         "first_mismatch": mismatch,
     }
+
+
+def _parts(
+    program: Program, batches: Iterable[Batch]
+) -> Iterator[tuple[list[np.ndarray], int, Any]]:
+    """As `Program.parts`, each with its labels."""
+    for inputs, labels in batches:
+        start = 0
+        for part, count in program.parts(program.as_inputs(inputs)):
+            own = [y if y is None else y[start : start + count] for y in keras.tree.flatten(labels)]
+            yield part, count, own
+            start += count
 
 
 def _is_noisy(program: Program, inputs: list[np.ndarray]) -> bool:
@@ -147,14 +166,14 @@ def _is_noisy(program: Program, inputs: list[np.ndarray]) -> bool:
     return not all(map(np.array_equal, once, again))
 
 
-def _compiled(program: Program) -> tf.types.experimental.ConcreteFunction:
-    simulate = tf.function(lambda *inputs: program(DEVICE, list(inputs)), autograph=False)
+def _compiled(program: Program, probe: Probe) -> tf.types.experimental.ConcreteFunction:
+    simulate = tf.function(lambda *inputs: program(probe, list(inputs)), autograph=False)
     return simulate.get_concrete_function(*program.input_specs)
 
 
 def _worst_step(program: StreamingProgram, runner: Runner, sequences: Any) -> list[np.ndarray]:
     """The inputs of the step on which the file is furthest off, given its own states."""
-    predict, outputs, tally = _compiled(program), program.outputs(), _Tally()
+    predict, outputs, tally = _compiled(program, DEVICE), program.outputs(), _Tally()
     for part, _ in program.parts(sequences):
         for inputs, results in program.stream(runner, part, program.first_states(part)):
             tally.worst_batch = tally.worst_batch or inputs

@@ -16,9 +16,12 @@ from keras.src.backend.common import global_state, masking, stateless_scope
 from keras.src.layers.layer import CallContext
 from keras.src.models.functional import Functional as Functional
 from keras.src.ops.node import Node
+from keras.src.saving import object_registration
+from keras.src.saving.saving_lib import H5IOStore
 from keras.src.saving.serialization_lib import SafeModeScope
+from keras.src.utils import naming
 
-from keras_qdq._internals.tf_api import without_autograph
+from keras_qdq._internals.tf_api import callers, without_autograph
 
 get_mask = masking.get_keras_mask
 set_mask = masking.set_keras_mask
@@ -192,6 +195,20 @@ def set_untracked(layer: keras.Layer, **attributes: Any) -> None:
     vars(layer).update(attributes)
 
 
+@functools.cache
+def blank_model() -> keras.Model:
+    """It has the attributes that Keras gives to any model, and no others."""
+    inputs = keras.Input((), name="blank")
+    return keras.Model(inputs, inputs, name="blank")
+
+
+@contextlib.contextmanager
+def adding_state(layer: keras.Layer) -> Iterator[None]:
+    """Lets a built layer take a metric or a seed as an attribute."""
+    with mock.patch.object(layer._tracker, "locked", False):
+        yield
+
+
 def replace_weight(layer: keras.Layer, old: keras.Variable, new: keras.Variable) -> None:
     """Makes `layer` hold `new` wherever it held `old`."""
     for store in (layer._trainable_variables, layer._non_trainable_variables):
@@ -271,6 +288,59 @@ class Substituting(keras.StatelessScope):
             update[0]._direct_assign(update[1])
 
 
+class Redirecting(Substituting):
+    """Sends the reads and writes of some variables to others, on this thread only."""
+
+    def __init__(self, stand_ins: dict[int, Any], **options: Any) -> None:
+        """`stand_ins` has a `tf.Variable` for the id of each Keras variable that it replaces."""
+        super().__init__(**options)
+        self._stand_ins = stand_ins
+
+    def get_current_value(self, variable: keras.Variable) -> Any:
+        if (stand_in := self._stand_ins.get(id(variable))) is None:
+            return super().get_current_value(variable)
+        return tf.convert_to_tensor(stand_in)
+
+    def add_update(self, update: tuple[keras.Variable, Any]) -> None:
+        if (stand_in := self._stand_ins.get(id(update[0]))) is None:
+            super().add_update(update)
+        else:
+            stand_in.assign(update[1])
+
+
+def stored_value(variable: keras.Variable) -> tf.Tensor:
+    """Its own value, whatever scope is open."""
+    return tf.convert_to_tensor(variable._value)
+
+
+def outermost_layer() -> keras.Layer | None:
+    """The layer or model whose call has led to the one that is running."""
+    context = global_state.get_global_attribute("current_call_ctx")
+    return context and context.entry_layer
+
+
+def is_first_in_this_call() -> bool:
+    """True once in each call of an outermost layer."""
+    context = global_state.get_global_attribute("current_call_ctx")
+    is_first = context is not None and not hasattr(context, "seen_by_keras_qdq")
+    if is_first:
+        context.seen_by_keras_qdq = True
+    return is_first
+
+
+def has_logits(tensor: tf.Tensor) -> bool:
+    return hasattr(tensor, "_keras_logits")
+
+
+def is_saving_legacy_h5() -> bool:
+    return bool(global_state.get_global_attribute("use_legacy_config"))
+
+
+def save_as(cls: type, other: type) -> None:
+    """Makes Keras write the registered name of `other` for the instances of `cls`."""
+    object_registration.GLOBAL_CUSTOM_NAMES[cls] = keras.saving.get_registered_name(other)
+
+
 def train_function_within(model: keras.Model, context: Callable[[], Any]) -> Any:
     """A second training function, whose steps run inside `context()` on each replica's thread."""
     twin = object.__new__(type(model))
@@ -283,6 +353,40 @@ def train_function_within(model: keras.Model, context: Callable[[], Any]) -> Any
     vars(twin).update(train_step=without_autograph(train_step))
     twin.make_train_function(force=True)
     return twin.train_function
+
+
+def saved_key(layer: keras.Operation) -> str:
+    """The name under which a weights file numbers the layers of this class."""
+    return naming.to_snake_case(type(layer).__name__)
+
+
+def first_input(layer: keras.Layer) -> keras.KerasTensor:
+    """Of its first call."""
+    return layer._inbound_nodes[0].input_tensors[0]
+
+
+class WeightsLoading(NamedTuple):
+    """Keras's walk through an HDF5 file, as it stands."""
+
+    holders: list[tuple[Any, Any]]
+    """The object that it is loading and those around it, each with its group of the file."""
+    visited: set[int]
+
+    @property
+    def group(self) -> Any:
+        return self.holders[0][1]
+
+    def skip(self, objects: list[Any]) -> None:
+        self.visited.update(map(id, objects))
+
+
+def weights_being_loaded() -> WeightsLoading | None:
+    """Inside `load_own_variables`. It is None unless Keras reads a single HDF5 file."""
+    walks = [frame.f_locals for frame in callers() if frame.f_code.co_name == "_load_state"]
+    if not walks or type(store := walks[0]["weights_store"]) is not H5IOStore:
+        return None
+    holders = [(own["saveable"], store.h5_file.get(own["inner_path"] or "/", {})) for own in walks]
+    return WeightsLoading(holders, walks[0]["visited_saveables"])
 
 
 def objects_being_loaded() -> dict[Any, Any]:
@@ -308,7 +412,7 @@ def adopt_signature(wrapper: keras.Layer, wrapped: keras.Operation, *keywords: s
 
 def carry_logits(source: tf.Tensor, target: tf.Tensor) -> None:
     """Keeps the logits from which Keras computes cross-entropy, if `source` has them."""
-    if hasattr(source, "_keras_logits"):
+    if has_logits(source):
         target._keras_logits = source._keras_logits
 
 

@@ -3,11 +3,13 @@
 import contextlib
 import functools
 import inspect
+import types
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
+import numpy as np
 import tensorflow as tf
-from tensorflow.python.checkpoint.checkpoint import object_metadata
+from tensorflow.python.eager import record
 from tensorflow.python.framework import op_callbacks, op_def_registry
 from tensorflow.python.saved_model import save_context
 
@@ -28,12 +30,23 @@ def in_export() -> bool:
     if save_context.in_save_context():
         return True
     # Keras traces its endpoints before TensorFlow's save context opens, and sets no flag.
+    return any(module_of(frame).startswith("keras.src.export") for frame in callers())
+
+
+def callers() -> Iterator[types.FrameType]:
+    """The frames of this thread, from the innermost out."""
     frame = inspect.currentframe()
     while frame is not None:
-        if frame.f_globals.get("__name__", "").startswith("keras.src.export"):
-            return True
+        yield frame
         frame = frame.f_back
-    return False
+
+
+def module_of(frame: types.FrameType) -> str:
+    return str(frame.f_globals.get("__name__", ""))
+
+
+def is_recording_gradients() -> bool:
+    return bool(record.could_possibly_record())
 
 
 def needs_gradient(op: tf.Operation, *inputs: int) -> bool:
@@ -79,8 +92,8 @@ def hoisting(outer: tf.Graph) -> Iterator[None]:
 
     @functools.cache
     def outside(op: tf.Operation) -> tf.Operation:
-        types, attrs = [y.dtype for y in op.outputs], op.node_def.attr
-        return outer._create_op_internal(op.type, list(map(lifted, op.inputs)), types, attrs=attrs)
+        dtypes, attrs = [y.dtype for y in op.outputs], op.node_def.attr
+        return outer._create_op_internal(op.type, list(map(lifted, op.inputs)), dtypes, attrs=attrs)
 
     def lifted(x: tf.Tensor) -> tf.Tensor:
         return outside(x.op).outputs[x.value_index] if x.graph is body else x
@@ -139,37 +152,61 @@ class GrowsOnRestore:
         return super()._lookup_dependency(name)  # type: ignore[misc]
 
 
-class SavedObject(NamedTuple):
-    key: str
-    variable_names: list[str]
+class SavedGraph:
+    """The objects of a checkpoint that is being restored. Edits change what TensorFlow restores."""
+
+    def __init__(self, restoration: Any) -> None:
+        self._restoration, self._nodes = restoration, restoration.object_graph_proto.nodes
+
+    @functools.cached_property
+    def _reader(self) -> Any:
+        return tf.train.load_checkpoint(self._restoration.save_path_string)
+
+    def children(self, node: int | None) -> dict[str, int]:
+        return {} if node is None else {c.local_name: c.node_id for c in self._nodes[node].children}
+
+    def at(self, node: int, keys: tuple[str, ...]) -> int:
+        return functools.reduce(lambda parent, key: self.children(parent)[key], keys, node)
+
+    def optimizers(self) -> list[int]:
+        keys = {"_variables", "_trainable_variables"}
+        return [node for node in range(len(self._nodes)) if keys <= self.children(node).keys()]
+
+    def variable_name(self, node: int) -> str:
+        """It is empty for a node that is no variable."""
+        return "".join(a.full_name or "?" for a in self._nodes[node].attributes[:1])
+
+    def shape(self, node: int) -> tuple[int, ...]:
+        return tuple(self._restoration.shape_map[self._nodes[node].attributes[0].checkpoint_key])
+
+    def value(self, node: int) -> np.ndarray:
+        return self._reader.get_tensor(self._nodes[node].attributes[0].checkpoint_key)
+
+    def keep_children(self, node: int, names: dict[str, str], *, drops_values: bool = True) -> None:
+        """Renames some of its children, and drops the others."""
+        children = self._nodes[node].children
+        for n in reversed(range(len(children))):
+            if children[n].local_name in names:
+                children[n].local_name = names[children[n].local_name]
+            elif (dropped := children.pop(n).node_id) and drops_values:
+                self._drop_values(dropped)
+
+    def _drop_values(self, node: int) -> None:
+        del self._nodes[node].attributes[:]
+        self.keep_children(node, {})
+
+    def count_as_restored(self, variables: list[Any]) -> None:
+        """So that the assertions of the restoration's status do not miss them."""
+        self._restoration.object_by_proto_id.update({-id(v): v for v in variables})
 
 
-class RestoresByName:
-    """Lets a Functional model choose the layers that a checkpoint's operations are restored to."""
+class SeesRestore:
+    """For a layer that looks at a checkpoint, just before TensorFlow restores its children."""
 
-    def match_operations(self, graphs: list[list[SavedObject]]) -> dict[str, Any] | None:
-        """The layer for each key of this model's graph among `graphs`; None to go by position."""
+    def before_restore(self, saved: SavedGraph, node: int) -> None:
         raise NotImplementedError
 
     def _checkpoint_adapter(self, path: str) -> None:
-        """TensorFlow calls this just before it looks up the children that the checkpoint has."""
-        nodes = object_metadata(path).nodes
-        lists = [c.node_id for n in nodes for c in n.children if c.local_name == "_operations"]
-        graphs = [_saved_children(nodes, number) for number in lists]
-        vars(self)["_operations_to_restore"] = self.match_operations(graphs)
-
-    def _lookup_dependency(self, name: str, *args: Any) -> Any:
-        if name == "_operations" and (layers := vars(self).pop("_operations_to_restore", None)):
-            return tf.train.Checkpoint(**layers)
-        return super()._lookup_dependency(name, *args)  # type: ignore[misc]
-
-
-def _saved_children(nodes: Any, parent: int) -> list[SavedObject]:
-    def names(number: int, seen: set[int]) -> Iterator[str]:
-        seen.add(number)
-        yield from (attribute.full_name for attribute in nodes[number].attributes)
-        for child in nodes[number].children:
-            if child.node_id not in seen:
-                yield from names(child.node_id, seen)
-
-    return [SavedObject(c.local_name, [*names(c.node_id, set())]) for c in nodes[parent].children]
+        frame = next(own for own in callers() if "checkpoint_position" in own.f_code.co_varnames)
+        position = frame.f_locals["checkpoint_position"]
+        self.before_restore(SavedGraph(position.checkpoint), position.proto_id)

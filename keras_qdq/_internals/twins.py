@@ -3,13 +3,14 @@
 import functools
 import operator
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
 from keras.src.ops.node import Node
 from keras.src.utils.tracking import Tracker
 
+_LIBRARIES = ("keras.", "keras_qdq.", "tensorflow.", "numpy")
 _HISTORY = ("_inbound_nodes", "_outbound_nodes")
 
 
@@ -26,7 +27,21 @@ def clone_of(layer: keras.Layer) -> Any:
     return _copy(layer, layer.variables, is_independent=True)
 
 
-def _copy(root: keras.Layer, own_variables: list[keras.Variable], is_independent: bool) -> Any:
+def clone_with_reach(
+    layer: keras.Layer, reached: list[tuple[keras.Variable, keras.Variable]]
+) -> Any:
+    """As `clone_of`, for a layer whose code reaches other layers through closures or globals.
+
+    `reached` pairs each of their variables with the one that the clone is to use.
+    """
+    clone = _copy((layer, type(layer).call), layer.variables, True, reached)
+    vars(clone[0]).setdefault("call", types.MethodType(clone[1], clone[0]))
+    return clone[0]
+
+
+def _copy(
+    root: Any, own_variables: list[keras.Variable], is_independent: bool, reached: Any = ()
+) -> Any:
     def new_variable(v: keras.Variable) -> keras.Variable:
         # A tape watches only a variable that was made trainable, whatever it is set to later.
         is_watched = is_independent and v.value.trainable
@@ -34,6 +49,7 @@ def _copy(root: keras.Layer, own_variables: list[keras.Variable], is_independent
 
     # Each entry keeps its original alive, so that no id is used again.
     seen: dict[int, tuple[Any, Any]] = {id(v): (v, new_variable(v)) for v in own_variables}
+    seen |= {id(pair[0]): pair for pair in reached}
     objects = (keras.Operation, keras.random.SeedGenerator, Node) + (Tracker,) * is_independent
 
     def copy(value: Any) -> Any:
@@ -47,7 +63,7 @@ def _copy(root: keras.Layer, own_variables: list[keras.Variable], is_independent
             vars(twin).update(_losses=[], _loss_ids=set())
             return twin
         seen[id(value)] = value, value
-        parts, rebuild = _take_apart(value)
+        parts, rebuild = _take_apart(value, follows_globals=bool(reached))
         may_change = is_independent and isinstance(value, list | dict | set)
         if any(map(operator.is_not, parts, copies := list(map(copy, parts)))) or may_change:
             seen[id(value)] = value, rebuild(copies)
@@ -56,7 +72,7 @@ def _copy(root: keras.Layer, own_variables: list[keras.Variable], is_independent
     return copy(root)
 
 
-def _take_apart(value: Any) -> tuple[list[Any], Callable[[Any], Any]]:
+def _take_apart(value: Any, follows_globals: bool) -> tuple[list[Any], Callable[[Any], Any]]:
     """What a container or a function holds, and a way to make one like it that holds others."""
     if isinstance(value, dict):
         return list(value.items()), dict
@@ -73,9 +89,24 @@ def _take_apart(value: Any) -> tuple[list[Any], Callable[[Any], Any]]:
     if not isinstance(value, types.FunctionType):
         return [], list
 
+    is_followed = follows_globals and not (value.__module__ or "").startswith(_LIBRARIES)
+    names = [n for n in names_in(value.__code__) if n in value.__globals__] if is_followed else []
+
     def function(new: Any) -> Any:
-        made = types.FunctionType(value.__code__, value.__globals__, None, *new[:2])
+        scope = value.__globals__ | dict(zip(names, new[3:], strict=True)) if names else None
+        made = types.FunctionType(value.__code__, scope or value.__globals__, None, *new[:2])
         made.__kwdefaults__ = new[2]
         return functools.update_wrapper(made, value)
 
-    return [value.__defaults__, value.__closure__, value.__kwdefaults__], function
+    parts = [value.__defaults__, value.__closure__, value.__kwdefaults__]
+    return parts + [value.__globals__[name] for name in names], function
+
+
+def names_in(code: types.CodeType) -> Iterator[str]:
+    """Those of the globals and attributes that it may use, also in the functions inside it."""
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from names_in(constant)
+        elif isinstance(constant, str) and constant.isidentifier():  # As for `getattr`.
+            yield constant

@@ -9,10 +9,17 @@ import numpy as np
 
 from keras_qdq._catalog.tables import TiedWeight
 from keras_qdq._internals import keras_api
-from keras_qdq._model.pairing import pair_weights
+from keras_qdq._model.pairing import Pair, pair_weights
 from keras_qdq._schemes import check_flags
 from keras_qdq.layers._control import fit_weight_ranges, layers_of
 from keras_qdq.layers._fake_quant import FakeQuant
+from keras_qdq.layers._float_weights import (
+    forget_shifts,
+    has_trained,
+    note_shifts,
+    note_untrained,
+    shifts_of,
+)
 from keras_qdq.layers._quantized import Quantized
 from keras_qdq.layers._quantizer import Quantizer
 from keras_qdq.layers._steps import OperationStep
@@ -58,8 +65,21 @@ def copy_weights(source: keras.Layer, destination: keras.Layer, *, rounded: bool
         new.assign(replaced.get(id(old), old))
     for layer in layers_of(destination, keras.layers.Normalization):
         layer.finalize_state()
+    _copy_history(source, destination, pairs, rounded)
     fit_weight_ranges(destination)
     _copy_ranges(source, destination)
+
+
+def _copy_history(
+    source: keras.Layer, destination: keras.Layer, pairs: list[Pair], rounded: bool
+) -> None:
+    """A quantized destination knows what its source knows of the float weights."""
+    shifts = {} if rounded else {id(weight): shift for _, weight, shift in shifts_of(source)}
+    forget_shifts(destination)
+    floats = {id(new): new.numpy() - shifts[id(old)] for old, new in pairs if id(old) in shifts}
+    note_shifts(destination, floats)
+    if not has_trained(source):
+        note_untrained(destination)
 
 
 def _rounded_kernels(model: keras.Layer) -> dict[int, Any]:
@@ -108,16 +128,16 @@ def _copy_ranges(source: keras.Layer, destination: keras.Layer) -> None:
             quantizer.hold(twin.bounds)
         elif hasattr(quantizer, "bounds") and quantizer.bounds.shape == twin.bounds.shape:
             quantizer.bounds.assign(twin.bounds)
+            if isinstance(quantizer, FakeQuant) and isinstance(twin, FakeQuant):
+                quantizer.kept_share.assign(twin.kept_share)
 
 
 def _has_use_for_range(quantizer: Quantizer, twin: Quantizer) -> bool:
-    """A target may take an activation's zero point away, or let it find a range that was fixed."""
     if not (isinstance(quantizer, FakeQuant) and isinstance(twin, FakeQuant)):
-        return twin.format == quantizer.format
-    is_alike = (twin.num_bits, twin.axis) == (quantizer.num_bits, quantizer.axis)
-    if quantizer.sharing.observes:
-        return is_alike
-    return twin.format == quantizer.format and not twin.sharing.observes
+        return twin.asked_format == quantizer.asked_format
+    ours, theirs = quantizer.asked_format, twin.asked_format
+    is_alike = (ours.element.num_bits, ours.axis) == (theirs.element.num_bits, theirs.axis)
+    return is_alike and quantizer.observes and bool(np.any(twin.bounds))
 
 
 class _Place(NamedTuple):

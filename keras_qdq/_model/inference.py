@@ -75,7 +75,7 @@ class _Preparation:
             return tf.TensorSpec.from_tensor(value)
 
         for wrapper in self._wrappers:
-            with wide_division(wrapper.target_name is not None):
+            with wide_division(bool(wrapper.target_name)):
                 for key, entry in _entries(wrapper):
                     self._layout[key] = tf.nest.map_structure(give, entry)
         return tensors

@@ -2,25 +2,38 @@
 
 import functools
 import inspect
+import itertools
 import os
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
 
+from keras_qdq._data import Preprocessing, opening_batches
+from keras_qdq._diagnosis import verdict
+from keras_qdq._diagnosis.findings import warn_of
 from keras_qdq._internals import keras_api, tf_api
-from keras_qdq._model import inference, old_files
+from keras_qdq._model import inference, migration, own_steps
 from keras_qdq._model.probabilities import OperationRecorder, ProbabilityTail
-from keras_qdq._saving import serializable
-from keras_qdq.layers._control import layers_of
+from keras_qdq._saving import refuse_legacy_h5, serializable
+from keras_qdq.layers._control import layers_of, unranged_quantizers
 from keras_qdq.layers._probe import current_probe, probing
 from keras_qdq.layers._quantized import Quantized
+from keras_qdq.layers._quantizer import Quantizer
+
+_JUDGED_SAMPLES = 32
 
 
 @serializable
-class QuantizedModel(keras_api.DeeplyTrainable, tf_api.RestoresByName, keras_api.Functional):
-    """A Functional model whose losses see unrounded probabilities, and which reads old weights."""
+class QuantizedModel(keras_api.DeeplyTrainable, tf_api.SeesRestore, keras_api.Functional):
+    """The Functional model that `quantize_model` returns."""
+
+    own_steps: Any = None
+    """The source's own `train_step` and its like, if it has any."""
+    source_addresses: Any = ()
+    """Where each weight is in the source, by which weights from older formats find their place."""
+    _has_ranges = False
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         if kwargs.get("trainable"):  # As a config has it. Assigning it would unfreeze everything.
@@ -29,7 +42,7 @@ class QuantizedModel(keras_api.DeeplyTrainable, tf_api.RestoresByName, keras_api
         tied: dict[Any, Any] = {}
         for wrapper in layers_of(self, Quantized):
             wrapper.tie_weights(tied)
-        self._tail = ProbabilityTail(self)
+        self.probability_tail = ProbabilityTail(self)
 
     @tf_api.without_autograph
     def _warn_of_outer_mask(self, inputs: Any, mask: Any) -> None:
@@ -53,15 +66,63 @@ class QuantizedModel(keras_api.DeeplyTrainable, tf_api.RestoresByName, keras_api
         with inference.using_preparation(self):
             return super().predict_step(data)
 
+    def preprocess_samples(self, x: Any, y: Any = None, sample_weight: Any = None) -> Any:
+        """A keras-hub task's preprocessing, which skips a dict of the model's own inputs."""
+        if not Preprocessing(self).applies_to(x):
+            return keras.utils.pack_x_y_sample_weight(x, y, sample_weight)
+        return super().preprocess_samples(x, y, sample_weight)
+
+    @functools.wraps(keras.Model.fit)
+    def fit(self, x: Any = None, *args: Any, **kwargs: Any) -> Any:
+        seen = x
+        if inspect.isgenerator(x):  # It can be read only once.
+            x = _noting_first(x, seen := [])
+        history = super().fit(x, *args, **kwargs)
+        self._judge(seen if seen is x else iter(seen), kwargs.get("batch_size"))
+        return history
+
+    def _judge(self, data: Any, batch_size: int | None) -> None:
+        """Measures on a few samples what `export` needs to know, and warns of a ruined model."""
+        if not layers_of(self, Quantizer) or unranged_quantizers(self):
+            return
+        try:
+            batches = opening_batches(self, data, _JUDGED_SAMPLES, batch_size)
+        except (TypeError, ValueError):  # A `train_step` of the source may read data its own way.
+            return
+        verdict.remember(self, diagnosis := verdict.examine(self, batches))
+        warn_of(diagnosis.findings)
+
     @functools.wraps(keras.Model.predict)
     def predict(self, *args: Any, **kwargs: Any) -> Any:
-        with inference.one_run(self, _callbacks_in(super().predict, args, kwargs)):
+        self._check_ranges()
+        with inference.one_run(self, _callbacks_in(keras.Model.predict, args, kwargs)):
             return super().predict(*args, **kwargs)
 
     @functools.wraps(keras.Model.evaluate)
     def evaluate(self, *args: Any, **kwargs: Any) -> Any:
-        with inference.one_run(self, _callbacks_in(super().evaluate, args, kwargs)):
+        self._check_ranges()
+        with inference.one_run(self, _callbacks_in(keras.Model.evaluate, args, kwargs)):
             return super().evaluate(*args, **kwargs)
+
+    def predict_on_batch(self, *args: Any, **kwargs: Any) -> Any:
+        self._check_ranges(once=True)
+        return super().predict_on_batch(*args, **kwargs)
+
+    def test_on_batch(self, *args: Any, **kwargs: Any) -> Any:
+        self._check_ranges(once=True)
+        return super().test_on_batch(*args, **kwargs)
+
+    def _check_ranges(self, *, once: bool = False) -> None:
+        """A single batch may take less time than this check, which then need pass only `once`."""
+        if once and self._has_ranges:
+            return
+        if blank := unranged_quantizers(self):
+            raise ValueError(
+                f"Quantizer {blank[0].path or blank[0].name!r} has seen no data, so the result "
+                "would be that of a model with float activations. Call "
+                "`keras_qdq.calibrate(model, data)`, or train the model first."
+            )
+        self._has_ranges = all(bool(q.enabled.numpy()) for q in layers_of(self, Quantizer)[:1])
 
     def make_predict_function(self, force: bool = False) -> Any:
         return self._with_preparation("predict_function", super().make_predict_function, force)
@@ -87,16 +148,53 @@ class QuantizedModel(keras_api.DeeplyTrainable, tf_api.RestoresByName, keras_api
         training: bool = True,
     ) -> Any:
         if isinstance(recorder := current_probe(), OperationRecorder) and recorder.arguments:
-            y_pred = self._tail.unrounded(y_pred, recorder.arguments)
-        return super().compute_loss(x, y, y_pred, sample_weight, training)
+            y_pred = self.probability_tail.unrounded(y_pred, recorder.arguments)
+        inherited = super().compute_loss
+        if "training" not in inspect.signature(inherited).parameters:
+            return inherited(x, y, y_pred, sample_weight)
+        return inherited(x, y, y_pred, sample_weight, training=training)
 
-    def load_weights(self, filepath: str | os.PathLike[str], *args: Any, **kwargs: Any) -> None:
-        with old_files.rearranged_for(self, filepath) as path:
-            super().load_weights(path, *args, **kwargs)
+    @functools.wraps(keras.Model.save)
+    def save(self, filepath: str | os.PathLike[str], *args: Any, **kwargs: Any) -> Any:
+        if str(filepath).endswith((".h5", ".hdf5")):  # Before Keras empties a file that is there.
+            refuse_legacy_h5()
+        return super().save(filepath, *args, **kwargs)
 
-    def match_operations(self, graphs: list[list[tf_api.SavedObject]]) -> dict[str, Any] | None:
-        return old_files.match_checkpoint(self, graphs)
+    def save_own_variables(self, store: Any) -> None:
+        migration.record_origin(self, store)
+
+    def load_own_variables(self, store: Any) -> None:
+        self._has_ranges = False
+        migration.load_h5(self, store)
+
+    def before_restore(self, saved: tf_api.SavedGraph, node: int) -> None:
+        self._has_ranges = False
+        migration.load_checkpoint(self, saved, node)
+
+    def get_config(self) -> dict[str, Any]:
+        steps = {"own_steps": own_steps.steps_to_config(self.own_steps)} if self.own_steps else {}
+        return super().get_config() | steps
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> "QuantizedModel":
+        config = dict(config)
+        steps = config.pop("own_steps", None)
+        model = super(QuantizedModel, QuantizedModel).from_config(config, custom_objects)
+        if steps:
+            own_steps.give_own_steps(model, own_steps.steps_from_config(steps, custom_objects))
+        return model
+
+
+def _noting_first(batches: Iterator[Any], noted: list[Any]) -> Iterator[Any]:
+    for batch in itertools.islice(batches, 1):
+        noted.append(batch)
+        yield batch
+    yield from batches
 
 
 def _callbacks_in(method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    return inspect.signature(method).bind(*args, **kwargs).arguments.get("callbacks")
+    return (
+        inspect.signature(method)
+        .bind_partial(None, *args)
+        .arguments.get("callbacks", kwargs.get("callbacks"))
+    )

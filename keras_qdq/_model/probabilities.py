@@ -4,6 +4,8 @@ A device rounds probabilities to steps of 1/256, so most of them become 0, and a
 their logarithm is infinite or flat. Losses therefore get this part of the model unrounded.
 """
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -12,9 +14,10 @@ from keras_qdq._catalog.rows import Range, is_float
 from keras_qdq._internals import keras_api
 from keras_qdq._internals.keras_api import Call
 from keras_qdq._internals.tf_api import without_autograph
-from keras_qdq.layers._control import effective_row
+from keras_qdq.layers import _enclosing
+from keras_qdq.layers._control import effective_row, layers_of, stateful_layers
 from keras_qdq.layers._fake_quant import FakeQuant
-from keras_qdq.layers._probe import PLAIN, DeviceProbe, OperationStep, Pending
+from keras_qdq.layers._probe import PLAIN, UNROUNDED, DeviceProbe, OperationStep, Pending, probing
 from keras_qdq.layers._quantized import Quantized
 
 
@@ -54,6 +57,46 @@ class ProbabilityTail:
                 keras_api.set_mask(y, keras_api.get_mask(flat[n]))
                 flat[n] = y
         return keras.tree.pack_sequence_as(outputs, flat)
+
+
+def _unround_for_loss(model: keras.Model) -> None:
+    """For a model that was built by hand, or around ours. We can't override its `test_step`."""
+    if hasattr(model, "probability_tail") or "compute_loss" in vars(model):
+        return
+    if graph := keras_api.graph_of(model):
+        ProbabilityTail(graph)
+    if any(quantizer.feeds_loss for quantizer in layers_of(model, FakeQuant)):
+        inherited = model.compute_loss
+        loss = functools.wraps(inherited)(functools.partial(_loss_on_unrounded, model, inherited))
+        keras_api.set_untracked(model, compute_loss=loss)
+
+
+_enclosing.on_new_model.append(_unround_for_loss)
+
+
+@without_autograph
+def _loss_on_unrounded(
+    model: keras.Model, inherited: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    """Runs the model once more in `evaluate`, unless the loss reads the logits anyway."""
+    x, y_pred = kwargs.get("x"), kwargs.get("y_pred")
+    names = [getattr(loss, "name", str(loss)) for loss in keras.tree.flatten(model.loss)]
+    reads_logits = all("crossentropy" in name and "focal" not in name for name in names)
+    reads_logits &= all(map(keras_api.has_logits, keras.tree.flatten(y_pred)))
+    if not (x is None or kwargs.get("training") or reads_logits or stateful_layers(model)):
+        with probing(_UnroundedTail()), keras_api.Substituting():
+            kwargs["y_pred"] = model(x, training=False)
+    return inherited(*args, **kwargs)
+
+
+class _UnroundedTail(DeviceProbe):
+    def run(self, step: Any, args: Any, kwargs: Any, training: bool) -> Any:
+        if not any(quantizer.feeds_loss for quantizer in step.outputs):
+            return super().run(step, args, kwargs, training)
+        return UNROUNDED.run(step, args, kwargs, training)
+
+    def activation(self, quantizer: Any, x: Pending, training: bool) -> Any:
+        return x.value() if quantizer.feeds_loss else super().activation(quantizer, x, training)
 
 
 def _tail_calls(model: keras.Model) -> list[Call]:

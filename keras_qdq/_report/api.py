@@ -13,7 +13,7 @@ from keras_qdq._diagnosis.units import Unit, units_of
 from keras_qdq._report import measure
 from keras_qdq._report.layer_report import LayerReport
 from keras_qdq._report.result import Report
-from keras_qdq._running import restoring
+from keras_qdq._running import Sandbox, switched
 from keras_qdq._schemes import check_choice
 from keras_qdq.layers._activation_quantizer import steady_ranges
 from keras_qdq.layers._control import quantizers_of
@@ -51,21 +51,20 @@ def report(
     reasons = {unit: _float_reason(unit) for unit in units_of(model)}
     units = [unit for unit, reason in reasons.items() if reason or unit.quantizers()]
     batches = [] if data is None else first_samples(model, data, samples)
-    tap = measure.NoiseTap(model) if batches else None
-    with restoring(switches), steady_ranges():
+    harms, findings = measure.Ranking({}, set(), None), []
+    with Sandbox(model), steady_ranges():
         for switch in switches:
             switch.assign(1)
-        noise = tap.noise(batches) if tap else {}
+        noise = (tap := measure.NoiseTap(model)).noise(batches) if batches else {}
         counted: set[Any] = set()
         rows = {unit: _row(unit, noise, counted) for unit in units}
-    harms = measure.Ranking({}, set(), None)
-    if batches:
-        affordable = measure.affordable_passes(model, len(units), len(batches), noise.values())
-        passes = affordable if quick is None else 0 if quick else len(units)
-        harms = measure.harms(model, units, batches, passes)
+        if batches:
+            affordable = measure.affordable_passes(model, len(units), len(batches), noise.values())
+            passes = affordable if quick is None else 0 if quick else len(units)
+            harms = measure.harms(model, units, batches, passes)
+            findings = diagnose(model, batches, tap).findings
     for unit, harm in harms.alone.items():
         rows[unit] = dataclasses.replace(rows[unit], harm=harm, is_estimate=unit in harms.estimated)
-    findings = diagnose(model, batches, tap) if tap else []
     warn_of(findings)
     return Report(
         model_name=model.name,
@@ -126,8 +125,10 @@ def _range(unit: Unit) -> tuple[float, float] | None:
 
 def _weight_snr(wrapper: Quantized) -> float | None:
     noise = Noise()
-    for quantizer, weight in wrapper.step().weights_to_round():
-        noise.add(weight, quantizer.apply(weight).y)
+    with switched(wrapper.weight_quantizers, False):
+        floats = [weight for _, weight in wrapper.step().weights_to_round()]
+    for (quantizer, weight), exact in zip(wrapper.step().weights_to_round(), floats, strict=True):
+        noise.add(exact, quantizer.apply(weight).y)
     return noise.snr_db() if noise.count else None
 
 

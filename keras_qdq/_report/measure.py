@@ -64,13 +64,13 @@ def harms(model: keras.Layer, units: list[Unit], batches: list[Any], passes: int
 
     All passes run one traced function, in which the `enabled` variables choose what is rounded.
     """
-    with Comparison.of(model, batches, traced(model)) as comparison:
-        alone = estimated_harms(model, units, batches) if passes < len(units) else {}
-        ranked = sorted(units, key=lambda unit: -alone.get(unit, 0))
-        # Behind a step or a pole, the gradient says nothing.
-        estimated = {u for u in ranked[passes:] if 0 < alone[u] < math.inf or not u.quantizers()}
-        alone |= {u: comparison.harm(u.quantizers()) for u in units if u not in estimated}
-        return Ranking(alone, estimated, comparison.worst_error(comparison.rounded))
+    comparison = Comparison(model, batches, traced(model))
+    alone = estimated_harms(model, units, batches) if passes < len(units) else {}
+    ranked = sorted(units, key=lambda unit: -alone.get(unit, 0))
+    # Behind a step or a pole, the gradient says nothing.
+    estimated = {u for u in ranked[passes:] if 0 < alone[u] < math.inf or not u.quantizers()}
+    alone |= {u: comparison.harm(u.quantizers()) for u in units if u not in estimated}
+    return Ranking(alone, estimated, comparison.worst_error(comparison.rounded))
 
 
 def affordable_passes(model: keras.Layer, units: int, batches: int, noise: Iterable[Noise]) -> int:

@@ -1,4 +1,8 @@
-"""`where(keeps, scores, -1e9)` for `scores + penalty`, whose range would drown the scores."""
+"""Masks before a softmax, brought from any arithmetic form to `where(keeps, scores, -1e9)`.
+
+A range that took in the -1e9 of a mask would leave the scores a single step. In this one form, the
+quantizers know that the number belongs in no range.
+"""
 
 import functools
 import json
@@ -11,15 +15,18 @@ import tensorflow as tf
 from keras import ops
 
 from keras_qdq._catalog import recipes
-from keras_qdq._catalog.attention import MASKED_OUT, mask_out
+from keras_qdq._catalog.attention import MASKED_OUT, mask_out, masks_out
 from keras_qdq._catalog.moving import RepeatBatch
-from keras_qdq._catalog.registry import operation_name
+from keras_qdq._catalog.registry import is_custom, operation_name, row_of
 from keras_qdq._catalog.rows import is_float
 from keras_qdq._catalog.sizes import FromSizes
 from keras_qdq._internals.keras_api import Call, copy_operation, producer
+from keras_qdq._rewrite.graph import calls_behind, substitute
 
-_RESHAPES = ("ExpandDims", "GetItem", "Reshape", "BroadcastTo")
+_RESHAPES = ("ExpandDims", "GetItem", "Reshape", "BroadcastTo", "Squeeze", "Transpose")
+_ELEMENTWISE = ("Add", "Subtract", "Multiply", "Rescaling", "Negative", "Log", "OnesLike")
 _TRIAL_SIZE = 8
+_SMALLEST_FACTOR = 1e-3  # Times this, a penalty of -1e4 still masks.
 
 
 class _Split(NamedTuple):
@@ -28,69 +35,218 @@ class _Split(NamedTuple):
     terms: list[Any]
     keeps: list[Any]
 
+    def total(self) -> Any:
+        terms = sorted(self.terms, key=lambda term: not isinstance(term, keras.KerasTensor))
+        return functools.reduce(ops.add, terms)
+
+    def has_scores(self) -> bool:
+        return any(isinstance(term, keras.KerasTensor) for term in self.terms)
+
 
 def without_added_masks(scores: keras.KerasTensor) -> keras.KerasTensor:
-    terms, keeps = _split(scores)
-    if not keeps or not any(isinstance(term, keras.KerasTensor) for term in terms):
+    """Returns `scores` itself if no arithmetic lies between its masks and it."""
+    if (call := producer(scores)) is None:
         return scores
-    terms.sort(key=lambda term: not isinstance(term, keras.KerasTensor))
-    return functools.reduce(lambda x, m: mask_out(m, x), keeps, functools.reduce(ops.add, terms))
+    row = row_of(call.operation)
+    operands = row.operands(call.args, call.kwargs) if row else []
+    if row and len(operands) == 1 and (_moves(call) or masks_out(row, call.args, call.kwargs)):
+        inner = without_added_masks(operands[0])
+        return scores if inner is operands[0] else _again(call, operands[0], inner)
+    split = _split(scores)
+    if not (split.keeps and split.has_scores()):
+        return scores
+    return functools.reduce(lambda x, keeps: mask_out(keeps, x), split.keeps, split.total())
 
 
-def _split(x: Any) -> _Split:
+def _split(x: Any, sign: int = 1, beside: Any = None) -> _Split:
+    """With a `sign` of -1, `x` is to be subtracted. `beside` is the term that it is added to."""
     if not isinstance(x, keras.KerasTensor):
-        return _split_constant(x)
-    call = producer(x) if is_float(x) else None
-    found = call and _split_call(call)
+        return _split_constant(x, sign)
+    call = producer(x)
+    found = _split_penalty(x, sign, beside) if is_float(x) else None
+    found = found or (_split_call(call) if call and is_float(x) and sign > 0 else None)
     return found if found and found.keeps else _Split([x], [])
 
 
 def _split_call(call: Call) -> _Split | None:
-    name, values = operation_name(call.operation), list(map(_number, call.args))
-    if name == "Add":
-        first, second = map(_split, call.args)
+    name, operands = _kind(call), keras.tree.flatten(call.args)
+    if name == "Add" and len(operands) == 2:
+        first, second = _split(operands[0], 1, operands[1]), _split(operands[1], 1, operands[0])
         return _Split(first.terms + second.terms, first.keeps + second.keeps)
-    if name == "Subtract" and (product := producer(call.args[1])):
-        if keeps := _unpenalized(product, sign=-1):
-            return _Split((first := _split(call.args[0])).terms, first.keeps + keeps)
-        return None
-    if name in ("Cast", "ConvertToTensor") or type(call.operation) is RepeatBatch:
-        return _split(call.args[0])
-    if name in _RESHAPES:
-        terms, keeps = _split(call.args[0])
-        return None if terms else _Split([], [_again(call, mask) for mask in keeps])
-    if name == "Where" and 0 in values[1:] and min(v or 0 for v in values[1:]) <= MASKED_OUT:
-        mask = ops.cast(call.args[0], "bool")
-        return _Split([], [mask if values[1] > values[2] else ops.logical_not(mask)])
+    if name == "Subtract":
+        first, second = _split(operands[0]), _split(operands[1], -1)
+        if not (first.keeps or second.keeps) or (second.terms and not first.terms):
+            return None
+        terms = [ops.subtract(first.total(), second.total())] if second.terms else first.terms
+        return _Split(terms, first.keeps + second.keeps)
+    if name == "Where" and len(call.args) == 3:
+        return _split_where(*call.args)
     if isinstance(call.operation, FromSizes):
         return _split_recipe(call)
-    return _Split([], _unpenalized(call, sign=1))
+    if name in ("Cast", "ConvertToTensor") or type(call.operation) is RepeatBatch:
+        inner = _split(call.args[0])
+        return inner._replace(terms=[_cast(term, call.outputs[0].dtype) for term in inner.terms])
+    if (x := _scaled_operand(call)) is not None:
+        inner = _split(x)
+        is_needed = inner.keeps and inner.terms
+        return inner._replace(terms=[_again(call, x, inner.total())]) if is_needed else inner
+    return _split_move(call) if _moves(call) else None
 
 
-def _again(call: Call, x: Any) -> Any:
-    return copy_operation(call.operation)(x, *call.args[1:])
+def _split_where(condition: Any, chosen: Any, other: Any) -> _Split | None:
+    is_masked = [(_constant(value) or 0) <= MASKED_OUT for value in (chosen, other)]
+    if is_masked[0] == is_masked[1]:
+        return None
+    kept = other if is_masked[0] else chosen
+    inner = _Split([], []) if _constant(kept) == 0 else _split(kept)
+    mask = _cast(condition, "bool")
+    return _Split(inner.terms, [*inner.keeps, ops.logical_not(mask) if is_masked[0] else mask])
 
 
-def _unpenalized(call: Call, sign: int) -> list[keras.KerasTensor]:
-    """For `flags * -1e9`, with flags of 0 or 1: the mask of the zeros."""
-    values = list(map(_number, call.args))
-    is_huge = any(value and value * sign <= MASKED_OUT for value in values)
-    if operation_name(call.operation) != "Multiply" or not is_huge:
-        return []
-    flags, kept = call.args[values.index(None)], 0
-    while is_float(flags) and (before := producer(flags)):
-        name = operation_name(before.operation)
-        if name == "Subtract" and _number(before.args[0]) == 1:
-            flags, kept = before.args[1], 1 - kept
-        elif name == "Cast":
-            flags = before.args[0]
+def _scaled_operand(call: Call) -> keras.KerasTensor | None:
+    """That of a call which multiplies it by a positive number, or by a learned temperature."""
+    name, operands = _kind(call), keras.tree.flatten(call.args)
+    if name == "Rescaling":
+        return operands[0] if np.all(np.asarray(call.operation.scale) >= _SMALLEST_FACTOR) else None
+    orders = {
+        "Multiply": [operands, operands[::-1]],
+        "Divide": [operands],
+        "TrueDivide": [operands],
+    }
+    for x, factor, *_ in orders.get(name, ()):
+        if isinstance(factor, keras.KerasTensor):  # A weight has no batch axis, nor one for keys.
+            is_scale = is_float(factor) and factor.shape[-1:] in ((), (1,)) and all(factor.shape)
         else:
+            is_scale = bool(np.all(np.asarray(factor) >= _SMALLEST_FACTOR))
+        if is_scale and isinstance(x, keras.KerasTensor):
+            return x
+    return None
+
+
+def _split_move(call: Call) -> _Split | None:
+    x = call.args[0]
+    inner = _split(x)
+    if not inner.keeps:
+        return None
+    terms = [_again(call, x, inner.total())] if inner.has_scores() else inner.terms
+    if (row := row_of(call.operation)) and row.is_inert:
+        return _Split(terms, inner.keeps)
+    masks = [_broadcast(mask, x, inner) for mask in inner.keeps]
+    if any(mask is None for mask in masks) or (inner.terms and not inner.has_scores()):
+        return None
+    return _Split(terms, [_again(call, x, mask) for mask in masks])
+
+
+def _broadcast(mask: Any, x: keras.KerasTensor, parts: _Split) -> Any:
+    """`mask` in the shape of `x`. None if it would have to be repeated along a free size."""
+    while len(mask.shape) < len(x.shape):
+        mask = ops.expand_dims(mask, 0)
+    sizes = list(zip(mask.shape, x.shape, strict=True))
+    if any(own == 1 and size is None for own, size in sizes[1:]):
+        return None
+    if max(repeats := [size if own == 1 and size else 1 for own, size in sizes]) > 1:
+        mask = ops.tile(mask, repeats)
+    if sizes[0] != (1, None):
+        return mask
+    return RepeatBatch(dtype="bool")(mask, parts.total()) if parts.has_scores() else None
+
+
+def _split_penalty(x: keras.KerasTensor, sign: int, beside: Any) -> _Split | None:
+    """For a function of one mask, such as `(1 - mask) * -1e9`. Trying it tells what it does."""
+    calls, flags = _chain(x)
+    with np.errstate(all="ignore"):
+        off, between, on = sign * _evaluate(calls, [0.0, 0.5, 1.0])
+    is_linear = flags.dtype == "bool" or between <= MASKED_OUT
+    if is_linear and (off <= MASKED_OUT) != (on <= MASKED_OUT):
+        kept = int(off <= MASKED_OUT)
+        mask = ops.equal(flags if is_float(flags) else ops.cast(flags, "int32"), kept)
+        for call in calls:
+            mask = _again(call, call.inputs[0], mask) if _kind(call) in _RESHAPES else mask
+        rest = float(sign * (on if kept else off))
+        return _Split([rest] if rest else [], [mask])
+    # These two may hold other values beside the mask's, so only the data can tell them apart.
+    is_logarithm = off <= MASKED_OUT < between and _is_given(flags)
+    is_input = (off, between, on) == (0, 0.5, 1) and _is_bias(flags, beside)
+    if sign > 0 and (is_logarithm or is_input):
+        keeps = ops.greater(x, MASKED_OUT)
+        return _Split([ops.where(keeps, x, 0.0)], [keeps])
+    return None
+
+
+def _is_given(x: keras.KerasTensor) -> bool:
+    """Whether it holds an input's values, or whole numbers."""
+    return not is_float(x) or all(map(_moves, calls_behind(x)))
+
+
+def _is_bias(x: keras.KerasTensor, scores: Any) -> bool:
+    """Whether `x` is a float input that is only added to computed scores, and so may be a mask."""
+    if not (is_float(x) and producer(x) is None and isinstance(scores, keras.KerasTensor)):
+        return False
+    read = {id(y) for call in calls_behind(scores) for y in call.inputs}
+    return not _is_given(scores) and id(x) not in read
+
+
+def _chain(x: keras.KerasTensor) -> tuple[list[Call], keras.KerasTensor]:
+    """The elementwise steps and reshapes that have made `x` of one tensor, and that tensor."""
+    calls: list[Call] = []
+    while (call := producer(x)) and len(call.inputs) == 1 and x.dtype != "bool":
+        name, others = _kind(call), [v for v in call.args if v is not call.inputs[0]]
+        if name == "Rescaling":
+            others = [call.operation.scale, call.operation.offset]
+        is_elementwise = name in _ELEMENTWISE and None not in map(_number, others)
+        is_cast = name in ("Cast", "ConvertToTensor") and is_float(x)
+        if not (is_elementwise or is_cast or name in _RESHAPES):
             break
-    return [ops.equal(flags if is_float(flags) else ops.cast(flags, "int32"), kept)]
+        calls.append(call)
+        x = call.inputs[0]
+    return calls[::-1], x
 
 
-def _split_constant(value: Any) -> _Split:
-    keeps = np.asarray(value) > MASKED_OUT
+def _evaluate(calls: list[Call], values: list[float]) -> np.ndarray:
+    with tf.init_scope():
+        y = tf.constant(values)
+        for call in (call for call in calls if _kind(call) in _ELEMENTWISE):
+            args = [y if isinstance(v, keras.KerasTensor) else _number(v) for v in call.args]
+            y = tf.cast(call.operation.call(*args), tf.float32)
+        return np.asarray(y)
+
+
+def _constant(value: Any) -> float | None:
+    """The one number in `value`, which may be a tensor such as `ones_like(x) * -1e9`."""
+    if not isinstance(value, keras.KerasTensor):
+        return _number(value)
+    calls, _ = _chain(value)
+    return float(_evaluate(calls, [0.0])[0]) if "OnesLike" in map(_kind, calls) else None
+
+
+def _kind(call: Call) -> str:
+    is_known_layer = not is_custom(call.operation) and isinstance(call.operation, keras.Layer)
+    return type(call.operation).__name__ if is_known_layer else operation_name(call.operation) or ""
+
+
+def _moves(call: Call) -> bool:
+    """Whether it only rearranges one tensor, or returns it."""
+    row = row_of(call.operation)
+    is_reshape = _kind(call) in (*_RESHAPES, "Flatten", "Permute", "Swapaxes", "Moveaxis")
+    is_inert = row is not None and row.is_inert and is_float(call.outputs[0])
+    return len(call.inputs) == 1 and (is_reshape or is_inert)
+
+
+def _again(call: Call, old: keras.KerasTensor, new: Any) -> Any:
+    """The same call, with `new` in the place of `old`."""
+    is_layer = isinstance(call.operation, keras.Layer)
+    operation = call.operation if is_layer else copy_operation(call.operation)
+    args, kwargs = substitute((call.args, call.kwargs), lambda x: new if x is old else x)
+    return operation(*args, **kwargs)
+
+
+def _cast(x: Any, dtype: str) -> Any:
+    is_other = hasattr(x, "dtype") and keras.backend.standardize_dtype(x.dtype) != dtype
+    return ops.cast(x, dtype) if is_other else x
+
+
+def _split_constant(value: Any, sign: int) -> _Split:
+    keeps = sign * np.asarray(value) > MASKED_OUT
     if keeps.all() or not keeps.any():
         return _Split([value], [])
     rest = tf.where(keeps, value, 0.0)

@@ -23,10 +23,20 @@ from keras_qdq._rewrite.flatten import FlatModel
 from keras_qdq._rewrite.fusion import Group, fuse
 from keras_qdq._rewrite.graph import Values, calls_behind, substitute, tensors_in
 from keras_qdq._rewrite.masks import FlatMasks
+from keras_qdq._rewrite.moves import FOR_FLOAT, Moves
 from keras_qdq._rewrite.naming import LayerNames
 from keras_qdq._rewrite.origin import Origin
-from keras_qdq._rewrite.unrounded import find_unrounded
-from keras_qdq._schemes import FLOAT, QuantSpec, Scheme, can_read, spec_format, stored_activations
+from keras_qdq._rewrite.unrounded import RAW, find_unrounded
+from keras_qdq._schemes import (
+    FLOAT,
+    QuantSpec,
+    Scheme,
+    role_of,
+    spec_format,
+    stored_activations,
+    widened,
+    with_role,
+)
 from keras_qdq.layers import _links
 from keras_qdq.layers._block import QuantizedBlock
 from keras_qdq.layers._fake_quant import FakeQuant
@@ -39,11 +49,9 @@ _SHARES = Row(Range.OPERANDS, makes_values=True)
 """For a reader that needs its operand's range to be one with its own."""
 
 
-def assemble(
-    flat: FlatModel, groups: list[Group], output_names: list[str], *, has_target: bool
-) -> tuple[Any, Any]:
+def assemble(flat: FlatModel, groups: list[Group], output_names: list[str]) -> tuple[Any, Any]:
     """The inputs and outputs of the quantized model."""
-    assembler = _Assembler(flat, groups, has_target)
+    assembler = _Assembler(flat, groups)
     for group in groups:
         assembler.add(group)
     outputs = assembler.masks.with_masks(assembler.values[flat.graph.outputs], flat.output_masks)
@@ -62,21 +70,21 @@ def copy_inputs(inputs: Any) -> Any:
 
 
 class _Assembler:
-    def __init__(self, flat: FlatModel, groups: list[Group], has_target: bool) -> None:
+    def __init__(self, flat: FlatModel, groups: list[Group]) -> None:
         self.flat = flat
-        self._has_target = has_target
         self.inputs = copy_inputs(flat.inputs)
         self.values = Values()
         self.values.bind(flat.inputs, self.inputs)
         self.masks = FlatMasks(self._compute_mask)
         self._unrounded = find_unrounded(flat)
+        self._moves = Moves(flat, self._unrounded.calls)
         heads = [group.head.operation for group in groups]
         self._tied_tables = {id(w) for x in heads if type(x) is TableHead for w in _tables_of(x)}
         self._sites = collections.Counter(self._wrapper_key(group) for group in groups)
         self._sites_used: collections.Counter[int] = collections.Counter()
         self._wrappers: dict[Hashable, Quantized] = {}
         self._inner_wrappers: list[Quantized] = []
-        self._rounded: dict[tuple[int, QuantSpec], keras.KerasTensor] = {}
+        self._rounded: dict[tuple[int, QuantSpec, bool], keras.KerasTensor] = {}
         self.names = LayerNames(self.inputs)
 
     def add(self, group: Group) -> None:
@@ -94,16 +102,18 @@ class _Assembler:
         given_masks = self.flat.masks_of(call).inputs
         has_right_masks = all(map(self.masks.carries, tensors_in(arguments), given_masks))
         row = INERT if origin.is_identity else row_of(layer)
-        scheme = self._scheme_of(call, row)
-        rounds_output = True
+        scheme, placement = self._scheme_of(call, row), self._placement(group, row)
         if row and not row.is_inert and stored_activations(scheme):
-            arguments, scheme, rounds_output = self._round_operands(call, row, scheme, *arguments)
+            if self._moves.stays_float(call) and not _is_on_one_grid(row.operands(*arguments)):
+                scheme, changes = FLOAT, {"float_reason": FOR_FLOAT, "float_by_rule": True}
+            else:
+                arguments, scheme, changes = self._round_operands(call, row, scheme, *arguments)
+            placement = dataclasses.replace(placement, **changes)  # type: ignore[arg-type]
         if group.batch_norm or masks.reads_masks(layer):
             only_strip = not masks.reads_attributes(layer)  # Any other mask is an argument.
             arguments = self.masks.with_masks(arguments, given_masks, only_strip=only_strip)
             has_right_masks = True
         args, kwargs = arguments
-        placement = self._placement(group, row, rounds_output)
         if _needs_wrapper(group, row, scheme, placement):
             layer = self._wrapper(group, scheme, placement)
             site = self._sites_used[id(layer)]
@@ -119,8 +129,8 @@ class _Assembler:
     ) -> Any:
         body, spec = loop.body, origin.scheme.activations
         assert spec is not None
-        specs = [spec, *(loops.state_spec(body, state, spec) for state in body.inputs[1:])]
-        inner = _Assembler(body, groups := fuse(body, folds_inputs=False), self._has_target)
+        specs = loops.input_specs(body, spec)
+        inner = _Assembler(body, groups := fuse(body))
         model = inner.as_loop_body(groups, specs, origin)
         self._inner_wrappers += inner.wrappers()
         layer = Recurrence(model, loop.options, origin.path or origin.name)
@@ -183,31 +193,60 @@ class _Assembler:
 
     def _round_operands(
         self, call: Call, row: Row, scheme: Scheme, args: Any, kwargs: Any
-    ) -> tuple[Any, Scheme, bool]:
-        """The arguments on grids, the scheme that is left to apply, and whether to round after."""
-        layer, origin, spec = call.operation, self.flat.origin(call), scheme.activations
-        assert spec is not None
+    ) -> tuple[Any, Scheme, dict[str, Any]]:
+        """The arguments on grids, the scheme that is left to apply, and the placement's changes."""
+        layer, origin = call.operation, self.flat.origin(call)
+        assert scheme.activations is not None
+        spec = self._moves.widest_need(call, scheme.activations)
+        if row.range is Range.OPERANDS and origin.loop is None and not row.makes_values:
+            spec = _keeping_cell_bits(spec, row.operands(args, kwargs))
+        scheme = dataclasses.replace(scheme, activations=spec)
         ids = {id(self.values[call.inputs[n]]) for n in self._unrounded.id_operands.get(call, ())}
         if operation_name(layer) or row.takes_constants:
             args = self._with_tensor_operands(row, args, call.outputs[0].dtype, origin)
-        elif self._has_target and row.makes_values and _is_small_integer(args[0]):
+        elif row.makes_values and _is_small_integer(args[0]):
             args = (keras.ops.cast(args[0], call.outputs[0].dtype), *args[1:])
         operands = [x for x in row.operands(args, kwargs) if id(x) not in ids]
         reader = _SHARES if masks_out(row, args, kwargs) else row
         rounded = {id(x): self._on_grid(x, origin.reads or spec, reader, origin) for x in operands}
         args, kwargs = substitute((args, kwargs), lambda x: rounded.get(id(x), x))
         if row.range is not Range.OPERANDS:
-            return (args, kwargs), scheme, True
+            return (args, kwargs), scheme, {}
         sources = [_links.source_of(x) for x in rounded.values()]
         only_moves = row.only_moves(args, kwargs)
-        is_one_grid = all(_links.can_share(source, spec) for source in sources)
-        is_bare = only_moves and len(sources) == 1  # That needs no wrapper.
-        return (args, kwargs), FLOAT if is_bare else scheme, not (only_moves and is_one_grid)
+        if only_moves and len(sources) == 1:  # That needs no wrapper.
+            return (args, kwargs), FLOAT, {"rounds_output": False}
+        is_one_grid = only_moves and _is_on_one_grid(list(rounded.values()))
+        may_widen = not (is_one_grid or row.makes_values or reader is _SHARES)
+        apart = self._operands_apart(call, row.operands(args, kwargs), rounded) if may_widen else ()
+        is_shared = not apart and all(_links.can_share(source, spec) for source in sources)
+        return (
+            (args, kwargs),
+            scheme,
+            {"rounds_output": not (only_moves and is_shared), "apart": apart},
+        )
 
-    def _placement(self, group: Group, row: Row | None, rounds_output: bool) -> Placement:
+    def _operands_apart(
+        self, call: Call, operands: list[Any], rounded: dict[int, Any]
+    ) -> tuple[int, ...]:
+        """Those whose range must not grow to that of the others, since other layers read them."""
+        wanted_elsewhere = {
+            id(rounded.get(id(self.values[x])))
+            for x in call.inputs
+            if self._moves.has_other_readers(x)
+        }
+
+        def is_state(x: keras.KerasTensor) -> bool:
+            sharing = getattr(getattr(_links.source_of(x), "last", None), "sharing", None)
+            return sharing is not None and any(isinstance(q, Entry) for q in sharing.group)
+
+        return tuple(n for n, x in enumerate(operands) if id(x) in wanted_elsewhere or is_state(x))
+
+    def _placement(self, group: Group, row: Row | None) -> Placement:
         call, origin = group.head, self.flat.origin(group.head)
         reason, is_wanted = None, False
         compares = row is None and any(map(is_float, call.inputs))
+        is_raw = self._unrounded.calls.get(call) == RAW
         if not origin.training_only and row != INERT:
             computes = row is not None and row.range is not Range.OPERANDS
             if origin.inner:
@@ -215,6 +254,10 @@ class _Assembler:
             elif origin.scheme == FLOAT and origin.rule is not None:
                 if _makes_floats(call) or compares:
                     reason, is_wanted = "a rule says so", True
+            elif is_raw and _makes_floats(call):
+                reason, is_wanted = RAW, True
+            elif origin.reads_mask and (compares or call in self._unrounded.calls):
+                reason, is_wanted = "it reads a mask of floats", True
             elif _makes_floats(call) and _is_affected(call.operation, origin.scheme):
                 is_wanted = computes and call in self._unrounded.calls
                 reason = self._unrounded.calls[call] if is_wanted else origin.float_reason
@@ -222,8 +265,9 @@ class _Assembler:
             group.placement,
             path=origin.path or origin.name,
             sites=self._sites[self._wrapper_key(group)],
-            rounds_output=rounds_output,
-            observes_range=origin.observes_range,
+            prepares_input=bool(
+                is_raw and row and (row.view or row.only_moves(call.args, call.kwargs))
+            ),
             training=group.placement.training if group.batch_norm else origin.training,
             is_identity=origin.is_identity,
             float_reason=reason,
@@ -232,14 +276,13 @@ class _Assembler:
         )
 
     def _wrapper_key(self, group: Group) -> Hashable:
-        call = group.head
+        call, row = group.head, row_of(group.head.operation)
+        if row and row.range is Range.OPERANDS and not (row.makes_values or row.weights):
+            return call  # Each call shares ranges in a way of its own.
         return id(call.operation), self.flat.origin(call).variant(), call in self._unrounded.calls
 
     def _wrapper(self, group: Group, scheme: Scheme, placement: Placement) -> Quantized:
         key = self._wrapper_key(group)
-        first = self._wrappers.get(key)
-        if first is not None and placement.rounds_output and not first.placement.rounds_output:
-            key, placement = group.head, dataclasses.replace(placement, sites=1)
         if key not in self._wrappers:
             origin = self.flat.origin(group.head)
             cls = (
@@ -275,23 +318,23 @@ class _Assembler:
         if row.makes_values:  # Its kernel has one grid for both ends, which a fixed one can't be.
             if _links.can_share(source, spec):
                 return x
-        elif source and (row.range is Range.OPERANDS or can_read(spec, source.quantizer.format)):
+        elif source and (row.range is Range.OPERANDS or _links.is_readable(source, spec)):
             return x
-        if (id(x), spec) not in self._rounded:
+        is_optional = bool(source and not (row.makes_values or _links.widens_alike(source, spec)))
+        if (key := (id(x), spec, is_optional)) not in self._rounded:
             call = keras_api.producer(x)
             # An input may have any name, and a layer only that of a scope.
             stem = (
                 re.sub(r"[^A-Za-z0-9.>-]", "_", x.name) if call is None else f"{reader.name}_{role}"
             )
             name = f"{stem}_quantizer"
-            whole = _links.whole_numbers_behind(x) if self._has_target else None
-            whole = None if row.makes_values else whole
+            whole = None if row.makes_values else _links.whole_numbers_behind(x)
             fixed = _fixed_range(whole.format.element, spec) if whole else {}
-            quantizer = self.names.propose(FakeQuant.from_spec(spec, name=name, **fixed), name)
+            quantizer = FakeQuant.from_spec(spec, name=name, is_optional=is_optional, **fixed)
             quantizer.arrival.reader = reader.path or reader.name
-            self._rounded[id(x), spec] = quantizer(x)
-            self.masks.pass_on(x, self._rounded[id(x), spec])
-        return self._rounded[id(x), spec]
+            self._rounded[key] = self.names.propose(quantizer, name)(x)
+            self.masks.pass_on(x, self._rounded[key])
+        return self._rounded[key]
 
     def _with_tensor_operands(self, row: Row, args: Any, dtype: str, reader: Origin) -> Any:
         """Turns the constants and integers in arithmetic into float tensors, which get grids."""
@@ -319,6 +362,18 @@ class _Assembler:
         tensor = self.names.propose(wrapper, name)(keras.tree.flatten(self.inputs)[0])
         weight.value.assign(value.astype(weight.value.dtype))
         return tensor
+
+
+def _is_on_one_grid(operands: list[keras.KerasTensor]) -> bool:
+    sources = set(map(_links.source_of, operands))
+    return len(sources) <= 1 and None not in sources
+
+
+def _keeping_cell_bits(spec: QuantSpec, operands: list[keras.KerasTensor]) -> QuantSpec:
+    """A 16-bit state keeps its bits when it is packed together with 8-bit ones."""
+    roles = [source.last.role for source in map(_links.source_of, operands) if source]
+    wider = [with_role(widened(spec), r) for r in roles if r and r.kind in ("cell", "state")]
+    return spec if role_of(spec) else loops.widest([spec, *wider])
 
 
 def _fixed_range(whole: IntType, spec: QuantSpec) -> dict[str, Any]:

@@ -1,7 +1,6 @@
-"""The formats inside attention: of masked scores, and on a target of probabilities and keys."""
+"""The formats inside attention: of masked scores, of probabilities, and of keys and values."""
 
 import collections
-import dataclasses
 from typing import Any
 
 import keras
@@ -12,21 +11,20 @@ from keras_qdq._catalog.rows import COMPUTES, INERT, MOVES, Range, Row
 from keras_qdq._internals.keras_api import Call, producer
 from keras_qdq._rewrite.graph import calls_behind, tensors_in
 from keras_qdq._rewrite.origin import Origin
-from keras_qdq._schemes import QuantSpec, stored_activations, widened
-from keras_qdq._targets.target import Target
+from keras_qdq._schemes import QuantSpec, Role, role_of, stored_activations, with_role
+from keras_qdq._targets.target import FEW_KEYS
 
 
-def adapt_attention(outputs: Any, origins: dict[int, Origin], target: Target | None) -> None:
+def adapt_attention(outputs: Any, origins: dict[int, Origin]) -> None:
+    """Gives roles to the tensors whose best format depends on the target."""
     calls = calls_behind(outputs)
-    if target:
-        _refine_probabilities(calls, origins, target)
+    _mark_probabilities(calls, origins)
     for call in calls:
         _mask_as_it_reads(call, origins)
-    if target and target.multiplies_symmetric_faster:
-        read = [*tensors_in(outputs), *(x for call in calls for x in call.inputs)]
-        readers = collections.Counter(map(id, read))
-        for call in filter(_is_product, calls):
-            _center_second_operand(call, origins, readers)
+    read = [*tensors_in(outputs), *(x for call in calls for x in call.inputs)]
+    readers = collections.Counter(map(id, read))
+    for call in filter(_is_product, calls):
+        _mark_second_factor(call, origins, readers)
 
 
 def _mask_as_it_reads(reader: Call, origins: dict[int, Origin]) -> None:
@@ -41,8 +39,8 @@ def _mask_as_it_reads(reader: Call, origins: dict[int, Origin]) -> None:
             _change(call, origins, spec)
 
 
-def _refine_probabilities(calls: list[Call], origins: dict[int, Origin], target: Target) -> None:
-    """Over many keys they get their own range; and over more 16 bits, up to their product."""
+def _mark_probabilities(calls: list[Call], origins: dict[int, Origin]) -> None:
+    """Over many keys they need a range of their own, or 16 bits up to their product."""
     behind: dict[int, list[Call]] = {}
     for call in calls:
         row, is_8_bit = _row(call), _narrow_spec(call, origins) is not None
@@ -52,22 +50,20 @@ def _refine_probabilities(calls: list[Call], origins: dict[int, Origin], target:
         elif earlier and (row == INERT or row.inherits_range):
             behind[id(call.outputs[0])] = [*earlier, call]
         elif earlier and _is_product(call) and _spec(call, origins):
-            softmaxes = [own for own in earlier if _row(own).is_softmax]
-            keys = max(map(_keys, softmaxes))
-            if keys > target.most_keys_at_8_bits:
-                for own in (*earlier, call):
-                    _widen(own, origins)
-            elif keys > target.most_keys_at_fixed_steps:
-                for own in softmaxes:
-                    _change(own, origins, observes_range=True)
+            sizes = [_keys(own) for own in earlier if _row(own).is_softmax]
+            keys = None if None in sizes else max(filter(None, sizes))
+            for own in (*earlier, call) if keys is None or keys > FEW_KEYS else ():
+                _give_role(own, origins, Role("probabilities", keys))
 
 
-def _widen(call: Call, origins: dict[int, Origin]) -> None:
-    if spec := _narrow_spec(call, origins):
-        _change(call, origins, widened(spec), reads=spec if _row(call).is_softmax else None)
+def _give_role(call: Call, origins: dict[int, Origin], role: Role) -> None:
+    if (spec := _narrow_spec(call, origins)) and role_of(spec) is None:
+        plain = QuantSpec(8, spec.symmetric, observer=spec.observer, power_of_two=spec.power_of_two)
+        reads = spec if _row(call).is_softmax else None
+        _change(call, origins, with_role(plain, role), reads=reads)
 
 
-def _center_second_operand(
+def _mark_second_factor(
     product: Call, origins: dict[int, Origin], readers: collections.Counter[int]
 ) -> None:
     """Only if nothing else reads it, and it is about as often negative as positive."""
@@ -79,17 +75,16 @@ def _center_second_operand(
         is_linear = getattr(call.operation, "activation", None) in (None, keras.activations.linear)
         is_folded = row.view is not None and not row.view.has_kernel()
         is_signed = row.range is Range.OWN and is_linear and not row.function
-        if is_signed and not is_folded and _spec(call, origins) == spec:
-            _change(call, origins, dataclasses.replace(spec, symmetric=True), reads=spec)
+        own = _narrow_spec(call, origins)
+        if is_signed and not is_folded and own and role_of(own) is None:
+            keys = role.keys if (role := role_of(spec)) else 0
+            _change(call, origins, with_role(own, Role("second_factor", keys)), reads=own)
         return
 
 
-def _change(
-    call: Call, origins: dict[int, Origin], spec: QuantSpec | None = None, **changes: Any
-) -> None:
-    origin = origins[key := id(call.outputs[0])]
-    scheme = dataclasses.replace(origin.scheme, activations=spec or origin.scheme.activations)
-    origins[key] = dataclasses.replace(origin, scheme=scheme, **changes)
+def _change(call: Call, origins: dict[int, Origin], spec: QuantSpec, **changes: Any) -> None:
+    key = id(call.outputs[0])
+    origins[key] = origins[key].with_activations(spec, **changes)
 
 
 def _row(call: Call) -> Row:
@@ -100,8 +95,8 @@ def _is_product(call: Call) -> bool:
     return operation_name(call.operation) in ("Matmul", "Einsum")
 
 
-def _keys(softmax: Call) -> float:
-    return softmax.outputs[0].shape[softmax_axis(softmax.operation) or 0] or float("inf")
+def _keys(softmax: Call) -> int | None:
+    return softmax.outputs[0].shape[softmax_axis(softmax.operation) or 0]
 
 
 def _spec(call: Call, origins: dict[int, Origin]) -> QuantSpec | None:

@@ -8,9 +8,10 @@ from typing import Any
 import keras
 
 from keras_qdq._catalog.parts import first_line, starting_from
-from keras_qdq._catalog.registry import row_of
+from keras_qdq._catalog.registry import is_custom, row_of
 from keras_qdq._internals import keras_api
-from keras_qdq._internals.twins import clone_of
+from keras_qdq._internals.twins import clone_of, clone_with_reach
+from keras_qdq._rewrite.rehearsal import rehearse
 
 
 class CannotRebuild(Exception):
@@ -20,8 +21,8 @@ class CannotRebuild(Exception):
 class Copier:
     """Copies each layer once, and each weight once, so what was shared stays shared."""
 
-    def __init__(self, notes: list[str], *, may_clone: bool) -> None:
-        self._notes, self._may_clone = notes, may_clone
+    def __init__(self, notes: list[str]) -> None:
+        self._notes = notes
         self._layers: dict[Hashable, tuple[keras.Operation, keras.Operation]] = {}
         self._weights: dict[int, keras.Variable] = {}
         self.copies: list[keras.Operation] = []
@@ -30,13 +31,18 @@ class Copier:
         self, source: keras.Operation, args: Any, kwargs: Any, variant: Hashable, **changes: Any
     ) -> tuple[keras.Operation, Any]:
         """Calls the copy of `source` that belongs to `variant`. Returns it, and its outputs."""
-        if isinstance(source, keras.Layer) and not source.variables and row_of(source) is None:
-            return source, source(*args, **kwargs)  # It may hold code that no config can rebuild.
         key = (id(source), variant)
         if key in self._layers:
             copy = self._layers[key][1]
             return copy, copy(*args, **kwargs)
-        if isinstance(source, keras.Layer):
+        if is_custom(source) and (reached := _foreign_variables(source, args, kwargs)):
+            outputs = (copy := self._clone_with_reach(source, reached, args, kwargs))(
+                *args, **kwargs
+            )
+            self._fill(copy, source)
+        elif isinstance(source, keras.Layer) and not source.variables and row_of(source) is None:
+            return source, source(*args, **kwargs)  # It may hold code that no config can rebuild.
+        elif isinstance(source, keras.Layer):
             copy, outputs = self._call_new_layer(source, args, kwargs, changes)
             self._fill(copy, source)
         else:
@@ -44,6 +50,22 @@ class Copier:
         self._layers[key] = source, copy  # Holding the source keeps its id from being reused.
         self.copies.append(copy)
         return copy, outputs
+
+    def _clone_with_reach(
+        self, source: keras.Layer, reached: list[keras.Variable], args: Any, kwargs: Any
+    ) -> keras.Layer:
+        for original in (variable for variable in reached if id(variable) not in self._weights):
+            own = keras.Variable(original.numpy(), dtype=original.dtype, name=original.name)
+            self.copy_weight([], own, original)
+        copy = clone_with_reach(source, [(v, self._weights[id(v)]) for v in reached])
+        left = set(map(id, _foreign_variables(copy, args, kwargs)))
+        if shared := [variable.path for variable in reached if id(variable) in left]:
+            raise ValueError(
+                f"Layer {source.name!r} uses the weight {shared[0]!r} of a layer that it does not "
+                "hold, so the quantized model would share that weight with its source. Make that "
+                "layer an attribute of a `keras.Layer`, or call it in the model directly."
+            )
+        return copy
 
     def _call_new_layer(
         self, source: keras.Layer, args: Any, kwargs: Any, changes: dict[str, Any]
@@ -54,8 +76,6 @@ class Copier:
             if [w.shape for w in copy.weights] != [w.shape for w in source.weights]:
                 raise CannotRebuild("it gets other weights")
         except CannotRebuild as error:
-            if not self._may_clone:
-                raise
             self._notes.append(f"{source.name}: {_what_saving_loses(source, error)}")
             vars(copy := clone_of(source)).update(
                 {name: keras.activations.get(value) for name, value in changes.items()}
@@ -88,6 +108,12 @@ class Copier:
         weight.assign(original.value)
         weight.trainable = original.trainable
         weight.regularizer, weight.constraint = original.regularizer, original.constraint
+
+
+def _foreign_variables(layer: keras.Layer, args: Any, kwargs: Any) -> list[keras.Variable]:
+    """Those that its code reads, through a closure or a global, and that are not its own."""
+    run, own = rehearse(layer, args, kwargs), set(map(id, layer.variables))
+    return [variable for variable in run.variables if id(variable) not in own] if run else []
 
 
 def _what_saving_loses(layer: keras.Layer, error: CannotRebuild) -> str:

@@ -30,8 +30,6 @@ from keras_qdq._rewrite.origin import Origin, Rules
 from keras_qdq._rewrite.products import as_dense_layers
 from keras_qdq._rewrite.rehearsal import rehearse
 from keras_qdq._schemes import FLOAT, Scheme, stored_activations
-from keras_qdq._targets.target import Target
-from keras_qdq.layers._planning import has_kernels
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,15 +56,12 @@ class FlatModel:
         return self.call_masks.get(id(call.outputs[0]), none)
 
 
-def flatten(
-    model: keras.Model, inputs: Any, rules: Rules, target: Target | None, *, opens_all: bool
-) -> FlatModel:
-    """Without `opens_all` it opens only those layers that old weight files expect to be open."""
-    flattener = _Flattener(model, rules, target, opens_all, anchor=tensors_in(inputs)[0])
+def flatten(model: keras.Model, inputs: Any, rules: Rules) -> FlatModel:
+    flattener = _Flattener(model, rules, anchor=tensors_in(inputs)[0])
     with keras_api.forgetting_calls(keras_api.with_sublayers(model)):
         outputs = flattener.inline(model, (inputs,), {}, rules.top())
         flattener.masks.check_reader(outputs, "the loss")
-        adapt_attention(outputs, flattener.origins, target)
+        adapt_attention(outputs, flattener.origins)
         flat = flattener.finished(inputs, outputs)
     for layer in flattener.copier.copies:
         keras_api.forget_calls(layer)
@@ -74,19 +69,10 @@ def flatten(
 
 
 class _Flattener:
-    def __init__(
-        self,
-        model: keras.Model,
-        rules: Rules,
-        target: Target | None,
-        opens_all: bool,
-        anchor: keras.KerasTensor,
-    ) -> None:
+    def __init__(self, model: keras.Model, rules: Rules, anchor: keras.KerasTensor) -> None:
         self.rules = rules
-        self.target = target
-        self.opens_all = opens_all
         self.notes: list[str] = []
-        self.copier = Copier(self.notes, may_clone=opens_all)
+        self.copier = Copier(self.notes)
         self.masks = masks.SourceMasks(self.notes)
         self.origins: dict[int, Origin] = {}
         self.call_masks: dict[int, masks.CallMasks] = {}
@@ -133,17 +119,14 @@ class _Flattener:
         inside = [own for _, own in self.rules.inside(origin, operation)]
         is_asked_for = [own.scheme != FLOAT for own in (origin, *inside)]
         row = registry.row_of(operation)
-        if self.opens_all and row and row.is_softmax and stored_activations(origin.scheme):
+        if row and row.is_softmax and stored_activations(origin.scheme):
             args = (self._without_added_masks(args[0], origin), *args[1:])
         if origin.widens:
             origin = dataclasses.replace(
                 origin, scheme=loops.scheme_in_cell(operation, origin.scheme)
             )
         try:
-            if (
-                self.target
-                and (y := self._inline_loop(operation, args, kwargs, origin)) is not None
-            ):
+            if (y := self._inline_loop(operation, args, kwargs, origin)) is not None:
                 return y
             if any(is_asked_for) and (trace := self._open(operation, args, kwargs, origin)):
                 return self._inline_trace(operation, trace, args, kwargs, origin)
@@ -152,7 +135,7 @@ class _Flattener:
         except CannotOpen as error:
             is_whole = row and not loops.is_plain_loop(operation)
             origin = origin if is_whole else dataclasses.replace(origin, float_reason=str(error))
-            if self.opens_all and row is None and registry.is_layer(operation):
+            if row is None and registry.is_layer(operation):
                 inner = inner_layers(operation, args, kwargs, origin, self.rules)
                 origin = dataclasses.replace(origin, inner=inner)
         if row and row.view and (step := self._activation_step(operation, origin)):
@@ -168,7 +151,8 @@ class _Flattener:
             masked, lambda x: None if id(x) in self.origins else keras_api.producer(x)
         ):
             name = re.sub(r"_\d+$", "", call.operation.name)
-            self._note(call.outputs, self._enter(origin, call.operation, name, keeps_name=False))
+            own = self._enter(origin, call.operation, name, keeps_name=False)
+            self._note(call.outputs, dataclasses.replace(own, reads_mask=True))
         return masked
 
     def _inline_model(self, model: keras.Model, args: Any, kwargs: Any, origin: Origin) -> Any:
@@ -199,8 +183,6 @@ class _Flattener:
         """The graph inside `operation`, or None if the catalog knows it as it is."""
         is_integer = stored_activations(origin.scheme) is not None
         expansion = registry.expansion_of(operation)
-        if expansion and expansion.needs_target and not self.opens_all:
-            expansion = None
         if expansion and (is_integer or expansion.holds_kernels):
             parts = self._parts.setdefault(id(operation), Parts(operation))
             trace = tracing.trace_function(functools.partial(expansion.expand, parts), args, kwargs)
@@ -212,22 +194,21 @@ class _Flattener:
             raise CannotOpen(f"keras.ops' {type(operation).__name__} has no integer form")
         if isinstance(operation, keras.layers.Lambda):
             raise CannotOpen("it is a Lambda; call keras.ops in the model directly")
-        if not (is_integer or has_kernels(operation) or self.opens_all):
-            return None
         is_builtin = type(operation).__module__.startswith("keras.src.layers")
         is_foreign_function = isinstance(operation, keras.layers.Activation)
         if is_builtin and not (is_foreign_function or keras_api.sublayers(operation)):
             raise CannotOpen(f"this {type(operation).__name__} has no integer form")
-        trace = tracing.trace_layer(operation, args, kwargs, opens_all=self.opens_all)
+        trace = tracing.trace_layer(operation, args, kwargs)
         parts = self._parts.setdefault(id(operation), Parts(operation))
-        return as_dense_layers(trace, parts) if self.opens_all else trace
+        return as_dense_layers(trace, parts)
 
     def _inline_loop(self, layer: Any, args: Any, kwargs: Any, origin: Origin) -> Any:
         """Calls a `FlatLoop`, if `layer` is a recurrence whose cell is to be integer."""
         if not loops.is_plain_loop(layer) or not isinstance(layer.cell, keras.Layer):
             return None
         inside = self.rules.enter(origin, layer.cell, layer.cell.name)
-        if not stored_activations(inside.scheme):
+        spec = stored_activations(inside.scheme)
+        if spec is None or spec.per_channel or layer.variable_dtype != "float32":
             return None
         sequences, given, mask = loops.arguments_of(layer, args, kwargs)
         start, options = tracing.trace_initial_state(layer), loops.options_of(layer, mask)
@@ -264,14 +245,14 @@ class _Flattener:
         states = keras.tree.map_structure(lambda state: keras.Input(state.shape[1:]), tuple(start))
         self._start_graph(frame)
         self._kept_alive.append(frame)
-        widens = self.target is not None and loops.WIDE_BITS in self.target.activation_bits
-        origin = dataclasses.replace(origin, loop=id(frame), widens=widens)
+        origin = dataclasses.replace(origin, loop=id(frame), widens=True)
         if (trace := self._open(layer.cell, (frame, states), {}, origin)) is None:
             raise CannotOpen("its cell is registered as a whole")
         y, updated = self._inline_trace(layer.cell, trace, (frame, states), {}, origin)
         inputs, outputs = [frame, *keras.tree.flatten(states)], [y, *keras.tree.flatten(updated)]
         if loops.options_of(layer, mask).repeats_output:
             inputs, outputs = [*inputs, keras.Input(y.shape[1:])], [*outputs, y]
+        loops.mark_accumulators(inputs[1:], outputs[1:], self.origins)
         return self.finished(inputs, outputs)
 
     def _activation_step(self, layer: keras.Layer, origin: Origin) -> keras.Layer | None:
@@ -344,11 +325,11 @@ class _Flattener:
         self, source: keras.Operation, args: Any, kwargs: Any, origin: Origin, **changes: Any
     ) -> Any:
         given = masks.masks_in((args, kwargs))
-        changes |= keeping_sizes(source) if self.opens_all else {}
+        changes |= keeping_sizes(source)
         try:
             _, outputs = self.copier.call_copy(source, args, kwargs, origin.variant(), **changes)
         except (TypeError, ValueError) as error:
-            if not (self.opens_all and registry.is_custom(source) and self._traces_open):
+            if not (registry.is_custom(source) and self._traces_open):
                 raise
             # It may run only on real tensors, inside the layer around it.
             reason = origin.float_reason or first_line(error)

@@ -31,7 +31,7 @@ class Group:
         return (self.head, *self.absorbed)[-1].outputs
 
 
-def fuse(flat: FlatModel, *, folds_inputs: bool) -> list[Group]:
+def fuse(flat: FlatModel) -> list[Group]:
     """The graph's calls, in order, as groups."""
     calls = flat.graph.calls
     readers: dict[int, list[Call | None]] = collections.defaultdict(list)
@@ -57,11 +57,9 @@ def fuse(flat: FlatModel, *, folds_inputs: bool) -> list[Group]:
         if call not in absorbed:
             fused.append(groups[call])
             absorbed.update(groups[call].absorbed)
-    if folds_inputs:
-        single = {g.head: g for g in fused if len(by_layer[id(g.head.operation)]) == 1}
-        changes = _fold_input_gains(single, flat, readers)
-        fused = [changes.get(group.head, group) for group in fused]
-    return fused
+    single = {g.head: g for g in fused if len(by_layer[id(g.head.operation)]) == 1}
+    changes = _fold_input_gains(single, flat, readers)
+    return [changes.get(group.head, group) for group in fused]
 
 
 def _fold_input_gains(

@@ -10,10 +10,20 @@ import numpy as np
 from keras_qdq._catalog import registry
 from keras_qdq._catalog.parts import Primitive
 from keras_qdq._catalog.rows import COMPUTES
-from keras_qdq._schemes import QuantSpec, Scheme, stored_activations, widened
+from keras_qdq._internals.keras_api import Call
+from keras_qdq._rewrite.graph import calls_behind
+from keras_qdq._rewrite.origin import Origin
+from keras_qdq._schemes import (
+    QuantSpec,
+    Role,
+    Scheme,
+    role_of,
+    stored_activations,
+    widened,
+    with_role,
+)
 from keras_qdq.layers._recurrence import LoopOptions
 
-WIDE_BITS = 16
 _PLAIN_LOOPS = (keras.layers.RNN, keras.layers.SimpleRNN, keras.layers.LSTM, keras.layers.GRU)
 _GATES = ("sigmoid", "hard_sigmoid", "tanh")
 
@@ -75,9 +85,29 @@ def scheme_in_cell(operation: keras.Operation, scheme: Scheme) -> Scheme:
     """
     row, spec = registry.row_of(operation), stored_activations(scheme)
     feeds_state = row and (row.function in _GATES or (row.absorbs_clamp and not row.view))
-    if not feeds_state or spec is None or spec.num_bits == WIDE_BITS:
+    if not feeds_state or spec is None or spec.num_bits == 16:
         return scheme
-    return dataclasses.replace(scheme, activations=widened(spec))
+    return dataclasses.replace(scheme, activations=with_role(widened(spec), Role("cell")))
+
+
+def mark_accumulators(states: list[Any], updated: list[Any], origins: dict[int, Origin]) -> None:
+    """Gives the role "state" to the sums and products that lead from a state to its next value."""
+
+    def passes_on(call: Call) -> bool:
+        row = registry.row_of(call.operation)
+        return bool(row and (row.inherits_range or (row.absorbs_clamp and not row.view)))
+
+    for state, result in zip(states, updated, strict=True):
+        calls, reached, wanted = calls_behind(result), {id(state)}, {id(result)}
+        for call in filter(passes_on, calls):
+            if reached.intersection(map(id, call.inputs)):
+                reached.update(map(id, call.outputs))
+        for call in reversed(calls):
+            if reached.intersection(map(id, call.outputs)) & wanted:
+                wanted.update(map(id, call.inputs))
+                origin = origins.get(key := id(call.outputs[0]))
+                if origin and (spec := stored_activations(origin.scheme)) and spec.num_bits == 16:
+                    origins[key] = origin.with_activations(with_role(spec, Role("state")))
 
 
 def state_spec(body: Any, state: keras.KerasTensor, default: QuantSpec) -> QuantSpec:
@@ -90,4 +120,14 @@ def state_spec(body: Any, state: keras.KerasTensor, default: QuantSpec) -> Quant
                 reached.update(map(id, call.outputs))
             elif spec := stored_activations(body.origin(call).scheme):
                 specs.append(spec)
-    return max(specs, key=lambda spec: spec.num_bits)
+    return widest(specs)
+
+
+def widest(specs: list[QuantSpec]) -> QuantSpec:
+    """The first with the most bits, and of those one with room for a state."""
+    return max(specs, key=lambda spec: (spec.num_bits, role_of(spec) == Role("state")))
+
+
+def input_specs(body: Any, frame: QuantSpec) -> list[QuantSpec]:
+    """The formats of a loop's frames and of its states."""
+    return [frame, *(state_spec(body, state, frame) for state in body.inputs[1:])]

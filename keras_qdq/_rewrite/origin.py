@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import fnmatch
 from collections.abc import Hashable, Iterable, Iterator
+from typing import Any
 
 import keras
 
@@ -31,9 +32,14 @@ class Origin:
     """Whether it is part of a cell's own arithmetic, which has 16 bits."""
     reads: QuantSpec | None = None
     """The format of its operands, if that is not the one of its result."""
-    observes_range: bool = False
+    reads_mask: bool = False
+    """Whether it is a step that the rewrite has added, to apply a mask before a softmax."""
     inner: tuple[Inner, ...] = ()
     """For a layer that stays whole: the layers that are quantized inside it."""
+
+    def with_activations(self, spec: QuantSpec, **changes: Any) -> "Origin":
+        scheme = dataclasses.replace(self.scheme, activations=spec)
+        return dataclasses.replace(self, scheme=scheme, **changes)
 
     def variant(self) -> Hashable:
         """The calls of a shared layer need one wrapper for each value of this."""
@@ -56,9 +62,6 @@ class Rules:
         self._default = default
         self._unused = set(range(len(self._rules)))
         self._names_seen: set[str] = set()
-
-    def schemes(self) -> list[Scheme]:
-        return [self._default, *(get_scheme(rule.scheme) for rule in self._rules)]
 
     def top(self) -> Origin:
         """A rule reaches the model itself by its exact name, unless a layer has that name too."""

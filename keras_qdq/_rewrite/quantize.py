@@ -10,52 +10,45 @@ import keras
 import numpy as np
 
 from keras_qdq._internals import keras_api
+from keras_qdq._model import migration, own_steps
 from keras_qdq._model.model import QuantizedModel
 from keras_qdq._rewrite.assemble import assemble, copy_inputs
-from keras_qdq._rewrite.copying import CannotRebuild
 from keras_qdq._rewrite.flatten import flatten
 from keras_qdq._rewrite.fusion import fuse
 from keras_qdq._rewrite.origin import Rules
 from keras_qdq._schemes import Rule, Scheme, get_scheme
-from keras_qdq._targets.target import Target
 from keras_qdq.layers._control import fit_weight_ranges, layers_of
+from keras_qdq.layers._float_weights import note_untrained
 from keras_qdq.layers._probe import PLAIN, probing
 from keras_qdq.layers._quantized import Quantized
 from keras_qdq.layers._quantizer import Quantizer
 
-_STEP_METHODS = ("train_step", "test_step", "predict_step", "compute_loss", "compute_metrics")
 _CHECKED_SAMPLES = 8
 
 
 def rewrite(
-    model: keras.Model,
-    scheme: Scheme | str,
-    rules: Iterable[Rule],
-    sample_input: Any,
-    target: Target | None,
+    model: keras.Model, scheme: Scheme | str, rules: Iterable[Rule], sample_input: Any
 ) -> keras.Model:
-    """Without a target or groups, the result has the layers that old weight files expect."""
+    """The result has no target yet. Its layers are the same for all of them."""
     _check_source(model)
     matcher = Rules(model, get_scheme(scheme), rules)
     sample = None if sample_input is None else _small_batch(sample_input)
-    inputs, has_target = _inputs_for(model, sample), target is not None
-    opens_all = has_target or any(s.weights and s.weights.group_size for s in matcher.schemes())
+    inputs = _inputs_for(model, sample)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # Keras has said these about the source already.
-        try:
-            flat = flatten(model, inputs, matcher, target, opens_all=opens_all)
-        except CannotRebuild:  # Then there are no old weight files.
-            opens_all = True
-            flat = flatten(model, inputs, matcher, target, opens_all=opens_all)
+        flat = flatten(model, inputs, matcher)
         matcher.check_all_used()
-        groups = fuse(flat, folds_inputs=has_target)
-        inputs, outputs = assemble(flat, groups, _output_names(model), has_target=has_target)
+        inputs, outputs = assemble(flat, fuse(flat), _output_names(model))
         with _stack_for(len(flat.graph.calls)):
             quantized = QuantizedModel(inputs, outputs, name=model.name)
+    keras_api.set_untracked(quantized, source_addresses=migration.source_addresses(model))
+    if steps := own_steps.find_own_steps(model):
+        own_steps.give_own_steps(quantized, steps)
     fit_weight_ranges(quantized)
+    note_untrained(quantized)
     if sample is not None:
         _check_against_source(quantized, model, sample)
-    _warn_of_losses(quantized, model, opens_all)
+    _warn_of_float_layers(quantized)
     if flat.notes:
         lines = "".join(f"\n  {note}" for note in flat.notes)
         warnings.warn(f"The quantized model can't follow its source here:{lines}", stacklevel=3)
@@ -166,26 +159,16 @@ def _largest(values: np.ndarray) -> float:
     return float(np.abs(values[np.isfinite(values)]).max(initial=1e-6))
 
 
-def _warn_of_losses(quantized: keras.Model, model: keras.Model, opens_all: bool) -> None:
-    """Names what the quantized model does not have."""
+def _warn_of_float_layers(quantized: keras.Model) -> None:
     lines = [
         f"\n  {wrapper.placement.path}: {reason}"
         for wrapper in layers_of(quantized, Quantized)
         if (reason := wrapper.float_reason()) and not wrapper.placement.float_by_rule
     ]
     if lines:
-        cure = "Write" if opens_all else "Pass a `target`, with which more can be opened. Or write"
         warnings.warn(
-            f"These layers stay in float, between quantizers:{''.join(lines)}\n{cure} them with "
+            f"These layers stay in float, between quantizers:{''.join(lines)}\nWrite them with "
             "keras.ops, describe them with `register_layer`, or accept it with Rule(name, None), "
             "which keeps all inside them in float too.",
-            stacklevel=4,
-        )
-    custom = [m for m in _STEP_METHODS if getattr(type(model), m) is not getattr(keras.Model, m)]
-    if custom:
-        warnings.warn(
-            f"Model {model.name!r} has its own {' and '.join(custom)}, and the quantized model "
-            "has Keras's. To keep yours, quantize the network inside your model, and put the "
-            "result in its place.",
             stacklevel=4,
         )

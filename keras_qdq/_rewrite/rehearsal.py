@@ -19,6 +19,9 @@ class Rehearsal:
     next_mode: bool | None
     """The `training` that Keras would give to the layer that is called next."""
 
+    variables: list[keras.Variable]
+    """Those that it has read."""
+
     def symbol_for(self, tensor: Any) -> keras.KerasTensor | None:
         return next((x for x, stand_in in self.stand_ins if stand_in is tensor), None)
 
@@ -42,6 +45,18 @@ class Rehearsal:
         return False
 
 
+class ReadDetector(keras.StatelessScope):
+    """Keeps all variables unchanged, and notes which are read."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        self.read: dict[int, keras.Variable] = {}
+
+    def get_current_value(self, variable: keras.Variable) -> Any:
+        self.read[id(variable)] = variable
+        return super().get_current_value(variable)
+
+
 def rehearse(
     operation: keras.Operation, args: Any, kwargs: dict[str, Any], training: bool = False
 ) -> Rehearsal | None:
@@ -63,7 +78,7 @@ def _rehearse(
     tensors = tensors_in((args, kwargs))
     symbols = {id(x): x for x in tensors + tensors_in([keras_api.get_mask(x) for x in tensors])}
     with (
-        keras.StatelessScope(),
+        ReadDetector() as detector,
         tf_api.scratch_graph(),
         keras_api.within_a_call(training) as read_mode,
     ):
@@ -73,4 +88,6 @@ def _rehearse(
         args, kwargs = substitute((args, kwargs), lambda x: made[id(x)])
         outputs = operation(*args, **kwargs)
         stand_ins = [(symbols[key], stand_in) for key, stand_in in made.items()]
-        return Rehearsal(stand_ins, keras.tree.flatten(outputs), read_mode()), outputs
+        return Rehearsal(
+            stand_ins, keras.tree.flatten(outputs), read_mode(), [*detector.read.values()]
+        ), outputs

@@ -24,6 +24,7 @@ from keras_qdq._catalog.registry import row_of
 from keras_qdq._internals import keras_api, tf_api
 from keras_qdq._rewrite import batch_size, branches
 from keras_qdq._rewrite.graph import Graph, calls_behind, substitute, tensors_in
+from keras_qdq._rewrite.rehearsal import ReadDetector
 from keras_qdq._rewrite.sizes import SizeTracer
 
 # A layer with inputs of unknown size is traced at both, to show that it does not depend on them.
@@ -52,14 +53,12 @@ def trace_function(function: Callable[..., Any], args: Any, kwargs: dict[str, An
     return Trace(Graph(calls_behind(outputs), outputs), placeholders, actual, is_expansion=True)
 
 
-def trace_layer(layer: keras.Layer, args: Any, kwargs: dict[str, Any], *, opens_all: bool) -> Trace:
+def trace_layer(layer: keras.Layer, args: Any, kwargs: dict[str, Any]) -> Trace:
     """Traces a layer's own `call`, in both modes.
 
     Raises:
         CannotOpen: If the graph might not do what the layer does.
     """
-    if not opens_all:
-        return _trace_with_numbers(layer, args, kwargs)
     if all(None not in x.shape[1:] for x in _inputs(args, kwargs)):
         with contextlib.suppress(CannotOpen):  # This way keeps every other size known.
             return _trace_at(_TRIAL_SIZES[0], layer, args, kwargs, follows_sizes=True)
@@ -134,25 +133,15 @@ def _trace_at(
     return Trace(graph, inputs, [*actual, *(variable for _, variable in weights)])
 
 
-class _ReadDetector(keras.StatelessScope):
-    """Keeps the source unchanged, and notices a variable whose value would become a constant."""
-
-    was_read = False
-
-    def get_current_value(self, variable: keras.Variable) -> Any:
-        self.was_read = True
-        return super().get_current_value(variable)
-
-
 def _run(layer: keras.Layer, args: Any, kwargs: dict[str, Any], sizes: SizeTracer | None) -> Graph:
     generators = _generator_states(layer)
-    with _ReadDetector(collect_losses=True) as scope, tf_api.noting_stateful_ops() as stateful:
+    with ReadDetector(collect_losses=True) as scope, tf_api.noting_stateful_ops() as stateful:
         try:
             outputs = _call(layer, args, kwargs, sizes) if sizes else layer.call(*args, **kwargs)
         except Exception as error:  # A user's code may fail on symbolic tensors in any way.
             raise CannotOpen(_describe(error)) from error
     has_drawn = generators != _generator_states(layer)
-    if scope.was_read or scope.state_mapping or scope.losses or stateful or has_drawn:
+    if scope.read or scope.state_mapping or scope.losses or stateful or has_drawn:
         raise CannotOpen("it draws random numbers, or reads or updates state outside of the graph")
     results = [y for y in keras.tree.flatten(outputs) if y is not None or not sizes]
     if len(tensors_in(outputs)) != len(results) or not results:

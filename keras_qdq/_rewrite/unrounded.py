@@ -1,4 +1,4 @@
-"""The values that must not be rounded: ids, categories and sentinels, and divisors.
+"""The values that must not be rounded: ids, categories and sentinels, divisors, and raw features.
 
 A float is taken for an id if something casts, floors or compares it, and if no learned weight lies
 between it and the model's input or an integer.
@@ -20,6 +20,7 @@ from keras_qdq._internals import keras_api
 from keras_qdq._internals.keras_api import Call
 from keras_qdq._rewrite.flatten import FlatModel
 from keras_qdq._rewrite.graph import tensors_in
+from keras_qdq._rewrite.loops import FlatLoop
 from keras_qdq._rewrite.rehearsal import Rehearsal, rehearse
 from keras_qdq._schemes import stored_activations
 
@@ -41,6 +42,7 @@ _WITH_POLE = _ops("Reciprocal Inv Rsqrt Log")
 IDS = "its values are ids, categories or sentinels"
 DIVISOR = "it computes a divisor"
 SIZES = "it computes its values from a size"
+RAW = "it comes no later than a leading Normalization, where features still differ in size"
 
 
 @dataclasses.dataclass
@@ -57,6 +59,7 @@ def find_unrounded(flat: FlatModel) -> Unrounded:
     found = Unrounded()
     _find_ids(flat, found)
     _find_divisors(flat, found)
+    _find_raw_features(flat, found)
     for call in flat.graph.calls:
         if isinstance(call.operation, FromSizes):
             found.calls[call] = SIZES
@@ -120,6 +123,28 @@ def _read_as_ids(call: Call, unlearned: set[int]) -> set[int]:
 
 def _is_discrete(op: tf.Operation, _: tf.Tensor) -> bool:
     return op.type in _DISCRETE or (op.type == "Cast" and not op.outputs[0].dtype.is_floating)
+
+
+def _find_raw_features(flat: FlatModel, found: Unrounded) -> None:
+    """One range for all features would lose the small ones. Bytes fit a range as they are."""
+    raw = _keys(x for x in tensors_in(flat.inputs) if x.dtype not in ("uint8", "int8", "bool"))
+    before, wanted = [], set[int]()
+    for call in flat.graph.calls:
+        layer, inputs = call.operation, _keys(call.inputs)
+        if not inputs & raw or _keys(filter(is_float, call.inputs)) - raw:
+            continue
+        if isinstance(layer, keras.layers.Normalization) and not layer.invert:
+            wanted |= _keys(call.outputs)
+        elif getattr(layer, "weights", None) or isinstance(layer, FlatLoop):
+            continue
+        else:
+            raw |= _keys(call.outputs)
+        before.append(call)
+    for call in reversed(before):
+        if wanted & _keys(call.outputs):
+            wanted |= _keys(call.inputs)
+            if stored_activations(flat.origin(call).scheme):
+                found.calls[call] = RAW
 
 
 def _find_divisors(flat: FlatModel, found: Unrounded) -> None:

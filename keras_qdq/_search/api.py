@@ -14,7 +14,6 @@ from keras_qdq._search.ladder import by_name, narrower_schemes, wider_schemes
 from keras_qdq._search.mixes import Costs
 from keras_qdq._search.proposals import AS_GOOD, Proposer
 from keras_qdq._search.trials import Bench, Rung, Trial
-from keras_qdq._targeting.api import as_target_has_them
 from keras_qdq._targets import NAMES
 
 _DEFAULT_ERROR = 0.05
@@ -77,9 +76,7 @@ def search_rules(
     _check_budget("max_bytes", max_bytes, "a positive number of bytes", below=math.inf)
     if max_error is None and max_bytes is None:
         max_error = _DEFAULT_ERROR
-    bench = Bench(
-        model, data, get_scheme(as_target_has_them(scheme, (), target)[0]), target, samples
-    )
+    bench = Bench(model, data, get_scheme(scheme), target, samples)
     search = _Search(bench, max_error, math.inf if max_bytes is None else max_bytes, verbose)
     best = search.run()
     if miss := search.miss(best):

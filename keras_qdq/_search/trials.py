@@ -82,7 +82,7 @@ class Bench:
         batches = first_samples(model, data, samples)
         self._sample = None if hasattr(model, "inputs") else batches[0]
         quantized = self._quantized([])
-        self.batches = small_batches(quantized, iter(batches), samples)
+        self.batches = small_batches(quantized, batches, samples)
         self.reference = Reference(model, self.batches, traced(model))
         error, (size, self._old_complaint) = self._error_of(quantized), self._written(quantized)
         self.base = Rung(scheme, quantized, Trial([], error, size), set())

@@ -1,19 +1,20 @@
 """`quantize_model` and `set_target`."""
 
-import dataclasses
-import gc
 import warnings
 from collections.abc import Iterable
 from typing import Any
 
 import keras
 
+from keras_qdq._export import checks
+from keras_qdq._model.migration import check_takes_target
 from keras_qdq._rewrite.quantize import rewrite
-from keras_qdq._schemes import NAMED_SCHEMES, Rule, Scheme, check_choice, stored_activations
-from keras_qdq._targeting import checks
+from keras_qdq._schemes import Rule, Scheme, check_choice
 from keras_qdq._targeting.trial import try_export
 from keras_qdq._targets import NAMES, get_target
-from keras_qdq.layers._control import target_holders
+from keras_qdq.layers._control import layers_of, target_holders
+from keras_qdq.layers._enclosing import known_models
+from keras_qdq.layers._quantizer import Quantizer
 
 
 def quantize_model(
@@ -49,29 +50,19 @@ def quantize_model(
     >>> q = quantize_model(model, "w4a8", rules=[Rule("head", "int8")], target="micro")
     """
     check_choice("target", target, (None, *NAMES))
-    scheme, rules = as_target_has_them(scheme, rules, target)
-    quantized = rewrite(model, scheme, rules, sample_input, get_target(target) if target else None)
+    quantized = rewrite(model, scheme, rules, sample_input)
     if target:
-        _aim(quantized, target)
+        _apply_target(quantized, target)
     return quantized
-
-
-def as_target_has_them(scheme: Any, rules: Any, target: str | None) -> tuple[Any, Any]:
-    """Named schemes lose their zero points where the target has none."""
-    if not target or get_target(target).zero_point_bits:
-        return scheme, rules
-    return _symmetric(scheme), [
-        Rule(rule.match, _symmetric(rule.scheme)) if isinstance(rule, Rule) else rule
-        for rule in ([rules] if isinstance(rules, Rule) else rules)
-    ]
 
 
 def set_target(model: keras.Model, target: str | None) -> None:
     """Says where a quantized model will run. It is saved with the model, and `export` follows it.
 
-    From now on `predict`, `evaluate` and any call with `training=False` compute the integers of
-    that runtime, bit for bit. (`"tensorrt"` only constrains the formats.) Training is as before.
-    A `tf.function` of your own has to be traced anew.
+    The result is the model that `quantize_model(target=...)` gives: a target changes formats and
+    arithmetic, and no layer, weight or range. From now on `predict`, `evaluate` and any call with
+    `training=False` compute the integers of that runtime, bit for bit. (`"tensorrt"` only sets the
+    formats.) A `tf.function` of your own has to be traced anew.
 
     It warns of layers that may still differ, such as those in float.
 
@@ -102,12 +93,14 @@ def set_target(model: keras.Model, target: str | None) -> None:
             "of their inputs. Build it from `keras.Input`, or give the target to the quantized "
             "model inside it."
         )
-    _aim(model, target)
+    if target:
+        check_takes_target(model)
+    _apply_target(model, target)
     _forget_traces(model)
 
 
-def _aim(model: keras.Model, name: str | None) -> None:
-    holders = target_holders(model)
+def _apply_target(model: keras.Model, name: str | None) -> None:
+    holders = [*target_holders(model), *layers_of(model, Quantizer)]
     before = [holder.target_name for holder in holders]
     try:
         for holder in holders:
@@ -125,17 +118,8 @@ def _aim(model: keras.Model, name: str | None) -> None:
 
 
 def _forget_traces(model: keras.Model) -> None:
-    """In each model that shares its layers. A layer does not know which ones hold it."""
+    """In each model that has run one of its layers."""
     holders = set(target_holders(model))
-    for other in [found for found in gc.get_objects() if issubclass(type(found), keras.Model)]:
-        traces = (getattr(other, name, None) for name in ("predict_function", "test_function"))
-        if any(traces) and holders.intersection(target_holders(other)):
-            other.predict_function = other.test_function = None
-
-
-def _symmetric(scheme: Any) -> Any:
-    """A named scheme without zero points. Any other says exactly what it wants."""
-    named = NAMED_SCHEMES.get(scheme) if isinstance(scheme, str) else None
-    if named is None or (spec := stored_activations(named)) is None:
-        return scheme
-    return Scheme(named.weights, dataclasses.replace(spec, symmetric=True))
+    for other in known_models():
+        if holders.intersection(target_holders(other)):
+            other.train_function = other.test_function = other.predict_function = None

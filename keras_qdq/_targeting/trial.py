@@ -15,13 +15,13 @@ from keras_qdq._export.api import (
     write_with_progress,
 )
 from keras_qdq._export.backend import Options
+from keras_qdq._export.checks import KEEP_FLOAT, calls_in
 from keras_qdq._export.program import Program
 from keras_qdq._export.result import ConversionError, ExportError
 from keras_qdq._export.streaming.program import StreamingProgram, stateful_program
 from keras_qdq._internals import keras_api
 from keras_qdq._running import restoring, switched
 from keras_qdq._targeting.abridging import abridged
-from keras_qdq._targeting.checks import KEEP_FLOAT, calls_in
 from keras_qdq._targets.target import Target
 from keras_qdq.layers._control import layers_of, stateful_layers
 from keras_qdq.layers._fake_quant import FakeQuant
@@ -64,7 +64,7 @@ def _refusal(target: Target, error: ExportError) -> ValueError:
 def write_trial(model: keras.Model, target: Target, batch: int | None) -> TrialFile:
     """Ranges that have seen no data are made up. The file is thrown away."""
     backend = backend_for(target.format, target)
-    blank = [q for q in layers_of(model, FakeQuant) if q.sharing.observes and not q.has_range()]
+    blank = [q for q in layers_of(model, FakeQuant) if q.observes and not q.has_range()]
     with (
         switched(layers_of(model, Quantizer), True),
         restoring([quantizer.bounds for quantizer in blank]),

@@ -1,16 +1,36 @@
 """What each runtime allows, and how it computes. A target is a module here with a `TARGET`."""
 
+import contextlib
+import contextvars
 import functools
 import importlib
+from collections.abc import Iterator
 from typing import Any
 
 from keras_qdq._targets import litert
 
 NAMES = ("micro", "ethos-u", "litert", "onnxruntime", "tensorrt")
 DEFAULT = litert.TARGET
-"""The one whose arithmetic training follows, where runtimes differ."""
+"""A model without a target has its formats, and all training follows its arithmetic."""
+_assumed: contextvars.ContextVar[str | None] = contextvars.ContextVar("target", default=None)
 
 
 @functools.cache
 def get_target(name: str) -> Any:
     return importlib.import_module(f"{__name__}.{name.replace('-', '_')}").TARGET
+
+
+def target_in_force(name: str | None) -> Any:
+    """The target of a layer that has saved this name, or None if it has no target."""
+    name = name or _assumed.get()
+    return get_target(name) if name else None
+
+
+@contextlib.contextmanager
+def assuming_target(name: str | None) -> Iterator[None]:
+    """Layers without a target act as if they had this one, on this thread only."""
+    token = _assumed.set(name)
+    try:
+        yield
+    finally:
+        _assumed.reset(token)

@@ -1,12 +1,16 @@
 """The facts that every target states, and the objections that follow from them."""
 
 import dataclasses
+import math
 from collections.abc import Sequence
 from typing import Any
 
 from keras_qdq._formats import Format, Grid, IntType
+from keras_qdq._schemes import Role
 from keras_qdq._targets.arithmetic.kernels import Kernel, Kernels
 
+FEW_KEYS = 32
+"""In attention, steps of 1/256 leave 36 dB at 32 keys, and 6 dB less for each doubling."""
 _OR_SAVED_MODEL = "or export with format='saved_model'"
 
 
@@ -45,9 +49,9 @@ class Target:
     """Those with a faster kernel for 16-bit inputs, which sums in 32 bits and not in 64."""
     multiplies_symmetric_faster: bool = False
     """Whether a product of two activations is slow if the second has a zero point."""
-    most_keys_at_fixed_steps: int = 32
-    """In attention, steps of 1/256 leave 36 dB at 32 keys, and 6 dB less for each doubling."""
-    most_keys_at_8_bits: float = 32
+    most_keys_at_fixed_steps: int = FEW_KEYS
+    """Up to here attention's probabilities have 8 bits, and the range from 0 to 1."""
+    most_keys_at_8_bits: float = FEW_KEYS
     """Up to here the probabilities get a range of their own, and beyond it 16 bits."""
 
     gain: IntType = IntType(-127, 127, symmetric=True)  # noqa: RUF009
@@ -55,6 +59,24 @@ class Target:
     bias: IntType = IntType(-(2**31) + 1, 2**31 - 1, symmetric=True)  # noqa: RUF009
     largest_bias: float = 2.0**30
     """In steps. It leaves half of the accumulator for the products."""
+
+    def element_for(self, asked: IntType, role: Role | None) -> IntType:
+        """The integers that an activation gets here, if its scheme has `asked` for these."""
+        kind, bits = role and role.kind, asked.num_bits
+        if kind in ("cell", "state"):
+            bits = max(self.activation_bits)
+        elif kind == "probabilities" and _keys(role) > self.most_keys_at_8_bits:
+            bits = 16
+        if bits != asked.num_bits:
+            return IntType.of_width(bits, symmetric=True, power_of_two=asked.power_of_two)
+        is_faster = self.multiplies_symmetric_faster and _keys(role) <= self.most_keys_at_8_bits
+        if not self.zero_point_bits or (kind == "second_factor" and is_faster):
+            return dataclasses.replace(asked, symmetric=True)
+        return asked
+
+    def observes_probabilities(self, role: Role | None) -> bool:
+        """Whether attention's softmax gets the range of its data, and not the one from 0 to 1."""
+        return self.most_keys_at_fixed_steps < _keys(role) <= self.most_keys_at_8_bits
 
     def function_op(self, function: str, x: IntType, y: IntType) -> str | None:
         """The op for a `Row.function` between these types. With none, the file holds a table."""
@@ -148,3 +170,7 @@ class Target:
                 "training over with `keras_qdq.copy_weights`."
             )
         return None
+
+
+def _keys(role: Role | None) -> float:
+    return math.inf if role is None or role.keys is None else role.keys

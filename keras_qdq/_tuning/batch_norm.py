@@ -56,7 +56,13 @@ def reestimate_batch_norm(
     infer = traced(model, estimator)
     with restoring(running_state(model)):
         for batch in with_progress(batches, total, verbose):
-            infer(batch)
+            if len(keras.tree.flatten(batch)[0]) > 1:  # One sample has no variance.
+                infer(batch)
+    if not estimator.moments:
+        raise ValueError(
+            "Each batch has one sample, which has no variance, so no statistics were changed. "
+            "Give `reestimate_batch_norm` a few hundred samples, in batches of several."
+        )
     for norm, moments in estimator.moments.items():
         if not (moments.count and np.isfinite(moments.variance).all()):
             raise ValueError(

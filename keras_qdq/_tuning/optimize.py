@@ -8,7 +8,8 @@ import numpy as np
 
 from keras_qdq._diagnosis.findings import diagnose, warn_of
 from keras_qdq._diagnosis.tap import Tap
-from keras_qdq._running import restoring, switched, with_progress
+from keras_qdq._diagnosis.verdict import remember
+from keras_qdq._running import Sandbox, restoring, switched, with_progress
 from keras_qdq._schemes import check_flags
 from keras_qdq._tuning import ranges
 from keras_qdq._tuning.equalization import equalize
@@ -17,6 +18,13 @@ from keras_qdq._tuning.rounding import round_kernels
 from keras_qdq._tuning.samples import Reference, held_out, small_batches
 from keras_qdq.layers._control import fit_weight_ranges, layers_of, quantizers_of
 from keras_qdq.layers._fake_quant import FakeQuant
+from keras_qdq.layers._float_weights import (
+    forget_shifts,
+    has_trained,
+    note_shifts,
+    note_untrained,
+    shifts_of,
+)
 from keras_qdq.layers._weight_quantizer import WeightQuantizer
 
 _FEWEST_SAMPLES = 64
@@ -55,11 +63,15 @@ def optimize_weights(
     if getattr(model, "built", True):
         quantizers_of(model)
     batches = small_batches(model, data, samples)
+    was_trained = has_trained(model) and any(map(FakeQuant.has_range, layers_of(model, FakeQuant)))
     with restoring(model.weights, only_on_error=True), switched(quantizers_of(model), True):
-        tuner = _Tuner(model, batches, verbose)
-        tuner.run()
-        findings = diagnose(model, tuner.judging[:1], tuner.tap)
-    warn_of(findings)
+        (tuner := _Tuner(model, batches, verbose)).run()
+    if not was_trained:
+        note_untrained(model)
+    with Sandbox(model):
+        diagnosis = diagnose(model, tuner.judging[:1], Tap(model))
+    remember(model, diagnosis)
+    warn_of(diagnosis.findings)
     if (count := _count_rows(batches)) < _FEWEST_SAMPLES:
         warnings.warn(
             f"{count} samples are too few to tell a gain from chance, and the model may have got "
@@ -85,15 +97,21 @@ class _State(NamedTuple):
 class _Tuner:
     def __init__(self, model: keras.Layer, batches: list[Any], verbose: bool) -> None:
         self._model, self._batches, self._verbose = model, batches, verbose
-        self._observers = [q for q in layers_of(model, FakeQuant) if q.sharing.observes]
+        self._observers = [q for q in layers_of(model, FakeQuant) if q.observes]
         self.judging = [batches[n] for n in held_out(len(batches))]
         self.tap = Tap(model)
+        earlier = self._values()
+        for _, weight, shift in shifts_of(model):  # An earlier call has replaced the float weights.
+            weight.assign_sub(shift)
         with switched(quantizers_of(model), False):
             self._reference = Reference(model, self.judging, self.tap.infer)
+        self._start = None
+        if all(quantizer.has_range() for quantizer in self._observers):
+            with restoring(model.weights if any(shifts_of(model)) else []):
+                self._restore(_State(0.0, earlier))
+                self._start = self._state()
 
     def run(self) -> None:
-        has_ranges = all(quantizer.has_range() for quantizer in self._observers)
-        start = self._state() if has_ranges else None
         fit_weight_ranges(self._model)
         method = self._calibrate()
         best = self._state()
@@ -102,11 +120,15 @@ class _Tuner:
             fit_weight_ranges(self._model)
             self._calibrate()
             best = self._better(best, f"Equalized {count} tensor{'s' * (count > 1)}")
+        floats = dict(zip(map(id, self._model.weights), best.values, strict=True))
         round_kernels(self._model, self._batches, self._verbose)
         best = self._better(best, "Rounded with compensation")
-        if start and start.error < best.error:
-            self._restore(start)
-            self._tell("Left as it was, which is better", start)
+        if self._start and self._start.error < best.error:
+            self._restore(self._start)
+            self._tell("Left as it was, which is better", self._start)
+        else:
+            forget_shifts(self._model)
+            note_shifts(self._model, floats)
 
     def _calibrate(self) -> str | None:
         """On the float model, which the rounded one is about to come near."""
@@ -131,8 +153,10 @@ class _Tuner:
         return before if is_undone else now
 
     def _state(self) -> _State:
-        values = [np.array(weight) for weight in self._model.weights]
-        return _State(self._reference.error_of(self._model, self.tap.infer), values)
+        return _State(self._reference.error_of(self._model, self.tap.infer), self._values())
+
+    def _values(self) -> list[np.ndarray]:
+        return [np.array(weight) for weight in self._model.weights]
 
     def _restore(self, state: _State) -> None:
         for weight, value in zip(self._model.weights, state.values, strict=True):

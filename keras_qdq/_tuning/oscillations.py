@@ -19,6 +19,7 @@ from keras_qdq.layers._weight_quantizer import WeightQuantizer
 
 _MOST_BITS = 4
 _MOMENTUM = 0.01
+_UNSEEN, _FREE, _PINNED = 0.0, 1.0, 2.0
 _FIRST_THRESHOLD, _LAST_THRESHOLD = 0.2, 0.01
 
 
@@ -27,8 +28,11 @@ class FreezeOscillations(StepHook):
 
     Such a weight spoils batch norm's statistics, and ends on either integer by chance. Once it has
     turned back in more than `threshold` of the last hundred or so steps, it stays on the integer
-    where it has mostly been, until `fit` ends, and its range stops learning. The log
-    `pinned_share` has the share of such weights.
+    where it has mostly been, and its range stops learning. The log `pinned_share` has the share of
+    such weights.
+
+    The pins are saved with the model, so a resumed run goes on with them. A new optimizer starts a
+    new run, with none.
 
     Args:
         threshold: By default it falls from 0.2 to 0.01 over the epochs of `fit`, on a cosine.
@@ -68,13 +72,17 @@ class FreezeOscillations(StepHook):
                 stacklevel=2,
             )
         self._read = tf.function(self._pinned_share, autograph=False)
-        self._steps = self.params.get("steps")
+        self._steps, self._has_begun = self.params.get("steps"), False
         super().on_train_begin(logs)
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         self._epoch = epoch
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
+        if not self._has_begun:  # By now any other callback has restored its checkpoint.
+            self._has_begun = True
+            for tracker in self._trackers:
+                tracker.begin(is_resumed=bool(self.model.optimizer.iterations.numpy()))
         # Where the length of an epoch is unknown, all of it counts as its middle.
         progress = (self._epoch + (batch / self._steps if self._steps else 0.5)) / self.params[
             "epochs"
@@ -113,14 +121,19 @@ class _Tracker:
         self._quantizer, self._variable = quantizer, variable
         self._arrange, self._factor = arrange, factor
 
-        def state(value: float | bool) -> tf.Variable:
-            return tf.Variable(tf.fill(quantizer.weight_shape, value), trainable=False)
-
-        self._code, self._mean_code = state(math.nan), state(0.0)
-        self._direction, self._frequency = state(0.0), state(0.0)
-        self.is_pinned = state(False)
+        quantizer.grow("oscillations")
         if quantizer.learn_range:
             self._bounds = tf.Variable(quantizer.bounds, trainable=False)
+
+    def begin(self, *, is_resumed: bool) -> None:
+        if not is_resumed:
+            self._quantizer.forget_oscillations()
+        if self._quantizer.learn_range:
+            self._bounds.assign(self._quantizer.bounds)
+
+    @property
+    def is_pinned(self) -> tf.Tensor:
+        return self._quantizer.oscillations[-1] == _PINNED
 
     def update(self, threshold: tf.Variable) -> None:
         """Takes back what the optimizer has just done to pinned weights."""
@@ -159,18 +172,17 @@ class _Tracker:
 
     def _followed(self, code: tf.Tensor, threshold: tf.Variable) -> tf.Tensor:
         """The codes, with the pinned ones replaced. They are not finite while rounding is off."""
-        is_known = tf.math.is_finite(code + self._code)
-        direction = tf.where(is_known, tf.sign(code - self._code), 0.0)
-        has_turned = tf.cast(direction * self._direction < 0, tf.float32)
-        frequency = self._frequency + _MOMENTUM * (has_turned - self._frequency)
-        mean = tf.where(is_known, self._mean_code + _MOMENTUM * (code - self._mean_code), code)
+        last, mean, heading, frequency, status = tf.unstack(self._quantizer.oscillations)
+        is_known = tf.math.is_finite(code + last) & (status != _UNSEEN)
+        direction = tf.where(is_known, tf.sign(code - last), 0.0)
+        has_turned = tf.cast(direction * heading < 0, tf.float32)
+        frequency += _MOMENTUM * (has_turned - frequency)
+        mean = tf.where(is_known, mean + _MOMENTUM * (code - mean), code)
         is_caught = is_known & (frequency > threshold)
-        code = tf.where(self.is_pinned, self._code, tf.where(is_caught, tf.round(mean), code))
-        self._code.assign(code)
-        self._mean_code.assign(mean)
-        self._frequency.assign(frequency)
-        self._direction.assign(tf.where(direction == 0, self._direction, direction))
-        self.is_pinned.assign(self.is_pinned | is_caught)
+        code = tf.where(status == _PINNED, last, tf.where(is_caught, tf.round(mean), code))
+        heading = tf.where(direction == 0, heading, direction)
+        status = tf.maximum(status, tf.where(is_caught, _PINNED, _FREE))
+        self._quantizer.oscillations.assign(tf.stack([code, mean, heading, frequency, status]))
         return code
 
 

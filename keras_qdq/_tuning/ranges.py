@@ -11,12 +11,14 @@ import numpy as np
 from keras_qdq._data import EvenSample, count_batches, input_batches, whole_batches
 from keras_qdq._diagnosis.findings import diagnose, warn_of
 from keras_qdq._diagnosis.tap import Tap
-from keras_qdq._running import restoring, running_state, switched, with_progress
+from keras_qdq._diagnosis.verdict import remember
+from keras_qdq._running import Sandbox, restoring, running_state, switched, with_progress
 from keras_qdq._schemes import check_choice
 from keras_qdq._tuning import methods
 from keras_qdq._tuning.histogram import Extremes, Histogram
 from keras_qdq.layers._control import fit_weight_ranges, layers_of, quantizers_of
 from keras_qdq.layers._fake_quant import FakeQuant
+from keras_qdq.layers._float_weights import note_untrained
 from keras_qdq.ops._layer_ops import ZEROS_ONLY
 
 METHODS = ("minmax", "percentile", "mse", "entropy")
@@ -40,10 +42,12 @@ def calibrate(
 
     It reads the data once, in constant memory, and replaces every observed or learned range,
     frozen ones too. Weights and batch-norm statistics stay as they are, and if it fails, so do the
-    ranges. NaN and infinity are ignored.
+    ranges. NaN and infinity are ignored. If weights from an older format have left some ranges
+    empty, it fills just those.
 
     Afterwards it runs a few of the samples with rounding on and off. If an output is mostly
     noise, or a part of a tensor is drowned, it warns, and names the layers and a `Rule` to try.
+    `export` refuses a model whose output is ruined.
 
     Args:
         model: A model from `quantize_model`, or any model or layer that holds quantizers.
@@ -73,15 +77,25 @@ def calibrate(
     if isinstance(model, keras.Layer) and not model.built:
         model(first := next(batches), training=False)
         batches = itertools.chain([first], batches)
-    stored = [q.bounds for q in quantizers_of(model) if hasattr(q, "bounds")]
-    tap, sample = Tap(model), EvenSample(model, _CHECKED_SAMPLES)
-    with restoring(stored, only_on_error=True):
-        # The weights' ranges come first, since the activations depend on them.
-        fit_weight_ranges(model)
+    quantizers = quantizers_of(model)
+    stored = [w for q in quantizers for w in q.weights if w.name in ("bounds", "kept_share")]
+    observers = [quantizer for quantizer in layers_of(model, FakeQuant) if quantizer.observes]
+    # Weights from an older format may lack a few ranges. The others were trained, and stay.
+    missing = [q for q in observers if q.arrival.was_not_stored and not q.has_range()]
+    if observers and not any(map(FakeQuant.has_range, observers)) and not missing:
+        note_untrained(model)  # Training would have left ranges behind.
+    sample = EvenSample(model, _CHECKED_SAMPLES)
+    with restoring(stored, only_on_error=True), Sandbox(model):
+        tap = Tap(model)
+        if not missing:  # The weights' ranges come first, since the activations depend on them.
+            with switched(quantizers, True):
+                fit_weight_ranges(model)
         batches = with_progress(map(sample.offer, batches), total, verbose)
         summaries = observe(model, tap, batches, Extremes if method == "minmax" else Histogram)
-        set_ranges(summaries, method, percentile)
-    warn_of(diagnose(model, sample.batches(), tap))
+        set_ranges({q: summaries[q] for q in missing or summaries}, method, percentile)
+        diagnosis = diagnose(model, sample.batches(), tap)
+    remember(model, diagnosis)
+    warn_of(diagnosis.findings)
 
 
 def observe(
@@ -98,7 +112,14 @@ def observe(
 def set_ranges(summaries: Summaries, method: str, percentile: float = 99.99) -> None:
     for quantizer, channels in summaries.items():
         bounds = [_choose(quantizer, summary, method, percentile) for summary in channels]
-        quantizer.bounds.assign(np.array(bounds, np.float32).T.reshape(quantizer.bounds.shape))
+        chosen, widest = (
+            np.array(ends, np.float32).T.reshape(quantizer.bounds.shape)
+            for ends in (bounds, [summary.widest() for summary in channels])
+        )
+        is_clipped = np.abs(chosen) < np.abs(widest)
+        quantizer.set_range(
+            chosen, np.divide(chosen, widest, np.ones_like(chosen), where=is_clipped)
+        )
 
 
 class _Observer:
@@ -107,7 +128,7 @@ class _Observer:
         self.summaries: Summaries = {}
 
     def add(self, quantizer: FakeQuant, x: np.ndarray) -> bool:
-        if quantizer.sharing.observes:
+        if quantizer.observes:
             channels = x[None] if quantizer.axis is None else np.moveaxis(x, quantizer.axis, 0)
             if quantizer not in self.summaries:
                 self.summaries[quantizer] = [self._summary() for _ in channels]

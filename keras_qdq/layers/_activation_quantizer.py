@@ -9,16 +9,24 @@ import warnings
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import keras
 import numpy as np
 import tensorflow as tf
 
+from keras_qdq._catalog.rows import Range
 from keras_qdq._formats import Format, IntType
-from keras_qdq._internals import keras_api
+from keras_qdq._internals import keras_api, tf_api
 from keras_qdq._saving import split_store
+from keras_qdq._schemes import can_read
+from keras_qdq._targets import DEFAULT, target_in_force
 from keras_qdq.layers import _replicas
 from keras_qdq.layers._quantizer import Quantizer
 from keras_qdq.ops import _layer_ops as ops
 from keras_qdq.ops._types import NO_CLAMP, Clamp
+
+# A recurrent state may grow for as long as its stream lasts, so its grid reaches further than the
+# data did: 16 times as far, and only twice where the steps would become too coarse to accumulate.
+_LEAST_ROOM, _MOST_ROOM, _LARGEST_ROOMY_STATE = 2.0, 16.0, 64.0
 
 step_ranges: contextvars.ContextVar[dict["ActivationQuantizer", tf.Tensor] | None] = (
     contextvars.ContextVar("step_ranges", default=None)
@@ -75,38 +83,77 @@ class Arrival:
     """That of its input, if this lies on a grid already. See `_links`."""
     reader: str | None = None
     """The path of the layer for which `quantize_model` has added it. This is not saved."""
+    was_not_stored: bool = False
+    """Whether the model's weights came from a file that had no range for it."""
+    is_optional: bool = False
+    """Whether it is there only for the targets on which its input has another width."""
 
 
-class ActivationQuantizer(Quantizer):
+class ActivationQuantizer(tf_api.SeesRestore, Quantizer):
     """In training, each batch moves the bounds after it has been rounded to them.
 
-    "ema" takes `bounds * momentum + batch * (1 - momentum)`, and "minmax" the union of the two.
+    "minmax" takes the union of the two, and "ema" `bounds * momentum + batch * (1 - momentum)`.
+    The batch's extremes are first multiplied by `kept_share`. That is 1, unless `calibrate` has
+    clipped the range, and so training goes on clipping as much.
     """
 
     def __init__(
-        self, fmt: Format, learn_range: bool, observer: str, momentum: float, **kwargs: Any
+        self,
+        fmt: Format,
+        learn_range: bool,
+        observer: str,
+        momentum: float,
+        unit_range: Range | None = None,
+        **kwargs: Any,
     ) -> None:
+        """`unit_range` is that of a function such as a sigmoid, which the runtime fixes."""
         super().__init__(fmt, learn_range, **kwargs)
         self.observer: str = observer
         self.momentum: float = float(momentum)
+        self.unit_range = unit_range
         self.sharing: Sharing = Sharing([self])
         # Training does not round final probabilities: a loss takes their logarithm.
         self.feeds_loss: bool = False
-        self.target_name: str | None = None
         self.arrival = Arrival()
+
+    def add_bounds(self, shape: tuple[int, ...], initial: Any = 0.0) -> None:
+        super().add_bounds(shape, initial)
+        self.kept_share = self.add_state("kept_share", 1, shape)
+
+    @property
+    def observes(self) -> bool:
+        """Whether its bounds follow the data. They do if any target has a use for that."""
+        return self.sharing.observes or self._is_attention_softmax()
+
+    @property
+    def has_unit_range(self) -> bool:
+        """Whether, on its target, its grid is the one that the runtime fixes."""
+        target = target_in_force(self.target_name) or DEFAULT
+        is_observed = self._is_attention_softmax() and target.observes_probabilities(self.role)
+        return self.unit_range is not None and not is_observed
+
+    def _is_attention_softmax(self) -> bool:
+        return bool(self.unit_range and self.role and self.role.kind == "probabilities")
+
+    @property
+    def is_bypassed(self) -> bool:
+        """Whether, on its target, it passes its input through. It observes all the same."""
+        source = self.arrival.source
+        return bool(self.arrival.is_optional and source and can_read(self.format, source.format))
 
     def apply(self, pending: Pending, training: bool) -> tf.Tensor:
         """Runs the epilogue, observes and rounds, in one pass."""
         if training and not self.trainable:
             self._warn_if_idle()
         noted = step_ranges.get() if training else None
-        if noted is not None and self.num_bits > 8 and not self.sharing.observes:
+        if noted is not None and self.num_bits > 8 and not self.observes:
             return pending.value()  # A gate can't clip, and rounding it this finely is only slow.
-        bounds, (x, affine, clamp) = self.learned_bounds(), pending
-        enabled = 0.0 if training and self.feeds_loss else self.enabled
+        bounds, (x, affine, clamp) = self._own_bounds(), pending
+        enabled = 0.0 if (training and self.feeds_loss) or self.is_bypassed else self.enabled
         quantize = functools.partial(self._quantize, x, enabled=enabled, affine=affine, clamp=clamp)
-        if not (training and self.trainable and self.sharing.observes):
+        if not (training and self.trainable and self.observes):
             return quantize(bounds).y
+
         _shared_bounds.set(None)  # A layer that always trains may move a range at any time.
         observe = tf.convert_to_tensor(self.live)
         if self.learn_range:  # It needs data to start from, and gets no gradient while disabled.
@@ -115,14 +162,25 @@ class ActivationQuantizer(Quantizer):
         if noted is not None:
             y, noted[self], *_ = quantize(bounds, observe=observe, momentum=0.0)
             return y
-        momentum = self.momentum if self.observer == "ema" else None
+        # A learned range finds its own clipping, and does best if it starts from typical batches.
+        momentum = self.momentum if self.observer == "ema" or self.learn_range else None
         if _replicas.are_several():
-            seen = quantize(tf.zeros(bounds.shape), enabled=0.0, observe=observe)
-            merged = _replicas.update_bounds(self.bounds, seen.bounds, observe, momentum)
-            return quantize(tf.where(observe > 0, merged, bounds)).y
-        result = quantize(bounds, observe=observe, momentum=momentum)
-        self.bounds.assign(result.bounds)
-        return result.y
+            seen = quantize(tf.zeros(bounds.shape), enabled=0.0, observe=observe).bounds
+            merged = _replicas.update_bounds(self.bounds, seen * self.kept_share, observe, momentum)
+            is_merged = (observe > 0) & (not self.has_unit_range)
+            return quantize(tf.where(is_merged, merged, bounds)).y
+        y, seen, *_ = quantize(bounds, observe=observe, momentum=0.0)
+        seen *= observe * self.kept_share
+        self.bounds.assign(
+            ops.update_bounds(self.bounds, seen, momentum)
+            if momentum is not None
+            else ops.unite(self.bounds, seen)
+        )
+        return y
+
+    def set_range(self, bounds: Any, kept_share: Any = 1.0) -> None:
+        self.bounds.assign(bounds)
+        self.kept_share.assign(np.broadcast_to(kept_share, self.bounds.shape))
 
     def share_with(self, other: "ActivationQuantizer") -> None:
         """Gives the two, and all that already share with either, one grid."""
@@ -136,7 +194,7 @@ class ActivationQuantizer(Quantizer):
         """Whether it rounds at all. Until it has seen data, it passes its input through."""
         with tf.init_scope():
             group = self.sharing.group
-            return self.built and any(np.any(member.bounds.numpy()) for member in group)
+            return self.built and any(m.has_unit_range or np.any(m.bounds.numpy()) for m in group)
 
     def freeze(self) -> None:
         super().freeze()
@@ -146,9 +204,23 @@ class ActivationQuantizer(Quantizer):
         if not (keras_api.in_stateless_scope() or self.has_range()):
             warn_of_idle_ranges([self.path or self.name])
 
+    def check_can_learn_range(self) -> None:
+        """In inference under a gradient tape, a range that has seen no data would stay so."""
+        is_in_model = isinstance(keras_api.outermost_layer(), keras.Model)
+        if keras_api.in_stateless_scope() or not is_in_model or self.has_range():
+            return
+        with tf.init_scope():
+            if np.asarray(self.enabled):
+                raise ValueError(
+                    f"Quantizer {self.path or self.name!r} has no range, and finds one only in a "
+                    "call with `training=True`, so this would train in float. Pass `training=True` "
+                    "to the model, and give a subclassed model's `call` that argument. Or call "
+                    "`keras_qdq.calibrate(model, data)` first."
+                )
+
     def snap(self, x: tf.Tensor) -> tf.Tensor:
         """`x` on the grid as it stands."""
-        return self._quantize(x, self.learned_bounds()).y
+        return x if self.is_bypassed else self._quantize(x, self._own_bounds()).y
 
     def clips(self, x: tf.Tensor) -> tf.Tensor:
         """Where `x` lies more than half a step outside the grid; nowhere until there is one."""
@@ -162,7 +234,7 @@ class ActivationQuantizer(Quantizer):
     def grid_in_use(self) -> tuple[tf.Tensor, tf.Tensor]:
         """The scale and zero point of a per-tensor quantizer. The scale is 0 while disabled."""
         # One graph node, where `ops.grid` takes a dozen.
-        result = self._quantize(tf.constant([0.0]), self.learned_bounds())
+        result = self._quantize(tf.constant([0.0]), self._own_bounds())
         return result.scale, result.zero_point
 
     def _quantize(self, x: tf.Tensor, bounds: tf.Tensor, **options: Any) -> ops.Quantization:
@@ -172,13 +244,24 @@ class ActivationQuantizer(Quantizer):
             bounds,
             self.format.element,
             axis=self.axis,
-            shared=self._group_bounds() if len(self.sharing.group) > 1 else None,
+            shared=self._group_bounds() if len(self.sharing.group) > 1 or self.has_room() else None,
             gradient=gradient if self.sharing.observes else "identity",
             **{"enabled": self.enabled, **options},
         )
 
+    def _own_bounds(self) -> tf.Tensor:
+        if not self.has_unit_range:
+            return self.learned_bounds()
+        has_negatives = self.unit_range is Range.SIGNED_UNIT
+        return tf.constant(DEFAULT.fixed_range(self.format.element, has_negatives=has_negatives))
+
     def _united_bounds(self) -> tf.Tensor:
-        return ops.widest(tf.stack([q.learned_bounds() for q in self.sharing.group]))
+        return ops.widest(tf.stack([q._own_bounds() for q in self.sharing.group]))  # noqa: SLF001
+
+    def has_room(self) -> bool:
+        """Whether its grid reaches beyond its bounds, since it holds a state that accumulates."""
+        is_state = any(q.role and q.role.kind == "state" for q in self.sharing.group)
+        return is_state and self.num_bits > 8 and not self.has_unit_range
 
     def _headroom(self) -> float:
         return max(member.sharing.headroom for member in self.sharing.group)
@@ -190,7 +273,7 @@ class ActivationQuantizer(Quantizer):
             bounds = self._united_bounds()
             if headroom := self._headroom():
                 bounds -= tf.constant([headroom, 0.0]) * tf.sign(bounds[1] - bounds[0])
-            known[key] = bounds
+            known[key] = _with_room(bounds) if self.has_room() else bounds
         return known[key]
 
     def scale_and_zero_point(self) -> tuple[tf.Tensor, tf.Tensor]:
@@ -222,12 +305,30 @@ class ActivationQuantizer(Quantizer):
             store["group_size"] = np.int64(len(self.sharing.group))
             store["group_bounds"] = np.stack([self._united_bounds(), self._group_bounds()])
 
+    def before_restore(self, saved: tf_api.SavedGraph, node: int) -> None:
+        if self.built and "kept_share" not in saved.children(node):  # Format versions 1 and 2.
+            self.set_range(self.bounds)
+            saved.count_as_restored([self.kept_share])
+
     def load_own_variables(self, store: Any) -> None:
         numbered, extras = split_store(store)
-        super().load_own_variables(numbered)
+        if self.built and len(numbered) == len(self.weights) - 1:  # Format versions 1 and 2.
+            numbered[str(len(numbered))] = np.ones(self.kept_share.shape)
+        super().load_own_variables(numbered | extras)
         if extras.get("group_size", 0) > len(self.sharing.group) and self.sharing.observes:
-            united, with_headroom = extras["group_bounds"]
-            self.bounds.assign(united if self._headroom() else with_headroom)
+            united, widened = extras["group_bounds"]
+            self.bounds.assign(united if self._headroom() or self.has_room() else widened)
+
+
+def _with_room(bounds: tf.Tensor) -> tf.Tensor:
+    size = tf.abs(bounds)
+    roomy = tf.maximum(size * _LEAST_ROOM, tf.minimum(size * _MOST_ROOM, _LARGEST_ROOMY_STATE))
+    return tf.where(ops.is_blank(bounds), bounds, tf.sign(bounds) * roomy)
+
+
+def without_room(bounds: np.ndarray) -> np.ndarray:
+    """The bounds that give a state the grid of `bounds`."""
+    return bounds / np.where(np.abs(bounds) > _LARGEST_ROOMY_STATE, _LEAST_ROOM, _MOST_ROOM)
 
 
 def warn_of_idle_ranges(names: list[str]) -> None:

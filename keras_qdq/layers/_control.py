@@ -5,6 +5,7 @@ import warnings
 from typing import Any, TypeVar
 
 import keras
+import numpy as np
 
 from keras_qdq._catalog import registry
 from keras_qdq._catalog.rows import COMPUTES, INERT, Row
@@ -81,6 +82,12 @@ def quantizers_of(model: Any) -> list[Quantizer]:
         f"Model {model.name!r} has no quantizers. Pass the model that `quantize_model` returned, "
         "or a built one with FakeQuant or Quantized layers."
     )
+
+
+def unranged_quantizers(model: Any) -> list[FakeQuant]:
+    """Those that ought to round, and can't because they have seen no data."""
+    blank = (q for q in layers_of(model, FakeQuant) if not (q.is_bypassed or q.has_range()))
+    return [quantizer for quantizer in blank if np.asarray(quantizer.enabled)]
 
 
 def fit_weight_ranges(model: keras.Layer) -> None:

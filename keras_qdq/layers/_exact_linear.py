@@ -54,6 +54,16 @@ def exact_linear(step: LinearStep, x: tf.Tensor) -> tf.Tensor:
     )
 
 
+def exact_scaling(step: LinearStep, x: tf.Tensor) -> Pending:
+    """A float product and a float sum, each rounded by itself as the file's two ops do it."""
+    gain, bias = step.folded()[:2]
+    if x.dtype != tf.float32 or bias is None:
+        return step.run(x, training=False)
+    return Pending(
+        tf.cast(single(wide(x) * wide(gain)) + wide(bias), x.dtype), None, step.plan.clamp
+    )
+
+
 def _steps(x: tf.Tensor, scale: tf.Tensor) -> tf.Tensor:
     """Of values that lie on a grid."""
     zeros = tf.zeros(x.shape[-1])

@@ -81,6 +81,16 @@ def adds_by_subtracting(kernels: Kernels, step: OperationStep) -> bool:
     return kernel is not None and kernels.adds_by_subtracting(kernel, element, step.link.shapes)
 
 
+def sums_free_size(step: OperationStep) -> bool:
+    """Whether it is a mean or a sum of any number of values, which could overflow 32 bits."""
+    if step.link.kernel not in (Kernel.MEAN, Kernel.SUM):
+        return False
+    shape, is_static = step.link.shapes[0], step.target and step.target.is_microcontroller
+    return not is_static and any(
+        shape[axis] is None for axis in reduced_axes(step.layer, len(shape))
+    )
+
+
 def _run_kernel(
     kernels: Kernels, step: OperationStep, operands: list[Operand], y: LiveGrid, call: Any
 ) -> Steps:
@@ -96,7 +106,8 @@ def _run_kernel(
             axes = reduced_axes(step.layer, len(a.steps.shape))
             sums = Operand(tf.reduce_sum(a.steps, axes, step.layer.keepdims), a.grid)
             count = wide(tf.reduce_prod(tf.gather(tf.shape(a.steps), axes)))
-            return kernels.reduce(sums, count, y, is_mean=kernel is Kernel.MEAN)
+            reduce = kernels.reduce_in_64_bits if sums_free_size(step) else kernels.reduce
+            return reduce(sums, count, y, is_mean=kernel is Kernel.MEAN)
         case Kernel.AVERAGE:
             return kernels.average(Operand(call(a.steps), y))
         case Kernel.BILINEAR:
@@ -105,7 +116,7 @@ def _run_kernel(
         case Kernel.SOFTMAX:
             axis = softmax_axis(step.layer)
             rows = Operand(keras.ops.swapaxes(a.steps, axis, -1), a.grid)
-            shares = kernels.softmax(rows, y, is_fixed=not step.placement.observes_range)
+            shares = kernels.softmax(rows, y, is_fixed=step.outputs[0].has_unit_range)
             return keras.ops.swapaxes(shares, axis, -1)
     return look_up(lambda: function_table(step, a.grid, y), a.steps - a.grid.ends()[0], a.grid)
 

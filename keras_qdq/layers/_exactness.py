@@ -4,7 +4,7 @@ from keras_qdq._catalog.attention import Window
 from keras_qdq._catalog.moving import resized_axes
 from keras_qdq._catalog.rows import Range
 from keras_qdq._catalog.sizes import FromSizes
-from keras_qdq._targets import get_target
+from keras_qdq._targets import target_in_force
 from keras_qdq._targets.arithmetic.kernels import Kernel, Kernels
 from keras_qdq.layers._activation_quantizer import ActivationQuantizer
 from keras_qdq.layers._linear_step import LinearStep
@@ -23,6 +23,8 @@ def why_inexact(step: Step) -> str | None:
     if row.range is Range.WEIGHT:
         return None if step.weights or not step.outputs else IN_FLOAT
     if isinstance(step.layer, Window | FromSizes) and step.layer.is_exact:
+        return None
+    if step.placement.prepares_input and row.view:
         return None
     if not step.outputs and row.inherits_range and not row.makes_values:
         return None
@@ -70,7 +72,5 @@ def exact_kernels(step: Step) -> Kernels | None:
 
 def requantizing_kernels(quantizer: ActivationQuantizer) -> Kernels | None:
     """Those of the quantizer's target, if it takes integers to another grid."""
-    source = quantizer.arrival.source
-    if not (quantizer.target_name and source) or source.format.per_channel:
-        return None
-    return get_target(quantizer.target_name).kernels
+    source, target = quantizer.arrival.source, target_in_force(quantizer.target_name)
+    return target.kernels if target and source and not source.format.per_channel else None

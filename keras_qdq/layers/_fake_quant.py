@@ -1,5 +1,6 @@
 """The public layer that rounds a tensor."""
 
+import dataclasses
 import numbers
 from typing import Any
 
@@ -10,9 +11,10 @@ import tensorflow as tf
 from keras_qdq._catalog.rows import Range
 from keras_qdq._formats import Format, IntType
 from keras_qdq._saving import serializable
-from keras_qdq._schemes import QuantSpec, check_choice, check_flags, check_num_bits
+from keras_qdq._schemes import QuantSpec, Role, check_choice, check_flags, check_num_bits, role_of
 from keras_qdq.layers import _links
 from keras_qdq.layers._activation_quantizer import ActivationQuantizer, Pending
+from keras_qdq.layers._enclosing import note_enclosing_models
 from keras_qdq.layers._plan import Plan
 from keras_qdq.layers._probe import current_probe
 
@@ -34,9 +36,10 @@ class FakeQuant(ActivationQuantizer):
         narrow_range: Whether to leave out the lowest signed integer, as in -127 to 127.
         axis: The axis with one range per entry, or `None` for one range in all.
         round_mode: `"HALF_TO_EVEN"` or `"HALF_UP"`.
-        observer: `"ema"` for a moving average of each batch's extremes, or `"minmax"` for the
-            widest range seen.
-        momentum: The share of the old range that the moving average keeps at each step.
+        observer: `"minmax"` for the widest range seen, or `"ema"` for a moving average of each
+            batch's extremes, which forgets rare values. It is `"minmax"` by default, and `"ema"`
+            if you give a `momentum`.
+        momentum: The share of the old range that the moving average keeps; 0.95 by default.
         learn_range: Whether the optimizer trains the range after the first batch (LSQ+).
         initial_range: `(min, max)` to start from, as numbers or one pair of lists along `axis`.
         power_of_two: Whether each scale is rounded up to a power of two.
@@ -57,15 +60,18 @@ class FakeQuant(ActivationQuantizer):
         narrow_range: bool = False,
         axis: int | None = None,
         round_mode: str = "HALF_TO_EVEN",
-        observer: str = "ema",
-        momentum: float = 0.95,
+        observer: str | None = None,
+        momentum: float | None = None,
         learn_range: bool = False,
         initial_range: tuple[Any, Any] | None = None,
         power_of_two: bool = False,
         **kwargs: Any,
     ) -> None:
         # Only `quantize_model` and `from_config` pass these.
-        target_name, is_fixed = kwargs.pop("target_name", None), kwargs.pop("is_fixed", False)
+        is_fixed, is_optional = kwargs.pop("is_fixed", False), kwargs.pop("is_optional", False)
+        if observer is None:
+            observer = "minmax" if momentum is None else "ema"
+        momentum = 0.95 if momentum is None else momentum
         check_num_bits(num_bits)
         check_flags(
             symmetric=symmetric,
@@ -100,7 +106,7 @@ class FakeQuant(ActivationQuantizer):
             None if initial_range is None else _checked_range(initial_range, axis)
         )
         self.power_of_two: bool = power_of_two
-        self.target_name, self.sharing.observes = target_name, not is_fixed
+        self.sharing.observes, self.arrival.is_optional = not is_fixed, is_optional
         self._is_fixed: bool = is_fixed
         self.supports_masking = True
         if axis is None:
@@ -116,6 +122,7 @@ class FakeQuant(ActivationQuantizer):
             observer=spec.observer,
             learn_range=spec.learn_range,
             power_of_two=spec.power_of_two,
+            role=role_of(spec),
             **kwargs,
         )
 
@@ -146,9 +153,13 @@ class FakeQuant(ActivationQuantizer):
         return super().__call__(inputs, *args, **kwargs)
 
     def call(self, inputs: tf.Tensor, training: bool | None = None) -> tf.Tensor:
+        note_enclosing_models()
         if not inputs.dtype.is_floating:
             inputs = tf.cast(inputs, self.compute_dtype)
-        return current_probe().activation(self, Pending(inputs), bool(training))
+        probe = current_probe()
+        if self.is_bypassed and not (training or probe.finds_ranges):
+            return inputs
+        return probe.activation(self, Pending(inputs), bool(training))
 
     def compute_output_spec(self, inputs: keras.KerasTensor, **_: Any) -> keras.KerasTensor:
         is_float = keras.backend.is_float_dtype(inputs.dtype)
@@ -160,7 +171,7 @@ class FakeQuant(ActivationQuantizer):
     def get_config(self) -> dict[str, Any]:
         return {
             **super().get_config(),
-            "num_bits": self.num_bits,
+            "num_bits": self.asked_format.element.num_bits,
             "symmetric": self.symmetric,
             "signed": self.signed,
             "narrow_range": self.narrow_range,
@@ -173,14 +184,21 @@ class FakeQuant(ActivationQuantizer):
             "power_of_two": self.power_of_two,
             "target_name": self.target_name,
             "is_fixed": self._is_fixed,
+            "is_optional": self.arrival.is_optional,
+            "role": self.role and dataclasses.asdict(self.role),
         }
+
+    @classmethod
+    def arguments_from_config(cls, config: dict[str, Any], version: int) -> dict[str, Any]:
+        return config | {"role": Role(**role) if (role := config.get("role")) else None}
 
 
 def output_quantizer(plan: Plan, shape: tuple[int | None, ...], **kwargs: Any) -> FakeQuant:
     """The quantizer that a wrapper's plan asks for, for an output of `shape`."""
     assert plan.output is not None
-    fixed = {"initial_range": plan.output_range, "is_fixed": plan.output_range is not None}
-    quantizer = FakeQuant.from_spec(plan.output, **fixed, **kwargs)
+    if plan.output_range:
+        kwargs |= {"unit_range": plan.row.range, "is_fixed": True}
+    quantizer = FakeQuant.from_spec(plan.output, **kwargs)
     quantizer.build(shape)
     quantizer.feeds_loss = plan.row.range is Range.UNIT  # Until a layer turns out to read it.
     return quantizer

@@ -70,11 +70,14 @@ class LinearStep(Step):
 
     def device_product(self) -> str:
         """That of the view, unless the target runs this convolution as a dense layer."""
-        if not (self.target and self.view.is_pointwise() and self.weights):
+        if not (self.view.is_pointwise() and self.weights):
             return self.view.product
         (weights,), x = self.weights, self.outputs[0].format.element if self.outputs else None
         is_dense = self.dynamic or (  # XNNPACK gives each pixel a range in either form.
-            x and self.target.multiplies_pointwise(weights.weight_shape, weights.format.element, x)
+            x
+            and (self.target or DEFAULT).multiplies_pointwise(
+                weights.weight_shape, weights.format.element, x
+            )
         )
         return "dense" if is_dense else self.view.product
 
@@ -226,8 +229,9 @@ class LinearStep(Step):
         """The gain and the bias that follow the product, in inference."""
         if (norm := self.norm) is not None:
             # In float32 the last bit depends on the CPU and on the graph's optimizers.
-            dtype = tf.float64 if self.target else norm.variable_dtype
-            mean, variance = (tf.cast(v, dtype) for v in (norm.moving_mean, norm.moving_variance))
+            mean, variance = (
+                tf.cast(v, "float64") for v in (norm.moving_mean, norm.moving_variance)
+            )
             gain, bias = self._fold_norm(mean, tf.math.rsqrt(variance + norm.epsilon))
             return tf.cast(gain, norm.variable_dtype), tf.cast(bias, norm.variable_dtype)
         gain, bias, factor = self.view.gain(), self.view.bias(), self.placement.gain

@@ -17,7 +17,7 @@ from keras_qdq._catalog.attention import masks_out
 from keras_qdq._catalog.rows import MOVES, Range, Row, is_float
 from keras_qdq._formats import Format, IntType
 from keras_qdq._internals import keras_api
-from keras_qdq._schemes import QuantSpec, spec_format
+from keras_qdq._schemes import QuantSpec, Role, can_read, role_of, spec_format
 from keras_qdq._targets.arithmetic.kernels import Kernel, LiveGrid, Shape
 from keras_qdq.layers._activation_quantizer import ActivationQuantizer
 from keras_qdq.layers._weight_quantizer import WeightQuantizer
@@ -35,9 +35,19 @@ RowLookup: TypeAlias = Callable[[keras.Operation], Row | None]
 class Source:
     """The quantizer that a tensor came from."""
 
-    quantizer: ActivationQuantizer | WeightQuantizer
+    last: ActivationQuantizer | WeightQuantizer
+    """The last quantizer before the tensor in the graph. The target may bypass it."""
     weight: Callable[[], tf.Tensor] | None = None
     """Reads the weight whose range sets the grid, if the tensor is made of a weight's values."""
+
+    def _in_force(self) -> "Source":
+        if isinstance(self.last, ActivationQuantizer) and self.last.is_bypassed:
+            return self.last.arrival.source
+        return self
+
+    @property
+    def quantizer(self) -> ActivationQuantizer | WeightQuantizer:
+        return self._in_force().last
 
     @property
     def format(self) -> Format:
@@ -51,8 +61,9 @@ class Source:
 
     def scale_and_zero_point(self) -> tuple[tf.Tensor, tf.Tensor]:
         if isinstance(self.quantizer, WeightQuantizer):
-            assert self.weight is not None
-            return self.quantizer.apply(self.weight())[2:]
+            read = self._in_force().weight
+            assert read is not None
+            return self.quantizer.apply(read())[2:]
         return self.quantizer.grid_in_use()
 
     def off_zero(self, x: tf.Tensor) -> tf.Tensor:
@@ -110,8 +121,6 @@ class Link:
     shapes: list[Shape] = dataclasses.field(default_factory=list)
     """Those of the operands."""
     is_masked: bool = False
-    is_mistaken: bool = False
-    """Whether `keeps_grid` is wrongly true. Version 1 took that of every layer that inherits."""
     divisors: dict[int, Source | None] = dataclasses.field(default_factory=dict)
     """For each position in `Placement.divisors`, the last quantizer that it depends on."""
     saved_scale: np.ndarray | None = None
@@ -139,13 +148,12 @@ class Link:
         # In a cut of the model, a route may end early.
         is_as_known = all(route == known[n][: len(route)] for n, route in enumerate(routes))
         candidates = self.shared if is_as_known else range(len(sources))
+        candidates = [n for n in candidates if n not in step.placement.apart]
         self.shared = [n for n in candidates if spec and can_share(sources[n], spec)]
         self.routes, self.source = list(routes), sources[0]
         is_one_grid = len(set(sources)) == 1 or len(self.shared) == len(sources)
-        stays = is_one_grid and plan.row.only_moves(args, kwargs)
         if self.keeps_grid is None:
-            self.keeps_grid = stays
-        self.is_mistaken = self.keeps_grid and not stays and any(sources)
+            self.keeps_grid = is_one_grid and plan.row.only_moves(args, kwargs)
         flat = keras.tree.flatten(args)
         tensors = [x for x in flat if isinstance(x, keras.KerasTensor)]
         self.divisors = {n: _last_rounding(tensors[n]) for n in step.placement.divisors}
@@ -159,9 +167,9 @@ class Link:
         self.shapes = usage.shapes
 
         for source in sources if outputs or plan.row.view else ():
-            if source and isinstance(source.quantizer, ActivationQuantizer):
-                source.quantizer.feeds_loss = False
-        shared = [sources[n].quantizer for n in self.shared]
+            if source and isinstance(source.last, ActivationQuantizer):
+                source.last.feeds_loss = False
+        shared = [sources[n].last for n in self.shared]
         if shared and masks_out(plan.row, args, kwargs):
             for output in outputs:
                 output.sharing.observes, output.sharing.headroom = False, _MASK_HEADROOM
@@ -184,14 +192,29 @@ def whole_numbers_behind(tensor: Any) -> WholeNumbers | None:
 
 
 def can_share(source: Source | None, spec: QuantSpec) -> bool:
-    """Whether the grid of `source` may be widened and used by tensors in `spec`."""
+    """Whether, on every target, the grid of `source` may be widened and used in `spec`."""
     return (
         source is not None
-        and isinstance(source.quantizer, ActivationQuantizer)
-        and source.quantizer.format == spec_format(spec)
+        and isinstance(source.last, ActivationQuantizer)
+        and source.last.asked_format == spec_format(spec)
+        and widens_alike(source, spec)
         and not spec.per_channel
-        and any(member.sharing.observes for member in source.quantizer.sharing.group)
+        and any(member.sharing.observes for member in source.last.sharing.group)
     )
+
+
+def is_readable(source: Source, spec: QuantSpec) -> bool:
+    """Whether, on every target, a layer with activations in `spec` takes the tensor as it is."""
+    return can_read(spec_format(spec), source.last.asked_format) and widens_alike(source, spec)
+
+
+def widens_alike(source: Source, spec: QuantSpec) -> bool:
+    """False if some target gives 16 bits to only one of the two, as attention's probabilities."""
+
+    def if_probabilities(role: Role | None) -> Role | None:
+        return role if role and role.kind == "probabilities" else None
+
+    return if_probabilities(source.last.role) == if_probabilities(role_of(spec))
 
 
 def _walk_back(tensor: Any, row_of: RowLookup, known: Route) -> tuple[Source | None, Route]:

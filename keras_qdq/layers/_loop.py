@@ -13,6 +13,7 @@ from keras_qdq._catalog.cells import SteadyDropout
 from keras_qdq._catalog.tables import Weight
 from keras_qdq._catalog.views import dimensions
 from keras_qdq._internals import keras_api, tf_api
+from keras_qdq._targets import target_in_force
 from keras_qdq.layers._activation_quantizer import ActivationQuantizer, Pending, step_ranges
 from keras_qdq.layers._links import Source
 from keras_qdq.layers._quantizer import Quantizer
@@ -39,7 +40,8 @@ class LoopStep:
         self, frame: tf.Tensor, valid: tf.Tensor | None, states: list[tf.Tensor], training: bool
     ) -> list[tf.Tensor]:
         """The output of one time step, and the next states. `valid` has one flag per sample."""
-        y, *updated = self.body([frame, *states], training=training)[: 1 + len(states)]
+        results = self.body([frame, *states], training=training)[: 1 + len(states)]
+        y, *updated = (tf.cast(result, tf.float32) for result in results)
         if valid is None:
             return [y, *updated]
 
@@ -102,13 +104,14 @@ class LoopStep:
         traced = tf.function(run, autograph=False, reduce_retracing=True)
         if keras_api.in_stateless_scope():
             return traced
-        key = id(self.body), self.target_name(), native_ops(x) is None
+        key = id(self.body), self._target_name(), native_ops(x) is None
         if key != getattr(self.body, "traced", [None])[0]:
             keras_api.set_untracked(self.body, traced=(key, traced))
         return self.body.traced[1]
 
-    def target_name(self) -> str | None:
-        return getattr(self.states[0].quantizer, "target_name", None)
+    def _target_name(self) -> str | None:
+        target = target_in_force(self.states[0].quantizer.target_name)
+        return target and target.name
 
     def _by_step(self, x: tf.Tensor) -> tf.TensorArray:
         steps = keras.ops.swapaxes(x, 0, 1)

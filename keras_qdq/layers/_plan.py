@@ -11,7 +11,8 @@ import tensorflow as tf
 
 from keras_qdq._catalog.rows import CLAMPS, Range, Row
 from keras_qdq._internals import keras_api
-from keras_qdq._schemes import QuantSpec, Scheme, scheme_from_config
+from keras_qdq._saving import FORMAT_VERSION
+from keras_qdq._schemes import QuantSpec, Scheme, scheme_from_config, spec_from_config
 from keras_qdq.ops._types import NO_CLAMP, Clamp
 
 
@@ -32,8 +33,10 @@ class Placement:
     """How often the model calls the layer. Each call has ranges of its own."""
     rounds_output: bool = True
     """False where the output already lies on the grid of the inputs."""
-    observes_range: bool = False
-    """Whether a softmax has a range of its own, and not the fixed one."""
+    apart: tuple[int, ...] = ()
+    """The operands that do not share the output's range, since other layers read them too."""
+    prepares_input: bool = False
+    """Whether it is a leading `Normalization`, or rescales or moves that layer's raw input."""
     training: bool | None = None
     """The mode that the source model pins the layer to."""
     is_identity: bool = False
@@ -50,9 +53,11 @@ class Placement:
     """How many weights the source model has."""
     tied: tuple[int, ...] = ()
     """Which of its float weights another wrapper holds too."""
+    format_version: int = FORMAT_VERSION
+    """That of the release which has built the graph."""
 
     def __post_init__(self) -> None:
-        for name in ("divisors", "source_weights", "tied"):  # JSON has only lists.
+        for name in ("apart", "divisors", "source_weights", "tied"):  # JSON has only lists.
             object.__setattr__(self, name, tuple(getattr(self, name)))
 
 
@@ -159,8 +164,8 @@ def plan_from_config(config: dict[str, Any]) -> Plan:
         Row(**config["row"] | {"range": Range(config["row"]["range"])}),
         config["is_opaque"],
         Arithmetic(config["arithmetic"]),
-        tuple(WeightPlan(**w | {"spec": QuantSpec(**w["spec"])}) for w in config["weights"]),
-        config["output"] and QuantSpec(**config["output"]),
+        tuple(WeightPlan(**w | {"spec": spec_from_config(w["spec"])}) for w in config["weights"]),
+        config["output"] and spec_from_config(config["output"]),
         config["output_range"] and tuple(config["output_range"]),
         config["relu"],
         config["activation"] and plan_from_config(config["activation"]),

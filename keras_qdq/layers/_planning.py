@@ -31,7 +31,7 @@ def make_plan(layer: keras.Operation, scheme: Scheme, placement: Placement) -> P
     weights = _weights(layer, row, scheme)
     output = _output(row, scheme, weights) if placement.rounds_output else None
     output_range = None
-    if output and row.range in (Range.UNIT, Range.SIGNED_UNIT) and not placement.observes_range:
+    if output and row.range in (Range.UNIT, Range.SIGNED_UNIT):
         output = dataclasses.replace(output, per_channel=False, learn_range=False)
         element, has_negatives = spec_format(output).element, row.range is Range.SIGNED_UNIT
         output_range = DEFAULT.fixed_range(element, has_negatives=has_negatives)
@@ -90,7 +90,7 @@ def _output(row: Row, scheme: Scheme, weights: tuple[WeightPlan, ...]) -> QuantS
     if spec is None or row.is_inert:
         return None
     has_grid = row.range is Range.WEIGHT and any(
-        can_read(spec, spec_format(weight.spec)) for weight in weights
+        can_read(spec_format(spec), spec_format(weight.spec)) for weight in weights
     )
     return None if has_grid else spec
 

@@ -15,9 +15,10 @@ import keras
 import tensorflow as tf
 
 from keras_qdq._catalog.rows import is_float
-from keras_qdq._internals import keras_api
+from keras_qdq._internals import keras_api, tf_api
+from keras_qdq._targets import target_in_force
 from keras_qdq.layers._activation_quantizer import ActivationQuantizer, Pending
-from keras_qdq.layers._exact_linear import exact_linear
+from keras_qdq.layers._exact_linear import exact_linear, exact_scaling
 from keras_qdq.layers._exact_operations import exact_result, requantized, with_operands_on_grid
 from keras_qdq.layers._exactness import exact_kernels, requantizing_kernels
 from keras_qdq.layers._linear_step import LinearStep
@@ -32,6 +33,9 @@ from keras_qdq.ops._epilogues import as_epilogue
 
 
 class Probe:
+    finds_ranges = False
+    """Whether it also gets the inputs of the quantizers that their target bypasses."""
+
     def run(self, step: LinearStep | OperationStep, args: Any, kwargs: Any, training: bool) -> Any:
         """A whole call of a wrapper."""
         if isinstance(step, LinearStep):
@@ -91,6 +95,8 @@ class DeviceProbe(Probe):
             return super().run(step, args, kwargs, training)
 
     def linear(self, step: LinearStep, x: tf.Tensor, training: bool) -> Pending:
+        if step.placement.prepares_input and not training:
+            return exact_scaling(step, x)
         if training or not exact_kernels(step):
             return super().linear(step, x, training)
         return Pending(exact_linear(step, x))
@@ -111,7 +117,9 @@ class DeviceProbe(Probe):
             return step.traced_inference(x)(x, valid, states)
 
     def activation(self, quantizer: ActivationQuantizer, x: Pending, training: bool) -> tf.Tensor:
-        if training or not quantizer.target_name:
+        if not training and tf_api.is_recording_gradients():
+            quantizer.check_can_learn_range()
+        if training or not target_in_force(quantizer.target_name):
             return super().activation(quantizer, x, training)
         if kernels := requantizing_kernels(quantizer):
             grids = quantizer.arrival.source.grid(), Source(quantizer).grid()

@@ -7,12 +7,12 @@ import keras
 
 from keras_qdq._catalog.registry import Usage
 from keras_qdq._catalog.rows import Range
-from keras_qdq._formats import Format
 from keras_qdq._internals import keras_api
 from keras_qdq._saving import serializable, split_store
 from keras_qdq._schemes import Scheme, get_scheme, scheme_from_config, spec_format
-from keras_qdq._targets import get_target
+from keras_qdq._targets import DEFAULT, target_in_force
 from keras_qdq.layers import _planning, _version1
+from keras_qdq.layers._enclosing import note_enclosing_models
 from keras_qdq.layers._fake_quant import FakeQuant, output_quantizer
 from keras_qdq.layers._linear_step import LinearStep
 from keras_qdq.layers._links import Link, Linked, Source
@@ -106,18 +106,19 @@ class Quantized(Wrapper, Linked):
             "link": self.links[site],
             "weights": list(self.weight_quantizers),
             "outputs": list(self.output_quantizers)[site * count : (site + 1) * count],
-            "target": get_target(self.target_name) if self.target_name else None,
+            "target": target_in_force(self.target_name),
         }
         if plan.row.view is None:
             return OperationStep(**inputs)
         dynamic = None
         if plan.arithmetic is Arithmetic.DYNAMIC and plan.scheme.activations:
-            dynamic = Format(spec_format(plan.scheme.activations).element, axis=0)
-            if target := inputs["target"]:
-                weights, product = self.weight_quantizers[0], plan.row.view.product
-                dynamic = target.dynamic_format(
-                    product, weights.weight_shape, weights.format, dynamic.element
-                )
+            weights, element = (
+                self.weight_quantizers[0],
+                spec_format(plan.scheme.activations).element,
+            )
+            dynamic = (inputs["target"] or DEFAULT).dynamic_format(
+                plan.row.view.product, weights.weight_shape, weights.format, element
+            )
         return LinearStep(
             view=plan.row.view(self.layer),
             channels=self.channels,
@@ -138,6 +139,7 @@ class Quantized(Wrapper, Linked):
     def call(
         self, inputs: Any, *args: Any, training: bool | None = None, site: int = 0, **kwargs: Any
     ) -> Any:
+        note_enclosing_models()
         mode = training if self.placement.training is None else self.placement.training
         if isinstance(self.layer, keras.Layer) and mode is not None:
             kwargs["training"] = mode
@@ -160,12 +162,19 @@ class Quantized(Wrapper, Linked):
         else:
             weights = [weight.find_in(self.layer).variable for weight in plan.weights]
         trains = self.trainable and getattr(self.layer, "trainable", True)
+        options: dict[str, Any] = {
+            "trainable": trains,
+            "target_name": self.target_name,
+            "is_operand": plan.row.is_operand and plan.arithmetic is Arithmetic.INTEGER,
+        }
         self.weight_quantizers = [
-            WeightQuantizer(entry, weights[n].shape, trainable=trains, name=f"weight_quantizer_{n}")
+            WeightQuantizer(entry, weights[n].shape, name=f"weight_quantizer_{n}", **options)
             for n, entry in enumerate(plan.weights)
         ]
         self.output_quantizers = [
-            output_quantizer(plan, shape, name=f"output_quantizer_{n}")
+            output_quantizer(
+                plan, shape, name=f"output_quantizer_{n}", target_name=self.target_name
+            )
             for n, shape in enumerate(shapes * self.placement.sites if plan.output else ())
         ]
         for quantizer in () if self.trainable else self.output_quantizers:
@@ -217,8 +226,8 @@ class Quantized(Wrapper, Linked):
                 store[f"input_scale_{site}"] = scale.numpy()
 
     def load_own_variables(self, store: Any) -> None:
-        numbered, extras = split_store(store)
-        super().load_own_variables(numbered)
+        super().load_own_variables(store)
+        _, extras = split_store(store)
         for site, link in enumerate(self.links):
             link.saved_scale = extras.get(f"input_scale_{site}")
 
@@ -244,7 +253,9 @@ class Quantized(Wrapper, Linked):
         for name in ("layer", "batch_norm"):
             config[name] = keras.saving.deserialize_keras_object(config[name])
         config["scheme"] = scheme_from_config(config["scheme"])
-        config["placement"] = placement = Placement(**config["placement"])
+        fields: dict[str, Any] = {"format_version": version, **config["placement"]}
+        fields.pop("observes_range", None)  # Of version 2, whose plans say the same.
+        config["placement"] = placement = Placement(**fields)
         if version == 1:
             links = [Link(keeps_grid=True, row_of=_version1.row_of) for _ in range(placement.sites)]
             return config | {"planner": _version1.make_plan, "links": links}

@@ -1,5 +1,6 @@
 """The state that activation and weight quantizers have in common."""
 
+import dataclasses
 from typing import Any
 
 import keras
@@ -8,6 +9,8 @@ import tensorflow as tf
 
 from keras_qdq._formats import Format
 from keras_qdq._saving import BaseLayer
+from keras_qdq._schemes import Role
+from keras_qdq._targets import DEFAULT, target_in_force
 
 # A learned range is trained in log space. Under Adam it moves this many times faster than a
 # weight does; the gradient is divided by as much, so under SGD it moves like a batch-norm gain.
@@ -21,13 +24,28 @@ class Quantizer(BaseLayer):
     `bounds` holds the minimum and maximum, with one column per channel. See `ops._bounds`.
     """
 
-    def __init__(self, fmt: Format, learn_range: bool, **kwargs: Any) -> None:
+    def __init__(
+        self,
+        fmt: Format,
+        learn_range: bool,
+        *,
+        role: Role | None = None,
+        target_name: str | None = None,
+        **kwargs: Any,
+    ) -> None:
         kwargs["autocast"] = False
         super().__init__(**kwargs)
-        self.format = fmt
+        self.asked_format, self.role, self.target_name = fmt, role, target_name
         self.learn_range = learn_range
         self.enabled = self.add_state("enabled", 1)
         self.live = self.add_state("live", 1)
+
+    @property
+    def format(self) -> Format:
+        """The format that it rounds to, which is what its target makes of the one asked for."""
+        asked, target = self.asked_format, target_in_force(self.target_name) or DEFAULT
+        element = target.element_for(asked.element, self.role)
+        return asked if element is asked.element else dataclasses.replace(asked, element=element)
 
     def add_bounds(self, shape: tuple[int, ...], initial: Any = 0.0) -> None:
         self.bounds = self.add_state("bounds", initial, shape)
@@ -54,7 +72,7 @@ class Quantizer(BaseLayer):
 
     @property
     def axis(self) -> int | None:
-        return self.format.axis
+        return self.asked_format.axis
 
     @property
     def frozen(self) -> bool:

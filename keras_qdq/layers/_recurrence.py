@@ -22,7 +22,7 @@ class Entry(FakeQuant):
         return tf.identity(inputs)
 
     def admit(self, x: tf.Tensor, training: bool | None = None) -> tf.Tensor:
-        return super().call(x, training)
+        return super().call(tf.cast(x, tf.float32), training)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -165,5 +165,5 @@ class Recurrence(keras_api.DeeplyTrainable, BaseLayer, Linked):
 
 def _unite(entry: Any, source: Any) -> None:
     """In a cut of the model, a source may be missing."""
-    if entry and source and source.format == entry.format:
+    if entry and source and source.last.asked_format == entry.last.asked_format:
         source.quantizer.share_with(entry.quantizer)

@@ -47,16 +47,13 @@ def is_packed(step: Step, fmt: Format, shape: Any, target: Target) -> bool:
         return element.symmetric
     if product is None or not step.outputs:
         return False
-    x = step.outputs[0].format.element
-    if step.target:
-        return target.packs(product, shape, element, x)
-    return x.num_bits <= 8 and product != "transposed"
+    return target.packs(product, shape, element, step.outputs[0].format.element)
 
 
 def rounded_tensors(wrapper: Quantized) -> list[Stored]:
     """For its target, or else for LiteRT."""
     step, found = wrapper.step(), []
-    for quantizer, variable in zip(step.weights, _rounded_variables(wrapper), strict=True):
+    for quantizer, variable in zip(step.weights, rounded_variables(wrapper), strict=True):
         fmt, shape = quantizer.format, quantizer.weight_shape
         target = step.target or DEFAULT
         bits = 4 if is_packed(step, fmt, shape, target) else 8 * fmt.element.dtype().itemsize
@@ -83,7 +80,7 @@ def float_tensors(wrapper: Quantized) -> list[Stored]:
     inner = wrapper.inner_wrappers if isinstance(wrapper, QuantizedBlock) else []
     parts = keras_api.with_sublayers(wrapper.layer)
     elsewhere = [
-        *_rounded_variables(wrapper),
+        *rounded_variables(wrapper),
         *(weight for own in inner for weight in own.float_weights()),
         *(factor for part in parts for factor in keras_api.lora_weights(part)[1:]),
     ]
@@ -101,10 +98,10 @@ def stored_bytes(model: keras.Layer) -> int:
 def rounded_share(model: keras.Layer) -> float:
     """Of the values in the model's matrices and kernels, from 0 to 1."""
     wrappers = layers_of(model, Quantized)
-    rounded = {id(variable) for wrapper in wrappers for variable in _rounded_variables(wrapper)}
+    rounded = {id(variable) for wrapper in wrappers for variable in rounded_variables(wrapper)}
     for block in layers_of(model, QuantizedBlock):
         for inner, wrapper in zip(block.inner, block.inner_wrappers, strict=True):
-            rounded -= set(map(id, _rounded_variables(wrapper) if inner.is_also_read else ()))
+            rounded -= set(map(id, rounded_variables(wrapper) if inner.is_also_read else ()))
     layers = keras_api.with_sublayers(model)
     factors = {id(factor) for layer in layers for factor in keras_api.lora_weights(layer)[1:]}
     matrices = {
@@ -118,7 +115,7 @@ def rounded_share(model: keras.Layer) -> float:
     return sum(matrices[key] for key in matrices.keys() & rounded) / total if total else 1.0
 
 
-def _rounded_variables(wrapper: Quantized) -> list[keras.Variable]:
+def rounded_variables(wrapper: Quantized) -> list[keras.Variable]:
     if isinstance(step := wrapper.step(), OperationStep):
         return [slot.variable for _, slot in step.slots()]
     return [step.view.kernel_variable() for _ in step.weights]

@@ -5,9 +5,10 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from keras_qdq._formats import Grid, QuantizedTensor
+from keras_qdq._formats import Format, Grid, QuantizedTensor
 from keras_qdq._internals import tf_api
-from keras_qdq._schemes import spec_format
+from keras_qdq._saving import split_store
+from keras_qdq._schemes import role_of, spec_format
 from keras_qdq.layers._fitting import least_squares_bounds
 from keras_qdq.layers._plan import WeightPlan
 from keras_qdq.layers._quantizer import Quantizer
@@ -15,6 +16,7 @@ from keras_qdq.ops import _layer_ops as ops
 from keras_qdq.ops._groups import quantize_groups
 
 _FLOAT_ERROR = 1e-5
+_OSCILLATION_ROWS = 5
 
 
 class WeightQuantizer(tf_api.GrowsOnRestore, Quantizer):
@@ -24,13 +26,23 @@ class WeightQuantizer(tf_api.GrowsOnRestore, Quantizer):
     range gets the gradient of LSQ (Esser et al., 2020).
     """
 
-    def __init__(self, plan: WeightPlan, shape: tuple[int, ...], **kwargs: Any) -> None:
-        super().__init__(spec_format(plan.spec, plan.axis), plan.spec.learn_range, **kwargs)
+    def __init__(
+        self, plan: WeightPlan, shape: tuple[int, ...], *, is_operand: bool, **kwargs: Any
+    ) -> None:
+        """An operand is a weight that arithmetic reads like an activation."""
+        fmt = spec_format(plan.spec, plan.axis)
+        super().__init__(fmt, plan.spec.learn_range, role=role_of(plan.spec), **kwargs)
+        self._is_operand = is_operand
+        self.oscillations: Any = None
         self.weight_shape = tuple(shape)
         self._bounds_shape = (2, *self.format.scale_shape(shape))
         if self.learn_range or plan.stores_range:
             self.add_bounds(self._bounds_shape)
         self.built = True
+
+    @property
+    def format(self) -> Format:
+        return super().format if self._is_operand else self.asked_format
 
     @property
     def stores_range(self) -> bool:
@@ -69,12 +81,24 @@ class WeightQuantizer(tf_api.GrowsOnRestore, Quantizer):
     def grow(self, name: str) -> None:
         if name == "bounds" and not self.stores_range:
             self.add_bounds(self._bounds_shape)
+        if name == "oscillations" and self.oscillations is None:
+            self.keep_oscillations(np.zeros((_OSCILLATION_ROWS, *self.weight_shape)))
+
+    def keep_oscillations(self, values: Any) -> None:
+        """Takes the state of `FreezeOscillations`. It is saved, but it is not among the weights."""
+        if self.oscillations is not None:
+            self.oscillations.assign(np.float32(values))
+            return
+        strategy = getattr(self.enabled.value, "distribute_strategy", tf.distribute.get_strategy())
+        with strategy.scope():
+            self.oscillations = tf.Variable(np.float32(values), trainable=False)
 
     def fit_range(self, weight: tf.Tensor) -> None:
         """Releases a held range. A learned one starts afresh, at the least squared error.
 
         It stays if the weight lies on its grid, as after `optimize_weights`: no error is less.
         """
+        self.forget_oscillations()
         if not self.learn_range:
             return self.release()
         if not (np.any(self.bounds) and self._is_on_grid(weight)):
@@ -105,9 +129,22 @@ class WeightQuantizer(tf_api.GrowsOnRestore, Quantizer):
 
     def load_own_variables(self, store: Any) -> None:
         """The saved range may be held where this one is not, or the other way round."""
-        arrays = {key: store[key] for key in list(store.keys())}
+        arrays, named = split_store(store)
         if not self.learn_range and len(arrays) == 3:  # The two flags, and bounds.
             self.grow("bounds")
         elif not self.learn_range and self.stores_range:
             arrays["2"] = np.zeros(self._bounds_shape, np.float32)
-        super().load_own_variables(arrays)
+        super().load_own_variables(arrays | named)
+        if "oscillations" in named:
+            self.keep_oscillations(named["oscillations"])
+        else:
+            self.forget_oscillations()
+
+    def forget_oscillations(self) -> None:
+        if self.oscillations is not None:
+            self.keep_oscillations(np.zeros(self.oscillations.shape))
+
+    def save_own_variables(self, store: Any) -> None:
+        super().save_own_variables(store)
+        if self.oscillations is not None:
+            store["oscillations"] = self.oscillations.numpy()

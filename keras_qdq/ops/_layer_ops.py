@@ -10,7 +10,7 @@ from keras_qdq._formats import IntType
 from keras_qdq._internals.tf_api import without_autograph
 from keras_qdq.ops import _checks, _library, _portable
 from keras_qdq.ops._arithmetic import as_tensor
-from keras_qdq.ops._bounds import ZEROS_ONLY, grid, is_blank, update_bounds, widest
+from keras_qdq.ops._bounds import ZEROS_ONLY, grid, is_blank, unite, update_bounds, widest
 from keras_qdq.ops._types import GRADIENTS, NO_CLAMP, Affine, Clamp, Quantization, compute_dtype
 
 __all__ = [
@@ -24,6 +24,7 @@ __all__ = [
     "is_blank",
     "quantize",
     "snap",
+    "unite",
     "update_bounds",
     "widest",
 ]

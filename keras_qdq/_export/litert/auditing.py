@@ -6,11 +6,10 @@ import numpy as np
 
 from keras_qdq._export.backend import FloatOp
 from keras_qdq._export.litert.flatbuffer import File, short_name
+from keras_qdq._export.marking import EXACT
 from keras_qdq._export.trained import NamedGrid, Trained, check_grid, check_values
 from keras_qdq._targets import litert
 
-EXACT = "/exact"
-"""In the name of a float tensor that only serves to make integers, the same on any machine."""
 # They cross between float and integer, or look at a shape, and compute nothing.
 _CONVERSIONS = ("QUANTIZE", "DEQUANTIZE", "CAST", "SHAPE")
 _SELECTING = ("RELU", "MAXIMUM", "MINIMUM", "MAX_POOL_2D", "REDUCE_MAX", "REDUCE_MIN")

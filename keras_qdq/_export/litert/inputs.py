@@ -3,8 +3,10 @@
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
-from keras_qdq._export.litert.auditing import EXACT
 from keras_qdq._export.litert.building import LiteRTBuilder
+from keras_qdq._export.marking import EXACT
+from keras_qdq._export.program import Program
+from keras_qdq._targets import litert
 
 
 def integer_input(builder: LiteRTBuilder, tensor: int) -> int:
@@ -22,16 +24,19 @@ def integer_input(builder: LiteRTBuilder, tensor: int) -> int:
     return integer
 
 
-def round_float_inputs(builder: LiteRTBuilder) -> None:
-    """Puts `rint(x / scale) * scale` before each QUANTIZE of an input.
+def round_float_inputs(builder: LiteRTBuilder, program: Program) -> None:
+    """Puts `rint(x / scale) * scale` before each QUANTIZE of an input, moved or normalized.
 
     That op multiplies by the reciprocal in one runtime, and rounds ties away in another.
     """
     file, ops = builder.file, list(builder.ops)
     builder.ops.clear()
+    given = set(file.graph.inputs)
     for op in ops:
         x, y = op.inputs[0], op.outputs[0]
-        if file.kind(op) == "QUANTIZE" and x in file.graph.inputs and file.is_float(x):
+        is_moved = file.kind(op) in litert.TARGET.moving and x in given
+        given.update(op.outputs if is_moved or program.prepares_input(file.name(y)) else ())
+        if file.kind(op) == "QUANTIZE" and x in given and file.is_float(x):
             name, grid = file.name(y) + EXACT, builder.grids[y]
             scale = file.add_constant(f"{name}_scale", grid.scale.reshape(1))
             steps, whole, real = (file.add_tensor(x, f"{name}_{n}", np.float32) for n in range(3))

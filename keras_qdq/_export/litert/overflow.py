@@ -1,13 +1,9 @@
-"""Sizes and scales at which an integer kernel overflows its 32 bits, and answers all the same."""
-
-import math
-import warnings
+"""Scales at which an integer kernel overflows its 32 bits, and answers all the same."""
 
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
 from keras_qdq._export.litert.building import LiteRTBuilder
-from keras_qdq._export.litert.flatbuffer import File
 from keras_qdq._export.litert.running import subject_of
 from keras_qdq._export.program import Program
 from keras_qdq._export.result import ExportError
@@ -18,13 +14,9 @@ _NARROW = "give the layer 8 bits with Rule(name, 'int8')"
 
 
 def check_overflow(builder: LiteRTBuilder, program: Program) -> None:
-    """Raises if the model has a target. Else it warns, since the values may stay small enough."""
     for op in builder.ops:
         if problem := _problem(builder, op):
-            message = f"{subject_of(builder.file, op, program)} {problem}."
-            if program.target:
-                raise ExportError(message)
-            warnings.warn(message, stacklevel=4)
+            raise ExportError(f"{subject_of(builder.file, op, program)} {problem}.")
 
 
 def _problem(builder: LiteRTBuilder, op: schema.OperatorT) -> str | None:
@@ -33,12 +25,6 @@ def _problem(builder: LiteRTBuilder, op: schema.OperatorT) -> str | None:
     if y is None or not operands:
         return None
     is_wide = operands[0].dtype == np.int16
-    terms, most = _terms(builder.file, op), 2**16 if is_wide else 2**23
-    if terms > most:
-        return (
-            f"adds up {terms:,} values, and the kernel's sum can overflow past {most:,}. Pool in "
-            f"two steps{f', or {_NARROW}' * is_wide}"
-        )
     if kind == "SOFTMAX" and is_wide and operands[0].scale >= softmax.COARSEST_WIDE_SCALE:
         return (
             f"has logits of up to {operands[0].scale * 2**15:.3g}, which overflow the 16-bit "
@@ -53,15 +39,3 @@ def _problem(builder: LiteRTBuilder, op: schema.OperatorT) -> str | None:
                 "layer in float with Rule(name, None)"
             )
     return None
-
-
-def _terms(file: File, op: schema.OperatorT) -> int:
-    """How many values go into one sum. A free size counts as 1."""
-    match file.kind(op):
-        case "MEAN" | "SUM":
-            return math.prod(file.shape(op.inputs[0])) // math.prod(file.shape(op.outputs[0]))
-        case "AVERAGE_POOL_2D":
-            return op.builtinOptions.filterHeight * op.builtinOptions.filterWidth
-        case "SOFTMAX":
-            return file.shape(op.inputs[0])[-1]
-    return 0

@@ -12,7 +12,6 @@ from ai_edge_litert import schema_py_generated as schema
 from flatbuffers import flexbuffers
 
 from keras_qdq._export import marking
-from keras_qdq._export.litert.auditing import EXACT
 from keras_qdq._export.litert.building import LiteRTBuilder
 from keras_qdq._export.litert.flatbuffer import FUSED_ACTIVATIONS, File
 from keras_qdq._export.litert.functions import write_function
@@ -99,9 +98,8 @@ class LiteRTRewriter:
             builder.floats[builder.current(output)] = marker.result
 
     def _write_special(self, op: Op) -> bool:
-        if self._program.target and (self._write_cast(op) or self._write_zero_test(op)):
-            return True
-        return self._write_linear(op) or self._write_lookup(op)
+        writers = self._write_cast, self._write_zero_test, self._write_linear, self._write_lookup
+        return any(write(op) for write in writers)
 
     def _write_cast(self, op: Op) -> bool:
         """Small integers stay as they are, on a grid of scale 1."""
@@ -205,7 +203,7 @@ class LiteRTRewriter:
         grid, versions = self._integer_form(op, operands)
         if grid and kind in ("ARG_MAX", "ARG_MIN") and grid.dtype == np.int16:  # It lacks that.
             dtype = np.float32 if self._target.is_microcontroller else np.int32
-            wide = file.add_tensor(op.inputs[0], grid.name + EXACT, dtype)
+            wide = file.add_tensor(op.inputs[0], grid.name + marking.EXACT, dtype)
             builder.emit("CAST", 1, [builder.current(op.inputs[0])], [wide])
             builder.emit(kind, 1, [wide, op.inputs[1]], op.outputs, op.builtinOptions)
             return True
@@ -231,7 +229,7 @@ class LiteRTRewriter:
     def _labelled(self, grid: NamedGrid, output: int) -> NamedGrid:
         """An op that keeps its input's grid still goes by its own layer, in errors and reports."""
         wanted = self._next_grid(output)
-        if not self._program.target or (wanted and wanted.layer == grid.layer):
+        if wanted and wanted.layer == grid.layer:
             return grid
         if wanted and wanted.equals(grid):
             return wanted
@@ -248,7 +246,7 @@ class LiteRTRewriter:
         grids = [self.builder.grid(t) for t, v in zip(operands, values, strict=True) if v is None]
         sources = [grid for grid in grids if grid is not None and not grid.scale.ndim]
         alike = [source for source in sources if wanted and source.dtype == wanted.dtype]
-        if kind in ("RELU", "RELU6") and self._program.target and sources:
+        if kind in ("RELU", "RELU6") and sources:
             return sources[0], self._target.computing[kind]  # It is not to requantize.
         if kind == "SOFTMAX" and wanted and sources and sources[0].dtype == np.int8:
             return wanted, self._target.computing[kind]._replace(int16=2)  # It writes either.
@@ -276,7 +274,7 @@ class LiteRTRewriter:
         is_long = kind == "SOFTMAX" and has_fine_softmax(
             wanted.element, self.file.shape(op.outputs[0])[-1]
         )
-        if wanted.equals(grid) and not (is_long and self._program.target):
+        if wanted.equals(grid) and not is_long:
             return wanted
         if kind == "SOFTMAX" and not is_wide:  # Rounding twice does no harm if first much finer.
             return fixed(2**16, -(2**15), Format(IntType.of_width(16)))

@@ -1,6 +1,5 @@
 """Converting the marked trace, and giving the result its inputs, outputs and signature."""
 
-import warnings
 from pathlib import Path
 from typing import Any, cast
 
@@ -22,17 +21,17 @@ from keras_qdq._export.marking import Fence, Marker, MarkingProbe, Product
 from keras_qdq._export.program import Program
 from keras_qdq._export.quiet import without_native_logs
 from keras_qdq._export.result import ConversionError
-from keras_qdq._export.trained import Trained
-from keras_qdq._targets import DEFAULT
+from keras_qdq._export.trained import Trained, refuse
 from keras_qdq._targets.litert import RELEASE_WITH_GROUPS, LiteRTTarget, oldest_runtime
 from keras_qdq._targets.target import Target
 
 
 def write(program: Program, path: Path, options: Options) -> Trained:
-    target = cast(LiteRTTarget, program.target or DEFAULT)
+    target = cast(LiteRTTarget, program.target)
     probe = MarkingProbe(program, target)
     # The fence takes the name that the converter gives to an output, so its op keeps its own.
     file = _convert(program.trace(probe, probe.spare, lambda y: probe.mark(y, Fence())), program)
+    _check_dynamic_formats(probe.markers, target)
     if target.is_microcontroller:
         microcontroller.substitute_ops(file)
     rewriter = LiteRTRewriter(file, probe.markers, program, target)
@@ -47,13 +46,13 @@ def write(program: Program, path: Path, options: Options) -> Trained:
     for name, tensor in reversed(rewriter.activations.items()):
         if builder.grids[tensor].name == name:
             file.tensors[tensor].name = name.encode()
-    if not float_ops(file) if options.integer_io is None else options.integer_io:
+    is_integer = all(program.prepares_input(op.scoped_name) for op in float_ops(file))
+    if is_integer if options.integer_io is None else options.integer_io:
         graph.outputs = [builder.current(tensor) for tensor in graph.outputs]
         graph.inputs = [integer_input(builder, tensor) for tensor in graph.inputs]
     else:
         graph.outputs = [builder.as_float(tensor) for tensor in graph.outputs]
-    if program.target:
-        round_float_inputs(builder)
+    round_float_inputs(builder, program)
     _sign(file, program, builder)
     for tensor, entry in builder.floats.items():
         if entry.values is None and tensor not in graph.outputs:
@@ -66,7 +65,6 @@ def write(program: Program, path: Path, options: Options) -> Trained:
     path.write_bytes(with_true_shapes(file.to_bytes(), program))
     if target.is_microcontroller:
         microcontroller.check_ops(file, program, target)
-    _warn_of_dynamic_formats(probe.markers, target)
     kept = set(map(short_name, file.tensors))
     return {name: entry for tensor, entry in entries if (name := short_name(tensor)) in kept}
 
@@ -91,16 +89,14 @@ def _convert(function: tf.types.experimental.ConcreteFunction, program: Program)
         ) from error
 
 
-def _warn_of_dynamic_formats(markers: list[Marker], target: Target) -> None:
-    own = target.dynamic_activations
-    steps = [marker.step for marker in markers if isinstance(marker, Product)]
-    if layers := [s.path for s in steps if own and s.dynamic and s.dynamic.element != own]:
-        warnings.warn(
-            f"{target.runtime} rounds dynamic activations to 8 bits with a zero point, and that is "
-            f"not what these layers were trained with: {layers}. Use the scheme 'dynamic-int8', or "
-            "export to ONNX.",
-            stacklevel=4,
-        )
+def _check_dynamic_formats(markers: list[Marker], target: Target) -> None:
+    for step in (marker.step for marker in markers if isinstance(marker, Product)):
+        if step.dynamic and step.dynamic.element != target.dynamic_activations:
+            refuse(
+                step.path,
+                f"dynamic activations of another format than the 8 bits with a zero point to which "
+                f"{target.runtime} rounds them. Use the scheme 'dynamic-int8', or export to ONNX.",
+            )
 
 
 def _sign(file: File, program: Program, builder: LiteRTBuilder) -> None:

@@ -1,14 +1,13 @@
 """A file as C source, with a header of all that firmware needs to run and to test it."""
 
 import dataclasses
-import itertools
 import math
 import os
 import re
 import textwrap
-from collections.abc import Iterator
+import zlib
 from pathlib import Path
-from typing import Any, cast
+from typing import cast
 
 import numpy as np
 
@@ -17,7 +16,6 @@ from keras_qdq._export.micro import running, vela
 from keras_qdq._export.micro.interpreter import MicroInterpreter
 from keras_qdq._export.program import Program
 from keras_qdq._export.result import ExportError, ExportReport, Port
-from keras_qdq._export.streaming.program import StreamingProgram
 from keras_qdq._targets.litert import LiteRTTarget
 
 _BANNER = "/* Written by keras_qdq. The next export replaces this file. */"
@@ -25,8 +23,11 @@ _GOLDEN_RUNS = 3
 _C_TYPES = {"float32": "float", "bool": "uint8_t"}
 
 _HEADER = """{banner}
+#if defined({MACRO}_H_) && {MACRO}_H_ != {file_number}
+#error "Another model has the same C identifiers. Export one of them under another name."
+#endif
 #ifndef {MACRO}_H_
-#define {MACRO}_H_
+#define {MACRO}_H_ {file_number}
 
 #include <stdint.h>
 #include <string.h>
@@ -38,7 +39,7 @@ _HEADER = """{banner}
 extern "C" {{
 #endif
 
-/* The model. A golden array has one row per run, of an input or of the output that it must give. */
+/* The model. A golden array has one row per run, of a random input or of the right output. */
 {declarations}
 
 #ifdef __cplusplus
@@ -95,7 +96,7 @@ alignas(16) {definitions}
 
 
 def write_firmware(
-    draft: Path, program: Program, report: ExportReport, sample: Any
+    draft: Path, program: Program, report: ExportReport, *, has_golden_runs: bool
 ) -> ExportReport:
     """Writes to `report.path` and beside it. Returns the report of the file that is inside."""
     target, header = cast(LiteRTTarget, program.target), report.path.with_suffix(".h")
@@ -111,7 +112,7 @@ def write_firmware(
         )
     name = _identifier(report.path.stem)
     methods = sorted(str(target.method_for(op)) for op in report.ops)
-    golden = _golden_runs(interpreter, program, sample)
+    golden = _golden_runs(interpreter, report) if has_golden_runs else {}
     arrays = {"data": np.frombuffer(content, np.uint8), **golden}
     arrays |= {f"state_{n}_initial": state.initial.ravel() for n, state in enumerate(report.states)}
     facts = {
@@ -128,6 +129,7 @@ def write_firmware(
     fields = {
         "banner": _BANNER,
         "name": name,
+        "file_number": f"{zlib.crc32(report.path.stem.encode())}u",
         "MACRO": name.upper(),
         "macros": "\n".join(f"#define {name.upper()}_{key} {v}" for key, v in facts.items()),
         "declarations": "\n".join(f"extern {head};" for head in heads),
@@ -148,37 +150,48 @@ def _check_writable(header: Path, report: ExportReport, target: LiteRTTarget) ->
         raise ExportError(f"The header needs TFLite Micro, to size the arena. {running.INSTALL}")
     if target.npu and report.npu is None:
         raise ExportError(f"C source for an NPU holds what Vela compiles. {vela.INSTALL}")
-    if header.is_dir() or (
-        header.exists() and not header.read_bytes().startswith(_BANNER.encode())
-    ):
-        raise ExportError(
-            f"{str(header)!r} exists and is not an earlier export, so it is not replaced. "
-            "Choose another path."
-        )
+    for path in (header, report.path):
+        if path.exists() and not _is_ours(path):
+            raise ExportError(
+                f"{str(path)!r} exists and is not an earlier export, so it is not replaced. "
+                "Choose another path."
+            )
+    name = _identifier(header.stem)
+    for other in header.parent.glob("*.h"):
+        is_alike = _identifier(other.stem).upper() == name.upper() and other.name != header.name
+        if is_alike and _is_ours(other):
+            raise ExportError(
+                f"{other.name!r} beside it has the same C identifiers, which start with {name!r}. "
+                "Choose a name that differs in a letter or a digit."
+            )
 
 
-def _golden_runs(
-    interpreter: MicroInterpreter, program: Program, sample: Any
-) -> dict[str, np.ndarray]:
-    """By the end of their names in C. They are the first of those that `verify` has compared."""
-    if sample is None:
-        return {}
-    runs: list[list[np.ndarray]] = []
+def _is_ours(path: Path) -> bool:
+    return path.is_file() and path.read_bytes().startswith(_BANNER.encode())
 
-    def run(inputs: list[np.ndarray]) -> list[np.ndarray]:
-        outputs = interpreter.run(given := list(map(Port.encode, interpreter.inputs, inputs)))
-        runs.append(given + outputs)
-        return list(map(Port.decode, interpreter.outputs, outputs))
 
-    if isinstance(program, StreamingProgram):
-        sequences, _ = next(program.parts(program.whole.as_inputs(sample)))
-        steps: Iterator[Any] = program.stream(run, sequences, program.first_states(sequences))
-    else:
-        steps = (run(part) for part, _ in program.parts(program.as_inputs(sample)))
-    list(itertools.islice(steps, _GOLDEN_RUNS))
+def _golden_runs(interpreter: MicroInterpreter, report: ExportReport) -> dict[str, np.ndarray]:
+    """By the end of their names in C. The inputs are random, since firmware is handed to others."""
+    generator, count = np.random.default_rng(0), len(report.states)
+    ports = interpreter.inputs[: len(interpreter.inputs) - count]
+    states, runs = [state.initial for state in report.states], []
+    for _ in range(_GOLDEN_RUNS):
+        inputs = [*(_random_input(generator, port) for port in ports), *states]
+        runs.append(inputs + (outputs := interpreter.run(inputs)))
+        states = outputs[len(outputs) - count :]
     names = [f"golden_input_{n}" for n in range(len(interpreter.inputs))]
     names += [f"golden_output_{n}" for n in range(len(interpreter.outputs))]
     return {name: np.stack([run[n].ravel() for run in runs]) for n, name in enumerate(names)}
+
+
+def _random_input(generator: np.random.Generator, port: Port) -> np.ndarray:
+    shape = [size or 1 for size in port.shape]
+    if port.scale:
+        limits = np.iinfo(port.dtype)
+        return generator.integers(limits.min, limits.max, shape, port.dtype, endpoint=True)
+    values = generator.normal(size=shape)
+    # Ids and masks get 0 and 1, which any table has.
+    return (values if port.dtype == "float32" else values > -0.5).astype(port.dtype)
 
 
 def _port_facts(role: str, ports: list[Port]) -> dict[str, object]:
@@ -221,7 +234,9 @@ def _stream_class(name: str, report: ExportReport) -> str:
 
 
 def _identifier(text: str) -> str:
-    name = "_".join(re.findall(r"[A-Za-z0-9]+", text))
+    """A letter that C does not have stands as its code point."""
+    spelled = re.sub(r"[^\x00-\x7f]", lambda match: f" u{ord(match[0]):x} ", text)
+    name = "_".join(re.findall(r"[A-Za-z0-9]+", spelled))
     return name if name[:1].isalpha() else f"model_{name}".rstrip("_")
 
 

@@ -39,9 +39,7 @@ def write_in_groups(builder: OnnxBuilder, scope: str, x: str, kernel: Constant, 
     return builder.emit("Sum", scope, [product, bias])  # With an Add it would make a float Gemm.
 
 
-def write_by_rows(
-    builder: OnnxBuilder, scope: str, x: str, kernel: Constant, bias: str, *, is_portable: bool
-) -> str:
+def write_by_rows(builder: OnnxBuilder, scope: str, x: str, kernel: Constant, bias: str) -> str:
     """`kernel` has its channels first, so that a tied table is stored once.
 
     With `x = (codes - zero_point) * scale`, the result is
@@ -58,13 +56,8 @@ def write_by_rows(
     scale = op("Max", op("Div", op("Sub", high, low), np.float32(255)), np.finfo(np.float32).tiny)
     signed_zero = op("Round", op("Sub", np.float32(-UNSIGNED_OFFSET), op("Div", low, scale)))
     zero_point = op("Add", signed_zero, np.float32(UNSIGNED_OFFSET))
-    if is_portable:  # OpenVINO takes no scale for each row that is known only at run time.
-        steps = op("Add", op("Round", op("Div", x, scale)), zero_point)
-        codes = op(QUANTIZE, steps, np.float32(1), np.uint8(0))
-    else:
-        zero_codes = op("Cast", op("Squeeze", zero_point, last), to=TensorProto.UINT8)
-        codes = op(QUANTIZE, x, op("Squeeze", scale, last), zero_codes, axis=0)
-
+    zero_codes = op("Cast", op("Squeeze", zero_point, last), to=TensorProto.UINT8)
+    codes = op(QUANTIZE, x, op("Squeeze", scale, last), zero_codes, axis=0)
     weights = op("Transpose", builder.codes(kernel))
     if builder.int8_weights or kernel.grid.element.num_bits < 8:
         sums = op("MatMulInteger", codes, weights)

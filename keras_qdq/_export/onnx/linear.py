@@ -33,11 +33,10 @@ def write_linear(builder: OnnxBuilder, product: onnx.NodeProto, marker: Product)
             )
         if kernel.grid.format.group_size:
             return write_in_groups(builder, scope, data, marker.kernel, offsets)
-        return write_by_rows(
-            builder, scope, data, kernel, offsets, is_portable=not marker.step.target
-        )
-    is_fused = marker.step.target and is_integer
-    weights = builder.fusable_kernel(kernel) if is_fused else builder.weight(kernel, is_kernel=True)
+        return write_by_rows(builder, scope, data, kernel, offsets)
+    weights = (
+        builder.fusable_kernel(kernel) if is_integer else builder.weight(kernel, is_kernel=True)
+    )
 
     def emit(*inputs: str, **extra: float) -> str:
         return builder.emit(kind, scope, inputs, **attributes, **extra)

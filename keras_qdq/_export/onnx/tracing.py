@@ -21,6 +21,7 @@ from keras_qdq._targets.arithmetic.kernels import Kernel, wide
 from keras_qdq._targets.arithmetic.mlas import TIE_NUDGE
 from keras_qdq._targets.arithmetic.softmax import whole_exps
 from keras_qdq.layers._control import layers_of
+from keras_qdq.layers._exact_operations import sums_free_size
 from keras_qdq.layers._exactness import exact_kernels
 from keras_qdq.layers._links import Source
 from keras_qdq.layers._plan import Arithmetic
@@ -83,6 +84,8 @@ class OnnxProbe(MarkingProbe):
         kernel, flat = step.link.kernel, keras.tree.flatten(args)
         if kernel is Kernel.FUNCTION:
             return self.mark(flat[0], Function(step))
+        if sums_free_size(step):
+            return self.reduce_in_64_bits(step, flat[0])
         if kernel is Kernel.BROADCAST_ADD:
             return step.layer(*self.fence(args), **kwargs)
         is_wide = step.outputs[0].num_bits > 8

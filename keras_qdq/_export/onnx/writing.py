@@ -7,7 +7,6 @@ from typing import Any, cast
 import onnx
 import tensorflow as tf
 
-from keras_qdq._export import marking
 from keras_qdq._export.backend import Options
 from keras_qdq._export.onnx import operators
 from keras_qdq._export.onnx.building import SCALE_SUFFIX, OnnxBuilder
@@ -21,7 +20,6 @@ from keras_qdq._export.result import ConversionError
 from keras_qdq._export.trained import Trained
 from keras_qdq._internals import tf2onnx_api
 from keras_qdq._internals.tf_api import MARKER_OP
-from keras_qdq._targets import get_target
 from keras_qdq._targets.onnxruntime import OnnxTarget
 
 _NEWER_TYPES = {onnx.TensorProto.INT4, onnx.TensorProto.INT16}
@@ -29,7 +27,7 @@ _OPSET_OF_NEWER_TYPES = 21  # None of the operators that tf2onnx writes has chan
 
 
 def write(program: Program, path: Path, options: Options) -> Trained:
-    probe = OnnxProbe(program, program.target or get_target("onnxruntime"))
+    probe = OnnxProbe(program, target := cast(OnnxTarget, program.target))
     function = program.trace(probe, spare := probe.spare)
     inputs = program.input_names
     # Inputs and outputs share one namespace.
@@ -37,7 +35,6 @@ def write(program: Program, path: Path, options: Options) -> Trained:
     outputs += spare_names("output", spare.outputs)
     graph = _convert(function, program, inputs + spare_names("input", spare.inputs))
     _give_scopes(graph)
-    target = cast(OnnxTarget, program.target or _target_for(probe.markers))
     builder = OnnxBuilder(graph, target, int8_weights=options.int8_weights)
     OnnxRewriter(graph, probe.markers, builder).run(give_grids(graph, builder, spare), outputs)
     _fence(_needed(builder.nodes, outputs), builder)
@@ -73,14 +70,6 @@ def _convert(
         subject = program.subject(f"{error} {tf2onnx_api.failed_node(error)}")
         cause = f"{subject} is more than tf2onnx can take: {str(error)[-300:]}."
         raise ConversionError(cause) from error
-
-
-def _target_for(markers: list[marking.Marker]) -> OnnxTarget:
-    """Symmetric activations are the sign that a file is meant for TensorRT."""
-    grids = [m.grid for m in markers if isinstance(m, marking.Rounding) and m.weight is None]
-    is_symmetric = all(grid.element.symmetric and not grid.zero_point.any() for grid in grids)
-    target = get_target("tensorrt" if grids and is_symmetric else "onnxruntime")
-    return dataclasses.replace(target, folds_weights=True)
 
 
 def _give_scopes(graph: onnx.GraphProto) -> None:

@@ -34,8 +34,8 @@ Planned = tuple[FrameCall, list[Sample]]
 _RESHAPES = ("Reshape", "Flatten")
 _STEPS_TRIED = 5
 _IN_FLOAT = (
-    "it computes in float. Make it integer, with `quantize_model(model, target=...)` and a scheme "
-    "that has integer activations"
+    "it computes in float. Make it integer, with `quantize_model` and a scheme that has integer "
+    "activations"
 )
 _NEEDS_THE_FUTURE = (
     "its result for one step depends on later steps, or on the whole sequence. Time is axis 1 of "

@@ -185,6 +185,14 @@ class Kernels(abc.ABC):
     def reduce(self, sums: Operand, count: tf.Tensor, y: LiveGrid, *, is_mean: bool) -> Steps:
         """Each of `sums` is of `count` values."""
 
+    def reduce_in_64_bits(
+        self, sums: Operand, count: tf.Tensor, y: LiveGrid, *, is_mean: bool
+    ) -> Steps:
+        """No runtime has this kernel, so the file spells it out."""
+        factor = single(ratio(sums.grid.scale, y.scale))
+        factor = single(ratio(factor, single(count))) if is_mean else factor
+        return tf.math.rint(single(single(sums.steps) * factor))
+
     @abc.abstractmethod
     def average(self, means: Operand) -> Steps: ...
 

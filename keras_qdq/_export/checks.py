@@ -9,12 +9,10 @@ import numpy as np
 
 from keras_qdq._catalog.attention import softmax_axis
 from keras_qdq._catalog.inert import TrainingSwitch
-from keras_qdq._catalog.registry import expansion_of
 from keras_qdq._catalog.rows import is_float
 from keras_qdq._formats import Format
 from keras_qdq._internals.keras_api import Call, producer
 from keras_qdq._rewrite.graph import calls_behind
-from keras_qdq._rewrite.loops import is_plain_loop
 from keras_qdq._schemes import FLOAT
 from keras_qdq._targets import micro
 from keras_qdq._targets.arithmetic.kernels import Kernel
@@ -31,9 +29,7 @@ KEEP_FLOAT = "keep it in float with Rule(name, None)"
 _NARROW = "Give each 8 bits with Rule(name, 'int8')"
 _LAYERS_LISTED = 8
 _UNWRAPPED = "no Quantized wraps it"
-_NOT_OPENED = "it is integer only if `quantize_model` knows the target"
 _CURES = {
-    _NOT_OPENED: "Call `quantize_model(model, target=...)` on the float model",
     NO_GRID: "Put a FakeQuant before it, in the same Functional or Sequential model",
     _UNWRAPPED: "Wrap it, or use `quantize_model`",
 }
@@ -55,13 +51,6 @@ def check_model(model: keras.Model, target: Target) -> dict[str, str]:
     _check_types_and_shapes(model, target)
     for call in calls:
         _check_link(call)
-    for step in steps:
-        if step.link.is_mistaken and step.plan.row.inherits_range and not step.outputs:
-            raise ValueError(
-                f"Layer {step.path!r} makes floats, and no quantizer follows it in this old model. "
-                "Call `quantize_model(model, target=...)` on the float model, and carry the "
-                "training over with `keras_qdq.copy_weights`."
-            )
     unwanted = {call.operation.name: _UNWRAPPED for call in calls if _leaves_the_grid(call)}
     wanted: dict[str, str] = {}
     for step in steps:
@@ -72,8 +61,6 @@ def check_model(model: keras.Model, target: Target) -> dict[str, str]:
             )
             if placement.float_reason:
                 reason = f"{reason}, since {placement.float_reason}"
-            elif not is_wanted and _needs_target(step.layer):
-                reason = _NOT_OPENED
             (wanted if is_wanted else unwanted)[step.path] = reason
     if unwanted and target.is_microcontroller:
         reason = next(iter(unwanted.values()))
@@ -94,11 +81,6 @@ def describe_inexact(layers: dict[str, str], target: Target) -> str | None:
         f"`predict` may differ from {target.runtime} in these layers, and so in all that follow "
         f"them:{_listed(layers)}"
     )
-
-
-def _needs_target(layer: keras.Operation) -> bool:
-    expansion = expansion_of(layer)
-    return is_plain_loop(layer) or bool(expansion and expansion.needs_target)
 
 
 def _listed(reasons: dict[str, str]) -> str:

@@ -1,0 +1,164 @@
+"""How a file compares with the float model, and the refusal of a model that rounding has ruined."""
+
+import dataclasses
+from typing import Any
+
+import keras
+import numpy as np
+
+from keras_qdq._diagnosis import verdict
+from keras_qdq._diagnosis.errors import MOSTLY_NOISE, Gap, Noise, least_size
+from keras_qdq._diagnosis.findings import Diagnosis, adapted_quantizers, diagnose, listed
+from keras_qdq._diagnosis.tap import Tap
+from keras_qdq._export.program import Output
+from keras_qdq._export.result import ExportError
+from keras_qdq._running import Sandbox
+
+_MOST_SAMPLES_KEPT, _MOST_VALUES_KEPT = 128, 2**22
+_FEWEST_LABELS = 16
+
+
+@dataclasses.dataclass
+class Share:
+    """Counts how many of some comparisons hold."""
+
+    holding: int = 0
+    count: int = 0
+
+    def add(self, holds: np.ndarray) -> None:
+        self.holding += int(np.sum(holds))
+        self.count += holds.size
+
+    def value(self) -> float | None:
+        return self.holding / self.count if self.count else None
+
+
+def answers(y: np.ndarray, is_probability: bool) -> np.ndarray | None:
+    """The class that an output chooses, if it chooses one."""
+    if y.dtype.kind != "f":
+        return y
+    if y.ndim > 1 and y.shape[-1] > 1:
+        return y.argmax(-1)
+    return y >= 0.5 if is_probability else None
+
+
+def _is_right(y: np.ndarray, labels: np.ndarray, is_probability: bool) -> np.ndarray | None:
+    """For each answer. None unless the labels are classes, in a form that Keras's losses take."""
+    if labels.dtype.kind not in "fiub" or np.any(labels != np.round(labels)):
+        return None
+    is_binary = labels.size == y.size and np.isin(labels, (0, 1)).all()
+    has_classes = y.dtype.kind == "f" and y.ndim > 1 and y.shape[-1] > 1
+    if has_classes and is_binary and np.all(labels.reshape(y.shape).sum(-1) == 1):
+        labels = labels.reshape(y.shape).argmax(-1)
+    elif is_binary and y.dtype.kind == "f":
+        return (y >= 0.5 if is_probability else y >= 0) == labels.reshape(y.shape)
+    chosen = answers(y, is_probability)
+    return (
+        None if chosen is None or chosen.size != labels.size else chosen.ravel() == labels.ravel()
+    )
+
+
+class FloatTally:
+    """Takes in the batches of `verify`. It keeps only the first few, and the worst one."""
+
+    def __init__(self, model: keras.Model) -> None:
+        self._model = model
+        self._model_noise: list[Noise] = []
+        self._file_noise: list[Noise] = []
+        self._agreement, self._accuracy, self._float_accuracy = Share(), Share(), Share()
+        self._kept: list[tuple[Any, list[np.ndarray], list[np.ndarray]]] = []
+        self._worst: tuple[float, Any] = (0.0, None)
+
+    def add(
+        self, inputs: Any, labels: Any, outputs: list[Output], *results: list[np.ndarray]
+    ) -> None:
+        """The results are those of the float weights, of `predict` and of the file."""
+        if not self._file_noise:
+            self._model_noise, self._file_noise = ([Noise() for _ in outputs] for _ in range(2))
+        before = sum(noise.error for noise in self._model_noise)
+        given = keras.tree.flatten(labels)
+        for n, (exact, ours, theirs, output) in enumerate(zip(*results, outputs, strict=True)):
+            if not exact.shape == ours.shape == theirs.shape:  # As behind a threshold.
+                continue
+            self._model_noise[n].add(exact, ours)
+            self._file_noise[n].add(exact, theirs)
+            if (chosen := answers(exact, output.is_probability)) is not None:
+                self._agreement.add(chosen == answers(theirs, output.is_probability))
+            if len(given) == len(outputs) and given[n] is not None:
+                for share, y in ((self._float_accuracy, exact), (self._accuracy, theirs)):
+                    is_right = _is_right(y, np.asarray(given[n]), output.is_probability)
+                    share.add(np.zeros(0) if is_right is None else is_right)
+        samples = sum(len(exact[0]) for _, exact, _ in self._kept)
+        values = sum(y.size for _, exact, _ in self._kept for y in exact)
+        entry = keras.tree.map_structure(np.copy, inputs), results[0], results[1]
+        if samples < _MOST_SAMPLES_KEPT and values < _MOST_VALUES_KEPT:
+            self._kept.append(entry)
+        elif (error := sum(noise.error for noise in self._model_noise) - before) > self._worst[0]:
+            self._worst = error, entry
+
+    def facts(self) -> dict[str, Any]:
+        """Fields of the `ExportReport`."""
+        return {
+            "float_error": self._error(self._file_noise),
+            "float_agreement": self._agreement.value(),
+            "accuracy": self._accuracy.value(),
+            "float_accuracy": self._float_accuracy.value(),
+        }
+
+    def _error(self, noises: list[Noise]) -> float:
+        symbols = getattr(self._model, "outputs", None) or [None] * len(noises)
+        return max(map(Noise.relative_error, noises, map(least_size, symbols)))
+
+    def check(self, max_error: float | None, first_mismatch: str | None) -> None:
+        """Raises for a model, or a file, that is ruined or further from float than `max_error`."""
+        batches, *outputs = zip(*self._kept, *filter(None, self._worst[1:]), strict=True)
+        gap = Gap(self._model, *(list(map(list, zip(*side, strict=True))) for side in outputs))
+        error, limit = (
+            self._error(self._model_noise),
+            MOSTLY_NOISE if max_error is None else max_error,
+        )
+        if gap.drowned or any(gap.has_outliers):
+            error = max(error, gap.worst_error(gap.rounded))
+        has_lost = max_error is None and self._has_lost_its_accuracy()
+        if not (has_lost or error > limit or (max_error is None and gap.drowned)):
+            if first_mismatch and (error := self._error(self._file_noise)) > limit:
+                raise ExportError(
+                    f"The file's output is {error:.0%} off float, and `predict` is not. The first "
+                    f"layer that differs is {first_mismatch!r}; Rule(name, None) keeps it in float."
+                )
+            return
+        may_be_adapted = max_error is None and not has_lost and adapted_quantizers(self._model)
+        with Sandbox(self._model):
+            found = diagnose(
+                self._model, list(batches), Tap(self._model), None if may_be_adapted else 0.0
+            )
+        if found.is_ruined:
+            refuse(dataclasses.replace(found, error=error), max_error, "the `verify` data")
+
+    def _has_lost_its_accuracy(self) -> bool:
+        ours, theirs = self._accuracy.value() or 0, self._float_accuracy.value() or 0
+        return self._accuracy.count >= _FEWEST_LABELS and ours < min(theirs / 2, theirs - 0.3)
+
+
+def check_last_measurement(model: keras.Model, max_error: float | None) -> float | None:
+    """Without data, it raises by what was measured last. Returns that error, if there is one."""
+    if (found := verdict.recall(model)) is None:
+        if max_error not in (None, np.inf):
+            raise ExportError(
+                "`max_error` needs data to measure the error on, since the model has changed or "
+                "was never measured. Pass `verify=data`."
+            )
+        return None
+    if found.is_ruined if max_error is None else found.error > max_error:
+        refuse(found, max_error, "the data that it was last calibrated or trained on")
+    return found.error
+
+
+def refuse(found: Diagnosis, max_error: float | None, data: str) -> None:
+    state = (
+        "Rounding has ruined this model" if max_error is None else f"`max_error` is {max_error:g}"
+    )
+    raise ExportError(
+        f"{state}: on {data}, its output is {found.error:.1%} off float.{listed(found.findings)} "
+        'To write the file all the same, pass `max_error=float("inf")`.'
+    )

@@ -1,0 +1,16 @@
+"""Loading weights that were saved when `quantize_model` built other layers for the same source.
+
+A `.keras` file holds its own graph, and needs none of this. A weights file or a checkpoint knows a
+layer only by its position. Where the positions have changed, each stored value is found a new place
+by its names and its shape.
+"""
+
+from keras_qdq._model.migration.loading import (
+    load_checkpoint,
+    load_h5,
+    record_origin,
+    source_addresses,
+)
+from keras_qdq._model.migration.old_graphs import check_takes_target
+
+__all__ = ["check_takes_target", "load_checkpoint", "load_h5", "record_origin", "source_addresses"]

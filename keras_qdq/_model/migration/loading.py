@@ -1,0 +1,121 @@
+"""Taking over from Keras and TensorFlow, where stored positions do not fit today's model."""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+import keras
+import numpy as np
+
+from keras_qdq._internals import keras_api, tf_api
+from keras_qdq._model.migration import inventory, slots
+from keras_qdq._model.migration.inventory import Member
+from keras_qdq._model.migration.matching import Address, Matching, fits_by_position, match
+from keras_qdq._model.migration.ranges import restore_ranges
+from keras_qdq._saving import FORMAT_VERSION, BaseLayer, check_version
+from keras_qdq.layers._control import layers_of, target_holders
+from keras_qdq.layers._quantized import Quantized
+
+_RECORD = "made_for"
+
+
+def source_addresses(source: keras.Layer) -> list[Address]:
+    """One for each weight. The last of its names is the weight's own."""
+
+    def walk(layer: keras.Layer, names: list[str]) -> Iterator[tuple[int, Address]]:
+        for position, weight in enumerate(keras_api.own_weights(layer)):
+            yield id(weight), ([*names, weight.name], position)
+        for child in keras_api.sublayers(layer, recursive=False):
+            yield from walk(child, [*names, child.name])
+
+    found = dict(reversed(list(walk(source, []))))
+    return [found.get(id(weight), ([weight.name], 0)) for weight in source.weights]
+
+
+def record_origin(model: Any, store: Any) -> None:
+    """Writes into a weights file what it was made for, so that a later release need not guess."""
+    wrappers = layers_of(model, Quantized)
+    record = {
+        "format_version": FORMAT_VERSION,
+        "target": next((holder.target_name for holder in target_holders(model)), None),
+        "source_weights": model.source_addresses,
+        "layers": {w.name: [w.source_path(), w.placement.source_weights] for w in wrappers},
+    }
+    store[_RECORD] = np.frombuffer(json.dumps(record).encode(), np.uint8)
+
+
+def load_h5(model: Any, store: Any) -> None:
+    """Called as Keras reaches the model. If this loads its layers, Keras is told to skip them."""
+    if _RECORD in store.keys():  # noqa: SIM118
+        record = json.loads(np.asarray(store[_RECORD]).tobytes())
+        check_version(record["format_version"], f"The weights of model {model.name!r} were")
+        keras_api.set_untracked(
+            model, source_addresses=model.source_addresses or record["source_weights"]
+        )
+    if _is_old(model) or (loading := keras_api.weights_being_loaded()) is None:
+        return
+    stored = inventory.members_of_h5(loading.group)
+    present = inventory.members_of_model(model, by_class=True)
+    if _is_current(stored, present) or not (
+        matching := match(stored, present, model.source_addresses)
+    ):
+        return
+    landed = _restore(model, stored, present, matching)
+    loading.skip(keras_api.sublayers(model))
+    old = slots.trained_in_old_order(model, stored, present, matching, landed)
+    ours = set(map(id, model.trainable_variables))
+    for holder, group in loading.holders:  # The model itself, and any around it.
+        optimizer, new = (
+            getattr(holder, "optimizer", None),
+            getattr(holder, "trainable_variables", []),
+        )
+        if optimizer is not None and "optimizer" in group and ours:
+            first = next(n for n, variable in enumerate(new) if id(variable) in ours)
+            then = [*new[:first], *old, *(v for v in new[first:] if id(v) not in ours)]
+            slots.restore_h5_slots(optimizer, group["optimizer/vars"], then, new)
+            loading.skip([optimizer, getattr(optimizer, "inner_optimizer", optimizer)])
+
+
+def load_checkpoint(model: Any, saved: tf_api.SavedGraph, node: int) -> None:
+    """Called as TensorFlow reaches the model's node, before any of its children."""
+    stored = inventory.members_of_checkpoint(saved, node)
+    present = inventory.members_of_model(model, by_class=False)
+    if _is_old(model) or _is_current(stored, present):
+        return
+    # A layer in a list is not in a checkpoint, but the optimizer has its variables.
+    items = [
+        i for m in stored for i in (*m.floats, *(i for s in m.states.values() for i in s.values()))
+    ]
+    nodes = {item.handle for item in items}
+    optimizer = saved.children(saved.children(node).get("optimizer"))
+    trained = saved.children(optimizer.get("_trainable_variables")).values()
+    loose = [inventory.checkpoint_item(saved, n) for n in trained if n not in nodes]
+    if matching := match(stored, present, model.source_addresses, loose):
+        landed = _restore(model, stored, present, matching)
+        slots.reorder_checkpoint_slots(saved, model, nodes | {i.handle for i in landed}, landed)
+        saved.keep_children(saved.children(node)["_operations"], {})
+        saved.count_as_restored(model.variables)
+
+
+def _is_old(model: keras.Model) -> bool:
+    """Whether it came from a `.keras` file, and so has the graph of an older format."""
+    return any(wrapper.placement.format_version < 3 for wrapper in layers_of(model, Quantized))
+
+
+def _is_current(stored: list[Member], present: list[Member]) -> bool:
+    def count_shares(members: list[Member]) -> int:
+        return sum("kept_share" in state for member in members for state in member.states.values())
+
+    return fits_by_position(stored, present) and count_shares(stored) == count_shares(present)
+
+
+def _restore(
+    model: keras.Model, stored: list[Member], present: list[Member], matching: Matching
+) -> slots.Landed:
+    for item, variable in matching.floats.items():
+        variable.assign(item.read())
+    for layer in layers_of(model, keras.layers.Normalization):
+        layer.finalize_state()
+    for layer in layers_of(model, BaseLayer):
+        layer.records.clear()
+    return matching.floats | restore_ranges(model, stored, present, matching)

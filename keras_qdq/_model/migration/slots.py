@@ -1,0 +1,121 @@
+"""Giving each stored slot of an optimizer to the variable that it belongs to.
+
+Both formats list the slots in the order of the trainable variables, and that order has changed.
+"""
+
+import collections
+import math
+import warnings
+from typing import Any
+
+import h5py
+import keras
+
+from keras_qdq._internals import tf_api
+from keras_qdq._model.migration.inventory import Item, Member
+from keras_qdq._model.migration.matching import Matching
+
+Landed = dict[Item, keras.Variable]
+
+
+def trained_in_old_order(
+    model: keras.Model,
+    stored: list[Member],
+    present: list[Member],
+    matching: Matching,
+    landed: Landed,
+) -> list[Any]:
+    """The variables that the stored optimizer has trained. One that is gone is its stored item."""
+    position = {id(v): n for n, v in enumerate(model.trainable_variables)}
+    ordered: dict[int, Any] = {}
+    for member in _in_graph_order(stored, present, matching):
+        floats = [landed[item] for item in member.floats if id(landed.get(item)) in position]
+        is_frozen = bool(member.floats and not floats)
+        steps = [
+            landed.get(state["range_step"], state["range_step"])
+            for path, state in sorted(member.states.items(), key=lambda p: "weight" not in p[0])
+            if "range_step" in state and not (is_frozen and "weight" in path)
+        ]
+        steps = [step for step in steps if isinstance(step, Item) or id(step) in position]
+        if member in matching.twins.values():
+            own = sorted(floats + steps, key=lambda v: position.get(id(v), math.inf))
+        else:
+            own = sorted(floats, key=lambda v: matching.source_index.get(id(v), 0)) + steps
+        ordered |= {id(variable): variable for variable in own}
+    return list(ordered.values())
+
+
+def _in_graph_order(
+    stored: list[Member], present: list[Member], matching: Matching
+) -> list[Member]:
+    """A weights file orders only the layers of one class. Today's graph orders the classes."""
+    keys, following = {}, math.inf
+    for number, member in reversed(list(enumerate(present))):
+        if (twin := matching.twins.get(member)) and twin.place[0] == "quantized":
+            following = twin.place[1]
+        elif twin:
+            keys[twin] = following, number
+    return sorted(stored, key=lambda m: keys.get(m, (m.place[1], math.inf)))
+
+
+def restore_h5_slots(
+    optimizer: keras.Optimizer, saved: h5py.Group, old: list[Any], new: list[keras.Variable]
+) -> None:
+    """`old` and `new` are the trainable variables, then and now."""
+    if not optimizer.built:
+        optimizer.build(new)
+    by_shape: dict[Any, collections.deque[Any]] = collections.defaultdict(collections.deque)
+    for number in range(len(saved)):
+        by_shape[saved[str(number)].shape].append(saved[str(number)])
+    slots = dict(zip(_slot_names(optimizer, new), optimizer.variables, strict=True))
+    gone = {f"of_{id(item)}_": item.shape for item in old if isinstance(item, Item)}
+    pairs: list[tuple[str, Any]] = []
+    for name in _slot_names(optimizer, old):
+        shapes = [shape for mark, shape in gone.items() if mark in name] or [
+            tuple(slots[name].shape)
+        ]
+        pairs.append((name, by_shape[shapes[0]].popleft() if by_shape[shapes[0]] else None))
+    if len(pairs) != len(saved) or any(values is None for name, values in pairs if name in slots):
+        warnings.warn(
+            f"The stored optimizer is not like {optimizer.name!r}, or has trained other layers, so "
+            "its state is not loaded. Compile the model as it was, with the same layers frozen.",
+            stacklevel=2,
+        )
+        return
+    for name, values in pairs:
+        if name in slots:
+            slots[name].assign(values[()])
+
+
+def _slot_names(optimizer: keras.Optimizer, variables: list[Any]) -> list[str]:
+    """The slots that such an optimizer has for these variables, each named after its variable."""
+    twin = type(optimizer).from_config(optimizer.get_config())
+    twin.build(
+        [keras.Variable("zeros", (1,) * len(v.shape), name=f"of_{id(v)}_") for v in variables]
+    )
+    return [v.name if "of_" in v.name else f"{v.name}_{n}" for n, v in enumerate(twin.variables)]
+
+
+def reorder_checkpoint_slots(
+    saved: tf_api.SavedGraph, model: keras.Model, nodes: set[int], landed: Landed
+) -> None:
+    """Renumbers each optimizer's lists, for TensorFlow to restore. `nodes` are the model's."""
+    position = {id(v): n for n, v in enumerate(model.trainable_variables)}
+    moved = {item.handle: position.get(id(variable)) for item, variable in landed.items()}
+    for optimizer in saved.optimizers():
+        lists = saved.children(optimizer)
+        trained = list(saved.children(lists["_trainable_variables"]).values())
+        if not (ours := [n for n, node in enumerate(trained) if node in nodes]):
+            continue
+        names = {}  # The optimizer may train a larger model, with variables before and after ours.
+        for n, node in enumerate(trained):
+            if node not in nodes:
+                names[str(n)] = str(n if n < ours[0] else n + len(position) - len(ours))
+            elif (new := moved.get(node)) is not None:
+                names[str(n)] = str(ours[0] + new)
+        saved.keep_children(
+            lists.pop("_variables"), {}, drops_values=False
+        )  # It repeats the others.
+        for node in lists.values():
+            if all(map(str.isdigit, saved.children(node))):
+                saved.keep_children(node, names)

@@ -1,0 +1,38 @@
+"""The models in which our layers run. A layer does not know them, until one of them calls it."""
+
+import weakref
+from collections.abc import Callable
+
+import keras
+import tensorflow as tf
+
+from keras_qdq._internals import keras_api, tf_api
+
+on_new_model: list[Callable[[keras.Model], None]] = []
+"""Each of these functions gets a model the first time that it calls one of our layers."""
+_models: weakref.WeakSet[keras.Model] = weakref.WeakSet()
+_CONVERTERS = tuple(f"keras.src.export.{name}" for name in ("litert", "onnx", "openvino"))
+
+
+def known_models() -> list[keras.Model]:
+    return list(_models)
+
+
+def note_enclosing_models() -> None:
+    """Our layers call this as they run. It does its work once in each call of a model."""
+    if not keras_api.is_first_in_this_call():
+        return
+    found = [keras_api.outermost_layer()]
+    for frame in () if tf.executing_eagerly() else tf_api.callers():
+        if tf_api.module_of(frame) in _CONVERTERS:
+            raise ValueError(
+                "Keras's own export would write a float file that only imitates the rounding. "
+                "Call `qdq.export(model, path)`, which writes the trained integers."
+            )
+        if frame.f_code.co_name.endswith(("train_step", "test_step", "predict_step")):
+            found.append(frame.f_locals.get("self"))  # It may call its layers, and not itself.
+    for model in found:
+        if isinstance(model, keras.Model) and model not in _models:
+            _models.add(model)
+            for function in on_new_model:
+                function(model)
