@@ -336,8 +336,8 @@ def _match(value: Any, specs: Any) -> Any:
         return None if any(p is None for p in parts) else dict(zip(specs, parts, strict=True))
     if isinstance(value, Mapping) and all(spec.name in value for spec in flat):
         arrays = [_as_array(value[spec.name]) for spec in flat]
-    elif isinstance(specs, Mapping) and len(flat) > 1:
-        return None  # Keras would sort the keys, and the user may have meant any order.
+    elif isinstance(specs, Mapping) and list(specs) != sorted(specs):
+        return None  # Keras would sort the keys, and the user may have meant their own order.
     elif isinstance(value, list | tuple) and len(value) == len(flat):
         arrays = [_as_array(entry) for entry in value]
     elif isinstance(value, list | tuple) and isinstance(specs, list | tuple):

@@ -24,6 +24,7 @@ _LEAST_PROBABILITY = 1 / 64
 """A sigmoid's error counts against at least this size: for a rare class, most are rightly 0."""
 _MOST_COLUMNS = 64  # A wider output holds features, some of which may well be idle.
 _FEWEST_VALUES = 8
+_FEWEST_CLASSES = 5
 _FEWEST_VARIABLES_TO_SORT = 30
 _STATISTICS = ("moving_mean", "moving_variance", "statistics_live")
 
@@ -130,12 +131,26 @@ class Gap:
                 if first.ndim > 1 and len({y.shape[axis] for y in batches[0]}) > 1:
                     continue
                 exact, rounded = (_rows(y, axis) for y in batches)
+                if not _maker(self._symbols[number])[1] and _are_idle_logits(exact):
+                    continue
                 if lost := _lost_beside_larger(exact, rounded):
                     yield Part(number, axis, lost)
                     break
                 if lost := _lost_in_offset(exact, rounded):
                     yield Part(number, axis, lost, is_offset=True)
                     break
+
+
+def _are_idle_logits(exact: np.ndarray) -> bool:
+    """A classifier that has hardly trained gives every sample about the same scores.
+
+    They scatter around 0, and one that is small or steady by chance has lost nothing that matters.
+    """
+    if len(exact) < _FEWEST_CLASSES or not exact.size or not np.isfinite(exact).all():
+        return False
+    sizes = np.abs(exact).max(axis=1)
+    is_scattered = min(-exact.min(), exact.max(), np.median(sizes)) >= sizes.max() / 8
+    return bool(is_scattered and np.median(exact.std(axis=1)) < np.median(sizes) / 4)
 
 
 def _lost_beside_larger(exact: np.ndarray, rounded: np.ndarray) -> list[int]:

@@ -149,7 +149,6 @@ def _write(model: keras.Model, destination: Path, request: _Request) -> ExportRe
     sample = first and first.inputs
     program = make_program(model, sample, batch_size)
     program.check_trained()
-    last_error = None if first else check_last_measurement(model, max_error)
     destination.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=destination.parent, prefix=".qdq-") as folder:
         draft = Path(folder, "draft").with_suffix(".tflite" if is_source else destination.suffix)
@@ -159,6 +158,7 @@ def _write(model: keras.Model, destination: Path, request: _Request) -> ExportRe
                 cure = None if allow_float else _ALLOW_FLOAT
                 float_ops = check_float_ops(program, backend.audit(draft, trained), cure)
                 runner = backend.load(draft, program)
+                last_error = None if first else check_last_measurement(model, max_error)
                 facts = backend.describe(draft, program, options)
                 reason = _why_not_exact(program, facts["runtime"])
                 facts |= {"float_error": last_error, "why_not_exact": reason}
@@ -168,14 +168,12 @@ def _write(model: keras.Model, destination: Path, request: _Request) -> ExportRe
                     is_exact = bool(target and target.kernels and layers_of(model, FakeQuant))
                     is_exact &= STANDS_IN not in facts["runtime"]
                     facts |= verification.verify(
-                        *(
-                            program,
-                            backend,
-                            draft,
-                            trained,
-                            runner,
-                            itertools.chain([first], batches),
-                        ),
+                        program,
+                        backend,
+                        draft,
+                        trained,
+                        runner,
+                        itertools.chain([first], batches),
                         is_exact=is_exact,
                         max_error=max_error,
                     )

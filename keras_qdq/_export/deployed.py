@@ -10,11 +10,13 @@ from keras_qdq._catalog.registry import change_for_export, is_layer
 from keras_qdq._internals.twins import twin_of
 from keras_qdq._running import running_state
 from keras_qdq.layers._control import layers_of
+from keras_qdq.layers._quantizer import Quantizer
 
 
 def deployed_copy(model: keras.Model, *, for_microcontroller: bool) -> keras.Model:
-    """It computes in float32, shares the weights of `model`, and has a state of its own."""
-    twin = twin_of(model, running_state(model))
+    """It computes in float32, shares the weights of `model`, and has its own state and switches."""
+    switches = [quantizer.enabled for quantizer in layers_of(model, Quantizer)]
+    twin = twin_of(model, [*running_state(model), *switches])
     for layer in layers_of(twin, keras.Layer):
         if layer.dtype_policy.name.startswith("mixed_"):
             layer.dtype_policy = "float32"

@@ -231,14 +231,14 @@ class MarkingProbe(StockProbe):
     def run(self, step: LinearStep | OperationStep, args: Any, kwargs: Any, training: bool) -> Any:
         self._step = step
         if isinstance(step, OperationStep):
-            refuse(step.path, overflow.in_operation(step))
+            overflow.check_operation(step)
         return super().run(step, args, kwargs, training)
 
     def linear(self, step: LinearStep, x: tf.Tensor, training: bool) -> Pending:
         with tf.init_scope():
             kernel, bias = step.deployed()
             is_narrow = bool(exact_kernels(step)) and has_narrow_sums(step)
-            refuse(step.path, overflow.in_linear_layer(step, kernel, bias))
+            overflow.check_linear_layer(step, kernel, bias)
         if step.placement.prepares_input and bias is not None:  # Two ops, as in `exact_scaling`.
             y = self.fence(self.fence(x * kernel) + bias)
             return Pending(self.fence(self.value(Pending(y, clamp=step.plan.clamp))))

@@ -1,7 +1,4 @@
-"""Sums that would wrap around in a runtime's 32 bits, for some input that the file takes.
-
-Each function returns an objection that completes the sentence "Layer 'name' has", or None.
-"""
+"""Sums that would wrap around in a runtime's 32 bits, for some input that the file takes."""
 
 import math
 from typing import Any
@@ -10,6 +7,7 @@ import numpy as np
 
 from keras_qdq._catalog.attention import softmax_axis, summed_size
 from keras_qdq._catalog.pooling import reduced_axes
+from keras_qdq._export.result import ExportError
 from keras_qdq._formats import QuantizedTensor
 from keras_qdq._targets.arithmetic.kernels import Kernel
 from keras_qdq.layers._exactness import exact_kernels
@@ -22,7 +20,20 @@ _WIDEN = "give it 16-bit activations, whose sums have 64 bits, with Rule(name, '
 _NARROW = "give the layer 8 bits with Rule(name, 'int8')"
 
 
-def in_linear_layer(step: LinearStep, kernel: Any, bias: np.ndarray | None) -> str | None:
+def check_operation(step: OperationStep) -> None:
+    _refuse(step.path, _in_operation(step))
+
+
+def check_linear_layer(step: LinearStep, kernel: Any, bias: np.ndarray | None) -> None:
+    _refuse(step.path, _in_linear_layer(step, kernel, bias))
+
+
+def _refuse(layer: str, problem: str | None) -> None:
+    if problem:
+        raise ExportError(f"Layer {layer!r} {problem}")
+
+
+def _in_linear_layer(step: LinearStep, kernel: Any, bias: np.ndarray | None) -> str | None:
     """The worst input has its highest value at each positive weight, and its lowest elsewhere."""
     source = step.link.source if exact_kernels(step) else None
     is_8_bit = source.format.element.num_bits <= 8 if source else step.dynamic is not None
@@ -41,12 +52,12 @@ def in_linear_layer(step: LinearStep, kernel: Any, bias: np.ndarray | None) -> s
     if np.abs(ends).max() <= _LARGEST_SUM:
         return None
     return (
-        f"sums of {taps:,} products, which can overflow the runtime's 32 bits. Split its input "
+        f"adds up {taps:,} products, which can overflow the runtime's 32 bits. Split its input "
         f"among several layers and add their results, or {_WIDEN}."
     )
 
 
-def in_operation(step: OperationStep) -> str | None:
+def _in_operation(step: OperationStep) -> str | None:
     if not exact_kernels(step) or not step.link.source or not step.target:
         return None
     kernel, shapes = step.link.kernel, step.link.shapes
@@ -59,13 +70,13 @@ def in_operation(step: OperationStep) -> str | None:
     has_one_free_axis = shapes[0][1:].count(None) == 1
     if is_wide_softmax and has_one_free_axis and shapes[0][softmax_axis(step.layer) or 0] is None:
         return (
-            f"a softmax over a free size, whose sum can overflow past {most:,} values. Give that "
-            f"axis a fixed size, or {_NARROW}."
+            f"is a softmax over a free size, whose sum can overflow past {most:,} values. Give "
+            f"that axis a fixed size, or {_NARROW}."
         )
     if (terms := _terms(step)) <= most:
         return None
     return (
-        f"a kernel that adds up {terms:,} values, and can overflow past {most:,}. Pool in two "
+        f"adds up {terms:,} values, and its kernel can overflow past {most:,}. Pool in two "
         f"steps{f', or {_NARROW}' * is_wide}."
     )
 
@@ -86,11 +97,11 @@ def _terms(step: OperationStep) -> int:
 def _in_product(step: OperationStep) -> str | None:
     if (terms := summed_size(step.layer, step.link.shapes)) is None:
         return (
-            "a product over a free size, whose 8-bit sums can overflow past "
+            "is a product over a free size, whose 8-bit sums can overflow past "
             f"{_MOST_PRODUCTS:,} values. Give that axis a fixed size, or {_WIDEN}."
         )
     if terms > _MOST_PRODUCTS:
         return (
-            f"sums of {terms:,} products, which can overflow past {_MOST_PRODUCTS:,}. So {_WIDEN}."
+            f"adds up {terms:,} products, which can overflow past {_MOST_PRODUCTS:,}. So {_WIDEN}."
         )
     return None

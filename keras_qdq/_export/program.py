@@ -138,8 +138,13 @@ class Program:
         return keras.tree.pack_sequence_as(self._structure, inputs)
 
     def __call__(self, probe: Probe, inputs: list[tf.Tensor]) -> list[tf.Tensor]:
-        with probing(probe):
-            outputs = self.model(self.packed(inputs), training=False)
+        try:
+            with probing(probe):
+                outputs = self.model(self.packed(inputs), training=False)
+        except ExportError as error:
+            while isinstance(error.__context__, ExportError):  # Keras wraps it at each layer.
+                error = error.__context__
+            raise error from None
         self.name_outputs(outputs)
         return list(keras.tree.flatten(outputs))
 
@@ -287,8 +292,8 @@ def target_of(model: keras.Model) -> Target | None:
 
 
 def _key(quantizer: Quantizer) -> int:
-    """The same for a quantizer and its copy, which share their variables."""
-    return id(quantizer.enabled)
+    """The same for a quantizer and its copy, which share this variable."""
+    return id(quantizer.live)
 
 
 def ops_behind(function: tf.types.experimental.ConcreteFunction) -> set[tf.Operation]:

@@ -200,6 +200,12 @@ class SavedGraph:
         self._restoration.object_by_proto_id.update({-id(v): v for v in variables})
 
 
+def tracked_variables(layers: list[Any]) -> list[Any]:
+    """All that a checkpoint holds of these layers, also a variable that a tie has replaced."""
+    views = (tf.train.TrackableView(x) for x in layers if hasattr(x, "_trackable_children"))
+    return [v for view in views for v in view.descendants() if hasattr(v, "assign")]
+
+
 class SeesRestore:
     """For a layer that looks at a checkpoint, just before TensorFlow restores its children."""
 

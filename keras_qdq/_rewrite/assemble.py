@@ -54,7 +54,8 @@ def assemble(flat: FlatModel, groups: list[Group], output_names: list[str]) -> t
     assembler = _Assembler(flat, groups)
     for group in groups:
         assembler.add(group)
-    outputs = assembler.masks.with_masks(assembler.values[flat.graph.outputs], flat.output_masks)
+    outputs = substitute(flat.graph.outputs, assembler.output_for)
+    outputs = assembler.masks.with_masks(outputs, flat.output_masks)
     assembler.names.settle(zip(keras.tree.flatten(outputs), output_names, strict=False))
     assembler.label_weights()
     return assembler.inputs, outputs
@@ -166,6 +167,20 @@ class _Assembler:
             states[n] = self._on_grid(states[n], specs[n + 1], _SHARES, loop, f"next_{role}")
         self.names.settle()
         return keras.Model(self.inputs, [y, *states, *entered], name="step")
+
+    def output_for(self, y: keras.KerasTensor) -> keras.KerasTensor:
+        """The result of a leading `Normalization` is rounded by its reader, or else here."""
+        call = self.flat.producers.get(id(y))
+        if call is None or self._unrounded.calls.get(call) != RAW:
+            return self.values[y]
+        origin, is_last = (
+            self.flat.origin(call),
+            isinstance(call.operation, keras.layers.Normalization),
+        )
+        spec = origin.scheme.activations if is_last else None
+        return (
+            self._on_grid(self.values[y], spec, Row(), origin, "output") if spec else self.values[y]
+        )
 
     def wrappers(self) -> list[Quantized]:
         return [*self._wrappers.values(), *self._inner_wrappers]

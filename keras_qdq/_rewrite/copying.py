@@ -36,9 +36,8 @@ class Copier:
             copy = self._layers[key][1]
             return copy, copy(*args, **kwargs)
         if is_custom(source) and (reached := _foreign_variables(source, args, kwargs)):
-            outputs = (copy := self._clone_with_reach(source, reached, args, kwargs))(
-                *args, **kwargs
-            )
+            copy = self._clone_with_reach(source, reached, args, kwargs)
+            outputs = copy(*args, **kwargs)
             self._fill(copy, source)
         elif isinstance(source, keras.Layer) and not source.variables and row_of(source) is None:
             return source, source(*args, **kwargs)  # It may hold code that no config can rebuild.
@@ -111,9 +110,10 @@ class Copier:
 
 
 def _foreign_variables(layer: keras.Layer, args: Any, kwargs: Any) -> list[keras.Variable]:
-    """Those that its code reads, through a closure or a global, and that are not its own."""
+    """The weights of other layers that its code reads, through a closure or a global."""
     run, own = rehearse(layer, args, kwargs), set(map(id, layer.variables))
-    return [variable for variable in run.variables if id(variable) not in own] if run else []
+    read = [v for v in run.variables if v.name != "seed_generator_state"] if run else []
+    return [variable for variable in read if id(variable) not in own]
 
 
 def _what_saving_loses(layer: keras.Layer, error: CannotRebuild) -> str:

@@ -183,7 +183,7 @@ class SizeTracer:
                 given[op] = recipes.operand(list(tensors | {id(x): x}).index(id(x)), axis)
                 tensors[id(x)] = x
             elif op in captured and captured[op].dtype == tf.resource:
-                raise CannotOpen("it reads state outside of the graph")
+                raise CannotOpen("it draws random numbers, or reads state outside of the graph")
             elif op in captured:
                 given[op] = recipes.constant(captured[op])
         return recipes.write_down(result, given), list(tensors.values())

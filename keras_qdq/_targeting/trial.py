@@ -22,6 +22,7 @@ from keras_qdq._export.streaming.program import StreamingProgram, stateful_progr
 from keras_qdq._internals import keras_api
 from keras_qdq._running import restoring, switched
 from keras_qdq._targeting.abridging import abridged
+from keras_qdq._targets import assuming_target
 from keras_qdq._targets.target import Target
 from keras_qdq.layers._control import layers_of, stateful_layers
 from keras_qdq.layers._fake_quant import FakeQuant
@@ -66,6 +67,7 @@ def write_trial(model: keras.Model, target: Target, batch: int | None) -> TrialF
     backend = backend_for(target.format, target)
     blank = [q for q in layers_of(model, FakeQuant) if q.observes and not q.has_range()]
     with (
+        assuming_target(target.name),  # A model may have no layer that holds one.
         switched(layers_of(model, Quantizer), True),
         restoring([quantizer.bounds for quantizer in blank]),
         tempfile.TemporaryDirectory() as folder,

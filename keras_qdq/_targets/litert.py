@@ -34,6 +34,9 @@ class LinearVersions(NamedTuple):
     """With packed weights and 8-bit activations."""
     narrow_sums: int | None = None
     """With 16-bit activations and a bias of 32 bits."""
+    per_channel: int = 1
+    in_groups: int = 1
+    """Old runtimes read only the first of several scales. They refuse these later versions."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -138,7 +141,9 @@ TARGET = LiteRTTarget(
     linear={
         "CONV_2D": LinearVersions(Versions(3, 4), dynamic=5, int4=7, narrow_sums=8),
         "DEPTHWISE_CONV_2D": LinearVersions(Versions(3, 5), dynamic=6, int4=7),
-        "FULLY_CONNECTED": LinearVersions(Versions(4, 7), dynamic=12, int4=10, narrow_sums=11),
+        "FULLY_CONNECTED": LinearVersions(
+            Versions(4, 7), dynamic=12, int4=10, narrow_sums=11, per_channel=10, in_groups=14
+        ),
         "TRANSPOSE_CONV": LinearVersions(Versions(4, 4), dynamic=None, int4=None),
     },
     moving={
@@ -200,6 +205,7 @@ _RELEASES = {
     "2.17.0": "FULLY_CONNECTED:12",
     "2.18.0": "DEQUANTIZE:6 EMBEDDING_LOOKUP:4",
     "2.20.0": "DYNAMIC_UPDATE_SLICE:4",
+    "2.21.0": "FULLY_CONNECTED:14",
 }
 
 

@@ -18,8 +18,8 @@ _OPS = """Abs Add AddN ArgMax ArgMin AveragePool2D BatchMatMul BatchToSpaceNd Br
     Rsqrt SelectV2 Shape Sin Slice Softmax SpaceToBatchNd SpaceToDepth Split SplitV Sqrt Square
     SquaredDifference Squeeze StridedSlice Sub Sum Tanh Transpose TransposeConv Unpack While
     ZerosLike"""
-_ONLY_8_BITS = "GATHER GATHER_ND MIRROR_PAD REDUCE_MAX REDUCE_MIN RESIZE_BILINEAR"
 
+ONLY_8_BITS = ("GATHER", "GATHER_ND", "MIRROR_PAD", "REDUCE_MAX", "REDUCE_MIN", "RESIZE_BILINEAR")
 INPUT_TYPES = ("float32", "int32", "int16", "int8", "uint8", "bool")
 LARGEST_RANKS = {"STRIDED_SLICE": 4, **dict.fromkeys(("SLICE", "PAD", "PADV2", "TRANSPOSE"), 5)}
 MOST_CONCATENATED = 10
@@ -28,8 +28,7 @@ MOST_CLASSES = 4095
 
 
 def _narrowed(ops: Mapping[str, Versions]) -> dict[str, Versions]:
-    narrow = _ONLY_8_BITS.split()
-    return {op: v._replace(int16=None) if op in narrow else v for op, v in ops.items()}
+    return {op: v._replace(int16=None) if op in ONLY_8_BITS else v for op, v in ops.items()}
 
 
 TARGET = dataclasses.replace(

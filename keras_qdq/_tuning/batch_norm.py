@@ -1,6 +1,7 @@
 """`reestimate_batch_norm`: statistics that fit the weights as they are finally rounded."""
 
 import collections
+import functools
 from typing import Any
 
 import keras
@@ -56,8 +57,8 @@ def reestimate_batch_norm(
     infer = traced(model, estimator)
     with restoring(running_state(model)):
         for batch in with_progress(batches, total, verbose):
-            if len(keras.tree.flatten(batch)[0]) > 1:  # One sample has no variance.
-                infer(batch)
+            infer(batch)
+            estimator.finish_batch()
     if not estimator.moments:
         raise ValueError(
             "Each batch has one sample, which has no variance, so no statistics were changed. "
@@ -101,6 +102,17 @@ class _Estimator(Probe):
 
     def __init__(self) -> None:
         self.moments: dict[Any, _Moments] = collections.defaultdict(_Moments)
+        self._of_batch: list[tuple[Any, ...]] = []
+
+    def finish_batch(self) -> None:
+        """Skips a batch that gave a layer one value per channel, which has no variance."""
+        if all(count != 1 for _, count, *_ in self._of_batch):
+            for norm, *moments in self._of_batch:
+                self.moments[norm].add(*moments)
+        self._of_batch.clear()
+
+    def _note(self, norm: Any, *moments: np.ndarray) -> None:
+        self._of_batch.append((norm, *map(np.copy, moments)))
 
     def linear(self, step: LinearStep, x: tf.Tensor, training: bool) -> Pending:
         if not _is_live(norm := step.norm, step.placement.training):
@@ -108,6 +120,6 @@ class _Estimator(Probe):
         z, mask = tf.cast(step.unnormalized(x), norm.variable_dtype), step.mask_of(x)
         rows = tf.reshape(z if mask is None else tf.boolean_mask(z, mask), [-1, step.channels])
         mean, variance = tf.nn.moments(rows, [0])
-        watch(self.moments[norm].add, tf.shape(rows)[0], mean, variance)
+        watch(functools.partial(self._note, norm), tf.shape(rows)[0], mean, variance)
         y = tf.nn.batch_normalization(z, mean, variance, norm.beta, norm.gamma, norm.epsilon)
         return Pending(tf.cast(y, x.dtype), clamp=step.plan.clamp)

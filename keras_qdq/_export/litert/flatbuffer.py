@@ -28,6 +28,8 @@ FUSED_ACTIVATIONS = {
     "relu": schema.ActivationFunctionType.RELU,
     "relu6": schema.ActivationFunctionType.RELU6,
 }
+NOT_FOR_MICRO = "not_for_tflite_micro"
+"""The name of a graph that never runs. See `microcontroller.lock_out_unless_right`."""
 _OP_NAMES = {code: name for name, code in vars(schema.BuiltinOperator).items() if name.isupper()}
 _ALIGNMENT = 16
 _RUNTIME_VERSION = b"min_runtime_version"
@@ -71,8 +73,9 @@ class File:
         return _OP_NAMES[max(code.builtinCode, code.deprecatedBuiltinCode)]
 
     def all_ops(self) -> list[schema.OperatorT]:
-        """Also those in loops."""
-        return [op for graph in self.model.subgraphs for op in graph.operators]
+        """The ops that can run, also those in loops."""
+        graphs = (g for g in self.model.subgraphs if g.name != NOT_FOR_MICRO.encode())
+        return [op for graph in graphs for op in graph.operators]
 
     def count_ops(self) -> dict[str, int]:
         return dict(collections.Counter(map(self.kind, self.all_ops())))
@@ -252,7 +255,7 @@ class File:
 
     def _merge_op_codes(self) -> None:
         codes: dict[tuple[str, int], tuple[int, Any]] = {}
-        for op in self.all_ops():
+        for op in (op for graph in self.model.subgraphs for op in graph.operators):
             entry = len(codes), self.model.operatorCodes[op.opcodeIndex]
             op.opcodeIndex = codes.setdefault((self.kind(op), self.version(op)), entry)[0]
         self.model.operatorCodes = [code for _, code in codes.values()]

@@ -64,17 +64,26 @@ def write_linear(
         needed = versions.int4 if packed else versions.integer.of(output)
         if marker.has_narrow_sums:
             needed, op.builtinOptions.quantizedBiasType = versions.narrow_sums, TYPES[dtype]
+        if grid.format.per_channel and not target.is_microcontroller:
+            version = max(version, versions.per_channel)
     else:
         inputs[data_input] = builder.as_float(data)
         inputs.append(builder.new_bias(marker.step.path, bias))
         weights = weights if is_dynamic else builder.as_float(weights)
         needed = versions.dynamic if is_dynamic else 4 * (kind == "TRANSPOSE_CONV")
     inputs[_KERNEL_INPUT] = weights
+    has_groups = bool(is_dynamic and grid.format.group_size)
+    needed = versions.in_groups if has_groups else needed
     options = op.builtinOptions
     if kind == "FULLY_CONNECTED":
         options.asymmetricQuantizeInputs = is_dynamic
     relu = marker.step.plan.relu
     is_apart = is_integer and target.is_microcontroller and kind == "TRANSPOSE_CONV"
+    if relu and has_groups:  # Without XNNPACK, LiteRT before 2.2 would ignore a fused one.
+        sums = file.add_reshaped(outputs[0], file.signature(outputs[0]))
+        builder.emit(kind, max(version, needed or 1), inputs, [sums], options)
+        builder.emit(relu.upper(), 1, [sums], outputs)
+        return
     if relu and not is_apart:  # CMSIS-NN would ignore it there.
         options.fusedActivationFunction = FUSED_ACTIVATIONS[relu]
     builder.emit(kind, max(version, needed or 1), inputs, outputs, options)

@@ -6,7 +6,7 @@ from typing import TypeAlias
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
-from keras_qdq._export.litert.flatbuffer import File
+from keras_qdq._export.litert.flatbuffer import NOT_FOR_MICRO, File
 from keras_qdq._export.litert.running import subject_of
 from keras_qdq._export.program import Program
 from keras_qdq._export.result import ConversionError
@@ -64,16 +64,51 @@ def _joined(file: File, parts: list[int], axis: int, like: int) -> int:
 def check_ops(file: File, program: Program, target: LiteRTTarget) -> None:
     """Raises for an op that it lacks, or would run wrongly."""
     for op in file.all_ops():
-        kind, problem = file.kind(op), None
-        if target.method_for(kind) is None:
-            problem = f"the op {kind}"
-        elif len(file.shape(op.inputs[0])) > micro.LARGEST_RANKS.get(kind, np.inf):
-            problem = f"{kind} of more than {micro.LARGEST_RANKS[kind]} axes"
-        elif kind == "DEQUANTIZE" and len(file.tensors[op.inputs[0]].quantization.scale) > 1:
-            problem = "floats from weights with a scale per channel"
-        if problem:
+        if problem := _lack(file, op, target):
             raise ConversionError(
                 f"{subject_of(file, op, program)} needs {problem}, which {target.runtime} does not "
                 "have.",
                 "Replace the layer.",
             )
+
+
+def _lack(file: File, op: Op, target: LiteRTTarget) -> str | None:
+    kind = file.kind(op)
+    if target.method_for(kind) is None:
+        return f"the op {kind}"
+    if len(file.shape(op.inputs[0])) > micro.LARGEST_RANKS.get(kind, np.inf):
+        return f"{kind} of more than {micro.LARGEST_RANKS[kind]} axes"
+    if kind == "DEQUANTIZE" and file.grid(op.inputs[0])[0].size > 1:
+        return "floats from weights with a scale per channel"
+    return None
+
+
+def lock_out_unless_right(file: File) -> None:
+    """Keeps TFLite Micro from loading a file for LiteRT that it would run wrongly.
+
+    Micro ignores op versions, but it looks up the ops of all graphs. So the file gets a graph that
+    is never called, with an op that Micro does not have.
+    """
+    ops = file.all_ops()
+    is_locked_out = any(micro.TARGET.method_for(file.kind(op)) is None for op in ops)
+    if not is_locked_out and any(
+        _lack(file, op, micro.TARGET) or _misreads(file, op) for op in ops
+    ):
+        given = file.add_constant("any", np.zeros(1, np.int32))
+        rank = file.add_reshaped(given, [])
+        file.add_graph(NOT_FOR_MICRO, [], [rank], [file.make_op("RANK", 1, [given], [rank])])
+
+
+def _misreads(file: File, op: Op) -> bool:
+    """Whether Micro has the op, but not for these types or sizes."""
+    kind, dtypes = file.kind(op), [file.dtype(tensor) for tensor in op.inputs if tensor >= 0]
+    if kind in micro.TARGET.linear:
+        is_hybrid = np.float32 in dtypes and dtypes[1] is not np.float32
+        is_packed = file.tensors[op.inputs[1]].type == schema.TensorType.INT4
+        has_scales = kind == "FULLY_CONNECTED" and file.grid(op.inputs[1])[0].size > 1
+        return is_hybrid or is_packed or (has_scales and dtypes[0] is np.int16)
+    if kind == "SOFTMAX":
+        return dtypes[0] is np.int8 and file.shape(op.inputs[0])[-1] > micro.MOST_CLASSES
+    if kind in ("SELECT_V2", "ARG_MAX", "ARG_MIN"):
+        return dtypes[-1 if kind == "SELECT_V2" else 0] is np.int32
+    return kind == "EMBEDDING_LOOKUP" or (kind in micro.ONLY_8_BITS and dtypes[0] is np.int16)

@@ -61,6 +61,9 @@ def write(program: Program, path: Path, options: Options) -> Trained:
     has_groups = any(grid.format.group_size for grid in builder.grids.values())
     at_least = RELEASE_WITH_GROUPS if has_groups else file.runtime_version()
     file.set_runtime_version(oldest_runtime(ops, at_least))
+    if not target.is_microcontroller:
+        file.drop_unused_ops(graph.outputs)
+        microcontroller.lock_out_unless_right(file)
     entries = [(file.tensors[n], entry) for n, entry in (builder.floats | builder.grids).items()]
     path.write_bytes(with_true_shapes(file.to_bytes(), program))
     if target.is_microcontroller:

@@ -33,7 +33,7 @@ class Item:
 
 
 @dataclasses.dataclass(eq=False)
-class Member:
+class LayerEntry:
     """A layer of the model's graph, or of a loop's body."""
 
     place: tuple[Any, ...]
@@ -52,7 +52,7 @@ class Member:
         return self.place, sorted(item.shape for item in self.floats), trained
 
 
-def members_of_model(model: keras.Model, *, by_class: bool) -> list[Member]:
+def members_of_model(model: keras.Model, *, by_class: bool) -> list[LayerEntry]:
     """In the order of the graph. A weights file numbers layers `by_class`, a checkpoint not."""
     members, classes = [], list[str]()
     for number, layer in enumerate(model.layers if by_class else model.operations):
@@ -62,12 +62,14 @@ def members_of_model(model: keras.Model, *, by_class: bool) -> list[Member]:
             inner = members_of_model(layer.body, by_class=by_class)
             members += [dataclasses.replace(m, place=(*place, *m.place)) for m in inner]
         elif getattr(layer, "weights", None):
-            _add_layer(member := Member(place, layer.name, layer=layer), layer, (), set())
+            _add_layer(member := LayerEntry(place, layer.name, layer=layer), layer, (), set())
             members.append(member)
     return members
 
 
-def _add_layer(member: Member, layer: keras.Layer, names: tuple[str, ...], seen: set[int]) -> None:
+def _add_layer(
+    member: LayerEntry, layer: keras.Layer, names: tuple[str, ...], seen: set[int]
+) -> None:
     items = [
         Item(names, frozenset({n, v.name}), tuple(v.shape), v, v.numpy)
         for n, v in enumerate(keras_api.own_weights(layer))
@@ -86,7 +88,7 @@ def _state_path(names: tuple[str, ...]) -> str:
     return "/".join(re.sub(r".+_(?=inner_\d)", "", name) for name in names)
 
 
-def members_of_h5(model: h5py.Group) -> list[Member]:
+def members_of_h5(model: h5py.Group) -> list[LayerEntry]:
     """In the order of their classes, and within each class in that of the graph."""
 
     def place_of(key: str) -> tuple[str, int]:
@@ -100,7 +102,7 @@ def members_of_h5(model: h5py.Group) -> list[Member]:
             inner = members_of_h5(group["body"])
             members += [dataclasses.replace(m, place=(*place, *m.place)) for m in inner]
             continue
-        member = Member(place, _name_of(group))
+        member = LayerEntry(place, _name_of(group))
         _add_group(member, group, key, (), ())
         members += [member] * bool(member.floats or member.states)
     return members
@@ -111,7 +113,7 @@ def _name_of(group: h5py.Group) -> str:
 
 
 def _add_group(
-    member: Member, group: h5py.Group, key: str, keys: tuple[str, ...], names: tuple[str, ...]
+    member: LayerEntry, group: h5py.Group, key: str, keys: tuple[str, ...], names: tuple[str, ...]
 ) -> None:
     own = group.get("vars", {})
     arrays = [own[str(n)] for n in range(sum(map(str.isdigit, own)))]
@@ -133,7 +135,7 @@ def _add_group(
             )
 
 
-def members_of_checkpoint(saved: tf_api.SavedGraph, model: int) -> list[Member]:
+def members_of_checkpoint(saved: tf_api.SavedGraph, model: int) -> list[LayerEntry]:
     """In the order of the graph. `model` is the number of the model's node."""
     members = []
     for key, node in saved.children(saved.children(model).get("_operations")).items():
@@ -141,7 +143,7 @@ def members_of_checkpoint(saved: tf_api.SavedGraph, model: int) -> list[Member]:
             inner = members_of_checkpoint(saved, children["body"])
             members += [dataclasses.replace(m, place=(int(key), *m.place)) for m in inner]
             continue
-        member = Member((int(key),), "")
+        member = LayerEntry((int(key),), "")
         for keys, variable in _variables_in(saved, node, (), set()):
             item, siblings = (
                 checkpoint_item(saved, variable),

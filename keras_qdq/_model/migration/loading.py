@@ -9,7 +9,7 @@ import numpy as np
 
 from keras_qdq._internals import keras_api, tf_api
 from keras_qdq._model.migration import inventory, slots
-from keras_qdq._model.migration.inventory import Member
+from keras_qdq._model.migration.inventory import LayerEntry
 from keras_qdq._model.migration.matching import Address, Matching, fits_by_position, match
 from keras_qdq._model.migration.ranges import restore_ranges
 from keras_qdq._saving import FORMAT_VERSION, BaseLayer, check_version
@@ -94,7 +94,7 @@ def load_checkpoint(model: Any, saved: tf_api.SavedGraph, node: int) -> None:
         landed = _restore(model, stored, present, matching)
         slots.reorder_checkpoint_slots(saved, model, nodes | {i.handle for i in landed}, landed)
         saved.keep_children(saved.children(node)["_operations"], {})
-        saved.count_as_restored(model.variables)
+        saved.count_as_restored([*model.variables, *tf_api.tracked_variables(model.operations)])
 
 
 def _is_old(model: keras.Model) -> bool:
@@ -102,15 +102,15 @@ def _is_old(model: keras.Model) -> bool:
     return any(wrapper.placement.format_version < 3 for wrapper in layers_of(model, Quantized))
 
 
-def _is_current(stored: list[Member], present: list[Member]) -> bool:
-    def count_shares(members: list[Member]) -> int:
+def _is_current(stored: list[LayerEntry], present: list[LayerEntry]) -> bool:
+    def count_shares(members: list[LayerEntry]) -> int:
         return sum("kept_share" in state for member in members for state in member.states.values())
 
     return fits_by_position(stored, present) and count_shares(stored) == count_shares(present)
 
 
 def _restore(
-    model: keras.Model, stored: list[Member], present: list[Member], matching: Matching
+    model: keras.Model, stored: list[LayerEntry], present: list[LayerEntry], matching: Matching
 ) -> slots.Landed:
     for item, variable in matching.floats.items():
         variable.assign(item.read())

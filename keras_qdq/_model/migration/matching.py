@@ -10,7 +10,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_qdq._model.migration.inventory import Item, Member
+from keras_qdq._model.migration.inventory import Item, LayerEntry
 from keras_qdq.layers._planning import NO_KERNELS
 from keras_qdq.layers._quantized import Quantized
 
@@ -20,21 +20,21 @@ Address = tuple[list[str], int]
 
 @dataclasses.dataclass
 class Matching:
-    twins: dict[Member, Member]
+    twins: dict[LayerEntry, LayerEntry]
     """The stored member for each present one that has been there all along."""
     floats: dict[Item, keras.Variable]
     """The variable for each stored float weight."""
     source_index: dict[int, int]
     """By the id of a variable, its position among the source's weights."""
 
-    def kernels_of(self, member: Member) -> list[keras.Variable]:
+    def kernels_of(self, member: LayerEntry) -> list[keras.Variable]:
         """Those of a stored layer, in the order of its weight quantizers."""
         found = [self.floats[item] for item in member.floats if item in self.floats]
         kernels = [v for v in found if len(v.shape) > 1 and v.name not in NO_KERNELS]
         return sorted(kernels, key=lambda variable: self.source_index.get(id(variable), 0))
 
 
-def fits_by_position(stored: list[Member], present: list[Member]) -> bool:
+def fits_by_position(stored: list[LayerEntry], present: list[LayerEntry]) -> bool:
     """Also if layers are named otherwise, but not if the same names come in another order."""
     old, new = (sorted(side, key=lambda member: member.place) for side in (stored, present))
     kinds = [[_kind(member.name) for member in side] for side in (old, new)]
@@ -43,8 +43,8 @@ def fits_by_position(stored: list[Member], present: list[Member]) -> bool:
 
 
 def match(
-    stored: list[Member],
-    present: list[Member],
+    stored: list[LayerEntry],
+    present: list[LayerEntry],
     addresses: list[Address],
     loose: Iterable[Item] = (),
 ) -> Matching | None:
@@ -80,23 +80,23 @@ def _counters(name: str) -> list[int]:
     return [int(n or 0) for n in re.findall(r"[^\d_]+(?:_(\d+))?", name)]
 
 
-def _is_constant(member: Member) -> bool:
+def _is_constant(member: LayerEntry) -> bool:
     """Whether its value comes from a layer's code."""
     return _kind(member.name).endswith("_constant")
 
 
-def _twins(stored: list[Member], present: list[Member]) -> dict[Member, Member]:
-    def kind(member: Member) -> tuple[Any, ...]:
+def _twins(stored: list[LayerEntry], present: list[LayerEntry]) -> dict[LayerEntry, LayerEntry]:
+    def kind(member: LayerEntry) -> tuple[Any, ...]:
         return _kind(member.name), bool(member.floats), "bounds" in member.states.get("", ())
 
     in_order = [sorted(side, key=lambda member: member.place) for side in (present, stored)]
     if fits_by_position(stored, present):
         return dict(zip(*in_order, strict=True))
-    by_kind: dict[Any, tuple[list[Member], ...]] = collections.defaultdict(lambda: ([], []))
+    by_kind: dict[Any, tuple[list[LayerEntry], ...]] = collections.defaultdict(lambda: ([], []))
     for side, members in enumerate((present, stored)):
         for member in sorted(members, key=lambda member: _counters(member.name)):
             by_kind[kind(member)][side].append(member)
-    twins: dict[Member, Member] = {}
+    twins: dict[LayerEntry, LayerEntry] = {}
     for new, old in by_kind.values():
         twins.update(zip(new, old, strict=True) if len(new) == len(old) else ())
 
@@ -132,7 +132,7 @@ def _paired(stored: list[Item], present: list[Item]) -> dict[Item, keras.Variabl
     return pairs
 
 
-def _source_indices(present: list[Member]) -> Iterator[tuple[int, int]]:
+def _source_indices(present: list[LayerEntry]) -> Iterator[tuple[int, int]]:
     for wrapper in (member.layer for member in present if isinstance(member.layer, Quantized)):
         pairs = zip(wrapper.float_weights(), wrapper.placement.source_weights, strict=False)
         yield from ((id(weight), index) for weight, index in pairs if index is not None)

@@ -9,7 +9,7 @@ import numpy as np
 
 from keras_qdq._catalog.rows import Range
 from keras_qdq._internals import keras_api
-from keras_qdq._model.migration.inventory import Item, Member
+from keras_qdq._model.migration.inventory import Item, LayerEntry
 from keras_qdq._model.migration.matching import Matching
 from keras_qdq.layers._activation_quantizer import without_room
 from keras_qdq.layers._control import layers_of
@@ -24,7 +24,7 @@ _LAYERS_NAMED = 5
 
 
 def restore_ranges(
-    model: keras.Model, stored: list[Member], present: list[Member], matching: Matching
+    model: keras.Model, stored: list[LayerEntry], present: list[LayerEntry], matching: Matching
 ) -> dict[Item, keras.Variable]:
     """Call it once the float weights are in place. Returns the variable for each stored item."""
     quantizers = {id(q.enabled): q for q in layers_of(model, Quantizer)}
@@ -78,7 +78,7 @@ def _restore_activation_range(quantizer: FakeQuant, old: State) -> dict[Item, ke
 
 
 def _state_that_moved(
-    member: Member, stored: list[Member], present: list[Member], matching: Matching
+    member: LayerEntry, stored: list[LayerEntry], present: list[LayerEntry], matching: Matching
 ) -> State:
     """The output range of a neighbour, where the same tensor is now rounded in another layer."""
     layer, key = member.layer, "output_quantizer_0"
@@ -94,7 +94,7 @@ def _state_that_moved(
     return product.states.get(key, {}) if product else {}
 
 
-def _kernel_states(stored: list[Member], matching: Matching) -> Iterator[tuple[int, State]]:
+def _kernel_states(stored: list[LayerEntry], matching: Matching) -> Iterator[tuple[int, State]]:
     """The stored quantizer of each kernel, by the id of its variable."""
     for member in stored:
         for number, kernel in enumerate(matching.kernels_of(member)):

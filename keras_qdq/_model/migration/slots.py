@@ -12,7 +12,7 @@ import h5py
 import keras
 
 from keras_qdq._internals import tf_api
-from keras_qdq._model.migration.inventory import Item, Member
+from keras_qdq._model.migration.inventory import Item, LayerEntry
 from keras_qdq._model.migration.matching import Matching
 
 Landed = dict[Item, keras.Variable]
@@ -20,8 +20,8 @@ Landed = dict[Item, keras.Variable]
 
 def trained_in_old_order(
     model: keras.Model,
-    stored: list[Member],
-    present: list[Member],
+    stored: list[LayerEntry],
+    present: list[LayerEntry],
     matching: Matching,
     landed: Landed,
 ) -> list[Any]:
@@ -46,8 +46,8 @@ def trained_in_old_order(
 
 
 def _in_graph_order(
-    stored: list[Member], present: list[Member], matching: Matching
-) -> list[Member]:
+    stored: list[LayerEntry], present: list[LayerEntry], matching: Matching
+) -> list[LayerEntry]:
     """A weights file orders only the layers of one class. Today's graph orders the classes."""
     keys, following = {}, math.inf
     for number, member in reversed(list(enumerate(present))):
