@@ -62,7 +62,7 @@ class BaseLayer(keras.Layer):
             {key.removeprefix(_RECORD): v for key, v in named.items() if key.startswith(_RECORD)}
         )
 
-    def add_state(self, name: str, value: float, shape: tuple[int, ...] = ()) -> keras.Variable:
+    def add_state(self, name: str, value: Any, shape: tuple[int, ...] = ()) -> keras.Variable:
         """A float32 weight that no optimizer or dtype policy touches, equal on all replicas."""
         return self.add_weight(
             name=name,

@@ -9,6 +9,8 @@ import keras
 
 from keras_qdq._formats import Format, IntType
 
+OBSERVERS = ("peak", "minmax", "ema")
+
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
     """A sentence naming the choices that resemble `word`, or nothing."""
@@ -44,9 +46,8 @@ class QuantSpec:
         symmetric: Whether the zero point is fixed at 0.
         narrow_range: Whether to leave out the lowest integer, as in -127 to 127.
         per_channel: One scale for each output channel, and not one for the tensor.
-        observer: How an activation's range is found: `"minmax"` (the widest seen), `"ema"` (a
-            moving average, which forgets rare values) or `"dynamic"` (from each sample, at run
-            time). Weights need no observer.
+        observer: How an activation's range is found: `"peak"`, `"minmax"` or `"ema"`, as in
+            `FakeQuant`, or `"dynamic"` (from each sample, at run time). Weights need no observer.
         learn_range: Whether the optimizer trains the range.
         power_of_two: Whether each scale is rounded up to a power of two, in training too.
         group_size: For the kernels of dense layers and convolutions: a scale for each run of this
@@ -58,14 +59,14 @@ class QuantSpec:
     symmetric: bool = False
     narrow_range: bool = False
     per_channel: bool = False
-    observer: str = "minmax"
+    observer: str = "peak"
     learn_range: bool = False
     power_of_two: bool = False
     group_size: int | None = None
 
     def __post_init__(self) -> None:
         check_num_bits(self.num_bits)
-        check_choice("observer", self.observer, ("ema", "minmax", "dynamic"))
+        check_choice("observer", self.observer, (*OBSERVERS, "dynamic"))
         check_flags(
             symmetric=self.symmetric,
             narrow_range=self.narrow_range,
@@ -84,7 +85,7 @@ class QuantSpec:
             raise ValueError(
                 "A dynamic range is found per sample at run time, so it can be neither learned "
                 "nor per channel, nor a power of two. Drop `learn_range`, `per_channel` and "
-                "`power_of_two`, or use observer='minmax'."
+                "`power_of_two`, or use observer='peak'."
             )
 
 

@@ -140,9 +140,9 @@ def test_only_ranges_change_and_all_of_them_do():
     stem = q.get_layer("stem")
     stem.layer.kernel.assign(stem.layer.kernel * 0.5)
     weight_bounds = stem.weight_quantizers[0].bounds.numpy()
-    before, old = state(q, but=["bounds"]), bounds(q)
+    before, old = state(q, but=["bounds", "history"]), bounds(q)
     qdq.calibrate(q, IMAGES, method="mse")
-    np.testing.assert_equal(state(q, but=["bounds"]), before)
+    np.testing.assert_equal(state(q, but=["bounds", "history"]), before)
     observes = [layer.sharing.observes for layer in layers_of(q, FakeQuant)]
     assert list((bounds(q) != old).any(axis=1)) == observes
     np.testing.assert_allclose(stem.weight_quantizers[0].bounds, weight_bounds * 0.5)

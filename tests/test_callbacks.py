@@ -31,7 +31,7 @@ class Nested(keras.Model):
 
     def __init__(self, **compile_options):
         super().__init__()
-        self.quantizer, self.norm = FakeQuant(3), L.BatchNormalization()
+        self.quantizer, self.norm = FakeQuant(3, observer="ema"), L.BatchNormalization()
         self.block = self.Block(keras.Sequential([self.quantizer, Quantized(self.norm)]))
         self(X)
         self.compile("sgd", "mse", **compile_options)

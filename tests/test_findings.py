@@ -63,17 +63,10 @@ def one_huge_sample():
 
 RUINED = {
     "one_huge_sample": (one_huge_sample, "mostly noise.*for a typical sample"),
-    "normalization": (lambda: tabular(normalized), r"channels \[0, 2\] are drowned"),
-    "behind_moves": (lambda: tabular(lambda x: normalized(L.Flatten()(x))), "drowned"),
-    "concatenated": (
-        lambda: tabular(lambda x: normalized(L.Concatenate()([x[:, :1], x[:, 1:]]))),
-        "drowned",
-    ),
     "by_hand": (lambda: tabular(lambda x: (x - TABLE.mean(0)) / TABLE.std(0)), "drowned"),
     "scores_last": (lambda: detector(-1), r"'join', entries \[2, 3\] of axis 2 are drowned"),
     "scores_inside": (lambda: detector(1), r"'join', entries \[2, 3\] of axis 1 are drowned"),
     "many_classes": (many_classes, "probabilities of 'head' round to 0"),
-    "long_attention": (long_attention, "probabilities of 'attention/softmax' round to 0"),
     "outlier": (outlier, "'first'"),
 }
 
@@ -126,6 +119,10 @@ def classes():
 
 
 HEALTHY = {
+    "normalization": lambda: tabular(normalized),
+    "behind_moves": lambda: tabular(lambda x: normalized(L.Flatten()(x))),
+    "concatenated": lambda: tabular(lambda x: normalized(L.Concatenate()([x[:, :1], x[:, 1:]]))),
+    "long_attention": long_attention,
     "convnet": lambda: (zoo.randomize(zoo.convnet()), normal(64, 8, 8, 1)),
     "transformer": lambda: (custom_models.language_model(), custom_models.padded_tokens()),
     "unet": lambda: (custom_models.unet(), normal(8, 8, 8, 3)),

@@ -175,9 +175,8 @@ def test_a_float_model_is_refused():
 
 def test_tools_unite_a_shared_range_once_and_not_for_each_member(monkeypatch, tmp_path):
     def unions(count):
-        inputs = x = keras.Input((4,))
-        for _ in range(count):
-            x = keras.layers.Concatenate()([x, keras.layers.Dense(2)(x)])
+        inputs = keras.Input((4,))
+        x = keras.layers.Concatenate()([keras.layers.Dense(2)(inputs) for _ in range(count)])
         q, data = qdq.quantize_model(keras.Model(inputs, x)), np.eye(4, dtype="float32")
         calls.clear()
         qdq.calibrate(q, data, verbose=False)

@@ -129,7 +129,7 @@ def _copy_ranges(source: keras.Layer, destination: keras.Layer) -> None:
         elif hasattr(quantizer, "bounds") and quantizer.bounds.shape == twin.bounds.shape:
             quantizer.bounds.assign(twin.bounds)
             if isinstance(quantizer, FakeQuant) and isinstance(twin, FakeQuant):
-                quantizer.kept_share.assign(twin.kept_share)
+                quantizer.history.assign(twin.history)
 
 
 def _has_use_for_range(quantizer: Quantizer, twin: Quantizer) -> bool:

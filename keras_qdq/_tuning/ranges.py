@@ -78,7 +78,7 @@ def calibrate(
         model(first := next(batches), training=False)
         batches = itertools.chain([first], batches)
     quantizers = quantizers_of(model)
-    stored = [w for q in quantizers for w in q.weights if w.name in ("bounds", "kept_share")]
+    stored = [w for q in quantizers for w in q.weights if w.name in ("bounds", "history")]
     observers = [quantizer for quantizer in layers_of(model, FakeQuant) if quantizer.observes]
     # Weights from an older format may lack a few ranges. The others were trained, and stay.
     missing = [q for q in observers if q.arrival.was_not_stored and not q.has_range()]

@@ -20,6 +20,7 @@ from keras_qdq._saving import split_store
 from keras_qdq._schemes import can_read
 from keras_qdq._targets import DEFAULT, target_in_force
 from keras_qdq.layers import _replicas
+from keras_qdq.layers._observers import History, take_in
 from keras_qdq.layers._quantizer import Quantizer
 from keras_qdq.ops import _layer_ops as ops
 from keras_qdq.ops._types import NO_CLAMP, Clamp
@@ -90,12 +91,7 @@ class Arrival:
 
 
 class ActivationQuantizer(tf_api.SeesRestore, Quantizer):
-    """In training, each batch moves the bounds after it has been rounded to them.
-
-    "minmax" takes the union of the two, and "ema" `bounds * momentum + batch * (1 - momentum)`.
-    The batch's extremes are first multiplied by `kept_share`. That is 1, unless `calibrate` has
-    clipped the range, and so training goes on clipping as much.
-    """
+    """In training, each batch moves the bounds after it has been rounded to them."""
 
     def __init__(
         self,
@@ -118,7 +114,8 @@ class ActivationQuantizer(tf_api.SeesRestore, Quantizer):
 
     def add_bounds(self, shape: tuple[int, ...], initial: Any = 0.0) -> None:
         super().add_bounds(shape, initial)
-        self.kept_share = self.add_state("kept_share", 1, shape)
+        blank = History().stacked(shape)
+        self.history = self.add_state("history", blank, blank.shape)
 
     @property
     def observes(self) -> bool:
@@ -162,25 +159,28 @@ class ActivationQuantizer(tf_api.SeesRestore, Quantizer):
         if noted is not None:
             y, noted[self], *_ = quantize(bounds, observe=observe, momentum=0.0)
             return y
-        # A learned range finds its own clipping, and does best if it starts from typical batches.
-        momentum = self.momentum if self.observer == "ema" or self.learn_range else None
         if _replicas.are_several():
             seen = quantize(tf.zeros(bounds.shape), enabled=0.0, observe=observe).bounds
-            merged = _replicas.update_bounds(self.bounds, seen * self.kept_share, observe, momentum)
+            merged = _replicas.observe_together(self.bounds, seen, observe, self._take_in)
             is_merged = (observe > 0) & (not self.has_unit_range)
             return quantize(tf.where(is_merged, merged, bounds)).y
         y, seen, *_ = quantize(bounds, observe=observe, momentum=0.0)
-        seen *= observe * self.kept_share
-        self.bounds.assign(
-            ops.update_bounds(self.bounds, seen, momentum)
-            if momentum is not None
-            else ops.unite(self.bounds, seen)
-        )
+        self._take_in(seen * observe)
         return y
+
+    def _take_in(self, seen: tf.Tensor) -> tf.Tensor:
+        """Moves the bounds by the extremes of a batch, and returns them."""
+        # A learned range finds its own clipping, and does best if it starts from typical batches.
+        observer = "ema" if self.learn_range else self.observer
+        seen, bounds, history = map(tf.stop_gradient, (seen, self.bounds, self.history))
+        bounds, history = take_in(seen, bounds, history, observer, self.momentum)
+        self.bounds.assign(bounds)
+        self.history.assign(history)
+        return bounds
 
     def set_range(self, bounds: Any, kept_share: Any = 1.0) -> None:
         self.bounds.assign(bounds)
-        self.kept_share.assign(np.broadcast_to(kept_share, self.bounds.shape))
+        self.history.assign(History(kept_share).stacked(self.bounds.shape))
 
     def share_with(self, other: "ActivationQuantizer") -> None:
         """Gives the two, and all that already share with either, one grid."""
@@ -306,14 +306,14 @@ class ActivationQuantizer(tf_api.SeesRestore, Quantizer):
             store["group_bounds"] = np.stack([self._united_bounds(), self._group_bounds()])
 
     def before_restore(self, saved: tf_api.SavedGraph, node: int) -> None:
-        if self.built and "kept_share" not in saved.children(node):  # Format versions 1 and 2.
+        if self.built and "history" not in saved.children(node):  # Format versions 1 and 2.
             self.set_range(self.bounds)
-            saved.count_as_restored([self.kept_share])
+            saved.count_as_restored([self.history])
 
     def load_own_variables(self, store: Any) -> None:
         numbered, extras = split_store(store)
         if self.built and len(numbered) == len(self.weights) - 1:  # Format versions 1 and 2.
-            numbered[str(len(numbered))] = np.ones(self.kept_share.shape)
+            numbered[str(len(numbered))] = History().stacked(self.bounds.shape)
         super().load_own_variables(numbered | extras)
         if extras.get("group_size", 0) > len(self.sharing.group) and self.sharing.observes:
             united, widened = extras["group_bounds"]

@@ -11,7 +11,15 @@ import tensorflow as tf
 from keras_qdq._catalog.rows import Range
 from keras_qdq._formats import Format, IntType
 from keras_qdq._saving import serializable
-from keras_qdq._schemes import QuantSpec, Role, check_choice, check_flags, check_num_bits, role_of
+from keras_qdq._schemes import (
+    OBSERVERS,
+    QuantSpec,
+    Role,
+    check_choice,
+    check_flags,
+    check_num_bits,
+    role_of,
+)
 from keras_qdq.layers import _links
 from keras_qdq.layers._activation_quantizer import ActivationQuantizer, Pending
 from keras_qdq.layers._enclosing import note_enclosing_models
@@ -36,9 +44,9 @@ class FakeQuant(ActivationQuantizer):
         narrow_range: Whether to leave out the lowest signed integer, as in -127 to 127.
         axis: The axis with one range per entry, or `None` for one range in all.
         round_mode: `"HALF_TO_EVEN"` or `"HALF_UP"`.
-        observer: `"minmax"` for the widest range seen, or `"ema"` for a moving average of each
-            batch's extremes, which forgets rare values. It is `"minmax"` by default, and `"ema"`
-            if you give a `momentum`.
+        observer: `"peak"` keeps the widest range seen, and starts anew only if typical batches
+            have become far narrower. `"minmax"` never starts anew. `"ema"` is a moving average,
+            which forgets rare values. The default is `"peak"`, or `"ema"` if you give a `momentum`.
         momentum: The share of the old range that the moving average keeps; 0.95 by default.
         learn_range: Whether the optimizer trains the range after the first batch (LSQ+).
         initial_range: `(min, max)` to start from, as numbers or one pair of lists along `axis`.
@@ -70,7 +78,7 @@ class FakeQuant(ActivationQuantizer):
         # Only `quantize_model` and `from_config` pass these.
         is_fixed, is_optional = kwargs.pop("is_fixed", False), kwargs.pop("is_optional", False)
         if observer is None:
-            observer = "minmax" if momentum is None else "ema"
+            observer = "peak" if momentum is None else "ema"
         momentum = 0.95 if momentum is None else momentum
         check_num_bits(num_bits)
         check_flags(
@@ -81,7 +89,7 @@ class FakeQuant(ActivationQuantizer):
             power_of_two=power_of_two,
         )
         check_choice("round_mode", round_mode, ("HALF_TO_EVEN", "HALF_UP"))
-        check_choice("observer", observer, ("ema", "minmax"))
+        check_choice("observer", observer, OBSERVERS)
         if isinstance(axis, bool) or not isinstance(axis, numbers.Integral | None):
             raise ValueError(f"`axis` must be an integer or None. Received: axis={axis!r}")
         if not (isinstance(momentum, numbers.Real) and 0 <= momentum < 1):

@@ -1,5 +1,7 @@
 """Observing one range across the replicas of a `tf.distribute` strategy."""
 
+from collections.abc import Callable
+
 import keras
 import tensorflow as tf
 
@@ -11,10 +13,13 @@ def are_several() -> bool:
     return context is not None and context.num_replicas_in_sync > 1
 
 
-def update_bounds(
-    bounds: keras.Variable, observed: tf.Tensor, observe: tf.Tensor, momentum: float | None
+def observe_together(
+    bounds: keras.Variable,
+    observed: tf.Tensor,
+    observe: tf.Tensor,
+    take_in: Callable[[tf.Tensor], tf.Tensor],
 ) -> tf.Tensor:
-    """Updates `bounds` with what all replicas observed, and returns the bounds for this batch.
+    """Gives `take_in` what all replicas observed, and returns the bounds for this batch.
 
     Nothing is sent while `observe` is 0. A replica with no data observes (0, 0), which is neutral.
     """
@@ -29,10 +34,7 @@ def update_bounds(
 
         observe = strategy.experimental_local_results(observe)[0]
         old = tf.identity(tf.convert_to_tensor(bounds))
-        new = ops.update_bounds(
-            old, tf.cond(observe > 0, gather, lambda: tf.zeros(bounds.shape)), momentum
-        )
-        bounds.assign(new)
+        new = take_in(tf.cond(observe > 0, gather, lambda: tf.zeros(bounds.shape)))
         return tf.where(ops.is_blank(old), new, old)
 
     return context.merge_call(merge, args=(rows, observe))

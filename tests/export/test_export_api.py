@@ -85,8 +85,13 @@ def test_verify_names_the_first_layer_that_differs(damage, scheme, tmp_path, mon
     damage("pointwise:kernel#", tamper)
     monkeypatch.setattr(litert, "audit", lambda *_: [])  # It would not let this file through.
     q = checks.quantized(zoo.randomize(zoo.convnet(activation=None)), X, scheme)
-    with pytest.warns(UserWarning, match="first layer that differs is 'pointwise'"):
-        report = qdq.export(q, tmp_path / "model.tflite", verify=X)
+    message = "first layer that differs is 'pointwise'"
+    if checks.fake_quants(q):  # Integer kernels have to be exact.
+        with pytest.raises(qdq.ExportError, match=message):
+            qdq.export(q, tmp_path / "model.tflite", verify=X)
+        return
+    with pytest.warns(UserWarning, match=message):
+        report = qdq.export(q, tmp_path / "model.tflite", verify=X, max_error=np.inf)
     assert report.first_mismatch == "pointwise" and "pointwise" in str(report)
     assert report.max_error_steps > 1 and report.mismatch_fraction > 0.1
 
@@ -114,16 +119,14 @@ def test_verify_sees_a_fault_behind_the_last_quantizer(format, scheme, tmp_path,
         qdq.export(q, tmp_path / FORMATS[format], format=format, verify=X, allow_float=True)
 
 
-def test_verify_sees_dynamic_activations_that_litert_runs_at_another_width(tmp_path):
+def test_dynamic_activations_that_litert_would_run_at_another_width_are_refused(tmp_path):
     model, x = zoo.single("dense")
     scheme = qdq.Scheme(
         qdq.QuantSpec(symmetric=True, narrow_range=True), qdq.QuantSpec(4, observer="dynamic")
     )
     q = qdq.quantize_model(keras.Sequential([model, L.Dense(3)]), scheme)
-    with pytest.warns(UserWarning) as caught:
-        report = qdq.export(q, tmp_path / "m.tflite", verify=x)
-    assert "rounds dynamic activations to 8 bits" in str([w.message for w in caught])
-    assert report.first_mismatch.endswith("/dense")
+    with pytest.raises(qdq.ExportError, match=r"/dense' has dynamic activations.*ONNX"):
+        qdq.export(q, tmp_path / "m.tflite")
     assert qdq.export(q, tmp_path / "m.onnx", verify=x).first_mismatch is None
 
 
@@ -132,12 +135,12 @@ def test_a_single_unit_agrees_by_its_threshold_or_not_at_all(
     activation, agreement, tmp_path, monkeypatch
 ):
     model = keras.Sequential([keras.Input((8, 8, 1)), L.Flatten(), L.Dense(1, activation)])
-    q, load = checks.quantized(model, X), litert.load
+    q, load = checks.quantized(model, X, "weights-int8"), litert.load
     x = X[np.abs(q(X)[:, 0] - 0.5) > 0.01]
     monkeypatch.setattr(litert, "load", lambda *args: lambda inputs: [1 - load(*args)(inputs)[0]])
     with pytest.warns(UserWarning, match="steps off"):
-        report = qdq.export(q, tmp_path / "m.tflite", verify=x)
-    assert report.top1_agreement == agreement and ("top-1" in str(report)) == bool(activation)
+        report = qdq.export(q, tmp_path / "m.tflite", verify=x, max_error=np.inf)
+    assert report.top1_agreement == agreement and ("answers" in str(report)) == bool(activation)
 
 
 @pytest.mark.parametrize("scheme", ["int8", "w8a16", "weights-int8"])
@@ -165,7 +168,7 @@ def test_a_batch_norm_pinned_to_training_is_refused_until_it_is_frozen(format, t
 @pytest.mark.parametrize(
     "apply",
     [
-        lambda x: L.GRU(2, stateful=True, name="odd")(x),
+        lambda x: L.ConvLSTM1D(2, 1, stateful=True, name="odd")(L.Reshape((8, 4, 1))(x)),
         lambda x: L.Dropout(0.5, name="odd")(x, training=True),
     ],
 )
@@ -191,7 +194,8 @@ def test_an_error_names_the_keras_layer_and_only_a_cure_that_works(
     apply, layer, batch_helps, tmp_path
 ):
     inputs = keras.Input((None, 8))
-    q = checks.quantized(keras.Model(inputs, apply(L.Dense(8)(inputs))), X[..., 0])
+    model = keras.Model(inputs, apply(L.Dense(8)(inputs)))
+    q = checks.quantized(model, X[..., 0], rules=[qdq.Rule("odd", None)] * batch_helps)
     with pytest.raises(qdq.ExportError, match=f"Layer '{layer}'") as caught:
         qdq.export(q, tmp_path / "m.tflite", allow_float=True)
     assert ("batch_size" in str(caught.value)) == batch_helps

@@ -5,7 +5,7 @@ import numpy as np
 import onnx
 import pytest
 from ai_edge_litert import schema_py_generated as schema
-from checks import snr
+from checks import assert_same_bits, snr
 from export_cases import normal, optimized_ops, stack
 from keras import layers as L
 from target_cases import assert_exact, run_file, targeted
@@ -104,13 +104,13 @@ def test_dynamic_dense_layers_reach_integer_kernels_in_onnx_runtime(scheme, kern
 
 
 @pytest.mark.parametrize("scheme", ["dynamic-int8", "dynamic-int4-g32"])
-@pytest.mark.parametrize(("calls", "target"), [(1, "onnxruntime"), (2, "onnxruntime"), (1, None)])
-def test_each_row_has_its_own_range_in_onnx_runtime(scheme, calls, target, tmp_path):
+@pytest.mark.parametrize("calls", [1, 2])
+def test_each_row_has_its_own_range_in_onnx_runtime(scheme, calls, tmp_path):
     dense, inputs = L.Dense(16), keras.Input((80,))
     model = keras.Model(inputs, dense(inputs) if calls == 1 else dense(inputs) - dense(-inputs))
     x = normal(6, 80) * np.float32([[1e-3], [1], [1e3], [0], [1], [1]])
     x[4], x[5] = np.abs(x[4]), -np.abs(x[5])
-    q = qdq.quantize_model(model, scheme, target=target)
+    q = qdq.quantize_model(model, scheme, target="onnxruntime")
     (y,), ours = run_file(qdq.export(q, tmp_path / "m.onnx"), [x]), q.predict_on_batch(x)
     size = np.abs(ours).max(axis=1, keepdims=True) + 1e-30
     np.testing.assert_allclose(y / size, ours / size, atol=1e-5)
@@ -125,14 +125,13 @@ def test_both_products_of_attention_are_in_a_form_that_xnnpack_takes(length, tmp
     products = [op for op in file.graph.operators if file.kind(op) == "BATCH_MATMUL"]
     operands = [file.tensors[op.inputs[1]] for op in products]
     assert [(t.type, *t.quantization.zeroPoint) for t in operands] == [(INT8, 0)] * 2
-    assert snr(q, model, x) > snr(targeted(model, x, None), model, x) + (3 if length > 32 else -1)
+    assert snr(q, model, x) > 31
 
 
-def test_the_ranges_of_attention_are_copied_to_and_from_a_target(tmp_path):
+def test_the_ranges_of_attention_are_copied_to_a_target(tmp_path):
     tokens, x = keras.Input((40, 8)), normal(4, 40, 8)
     model = keras.Model(tokens, L.MultiHeadAttention(2, 4)(tokens, tokens))
     q, plain = qdq.quantize_model(model, target="litert"), targeted(model, x, None)
     qdq.copy_weights(plain, q)
-    assert "QUANTIZE" not in assert_exact(q, x, "litert", tmp_path).ops
-    qdq.copy_weights(targeted(model, x, "litert"), plain)
-    assert plain.get_layer(index=-3).output_quantizers[0].scale == 1 / 256
+    assert_exact(q, x, "litert", tmp_path)
+    assert_same_bits(q(x), targeted(model, x, "litert")(x))

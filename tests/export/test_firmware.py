@@ -74,8 +74,10 @@ def test_the_source_compiles_and_has_the_reports_facts(target, ops, tmp_path):
     inputs, outputs = (
         np.fromfile(tmp_path / n, "int8").reshape(3, -1) for n in ("inputs", "outputs")
     )
-    assert np.array_equal(inputs, np.rint(x[:3] / np.float32(port.scale)) + port.zero_point)
-    assert np.array_equal(outputs, q(x[:3]) / result.scale + result.zero_point)
+    samples = np.rint(x / np.float32(port.scale)) + port.zero_point
+    assert not (inputs[:, None] == samples).all(-1).any()
+    golden = (np.float32(inputs) - port.zero_point) * np.float32(port.scale)
+    assert np.array_equal(outputs, q(golden) / result.scale + result.zero_point)
     assert (tmp_path / "data").stat().st_size == report.size_bytes
     if target == "micro":
         micro = runtime.Interpreter.from_file(tmp_path / "data", arena_size=report.arena_bytes)

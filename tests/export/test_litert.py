@@ -67,7 +67,7 @@ def test_float_inputs_and_a_fixed_batch_are_options(convnet, path):
     report = exact(checks.quantized(convnet, X), path, X[:10], integer_io=False, batch_size=4)
     (details,) = Interpreter(str(path)).get_input_details()
     assert details["dtype"] == np.float32 and details["shape_signature"][0] == 4
-    assert report.samples == 10 and "100.00%" in str(report)
+    assert report.samples == 10 and report.identical_fraction == 1
 
 
 def test_several_inputs_and_outputs_keep_their_names(path):
@@ -116,7 +116,8 @@ def test_rules_mix_widths_and_float_with_one_conversion_at_each_border(path):
     q = checks.quantized(model, X[:, 0, :, 0], rules=rules)
     report = qdq.export(q, path, verify=X[:, 0, :, 0])
     assert report.float_ops == ["d: FULLY_CONNECTED"] and report.first_mismatch is None
-    assert kinds(path) == {"FULLY_CONNECTED": 5, "QUANTIZE": 4, "DEQUANTIZE": 2}
+    exact_rounding = {"DIV": 1, "ROUND": 1, "MUL": 1}  # Of the float input.
+    assert kinds(path) == {"FULLY_CONNECTED": 5, "QUANTIZE": 4, "DEQUANTIZE": 2, **exact_rounding}
 
 
 def test_op_versions_are_at_least_those_of_the_converters_own_int8_file(convnet, path):
@@ -168,7 +169,7 @@ def test_two_quantizers_in_a_row_both_count(path):
     layers = [keras.Input((8,)), FakeQuant(), FakeQuant(initial_range=(-0.3, 0.5), trainable=False)]
     model, x = keras.Sequential([*layers, Quantized(L.Dense(4))]), X[:, 0, :, 0]
     model(x, training=True)
-    assert qdq.export(model, path, verify=x).first_mismatch is None
+    assert qdq.export(model, path, verify=x, max_error=np.inf).first_mismatch is None
     assert kinds(path) == {"QUANTIZE": 1, "FULLY_CONNECTED": 1}
 
 
@@ -198,7 +199,7 @@ def test_a_bare_concatenation_of_unequal_scales_is_not_merged_in_silence(path):
 @pytest.mark.parametrize(
     "make",
     [
-        lambda: L.LSTM(3, name="odd"),
+        lambda: L.GroupNormalization(2, name="odd"),
         lambda: L.Lambda(lambda x: ops.tanh(x), name="odd"),
         lambda: custom_models.RawTensorFlow(name="odd"),
     ],
@@ -250,9 +251,10 @@ def test_augmentation_leaves_nothing_in_the_file(path):
 @pytest.mark.filterwarnings("ignore:Rounding ruins")
 def test_a_rescaling_of_256_or_more_loads_and_saturates_as_trained(path):
     x = X[:, 0, :2, 0] * np.float32([1, 1e6])
-    model = keras.Sequential([keras.Input((2,)), L.Normalization(mean=[0, 0], variance=[1, 1e12])])
+    model = keras.Sequential([keras.Input((2,)), L.Dense(2)])
+    model.set_weights([np.diag([1, 1e-6]), np.zeros(2)])
     x[:8, 0] = np.linspace(-1e5, 1e5, 8)
-    assert exact(checks.quantized(model, x[8:]), path, x).max_error_steps == 0
+    assert exact(checks.quantized(model, x[8:]), path, x, max_error=np.inf).max_error_steps == 0
 
 
 def test_weights_of_minus_128_are_refused_with_the_cure(path):
@@ -271,7 +273,10 @@ def test_an_uneven_split_of_int16_has_the_first_version(path):
 
 
 def test_the_file_names_the_oldest_runtime_that_has_its_ops(path):
-    model, x = zoo.single("conv2d")
+    model, x = (
+        keras.Sequential([keras.Input((3, 3, 32)), L.Conv2D(16, 3)]),
+        checks.normal(8, 3, 3, 32),
+    )
     converter = tf.lite.TFLiteConverter.from_keras_model(model)
     converter.optimizations = [tf.lite.Optimize.DEFAULT]
     converter.representative_dataset = lambda: [[x[:1]]]

@@ -45,6 +45,10 @@ def check(q, path, x, share=0.005, steps=1, **options):
     return report
 
 
+def program_of(model, x, scheme="int8"):
+    return Program(quantized(model, x, scheme, target="onnxruntime"), None, None)
+
+
 def run(path, **inputs):
     session = onnxruntime.InferenceSession(path)
     names = [output.name for output in session.get_outputs()]
@@ -131,8 +135,7 @@ def test_transposed_convolutions_take_images_of_any_size(path):
 @pytest.mark.parametrize("layer", [L.LSTM, L.GRU])
 def test_recurrence_over_a_free_length(layer, path):
     model, x = cases.stack((None, 3), layer(4, name="rnn"))
-    report = check(quantized(model, x), path, x, allow_float=True)
-    assert {op.split(":")[0] for op in report.float_ops} == {"rnn"}
+    assert check(quantized(model, x), path, x).float_ops == []
 
 
 def test_equal_layers_keep_their_own_biases(path):
@@ -170,7 +173,7 @@ def test_dynamic_ranges_do_not_depend_on_the_batch(path):
         ("int8", True, "INT8", "INT32"),
         ("w4a8", False, "INT4", "INT32"),
         ("w4a8", True, "INT8", "INT32"),
-        ("w8a16", False, "INT8", "INT32"),
+        ("w8a16", False, "UINT8", "INT32"),
         ("weights-int8", False, "INT8", "FLOAT"),
         ("weights-int4", False, "INT4", "FLOAT"),
     ],
@@ -185,7 +188,7 @@ def test_weights_are_integers_in_a_valid_file(scheme, int8_weights, kernel, bias
 
 def test_symmetric_scheme_is_what_tensorrt_asks_for(path):
     model, x = cases.convnet()
-    check(quantized(model, x, "int8-symmetric"), path, x)
+    check(quantized(model, x, "int8-symmetric", target="tensorrt"), path, x)
     assert all(z.dtype == np.int8 and not z.any() for z in zero_points(path))
     assert (operand_types(path, 1), operand_types(path, 2)) == ({"INT8"}, {"FLOAT"})
     assert not optimized_ops(path).keys() & {"QLinearConv", "QGemm"}  # They would saturate.
@@ -202,7 +205,7 @@ class Projection(L.Layer):
 @pytest.mark.parametrize("scheme", ["int8-symmetric", "weights-int8", "weights-int4"])
 def test_a_custom_product_stays_out_of_inexact_kernels(scheme, path):
     model, x = cases.stack((3, 32), Projection())
-    check(quantized(model, x, scheme), path, x)
+    check(quantized(model, x, scheme, target="tensorrt"), path, x)
     assert [op for op in optimized_ops(path) if "MatMul" in op or "Gemm" in op] == ["MatMul"]
 
 
@@ -336,7 +339,7 @@ def test_weights_with_a_zero_point_per_channel_run_in_float(path):
 )
 def test_audit_catches_damage(name, what, path):
     model, x = cases.stack((4,), L.Dense(3, name="inner"), L.Dense(2))
-    trained = backend.write(Program(quantized(model, x), None, None), path, Options())
+    trained = backend.write(program_of(model, x), path, Options())
     assert backend.audit(path, trained) == []
     file = onnx.load(path)
     constant = next(c for c in file.graph.initializer if c.name == name)
@@ -352,13 +355,13 @@ def test_audit_catches_damage(name, what, path):
         ("int8", "inner:kernel"),
         ("int8", "inner:kernel/bias"),
         ("w4a8", "inner:kernel"),
-        ("int8-symmetric", "inner:bias"),
+        ("int8-symmetric", "inner:kernel/bias"),
         ("weights-int8", "inner:bias"),
     ],
 )
 def test_audit_catches_other_weights_and_biases(scheme, name, path):
     model, x = cases.stack((4,), L.Dense(4, name="inner"), L.Dense(2))
-    trained = backend.write(Program(quantized(model, x, scheme), None, None), path, Options())
+    trained = backend.write(program_of(model, x, scheme), path, Options())
     file = onnx.load(path)
     constant = next(c for c in file.graph.initializer if c.name == name)
     constant.raw_data = constant.raw_data[4:] + constant.raw_data[:4]
@@ -371,7 +374,7 @@ def test_audit_catches_other_weights_and_biases(scheme, name, path):
 def test_comparison_by_tensor_finds_a_damaged_kernel(scheme, count, path):
     layers = [L.Conv2D(6, 3, padding="same", name=name) for name in "abc"]
     model, x = cases.stack((6, 6, 6), *layers)  # Any order of these axes has the same shape.
-    program = Program(quantized(model, x, scheme), None, None)
+    program = program_of(model, x, scheme)
     trained = backend.write(program, path, Options())
     file = onnx.load(path)
     kernel = next(c for c in file.graph.initializer if c.name == "b:kernel")

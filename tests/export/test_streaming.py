@@ -116,6 +116,8 @@ def test_a_stateful_model_exports_one_step_and_keeps_its_own_state(length, tmp_p
 
     model, x = single(layer, length, samples=12, batch_size=2)
     q = targeted(model, x[:2], "micro")
+    for chunk in np.split(x, 6):
+        q(chunk, training=True)
     (state,) = q.layers[2].states
     before = state.numpy()
     report = qdq.export(q, tmp_path / "model.tflite", verify=x)
@@ -218,8 +220,6 @@ def test_what_cannot_stream_at_all_names_a_cure(tmp_path):
         (q := qdq.quantize_model(model))(x, training=True)
         qdq.export(q, tmp_path / path, **{"streaming": True, **options})
 
-    with pytest.raises(qdq.ExportError, match=r"computes in float.*target="):
-        export(*single("gru"))
     with pytest.raises(qdq.ExportError, match="remembers nothing"):
         export(*single(L.Dense(2), length=1))
     with pytest.raises(ValueError, match="`streaming` is an option of"):

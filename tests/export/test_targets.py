@@ -87,7 +87,7 @@ def test_ranges_that_overflow_a_kernel_are_named(tmp_path):
         with pytest.raises(qdq.ExportError, match=message):
             qdq.export(q, tmp_path / "m.tflite")
         qdq.set_target(q, None)
-        with pytest.warns(UserWarning, match=message):
+        with pytest.raises(qdq.ExportError, match=message):
             qdq.export(q, tmp_path / "m.tflite")
 
 

@@ -115,14 +115,13 @@ def test_a_stateful_layer_goes_on_from_the_sources_state_until_it_is_reset(make)
     qdq.calibrate(q, frames, verbose=False), qdq.report(q, frames)
     ours, theirs = (m.predict(frames, 1, verbose=0) for m in (q, model))
     np.testing.assert_allclose(ours, theirs, atol=1e-6)
-    (rnn,) = [layer for layer in q.layers if hasattr(layer, "reset_states")]
-    rnn.reset_states()
+    qdq.reset_states(q)
     np.testing.assert_allclose(q.predict(frames, 1, verbose=0), fresh, atol=1e-6)
 
 
-def test_a_stateful_layer_with_two_calls_is_named():
+def test_a_stateful_layer_with_two_calls_is_refused():
     x, rnn = keras.Input(batch_shape=(1, 2, 3)), L.GRU(2, stateful=True, name="twice")
-    with pytest.warns(UserWarning, match="twice: it is stateful and called more than once"):
+    with pytest.raises(ValueError, match="'twice' is stateful and is called more than once"):
         qdq.quantize_model(keras.Model(x, rnn(x) + rnn(x * 2)))
 
 

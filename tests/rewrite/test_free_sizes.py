@@ -14,15 +14,8 @@ from keras import ops
 
 import keras_qdq as qdq
 from keras_qdq._catalog.sizes import FromSizes
-from keras_qdq._rewrite.quantize import rewrite
-from keras_qdq._targets import get_target
 
 pytestmark = pytest.mark.filterwarnings("error:These layers stay in float")
-
-
-def opened(model, scheme="int8", rules=()):
-    """As with a target, but without its trial export."""
-    return rewrite(model, scheme, rules, None, get_target("litert"))
 
 
 class Code(keras.Layer):
@@ -57,7 +50,7 @@ USES_OF_SIZES = {
 @pytest.mark.parametrize("use", USES_OF_SIZES)
 def test_code_that_reads_sizes_holds_for_every_size(use, length, tmp_path):
     model = around(USES_OF_SIZES[use], length)
-    q = reloaded(opened(model), tmp_path)
+    q = reloaded(qdq.quantize_model(model), tmp_path)
     for shape in ((3, length or 6, 4), (2, length or 9, 4)):
         assert_same_function(q, model, normal(*shape))
 
@@ -67,7 +60,7 @@ def test_a_long_mask_is_neither_made_for_a_large_batch_nor_spelled_out_in_the_co
         mask = ops.broadcast_to(ops.tri(length, dtype="bool"), (batch, length, length))
         return ops.sum(ops.where(mask, x[..., :1], 0.0), axis=-1)
 
-    q = opened(model := around(causal_sum, 2048))
+    q = qdq.quantize_model(model := around(causal_sum, 2048))
     assert len(json.dumps(q.get_config())) < 50_000
     assert_same_function(q, model, normal(2, 2048, 4))
 
@@ -82,7 +75,7 @@ def test_other_threads_do_not_see_the_tracer():
         return x
 
     before = ops.shape, keras.Layer.__call__
-    opened(around(code))
+    qdq.quantize_model(around(code))
     assert set(seen) == {(None, 3)}
     assert before == (ops.shape, keras.Layer.__call__)
 
@@ -97,7 +90,7 @@ def test_a_saved_recipe_runs_only_ops_that_compute():
 @pytest.mark.parametrize("options", [{}, {"tie_weights": False, "logit_soft_cap": 2.0}])
 def test_a_decoder_is_opened_and_loads_without_its_classes(length, options, tmp_path):
     model, ids = decoder(length, **options), token_ids(7)
-    q = opened(model, "w8a16")
+    q = qdq.quantize_model(model, "w8a16")
     assert qdq.report(q).quantized_share == 1
     assert_same_function(q, model, ids)
     qdq.calibrate(q, ids, verbose=False)
@@ -115,7 +108,7 @@ def test_grouped_query_attention_is_opened(options):
     ids = keras.Input((None,), dtype="int32")
     x = L.ReversibleEmbedding(50, 8, mask_zero=True)(ids)
     model = keras.Model(ids, L.GroupQueryAttention(4, 4, 2, **options)(x, x, use_causal_mask=True))
-    q = opened(model)
+    q = qdq.quantize_model(model)
     assert_same_function(q, model, token_ids(6))
     assert not any(
         isinstance(w.layer, L.GroupQueryAttention) for w in q.layers if hasattr(w, "layer")
@@ -135,7 +128,7 @@ def test_a_mask_that_is_added_to_scores_does_not_drown_them(add_mask):
     x, mask = keras.Input((6, 6)), keras.Input((6, 6), dtype="bool")
     model = keras.Model([x, mask], ops.softmax(add_mask(x, mask)))
     data = [normal(8, 6, 6), np.tile(np.tri(6, dtype=bool), (8, 1, 1))]
-    q = opened(model)
+    q = qdq.quantize_model(model)
     assert_same_function(q, model, data)
     qdq.calibrate(q, data, verbose=False)
     assert snr(q, model, data) > 30
@@ -156,7 +149,7 @@ def test_nor_does_one_that_comes_from_the_length(mask_scores, length):
         lag = ops.arange(n)[:, None] - ops.arange(n)[None]
         return ops.softmax(mask_scores(x @ ops.swapaxes(x, 1, 2) / 4, lag)) @ x
 
-    q, x = opened(model := around(attend, length)), normal(8, length or 6, 4)
+    q, x = qdq.quantize_model(model := around(attend, length)), normal(8, length or 6, 4)
     assert_same_function(q, model, x)
     qdq.calibrate(q, x, verbose=False)
     assert snr(q, model, x) > 25
@@ -175,7 +168,7 @@ def test_a_loss_that_is_added_in_training_is_kept(tmp_path):
             return x * gates
 
     model, x = keras.Sequential([keras.Input((4,)), Router()]), normal(8, 4)
-    q = reloaded(opened(model), tmp_path)
+    q = reloaded(qdq.quantize_model(model), tmp_path)
     qdq.set_quantization(q, False)
     for training, count in ((True, 1), (False, 0)):
         for network in (q, model):
@@ -243,10 +236,10 @@ def test_a_kernel_that_is_also_read_transposed_is_owned_up_to(library):
     model = keras.Sequential([keras.Input((4,)), Tied()])
     if library is tf:
         with pytest.warns(UserWarning, match="also reads the float weights of dense"):
-            assert qdq.report(opened(model)).quantized_share == 0
+            assert qdq.report(qdq.quantize_model(model)).quantized_share == 0
     else:
         with pytest.warns(UserWarning, match="round it in another way"):
-            qdq.copy_weights(opened(model, "weights-int4-g32"), model, rounded=True)
+            qdq.copy_weights(qdq.quantize_model(model, "weights-int4-g32"), model, rounded=True)
 
 
 def test_a_whole_block_with_no_config_is_cloned_and_leaves_its_source_alone():

@@ -91,7 +91,7 @@ def test_each_named_scheme_trains_and_reloads(scheme, tmp_path):
 
 
 def test_dynamic_ranges_make_a_sample_independent_of_its_batch():
-    model, x = zoo.single("conv2d")
+    model, x = keras.Sequential([keras.Input((4, 4, 8)), L.Conv2D(5, 3)]), checks.normal(8, 4, 4, 8)
     q = qdq.quantize_model(model, "dynamic-int8")
     beside_a_loud_one = q(np.stack([x[0], 1000 * x[1]]))[0]
     np.testing.assert_allclose(beside_a_loud_one, q(x[:1])[0], atol=1e-5)

@@ -56,13 +56,13 @@ def test_a_file_opens_alike_whatever_the_catalog_says(name, change_catalog):
         checks.assert_same_bits(after(x, training=training), before(x, training=training))
 
 
-def test_a_version_1_model_is_saved_again_as_version_2(change_catalog, tmp_path):
+def test_a_version_1_model_is_saved_again_in_todays_format(change_catalog, tmp_path):
     q, x = checks.archived_model(archived.FOLDER / "v1_convnet.keras"), normal(8, 8, 8, 1)
     change_catalog()
     checks.assert_same_bits(checks.reloaded(q, tmp_path)(x), q(x))
     config = json.loads(zipfile.ZipFile(tmp_path / "model.keras").read("config.json"))
     wrappers = [x["config"] for x in config["config"]["layers"] if x["class_name"] == "Quantized"]
-    assert all(w["format_version"] == 2 and w["plan"] for w in wrappers)
+    assert all(w["format_version"] == 3 and w["plan"] for w in wrappers)
     assert [0, 1] in [link["shared"] for w in wrappers for link in w["links"]]
 
 

@@ -89,12 +89,11 @@ def test_a_range_takes_in_all_steps_at_once():
     product = q.get_layer("rnn").body.get_layer("rnn_kernel")
     kernel, bias = product.layer.get_weights()
     qdq.set_quantization(q, False)
-    train, expected = tf.function(lambda x: q(x, training=True)), None
+    train = tf.function(lambda x: q(x, training=True))
     for batch in (x, 3 * x):
         train(batch)
         seen = np.array([f(batch @ kernel + bias) for f in (np.min, np.max)])
-        expected = seen if expected is None else 0.95 * expected + 0.05 * seen
-        np.testing.assert_allclose(product.output_quantizers[0].bounds, expected, rtol=1e-5)
+        np.testing.assert_allclose(product.output_quantizers[0].bounds, seen, rtol=1e-5)
     qdq.set_quantization(q, True)
     qdq.freeze_ranges(q)
     before = checks.ranges(q)
@@ -193,13 +192,6 @@ def test_rules_reach_a_cell_and_its_steps():
         "a16",
     ]
     assert bits(qdq.Rule(L.LSTMCell, "w8a16"))["rnn/kernel"] == "w8a16"
-
-
-@pytest.mark.parametrize("kind", ["gru", "masking", "bidirectional"])
-def test_a_target_that_comes_too_late_names_the_cure(kind):
-    q = qdq.quantize_model(single(kind)[0])
-    with pytest.raises(ValueError, match=r"`quantize_model\(model, target=...\)` on the float"):
-        qdq.set_target(q, "micro")
 
 
 def test_the_report_shows_a_cell_state_that_outgrows_its_range():

@@ -15,7 +15,7 @@ from keras_qdq.layers._quantizer import Quantizer
 from keras_qdq.layers._recurrence import Recurrence
 
 _QUANTIZER_KEY = re.compile(r"(fake_quant|entry|(weight|output|inner_\d+)_quantizer)(_\d+)?")
-_QUANTIZER_VARIABLES = ("range_step", "enabled", "live", "bounds", "kept_share")
+_QUANTIZER_VARIABLES = ("range_step", "enabled", "live", "bounds", "history")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -103,10 +103,10 @@ def _is_old(model: keras.Model) -> bool:
 
 
 def _is_current(stored: list[LayerEntry], present: list[LayerEntry]) -> bool:
-    def count_shares(members: list[LayerEntry]) -> int:
-        return sum("kept_share" in state for member in members for state in member.states.values())
+    def count_histories(members: list[LayerEntry]) -> int:
+        return sum("history" in state for member in members for state in member.states.values())
 
-    return fits_by_position(stored, present) and count_shares(stored) == count_shares(present)
+    return fits_by_position(stored, present) and count_histories(stored) == count_histories(present)
 
 
 def _restore(

@@ -72,7 +72,7 @@ def _restore_activation_range(quantizer: FakeQuant, old: State) -> dict[Item, ke
     if not quantizer.observes:
         old = {name: item for name, item in old.items() if name != "bounds"}
     landed = _assign(old, _variables(quantizer))
-    if "kept_share" not in old and quantizer.has_room():  # It keeps the grid that it trained on.
+    if "history" not in old and quantizer.has_room():  # It keeps the grid that it trained on.
         quantizer.bounds.assign(without_room(quantizer.bounds.numpy()))
     return landed
 
