@@ -96,3 +96,7 @@ def run_python(code, *args, **kwargs):
     result = subprocess.run(command, capture_output=True, text=True, timeout=600, **kwargs)
     assert result.returncode == 0, result.stderr[-3000:]
     return result.stdout
+
+
+def chain(shape, *layers, dtype="float32"):
+    return keras.Sequential([keras.Input(shape, dtype=dtype), *layers])

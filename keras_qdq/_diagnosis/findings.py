@@ -153,11 +153,12 @@ def _drowned_channels(
             quantizer = next(q for q in unit.activations() if q in small)
             low, high = (float(end) + 0 for end in quantizer.range)
             channels = _listed(np.flatnonzero(small[quantizer]).tolist())
+            cure = "Subtract their mean" if small[quantizer].all() else "Scale them alike"
             yield (
                 unit,
                 f"In {unit.path!r}, channels {channels} are drowned in a range of {low:.3g} to "
-                f"{high:.3g}, which alone moves the output by {error:.0%}. Scale them alike before "
-                f"they share a tensor. {advice.for_drowning(model, unit)}",
+                f"{high:.3g}, which alone moves the output by {error:.0%}. {cure} before "
+                f"they are rounded. {advice.for_drowning(model, unit)}",
             )
 
 

@@ -158,7 +158,9 @@ def refuse(found: Diagnosis, max_error: float | None, data: str) -> None:
     state = (
         "Rounding has ruined this model" if max_error is None else f"`max_error` is {max_error:g}"
     )
+    hint = "" if found.findings else " With `verify=data`, this message names the worst layers."
     raise ExportError(
-        f"{state}: on {data}, its output is {found.error:.1%} off float.{listed(found.findings)} "
+        f"{state}: on {data}, its output is {found.error:.1%} off float.{hint}"
+        f"{listed(found.findings)} "
         'To write the file all the same, pass `max_error=float("inf")`.'
     )

@@ -76,17 +76,22 @@ _enclosing.on_new_model.append(_unround_for_loss)
 
 @without_autograph
 def _loss_on_unrounded(
-    model: keras.Model, inherited: Callable[..., Any], /, *args: Any, **kwargs: Any
+    model: keras.Model,
+    inherited: Callable[..., Any],
+    x: Any = None,
+    y: Any = None,
+    y_pred: Any = None,
+    sample_weight: Any = None,
+    **mode: bool,
 ) -> Any:
     """Runs the model once more in `evaluate`, unless the loss reads the logits anyway."""
-    x, y_pred = kwargs.get("x"), kwargs.get("y_pred")
     names = [getattr(loss, "name", str(loss)) for loss in keras.tree.flatten(model.loss)]
     reads_logits = all("crossentropy" in name and "focal" not in name for name in names)
     reads_logits &= all(map(keras_api.has_logits, keras.tree.flatten(y_pred)))
-    if not (x is None or kwargs.get("training") or reads_logits or stateful_layers(model)):
+    if not (x is None or mode.get("training") or reads_logits or stateful_layers(model)):
         with probing(_UnroundedTail()), keras_api.Substituting():
-            kwargs["y_pred"] = model(x, training=False)
-    return inherited(*args, **kwargs)
+            y_pred = model(x, training=False)
+    return inherited(x, y, y_pred, sample_weight, **mode)
 
 
 class _UnroundedTail(DeviceProbe):

@@ -25,6 +25,7 @@ from keras_qdq._rewrite.graph import calls_behind, substitute
 
 _RESHAPES = ("ExpandDims", "GetItem", "Reshape", "BroadcastTo", "Squeeze", "Transpose")
 _ELEMENTWISE = ("Add", "Subtract", "Multiply", "Rescaling", "Negative", "Log", "OnesLike")
+_LOG_OF_NOTHING = -13.0  # As in `log(mask + 1e-6)`.
 _TRIAL_SIZE = 8
 _SMALLEST_FACTOR = 1e-3  # Times this, a penalty of -1e4 still masks.
 
@@ -79,6 +80,8 @@ def _split_call(call: Call) -> _Split | None:
             return None
         terms = [ops.subtract(first.total(), second.total())] if second.terms else first.terms
         return _Split(terms, first.keeps + second.keeps)
+    if name == "Minimum":
+        return _split_minimum(*operands) or _split_minimum(*operands[::-1])
     if name == "Where" and len(call.args) == 3:
         return _split_where(*call.args)
     if isinstance(call.operation, FromSizes):
@@ -101,6 +104,18 @@ def _split_where(condition: Any, chosen: Any, other: Any) -> _Split | None:
     inner = _Split([], []) if _constant(kept) == 0 else _split(kept)
     mask = _cast(condition, "bool")
     return _Split(inner.terms, [*inner.keeps, ops.logical_not(mask) if is_masked[0] else mask])
+
+
+def _split_minimum(scores: Any, ceiling: Any) -> _Split | None:
+    """For a `ceiling` such as `(2 * mask - 1) * 1e9`, which either masks or does nothing."""
+    if not (isinstance(scores, keras.KerasTensor) and isinstance(ceiling, keras.KerasTensor)):
+        return None
+    calls, flags = _chain(ceiling)
+    off, on = _evaluate(calls, [0.0, 1.0])
+    if min(off, on) > MASKED_OUT or max(off, on) < -MASKED_OUT or not _is_given(flags):
+        return None
+    inner = _split(scores)
+    return _Split(inner.terms, [*inner.keeps, _mask_from(calls, flags, on > off)])
 
 
 def _scaled_operand(call: Call) -> keras.KerasTensor | None:
@@ -157,11 +172,9 @@ def _split_penalty(x: keras.KerasTensor, sign: int, beside: Any) -> _Split | Non
     with np.errstate(all="ignore"):
         off, between, on = sign * _evaluate(calls, [0.0, 0.5, 1.0])
     is_linear = flags.dtype == "bool" or between <= MASKED_OUT
-    if is_linear and (off <= MASKED_OUT) != (on <= MASKED_OUT):
-        kept = int(off <= MASKED_OUT)
-        mask = ops.equal(flags if is_float(flags) else ops.cast(flags, "int32"), kept)
-        for call in calls:
-            mask = _again(call, call.inputs[0], mask) if _kind(call) in _RESHAPES else mask
+    limit = _LOG_OF_NOTHING if flags.dtype == "bool" and "Log" in map(_kind, calls) else MASKED_OUT
+    if is_linear and (off <= limit) != (on <= limit):
+        mask = _mask_from(calls, flags, kept := off <= limit)
         rest = float(sign * (on if kept else off))
         return _Split([rest] if rest else [], [mask])
     # These two may hold other values beside the mask's, so only the data can tell them apart.
@@ -171,6 +184,14 @@ def _split_penalty(x: keras.KerasTensor, sign: int, beside: Any) -> _Split | Non
         keeps = ops.greater(x, MASKED_OUT)
         return _Split([ops.where(keeps, x, 0.0)], [keeps])
     return None
+
+
+def _mask_from(calls: list[Call], flags: keras.KerasTensor, kept: Any) -> keras.KerasTensor:
+    """Where `flags` has the value that is `kept`, in the shape that `calls` give to it."""
+    mask = ops.equal(flags if is_float(flags) else ops.cast(flags, "int32"), int(kept))
+    for call in calls:
+        mask = _again(call, call.inputs[0], mask) if _kind(call) in _RESHAPES else mask
+    return mask
 
 
 def _is_given(x: keras.KerasTensor) -> bool:

@@ -170,8 +170,8 @@ class _Assembler:
 
     def output_for(self, y: keras.KerasTensor) -> keras.KerasTensor:
         """The result of a leading `Normalization` is rounded by its reader, or else here."""
-        call = self.flat.producers.get(id(y))
-        if call is None or self._unrounded.calls.get(call) != RAW:
+        raw = (call for call, reason in self._unrounded.calls.items() if reason == RAW)
+        if (call := next((call for call in raw if call.outputs[0] is y), None)) is None:
             return self.values[y]
         origin, is_last = (
             self.flat.origin(call),

@@ -8,6 +8,8 @@
   become the extremes of that period alone. A rare value hardly moves the typical width.
 """
 
+import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -36,11 +38,23 @@ class History(NamedTuple):
         return np.stack([np.broadcast_to(field, shape) for field in self]).astype(np.float32)
 
 
-@tf.function(autograph=False, reduce_retracing=True)  # All quantizers share a few traces.
 def take_in(
     seen: tf.Tensor, bounds: tf.Tensor, history: tf.Tensor, observer: str, momentum: float
 ) -> tuple[tf.Tensor, tf.Tensor]:
     """The bounds and the history after a batch. Extremes of (0, 0) stand for no batch."""
+    return _traced(tuple(history.shape), observer, momentum)(seen, bounds, history)
+
+
+@functools.cache  # A trace for each quantizer would double the time of a first training step.
+def _traced(shape: tuple[int, ...], observer: str, momentum: float) -> Callable[..., Any]:
+    update = functools.partial(_update, observer=observer, momentum=momentum)
+    specs = map(tf.TensorSpec, (shape[1:], shape[1:], shape))
+    return tf.function(update, autograph=False).get_concrete_function(*specs)
+
+
+def _update(
+    seen: tf.Tensor, bounds: tf.Tensor, history: tf.Tensor, observer: str, momentum: float
+) -> tuple[tf.Tensor, tf.Tensor]:
     old = History(*tf.unstack(history))
     seen *= old.kept_share
     if observer == "ema":

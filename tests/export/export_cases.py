@@ -16,9 +16,9 @@ def normal(*shape):
     return np.random.default_rng(1).normal(0.3, 1, shape).astype("float32")
 
 
-def quantized(model, x, scheme="int8", rules=()):
+def quantized(model, x, scheme="int8", **options):
     """With ranges from one training pass, which is quicker than `calibrate`."""
-    q = qdq.quantize_model(model, scheme, rules=rules)
+    q = qdq.quantize_model(model, scheme, **options)
     q(x, training=True)
     return q
 

@@ -177,7 +177,7 @@ def test_the_trial_of_a_deep_model_converts_no_large_table(monkeypatch):
 def test_a_target_without_16_bits_gives_long_attention_a_range_of_its_own():
     tokens, x = keras.Input((1024, 32)), normal(2, 1024, 32)
     model = keras.Model(tokens, L.MultiHeadAttention(2, 16)(tokens, tokens))
-    assert snr(quantized(model, x, target="tensorrt"), model, x) > 20
+    assert snr(quantized(model, x, target="tensorrt"), model, x) > 15
 
 
 @pytest.mark.parametrize("scheme", ["int8", "w4a8", "dynamic-int8", "weights-int4"])

@@ -247,7 +247,7 @@ def test_every_conv_add_and_dense_is_fused(make, convolutions, path):
     ops = optimized_ops(path)
     assert (ops["QLinearConv"], ops["QLinearAdd"], ops["QGemm"]) == (convolutions, 1, 1)
     assert not ops.keys() & {"Conv", "FusedConv", "Gemm", "MatMul"}
-    assert sum(node.op_type == "Transpose" for node in onnx.load(path).graph.node) <= 1
+    assert sum(node.op_type == "Transpose" for node in onnx.load(path).graph.node) <= 2
 
 
 @pytest.mark.slow

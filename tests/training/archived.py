@@ -100,9 +100,26 @@ def free_length():
     return decoder(), "weights-int4-g32", token_ids(5, 16)
 
 
+# Version 2 built other graphs for the models below: it rounded raw features, gave the operands of a
+# concatenation one range, and without a target kept recurrences in float.
+
+
+def tabular():
+    features = keras.Input((3,))
+    x = L.Normalization(mean=[1, 0, -1], variance=[4, 1, 2])(features)
+    small = L.Dense(2)(x)
+    y = L.Concatenate()([small, L.Dense(2, "relu")(small)])
+    return keras.Model(features, L.Dense(2)(y)), "w4a8", normal(16, 3)
+
+
+def float_cells():
+    frames = keras.Input((5, 3))
+    x = L.Conv1D(3, 1)(frames)
+    y = L.GRU(2)(L.LSTM(2, return_sequences=True)(x))
+    return keras.Model(frames, L.Dense(2)(y)), "int8", normal(16, 5, 3)
+
+
 TARGETS = {integer_cells: "micro", free_length: "litert"}
-SAME_GRAPH = [recurrent, grouped_query, custom, shared]
-CORRECTED = [masked, float_ids]
 
 
 def compiled(make):

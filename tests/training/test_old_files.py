@@ -52,41 +52,71 @@ def from_checkpoint(q, stem):
     status.expect_partial().assert_existing_objects_matched()
 
 
-@pytest.mark.parametrize("restore", [from_weights_file, from_checkpoint])
-@pytest.mark.parametrize("make", archived.SAME_GRAPH + archived.CORRECTED, ids=lambda f: f.__name__)
-def test_weights_ranges_and_optimizer_fit_a_newly_quantized_model(make, restore):
+def assert_has_slots(q, stem):
+    """Each weight that was trained has its values, and Adam's two slots for them."""
+
+    def triples(state):
+        count = len(state) // 3  # Behind the weights come the step count and the learning rate.
+        found = zip(state[:count], state[count + 2 :: 2], state[count + 3 :: 2], strict=True)
+        return {tuple(array.tobytes() for array in triple) for triple in found}
+
+    recorded = np.load(archived.FOLDER / f"{stem}.npz")
+    old = triples([recorded[name] for name in recorded if name.startswith("arr_")])
+    assert old <= triples(archived.state(q))
+    assert q.optimizer.iterations == 3
+
+
+SAME_GRAPH = ["v1_shared", "v2_convnet", "v2_free_length", "v2_integer_cells"]
+OTHER_RANGES = ["v1_custom", "v1_masked", "v1_float_ids", "v2_masked", "v2_tabular"]
+INTEGER_SINCE = ["v1_recurrent", "v1_grouped_query", "v2_float_cells"]
+
+
+@pytest.mark.filterwarnings("ignore:These weights have no ranges", "ignore:Rounding ruins")
+@pytest.mark.parametrize(
+    "restore", [from_weights_file, pytest.param(from_checkpoint, marks=pytest.mark.slow)]
+)
+@pytest.mark.parametrize("stem", SAME_GRAPH + OTHER_RANGES + INTEGER_SINCE)
+def test_weights_ranges_and_optimizer_fit_a_newly_quantized_model(stem, restore):
+    old = checks.archived_model(archived.FOLDER / f"{stem}.keras")
     for _ in range(9):  # Keras's automatic names are not those of the file.
         L.Dense(1), L.Add(), L.MultiHeadAttention(1, 1)
-    (q, _), stem = archived.compiled(make), f"v1_{make.__name__}"
+    q, x = archived.compiled(getattr(archived, stem[3:]))
     restore(q, stem)
-    recorded = np.load(archived.FOLDER / f"{stem}.npz")
-    state = [recorded[name] for name in recorded if name.startswith("arr_")]
-    checks.assert_same_bits(archived.state(q), state)
-    assert not qdq.report(q).unranged
-    if make in archived.SAME_GRAPH:
+    assert_has_slots(q, stem)
+    if stem != "v1_masked":  # Version 1 let its mask go too far.
+        with checks.switched_off(old):
+            checks.assert_same_function(q, old, x)
+    assert bool(qdq.report(q).unranged) == (stem in INTEGER_SINCE)
+    if stem in SAME_GRAPH:
         assert_predicts_as_recorded(q, stem)
-        return
-    old = keras.saving.load_model(archived.FOLDER / f"{stem}.keras")
-    ranges = [quantizer.bounds.numpy().tolist() for quantizer in checks.fake_quants(old)]
-    kept = [quantizer.bounds.numpy().tolist() for quantizer in checks.fake_quants(q)]
-    assert len(kept) < len(ranges) and all(bounds in ranges for bounds in kept)
+    elif stem in INTEGER_SINCE:
+        stored = {own: own.bounds.numpy() for own in checks.fake_quants(q) if own.has_range()}
+        qdq.calibrate(q, x, verbose=False)
+        checks.assert_same_bits([own.bounds for own in stored], list(stored.values()))
+        assert stored and not qdq.report(q).unranged
 
 
-@pytest.mark.parametrize("restore", [from_weights_file, from_checkpoint])
-@pytest.mark.parametrize(
-    "make",
-    [
-        archived.convnet,
-        archived.masked,
-        pytest.param(archived.integer_cells, marks=pytest.mark.slow),
-        pytest.param(archived.free_length, marks=pytest.mark.slow),
-    ],
-    ids=lambda f: f.__name__,
-)
-def test_weights_of_version_2_fit_a_newly_quantized_model(make, restore):
-    q, _ = archived.compiled(make)
-    restore(q, stem := f"v2_{make.__name__}")
-    assert_predicts_as_recorded(q, stem)
+def test_old_weights_reach_a_quantized_model_inside_another(tmp_path):
+    def outer(q):
+        return keras.Sequential([keras.Input((3,)), q, L.Dense(1)])
+
+    old = outer(checks.archived_model(archived.FOLDER / "v2_tabular.keras"))
+    old.save_weights(tmp_path / "m.weights.h5")
+    q, x = archived.compiled(archived.tabular)
+    (new := outer(q)).load_weights(tmp_path / "m.weights.h5")
+    with checks.switched_off(old):
+        checks.assert_same_function(new, old, x)
+
+
+def test_an_old_model_with_float_recurrences_names_the_way_to_a_target():
+    old = checks.archived_model(archived.FOLDER / "v2_float_cells.keras")
+    with pytest.raises(ValueError, match=r"'lstm' computes in float.*copy_weights"):
+        qdq.set_target(old, "micro")
+    model, scheme, x = archived.float_cells()
+    qdq.copy_weights(old, q := qdq.quantize_model(model, scheme, target="litert"))
+    qdq.calibrate(q, x, verbose=False)
+    qdq.set_quantization(old, False)
+    assert checks.snr(q, old, x) > 25
 
 
 def test_the_weights_of_another_model_are_still_refused():

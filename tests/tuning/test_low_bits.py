@@ -99,6 +99,20 @@ def test_it_acts_in_every_step_beside_the_monitor_and_leaves_nothing_behind():
     assert np.mean(codes(q) != before) > 1 - history["pinned_share"][-1]
 
 
+def test_it_resumes_with_its_pins(tmp_path):
+    def fit(q, **epochs):
+        callbacks = [FreezeOscillations(threshold=0.02)]
+        logs = q.fit(x, model(x), 8, shuffle=False, callbacks=callbacks, verbose=0, **epochs)
+        return logs.history["pinned_share"][-1]
+
+    model, x = keras.Sequential([keras.Input((16,)), L.Dense(8)]), checks.normal(128, 16)
+    (q := qdq.quantize_model(model, scheme())).compile(keras.optimizers.Adam(0.01), "mse")
+    assert fit(q, epochs=3) > 0.1
+    resumed = checks.reloaded(q, tmp_path)
+    assert fit(resumed, initial_epoch=3, epochs=4) == fit(q, initial_epoch=3, epochs=4)
+    checks.assert_same_bits(resumed.get_weights(), q.get_weights())
+
+
 @pytest.mark.filterwarnings("ignore:divide by zero")  # In `codes`, while rounding is off.
 @pytest.mark.parametrize("options", [{"jit_compile": True}, {"policy": "mixed_float16"}])
 def test_it_waits_while_rounding_is_off_and_anneals_by_default(options):

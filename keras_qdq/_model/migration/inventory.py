@@ -30,6 +30,8 @@ class Item:
     handle: Any
     """The variable of a model, the data set of a weights file, or a checkpoint's node number."""
     read: Callable[[], np.ndarray]
+    is_unused: bool = False
+    """True for a layer's first variable, which a tie has replaced but a checkpoint still holds."""
 
 
 @dataclasses.dataclass(eq=False)
@@ -63,8 +65,21 @@ def members_of_model(model: keras.Model, *, by_class: bool) -> list[LayerEntry]:
             members += [dataclasses.replace(m, place=(*place, *m.place)) for m in inner]
         elif getattr(layer, "weights", None):
             _add_layer(member := LayerEntry(place, layer.name, layer=layer), layer, (), set())
-            members.append(member)
+            members.append(member if by_class else _as_checkpointed(member))
     return members
+
+
+def _as_checkpointed(member: LayerEntry) -> LayerEntry:
+    tracked = {id(variable): variable for variable in tf_api.tracked_variables([member.layer])}
+    held = {id(item.handle) for item in member.floats}
+    unused = {v.name: v for key, v in tracked.items() if key not in held}
+    member.floats = [
+        dataclasses.replace(item, handle=unused[item.handle.name], is_unused=True)
+        if id(item.handle) not in tracked and item.handle.name in unused
+        else item
+        for item in member.floats
+    ]
+    return member
 
 
 def _add_layer(

@@ -94,7 +94,10 @@ def load_checkpoint(model: Any, saved: tf_api.SavedGraph, node: int) -> None:
         landed = _restore(model, stored, present, matching)
         slots.reorder_checkpoint_slots(saved, model, nodes | {i.handle for i in landed}, landed)
         saved.keep_children(saved.children(node)["_operations"], {})
-        saved.count_as_restored([*model.variables, *tf_api.tracked_variables(model.operations)])
+        new_slots = getattr(getattr(model, "optimizer", None), "variables", [])
+        saved.count_as_restored(
+            [*model.variables, *new_slots, *tf_api.tracked_variables(model.operations)]
+        )
 
 
 def _is_old(model: keras.Model) -> bool:

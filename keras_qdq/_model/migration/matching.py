@@ -27,6 +27,11 @@ class Matching:
     source_index: dict[int, int]
     """By the id of a variable, its position among the source's weights."""
 
+    def leftover(self, stored: list[LayerEntry], name: str) -> LayerEntry | None:
+        """The stored layer of this name, if it has no twin and there is no doubt which it is."""
+        alike = [m for m in stored if _kind(m.name) == _kind(name) and m not in self.twins.values()]
+        return alike[0] if len(alike) == 1 else None
+
     def kernels_of(self, member: LayerEntry) -> list[keras.Variable]:
         """Those of a stored layer, in the order of its weight quantizers."""
         found = [self.floats[item] for item in member.floats if item in self.floats]
@@ -60,7 +65,7 @@ def match(
         id(item.handle): _in_source(item, addresses, source_index)
         for member in present
         for item in member.floats
-        if id(item.handle) not in filled and not _is_constant(member)
+        if id(item.handle) not in filled and not (item.is_unused or _is_constant(member))
     }
     left = [i for m in stored if not _is_constant(m) for i in m.floats if i not in floats]
     floats |= (found := _paired([*left, *loose], list(wanted.values())))

@@ -83,9 +83,12 @@ def _state_that_moved(
     """The output range of a neighbour, where the same tensor is now rounded in another layer."""
     layer, key = member.layer, "output_quantizer_0"
     if isinstance(layer, FakeQuant):  # It follows a layer that is float now.
-        maker = keras_api.producer(keras_api.first_input(layer))
-        before = next((m for m in present if maker and m.layer is maker.operation), None)
-        twin = matching.twins.get(before) if before and key not in before.states else None
+        if (maker := keras_api.producer(keras_api.first_input(layer))) is None:
+            return {}
+        if before := next((m for m in present if m.layer is maker.operation), None):
+            twin = None if key in before.states else matching.twins.get(before)
+        else:  # That layer has no variables left.
+            twin = matching.leftover(stored, maker.operation.name)
         return twin.states.get(key, {}) if twin else {}
     twin = matching.twins.get(member)  # A weight and the product behind it are one layer now.
     later = stored[stored.index(twin) + 1 :] if twin and layer.plan.row.view else []
