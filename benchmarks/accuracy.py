@@ -97,7 +97,8 @@ class Trial:
             return accuracy
 
         qdq.calibrate(q, self._samples(), method=max(METHODS, key=validate), verbose=False)
-        export(q, path)
+        # Under 4 bits, calibration alone does ruin the model, and the table is to show that.
+        export(q, path, max_error=np.inf if scheme in ("w3a3", "w2a2") else None)
 
     def optimize(self, path: Path, scheme: str) -> None:
         q, samples = self._quantized(scheme), self._samples()
@@ -155,8 +156,9 @@ def cached(trial: Trial, name: str, make: Callable[..., None], *args: str) -> Pa
     return path
 
 
-def export(q: keras.Model, path: Path) -> None:
-    qdq.export(q, path, format="litert" if path.suffix == ".tflite" else "saved_model")
+def export(q: keras.Model, path: Path, max_error: float | None = None) -> None:
+    format = "litert" if path.suffix == ".tflite" else "saved_model"
+    qdq.export(q, path, format=format, max_error=max_error)
 
 
 def load(path: Path) -> Predict:

@@ -15,8 +15,6 @@ FILES = [
     ("micro", ".tflite"),
     ("litert", ".tflite"),
     ("onnxruntime", ".onnx"),
-    (None, ".tflite"),
-    (None, ".onnx"),
 ]
 
 

@@ -57,8 +57,8 @@ def seconds_of_tools(model: keras.Model, folder: Path) -> dict[str, float]:
     q.save(folder / "model.keras")
     timed("Loading", lambda: keras.saving.load_model(folder / "model.keras"))
     timed("`report`", lambda: qdq.report(q, x))
-    timed("`export`, LiteRT", lambda: qdq.export(q, folder / "model.tflite"))
-    timed("`export`, ONNX", lambda: qdq.export(q, folder / "model.onnx"))
+    timed("`export`, LiteRT", lambda: qdq.export(q, folder / "model.tflite", max_error=np.inf))
+    timed("`export`, ONNX", lambda: qdq.export(q, folder / "model.onnx", max_error=np.inf))
     return seconds
 
 

@@ -36,7 +36,8 @@ def timed(title: str) -> Iterator[None]:
 def predict_with_file(q: keras.Model, x: np.ndarray | Tokens) -> np.ndarray:
     """Exports for LiteRT, and runs one sample at a time."""
     with tempfile.TemporaryDirectory() as folder:
-        report = qdq.export(q, Path(folder, "model.tflite"), batch_size=1)
+        # Calibration alone ruins some of these models, and the scores are to show that.
+        report = qdq.export(q, Path(folder, "model.tflite"), max_error=np.inf, batch_size=1)
         run = Interpreter(str(report.path), num_threads=2).get_signature_runner()
     print(f"The file has {report.size_bytes:,} bytes and {len(report.float_ops)} float ops")
     x, (output,) = x if isinstance(x, dict) else {report.inputs[0].name: x}, report.outputs

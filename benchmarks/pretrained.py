@@ -59,7 +59,7 @@ def resnet() -> None:
     same = np.mean(expected.argmax(-1) == logits.argmax(-1))
     print(f"{preset}, int8: SNR {snr_db(expected, logits):.1f} dB, same top-1 on {same:.0%}")
     with tempfile.TemporaryDirectory() as folder:
-        for target, suffix in ((None, "tflite"), ("litert", "tflite"), ("onnxruntime", "onnx")):
+        for target, suffix in (("litert", "tflite"), ("onnxruntime", "onnx")):
             qdq.set_target(q, target)
             print(f"{target=}:", qdq.export(q, Path(folder, f"resnet18.{suffix}"), verify=photos))
 

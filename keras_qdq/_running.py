@@ -89,6 +89,10 @@ class Sandbox(keras_api.Redirecting):
         value = keras_api.stored_value(variable) if value is None else value
         return value - shift * tf.cast(1 - tf.convert_to_tensor(enabled), shift.dtype)
 
+    def add_update(self, update: tuple[keras.Variable, Any]) -> None:
+        if id(update[0]) not in self._shifts:  # Putting back what was read would shift it twice.
+            super().add_update(update)
+
 
 def watch(observe: Callable[..., None], *tensors: tf.Tensor) -> None:
     """Hands tensors to `observe`, as float32 arrays, whenever the traced function gets here."""

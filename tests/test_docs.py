@@ -17,7 +17,7 @@ import keras_qdq as qdq
 from keras_qdq._catalog.registry import EXPANSIONS, FUNCTIONS, LAYERS, OPERATIONS
 
 ROOT = checks.TESTS.parent
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def samples(page):

@@ -16,6 +16,7 @@ from keras_qdq.layers._control import effective_row, quantizers_of
 from keras_qdq.layers._quantizer import Quantizer
 
 MOSTLY_NOISE = 0.5
+_NOISY_BUT_RIGHT = 0.75
 SMALL_SHARE = 1 / 32
 """Of a range. A part that is no larger than this may be drowned by the rest."""
 _FEW_VALUES_OFF = 0.25
@@ -93,10 +94,13 @@ class Gap:
         ]
         """For each output, whether a few large samples hide that the others are ruined."""
         self.drowned = list(self._drowned_parts())
+        keeps_answers = all(map(_keeps_its_answers, exact, rounded))
+        self.limit = _NOISY_BUT_RIGHT if keeps_answers else MOSTLY_NOISE
+        """The error beyond which an output is ruined."""
 
     @property
     def is_ruinous(self) -> bool:
-        return bool(self.drowned) or max(self.errors(self.rounded)) > MOSTLY_NOISE
+        return bool(self.drowned) or max(self.errors(self.rounded)) > self.limit
 
     def errors(self, outputs: Outputs, centered: bool = False) -> list[float]:
         """That of each output, relative to its size or, if `centered`, to its variation."""
@@ -139,6 +143,15 @@ class Gap:
                 if lost := _lost_in_offset(exact, rounded):
                     yield Part(number, axis, lost, is_offset=True)
                     break
+
+
+def _keeps_its_answers(exact: list[np.ndarray], rounded: list[np.ndarray]) -> bool:
+    """Whether a classifier's answers vary, and two thirds of them stay the same."""
+    pairs = zip(exact, rounded, strict=True)
+    if any(a.ndim != 2 or a.shape != b.shape or a.shape[1] < _FEWEST_CLASSES for a, b in pairs):
+        return False
+    ours, theirs = (np.concatenate([y.argmax(1) for y in side]) for side in (rounded, exact))
+    return bool(np.bincount(theirs).max() < len(theirs) / 2 and np.mean(ours == theirs) >= 2 / 3)
 
 
 def _are_idle_logits(exact: np.ndarray) -> bool:

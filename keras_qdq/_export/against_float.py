@@ -7,7 +7,7 @@ import keras
 import numpy as np
 
 from keras_qdq._diagnosis import verdict
-from keras_qdq._diagnosis.errors import MOSTLY_NOISE, Gap, Noise, least_size
+from keras_qdq._diagnosis.errors import Gap, Noise, least_size
 from keras_qdq._diagnosis.findings import Diagnosis, adapted_quantizers, diagnose, listed
 from keras_qdq._diagnosis.tap import Tap
 from keras_qdq._export.program import Output
@@ -113,10 +113,8 @@ class FloatTally:
         """Raises for a model, or a file, that is ruined or further from float than `max_error`."""
         batches, *outputs = zip(*self._kept, *filter(None, self._worst[1:]), strict=True)
         gap = Gap(self._model, *(list(map(list, zip(*side, strict=True))) for side in outputs))
-        error, limit = (
-            self._error(self._model_noise),
-            MOSTLY_NOISE if max_error is None else max_error,
-        )
+        error = self._error(self._model_noise)
+        limit = gap.limit if max_error is None else max_error
         if gap.drowned or any(gap.has_outliers):
             error = max(error, gap.worst_error(gap.rounded))
         has_lost = max_error is None and self._has_lost_its_accuracy()

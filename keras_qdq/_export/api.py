@@ -1,6 +1,7 @@
 """`export`: write a draft, audit, verify, and only then move into place."""
 
 import contextlib
+import dataclasses
 import importlib
 import itertools
 import math
@@ -120,6 +121,8 @@ def export(
             checks.check_model(model, target)
         request = _Request(format, verify, max_error, allow_float, batch_size, streaming, options)
         report = _write(model, destination, request)
+    if target and not has_target:
+        report = dataclasses.replace(report, assumed_target=target.name)
     if report.first_mismatch is not None:
         warnings.warn(verification.describe_mismatch(report, target), stacklevel=2)
     return report

@@ -136,6 +136,8 @@ class ExportReport:
     """With `verify`, in LiteRT and ONNX Runtime."""
     identical_fraction: float | None = None
     """The share of output values that have the same bits as those of `predict`."""
+    assumed_target: str | None = None
+    """The target that the suffix has named, if the model has none. `predict` means that one's."""
     why_not_exact: str | None = None
     """Set if the file need not equal `predict` bit for bit, as where activations are float."""
     float_error: float | None = None
@@ -179,6 +181,9 @@ class ExportReport:
             where = f", in {self.runtime}" if self.runtime else ""
             rows.append(("verified on", f"{self.samples:,} samples{where}"))
         rows += [("against predict", self._against_predict())]
+        if self.assumed_target:
+            call = f"set_target(model, {self.assumed_target!r})"
+            rows += [("target", f"from the suffix; `predict` follows the file only after `{call}`")]
         rows += [("against float", self._against_float())]
         if self.accuracy is not None:
             rows.append(

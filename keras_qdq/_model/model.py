@@ -4,7 +4,6 @@ import functools
 import inspect
 import itertools
 import os
-import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -45,17 +44,18 @@ class QuantizedModel(keras_api.DeeplyTrainable, tf_api.SeesRestore, keras_api.Fu
         self.probability_tail = ProbabilityTail(self)
 
     @tf_api.without_autograph
-    def _warn_of_outer_mask(self, inputs: Any, mask: Any) -> None:
+    def _refuse_outer_mask(self, inputs: Any, mask: Any) -> None:
+        """Masks are tensors of the flat graph, so one from outside would be ignored."""
         masks = [mask, *map(keras_api.get_mask, keras.tree.flatten(inputs))]
-        if any(entry is not None for entry in keras.tree.flatten(masks)):
-            warnings.warn(
-                f"Model {self.name!r} got a mask from outside, which may not reach as far as in "
-                "its source. Quantize the model that makes the mask, or make the mask an input.",
-                stacklevel=2,
+        has_mask = any(entry is not None for entry in keras.tree.flatten(masks))
+        if has_mask and not migration.has_old_graph(self):  # A saved model has to open.
+            raise ValueError(
+                f"Model {self.name!r} got a mask from outside, which its layers can't read. "
+                "Quantize the model that makes the mask, or make the mask an input."
             )
 
     def __call__(self, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        self._warn_of_outer_mask(inputs, kwargs.get("mask"))
+        self._refuse_outer_mask(inputs, kwargs.get("mask"))
         return super().__call__(inputs, *args, **kwargs)
 
     def test_step(self, data: Any) -> Any:

@@ -220,12 +220,7 @@ class _Flattener:
             values = Values()
             values.bind(start.placeholders, start.stand_for)
             given = self._replay(start.graph, values, origin, is_model=False)
-        if layer.stateful and id(layer) in self._stateful_seen:
-            raise ValueError(
-                f"Layer {origin.path!r} is stateful and is called more than once, and on a device "
-                "each call has a state of its own. Give each call a layer of its own."
-            )
-        self._stateful_seen.add(id(layer))
+        self._check_called_once(layer, origin)
         parts, state = self.copier.copies[known:], keras.tree.flatten(layer.states)
         loop = loops.FlatLoop(
             body=body, options=options, parts=parts, state_values=loops.values(state)
@@ -340,13 +335,7 @@ class _Flattener:
             self._follow_inner_pins(source, args, kwargs)
         self.masks.follow(source, args, kwargs, outputs, origin)
         self.call_masks[id(first)] = masks.CallMasks(given, masks.masks_in(outputs))
-        if getattr(source, "stateful", False):
-            if id(source) in self._stateful_seen:
-                self.notes.append(
-                    f"{origin.path}: it is stateful and called more than once, and its calls may "
-                    "now take turns with the state in another order. Give each a layer of its own."
-                )
-            self._stateful_seen.add(id(source))
+        self._check_called_once(source, origin)
         for index, weight in enumerate(getattr(source, "weights", [])):
             if not isinstance(source, Primitive):
                 self._weight_owners.setdefault(id(weight), (first, index))
@@ -359,6 +348,14 @@ class _Flattener:
             runs = [rehearse(layer, args, kwargs, mode) for mode in modes]
             if all(runs) and len(left := {run.next_mode for run in runs if run}) == 1:
                 self._pin = left.pop()
+
+    def _check_called_once(self, layer: keras.Operation, origin: Origin) -> None:
+        if getattr(layer, "stateful", False) and id(layer) in self._stateful_seen:
+            raise ValueError(
+                f"Layer {origin.path!r} is stateful and is called more than once, and on a device "
+                "each call has a state of its own. Give each call a layer of its own."
+            )
+        self._stateful_seen.add(id(layer))
 
     def _note(self, outputs: Any, origin: Origin) -> keras.KerasTensor:
         first = keras.tree.flatten(outputs)[0]

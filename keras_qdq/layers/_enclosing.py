@@ -11,7 +11,10 @@ from keras_qdq._internals import keras_api, tf_api
 on_new_model: list[Callable[[keras.Model], None]] = []
 """Each of these functions gets a model the first time that it calls one of our layers."""
 _models: weakref.WeakSet[keras.Model] = weakref.WeakSet()
-_CONVERTERS = tuple(f"keras.src.export.{name}" for name in ("litert", "onnx", "openvino"))
+_CONVERTERS = (
+    *(f"keras.src.export.{name}" for name in ("litert", "onnx", "openvino")),
+    "tensorflow.lite.python.lite",
+)
 
 
 def known_models() -> list[keras.Model]:
@@ -26,7 +29,7 @@ def note_enclosing_models() -> None:
     for frame in () if tf.executing_eagerly() else tf_api.callers():
         if tf_api.module_of(frame) in _CONVERTERS:
             raise ValueError(
-                "Keras's own export would write a float file that only imitates the rounding. "
+                "This converter would write a float file that only imitates the rounding. "
                 "Call `qdq.export(model, path)`, which writes the trained integers."
             )
         if frame.f_code.co_name.endswith(("train_step", "test_step", "predict_step")):

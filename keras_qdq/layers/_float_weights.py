@@ -19,7 +19,7 @@ def fingerprint(variables: Iterable[keras.Variable]) -> int:
     """A number that changes when training or loading changes these variables."""
     result = 0
     for variable in variables:
-        values = tf.reshape(variable, [-1])
+        values = tf.reshape(keras_api.stored_value(variable), [-1])
         stride = max(len(values) // _VALUES_IN_A_FINGERPRINT, 1)
         result = zlib.crc32(np.asarray(values[::stride]).tobytes(), result)
     return result

@@ -93,10 +93,12 @@ def test_the_report_says_that_float_activations_are_not_exact(path):
     assert "not exact, since its activations are float" in str(report)
 
 
-def test_float_means_the_weights_from_before_optimize_weights(path):
-    model, x = mlp(), X.cumsum(axis=1)
-    q = qdq.quantize_model(model, "weights-int4")
+@pytest.mark.parametrize("scheme", ["weights-int4", "w4a8"])
+def test_float_means_the_weights_from_before_optimize_weights(scheme, path):
+    model = chain((16,), L.Dense(32), L.BatchNormalization(), L.ReLU(), L.Dense(8))
+    q, x = qdq.quantize_model(model, scheme), X.cumsum(axis=1) + 3
     qdq.optimize_weights(q, x, verbose=False)
+    assert qdq.export(q, path).float_error == pytest.approx(error(q(x), model(x)), rel=0.5)
     q, expected = checks.reloaded(q, path.parent), pytest.approx(error(q(x), model(x)), rel=0.01)
     assert qdq.report(q, x).output_error == expected
     assert qdq.export(q, path, verify=x).float_error == expected

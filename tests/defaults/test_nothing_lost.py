@@ -141,6 +141,8 @@ def test_keras_writes_no_file_that_only_imitates_the_model(tmp_path):
     assert (tmp_path / "m.h5").read_text() == "old"
     with pytest.raises(Exception, match=r"qdq\.export"):
         q.export(str(tmp_path / "m.tflite"), format="litert", verbose=False)
+    with pytest.raises(ValueError, match=r"qdq\.export"):
+        tf.lite.TFLiteConverter.from_keras_model(q).convert()
 
 
 def test_a_tilde_is_the_home_folder(tmp_path, monkeypatch):

@@ -98,7 +98,7 @@ def test_a_late_target_reaches_a_model_around_this_one():
 def test_without_a_target_the_suffix_names_one(name, target, tmp_path):
     q = quantized(chain((8,), L.Dense(8, "gelu"), L.Dense(4, "softmax")), x := normal(16, 8))
     before, report = q(x), qdq.export(q, tmp_path / name, verify=x)
-    assert report.identical_fraction == 1
+    assert report.identical_fraction == 1 and f"set_target(model, {target!r})" in str(report)
     checks.assert_same_bits(q(x), before)
     qdq.set_target(q, target)
     targeted = qdq.export(q, tmp_path / name, verify=x)

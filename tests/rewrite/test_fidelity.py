@@ -56,12 +56,13 @@ def assert_twins(q, model, x):
 
 def check_random_model(folder, plan, scheme):
     keras.utils.set_random_seed(0)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
         model, x = random_models.build(plan)
-        q = unrounded(zoo.randomize(model), scheme)
-        if any("can't follow" in str(warning.message) for warning in caught):
-            assert "stateful" in str(plan)
+        try:
+            q = unrounded(zoo.randomize(model), scheme)
+        except ValueError as error:
+            assert "is called more than once" in str(error) and "stateful" in str(plan)
             return
         assert_twins(q, model, x)
         if "lora" in str(plan):  # Keras merges the factors when it saves.
@@ -227,9 +228,9 @@ def test_a_mask_that_depends_on_the_mode_is_named():
     checks.assert_same_function(q, model, TOKENS)
 
 
-def test_a_mask_from_outside_is_named():
+def test_a_mask_from_outside_is_refused():
     q = qdq.quantize_model(keras.Sequential([keras.Input((6, 4)), L.GRU(2)], name="inner"))
-    with pytest.warns(UserWarning, match="'inner' got a mask from outside"):
+    with pytest.raises(ValueError, match="'inner' got a mask from outside"):
         q(embedded(TOKENS))
 
 

@@ -6,6 +6,7 @@ by its names and its shape.
 """
 
 from keras_qdq._model.migration.loading import (
+    has_old_graph,
     load_checkpoint,
     load_h5,
     record_origin,
@@ -13,4 +14,11 @@ from keras_qdq._model.migration.loading import (
 )
 from keras_qdq._model.migration.old_graphs import check_takes_target
 
-__all__ = ["check_takes_target", "load_checkpoint", "load_h5", "record_origin", "source_addresses"]
+__all__ = [
+    "check_takes_target",
+    "has_old_graph",
+    "load_checkpoint",
+    "load_h5",
+    "record_origin",
+    "source_addresses",
+]

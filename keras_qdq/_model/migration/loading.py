@@ -52,7 +52,7 @@ def load_h5(model: Any, store: Any) -> None:
         keras_api.set_untracked(
             model, source_addresses=model.source_addresses or record["source_weights"]
         )
-    if _is_old(model) or (loading := keras_api.weights_being_loaded()) is None:
+    if has_old_graph(model) or (loading := keras_api.weights_being_loaded()) is None:
         return
     stored = inventory.members_of_h5(loading.group)
     present = inventory.members_of_model(model, by_class=True)
@@ -80,7 +80,7 @@ def load_checkpoint(model: Any, saved: tf_api.SavedGraph, node: int) -> None:
     """Called as TensorFlow reaches the model's node, before any of its children."""
     stored = inventory.members_of_checkpoint(saved, node)
     present = inventory.members_of_model(model, by_class=False)
-    if _is_old(model) or _is_current(stored, present):
+    if has_old_graph(model) or _is_current(stored, present):
         return
     # A layer in a list is not in a checkpoint, but the optimizer has its variables.
     items = [
@@ -100,7 +100,7 @@ def load_checkpoint(model: Any, saved: tf_api.SavedGraph, node: int) -> None:
         )
 
 
-def _is_old(model: keras.Model) -> bool:
+def has_old_graph(model: keras.Model) -> bool:
     """Whether it came from a `.keras` file, and so has the graph of an older format."""
     return any(wrapper.placement.format_version < 3 for wrapper in layers_of(model, Quantized))
 
