@@ -118,10 +118,7 @@ class Gap:
         errors = self.errors(outputs)
         for part in self.drowned:
             exact, other = (_rows(y[part.output], part.axis) for y in (self.exact, outputs))
-            if part.is_offset:
-                errors += [error_between(exact[n], other[n], True) for n in part.entries]
-            else:
-                errors.append(error_between(exact[part.entries], other[part.entries]))
+            errors += [error_between(exact[n], other[n], True) for n in part.entries]
         return max(errors)
 
     def _drowned_parts(self) -> Iterator[Part]:
@@ -167,9 +164,14 @@ def _are_idle_logits(exact: np.ndarray) -> bool:
 
 
 def _lost_beside_larger(exact: np.ndarray, rounded: np.ndarray) -> list[int]:
-    sizes = np.abs(exact).max(axis=1, initial=0)
+    """Rows that are small, or vary little, beside the largest one."""
+    if not exact.size:
+        return []
+    sizes, spread = np.abs(exact).max(axis=1), np.ptp(exact, axis=1)
+    is_offset = spread <= sizes * SMALL_SHARE  # `_lost_in_offset` judges these.
+    is_small = np.where(is_offset, sizes, spread / 2) <= sizes.max() * SMALL_SHARE
     is_dense = np.count_nonzero(exact, axis=1) >= max(_FEWEST_VALUES, exact.shape[1] / 2)
-    suspects = np.flatnonzero(is_dense & (sizes <= sizes.max() * SMALL_SHARE))
+    suspects = np.flatnonzero(is_dense & is_small)
     return [int(n) for n in suspects if error_between(exact[n], rounded[n], True) > MOSTLY_NOISE]
 
 

@@ -33,6 +33,7 @@ class QuantizedModel(keras_api.DeeplyTrainable, tf_api.SeesRestore, keras_api.Fu
     source_addresses: Any = ()
     """Where each weight is in the source, by which weights from older formats find their place."""
     _has_ranges = False
+    _training_samples: Callable[[], list[Any]] | None = None
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         if kwargs.get("trainable"):  # As a config has it. Assigning it would unfreeze everything.
@@ -77,20 +78,31 @@ class QuantizedModel(keras_api.DeeplyTrainable, tf_api.SeesRestore, keras_api.Fu
         seen = x
         if inspect.isgenerator(x):  # It can be read only once.
             x = _noting_first(x, seen := [])
-        history = super().fit(x, *args, **kwargs)
-        self._judge(seen if seen is x else iter(seen), kwargs.get("batch_size"))
+
+        @functools.cache
+        def samples() -> list[Any]:
+            data, size = seen if seen is x else iter(seen), kwargs.get("batch_size")
+            try:
+                return opening_batches(self, data, _JUDGED_SAMPLES, size)
+            except (TypeError, ValueError):  # The source's `train_step` may read data its own way.
+                return []
+
+        self._training_samples = samples
+        try:
+            history = super().fit(x, *args, **kwargs)
+            warn_of(self._judge())
+        finally:
+            self._training_samples = None
         return history
 
-    def _judge(self, data: Any, batch_size: int | None) -> None:
-        """Measures on a few samples what `export` needs to know, and warns of a ruined model."""
-        if not layers_of(self, Quantizer) or unranged_quantizers(self):
-            return
-        try:
-            batches = opening_batches(self, data, _JUDGED_SAMPLES, batch_size)
-        except (TypeError, ValueError):  # A `train_step` of the source may read data its own way.
-            return
+    def _judge(self) -> list[str]:
+        """During `fit`, measures on a few samples what `export` needs to know."""
+        if not (self._training_samples and layers_of(self, Quantizer)) or unranged_quantizers(self):
+            return []
+        if not (batches := self._training_samples()):
+            return []
         verdict.remember(self, diagnosis := verdict.examine(self, batches))
-        warn_of(diagnosis.findings)
+        return diagnosis.findings
 
     @functools.wraps(keras.Model.predict)
     def predict(self, *args: Any, **kwargs: Any) -> Any:
@@ -161,6 +173,7 @@ class QuantizedModel(keras_api.DeeplyTrainable, tf_api.SeesRestore, keras_api.Fu
         return super().save(filepath, *args, **kwargs)
 
     def save_own_variables(self, store: Any) -> None:
+        self._judge()  # So that a checkpoint from the middle of `fit` has a verdict of its own.
         migration.record_origin(self, store)
 
     def load_own_variables(self, store: Any) -> None:

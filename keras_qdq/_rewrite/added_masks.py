@@ -171,19 +171,23 @@ def _split_penalty(x: keras.KerasTensor, sign: int, beside: Any) -> _Split | Non
     calls, flags = _chain(x)
     with np.errstate(all="ignore"):
         off, between, on = sign * _evaluate(calls, [0.0, 0.5, 1.0])
-    is_linear = flags.dtype == "bool" or between <= MASKED_OUT
-    limit = _LOG_OF_NOTHING if flags.dtype == "bool" and "Log" in map(_kind, calls) else MASKED_OUT
-    if is_linear and (off <= limit) != (on <= limit):
+    has_log = "Log" in map(_kind, calls)
+    limit = _LOG_OF_NOTHING if has_log else MASKED_OUT
+    is_binary = flags.dtype == "bool" or between <= MASKED_OUT or (_is_given(flags) and not has_log)
+    if is_binary and (off <= limit) != (on <= limit):
         mask = _mask_from(calls, flags, kept := off <= limit)
         rest = float(sign * (on if kept else off))
         return _Split([rest] if rest else [], [mask])
     # These two may hold other values beside the mask's, so only the data can tell them apart.
-    is_logarithm = off <= MASKED_OUT < between and _is_given(flags)
+    is_logarithm = has_log and off <= limit < between and _is_given(flags)
     is_input = (off, between, on) == (0, 0.5, 1) and _is_bias(flags, beside)
-    if sign > 0 and (is_logarithm or is_input):
-        keeps = ops.greater(x, MASKED_OUT)
-        return _Split([ops.where(keeps, x, 0.0)], [keeps])
-    return None
+    if sign < 0 or not (is_logarithm or is_input):
+        return None
+    if is_float(flags):
+        keeps = ops.greater(x, max(float(off) + 0.01, MASKED_OUT) if is_logarithm else MASKED_OUT)
+    else:
+        keeps = ops.logical_not(_mask_from(calls, flags, 0))
+    return _Split([ops.where(keeps, x, 0.0)], [keeps])
 
 
 def _mask_from(calls: list[Call], flags: keras.KerasTensor, kept: Any) -> keras.KerasTensor:

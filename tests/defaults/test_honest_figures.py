@@ -53,6 +53,22 @@ def test_a_drowned_output_is_refused_without_data_and_the_named_rules_cure_it(me
     assert qdq.export(quantized(model, X, rules=rules), path, verify=X).float_error < 1e-4
 
 
+def test_a_target_that_varies_little_beside_another_is_drowned(path):
+    model = chain((2,), L.Dense(2))
+    model.set_weights([np.diag([0.2, 25]), np.array([7, 60])])
+    with pytest.raises(qdq.ExportError, match=r"\[0\].* drowned"):
+        qdq.export(quantized(model, X[:, :2]), path, verify=X[:, :2])
+
+
+def test_a_checkpoint_from_the_middle_of_fit_has_its_verdict(path):
+    model = chain((16,), L.Dense(1, bias_initializer=keras.initializers.Constant(1013)))
+    (q := qdq.quantize_model(model)).compile(keras.optimizers.SGD(1e-4), "mse")
+    best = keras.callbacks.ModelCheckpoint(path.with_suffix(".keras"))
+    q.fit(X, model(X), epochs=2, callbacks=[best], verbose=0)
+    with pytest.raises(qdq.ExportError, match="ruined"):
+        qdq.export(keras.saving.load_model(best.filepath), path)
+
+
 def test_max_error_moves_the_limit(path):
     q = quantized(mlp(), X, "w4a8")
     for data in (X, None):

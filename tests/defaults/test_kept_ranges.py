@@ -1,5 +1,7 @@
 """Under the plain calls, no range ruins the model, and no sum wraps."""
 
+import itertools
+
 import checks
 import keras
 import numpy as np
@@ -133,8 +135,9 @@ def test_a_cell_state_has_room_for_longer_sequences():
 MASKS = {
     "added": lambda s, m: s + (1 - ops.cast(m, "float32")) * -1e9,
     "subtracted": lambda s, m: s - 1e4 * ops.cast(ops.logical_not(m), "float32"),
+    "weak": lambda s, m: s - 1e4 * (1 - ops.cast(m, "float32")),
     "shifted": lambda s, m: (ops.cast(m, "float32") - 1) * 1e9 + s,
-    "logarithm": lambda s, m: s + ops.log(ops.cast(m, "float32") + 1e-9),
+    "logarithm": lambda s, m: s + ops.log(ops.cast(m, "float32") + 1e-30),
     "selected_bias": lambda s, m: s + ops.where(m, 0.0, -np.inf),
     "selected_then_scaled": lambda s, m: ops.where(m, s, -1e9) * 0.35,
     "added_then_scaled": lambda s, m: (s + ops.where(m, 0.0, -1e9)) / 3.0,
@@ -143,12 +146,18 @@ MASKS = {
 }
 
 
-@pytest.mark.parametrize("form", MASKS)
-def test_a_mask_in_any_form_stays_out_of_the_range(form):
-    x, keep = keras.Input((12, 4)), keras.Input((12,), dtype="bool")
+@pytest.mark.parametrize(
+    ("form", "dtype"),
+    [
+        *((form, "bool") for form in MASKS),
+        *itertools.product(["weak", "logarithm", "minimum"], ["int32", "float32"]),
+    ],
+)
+def test_a_mask_in_any_form_stays_out_of_the_range(form, dtype):
+    x, keep = keras.Input((12, 4)), keras.Input((12,), dtype=dtype)
     scores = MASKS[form](ops.einsum("btd,bsd->bts", x, x), ops.expand_dims(keep, 1))
     model = keras.Model([x, keep], ops.matmul(ops.softmax(scores), x))
-    data = [normal(16, 12, 4), np.arange(12) < 4 + np.arange(16)[:, None] % 8]
+    data = [normal(16, 12, 4), (np.arange(12) < 4 + np.arange(16)[:, None] % 8).astype(dtype)]
     assert snr(quantized(model, data), model, data) > 22
 
 
