@@ -102,6 +102,11 @@ class Role:
     kind: Literal["cell", "state", "probabilities", "second_factor"]
     keys: int | None = 0
     """In attention, the number of keys. It is None if that size is free."""
+    room: float = 1.0
+    reach: float = 0.0
+    """A state may grow for as long as its stream lasts. So its grid goes `room` times as far as
+    its data did, but beyond `reach` only twice as far, or its steps would be too coarse to add up.
+    """
 
 
 @dataclasses.dataclass(frozen=True)

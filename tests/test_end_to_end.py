@@ -78,4 +78,4 @@ def test_the_keyword_spotter_runs_on_tones(tmp_path):
         (tmp_path / f"{digit}_tone_{number}.wav").write_bytes(content)
     code = "import runpy, sys; sys.argv.pop(0); runpy.run_path(sys.argv[0], run_name='__main__')"
     output = checks.run_python(code, EXAMPLES / "keyword_spotter.py", tmp_path, cwd=tmp_path)
-    assert "streamed accuracy: 100.00%" in output and "outputs differ:  0.000%" in output
+    assert "streamed accuracy: 100.00%" in output and "all outputs have the same bits" in output

@@ -247,7 +247,8 @@ class _Flattener:
         inputs, outputs = [frame, *keras.tree.flatten(states)], [y, *keras.tree.flatten(updated)]
         if loops.options_of(layer, mask).repeats_output:
             inputs, outputs = [*inputs, keras.Input(y.shape[1:])], [*outputs, y]
-        loops.mark_accumulators(inputs[1:], outputs[1:], self.origins)
+        role = loops.state_role(layer.cell, x.shape[1])
+        loops.mark_accumulators(inputs[1:], outputs[1:], self.origins, role)
         return self.finished(inputs, outputs)
 
     def _activation_step(self, layer: keras.Layer, origin: Origin) -> keras.Layer | None:

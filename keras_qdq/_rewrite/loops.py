@@ -25,6 +25,7 @@ from keras_qdq._schemes import (
 from keras_qdq.layers._recurrence import LoopOptions
 
 _PLAIN_LOOPS = (keras.layers.RNN, keras.layers.SimpleRNN, keras.layers.LSTM, keras.layers.GRU)
+_LONG_STREAM, _MOST_ROOM, _LARGEST_ROOMY_STATE = 2048, 16.0, 64.0
 _GATES = ("sigmoid", "hard_sigmoid", "tanh")
 
 
@@ -90,8 +91,17 @@ def scheme_in_cell(operation: keras.Operation, scheme: Scheme) -> Scheme:
     return dataclasses.replace(scheme, activations=with_role(widened(spec), Role("cell")))
 
 
-def mark_accumulators(states: list[Any], updated: list[Any], origins: dict[int, Origin]) -> None:
-    """Gives the role "state" to the sums and products that lead from a state to its next value."""
+def state_role(cell: keras.Layer, length: int | None) -> Role:
+    """A state that has been seen for many steps needs little room, and a GRU's stays within 1."""
+    is_bounded = type(cell) is keras.layers.GRUCell and cell.activation is keras.activations.tanh
+    room = min(max(_LONG_STREAM / (length or 1), 2.0), _MOST_ROOM)
+    return Role("state", room=room, reach=1.0 if is_bounded else _LARGEST_ROOMY_STATE)
+
+
+def mark_accumulators(
+    states: list[Any], updated: list[Any], origins: dict[int, Origin], role: Role
+) -> None:
+    """Gives `role` to the sums and products that lead from a state to its next value."""
 
     def passes_on(call: Call) -> bool:
         row = registry.row_of(call.operation)
@@ -107,7 +117,7 @@ def mark_accumulators(states: list[Any], updated: list[Any], origins: dict[int, 
                 wanted.update(map(id, call.inputs))
                 origin = origins.get(key := id(call.outputs[0]))
                 if origin and (spec := stored_activations(origin.scheme)) and spec.num_bits == 16:
-                    origins[key] = origin.with_activations(with_role(spec, Role("state")))
+                    origins[key] = origin.with_activations(with_role(spec, role))
 
 
 def state_spec(body: Any, state: keras.KerasTensor, default: QuantSpec) -> QuantSpec:
@@ -125,7 +135,7 @@ def state_spec(body: Any, state: keras.KerasTensor, default: QuantSpec) -> Quant
 
 def widest(specs: list[QuantSpec]) -> QuantSpec:
     """The first with the most bits, and of those one with room for a state."""
-    return max(specs, key=lambda spec: (spec.num_bits, role_of(spec) == Role("state")))
+    return max(specs, key=lambda spec: (spec.num_bits, getattr(role_of(spec), "room", 1.0)))
 
 
 def input_specs(body: Any, frame: QuantSpec) -> list[QuantSpec]:

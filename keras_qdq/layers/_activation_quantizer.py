@@ -17,17 +17,13 @@ from keras_qdq._catalog.rows import Range
 from keras_qdq._formats import Format, IntType
 from keras_qdq._internals import keras_api, tf_api
 from keras_qdq._saving import split_store
-from keras_qdq._schemes import can_read
+from keras_qdq._schemes import Role, can_read
 from keras_qdq._targets import DEFAULT, target_in_force
 from keras_qdq.layers import _replicas
 from keras_qdq.layers._observers import History, take_in
 from keras_qdq.layers._quantizer import Quantizer
 from keras_qdq.ops import _layer_ops as ops
 from keras_qdq.ops._types import NO_CLAMP, Clamp
-
-# A recurrent state may grow for as long as its stream lasts, so its grid reaches further than the
-# data did: 16 times as far, and only twice where the steps would become too coarse to accumulate.
-_LEAST_ROOM, _MOST_ROOM, _LARGEST_ROOMY_STATE = 2.0, 16.0, 64.0
 
 step_ranges: contextvars.ContextVar[dict["ActivationQuantizer", tf.Tensor] | None] = (
     contextvars.ContextVar("step_ranges", default=None)
@@ -244,7 +240,9 @@ class ActivationQuantizer(tf_api.SeesRestore, Quantizer):
             bounds,
             self.format.element,
             axis=self.axis,
-            shared=self._group_bounds() if len(self.sharing.group) > 1 or self.has_room() else None,
+            shared=self._group_bounds()
+            if len(self.sharing.group) > 1 or self.state_role()
+            else None,
             gradient=gradient if self.sharing.observes else "identity",
             **{"enabled": self.enabled, **options},
         )
@@ -258,10 +256,11 @@ class ActivationQuantizer(tf_api.SeesRestore, Quantizer):
     def _united_bounds(self) -> tf.Tensor:
         return ops.widest(tf.stack([q._own_bounds() for q in self.sharing.group]))  # noqa: SLF001
 
-    def has_room(self) -> bool:
-        """Whether its grid reaches beyond its bounds, since it holds a state that accumulates."""
-        is_state = any(q.role and q.role.kind == "state" for q in self.sharing.group)
-        return is_state and self.num_bits > 8 and not self.has_unit_range
+    def state_role(self) -> Role | None:
+        """Set if its grid reaches beyond its bounds, since it holds a state that accumulates."""
+        roles = [q.role for q in self.sharing.group if q.role and q.role.kind == "state"]
+        has_room = roles and self.num_bits > 8 and not self.has_unit_range
+        return max(roles, key=lambda role: (role.reach, role.room)) if has_room else None
 
     def _headroom(self) -> float:
         return max(member.sharing.headroom for member in self.sharing.group)
@@ -273,7 +272,7 @@ class ActivationQuantizer(tf_api.SeesRestore, Quantizer):
             bounds = self._united_bounds()
             if headroom := self._headroom():
                 bounds -= tf.constant([headroom, 0.0]) * tf.sign(bounds[1] - bounds[0])
-            known[key] = _with_room(bounds) if self.has_room() else bounds
+            known[key] = _with_room(bounds, role) if (role := self.state_role()) else bounds
         return known[key]
 
     def scale_and_zero_point(self) -> tuple[tf.Tensor, tf.Tensor]:
@@ -317,18 +316,18 @@ class ActivationQuantizer(tf_api.SeesRestore, Quantizer):
         super().load_own_variables(numbered | extras)
         if extras.get("group_size", 0) > len(self.sharing.group) and self.sharing.observes:
             united, widened = extras["group_bounds"]
-            self.bounds.assign(united if self._headroom() or self.has_room() else widened)
+            self.bounds.assign(united if self._headroom() or self.state_role() else widened)
 
 
-def _with_room(bounds: tf.Tensor) -> tf.Tensor:
+def _with_room(bounds: tf.Tensor, role: Role) -> tf.Tensor:
     size = tf.abs(bounds)
-    roomy = tf.maximum(size * _LEAST_ROOM, tf.minimum(size * _MOST_ROOM, _LARGEST_ROOMY_STATE))
+    roomy = tf.maximum(size * 2, tf.minimum(size * role.room, role.reach))
     return tf.where(ops.is_blank(bounds), bounds, tf.sign(bounds) * roomy)
 
 
-def without_room(bounds: np.ndarray) -> np.ndarray:
+def without_room(bounds: np.ndarray, role: Role) -> np.ndarray:
     """The bounds that give a state the grid of `bounds`."""
-    return bounds / np.where(np.abs(bounds) > _LARGEST_ROOMY_STATE, _LEAST_ROOM, _MOST_ROOM)
+    return bounds / np.where(np.abs(bounds) > role.reach, 2, role.room)
 
 
 def warn_of_idle_ranges(names: list[str]) -> None:

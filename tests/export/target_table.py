@@ -11,7 +11,8 @@ COLUMNS = ["micro", "micro at 16 bits", "ethos-u", "litert", "onnxruntime"]
 _KINDS_OF_ROWS = {
     "Dense": "dense.*|einsum(_transposed|_ellipsis)?|time_distributed|dropout",
     "Conv1D": "conv.*|depthwise.*|separable.*|transposed[12]d",
-    "BatchNormalization": "batch_norm.*|normalization|rescaling|.*pixels|samples",
+    "BatchNormalization": "batch_norm.*|rescaling|.*pixels|samples",
+    "Normalization": "normalization",
     "Add": "add.*|subtract|multiply|average|maximum|concatenate.*|dot|matmul|einsum_op|operators",
     "MaxPooling2D": ".*_pool.*",
     "Reshape": "reshaping|padding|cropping|slicing|patches|repeat_vector|upsampling.d",

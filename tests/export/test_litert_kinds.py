@@ -6,25 +6,9 @@ import zoo
 
 import keras_qdq as qdq
 
-INTEGER_SCHEMES = ["int8", "int8-symmetric", "w4a8", "w8a16"]
+INTEGER_SCHEMES = ["int8-symmetric", "w4a8", "w8a16"]
 FLOAT_SCHEMES = ["weights-int8", "weights-int4", "dynamic-int8"]
 ALL_KINDS = [*zoo.KINDS, *zoo.FLOAT_INSIDE]
-
-# The most steps by which the output may differ, where that is more than 1; see docs/export.md.
-ATTENTION = ["attention", "attention_causal", "attention_over_image"]
-NORMS = ["layer_norm", "layer_norm_axis1", "layer_norm_two_axes", "rms_norm"]
-SEPARABLE = ["separable1d", "separable2d"]
-AT_8_BITS = dict.fromkeys(ATTENTION, 3) | dict.fromkeys(NORMS, 2)
-EXCEPTIONS = {
-    "int8": AT_8_BITS,
-    "int8-symmetric": AT_8_BITS,
-    "w4a8": AT_8_BITS | dict.fromkeys(SEPARABLE, 3),
-    "w8a16": dict.fromkeys(ATTENTION, 25)
-    | dict.fromkeys(NORMS, 6)
-    | dict.fromkeys(SEPARABLE, 2)
-    | dict.fromkeys(["softmax", "softmax_axis1", "dense_softmax", "tanh"], 3),
-    "dynamic-int8": dict.fromkeys(SEPARABLE, 2.1),
-}
 
 
 def has_kernel(kind):
@@ -39,19 +23,22 @@ def check(kind, scheme, folder):
     q(x, training=True)
     report = qdq.export(q, folder / "m.tflite", verify=x, allow_float=kind in zoo.FLOAT_INSIDE)
     assert scheme in FLOAT_SCHEMES or kind in zoo.FLOAT_INSIDE or report.float_ops == []
-    assert report.first_mismatch is None
+    assert report.first_mismatch is None or kind in zoo.FLOAT_INSIDE
     return report.max_error_steps
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("scheme", INTEGER_SCHEMES + FLOAT_SCHEMES)
-def test_each_kind_is_within_a_step(scheme, tmp_path):
+def test_each_kind_is_exact_or_within_a_step(scheme, tmp_path):
+    """test_exactness.py has every kind under "int8"."""
     has_own_activations = scheme in INTEGER_SCHEMES and scheme != "w4a8"
     kinds = ALL_KINDS if has_own_activations else list(filter(has_kernel, ALL_KINDS))
     assert len(kinds) >= 43
     errors = {kind: check(kind, scheme, tmp_path) for kind in kinds}
-    # With float activations there is nothing to round the other way.
-    most, allowed = 0.01 if scheme.startswith("weights") else 1, EXCEPTIONS.get(scheme, {})
+    # A float sum may round a dynamic activation, or the output of a float layer, the other way.
+    most = 0 if scheme in INTEGER_SCHEMES else 0.01 if scheme.startswith("weights") else 1
+    allowed = dict.fromkeys(zoo.FLOAT_INSIDE, 1) if scheme in INTEGER_SCHEMES else {}
+    allowed |= dict.fromkeys(["separable1d", "separable2d"], 2.1) if "dynamic" in scheme else {}
     assert {kind: error for kind, error in errors.items() if error > allowed.get(kind, most)} == {}
 
 
@@ -77,4 +64,4 @@ def test_each_kind_is_within_a_step(scheme, tmp_path):
     ],
 )
 def test_what_the_converter_leaves_in_float_or_gets_wrong(kind, tmp_path):
-    assert check(kind, "int8", tmp_path) <= 1
+    assert check(kind, "int8", tmp_path) == 0

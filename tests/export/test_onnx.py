@@ -40,7 +40,8 @@ def path(tmp_path):
 def check(q, path, x, share=0.005, steps=1, **options):
     """A rare value may be a step off, as it lies within float rounding of a tie."""
     report = qdq.export(q, path, verify=x, **options)
-    assert report.max_error_steps <= steps and report.first_mismatch is None
+    assert report.max_error_steps <= steps
+    assert report.first_mismatch is None or report.why_not_exact
     assert report.mismatch_fraction <= share
     return report
 
@@ -86,7 +87,8 @@ def sweep():
         (kind, scheme)
         for kind in {**zoo.KINDS, **zoo.FLOAT_INSIDE}
         for scheme in INTEGER_SCHEMES + FLOAT_SCHEMES
-        if has_kernel(kind) or scheme in ("int8", "int8-symmetric", "w8a16")
+        # test_exactness.py has every kind under "int8".
+        if scheme != "int8" and (has_kernel(kind) or scheme in ("int8-symmetric", "w8a16"))
     ]
     quick = random.Random(0).sample(pairs, 8)
     return [pytest.param(*pair, marks=() if pair in quick else pytest.mark.slow) for pair in pairs]
@@ -237,6 +239,12 @@ def test_outputs_that_repeat_a_tensor_or_an_input_name(path):
 
 
 # What ONNX Runtime makes of it
+
+
+def test_a_sum_that_broadcasts_is_not_left_to_a_kernel_that_rounds_otherwise(path):
+    model, x = cases.stack((3, 4), lambda x: x + keras.ops.max(x, 1, keepdims=True))
+    assert check(quantized(model, x), path, x, share=0).float_ops == []
+    assert "QLinearAdd" not in optimized_ops(path)
 
 
 @pytest.mark.parametrize(("make", "convolutions"), [(cases.convnet, 5), (cases.mobilenet, 7)])

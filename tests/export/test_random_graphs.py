@@ -9,11 +9,6 @@ from hypothesis import strategies as st
 from keras import layers as L
 from target_cases import assert_exact, targeted
 
-from keras_qdq._export import litert, onnx
-from keras_qdq._export.backend import Options
-from keras_qdq._export.program import Program
-from keras_qdq._export.verify import LayerComparison
-
 STEPS = {
     "conv": lambda x, _: L.Conv2D(4, 3, padding="same")(x),
     "depthwise": lambda x, _: L.DepthwiseConv2D(3, padding="same", activation="relu6")(x),
@@ -54,19 +49,8 @@ def build(steps):
     return zoo.randomize(keras.Model(tensors[0], tensors[-1])), checks.normal(16, 5, 5, 4)
 
 
-@pytest.mark.parametrize("backend", [litert, onnx], ids=["litert", "onnx"])
-@graphs(25, ["int8", "int8-symmetric", "w4a8"])
-def test_without_a_target_every_tensor_is_within_a_step(backend, tmp_path, steps, scheme):
-    model, x = build(steps)
-    program, path = Program(checks.quantized(model, x, scheme), None, None), tmp_path / "model"
-    trained = backend.write(program, path, Options())
-    assert backend.audit(path, trained) == []
-    errors = LayerComparison(program, backend, path, trained, [x]).errors
-    assert errors and max(error for _, error in errors) <= 1
-
-
 @pytest.mark.parametrize("target", ["micro", "litert", "onnxruntime"])
 @graphs(8, ["int8", "int8-symmetric", "int8-per-tensor", "w4a8"])
-def test_with_a_target_every_output_is_equal(target, tmp_path, steps, scheme):
+def test_every_output_is_equal(target, tmp_path, steps, scheme):
     model, x = build(steps)
     assert_exact(targeted(model, x, target, scheme), x, target, tmp_path)

@@ -2,6 +2,7 @@
 
 import keras
 import numpy as np
+import tensorflow as tf
 from keras import layers as L
 
 from keras_qdq._internals import keras_api, twins
@@ -86,3 +87,29 @@ def test_a_twin_runs_its_own_layers_on_the_shared_weights():
     twin.get_layer("inner").get_layer("dense").activation = keras.activations.linear
     dense.kernel.assign([[3]])
     assert [float(m(np.float32([[-1]]))[0, 0]) for m in (model, twin)] == [0, -6]
+
+
+def test_reads_and_writes_can_be_redirected():
+    variable, stand_in = keras.Variable(1.0), tf.Variable(2.0)
+    with keras_api.Redirecting({id(variable): stand_in}):
+        variable.assign(variable + 1)
+        assert (variable.numpy(), keras_api.stored_value(variable)) == (3, 1)
+    assert (variable.numpy(), stand_in.numpy()) == (1, 3)
+
+
+def test_a_layer_finds_the_outermost_one_and_the_file_that_it_loads_from(tmp_path):
+    class Looking(keras.Layer):
+        def call(self, x):
+            seen.append((keras_api.outermost_layer(), keras_api.is_first_in_this_call()))
+            return x
+
+        def load_own_variables(self, store):
+            seen.append([holder for holder, _ in keras_api.weights_being_loaded().holders])
+
+    seen, layers = [], [Looking(), Looking()]
+    model = keras.Sequential([keras.Input((1,)), *layers])
+    model.save_weights(tmp_path / "m.weights.h5")
+    seen.clear()
+    model(tf.ones((1, 1)))
+    model.load_weights(tmp_path / "m.weights.h5")
+    assert seen == [(model, True), (model, False), *([layer, model] for layer in layers)]

@@ -119,6 +119,7 @@ def float_cells():
     return keras.Model(frames, L.Dense(2)(y)), "int8", normal(16, 5, 3)
 
 
+SAME_GRAPH = [recurrent, grouped_query, custom, shared]
 TARGETS = {integer_cells: "micro", free_length: "litert"}
 
 

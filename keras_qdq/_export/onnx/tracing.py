@@ -86,8 +86,9 @@ class OnnxProbe(MarkingProbe):
             return self.mark(flat[0], Function(step))
         if sums_free_size(step):
             return self.reduce_in_64_bits(step, flat[0])
-        if kernel is Kernel.BROADCAST_ADD:
-            return step.layer(*self.fence(args), **kwargs)
+        if kernel is Kernel.BROADCAST_ADD:  # Two changes of sign keep it out of QLinearAdd.
+            operands = [-self.fence(-flat[0]), *flat[1:]]
+            return step.layer(*keras.tree.pack_sequence_as(args, operands), **kwargs)
         is_wide = step.outputs[0].num_bits > 8
         if kernel is Kernel.MATMUL and not is_wide:
             if isinstance(step.layer, Primitive):

@@ -72,8 +72,8 @@ def _restore_activation_range(quantizer: FakeQuant, old: State) -> dict[Item, ke
     if not quantizer.observes:
         old = {name: item for name, item in old.items() if name != "bounds"}
     landed = _assign(old, _variables(quantizer))
-    if "history" not in old and quantizer.has_room():  # It keeps the grid that it trained on.
-        quantizer.bounds.assign(without_room(quantizer.bounds.numpy()))
+    if "history" not in old and (role := quantizer.state_role()):  # It keeps its trained grid.
+        quantizer.bounds.assign(without_room(quantizer.bounds.numpy(), role))
     return landed
 
 
