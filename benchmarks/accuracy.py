@@ -97,8 +97,8 @@ class Trial:
             return accuracy
 
         qdq.calibrate(q, self._samples(), method=max(METHODS, key=validate), verbose=False)
-        # Under 4 bits, calibration alone does ruin the model, and the table is to show that.
-        export(q, path, max_error=np.inf if scheme in ("w3a3", "w2a2") else None)
+        # Under 8 bits, calibration alone may well ruin the model, and the table is to show that.
+        export(q, path, max_error=None if scheme in IN_LITERT else np.inf)
 
     def optimize(self, path: Path, scheme: str) -> None:
         q, samples = self._quantized(scheme), self._samples()

@@ -212,6 +212,7 @@ def test_a_large_model_gets_passes_for_its_worst_layers_only(monkeypatch):
 
 
 @pytest.mark.parametrize("target", [None, "litert"])
+@pytest.mark.slow
 def test_an_estimate_reaches_through_attention_loops_and_classes(target):
     ids = keras.Input((6,), dtype="int32")
     x = L.Embedding(20, 8, mask_zero=True, name="table")(ids)

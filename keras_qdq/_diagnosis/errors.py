@@ -118,7 +118,8 @@ class Gap:
         errors = self.errors(outputs)
         for part in self.drowned:
             exact, other = (_rows(y[part.output], part.axis) for y in (self.exact, outputs))
-            errors += [error_between(exact[n], other[n], True) for n in part.entries]
+            # An error of 1 means that all of the variation is lost.
+            errors += [min(error_between(exact[n], other[n], True), 1.0) for n in part.entries]
         return max(errors)
 
     def _drowned_parts(self) -> Iterator[Part]:
@@ -143,12 +144,12 @@ class Gap:
 
 
 def _keeps_its_answers(exact: list[np.ndarray], rounded: list[np.ndarray]) -> bool:
-    """Whether a classifier's answers vary, and most of them stay the same."""
+    """Whether a classifier's answers vary, and 60% of them stay the same."""
     pairs = zip(exact, rounded, strict=True)
     if any(a.ndim != 2 or a.shape != b.shape or a.shape[1] < _FEWEST_CLASSES for a, b in pairs):
         return False
     ours, theirs = (np.concatenate([y.argmax(1) for y in side]) for side in (rounded, exact))
-    return bool(np.bincount(theirs).max() < len(theirs) / 2 and np.mean(ours == theirs) > 1 / 2)
+    return bool(np.bincount(theirs).max() < len(theirs) / 2 and np.mean(ours == theirs) >= 0.6)
 
 
 def _are_idle_logits(exact: np.ndarray) -> bool:

@@ -120,6 +120,7 @@ def test_a_tied_table_is_rounded_once_and_stored_once(scheme, tmp_path):
 
 
 @pytest.mark.parametrize("scheme", ["weights-int4-g32", "weights-int4"])
+@pytest.mark.slow
 def test_lora_trains_with_the_merged_kernel_rounded_and_goes_back_to_the_source(scheme, tmp_path):
     model, ids = decoder(), token_ids(7)
     adapted = [model.get_layer("table"), model.get_layer("block").cached.query_dense]
@@ -182,6 +183,7 @@ def test_a_target_without_16_bits_gives_long_attention_a_range_of_its_own():
 
 @pytest.mark.parametrize("scheme", ["int8", "w4a8", "dynamic-int8", "weights-int4"])
 @pytest.mark.parametrize("name", FILES)
+@pytest.mark.slow
 def test_kernels_that_the_converter_does_not_see_give_the_same_file(
     scheme, name, tmp_path, monkeypatch
 ):
@@ -280,6 +282,7 @@ def test_a_mask_enters_no_range_before_a_maximum():
         ("w8a16", "softmax", "int8"),
     ],
 )
+@pytest.mark.slow
 def test_a_mask_enters_no_range_in_attention_of_mixed_formats(
     scheme, part, other, target, tmp_path
 ):

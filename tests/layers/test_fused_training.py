@@ -83,6 +83,7 @@ def test_a_loss_still_gets_the_logits_of_a_large_sigmoid():
 
 
 @pytest.mark.parametrize("scheme", ["int8", "w4a4"])
+@pytest.mark.slow
 def test_a_transformer_block(scheme):
     tokens = keras.Input((None, 32))
     y = L.LayerNormalization()(tokens)

@@ -88,6 +88,7 @@ def test_a_saved_recipe_runs_only_ops_that_compute():
 
 @pytest.mark.parametrize("length", [None, 7])
 @pytest.mark.parametrize("options", [{}, {"tie_weights": False, "logit_soft_cap": 2.0}])
+@pytest.mark.slow
 def test_a_decoder_is_opened_and_loads_without_its_classes(length, options, tmp_path):
     model, ids = decoder(length, **options), token_ids(7)
     q = qdq.quantize_model(model, "w8a16")

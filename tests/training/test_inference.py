@@ -44,6 +44,7 @@ def double_head(q):
         ("int8", None, {"run_eagerly": True}),
     ],
 )
+@pytest.mark.slow
 def test_each_run_follows_the_weights_and_the_switches(scheme, target, options):
     q = network(scheme, target, **options)
     changes = [lambda: None, lambda: double_head(q), lambda: qdq.set_quantization(q, False)]

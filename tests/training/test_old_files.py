@@ -72,10 +72,9 @@ INTEGER_SINCE = ["v1_recurrent", "v1_grouped_query", "v2_float_cells"]
 
 
 @pytest.mark.filterwarnings("ignore:These weights have no ranges", "ignore:Rounding ruins")
-@pytest.mark.parametrize(
-    "restore", [from_weights_file, pytest.param(from_checkpoint, marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize("restore", [from_weights_file, from_checkpoint])
 @pytest.mark.parametrize("stem", SAME_GRAPH + OTHER_RANGES + INTEGER_SINCE)
+@pytest.mark.slow
 def test_weights_ranges_and_optimizer_fit_a_newly_quantized_model(stem, restore):
     old = checks.archived_model(archived.FOLDER / f"{stem}.keras")
     for _ in range(9):  # Keras's automatic names are not those of the file.

@@ -146,6 +146,7 @@ def test_each_format_gains_and_its_quantizer_keeps_the_chosen_integers(scheme):
     assert len(q.weights) == len(qdq.quantize_model(model, scheme).weights)
 
 
+@pytest.mark.slow
 def test_the_result_is_exported_exactly_survives_calibration_and_trains(tmp_path):
     model, x = zoo.randomize(zoo.convnet(activation=None)), correlated(256, 8, 8, 1)
     source = model.get_weights()
@@ -385,6 +386,7 @@ class OwnNorm(keras.Layer):
 @pytest.mark.filterwarnings("ignore:Rounding ruins")
 @pytest.mark.parametrize("scheme", ["int8", "int8-per-tensor", "dynamic-int8"])
 @pytest.mark.parametrize("kind", [L.LayerNormalization, OwnNorm])
+@pytest.mark.slow
 def test_outliers_of_a_norm_move_into_its_projections(kind, scheme):
     norm, attention = kind(), L.MultiHeadAttention(2, 8)
     model = functional((6, 16), lambda x: attention(y := norm(x), y))

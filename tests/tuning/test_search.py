@@ -61,6 +61,7 @@ def formats(q):
     return {row.name: row.format for row in qdq.report(q).rows}
 
 
+@pytest.mark.slow
 def test_faults_that_show_only_together_get_a_few_rules_that_print_as_code(tmp_path):
     model = residual_stream()
     source = model.get_weights()
