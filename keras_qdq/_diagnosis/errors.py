@@ -144,12 +144,12 @@ class Gap:
 
 
 def _keeps_its_answers(exact: list[np.ndarray], rounded: list[np.ndarray]) -> bool:
-    """Whether a classifier's answers vary, and 60% of them stay the same."""
+    """Whether a classifier's answers vary, and two thirds of them stay the same."""
     pairs = zip(exact, rounded, strict=True)
     if any(a.ndim != 2 or a.shape != b.shape or a.shape[1] < _FEWEST_CLASSES for a, b in pairs):
         return False
     ours, theirs = (np.concatenate([y.argmax(1) for y in side]) for side in (rounded, exact))
-    return bool(np.bincount(theirs).max() < len(theirs) / 2 and np.mean(ours == theirs) >= 0.6)
+    return bool(np.bincount(theirs).max() < len(theirs) / 2 and np.mean(ours == theirs) >= 2 / 3)
 
 
 def _are_idle_logits(exact: np.ndarray) -> bool:
