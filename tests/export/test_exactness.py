@@ -169,6 +169,7 @@ def test_a_file_rounds_float_inputs_as_predict_does(target, tmp_path):
     assert report.inputs[0].dtype == "float32" and report.float_ops == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", EXACT_TARGETS)
 def test_scales_are_powers_of_two_after_training(target, tmp_path):
     scheme = qdq.Scheme(

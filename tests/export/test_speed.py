@@ -71,6 +71,7 @@ def test_weights_that_are_unpacked_on_each_run_are_named(tmp_path):
         assert ("head: DEQUANTIZE" in report.speed.slow_ops) == slow
 
 
+@pytest.mark.slow
 @pytest.mark.times_float
 @pytest.mark.parametrize("target", TARGETS)
 def test_a_stream_is_timed_for_one_step(target, tmp_path):

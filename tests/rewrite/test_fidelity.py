@@ -85,6 +85,7 @@ def seeded_examples(count):
     )
 
 
+@pytest.mark.slow
 @seeded_examples(4)
 @given(random_models.plans)
 def test_a_random_model_has_its_sources_outputs_gradients_and_trainable_weights(tmp_path, plan):

@@ -79,6 +79,7 @@ def test_a_layer_reads_no_more_bits_than_its_scheme_has():
     assert len(np.unique(keras.Model(q.inputs[0], q.get_layer("b").input)(x))) <= 16
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scheme", NAMED_SCHEMES)
 def test_each_named_scheme_trains_and_reloads(scheme, tmp_path):
     model, x = zoo.convnet(), np.random.default_rng(0).normal(size=(16, 8, 8, 1))

@@ -43,6 +43,7 @@ def structure(q):
     return [wrapper.plan for wrapper in layers_of(q, Quantized)], groups
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name", ["v1_convnet", "v1_language_model", "v1_recurrent", "v2_convnet", "v2_masked"]
 )

@@ -67,6 +67,7 @@ def through_checkpoint(folder):
     return q
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("restore", [through_keras_file, through_weights_file, through_checkpoint])
 def test_a_resumed_run_equals_an_uninterrupted_one(restore, uninterrupted, tmp_path):
     checks.assert_same_bits(fit(restore(tmp_path), start=3).get_weights(), uninterrupted)

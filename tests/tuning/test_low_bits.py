@@ -57,6 +57,7 @@ CASES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:These layers stay")
 @pytest.mark.parametrize("kind", CASES)
 def test_oscillating_weights_come_to_rest(kind):

@@ -200,6 +200,7 @@ STRUCTURES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings(
     "ignore:These layers stay", "ignore:`predict` may differ", "ignore:These layers would"
 )
