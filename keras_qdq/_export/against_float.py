@@ -90,10 +90,14 @@ class FloatTally:
                     share.add(np.zeros(0) if is_right is None else is_right)
         samples = sum(len(exact[0]) for _, exact, _ in self._kept)
         values = sum(y.size for _, exact, _ in self._kept for y in exact)
+        has_room = samples < _MOST_SAMPLES_KEPT and values < _MOST_VALUES_KEPT
+        error = sum(noise.error for noise in self._model_noise) - before
+        if not (has_room or error > self._worst[0]):
+            return
         entry = keras.tree.map_structure(np.copy, inputs), results[0], results[1]
-        if samples < _MOST_SAMPLES_KEPT and values < _MOST_VALUES_KEPT:
+        if has_room:
             self._kept.append(entry)
-        elif (error := sum(noise.error for noise in self._model_noise) - before) > self._worst[0]:
+        else:
             self._worst = error, entry
 
     def facts(self) -> dict[str, Any]:
