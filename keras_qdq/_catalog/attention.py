@@ -12,10 +12,10 @@ from keras import layers, ops
 
 from keras_qdq._catalog import registry
 from keras_qdq._catalog.parts import CannotOpen, Parts, Primitive, Tensor
+from keras_qdq._catalog.registry import DeviceOp, Usage
 from keras_qdq._catalog.rows import COMPUTES, Range, Row, is_float
 from keras_qdq._internals import keras_api
 from keras_qdq._saving import serializable
-from keras_qdq._targets.arithmetic.kernels import Kernel
 
 MASKED_OUT = -1e4
 """A number this negative stands for "masked out"."""
@@ -49,51 +49,78 @@ registry.add_operations(COMPUTES, "Matmul Einsum Tensordot")
 registry.MASK_READERS.append(layers.MultiHeadAttention)
 
 
-@registry.runs_as("Matmul Tensordot Dot")
-def _product_kernel(usage: registry.Usage) -> Kernel | None:
-    is_cosine = getattr(usage.layer, "normalize", False)
-    return Kernel.MATMUL if len(usage.shapes) == 2 and not is_cosine else None
+@registry.runs_as("Matmul")
+def _matmul_op(usage: Usage) -> DeviceOp | None:
+    if len(usage.shapes) != 2:
+        return None
+    rows, columns = (label * (len(own) > 1) for label, own in zip("ik", usage.shapes, strict=True))
+    first, second = ("..." * bool(own) for own in (rows, columns))
+    return DeviceOp(
+        "einsum", {"equation": f"{first}{rows}j,{second}j{columns}->...{rows}{columns}"}
+    )
+
+
+@registry.runs_as("Tensordot")
+def _tensordot_op(usage: Usage) -> DeviceOp | None:
+    axes = usage.layer.axes
+    pairs = (
+        (range(-axes, 0), range(axes)) if isinstance(axes, int) else map(keras.tree.flatten, axes)
+    )
+    return _contraction(usage.shapes, *pairs) if len(usage.shapes) == 2 else None
+
+
+@registry.runs_as("Dot")
+def _dot_op(usage: Usage) -> DeviceOp | None:
+    if len(usage.shapes) != 2 or usage.layer.normalize:
+        return None
+    if len(usage.shapes[0]) == len(usage.shapes[1]) == 2:
+        return rowwise_product(lambda a, b: [a, tf.expand_dims(b, -2)])
+    first, second = (keras.tree.flatten(usage.layer.axes) * 2)[:2]
+    return _contraction(usage.shapes, [first], [second], has_batch=True)
+
+
+def _contraction(
+    shapes: Any, first_axes: Any, second_axes: Any, has_batch: bool = False
+) -> DeviceOp:
+    """Returns the product that sums over these pairs of axes, and that keeps all others in order."""
+    letters = iter(string.ascii_letters)
+    first, second = ([next(letters) for _ in shape] for shape in shapes)
+    for own, other in [*zip(first_axes, second_axes, strict=True), *[(0, 0)] * has_batch]:
+        second[other] = first[own]
+    kept = first[:has_batch] + [
+        label for label in first + second if (first + second).count(label) == 1
+    ]
+    return DeviceOp("einsum", {"equation": f"{''.join(first)},{''.join(second)}->{''.join(kept)}"})
+
+
+def rowwise_product(arrange: Callable[..., Any]) -> DeviceOp:
+    """Returns the dot product along the last axis, which leaves that axis with a size of 1."""
+    return DeviceOp("einsum", {"equation": "...i,...ji->...j"}, arrange=arrange)
 
 
 @registry.runs_as("Einsum")
-def _einsum_kernel(usage: registry.Usage) -> Kernel | None:
+def _einsum_op(usage: Usage) -> DeviceOp | None:
     """It is a matrix product if it sums over an axis of both operands, and over no other."""
-    operands, arrow, result = usage.layer.subscripts.replace(".", "").partition("->")
-    labels = operands.replace(" ", "").split(",")
-    if not (arrow and len(labels) == len(usage.shapes) == 2):
+    equation = usage.layer.subscripts.replace(" ", "")
+    operands, arrow, result = equation.replace(".", "").partition("->")
+    if not (arrow and len(labels := operands.split(",")) == len(usage.shapes) == 2):
         return None
     a, b = (set(axes) - set(result) for axes in labels)
     has_diagonal = any(len(set(axes)) < len(axes) for axes in labels)
-    return Kernel.MATMUL if a and a == b and not has_diagonal else None
+    return DeviceOp("einsum", {"equation": equation}) if a and a == b and not has_diagonal else None
 
 
 @registry.runs_as("Softmax Activation")
-def _softmax_kernel(usage: registry.Usage) -> Kernel | None:
+def _softmax_op(usage: Usage) -> DeviceOp | None:
     is_softmax = registry.row_of(usage.layer) == registry.FUNCTIONS["softmax"]
     is_masked = usage.is_masked and isinstance(usage.layer, layers.Softmax)
-    has_one_axis = softmax_axis(usage.layer) is not None
-    return Kernel.SOFTMAX if is_softmax and has_one_axis and not is_masked else None
-
-
-def summed_size(layer: keras.Operation, shapes: list[tuple[int | None, ...]]) -> int | None:
-    """How many products go into each result of a matrix product. None if that size is free."""
-    first, name = shapes[0], registry.operation_name(layer)
-    axes = [-1]
-    if name == "Einsum":
-        operands, _, result = layer.subscripts.replace(" ", "").partition("->")
-        head, _, tail = operands.partition(",")[0].partition("...")
-        labels = {**dict(enumerate(head)), **dict(enumerate(tail, -len(tail)))}
-        axes = [axis for axis, label in labels.items() if label not in result]
-    elif name == "Tensordot" and isinstance(layer.axes, int):
-        axes = list(range(-layer.axes, 0))
-    elif hasattr(layer, "axes"):
-        axes = keras.tree.flatten(layer.axes if isinstance(layer.axes, int) else layer.axes[0])
-    sizes = [first[axis] for axis in axes]
-    return None if None in sizes else math.prod(filter(None, sizes))
+    if not is_softmax or is_masked or (axis := softmax_axis(usage.layer)) is None:
+        return None
+    return DeviceOp("softmax", {"axis": axis % len(usage.shapes[0])})
 
 
 def softmax_axis(layer: keras.Operation) -> int | None:
-    """None if there are several."""
+    """Returns None if the softmax runs over several axes."""
     first, *others = keras.tree.flatten(getattr(layer, "axis", -1))
     return None if others else first
 

@@ -1,6 +1,7 @@
 """Functions of one value, and arithmetic between tensors."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -9,9 +10,9 @@ from keras import layers, ops
 
 from keras_qdq._catalog import registry
 from keras_qdq._catalog.parts import CannotOpen, Parts, Tensor
+from keras_qdq._catalog.registry import DeviceOp, Usage
 from keras_qdq._catalog.rows import INERT, Range, Row
 from keras_qdq._internals import keras_api
-from keras_qdq._targets.arithmetic.kernels import Kernel
 
 _WITH_OWN_RANGE = """celu elu exponential gelu hard_shrink hard_sigmoid hard_silu hard_tanh
     leaky_relu log_sigmoid mish selu silu soft_shrink softplus softsign sparse_plus sparse_sigmoid
@@ -46,27 +47,38 @@ registry.add_operations(Row(absorbs_clamp=True), "Add Subtract Multiply")
 registry.MASK_READERS.append(layers.Multiply)
 
 
-@registry.runs_as("Add")
-def _sum_kernel(usage: registry.Usage) -> Kernel | None:
-    if len(usage.shapes) != 2:
+def _binary_op(name: str, usage: Usage) -> DeviceOp | None:
+    is_layer = registry.is_layer(usage.layer)
+    skips_factors = name == "multiply" and usage.is_masked and is_layer
+    if len(usage.shapes) != 2 or skips_factors:
         return None
-    return Kernel.ADD if usage.shapes[0] == usage.shapes[1] else Kernel.BROADCAST_ADD
+    return DeviceOp(name, arrange=_aligned if is_layer else None)
 
 
-@registry.runs_as("Subtract")
-def _difference_kernel(usage: registry.Usage) -> Kernel | None:
-    return Kernel.SUBTRACT if len(usage.shapes) == 2 else None
+def _aligned(*inputs: Any) -> list[Any]:
+    """Keras's merging layers give their inputs one rank by adding axes behind the batch."""
+    rank = max(len(x.shape) for x in inputs)
+    return [
+        functools.reduce(lambda x, _: ops.expand_dims(x, 1), range(rank - len(x.shape)), x)
+        for x in inputs
+    ]
 
 
-@registry.runs_as("Multiply")
-def _product_kernel(usage: registry.Usage) -> Kernel | None:
-    skips_factors = usage.is_masked and registry.is_layer(usage.layer)
-    return Kernel.MULTIPLY if len(usage.shapes) == 2 and not skips_factors else None
+for _name in ("add", "subtract", "multiply"):
+    registry.runs_as(_name.capitalize())(functools.partial(_binary_op, _name))
 
 
-def negative_slope(layer: keras.Operation) -> float:
-    """That of a leaky ReLU. An `Activation` layer has its function's default."""
-    return float(getattr(layer, "negative_slope", 0.2))
+def _as_activation(function: Any, *settings: str) -> Callable[[Any], None]:
+    """Export sees a call of the activation, where it would see only the TensorFlow ops behind it."""
+
+    def change(operation: Any) -> None:
+        operation.call = functools.partial(function, **{n: getattr(operation, n) for n in settings})
+
+    return change
+
+
+registry.EXPORT_CHANGES["Gelu"] = _as_activation(keras.activations.gelu, "approximate")
+registry.EXPORT_CHANGES["HardSilu"] = _as_activation(keras.activations.hard_silu)
 
 
 @registry.expands(layers.PReLU)
@@ -88,12 +100,7 @@ def _pairwise(parts: Parts, inputs: list[Tensor]) -> Tensor:
         raise CannotOpen("it is one step already")
     if is_product and any(keras_api.get_mask(x) is not None for x in inputs):
         raise CannotOpen("it leaves masked factors out")
-    rank = max(len(x.shape) for x in inputs)
-    aligned = [
-        functools.reduce(lambda x, _: ops.expand_dims(x, 1), range(rank - len(x.shape)), x)
-        for x in inputs
-    ]
-    total = functools.reduce(ops.multiply if is_product else ops.add, aligned)
+    total = functools.reduce(ops.multiply if is_product else ops.add, _aligned(*inputs))
     return total * (1 / len(inputs)) if is_average else total
 
 

@@ -1,7 +1,5 @@
 """Layers that move or select values, and so keep the range of their input."""
 
-from collections.abc import Callable
-from typing import Any
 
 import keras
 import numpy as np
@@ -12,17 +10,18 @@ from keras_qdq._catalog.parts import CannotOpen, Parts, Primitive, Tensor
 from keras_qdq._catalog.registry import (
     EXPORT_CHANGES,
     MASK_READERS,
-    MICROCONTROLLER_CALLS,
+    DeviceOp,
     Usage,
     add_classes,
     add_layers,
     add_operations,
     expands,
+    known_class,
     runs_as,
 )
 from keras_qdq._catalog.rows import MOVES, Range, Row
+from keras_qdq._catalog.views import dimensions
 from keras_qdq._saving import serializable
-from keras_qdq._targets.arithmetic.kernels import Kernel
 
 
 @serializable
@@ -63,46 +62,38 @@ MASK_READERS.extend([layers.Maximum, layers.Minimum])
 
 
 @runs_as("UpSampling2D Resizing Resize")
-def _resize_kernel(usage: Usage) -> Kernel | None:
+def _resize_op(usage: Usage) -> DeviceOp | None:
+    layer, shape, is_first = (
+        usage.layer,
+        usage.shapes[0],
+        usage.layer.data_format == "channels_first",
+    )
     extras = "antialias", "crop_to_aspect_ratio", "pad_to_aspect_ratio"
-    is_plain = not any(getattr(usage.layer, name, False) for name in extras)
-    has_size = None not in resized_axes(usage.layer, usage.shapes[0]).values()
-    is_known = usage.layer.interpolation == "bilinear" and is_plain and has_size
-    return Kernel.BILINEAR if is_known else None
+    is_plain = layer.interpolation == "bilinear" and not any(getattr(layer, n, 0) for n in extras)
+    image = slice(2, 4) if is_first else slice(1, 3)
+    if not is_plain or len(shape) != 4 or None in shape[image]:
+        return None
+    sizes = tuple(layer.compute_output_spec(keras.KerasTensor(shape)).shape[image])
+    return DeviceOp("resize_bilinear", {"half_pixel": True, "channels_first": is_first}, (sizes,))
 
 
-def resized_axes(layer: keras.Operation, shape: tuple[int | None, ...]) -> dict[int, Any]:
-    """The new sizes by axis; None where the old one is unknown."""
-    first = len(shape) - (2 if layer.data_format == "channels_first" else 3)
-    sizes = layer.compute_output_spec(keras.KerasTensor(shape)).shape
-    return {axis: shape[axis] and sizes[axis] for axis in (first, first + 1)}
+def _upsample_by_resizing(layer: layers.UpSampling2D) -> None:
+    """Keras's own repeats each axis with a TILE and two reshapes."""
+
+    def call(inputs: tf.Tensor) -> tf.Tensor:
+        sizes = [n * factor for n, factor in zip(dimensions(inputs)[1:3], layer.size, strict=True)]
+        # Only powers of two have exact reciprocals. For others, the centres are the safe places.
+        is_centred = any(factor & (factor - 1) for factor in layer.size)
+        return tf.raw_ops.ResizeNearestNeighbor(
+            images=inputs, size=sizes, half_pixel_centers=is_centred
+        )
+
+    is_plain = layer.interpolation == "nearest" and layer.data_format == "channels_last"
+    if is_plain and known_class(layer, [layers.UpSampling2D]):
+        layer.call = call
 
 
-def _upsample(layer: layers.UpSampling2D, call: Callable[..., Any], x: tf.Tensor) -> tf.Tensor:
-    """Keras's own repeats with TILE."""
-    if layer.interpolation != "nearest" or layer.data_format != "channels_last":
-        return call(x)
-    return tf.raw_ops.ResizeNearestNeighbor(images=x, size=np.multiply(x.shape[1:3], layer.size))
-
-
-MICROCONTROLLER_CALLS[layers.UpSampling2D] = _upsample
-
-
-def _get_item(x: tf.Tensor, key: Any) -> tf.Tensor:
-    """With new axes apart. LiteRT's converter takes those in a slice only if it knows all sizes."""
-    keys = list(key) if isinstance(key, tuple | list) else [key]
-    if None not in x.shape or not any(k is None for k in keys):
-        return x[tuple(keys)]
-    whole = [slice(None)] * (len(x.shape) - sum(k is not None and k is not ... for k in keys))
-    keys = [own for k in keys for own in (whole if k is ... else [k])]
-    if any(k not in (None, slice(None)) for k in keys):
-        x = x[tuple(k for k in keys if k is not None)]
-    for axis, k in enumerate(k for k in keys if not isinstance(k, int)):
-        x = tf.expand_dims(x, axis) if k is None else x
-    return x
-
-
-EXPORT_CHANGES["GetItem"] = lambda operation: setattr(operation, "call", _get_item)
+EXPORT_CHANGES[layers.UpSampling2D] = _upsample_by_resizing
 
 
 @expands("ExtractPatches")

@@ -8,12 +8,12 @@ import numpy as np
 import tensorflow as tf
 from keras import layers, ops
 
+from keras_qdq._catalog.attention import rowwise_product
 from keras_qdq._catalog.parts import CannotOpen, Holder, Parts, Primitive, Tensor
 from keras_qdq._catalog.registry import add_classes, add_layers, expands, linear_row, runs_as
 from keras_qdq._catalog.rows import COMPUTES, Row
-from keras_qdq._catalog.views import View, reshape_like
+from keras_qdq._catalog.views import View
 from keras_qdq._saving import serializable
-from keras_qdq._targets.arithmetic.kernels import Kernel
 
 
 class Scaling(View):
@@ -136,10 +136,6 @@ class SumOfSquares(Primitive):
     def call(self, inputs: tf.Tensor, training: bool = False) -> tf.Tensor:
         return _with_quick_gradient(inputs) if training else _sum_of_squares(inputs)
 
-    def lowered(self, x: tf.Tensor) -> tf.Tensor:
-        rows = tf.reshape(x, [-1, 1, x.shape[-1]])
-        return reshape_like(tf.matmul(rows, rows, transpose_b=True), x, [1])
-
     def compute_output_shape(self, input_shape: Any) -> tuple[int | None, ...]:
         return (*input_shape[:-1], 1)
 
@@ -159,7 +155,7 @@ add_layers(linear_row(Rescaling), "Rescaling")
 add_layers(linear_row(Normalization), "Normalization")
 add_classes(linear_row(Scaling), ChannelScale)
 add_classes(COMPUTES, SumOfSquares)
-runs_as("SumOfSquares")(lambda _: Kernel.MATMUL)
+runs_as("SumOfSquares")(lambda _: rowwise_product(lambda x: [x, tf.expand_dims(x, -2)]))
 add_classes(Row(function="inverse_norm", has_pole=True), InverseNorm)
 
 

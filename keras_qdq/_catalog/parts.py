@@ -92,8 +92,6 @@ class Primitive(BaseLayer):
     """Has the plain arguments that `fields` names. Masks are passed explicitly between these."""
 
     fields: tuple[str, ...] = ()
-    lowered: Any = None
-    """If need be, a method that does as `call` does, in ops that have integer kernels."""
 
     def __init__(self, **kwargs: Any) -> None:
         values = {name: kwargs.pop(name) for name in self.fields}

@@ -1,17 +1,17 @@
 """Pooling and reductions."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from keras_qdq._catalog import registry
 from keras_qdq._catalog.parts import Parts, Primitive, Tensor
+from keras_qdq._catalog.registry import DeviceOp, Usage
 from keras_qdq._catalog.rows import COMPUTES, INERT, MOVES, Range, Row, is_float
 from keras_qdq._saving import serializable
-from keras_qdq._targets.arithmetic.kernels import Kernel
 
 
 @serializable
@@ -42,37 +42,30 @@ registry.add_classes(INERT, ArgExtreme)
 
 
 @registry.runs_as("AveragePooling1D AveragePooling2D AveragePool")
-def _average_kernel(usage: registry.Usage) -> Kernel | None:
-    return Kernel.AVERAGE if len(usage.shapes[0]) <= 4 else None
+def _average_op(usage: Usage) -> DeviceOp | None:
+    layer, rank = usage.layer, len(usage.shapes[0]) - 2
+    sizes = layer.pool_size, layer.strides or layer.pool_size
+    window, strides = (tuple(np.broadcast_to(own, rank).tolist()) for own in sizes)
+    attrs = {
+        "window": window,
+        "strides": strides,
+        "channels_first": layer.data_format == "channels_first",
+    }
+    attrs["padding"] = "same" if layer.padding.lower() == "same" else ((0, 0),) * rank
+    return DeviceOp("average_pool", attrs) if rank <= 2 else None
 
 
 @registry.runs_as("GlobalAveragePooling1D GlobalAveragePooling2D GlobalAveragePooling3D Mean Sum")
-def _reduction_kernel(usage: registry.Usage) -> Kernel | None:
-    if usage.is_masked and isinstance(usage.layer, keras.layers.GlobalAveragePooling1D):
+def _reduction_op(usage: Usage) -> DeviceOp | None:
+    layer, rank = usage.layer, len(usage.shapes[0])
+    if usage.is_masked and isinstance(layer, keras.layers.GlobalAveragePooling1D):
         return None
-    return Kernel.SUM if registry.operation_name(usage.layer) == "Sum" else Kernel.MEAN
-
-
-def reduced_axes(layer: keras.Operation, rank: int) -> list[int]:
-    """Those over which a mean, a sum or a global pooling runs."""
     if registry.is_layer(layer):
-        first = 1 if layer.data_format == "channels_last" else 2
-        return list(range(first, first + rank - 2))
-    axes = range(rank) if layer.axis is None else keras.tree.flatten(layer.axis)
-    return [axis % rank for axis in axes]
-
-
-def _as_one_window(layer: keras.Layer, call: Callable[..., Any], x: tf.Tensor) -> tf.Tensor:
-    """REDUCE_MAX has no 16 bits there."""
-    if layer.data_format != "channels_last":
-        return call(x)
-    image = x if len(x.shape) == 4 else tf.expand_dims(x, 1)
-    y = tf.nn.max_pool2d(image, list(image.shape[1:3]), 1, "VALID")
-    return tf.reshape(y, layer.compute_output_shape(tuple(x.shape)))
-
-
-registry.MICROCONTROLLER_CALLS[keras.layers.GlobalMaxPooling1D] = _as_one_window
-registry.MICROCONTROLLER_CALLS[keras.layers.GlobalMaxPooling2D] = _as_one_window
+        axes = range(1, rank - 1) if layer.data_format == "channels_last" else range(2, rank)
+    else:
+        axes = range(rank) if layer.axis is None else keras.tree.flatten(layer.axis)
+    attrs = {"axes": tuple(sorted(axis % rank for axis in axes)), "keepdims": layer.keepdims}
+    return DeviceOp("sum" if registry.operation_name(layer) == "Sum" else "mean", attrs)
 
 
 @registry.expands("Argmax", "Argmin")

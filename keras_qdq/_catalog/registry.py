@@ -1,7 +1,6 @@
 """Entering rows and expansions, and finding those of a layer."""
 
-import functools
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import keras
@@ -9,7 +8,6 @@ import keras
 from keras_qdq._catalog.rows import Range, Row
 from keras_qdq._catalog.views import VIEWS, View
 from keras_qdq._schemes import check_choice
-from keras_qdq._targets.arithmetic.kernels import Kernel
 
 RowRule: TypeAlias = Row | Callable[[Any], Row | None]
 """A row, or a function that chooses one by the settings of a layer."""
@@ -29,11 +27,27 @@ class Usage(NamedTuple):
 
     layer: Any
     shapes: list[tuple[int | None, ...]]
-    """Those of its operands."""
+    """The shapes of its operands."""
     is_masked: bool = False
 
 
-KernelRule: TypeAlias = Callable[[Usage], Kernel | None]
+class DeviceOp(NamedTuple):
+    """The one integer op that does all of a call's work, in `predict` and in the file."""
+
+    name: str
+    """An op of `_graph/ops.py`; or "linear", or "move" for a layer that computes nothing."""
+    attrs: Mapping[str, Any] = {}
+    constants: tuple[Any, ...] = ()
+    """The op's inputs after its operands."""
+    arrange: Callable[..., Sequence[Any]] | None = None
+    """Makes the op's operands from the layer's, by moving values."""
+
+    @property
+    def computes(self) -> bool:
+        return self.name not in ("linear", "move")
+
+
+OpRule: TypeAlias = Callable[[Usage], DeviceOp | None]
 
 LAYERS: dict[str, RowRule] = {}
 """By the name in `keras.layers`."""
@@ -49,13 +63,10 @@ REGISTERED: dict[type, Row] = {}
 """What users have given to `register_layer`."""
 EXPORT_CHANGES: dict[type | str, Callable[[Any], None]] = {}
 """By class or operation name: what export changes in its own copy of such a layer."""
-MICROCONTROLLER_CALLS: dict[type, Callable[..., Any]] = {}
-"""By class: what a microcontroller's file holds in place of `call`. It takes the layer, its
-own `call`, and the inputs."""
 MASK_READERS: list[type] = []
 """The layers that look for a mask on their input tensors, and not among their arguments."""
 _BY_CLASS: dict[type, RowRule] = {}
-_KERNELS: dict[str, KernelRule] = {}
+_DEVICE_OPS: dict[str, OpRule] = {}
 
 
 def add_layers(row: RowRule, names: str) -> None:
@@ -82,11 +93,11 @@ def add_function(row: Row, name: str) -> None:
     FUNCTIONS[name] = OPERATIONS["".join(map(str.capitalize, name.split("_")))] = row
 
 
-def runs_as(names: str) -> Callable[[KernelRule], KernelRule]:
-    """Enters the rule by which the layers and operations of these class names get a kernel."""
+def runs_as(names: str) -> Callable[[OpRule], OpRule]:
+    """Enters the rule by which the layers and operations of these class names get their op."""
 
-    def enter(rule: KernelRule) -> KernelRule:
-        _KERNELS.update(dict.fromkeys(names.split(), rule))
+    def enter(rule: OpRule) -> OpRule:
+        _DEVICE_OPS.update(dict.fromkeys(names.split(), rule))
         return rule
 
     return enter
@@ -149,17 +160,27 @@ def row_of(operation: keras.Operation) -> Row | None:
     return None if is_unfit else row
 
 
-def kernel_of(row: Row, usage: Usage) -> Kernel | None:
-    """The one integer kernel that does all of a call's work, if there is one."""
+def device_op_of(row: Row, usage: Usage) -> DeviceOp | None:
+    """Returns None if no single integer op does the call's work."""
     if row.view:
-        return Kernel.LINEAR
+        return DeviceOp("linear")
     if row.clamp or (row.inherits_range and not row.makes_values):
-        return Kernel.MOVE
+        return DeviceOp("move")
     if row.function:
-        return Kernel.FUNCTION if len(usage.shapes) == 1 else None
+        return _function_op(row.function, usage.layer) if len(usage.shapes) == 1 else None
     cls = known_class(usage.layer, _BY_CLASS)
-    rule = _KERNELS.get(cls.__name__ if cls else operation_name(usage.layer) or "")
+    rule = _DEVICE_OPS.get(cls.__name__ if cls else operation_name(usage.layer) or "")
     return rule(usage) if rule else None
+
+
+def _function_op(name: str, layer: keras.Operation) -> DeviceOp:
+    """An `Activation` layer has no settings, and so computes with its function's defaults."""
+    is_usual = name != "elu" or getattr(layer, "alpha", 1) == 1  # Runtimes have no other ELU.
+    settings = {
+        "leaky_relu": {"slope": float(getattr(layer, "negative_slope", 0.2))},
+        "gelu": {"approximate": getattr(layer, "approximate", False)},
+    }
+    return DeviceOp("function", {"name": name if is_usual else "", **settings.get(name, {})})
 
 
 def function_row(function: Any) -> Row | None:
@@ -174,9 +195,7 @@ def expansion_of(operation: keras.Operation) -> Expansion | None:
     return next((EXPANSIONS[kind] for kind in kinds if kind in EXPANSIONS), None)
 
 
-def change_for_export(operation: keras.Operation, *, for_microcontroller: bool) -> None:
-    if for_microcontroller and (cls := known_class(operation, MICROCONTROLLER_CALLS)):
-        operation.call = functools.partial(MICROCONTROLLER_CALLS[cls], operation, operation.call)
+def change_for_export(operation: keras.Operation) -> None:
     for kind in (*type(operation).__mro__, operation_name(operation)):
         if kind in EXPORT_CHANGES:
             EXPORT_CHANGES[kind](operation)

@@ -9,13 +9,7 @@ from keras import ops
 
 from keras_qdq._catalog.inert import WithMask
 from keras_qdq._catalog.parts import Holder, Parts, Primitive, Tensor
-from keras_qdq._catalog.registry import (
-    MICROCONTROLLER_CALLS,
-    add_classes,
-    add_layers,
-    expands,
-    linear_row,
-)
+from keras_qdq._catalog.registry import add_classes, add_layers, expands, linear_row
 from keras_qdq._catalog.rows import Range, Row
 from keras_qdq._catalog.views import View
 from keras_qdq._internals import keras_api
@@ -131,12 +125,6 @@ def _reversible(parts: Parts, x: Tensor, reverse: bool = False) -> Tensor:
     return y if cap is None else ops.tanh(y * (1 / cap)) * cap
 
 
-def _look_up(layer: keras.layers.Embedding, _: Any, ids: tf.Tensor) -> tf.Tensor:
-    """Keras's own counts negative ids from the end, with ops that a microcontroller lacks."""
-    return tf.gather(tf.convert_to_tensor(layer.embeddings), tf.cast(ids, tf.int32))
-
-
-MICROCONTROLLER_CALLS[keras.layers.Embedding] = _look_up
 add_layers(
     Row(Range.WEIGHT, weights={"embeddings": 0}, reads_ids=True), "Embedding ReversibleEmbedding"
 )

@@ -1,1 +1,1 @@
-"""Trace with stock ops -> LiteRT, ONNX or SavedModel -> audit the file -> verify it."""
+"""Capture a model as a graph, lower that for a target, write it, and verify the file."""

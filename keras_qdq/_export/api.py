@@ -1,59 +1,50 @@
-"""`export`: write a draft, audit, verify, and only then move into place."""
+"""`export`: write a draft, load it, verify it, and only then move into place."""
 
 import contextlib
 import dataclasses
-import importlib
+import functools
 import itertools
 import math
 import numbers
 import os
 import shutil
 import tempfile
-import threading
 import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple, cast
+from typing import Any
 
 import keras
 import numpy as np
-import tensorflow as tf
 
 from keras_qdq._data import labelled_batches
 from keras_qdq._export import checks, speed
 from keras_qdq._export import verify as verification
 from keras_qdq._export.against_float import check_last_measurement
-from keras_qdq._export.backend import STANDS_IN, Backend, FloatOp, Options
+from keras_qdq._export.backend import STANDS_IN, Draft, Options, backend_for
+from keras_qdq._export.pipeline import complaint_about, exporting
 from keras_qdq._export.program import Program, target_of
-from keras_qdq._export.quiet import without_python_logs
 from keras_qdq._export.result import ConversionError, ExportError, ExportReport
 from keras_qdq._export.streaming.program import StreamingProgram, stateful_program
 from keras_qdq._export.streaming.running import describe_states
-from keras_qdq._export.trained import Trained
 from keras_qdq._progress import weights_progress
 from keras_qdq._schemes import check_choice, check_flags
-from keras_qdq._targets import assuming_target
+from keras_qdq._targets import BY_FORMAT, assuming_target
 from keras_qdq._targets.target import Target
-from keras_qdq.layers._activation_quantizer import steady_ranges
 from keras_qdq.layers._control import layers_of, stateful_layers
 from keras_qdq.layers._exactness import why_inexact
 from keras_qdq.layers._fake_quant import FakeQuant
 from keras_qdq.layers._quantized import Quantized
 from keras_qdq.layers._quantizer import Quantizer
-from keras_qdq.layers._storage import stored_bytes
 from keras_qdq.layers._weight_quantizer import WeightQuantizer
 
 _C_SUFFIXES = (".cc", ".cpp", ".c")
 _SUFFIXES = {".tflite": "litert", ".onnx": "onnx", **dict.fromkeys(_C_SUFFIXES, "litert")}
-_DEFAULT_TARGETS = {"litert": "litert", "onnx": "onnxruntime"}
 _FORMATS = ("litert", "onnx", "saved_model")
-_LAYERS_LISTED = 8
-_LARGEST_FILE = 2**31 - 2**24  # FlatBuffers and protobuf count in 31 bits. The graph needs some.
 _ALLOW_FLOAT = (
     "Pass `allow_float=True` to accept this, or replace the layers. In a hand-built model, start "
     "with a FakeQuant and wrap each layer that computes in Quantized."
 )
-_ONE_AT_A_TIME = threading.RLock()  # The converters are not thread-safe.
 
 
 def export(
@@ -113,14 +104,37 @@ def export(
             f"`max_error` must be a share such as 0.05, or None. Received: max_error={max_error!r}"
         )
     is_source = destination.suffix.lower() in _C_SUFFIXES
-    options = Options(integer_io, int8_weights, accelerator)
-    has_target = target_of(model) is not None
-    with assuming_target("micro" if is_source else _DEFAULT_TARGETS.get(format)):
+    options, has_target = (
+        Options(integer_io, int8_weights, accelerator),
+        target_of(model) is not None,
+    )
+    with assuming_target(BY_FORMAT.get("firmware" if is_source else format)):
         _check_target(target := target_of(model), format, is_source, accelerator)
-        if target and is_source and not has_target:
+        if is_source and not has_target:
             checks.check_model(model, target)
-        request = _Request(format, verify, max_error, allow_float, batch_size, streaming, options)
-        report = _write(model, destination, request)
+        checks.check_size(model, format)
+        make_program = functools.partial(_program_for(model, format, streaming), model)
+        batches = iter(() if verify is None else labelled_batches(model, verify))
+        first = next(batches, None)
+        program = make_program(sample := first and first.inputs, batch_size)
+        program.check_trained()
+        destination.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=destination.parent, prefix=".qdq-") as folder:
+            file = Path(folder, "draft").with_suffix(".tflite" if is_source else destination.suffix)
+            with exporting(), _advising_a_fixed_batch(program, make_program, sample, file):
+                draft = write_draft(program, file, options)
+                if not (allow_float or format == "saved_model"):  # That has no other kind of op.
+                    if complaint := complaint_about(draft.float_ops, _ALLOW_FLOAT):
+                        raise ExportError(complaint)
+                report = _check(
+                    draft, destination, first and itertools.chain([first], batches), max_error
+                )
+            if is_source:
+                report = backend_for(target).write_firmware(
+                    draft, report, has_golden_runs=bool(first)
+                )
+            else:
+                _move_into_place(file, destination)
     if target and not has_target:
         report = dataclasses.replace(report, assumed_target=target.name)
     if report.first_mismatch is not None:
@@ -128,108 +142,54 @@ def export(
     return report
 
 
-class _Request(NamedTuple):
-    """The arguments of `export`."""
-
-    format: str
-    verify: Any
-    max_error: float | None
-    allow_float: bool
-    batch_size: int | None
-    streaming: bool
-    options: Options
+def write_draft(program: Program, path: Path, options: Options) -> Draft:
+    total = sum(math.prod(q.weight_shape) for q in layers_of(program.model, WeightQuantizer))
+    with weights_progress(f"Converting {program.model.name!r}", total) as program.on_weights:
+        draft = backend_for(program.target).write(program, path, options)
+    program.on_weights = lambda count: None
+    return draft
 
 
-def _write(model: keras.Model, destination: Path, request: _Request) -> ExportReport:
-    format, verify, max_error, allow_float, batch_size, streaming, options = request
-    target, is_source = target_of(model), destination.suffix.lower() in _C_SUFFIXES
-    allow_float |= format == "saved_model"  # It has no other kind of op.
-    backend = backend_for(format, target)
-    check_size(model, format)
-    make_program = _program_for(model, format, streaming)
-    batches = iter(() if verify is None else labelled_batches(model, verify))
-    first = next(batches, None)
-    sample = first and first.inputs
-    program = make_program(model, sample, batch_size)
-    program.check_trained()
-    destination.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=destination.parent, prefix=".qdq-") as folder:
-        draft = Path(folder, "draft").with_suffix(".tflite" if is_source else destination.suffix)
-        with converting():
-            try:
-                trained = write_with_progress(backend, program, draft, options)
-                cure = None if allow_float else _ALLOW_FLOAT
-                float_ops = check_float_ops(program, backend.audit(draft, trained), cure)
-                runner = backend.load(draft, program)
-                last_error = None if first else check_last_measurement(model, max_error)
-                facts = backend.describe(draft, program, options)
-                reason = _why_not_exact(program, facts["runtime"])
-                facts |= {"float_error": last_error, "why_not_exact": reason}
-                if isinstance(program, StreamingProgram):
-                    facts["states"] = describe_states(program, facts)
-                if first:
-                    is_exact = bool(target and target.kernels and layers_of(model, FakeQuant))
-                    is_exact &= STANDS_IN not in facts["runtime"]
-                    facts |= verification.verify(
-                        program,
-                        backend,
-                        draft,
-                        trained,
-                        runner,
-                        itertools.chain([first], batches),
-                        is_exact=is_exact,
-                        max_error=max_error,
-                    )
-                    if isinstance(backend, speed.Timed):
-                        facts["speed"] = speed.measure_speed(program, backend, draft, sample)
-            except ConversionError as error:
-                is_free = program.input_specs[0].shape[0] is None
-                if is_free and _works_with_a_fixed_batch(
-                    backend, make_program(model, sample, 1), sample, draft
-                ):
-                    raise ExportError(f"{error.cause} Export with `batch_size=1`.") from error
-                raise
-        size = sum(file.stat().st_size for file in (draft, *draft.rglob("*")) if file.is_file())
-        report = ExportReport(destination, size, float_ops, **facts)
-        if is_source:
-            from keras_qdq._export.micro.firmware import write_firmware
-
-            return write_firmware(draft, program, report, has_golden_runs=bool(first))
-        _move_into_place(draft, destination)
-        return report
+def _check(draft: Draft, destination: Path, batches: Any, max_error: float | None) -> ExportReport:
+    """Loads the file in its runtime, and verifies it if there are batches."""
+    program, backend = draft.program, backend_for(draft.program.target)
+    runner = backend.load(draft)
+    facts = {
+        "float_error": None if batches else check_last_measurement(program.original, max_error)
+    }
+    facts |= backend.describe(draft)
+    facts["why_not_exact"] = _why_not_exact(program, runtime := str(facts["runtime"]))
+    if isinstance(program, StreamingProgram):
+        facts["states"] = describe_states(program, draft)
+    if batches:
+        first, is_exact = next(batches), not _why_no_layer_is_exact(program, runtime)
+        batches = itertools.chain([first], batches)
+        facts |= verification.verify(draft, runner, batches, is_exact=is_exact, max_error=max_error)
+        if isinstance(backend, speed.Timed):
+            facts["speed"] = speed.measure_speed(draft, backend, first.inputs)
+    size = sum(
+        file.stat().st_size for file in (draft.path, *draft.path.rglob("*")) if file.is_file()
+    )
+    floats = [f"{origin.layer}: {name}" for name, origin in draft.float_ops]
+    ports = {"inputs": draft.inputs, "outputs": draft.outputs, "ops": draft.ops}
+    return ExportReport(destination, size, floats, **ports, **facts)
 
 
-def _why_not_exact(program: Program, runtime: str) -> str | None:
+def _why_no_layer_is_exact(program: Program, runtime: str) -> str | None:
     if program.target is None:
         return "it computes the rounded numbers in float"
     if program.target.kernels is None or STANDS_IN in runtime:
         return f"the arithmetic of {program.target.runtime} was not at hand"
     if not layers_of(program.model, FakeQuant):
         return "its activations are float, and float sums depend on their order"
+    return None
+
+
+def _why_not_exact(program: Program, runtime: str) -> str | None:
+    if reason := _why_no_layer_is_exact(program, runtime):
+        return reason
     steps = (w.step(site) for w in program.wrappers for site in range(w.placement.sites))
     return next((f"in layer {s.path!r} {why}" for s in steps if (why := why_inexact(s))), None)
-
-
-def backend_for(format: str, target: Target | None) -> Backend:
-    name = "micro" if target and target.is_microcontroller else format
-    return cast(Backend, importlib.import_module(f"keras_qdq._export.{name}"))
-
-
-def check_size(model: keras.Model, format: str) -> None:
-    if (size := stored_bytes(model)) > _LARGEST_FILE:
-        raise ExportError(
-            f"The weights of model {model.name!r} take {size:,} bytes, and a file in the format "
-            f"{format!r} holds at most {_LARGEST_FILE:,}. Use fewer bits, as the scheme "
-            "'weights-int4-g32' does, or export the model in parts."
-        )
-
-
-def write_with_progress(
-    backend: Backend, program: Program, path: Path, options: Options
-) -> Trained:
-    total = sum(math.prod(q.weight_shape) for q in layers_of(program.model, WeightQuantizer))
-    with weights_progress(f"Converting {program.model.name!r}", total) as program.on_weights:
-        return backend.write(program, path, options)
 
 
 def _program_for(model: keras.Model, format: str, streaming: bool) -> Callable[..., Program]:
@@ -246,12 +206,6 @@ def _program_for(model: keras.Model, format: str, streaming: bool) -> Callable[.
     return Program
 
 
-@contextlib.contextmanager
-def converting() -> Iterator[None]:
-    with _ONE_AT_A_TIME, without_python_logs(), tf.device("CPU"), steady_ranges():
-        yield
-
-
 def _check_target(
     target: Target | None, format: str, is_source: bool, accelerator: str | None
 ) -> None:
@@ -262,27 +216,35 @@ def _check_target(
             f"predicts. Export to a {suffix} file, or first call `keras_qdq.set_target` with "
             f"another target or with None. Received: format={format!r}"
         )
-    if is_source and not (target and target.is_microcontroller):
+    if is_source and not (target and target.has_firmware):
         raise ExportError(
             "C source is for the targets 'micro' and 'ethos-u'. Call "
             "`keras_qdq.set_target(model, 'micro')` first, or export to a .tflite file."
         )
-    if accelerator is not None and not getattr(target, "npu", None):
+    if accelerator is not None and not (target and target.npu):
         raise ValueError(
             f"`accelerator` is an option of the target 'ethos-u'. Received: {accelerator!r}"
         )
 
 
-def _works_with_a_fixed_batch(backend: Backend, program: Program, sample: Any, path: Path) -> bool:
-    """No message of a converter says reliably whether that is the cure, so this tries it."""
+@contextlib.contextmanager
+def _advising_a_fixed_batch(
+    program: Program, make_program: Callable[..., Program], sample: Any, path: Path
+) -> Iterator[None]:
+    """No converter or runtime says reliably whether that is the cure, so this tries it."""
     try:
-        backend.write(program, path, Options())
-        runner = backend.load(path, program)
-        if sample is not None and not isinstance(program, StreamingProgram):
-            runner(program.as_inputs(keras.tree.map_structure(lambda x: x[:1], sample)))
-    except ExportError:
-        return False
-    return True
+        yield
+    except ConversionError as error:
+        if program.input_specs[0].shape[0] is not None:
+            raise
+        try:
+            backend, fixed = backend_for(program.target), make_program(sample, 1)
+            run = backend.load(backend.write(fixed, path, Options()))
+            if sample is not None and not isinstance(fixed, StreamingProgram):
+                run(fixed.as_inputs(keras.tree.map_structure(lambda x: x[:1], sample)))
+        except ExportError:
+            raise error from error.__cause__
+        raise ExportError(f"{error.cause} Export with `batch_size=1`.") from error
 
 
 def _format_of(destination: Path, format: str | None) -> str:
@@ -327,25 +289,6 @@ def _check_arguments(
             f"The model has {min(others)} weights, and integer runtimes start from float32. Build "
             "it with the float32 policy or a mixed one, and copy the weights with `set_weights`."
         )
-
-
-def check_float_ops(program: Program, ops: list[FloatOp], cure: str | None) -> list[str]:
-    """Lists them. With a `cure` to name, it raises for those that nothing asked for."""
-    ops = [op for op in ops if not program.prepares_input(op.scoped_name)]
-    blamed = [(op.kind, *program.blame(op.scoped_name)) for op in ops]
-    unwanted: dict[str, set[str]] = {}
-    for kind, layer, was_asked_for in blamed:
-        if not was_asked_for:
-            unwanted.setdefault(layer, set()).add(kind)
-    if unwanted and cure:
-        lines = [f"\n  {layer!r}: {', '.join(sorted(kinds))}" for layer, kinds in unwanted.items()]
-        if len(lines) > _LAYERS_LISTED:
-            lines[_LAYERS_LISTED:] = [f"\n  and {len(lines) - _LAYERS_LISTED} more"]
-        raise ExportError(
-            f"These layers would run in float, and no rule or scheme asks for that:{''.join(lines)}"
-            f"\n{cure}"
-        )
-    return [f"{layer}: {kind}" for kind, layer, _ in blamed]
 
 
 def _move_into_place(draft: Path, destination: Path) -> None:

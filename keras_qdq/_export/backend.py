@@ -1,6 +1,8 @@
 """What `export` needs from a file format."""
 
 import dataclasses
+import enum
+import importlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
@@ -8,7 +10,9 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from keras_qdq._export.program import Program
-from keras_qdq._export.trained import Trained
+from keras_qdq._export.result import Port
+from keras_qdq._targets.lowering import FloatOp
+from keras_qdq._targets.target import Target
 
 Runner = Callable[[list[np.ndarray]], list[np.ndarray]]
 """Runs a batch in the real runtime. It takes and returns values as the Keras model does."""
@@ -16,33 +20,72 @@ STANDS_IN = ", standing in for "
 """Joins two runtimes in a report, if the second is not installed."""
 
 
+class Contents(enum.Enum):
+    """What a graph is captured for."""
+
+    MODEL = enum.auto()
+    """The quantized model, for the user's file."""
+    EVERY_LAYER = enum.auto()
+    """The same model with each layer's result as an output, to find where a file goes wrong."""
+    FLOAT_MODEL = enum.auto()
+    """The model with no rounding, to time it."""
+    STRUCTURE = enum.auto()
+    """The model with no weights, and with no ranges where it has seen no data, to check it."""
+
+
 @dataclasses.dataclass(frozen=True)
 class Options:
     integer_io: bool | None = None
     int8_weights: bool = False
     accelerator: str | None = None
+    contents: Contents = Contents.MODEL
 
 
-class FloatOp(NamedTuple):
-    kind: str
-    scoped_name: str
-    """The node's name, with the name scopes of the Keras layers around it."""
+class Island(NamedTuple):
+    """A converter's translation of TensorFlow ops that the graph has no counterpart for."""
+
+    model: Any
+    """The converter's result, in its format's own types."""
+    ops: list[str]
+    float_ops: list[str]
+
+
+@dataclasses.dataclass(frozen=True)
+class Draft:
+    """A file that is written, but not yet checked and moved into place."""
+
+    path: Path
+    program: Program
+    options: Options
+    inputs: list[Port]
+    outputs: list[Port]
+    ops: dict[str, int]
+    float_ops: list[FloatOp]
+    layers: dict[str, str] = dataclasses.field(default_factory=dict)
+    """For each name of a tensor or a node in the file, the layer that it comes from."""
+
+    def layer_in(self, text: str) -> str | None:
+        """Returns the layer behind the name that a runtime mentions, perhaps as part of its own."""
+        return self.layers.get(max((n for n in self.layers if n in text), key=len, default=""))
+
+    def subject(self, text: str) -> str:
+        """Returns the start of a sentence about that layer, or else about the model."""
+        layer = self.layer_in(text)
+        return f"Layer {layer!r}" if layer else f"Model {self.program.model.name!r}"
 
 
 class Backend(Protocol):
     """A module with these functions."""
 
-    def write(self, program: Program, path: Path, options: Options) -> Trained:
-        """Writes the file. Returns what its integer tensors and its biases must be."""
+    def write(self, program: Program, path: Path, options: Options) -> Draft: ...
 
-    def audit(self, path: Path, trained: Trained) -> list[FloatOp]:
-        """Reads the file back. Raises if a number is not the trained one; returns the float ops."""
-
-    def load(self, path: Path, program: Program) -> Runner:
+    def load(self, draft: Draft) -> Runner:
         """Loads the file in its runtime, with default settings. Raises if that fails."""
 
-    def describe(self, path: Path, program: Program, options: Options) -> dict[str, Any]:
-        """The fields of an `ExportReport` that an application must know."""
+    def describe(self, draft: Draft) -> dict[str, Any]:
+        """Returns the fields of an `ExportReport` that only the runtime knows."""
 
-    def load_activations(self, path: Path, program: Program, names: list[str]) -> Runner | None:
-        """Like `load`, but the runner returns the named activations."""
+
+def backend_for(target: Target | None) -> Any:
+    """Only a SavedModel is written for no target."""
+    return importlib.import_module(f"{__package__}.{target.backend if target else 'saved_model'}")

@@ -1,4 +1,4 @@
-"""What a model's formats and graph say about a target, without converting anything."""
+"""Whether a target can run a model. These checks need no data, and they write no file."""
 
 import dataclasses
 from collections.abc import Iterator
@@ -7,27 +7,33 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_qdq._catalog.attention import softmax_axis
 from keras_qdq._catalog.inert import TrainingSwitch
 from keras_qdq._catalog.rows import is_float
+from keras_qdq._export.backend import Contents, Options
+from keras_qdq._export.pipeline import complaint_about, exporting, listed, lowered
+from keras_qdq._export.program import Program
+from keras_qdq._export.result import ConversionError, ExportError, MissingPackage
+from keras_qdq._export.streaming.program import StreamingProgram, stateful_program
 from keras_qdq._formats import Format
 from keras_qdq._internals.keras_api import Call, producer
 from keras_qdq._rewrite.graph import calls_behind
 from keras_qdq._schemes import FLOAT
-from keras_qdq._targets import micro
-from keras_qdq._targets.arithmetic.kernels import Kernel
+from keras_qdq._targets.lowering import FloatOp
 from keras_qdq._targets.target import Target
 from keras_qdq.layers import _links
-from keras_qdq.layers._control import effective_row, layers_of, target_holders
+from keras_qdq.layers._control import effective_row, layers_of, stateful_layers, target_holders
 from keras_qdq.layers._exactness import NO_GRID, why_inexact
 from keras_qdq.layers._fake_quant import FakeQuant
 from keras_qdq.layers._plan import Arithmetic
 from keras_qdq.layers._quantized import Quantized
 from keras_qdq.layers._steps import Step
+from keras_qdq.layers._storage import stored_bytes
 
 KEEP_FLOAT = "keep it in float with Rule(name, None)"
 _NARROW = "Give each 8 bits with Rule(name, 'int8')"
-_LAYERS_LISTED = 8
+_FLOAT_CURE = f"If one has 16 bits, try Rule(name, 'int8'). Else replace it, or {KEEP_FLOAT}."
+_ALLOW_FLOAT = f"So `export` will need `allow_float=True`, unless you replace each or {KEEP_FLOAT}."
+_LARGEST_FILE = 2**31 - 2**24  # FlatBuffers and protobuf count in 31 bits. The graph needs some.
 _UNWRAPPED = "no Quantized wraps it"
 _CURES = {
     NO_GRID: "Put a FakeQuant before it, in the same Functional or Sequential model",
@@ -62,11 +68,11 @@ def check_model(model: keras.Model, target: Target) -> dict[str, str]:
             if placement.float_reason:
                 reason = f"{reason}, since {placement.float_reason}"
             (wanted if is_wanted else unwanted)[step.path] = reason
-    if unwanted and target.is_microcontroller:
+    if unwanted and target.needs_integers:
         reason = next(iter(unwanted.values()))
         cure = _CURES.get(reason, f"Replace each, or {KEEP_FLOAT}")
         raise ValueError(
-            f"The target {target.name!r} can't run these layers in integers:{_listed(unwanted)}\n"
+            f"The target {target.name!r} can't run these layers in integers:{listed(unwanted)}\n"
             f"{_NARROW if reason.endswith('16 bits') else cure}."
         )
     # With no integer between its layers, a model has no bits for `predict` to get right.
@@ -74,23 +80,62 @@ def check_model(model: keras.Model, target: Target) -> dict[str, str]:
 
 
 def describe_inexact(layers: dict[str, str], target: Target) -> str | None:
-    """A warning, if there are any."""
+    """Returns a warning, if there are any such layers."""
     if not layers:
         return None
     return (
         f"`predict` may differ from {target.runtime} in these layers, and so in all that follow "
-        f"them:{_listed(layers)}"
+        f"them:{listed(layers)}"
     )
 
 
-def _listed(reasons: dict[str, str]) -> str:
-    lines = [f"\n  {layer!r}: {reason}" for layer, reason in reasons.items()]
-    more = len(lines) - _LAYERS_LISTED
-    return "".join(lines[:_LAYERS_LISTED]) + f"\n  and {more} more" * (more > 0)
+def check_size(model: keras.Model, format: str) -> None:
+    if (size := stored_bytes(model)) > _LARGEST_FILE:
+        raise ExportError(
+            f"The weights of model {model.name!r} take {size:,} bytes, and a file in the format "
+            f"{format!r} holds at most {_LARGEST_FILE:,}. Use fewer bits, as the scheme "
+            "'weights-int4-g32' does, or export the model in parts."
+        )
+
+
+def check_ops(model: keras.Model, target: Target) -> str | None:
+    """Lowers the model's graph, and raises if the target lacks an op. May return a warning."""
+    try:
+        check_size(model, target.format)
+        with exporting():
+            ops = lowered(
+                program_to_check(model, target), Options(contents=Contents.STRUCTURE)
+            ).float_ops
+        return check_float_ops(ops, target)
+    except MissingPackage as error:
+        return f"Whether {target.runtime} runs this model was not checked. {error}"
+    except ConversionError as error:
+        raise ValueError(f"{error.cause} Replace the layer.") from error
+    except ExportError as error:
+        raise ValueError(f"The target {target.name!r} can't run this model. {error}") from error
+
+
+def check_float_ops(ops: list[FloatOp], target: Target) -> str | None:
+    """Returns a warning of the float ops that nothing asks for, or raises if the target says so."""
+    if target.needs_integers and (complaint := complaint_about(ops, _FLOAT_CURE)):
+        raise ExportError(complaint)
+    return complaint_about(ops, _ALLOW_FLOAT)
+
+
+def program_to_check(model: keras.Model, target: Target, batch: int | None = 1) -> Program:
+    """Returns one time step, if the target can take the model in no other form."""
+    if stateful_layers(model):
+        return stateful_program(model, None, 1)
+    if problem := target.objection_to_sizes(model.inputs):
+        try:
+            return StreamingProgram(model, None, 1)
+        except ExportError as error:
+            raise ValueError(f"{problem} Or else stream the model: {error}") from error
+    return Program(model, None, model.inputs[0].shape[0] or batch, will_run=False)
 
 
 def calls_in(model: keras.Model) -> Iterator[Call]:
-    """Those of inference."""
+    """Yields the calls that the model makes in inference."""
 
     def in_inference(y: keras.KerasTensor) -> Call | None:
         call = producer(y)
@@ -122,16 +167,16 @@ def _objection_to_step(step: Step, target: Target) -> str | None:
         objections.append(target.objection_to_groups(fmt, plan.arithmetic is Arithmetic.DYNAMIC))
     if plan.arithmetic is Arithmetic.DYNAMIC and not target.dynamic_products:
         objections.append(f"dynamic ranges, which {runtime} does not have. Use the scheme 'int8'.")
-    if target.is_microcontroller and step.weights and plan.arithmetic is not Arithmetic.INTEGER:
+    if target.needs_integers and step.weights and plan.arithmetic is not Arithmetic.INTEGER:
         objections.append(
             f"integer weights and float activations, which {runtime} computes wrongly. Use "
             f"'int8', 'w4a8' or 'w8a16', or {KEEP_FLOAT}."
         )
-    if target.is_microcontroller and step.link.kernel is Kernel.SOFTMAX and step.outputs:
-        classes = step.link.shapes[0][softmax_axis(step.layer) or 0] or 0
-        if classes > micro.MOST_CLASSES and step.outputs[0].num_bits <= 8:
+    if (op := step.link.op) and op.name == "softmax" and step.outputs:
+        classes = step.link.shapes[0][op.attrs["axis"]] or 0
+        if classes > target.most_classes and step.outputs[0].num_bits <= 8:
             objections.append(
-                f"a softmax of {classes} values, and {runtime}'s takes {micro.MOST_CLASSES}. End "
+                f"a softmax of {classes} values, and {runtime}'s takes {target.most_classes}. End "
                 f"the model with the logits, or {KEEP_FLOAT}."
             )
     return next(filter(None, objections), None)
@@ -145,18 +190,18 @@ def _check_types_and_shapes(model: keras.Model, target: Target) -> None:
                 f"{target.runtime} follow from float32. Quantize a float32 model. To train in "
                 "mixed precision, do that with no target, and then call `keras_qdq.copy_weights`."
             )
-    for layer in layers_of(model, keras.layers.Masking) if target.is_microcontroller else ():
+    for layer in layers_of(model, keras.layers.Masking) if target.needs_integers else ():
         if np.any(layer.mask_value):
             raise ValueError(
                 f"Layer {layer.name!r} looks for the value {layer.mask_value}, and of the integers "
                 f"that {target.runtime} gets, only 0 is sure to be exact. Pad with zeros and use "
                 "mask_value=0, or make the mask an input."
             )
-    for x in model.inputs if target.is_microcontroller else ():
-        if x.dtype not in micro.INPUT_TYPES:
+    for x in model.inputs:
+        if target.input_types and x.dtype not in target.input_types:
             raise ValueError(
                 f"Input {x.name!r} has the dtype {x.dtype}, which {target.runtime} can't compute "
-                f"with. Give `keras.Input`, or `sample_input`, one of {micro.INPUT_TYPES}."
+                f"with. Give `keras.Input`, or `sample_input`, one of {target.input_types}."
             )
     has_free_size = any(None in x.shape[2:] for x in model.inputs)  # Time may be streamed.
     if has_free_size and (problem := target.objection_to_sizes(model.inputs)):

@@ -1,7 +1,6 @@
-"""A model as every format sees it: named inputs and outputs, and the layers' trained grids."""
+"""A model as every format sees it: a function with named inputs and outputs."""
 
 import collections
-import re
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -11,75 +10,38 @@ import tensorflow as tf
 
 from keras_qdq._catalog.rows import Range
 from keras_qdq._data import input_specs
-from keras_qdq._export.deployed import bare_operations, deployed_copy
-from keras_qdq._export.loops import SpareEnds
+from keras_qdq._export.deployed import deployed_copy
+from keras_qdq._export.origins import path_of
 from keras_qdq._export.result import ExportError
-from keras_qdq._export.trained import Constant, Floats, NamedGrid
-from keras_qdq._formats import Grid, QuantizedTensor
 from keras_qdq._internals import keras_api
-from keras_qdq._schemes import stored_activations
 from keras_qdq._targets import target_in_force
-from keras_qdq._targets.target import Target
 from keras_qdq.layers import _links
 from keras_qdq.layers._activation_quantizer import steady_ranges
-from keras_qdq.layers._block import QuantizedBlock
 from keras_qdq.layers._control import effective_row, layers_of, target_holders
 from keras_qdq.layers._fake_quant import FakeQuant
-from keras_qdq.layers._plan import Arithmetic
-from keras_qdq.layers._probe import (
-    ActivationQuantizer,
-    LinearStep,
-    Probe,
-    WeightQuantizer,
-    WeightSlot,
-    probing,
-)
+from keras_qdq.layers._probe import Pending, Probe, probing
 from keras_qdq.layers._quantized import Quantized
 from keras_qdq.layers._quantizer import Quantizer
-from keras_qdq.layers._recurrence import Recurrence
-from keras_qdq.ops._library import stock_graphs
 
 
-class GridNamer:
-    """Reads grids in the order in which a trace meets them, and names them."""
+class LayerNames:
+    """Numbers the results of each layer, in the order in which a run of the model meets them."""
 
-    def __init__(self, program: "Program") -> None:
-        self._program = program
+    def __init__(self) -> None:
         self._seen: collections.Counter[str] = collections.Counter()
-        self.is_in_loop = False
-        """There no runtime shows a tensor, so none gets a name that `verify` looks for."""
 
-    def activation(self, quantizer: ActivationQuantizer, role: str = "output") -> NamedGrid:
-        with tf.init_scope():
-            grid = Grid.of(quantizer.format, *quantizer.scale_and_zero_point())
-        layer = self._program.owner(quantizer)
-        return NamedGrid.label(grid, self._name(layer, role), layer)
+    def next_for(self, layer: str) -> str:
+        self._seen[layer] += 1
+        return f"{layer}:result_{self._seen[layer]}"
 
-    def source(self, source: _links.Source, layer: str, role: str) -> NamedGrid:
-        with tf.init_scope():
-            grid = Grid.of(source.format, *source.scale_and_zero_point())
-        return NamedGrid.label(grid, self._name(layer, role), layer)
 
-    def weight(self, quantizer: WeightQuantizer, slot: WeightSlot) -> Constant:
-        with tf.init_scope():
-            weight = quantizer.deployed(slot.value())
-        return self.constant(weight, self._program.owner(quantizer), "weight")
+class StockProbe(Probe):
+    """Writes each bias and ReLU as TensorFlow's own ops, and not as a part of our quantizer."""
 
-    def constant(self, tensor: QuantizedTensor, layer: str, role: str) -> Constant:
-        self._program.on_weights(tensor.codes.size)
-        grid = NamedGrid.label(tensor.grid, self._name(layer, role), layer)
-        return QuantizedTensor(tensor.codes, grid)
-
-    def result(self, step: LinearStep) -> Floats | None:
-        """That of a product with a rounded kernel, if it has no grid."""
-        if step.plan.arithmetic is Arithmetic.INTEGER or not step.weights:
-            return None
-        return Floats(self._name(step.path, "result"), step.path)
-
-    def _name(self, layer: str, role: str) -> str:
-        name = f"{layer}:{'step_' * self.is_in_loop}{role}"
-        self._seen[name] += 1
-        return f"{name}_{self._seen[name] - 1}" if self._seen[name] > 1 else name
+    def value(self, x: Pending) -> tf.Tensor:
+        y, affine, (low, high) = x
+        y = y if affine is None else tf.nn.bias_add(y, affine.offset)
+        return y if low < 0 else tf.nn.relu6(y) if high == 6 else tf.nn.relu(y)
 
 
 class Output(NamedTuple):
@@ -102,12 +64,16 @@ class Program:
     """The inference of `model`, as a function from a list of tensors to a list of tensors."""
 
     def __init__(
-        self, model: keras.Model, sample: Any, batch_size: int | None, default_batch: int | None = 1
+        self,
+        model: keras.Model,
+        sample: Any,
+        batch_size: int | None,
+        default_batch: int | None = 1,
+        will_run: bool = True,
     ) -> None:
-        """`default_batch` is for a microcontroller, if neither `batch_size` nor the model says."""
+        """`default_batch` is for a target with fixed shapes, if nothing else gives the batch."""
         self.original, self.target = model, target_of(model)
-        is_microcontroller = bool(self.target and self.target.is_microcontroller)
-        self.model = deployed_copy(model, for_microcontroller=is_microcontroller)
+        self.model, self.origins = deployed_copy(model, will_run=will_run)
         self.wrappers = layers_of(self.model, Quantized)
         self._owners = {
             _key(quantizer): wrapper.source_path()
@@ -116,7 +82,7 @@ class Program:
         }
         self._structure = _input_structure(model, sample)
         self.input_names = _names(self._structure, "input", [x.name for x in _symbols(model)[0]])
-        free_batch = default_batch if is_microcontroller else None
+        free_batch = default_batch if self.target and self.target.has_fixed_shapes else None
         self.input_specs = [
             tf.TensorSpec((batch_size or x.shape[0] or free_batch, *x.shape[1:]), x.dtype)
             for x in keras.tree.flatten(self._structure)
@@ -164,39 +130,9 @@ class Program:
         results = [[y[:count] for y in run(part)] for part, count in self.parts(inputs)]
         return list(map(np.concatenate, zip(*results, strict=True)))
 
-    def trace(
-        self, probe: Probe, spare: SpareEnds, finish: Callable[[tf.Tensor], tf.Tensor] = tf.identity
-    ) -> tf.types.experimental.ConcreteFunction:
-        """A graph of stock ops. `finish` is applied to each output.
-
-        Its inputs and its outputs are the program's, and then those that `probe` adds to `spare`.
-        """
-
-        def infer(*inputs: tf.Tensor) -> list[tf.Tensor]:
-            return [finish(y) for y in [*self(probe, list(inputs)), *spare.outputs]]
-
-        for layer in layers_of(self.model, keras.Layer):
-            if hasattr(layer, "lookup_table"):
-                raise ExportError(
-                    f"Layer {layer.name!r} has a lookup table, which only a SavedModel can hold. "
-                    "Look the values up before the model, or export with format='saved_model'."
-                )
-        with stock_graphs():
-            if layers_of(self.model, Recurrence):
-                wrapped = tf.compat.v1.wrap_function(infer, self.input_specs)
-                own = wrapped.inputs[: len(self.input_specs)]
-                function = wrapped.prune([*own, *spare.inputs], wrapped.outputs)
-            else:
-                traced = tf.function(infer, autograph=False)
-                function = wrapped = traced.get_concrete_function(*self.input_specs)
-        if (update := _state_update(wrapped)) is not None:
-            raise ExportError(
-                f"{self.subject(update.name)} keeps state from one call to the next, which the "
-                "file would not: it updates a weight, or draws random numbers in inference. Make "
-                "the state an input and an output, or drop any `training=True` at or before the "
-                "layer, or export with format='saved_model'."
-            )
-        return function
+    def layer_behind(self, y: keras.KerasTensor) -> str:
+        call = keras_api.producer(y)
+        return path_of(call.operation) if call else keras_api.producer_name(y)
 
     def outputs(self) -> list[Output]:
         """A subclassed model tells nothing of them, and their number only once it has run."""
@@ -205,46 +141,13 @@ class Program:
 
         def describe(y: keras.KerasTensor) -> Output:
             call, source = keras_api.producer(y), _links.source_of(y)
-            layer = self.blame(keras_api.producer_name(y))[0]
+            layer = self.layer_behind(y)
             is_last = call is not None and effective_row(call.operation).range is Range.UNIT
             is_probability = _key(source.quantizer) in probabilities if source else is_last
             return Output.on(layer, source, is_probability)
 
         known = list(map(describe, _symbols(self.model)[1]))
         return known or [Output(self.model.name)] * len(self.output_names)
-
-    def subject(self, text: str) -> str:
-        """The start of a sentence about the first layer that a node's name or an error mentions."""
-        scopes = re.findall(r"[\w.-]+(?:/[\w.-]+)+", text)
-        layers = (self.blame(scope)[0] for scope in scopes)
-        layer = next((name for name in layers if name != self.model.name), None)
-        return f"Model {self.model.name!r}" if layer is None else f"Layer {layer!r}"
-
-    def blame(self, scoped_name: str) -> tuple[str, bool]:
-        """The layer that made a graph node, and whether a rule or scheme asked it to be float."""
-        wrappers = {wrapper.name: wrapper for wrapper in reversed(self.wrappers)}
-        parts = scoped_name.replace(";", "/").split("/")
-        stems = [name for part in parts for name in (part, part.rpartition("_")[0])]
-        # TensorFlow numbers a scope that is entered again, so `dense_1` may be the layer `dense`.
-        # The last part is the node's own name, such as `add`, and no scope.
-        stems = stems[:-2] if len(parts) > 1 else stems
-        if wrapper := next((wrappers[name] for name in stems if name in wrappers), None):
-            if isinstance(wrapper, QuantizedBlock):
-                return wrapper.source_path(), not any(
-                    stored_activations(i.scheme) for i in wrapper.inner
-                )
-            if wrapper.placement.float_reason:
-                return wrapper.source_path(), wrapper.placement.float_by_rule
-            return wrapper.source_path(), wrapper.plan.arithmetic is not Arithmetic.INTEGER
-        operations = [*layers_of(self.model, keras.Layer), *bare_operations(self.model)]
-        known = {operation.name for operation in operations} - {self.model.name}
-        name = next((name for name in reversed(stems) if name in known), self.model.name)
-        return name, not layers_of(self.model, FakeQuant)
-
-    def prepares_input(self, scoped_name: str) -> bool:
-        """Whether a graph node belongs to a leading `Normalization`, or to its raw input."""
-        paths = {w.source_path() for w in self.wrappers if w.placement.prepares_input}
-        return bool(paths) and self.blame(scoped_name)[0] in paths
 
     @steady_ranges()
     def check_trained(self) -> None:
@@ -279,8 +182,8 @@ class Program:
                     )
 
 
-def target_of(model: keras.Model) -> Target | None:
-    """Raises unless all of its layers have the same."""
+def target_of(model: keras.Model) -> Any:
+    """Returns the model's `Target`, or None. Raises unless all of its layers have the same."""
     layers = {holder.target_name: holder.name for holder in target_holders(model)}
     if len(layers) > 1:
         listed = ", ".join(f"{name!r} in layer {layer!r}" for name, layer in layers.items())
@@ -294,23 +197,6 @@ def target_of(model: keras.Model) -> Target | None:
 def _key(quantizer: Quantizer) -> int:
     """The same for a quantizer and its copy, which share this variable."""
     return id(quantizer.live)
-
-
-def ops_behind(function: tf.types.experimental.ConcreteFunction) -> set[tf.Operation]:
-    """Those on whose results the outputs depend."""
-    reached, pending = set(), [y.op for y in function.outputs]
-    while pending:
-        if (op := pending.pop()) not in reached:
-            reached.add(op)
-            pending += [x.op for x in op.inputs]
-    return reached
-
-
-def _state_update(function: tf.types.experimental.ConcreteFunction) -> tf.Operation | None:
-    """An op that writes a variable on which the outputs depend."""
-    reached = ops_behind(function)
-    writes = (op for op in function.graph.get_operations() if op.type.startswith("Assign"))
-    return next((op for op in writes if op.inputs[0].op in reached), None)
 
 
 def _symbols(model: keras.Model) -> tuple[list[keras.KerasTensor], list[keras.KerasTensor]]:

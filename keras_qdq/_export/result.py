@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import importlib.util
 from pathlib import Path
 
 import numpy as np
@@ -19,6 +20,15 @@ class ConversionError(ExportError):
     ) -> None:
         super().__init__(f"{cause} {cure}")
         self.cause = cause
+
+
+class MissingPackage(ExportError):
+    """An optional package that this export needs is not installed."""
+
+
+def require_packages(subject: str, *names: str) -> None:
+    if missing := " ".join(name for name in names if not importlib.util.find_spec(name)):
+        raise MissingPackage(f"{subject} needs more packages. Run: pip install {missing}")
 
 
 @dataclasses.dataclass(frozen=True)

@@ -5,7 +5,6 @@ import functools
 import itertools
 import warnings
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 from typing import Any
 
 import keras
@@ -14,17 +13,20 @@ import tensorflow as tf
 
 from keras_qdq._data import Batch
 from keras_qdq._export.against_float import FloatTally, Share, answers
-from keras_qdq._export.backend import Backend, Runner
-from keras_qdq._export.program import GridNamer, Output, Program, ops_behind
+from keras_qdq._export.backend import Contents, Draft, Runner, backend_for
+from keras_qdq._export.program import LayerNames, Output, Program
 from keras_qdq._export.result import ExportError, ExportReport
 from keras_qdq._export.streaming.program import StreamingProgram
 from keras_qdq._export.streaming.running import SequenceRunner
-from keras_qdq._export.trained import Floats, NamedGrid, Trained
+from keras_qdq._graph.graph import nodes_behind
+from keras_qdq._internals import tf_api
 from keras_qdq._running import QUICK, Sandbox
 from keras_qdq._targets.target import Target
 from keras_qdq.layers._control import layers_of
 from keras_qdq.layers._exactness import requantizing_kernels, why_inexact
+from keras_qdq.layers._links import Source
 from keras_qdq.layers._loop import LoopStep
+from keras_qdq.layers._plan import Arithmetic
 from keras_qdq.layers._probe import (
     DEVICE,
     UNROUNDED,
@@ -74,10 +76,7 @@ class _Tally:
 
 
 def verify(
-    program: Program,
-    backend: Backend,
-    path: Path,
-    trained: Trained,
+    draft: Draft,
     runner: Runner,
     batches: Iterable[Batch],
     *,
@@ -88,7 +87,8 @@ def verify(
 
     `is_exact` says that `runner` is the runtime whose arithmetic the model follows.
     """
-    whole, run_whole = program, runner
+    whole = program = draft.program
+    run_whole = runner
     if isinstance(program, StreamingProgram):
         whole, run_whole = program.whole, SequenceRunner(program, runner)
     parts = _parts(whole, batches)
@@ -120,18 +120,16 @@ def verify(
     mismatch = None
     # Only a model with noise gives two answers, and only its graph tells in which layer.
     is_noisy = tally.worst_error and (not is_short or _is_noisy(whole, tally.worst_batch))
-    ops = ops_behind(compiled(DEVICE)) if is_noisy else ()
-    draws = [op.name for op in ops if op.type.startswith(_RANDOM_OPS)]
-    if draws:
+    if draws := _drawing_layers(whole) if is_noisy else []:
         warnings.warn(
-            f"{program.subject(min(draws))} draws random numbers in inference, so `verify` "
+            f"Layer {draws[0]!r} draws random numbers in inference, so `verify` "
             "can't tell whether the file is right. Verify a model without that noise.",
             stacklevel=3,
         )
     elif tally.worst_error > _ALLOWED_IN_FLOAT:
         if isinstance(program, StreamingProgram):
             tally.worst_batch = _worst_step(program, runner, tally.worst_batch)
-        comparison = LayerComparison(program, backend, path, trained, tally.worst_batch)
+        comparison = LayerComparison(draft, tally.worst_batch)
         if tally.differing and is_exact:
             _check_exact_layers(program, comparison, tally)
             mismatch = comparison.first_difference
@@ -164,6 +162,14 @@ def _parts(
 def _is_noisy(program: Program, inputs: list[np.ndarray]) -> bool:
     once, again = (program(DEVICE, list(map(tf.constant, inputs))) for _ in range(2))
     return not all(map(np.array_equal, once, again))
+
+
+def _drawing_layers(program: Program) -> list[str]:
+    """Returns the layers that draw random numbers on which the outputs depend."""
+    with tf_api.scratch_graph() as graph, program.origins.following(graph) as origins:
+        inputs = [tf.compat.v1.placeholder(x.dtype, x.shape) for x in program.input_specs]
+        ops = nodes_behind(program(QUICK, inputs), lambda y: y.op, lambda op: op.inputs)
+    return [origins[op].layer for op in ops if op.type.startswith(_RANDOM_OPS)]
 
 
 def _compiled(program: Program, probe: Probe) -> tf.types.experimental.ConcreteFunction:
@@ -220,11 +226,9 @@ class LayerComparison(DeviceProbe):
     and this comparison does not see it.
     """
 
-    def __init__(
-        self, program: Program, backend: Backend, path: Path, trained: Trained, inputs: Any
-    ) -> None:
-        self.errors: list[tuple[NamedGrid | Floats, float]] = []
-        """How many steps each is off."""
+    def __init__(self, draft: Draft, inputs: Any) -> None:
+        self.errors: list[tuple[str, float]] = []
+        """For each result, its layer and how many steps it is off."""
         self.faults: list[str] = []
         """The layers that are further off than rounding explains."""
         self.first_difference: str | None = None
@@ -233,14 +237,13 @@ class LayerComparison(DeviceProbe):
         self.has_inexact = False
         """Whether there is a layer of which it does not say that."""
         self._is_exact: bool | None = None  # None between steps.
-        self._namer = GridNamer(program)
-        names = [
-            name
-            for name, tensor in trained.items()
-            if name == tensor.name and name.rpartition(":")[2].startswith(("output", "result"))
-        ]
-        if runner := names and backend.load_activations(path, program, names):
-            self._theirs = dict(zip(names, runner(inputs), strict=True))
+        self._names, self._program = LayerNames(), (program := draft.program)
+        if program.target:  # The same graph gives the same bytes, so this file has the same ops.
+            backend, path = backend_for(program.target), draft.path.with_stem("layers")
+            options = dataclasses.replace(draft.options, contents=Contents.EVERY_LAYER)
+            shown = backend.write(program, path, options)
+            results = backend.load(shown)(inputs) if shown.outputs else []
+            self._theirs = {port.name: y for port, y in zip(shown.outputs, results, strict=True)}
             program(self, [tf.constant(x) for x in inputs])
 
     def run(self, step: LinearStep | OperationStep, args: Any, kwargs: Any, training: bool) -> Any:
@@ -251,9 +254,9 @@ class LayerComparison(DeviceProbe):
         return outputs
 
     def activation(self, quantizer: ActivationQuantizer, x: Pending, training: bool) -> tf.Tensor:
-        grid, ours = self._namer.activation(quantizer), super().activation(quantizer, x, training)
+        ours, layer = super().activation(quantizer, x, training), self._program.owner(quantizer)
         is_exact = bool(requantizing_kernels(quantizer) or self._is_exact)
-        return self._compare(grid, ours, _allowed_at(quantizer.num_bits), is_exact)
+        return self._compare_codes(layer, Source(quantizer), ours, is_exact)
 
     def loop(
         self, step: LoopStep, x: tf.Tensor, valid: Any, states: list[tf.Tensor], training: bool
@@ -262,13 +265,12 @@ class LayerComparison(DeviceProbe):
         results = super().loop(step, x, valid, states, training)
         inner = [wrapper.step() for wrapper in layers_of(step.body, Quantized)]
         is_exact = all(map(_is_exact, inner))
-        grids = [self._namer.source(s, step.path, "output") for s in (step.output, *step.states)]
-        pairs = zip(grids, results, strict=True)
-        return [self._compare(g, y, _allowed_at(g.element.num_bits), is_exact) for g, y in pairs]
+        pairs = zip((step.output, *step.states), results, strict=True)
+        return [self._compare_codes(step.path, source, y, is_exact) for source, y in pairs]
 
     def linear(self, step: LinearStep, x: tf.Tensor, training: bool) -> Pending:
-        ours, result = super().linear(step, x, training), self._namer.result(step)
-        if result is None:
+        ours = super().linear(step, x, training)
+        if step.plan.arithmetic is Arithmetic.INTEGER or not step.weights:
             return ours
         y, allowed = ours.value(), _ALLOWED_IN_FLOAT
         if step.dynamic and step.dynamic.element.num_bits == 8:
@@ -278,26 +280,35 @@ class LayerComparison(DeviceProbe):
                 initial=0
             )
         allowed = max(allowed, _ALLOWED_IF_DYNAMIC) if step.dynamic else allowed
-        return Pending(self._compare(result, y, allowed))
+        return Pending(self._compare(step.path, y, None, allowed))
+
+    def _compare_codes(
+        self, layer: str, source: Source, ours: tf.Tensor, is_exact: bool
+    ) -> tf.Tensor:
+        step, allowed = float(source.grid().scale), _allowed_at(source.quantizer.num_bits)
+        return self._compare(layer, ours, step, allowed, is_exact)
 
     def _compare(
-        self, tensor: NamedGrid | Floats, ours: tf.Tensor, allowed: float, is_exact: bool = False
+        self,
+        layer: str,
+        ours: tf.Tensor,
+        step: float | None,
+        allowed: float,
+        is_exact: bool = False,
     ) -> tf.Tensor:
-        if tensor.name not in self._theirs:
+        if (theirs := self._theirs.get(self._names.next_for(layer))) is None:
             return ours
-        theirs = self._theirs[tensor.name].reshape(ours.shape)
-        step = float(tensor.scale) if isinstance(tensor, NamedGrid) else None
-        errors = _errors_in_steps(np.asarray(ours), theirs, step)
-        self.errors.append((tensor, float(errors.max(initial=0))))
+        errors = _errors_in_steps(np.asarray(ours), theirs := theirs.reshape(ours.shape), step)
+        self.errors.append((layer, float(errors.max(initial=0))))
         if errors.max(initial=0) >= 0.5:
-            self.first_difference = self.first_difference or tensor.layer
-            self.broken += [tensor.layer] * is_exact
+            self.first_difference = self.first_difference or layer
+            self.broken += [layer] * is_exact
             self.has_inexact |= not is_exact
         is_biased = errors.size >= _VALUES_FOR_AN_AVERAGE and (
             errors.mean() > allowed * _ALLOWED_ON_AVERAGE
         )
         if is_biased or errors.max(initial=0) > allowed:
-            self.faults.append(tensor.layer)
+            self.faults.append(layer)
         return tf.constant(theirs, ours.dtype)
 
 

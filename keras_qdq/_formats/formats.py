@@ -51,13 +51,22 @@ class IntType:
     @property
     def dtype(self) -> type[np.signedinteger]:
         """The narrowest NumPy type for its signed form."""
-        return np.int8 if self.num_bits <= 8 else np.int16 if self.num_bits <= 16 else np.int32
+        types = np.int8, np.int16, np.int32, np.int64
+        return types[max((self.num_bits - 1).bit_length() - 3, 0)]
 
     def signed(self) -> "IntType":
         """The same number of integers, centered on 0."""
         shift = 2 ** (self.num_bits - 1) if self.quant_min == 0 else 0
         low, high = self.quant_min - shift, self.quant_max - shift
         return dataclasses.replace(self, quant_min=low, quant_max=high)
+
+
+SMALL_INTEGERS = {
+    "uint8": IntType.of_width(8, signed=False),
+    "int8": IntType.of_width(8),
+    "int16": IntType.of_width(16),
+}
+"""The dtypes of inputs, such as pixels, whose values are codes already."""
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,7 +1,10 @@
 """Grids, and the tensors of integers that lie on them. `real = (code - zero_point) * scale`."""
 
 import dataclasses
+import functools
+import hashlib
 import math
+from collections.abc import Hashable
 from typing import Any, Generic, Self, TypeVar
 
 import numpy as np
@@ -27,7 +30,8 @@ class Grid:
         """From tensors or numbers. An unsigned format is shifted, along with its zero point."""
         element, scale = format.element.signed(), np.asarray(scale, np.float32)
         shifted = np.asarray(zero_point) + (element.quant_min - format.element.quant_min)
-        zero_point = np.full(scale.shape, shifted, np.int64)
+        # Zeros alone, as a symmetric weight has, take no memory.
+        zero_point = np.broadcast_to(np.int64(shifted if shifted.any() else 0), scale.shape)
         return Grid(dataclasses.replace(format, element=element), scale, zero_point)
 
     @property
@@ -38,13 +42,28 @@ class Grid:
     def dtype(self) -> type[np.signedinteger]:
         return self.element.dtype
 
-    def equals(self, other: "Grid") -> bool:
-        """Whether a runtime would read the integers of both alike."""
-        return (
-            self.dtype == other.dtype
-            and np.array_equal(self.scale, other.scale)
-            and np.array_equal(self.zero_point, other.zero_point)
+    @property
+    def is_wide(self) -> bool:
+        """Whether its codes take 16 bits or more."""
+        return self.element.num_bits > 8
+
+    @functools.cached_property
+    def is_blank(self) -> bool:
+        """Whether it has no range yet. Its scale is then 0, and it equals no grid but itself."""
+        return not self.scale.any()
+
+    @functools.cached_property
+    def key(self) -> Hashable:
+        """A value that two grids share if a runtime would read the codes of both alike."""
+        if self.is_blank:
+            return id(self)
+        numbers = hashlib.sha256(
+            self.scale.tobytes() + self.zero_point.astype(self.dtype).tobytes()
         )
+        return self.dtype, self.format.axis, self.format.group_size, numbers.digest()
+
+    def equals(self, other: Any) -> bool:
+        return bool(self.key == other.key)
 
     def along(self, axis: int) -> Self:
         """The same grid, for a tensor that has its channels on another axis."""
@@ -69,8 +88,9 @@ class Grid:
 
     def holds(self, values: np.ndarray) -> bool:
         """Whether `quantize` would clip none of the values."""
-        nearest = self._nearest(values, *self.broadcast(values.shape))
-        return np.array_equal(nearest, self.quantize(values).codes)
+        return self.is_blank or np.array_equal(
+            self._nearest(values, *self.broadcast(values.shape)), self.quantize(values).codes
+        )
 
     def lies_within(self, clamp: tuple[float, float]) -> bool:
         """Whether clamping a tensor on the grid, and rounding it again, leaves it as it is."""
@@ -79,7 +99,9 @@ class Grid:
 
     def quantize(self, values: Any) -> "QuantizedTensor[Self]":
         """`clip(round(values / scale) + zero_point)`, with ties to even."""
-        codes = np.empty(np.shape(values), self.dtype)
+        codes = np.zeros(np.shape(values), self.dtype)
+        if self.is_blank:
+            return QuantizedTensor(codes, self)
         operands = np.broadcast_arrays(np.asarray(values), *self.broadcast(codes.shape))
         step = -(-_VALUES_AT_ONCE // max(math.prod(codes.shape[1:]), 1))
         for rows in (
@@ -128,3 +150,9 @@ class QuantizedTensor(Generic[_Grid]):
     def dequantize(self) -> np.ndarray:
         scale, _ = self.grid.broadcast(self.codes.shape)
         return np.asarray(np.multiply(self.steps(), scale, dtype=np.float32))
+
+
+def pack_nibbles(codes: np.ndarray) -> bytes:
+    """Returns 4-bit codes with two in each byte. The first takes the lower bits."""
+    nibbles = np.pad(codes.ravel().view(np.uint8) & 0x0F, (0, codes.size % 2))
+    return (nibbles[::2] | nibbles[1::2] << 4).tobytes()

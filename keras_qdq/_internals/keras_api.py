@@ -112,13 +112,6 @@ class Hooks(NamedTuple):
 @contextlib.contextmanager
 def intercepting(hooks: Hooks, is_active: Callable[[], bool]) -> Iterator[None]:
     """Keras has no other way in. Other threads notice nothing, if `is_active` is false there."""
-
-    def hooked(original: Callable[..., Any], hook: Callable[..., Any]) -> Callable[..., Any]:
-        def choose(*args: Any, **kwargs: Any) -> Any:
-            return hook(original, *args, **kwargs) if is_active() else original(*args, **kwargs)
-
-        return without_autograph(choose)
-
     places = [
         (keras.ops, "shape", hooks.shape),
         (keras.src.ops, "shape", hooks.shape),
@@ -126,7 +119,29 @@ def intercepting(hooks: Hooks, is_active: Callable[[], bool]) -> Iterator[None]:
         (keras.Layer, "__call__", hooks.layer),
         (keras.Layer, "symbolic_call", hooks.layer_spec),
     ]
-    with _ONE_INTERCEPTION, contextlib.ExitStack() as stack:
+    with _ONE_INTERCEPTION, _hooking(places, is_active):
+        yield
+
+
+def replacing_ops_in_layers(
+    functions: dict[str, Callable[..., Any]], is_active: Callable[[], bool]
+) -> contextlib.AbstractContextManager[None]:
+    """Makes Keras's own layers call these functions, in place of the `keras.ops` of those names."""
+    hooks = {name: lambda _, *a, own=own, **k: own(*a, **k) for name, own in functions.items()}
+    return _hooking([(keras.src.ops, name, hook) for name, hook in hooks.items()], is_active)
+
+
+@contextlib.contextmanager
+def _hooking(places: list[tuple[Any, str, Any]], is_active: Callable[[], bool]) -> Iterator[None]:
+    """Each hook takes the original function, and then that function's arguments."""
+
+    def hooked(original: Callable[..., Any], hook: Callable[..., Any]) -> Callable[..., Any]:
+        def choose(*args: Any, **kwargs: Any) -> Any:
+            return hook(original, *args, **kwargs) if is_active() else original(*args, **kwargs)
+
+        return without_autograph(choose)
+
+    with contextlib.ExitStack() as stack:
         for owner, name, hook in places:
             stack.enter_context(mock.patch.object(owner, name, hooked(getattr(owner, name), hook)))
         yield

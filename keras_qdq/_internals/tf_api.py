@@ -9,11 +9,10 @@ from typing import Any, TypeVar
 
 import numpy as np
 import tensorflow as tf
-from tensorflow.python.eager import record
+from tensorflow.python.eager import context, execute, record
 from tensorflow.python.framework import op_callbacks, op_def_registry
 from tensorflow.python.saved_model import save_context
 
-MARKER_OP, MARKER_ATTRIBUTE = "DebugIdentityV2", "output_slot"
 # They depend on their graph: for its inputs, its functions, or a custom gradient.
 _UNMOVABLE = ("Placeholder", "StatelessIf", "StatelessWhile", "PartitionedCall", "IdentityN")
 
@@ -132,9 +131,31 @@ def without_autograph(function: _Function) -> _Function:
     return function
 
 
-def mark(x: tf.Tensor, number: int) -> tf.Tensor:
-    """`x`, through a stock op that no converter knows, and so none moves or fuses across."""
-    return tf.raw_ops.DebugIdentityV2(input=x, output_slot=number)
+def run_eagerly(op: tf.Operation, inputs: list[tf.Tensor]) -> list[tf.Tensor]:
+    """Runs an op of a graph on eager tensors."""
+    if op.type == "Const":
+        return [tf.constant(tf.get_static_value(op.outputs[0]), op.outputs[0].dtype)]
+    attrs = [part for attr in op.op_def.attr for part in (attr.name, op.get_attr(attr.name))]
+    return execute.execute(
+        op.type.encode(), len(op.outputs), inputs, tuple(attrs), context.context()
+    )
+
+
+def copy_ops(
+    ops: list[tf.Operation], given: dict[str, tf.Tensor], results: list[tf.Tensor]
+) -> list[tf.Tensor]:
+    """Copies ops into the function being traced. `given` has what they read, by its old name."""
+    source, graph = ops[0].graph, tf.compat.v1.get_default_graph()
+    definition = source.as_graph_def()
+    del definition.node[:]
+    definition.node.extend(op.node_def for op in ops)
+    for node in definition.node:
+        node.input[:] = [name for name in node.input if not name.startswith("^")]
+        node.attr.pop("_class", None)
+    for variable in source.variables:  # A converter freezes only the variables that are watched.
+        graph.watch_variable(variable)
+    tensors = {name: graph.capture(x) for name, x in given.items()}
+    return tf.import_graph_def(definition, tensors, [y.name for y in results])
 
 
 class GrowsOnRestore:

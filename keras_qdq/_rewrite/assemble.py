@@ -15,7 +15,7 @@ from keras_qdq._catalog.attention import masks_out
 from keras_qdq._catalog.registry import operation_name, row_of
 from keras_qdq._catalog.rows import INERT, Range, Row, is_float
 from keras_qdq._catalog.tables import TableHead, Weight
-from keras_qdq._formats import IntType
+from keras_qdq._formats import SMALL_INTEGERS, IntType
 from keras_qdq._internals import keras_api
 from keras_qdq._internals.keras_api import Call
 from keras_qdq._rewrite import loops, masks
@@ -412,7 +412,7 @@ def _tables_of(layer: keras.Operation) -> list[keras.Variable]:
 
 
 def _is_small_integer(x: Any) -> bool:
-    return getattr(x, "dtype", None) in _links.SMALL_INTEGERS
+    return getattr(x, "dtype", None) in SMALL_INTEGERS
 
 
 def _makes_floats(call: Call) -> bool:

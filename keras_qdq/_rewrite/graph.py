@@ -2,15 +2,14 @@
 
 import dataclasses
 import graphlib
-from collections.abc import Callable, Hashable, Iterable, Iterator
-from typing import Any, TypeVar
+from collections.abc import Callable
+from typing import Any
 
 import keras
 
 from keras_qdq._catalog.parts import CannotOpen
+from keras_qdq._graph.graph import nodes_behind
 from keras_qdq._internals.keras_api import Call, producer, serial_number
-
-_Node = TypeVar("_Node")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,32 +52,6 @@ def in_source_order(calls: list[Call]) -> list[Call]:
     producers = {id(y): call for call in calls for y in call.outputs}
     outputs = [call.outputs for call in sorted(calls, key=serial_number)]
     return calls_behind(outputs, lambda x: producers.get(id(x)))
-
-
-def nodes_behind(
-    outputs: Iterable[Any],
-    producer_of: Callable[[Any], _Node | None],
-    inputs_of: Callable[[_Node], Iterable[Any]],
-    key_of: Callable[[_Node], Hashable] = id,
-) -> list[_Node]:
-    """The same for a graph of any kind. It goes depth first, and never recurses."""
-    ordered: list[_Node] = []
-    is_finished: dict[Hashable, bool] = {}
-    stack: list[tuple[_Node | None, Iterator[Any]]] = [(None, iter(outputs))]
-    while stack:
-        node, pending = stack[-1]
-        if (tensor := next(pending, None)) is None:
-            stack.pop()
-            if node is not None:
-                is_finished[key_of(node)] = True
-                ordered.append(node)
-        elif (parent := producer_of(tensor)) is not None:
-            if (key := key_of(parent)) not in is_finished:
-                is_finished[key] = False
-                stack.append((parent, iter(inputs_of(parent))))
-            elif not is_finished[key]:
-                raise graphlib.CycleError
-    return ordered
 
 
 class Values:

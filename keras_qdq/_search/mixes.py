@@ -16,7 +16,6 @@ from keras_qdq._running import restoring, running_state
 from keras_qdq._schemes import stored_activations
 from keras_qdq._search.simulation import Knob
 from keras_qdq._search.trials import Rung, members_of
-from keras_qdq._targets.arithmetic.kernels import Kernel
 from keras_qdq.layers._linear_step import LinearStep
 from keras_qdq.layers._probe import Probe, probing
 from keras_qdq.layers._quantized import Quantized
@@ -94,7 +93,7 @@ class _WorkCounter(Probe):
         outputs, each = super().run(step, args, kwargs, training), _WORK_PER_VALUE
         if isinstance(step, LinearStep) and step.weights:
             each = math.prod(step.weights[0].weight_shape[:-1])
-        elif step.link.kernel is Kernel.MATMUL:
+        elif step.link.op and step.link.op.name == "einsum":
             each = next(x.shape[-1] for x in args if isinstance(x, tf.Tensor)) or each
         tensors = [y for y in keras.tree.flatten(outputs) if isinstance(y, tf.Tensor)]
         self.work[id(step.layer)] += each * sum(y.shape.num_elements() or 0 for y in tensors)

@@ -3,20 +3,25 @@
 import collections
 import dataclasses
 import glob
+import tempfile
 import warnings
 from collections.abc import Hashable, Iterator
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import keras
 
 from keras_qdq._data import first_samples
 from keras_qdq._diagnosis.tap import Tap
+from keras_qdq._export import checks
+from keras_qdq._export.api import write_draft
+from keras_qdq._export.backend import Options
+from keras_qdq._export.pipeline import exporting
 from keras_qdq._running import traced
 from keras_qdq._schemes import Rule, Scheme
 from keras_qdq._search.ladder import by_name
 from keras_qdq._targeting.api import quantize_model
-from keras_qdq._targeting.trial import write_trial
-from keras_qdq._targets import get_target
+from keras_qdq._targets import assuming_target, get_target
 from keras_qdq._tuning import ranges
 from keras_qdq._tuning.histogram import Extremes, Histogram
 from keras_qdq._tuning.samples import Reference, small_batches
@@ -120,10 +125,14 @@ class Bench:
             return quantize_model(self._source, self._scheme, **options)
 
     def _written(self, model: keras.Model) -> tuple[int, str | None]:
-        """Once it has its ranges, since made-up ones would let ops share their tables."""
+        """Returns the size of its file, and a warning of float ops. It must have its ranges."""
         if not self._target:
             return stored_bytes(model), None
-        return write_trial(model, get_target(self._target), model.inputs[0].shape[0])
+        target = get_target(self._target)
+        with assuming_target(self._target), exporting(), tempfile.TemporaryDirectory() as folder:
+            program = checks.program_to_check(model, target, batch=None)
+            draft = write_draft(program, Path(folder, "trial"), Options())
+            return draft.path.stat().st_size, checks.check_float_ops(draft.float_ops, target)
 
     def _error_of(self, model: keras.Model) -> float:
         """After `calibrate`, by "mse" where activations have fewer than 8 bits."""

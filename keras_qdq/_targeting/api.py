@@ -10,8 +10,7 @@ from keras_qdq._export import checks
 from keras_qdq._model.migration import check_takes_target
 from keras_qdq._rewrite.quantize import rewrite
 from keras_qdq._schemes import Rule, Scheme, check_choice
-from keras_qdq._targeting.trial import try_export
-from keras_qdq._targets import NAMES, get_target
+from keras_qdq._targets import NAMES, assuming_target, get_target
 from keras_qdq.layers._control import layers_of, target_holders
 from keras_qdq.layers._enclosing import known_models
 from keras_qdq.layers._quantizer import Quantizer
@@ -108,7 +107,8 @@ def _apply_target(model: keras.Model, name: str | None) -> None:
         if name:
             target = get_target(name)
             inexact = checks.check_model(model, target)
-            notes = [checks.describe_inexact(inexact, target), try_export(model, target)]
+            with assuming_target(name):  # A model may have no layer that holds a target.
+                notes = [checks.describe_inexact(inexact, target), checks.check_ops(model, target)]
             for note in filter(None, notes):
                 warnings.warn(note, stacklevel=3)
     except BaseException:

@@ -1,4 +1,4 @@
-"""What each runtime allows, and how it computes. A target is a module here with a `TARGET`."""
+"""What each runtime allows, and how it computes. A target is a folder here with a `TARGET`."""
 
 import contextlib
 import contextvars
@@ -7,11 +7,14 @@ import importlib
 from collections.abc import Iterator
 from typing import Any
 
+from keras_qdq._graph.graph import Graph
 from keras_qdq._targets import litert
 
 NAMES = ("micro", "ethos-u", "litert", "onnxruntime", "tensorrt")
 DEFAULT = litert.TARGET
 """A model without a target has its formats, and all training follows its arithmetic."""
+BY_FORMAT = {"litert": "litert", "onnx": "onnxruntime", "firmware": "micro"}
+"""The targets for which a model without one is exported."""
 _assumed: contextvars.ContextVar[str | None] = contextvars.ContextVar("target", default=None)
 
 
@@ -24,6 +27,11 @@ def target_in_force(name: str | None) -> Any:
     """The target of a layer that has saved this name, or None if it has no target."""
     name = name or _assumed.get()
     return get_target(name) if name else None
+
+
+def is_misread_elsewhere(graph: Graph, target: Any) -> bool:
+    """Returns whether TFLite Micro, which ignores op versions, would run another's file wrongly."""
+    return bool(target.reads_op_versions and get_target("micro").would_misread(graph))
 
 
 @contextlib.contextmanager

@@ -1,41 +1,74 @@
 """The facts that every target states, and the objections that follow from them."""
 
+import abc
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from keras_qdq._formats import Format, Grid, IntType
+from keras_qdq._graph.graph import Graph, Node
+from keras_qdq._graph.ops import OPS, Kind
+from keras_qdq._graph.rewriting import NodeRule
 from keras_qdq._schemes import Role
-from keras_qdq._targets.arithmetic.kernels import Kernel, Kernels
+from keras_qdq._targets.kernels import Kernels
+from keras_qdq._targets.recipes import Recipe
 
 FEW_KEYS = 32
 """In attention, steps of 1/256 leave 36 dB at 32 keys, and 6 dB less for each doubling."""
+NARROW = "give the layer 8 bits with Rule(name, 'int8')"
 _OR_SAVED_MODEL = "or export with format='saved_model'"
 
 
+class Unsupported(Exception):
+    """A target can't compute a node. The problem completes "Layer 'name'", and names a cure."""
+
+    def __init__(self, node: Node, problem: str) -> None:
+        super().__init__(f"Layer {node.origin.layer!r} {problem}")
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Target:
-    """The defaults are what integer runtimes have in common."""
+class Target(abc.ABC):
+    """A runtime, as data. The defaults are what integer runtimes have in common."""
 
     name: str
     runtime: str
     """Its name in messages."""
     format: str
-    """That of its files."""
+    """The format of its files."""
+    backend: str
+    """The module in `_export` that writes and runs those files."""
+
     kernels: Kernels | None
-    """None if its arithmetic is not known."""
-    is_microcontroller: bool = False
-    """Then shapes are static, and a layer is either integer throughout or float throughout."""
-    lacks: frozenset[tuple[Kernel, int]] = frozenset()
-    """The kernels that it does not have, each with the bits of its activations."""
-    keeps_transposed: bool = True
-    """If not, a transposed convolution becomes a plain one with a channel for each phase."""
-    has_loops: bool = True
-    """If not, a recurrence over a whole sequence is unrolled."""
+    """Its integer arithmetic, or None if that is not known."""
+    recipes: Mapping[str, Recipe]
+    """For each integer op that it has no fitting kernel for, the ops that stand in."""
+    early_rules: tuple[NodeRule, ...] = ()
+    """The rules that apply before the recipes do."""
+    rules: tuple[NodeRule, ...]
+    """The rules that apply after the recipes, and write each node with ops that it has."""
+    finish: Callable[[Graph, bool], Graph]
+    """The last step before the writer. It also gets whether the ports are to be integers."""
+    unlisted_kinds: tuple[Kind, ...] = (Kind.CONVERSION, Kind.STRUCTURE)
+    """The kinds of ops that reports never list as float ops."""
+
+    has_fixed_shapes: bool = False
+    """Whether it plans its memory ahead, and so takes no free size."""
+    needs_integers: bool = False
+    """Whether each layer must be integer throughout, unless a rule keeps it float throughout."""
+    has_firmware: bool = False
+    """Whether its files can be written as C source."""
+    npu: str | None = None
+    """The accelerator for which its files are compiled, unless the user names another."""
+    input_types: tuple[str, ...] | None = None
+    """The dtypes that a model's inputs may have, if there is a limit."""
+    most_classes: float = math.inf
+    """The longest softmax that it can compute at 8 bits."""
+    missing_at_16_bits: tuple[str, ...] = ()
+    """The integer ops that it has only at 8 bits, and that no rule works around."""
 
     activation_bits: tuple[int, ...] = (8, 16)
-    """Each with all of its integers, and with one scale per tensor."""
+    """The widths of activations. Each needs all of its integers, and one scale per tensor."""
     zero_point_bits: tuple[int, ...] = (8, 16)
     """The widths at which a tensor between layers may have a zero point."""
     round_mode: str = "HALF_TO_EVEN"
@@ -44,24 +77,50 @@ class Target:
     dynamic_activations: IntType | None = None
     """The type to which it rounds inputs at run time, if the file has no say in that."""
     dynamic_products: tuple[str, ...] = ()
-    """Those that round their input at run time. The others run faster on dequantized weights."""
+    """The linear ops that round their input at run time. Others are faster on float weights."""
     narrow_sum_products: tuple[str, ...] = ()
-    """Those with a faster kernel for 16-bit inputs, which sums in 32 bits and not in 64."""
+    """The linear ops with a faster kernel for 16-bit inputs, which sums in 32 bits, not 64."""
     multiplies_symmetric_faster: bool = False
     """Whether a product of two activations is slow if the second has a zero point."""
     most_keys_at_fixed_steps: int = FEW_KEYS
-    """Up to here attention's probabilities have 8 bits, and the range from 0 to 1."""
+    """Up to this many keys, attention's probabilities have 8 bits and the range from 0 to 1."""
     most_keys_at_8_bits: float = FEW_KEYS
-    """Up to here the probabilities get a range of their own, and beyond it 16 bits."""
+    """Up to this many keys the probabilities get a range of their own, and beyond it 16 bits."""
+
+    group_scale_bytes: int = 4
+    """What the scale of each group of weights takes in a file."""
 
     gain: IntType = IntType(-127, 127, symmetric=True)  # noqa: RUF009
-    """For a layer with one weight per channel, which this holds exactly whatever the scheme."""
+    """The type for a layer with one weight per channel. It holds that weight exactly."""
     bias: IntType = IntType(-(2**31) + 1, 2**31 - 1, symmetric=True)  # noqa: RUF009
     largest_bias: float = 2.0**30
-    """In steps. It leaves half of the accumulator for the products."""
+    """The largest code of a bias. It leaves half of the accumulator for the products."""
+
+    @abc.abstractmethod
+    def has(self, op: str, dtype: str | None = None) -> bool:
+        """Returns whether its files have a counterpart for an op of the graph."""
+
+    @abc.abstractmethod
+    def name_of(self, node: Node) -> str:
+        """Returns the name that the op of `node` has in a file."""
+
+    @abc.abstractmethod
+    def lacks(self, node: Node) -> str | None:
+        """Names what the runtime would need for `node` and does not have, as in "the op TILE"."""
+
+    def has_function(self, name: str, dtype: str) -> bool:
+        """Returns whether it has an integer kernel for a function of one value, such as "tanh"."""
+        return name in OPS and self.has(name, dtype)
+
+    def why_not_exact(self, op: str, element: IntType, factors: Sequence[float] = ()) -> str | None:
+        """Completes "The runtime", if an op's results are not known to the bit.
+
+        `factors` are those by which the op resizes its input.
+        """
+        return None
 
     def element_for(self, asked: IntType, role: Role | None) -> IntType:
-        """The integers that an activation gets here, if its scheme has `asked` for these."""
+        """Returns the integers that an activation gets, given those that its scheme asks for."""
         kind, bits = role and role.kind, asked.num_bits
         if kind in ("cell", "state"):
             bits = max(self.activation_bits)
@@ -78,12 +137,20 @@ class Target:
         """Whether attention's softmax gets the range of its data, and not the one from 0 to 1."""
         return self.most_keys_at_fixed_steps < _keys(role) <= self.most_keys_at_8_bits
 
-    def function_op(self, function: str, x: IntType, y: IntType) -> str | None:
-        """The op for a `Row.function` between these types. With none, the file holds a table."""
-        return None
+    @abc.abstractmethod
+    def packs(
+        self, product: str | None, shape: Sequence[int], weights: IntType, x: IntType
+    ) -> bool:
+        """Returns whether an integer layer with weights of `shape` stores two in a byte."""
 
-    def packs(self, product: str, shape: Sequence[int], weights: IntType, x: IntType) -> bool:
-        """Whether an integer layer with a kernel of `shape` stores two weights in a byte."""
+    def packs_for_floats(
+        self, product: str | None, shape: Sequence[int], weights: Format, is_dynamic: bool
+    ) -> bool:
+        """Returns the same for 4-bit weights of a layer whose activations are float."""
+        return True
+
+    def keeps_one_scale(self, op: str) -> bool:
+        """Returns whether a linear op takes packed weights that have a single scale."""
         return False
 
     def multiplies_pointwise(self, shape: Sequence[int], weights: IntType, x: IntType) -> bool:
@@ -93,28 +160,24 @@ class Target:
     def dynamic_format(
         self, product: str, shape: Sequence[int], weights: Format, wanted: IntType
     ) -> Format | None:
-        """That of an input, as a matrix with a row for each range. None if it stays float."""
+        """Returns the format of a dynamic input, with a row for each range; or None for floats."""
         return Format(wanted, axis=0) if product in self.dynamic_products else None
 
-    def convolves_dense(self, weights: Format, x: IntType) -> bool:
-        """Whether a dense layer in these formats has to be a 1x1 convolution."""
-        return False
-
     def fixed_range(self, element: IntType, *, has_negatives: bool) -> tuple[float, float]:
-        """The range that its sigmoid and softmax write, or with `has_negatives` its tanh."""
+        """Returns the range that its sigmoid and softmax write, or else that of its tanh."""
         half = 2 ** (element.num_bits - 1)
         if has_negatives or element.symmetric:
             return element.quant_min / half, element.quant_max / half
         return 0.0, (element.quant_max - element.quant_min) / (2 * half)
 
     def bias_grid(self, inputs: Grid, kernel: Grid) -> Grid:
-        """That of the accumulator, with steps of `input scale * kernel scale`."""
+        """Returns the grid of the accumulator, with steps of `input scale * kernel scale`."""
         axis = -1 if kernel.format.per_channel else None
         return Grid.of(Format(self.bias, axis), inputs.scale * kernel.scale)
 
     def objection_to_sizes(self, inputs: Sequence[Any]) -> str | None:
         """A sentence about the first of a model's inputs that has a free size, if that matters."""
-        for x in inputs if self.is_microcontroller else ():
+        for x in inputs if self.has_fixed_shapes else ():
             if None in x.shape[1:]:
                 return (
                     f"Input {x.name!r} has the shape {x.shape}, and {self.runtime} plans its "
@@ -153,7 +216,7 @@ class Target:
     def objection_to_kernel(
         self, element: IntType, lowest: int, otherwise: str = _OR_SAVED_MODEL
     ) -> str | None:
-        """`lowest` is the least of its codes."""
+        """`lowest` is the least of the kernel's codes."""
         if (widest := self.widest_kernel) is None:
             return None
         if element.num_bits > widest.num_bits or (widest.symmetric and not element.symmetric):

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import keras
 
 from keras_qdq._catalog.registry import Usage, row_of
+from keras_qdq._graph.graph import Shape
 from keras_qdq._internals import keras_api
 from keras_qdq._saving import serializable
 from keras_qdq._schemes import Scheme, scheme_from_config, stored_activations
-from keras_qdq._targets.arithmetic.kernels import Shape
 from keras_qdq.layers._fake_quant import FakeQuant
 from keras_qdq.layers._links import Link
 from keras_qdq.layers._plan import Placement, Plan, plan_from_config

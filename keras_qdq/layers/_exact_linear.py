@@ -8,7 +8,7 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from keras_qdq._formats import IntType
-from keras_qdq._targets.arithmetic.kernels import LiveGrid, Weights, ratio, single, wide
+from keras_qdq._targets.kernels import LiveGrid, Weights, as_float64, ratio, round_to_float32
 from keras_qdq.layers._activation_quantizer import Pending
 from keras_qdq.layers._linear_step import Folded, LinearStep
 from keras_qdq.layers._links import Source
@@ -60,7 +60,9 @@ def exact_scaling(step: LinearStep, x: tf.Tensor) -> Pending:
     if x.dtype != tf.float32 or bias is None:
         return step.run(x, training=False)
     return Pending(
-        tf.cast(single(wide(x) * wide(gain)) + wide(bias), x.dtype), None, step.plan.clamp
+        tf.cast(round_to_float32(as_float64(x) * as_float64(gain)) + as_float64(bias), x.dtype),
+        None,
+        step.plan.clamp,
     )
 
 
@@ -86,16 +88,16 @@ def integer_weights(step: LinearStep, folded: Folded) -> IntegerWeights:
     if (known := prepared((step.link, IntegerWeights))) is not None:
         return known
     assert step.link.source is not None and folded.format is not None
-    source, scale = step.link.source.grid(), wide(folded.scale)
+    source, scale = step.link.source.grid(), as_float64(folded.scale)
     kernel, unit = _steps(tf.stop_gradient(folded.rounded_kernel()), scale), source.scale * scale
     bias = 0.0 if folded.bias is None else tf.stop_gradient(folded.bias)
-    bias = tf.math.rint(ratio(bias, single(unit)))
+    bias = tf.math.rint(ratio(bias, round_to_float32(unit)))
     fit_int32 = None
     if _may_narrow_sums(step, source):
         fit_int32 = _sums_fit_int32(kernel, bias, unit, Source(step.outputs[0]).grid())
     fit_float32 = _sums_fit_float32(kernel, folded.format.element, source)
     return IntegerWeights(
-        wide(kernel) if fit_float32 is False else kernel, bias, fit_float32, fit_int32
+        as_float64(kernel) if fit_float32 is False else kernel, bias, fit_float32, fit_int32
     )
 
 
@@ -117,7 +119,7 @@ def _sums_fit_int32(
 ) -> tf.Tensor:
     """For any input. A kernel that scaled them up would shift them out of those bits."""
     taps = list(range(len(kernel.shape) - 1))
-    largest = tf.reduce_sum(wide(tf.abs(kernel)), taps) * 2**15 + tf.abs(bias)
+    largest = tf.reduce_sum(as_float64(tf.abs(kernel)), taps) * 2**15 + tf.abs(bias)
     return tf.reduce_all((largest < 2**31) & (unit < output.scale / 2))
 
 
@@ -127,7 +129,7 @@ def _as_function(
     """The layer as a function of its input. All else is worked out here, and so before a loop."""
     target, product = step.target, step.device_product()
     assert target and target.kernels and folded.format
-    element, scale = folded.format.element, wide(folded.scale)
+    element, scale = folded.format.element, as_float64(folded.scale)
     kernel, bias, fits, is_narrow = integers
     is_packed = target.packs(product, kernel.shape, element, source.element)
     weights = Weights(product, scale, is_packed, getattr(step.layer, "groups", 1) > 1)

@@ -9,34 +9,22 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from keras_qdq._catalog.attention import softmax_axis
-from keras_qdq._catalog.elementwise import negative_slope
-from keras_qdq._catalog.moving import resized_axes
-from keras_qdq._catalog.pooling import reduced_axes
 from keras_qdq._catalog.rows import Range
 from keras_qdq._internals import keras_api
-from keras_qdq._targets.arithmetic.kernels import (
-    Kernel,
-    Kernels,
-    LiveGrid,
-    Operand,
-    Steps,
-    look_up,
-    ratio,
-    wide,
-)
+from keras_qdq._targets.kernels import Kernels, LiveGrid, Steps, look_up
+from keras_qdq._targets.recipes import Executor
 from keras_qdq.layers._links import Source
 from keras_qdq.layers._steps import OperationStep
 from keras_qdq.ops._arithmetic import clip, tangent
 
 
 def requantized(kernels: Kernels, x: tf.Tensor, source: LiveGrid, y: LiveGrid) -> tf.Tensor:
-    """`x`, which lies on the grid `source`, ready to be rounded to `y`."""
-    return _moved_to(x, kernels.requantize(source.read(x), y), y, [source])
+    """Returns `x`, which lies on the grid `source`, ready to be rounded to `y`."""
+    return _moved_to(x, kernels.quantize(source.read(x), y), y, [source])
 
 
 def foreign_operands(step: OperationStep) -> dict[int, Source]:
-    """Those that a kernel with one grid for both ends needs requantized, by their positions."""
+    """Returns the operands that must first be requantized to the output's grid, by position."""
     if step.plan.row.range is not Range.OPERANDS:
         return {}
     group = step.outputs[0].sharing.group
@@ -51,91 +39,42 @@ def with_operands_on_grid(kernels: Kernels, step: OperationStep, args: Any) -> A
     return keras.tree.pack_sequence_as(args, flat)
 
 
+def device_call(step: OperationStep, args: Any) -> tuple[list[tf.Tensor], dict[str, Any]]:
+    """Returns the operands and the attributes of the step's integer op."""
+    op, flat = step.link.op, keras.tree.flatten(args)
+    assert op is not None
+    operands, attrs = [flat[n] for n in step.link.sources], dict(op.attrs)
+    attrs["shapes"] = tuple(
+        step.link.shapes
+    )  # Unlike the tensors', they never depend on the batch.
+    if op.name == "function":
+        attrs["function"] = step.function
+    if op.name == "softmax":
+        attrs["has_unit_range"] = step.outputs[0].has_unit_range
+    return list(op.arrange(*operands)) if op.arrange else operands, attrs
+
+
 def exact_result(kernels: Kernels, step: OperationStep, args: Any, simulated: Any) -> Any:
     """`args` are as `with_operands_on_grid` returns them."""
-    if step.link.kernel is Kernel.MOVE:
-        return simulated
-    y = Source(step.outputs[0]).grid()
+    y, op = Source(step.outputs[0]).grid(), step.link.op
     if step.plan.row.range is Range.WEIGHT:
         ((quantizer, weight),) = step.weights_to_round()
         return requantized(kernels, simulated, Source(quantizer, lambda: weight).grid(), y)
-    flat, is_shared = keras.tree.flatten(args), step.plan.row.range is Range.OPERANDS
-    operands = {
-        n: (y if is_shared else source.grid()).read(flat[n])
-        for n, source in step.link.sources.items()
-        if source
-    }
+    if op is None or not op.computes:
+        return simulated
+    is_shared = step.plan.row.range is Range.OPERANDS
+    grids = [y if is_shared else source.grid() for source in step.link.sources.values() if source]
+    tensors, attrs = device_call(step, args)
+    operands = list(map(LiveGrid.read, grids * 2, tensors))  # One tensor may serve as two operands.
 
-    def call(*values: Steps) -> Steps:
-        """The layer itself, on other operands."""
-        given = dict(zip(operands, values, strict=True))
-        replaced = [given.get(n, value) for n, value in enumerate(flat)]
-        return step.layer.call(*keras.tree.pack_sequence_as(args, replaced))
+    def run(*inputs: Any) -> Steps:
+        return Executor(step.target).run(op.name, *inputs, *op.constants, grid=y, **attrs).steps
 
-    steps = _run_kernel(kernels, step, list(operands.values()), y, call)
-    return _moved_to(simulated, steps, y, [operand.grid for operand in operands.values()])
-
-
-def adds_by_subtracting(kernels: Kernels, step: OperationStep) -> bool:
-    kernel, element = step.link.kernel, step.outputs[0].format.element
-    return kernel is not None and kernels.adds_by_subtracting(kernel, element, step.link.shapes)
-
-
-def sums_free_size(step: OperationStep) -> bool:
-    """Whether it is a mean or a sum of any number of values, which could overflow 32 bits."""
-    if step.link.kernel not in (Kernel.MEAN, Kernel.SUM):
-        return False
-    shape, is_static = step.link.shapes[0], step.target and step.target.is_microcontroller
-    return not is_static and any(
-        shape[axis] is None for axis in reduced_axes(step.layer, len(shape))
-    )
-
-
-def _run_kernel(
-    kernels: Kernels, step: OperationStep, operands: list[Operand], y: LiveGrid, call: Any
-) -> Steps:
-    a, b, steps = operands[0], operands[-1], [operand.steps for operand in operands]
-    if adds_by_subtracting(kernels, step):
-        return kernels.subtract(a, b.grid.saturate(-b.steps), y, lambda p, q: call(p, -q))
-    match kernel := step.link.kernel:
-        case Kernel.ADD | Kernel.BROADCAST_ADD | Kernel.SUBTRACT:
-            return getattr(kernels, kernel)(a, b, y, call)
-        case Kernel.MULTIPLY | Kernel.MATMUL:
-            return getattr(kernels, kernel)(call(*steps), a.grid, b.grid, y)
-        case Kernel.MEAN | Kernel.SUM:
-            axes = reduced_axes(step.layer, len(a.steps.shape))
-            sums = Operand(tf.reduce_sum(a.steps, axes, step.layer.keepdims), a.grid)
-            count = wide(tf.reduce_prod(tf.gather(tf.shape(a.steps), axes)))
-            reduce = kernels.reduce_in_64_bits if sums_free_size(step) else kernels.reduce
-            return reduce(sums, count, y, is_mean=kernel is Kernel.MEAN)
-        case Kernel.AVERAGE:
-            return kernels.average(Operand(call(a.steps), y))
-        case Kernel.BILINEAR:
-            shaped = Operand(tf.ensure_shape(a.steps, (None, *step.link.shapes[0][1:])), y)
-            return kernels.bilinear(shaped, resized_axes(step.layer, step.link.shapes[0]))
-        case Kernel.SOFTMAX:
-            axis = softmax_axis(step.layer)
-            rows = Operand(keras.ops.swapaxes(a.steps, axis, -1), a.grid)
-            shares = kernels.softmax(rows, y, is_fixed=step.outputs[0].has_unit_range)
-            return keras.ops.swapaxes(shares, axis, -1)
-    return look_up(lambda: function_table(step, a.grid, y), a.steps - a.grid.ends()[0], a.grid)
-
-
-def true_table(step: OperationStep, x: LiveGrid, y: LiveGrid) -> Steps:
-    """A function's results for all points of `x`, in steps of `y` and not rounded. NaN gives 0."""
-    results = step.function(Operand(x.points(), x).real())
-    low, high = y.ends()
-    return clip(
-        ratio(tf.where(tf.math.is_nan(results), wide(0), results), y.scale), low - 1, high + 1
-    )
-
-
-def function_table(step: OperationStep, x: LiveGrid, y: LiveGrid) -> Steps:
-    """As the target computes them."""
-    assert step.target and step.target.kernels and step.plan.row.function
-    op = step.target.function_op(step.plan.row.function, x.element, y.element)
-    points, true = Operand(x.points(), x), true_table(step, x, y)
-    return step.target.kernels.table(op, points, y, true, negative_slope(step.layer))
+    if op.name != "function":
+        return _moved_to(simulated, run(*operands), y, grids)
+    steps, grid, _ = operands[0]  # It is quicker to compute each code once, and to look it up.
+    steps = look_up(lambda: run(grid.points()), steps - grid.ends()[0], grid)
+    return _moved_to(simulated, steps, y, grids)
 
 
 def _moved_to(

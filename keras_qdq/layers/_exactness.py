@@ -1,11 +1,10 @@
 """Which steps `predict` computes exactly as their target does."""
 
 from keras_qdq._catalog.attention import Window
-from keras_qdq._catalog.moving import resized_axes
 from keras_qdq._catalog.rows import Range
 from keras_qdq._catalog.sizes import FromSizes
 from keras_qdq._targets import target_in_force
-from keras_qdq._targets.arithmetic.kernels import Kernel, Kernels
+from keras_qdq._targets.kernels import Kernels
 from keras_qdq.layers._activation_quantizer import ActivationQuantizer
 from keras_qdq.layers._linear_step import LinearStep
 from keras_qdq.layers._plan import Arithmetic
@@ -18,7 +17,7 @@ NO_GRID = "it can't see a quantizer with one scale before each of its inputs"
 def why_inexact(step: Step) -> str | None:
     """Completes "may differ from the device, because". The step's target must have kernels."""
     assert step.target and step.target.kernels
-    row, link, kernels = step.plan.row, step.link, step.target.kernels
+    row, link, target = step.plan.row, step.link, step.target
     is_integer = step.plan.arithmetic is Arithmetic.INTEGER
     if row.range is Range.WEIGHT:
         return None if step.weights or not step.outputs else IN_FLOAT
@@ -33,23 +32,21 @@ def why_inexact(step: Step) -> str | None:
     sources = [s for s in link.sources.values() if s and not s.format.per_channel]
     if not sources or len(sources) < len(link.sources):
         return NO_GRID
-    if link.kernel is None or not step.outputs:
-        return (
-            f"{step.target.runtime} has no integer kernel for it{' with a mask' * link.is_masked}"
-        )
+    if (op := link.op) is None or not step.outputs:
+        return f"{target.runtime} has no integer kernel for it{' with a mask' * link.is_masked}"
     element = step.outputs[0].format.element
     changes_width = any(source.format.element.dtype != element.dtype for source in sources)
-    refines = link.kernel is Kernel.SOFTMAX and element.num_bits > 8
+    refines = op.name == "softmax" and element.num_bits > 8
     if changes_width and not (row.inherits_range or row.function or refines):
         return "its inputs and its output differ in width"
-    if (link.kernel, element.num_bits) in step.target.lacks:
-        return f"{step.target.runtime} has no integer kernel for it at {element.num_bits} bits"
-    if doubt := kernels.doubt(link.kernel, sources[0].format.element, link.shapes):
-        return f"{step.target.runtime} {doubt}"
-    if link.kernel is Kernel.BILINEAR:
-        for axis, size in resized_axes(step.layer, link.shapes[0]).items():
-            if not kernels.resizes_exactly(link.shapes[0][axis] or 1, size):
-                return f"{step.target.runtime} resizes by that factor in float"
+    if element.num_bits > 8 and op.name in target.missing_at_16_bits:
+        return f"{target.runtime} has no integer kernel for it at 16 bits"
+    old = link.shapes[0][2:] if op.attrs.get("channels_first") else link.shapes[0][1:]
+    factors = [
+        new / (size or 1) for own in op.constants for new, size in zip(own, old, strict=False)
+    ]
+    if reason := target.why_not_exact(op.name, sources[0].format.element, factors):
+        return f"{target.runtime} {reason}"
     return _why_inexact_linear(step) if isinstance(step, LinearStep) else None
 
 
@@ -65,12 +62,12 @@ def _why_inexact_linear(step: LinearStep) -> str | None:
 
 
 def exact_kernels(step: Step) -> Kernels | None:
-    """Those of the step's target, if the step rounds and they tell how."""
+    """Returns the kernels of the step's target, if the step rounds and they tell how."""
     kernels = step.target.kernels if step.target else None
     return kernels if kernels and step.outputs and not why_inexact(step) else None
 
 
 def requantizing_kernels(quantizer: ActivationQuantizer) -> Kernels | None:
-    """Those of the quantizer's target, if it takes integers to another grid."""
+    """Returns the kernels of the quantizer's target, if it takes integers to another grid."""
     source, target = quantizer.arrival.source, target_in_force(quantizer.target_name)
     return target.kernels if target and source and not source.format.per_channel else None

@@ -81,6 +81,12 @@ class LinearStep(Step):
         )
         return "dense" if is_dense else self.view.product
 
+    def kernel_format(self) -> Format | None:
+        """Returns the format of the deployed kernel, or None if that stays float."""
+        if self.view.has_kernel():
+            return self.weights[0].format if self.weights else None
+        return Format(DEFAULT.gain, axis=-1) if self.outputs else None
+
     def input_scale(self) -> tf.Tensor | None:
         """Under groups the sums have no one scale, so the bias stays float."""
         has_groups = any(quantizer.format.group_size for quantizer in self.weights)

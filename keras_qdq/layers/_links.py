@@ -15,10 +15,11 @@ import tensorflow as tf
 from keras_qdq._catalog import registry
 from keras_qdq._catalog.attention import masks_out
 from keras_qdq._catalog.rows import MOVES, Range, Row, is_float
-from keras_qdq._formats import Format, IntType
+from keras_qdq._formats import SMALL_INTEGERS, Format
+from keras_qdq._graph.graph import Shape
 from keras_qdq._internals import keras_api
 from keras_qdq._schemes import QuantSpec, Role, can_read, role_of, spec_format
-from keras_qdq._targets.arithmetic.kernels import Kernel, LiveGrid, Shape
+from keras_qdq._targets.kernels import LiveGrid
 from keras_qdq.layers._activation_quantizer import ActivationQuantizer
 from keras_qdq.layers._weight_quantizer import WeightQuantizer
 
@@ -87,13 +88,6 @@ class WholeNumbers:
         return LiveGrid.of(self.format.element, 1.0)
 
 
-SMALL_INTEGERS = {
-    "uint8": IntType.of_width(8, signed=False),
-    "int8": IntType.of_width(8),
-    "int16": IntType.of_width(16),
-}
-
-
 class Linked:
     """A layer that knows the source of its own outputs."""
 
@@ -117,9 +111,9 @@ class Link:
     """That of the first operand."""
     sources: dict[int, Source | None] = dataclasses.field(default_factory=dict)
     """Those of all operands, by their positions among the flattened arguments."""
-    kernel: Kernel | None = None
+    op: registry.DeviceOp | None = None
     shapes: list[Shape] = dataclasses.field(default_factory=list)
-    """Those of the operands."""
+    """The shapes of the operands."""
     is_masked: bool = False
     divisors: dict[int, Source | None] = dataclasses.field(default_factory=dict)
     """For each position in `Placement.divisors`, the last quantizer that it depends on."""
@@ -129,8 +123,8 @@ class Link:
     @staticmethod
     def behind(quantizer: ActivationQuantizer, row: Row, usage: registry.Usage) -> "Link":
         """For a layer outside any graph, whose only operand comes from `quantizer`."""
-        source, kernel = Source(quantizer), registry.kernel_of(row, usage)
-        return Link(source=source, sources={0: source}, kernel=kernel, shapes=usage.shapes)
+        source, op = Source(quantizer), registry.device_op_of(row, usage)
+        return Link(source=source, sources={0: source}, op=op, shapes=usage.shapes)
 
     def get_config(self) -> dict[str, Any]:
         return {"routes": self.routes, "shared": self.shared, "keeps_grid": self.keeps_grid}
@@ -163,7 +157,7 @@ class Link:
         self.is_masked = any(mask is not None for mask in masks)
         usage = registry.Usage(step.layer, [x.shape for x in operands], self.is_masked)
         is_positional = by_id.keys() <= set(map(id, flat))
-        self.kernel = registry.kernel_of(plan.row, usage) if is_positional else None
+        self.op = registry.device_op_of(plan.row, usage) if is_positional else None
         self.shapes = usage.shapes
 
         for source in sources if outputs or plan.row.view else ():

@@ -25,7 +25,7 @@ class LoopStep:
     """All of its tensors are on their grids, and a state keeps its grid from step to step."""
 
     path: str
-    body: keras.Model
+    body: Any
     """From a frame and the states, to an output and the next states."""
     frame: Source | None
     """None if the frames are integers."""

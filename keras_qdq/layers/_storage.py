@@ -39,15 +39,10 @@ def is_packed(step: Step, fmt: Format, shape: Any, target: Target) -> bool:
     arithmetic, element = step.plan.arithmetic, fmt.element
     if element.num_bits > 4:
         return False
-    if target.format == "onnx":
-        return not (target.name == "tensorrt" and product and arithmetic is Arithmetic.INTEGER)
-    if arithmetic is Arithmetic.DYNAMIC:
-        return bool(fmt.group_size) or (product == "dense" and shape[0] % 2 == 0)
-    if arithmetic is Arithmetic.FLOAT:  # Dequantizing reads any 4-bit tensor.
-        return element.symmetric
-    if product is None or not step.outputs:
-        return False
-    return target.packs(product, shape, element, step.outputs[0].format.element)
+    if arithmetic is not Arithmetic.INTEGER:
+        return target.packs_for_floats(product, shape, fmt, arithmetic is Arithmetic.DYNAMIC)
+    x = step.outputs[0].format.element if step.outputs else element
+    return target.packs(product, shape, element, x)
 
 
 def rounded_tensors(wrapper: Quantized) -> list[Stored]:
@@ -58,7 +53,7 @@ def rounded_tensors(wrapper: Quantized) -> list[Stored]:
         target = step.target or DEFAULT
         bits = 4 if is_packed(step, fmt, shape, target) else 8 * fmt.element.dtype().itemsize
         scales = math.prod(fmt.scale_shape(shape))
-        scale_bytes = 2 if fmt.group_size and target.format == "litert" else 4
+        scale_bytes = target.group_scale_bytes if fmt.group_size else 4
         key = id(variable), getattr(step.layer, "columns", None), fmt.element, scales
         found.append(Stored(repr(key), math.prod(shape), bits, scales * scale_bytes))
     return found

@@ -1,18 +1,8 @@
-"""LiteRT files: TensorFlow's converter makes the float structure, and we write in the integers."""
+"""LiteRT files."""
 
-from keras_qdq._export.litert.auditing import audit
-from keras_qdq._export.litert.ports import describe
-from keras_qdq._export.litert.running import load, load_activations
+from keras_qdq._export.litert.islands import translate
+from keras_qdq._export.litert.running import describe, load
 from keras_qdq._export.litert.timing import one_inference, slow_ops
-from keras_qdq._export.litert.writing import write, write_plain
+from keras_qdq._export.litert.writing import write
 
-__all__ = [
-    "audit",
-    "describe",
-    "load",
-    "load_activations",
-    "one_inference",
-    "slow_ops",
-    "write",
-    "write_plain",
-]
+__all__ = ["describe", "load", "one_inference", "slow_ops", "translate", "write"]

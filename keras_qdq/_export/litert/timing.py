@@ -1,25 +1,24 @@
 """A bare inference in LiteRT, and the ops that XNNPACK leaves to the built-in kernels."""
 
 from collections.abc import Callable
-from pathlib import Path
 
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
+from keras_qdq._export.backend import Draft
 from keras_qdq._export.litert.flatbuffer import File
-from keras_qdq._export.litert.running import allocate, encoded_inputs, layer_of
-from keras_qdq._export.program import Program
+from keras_qdq._export.litert.running import allocate, encoded_inputs
 from keras_qdq._internals.litert_api import delegated_ends
-from keras_qdq._targets.litert import TARGET
 
 # Each takes several times as long as in XNNPACK. The other built-in ops are cheap or vectorized.
-_SLOW = {*TARGET.linear, *TARGET.computing, "CONV_3D", "QUANTIZE", "WHILE"}
+_SLOW = """ADD BATCH_MATMUL CONV_2D CONV_3D DEPTHWISE_CONV_2D FULLY_CONNECTED MEAN MUL QUANTIZE RELU
+    RELU6 SOFTMAX SUB SUM TRANSPOSE_CONV WHILE"""
 _UNPACKING = ("DEQUANTIZE", "EMBEDDING_LOOKUP")
 
 
-def one_inference(path: Path, inputs: list[np.ndarray]) -> Callable[[], object]:
-    interpreter = allocate(path.read_bytes(), [x.shape for x in inputs], num_threads=1)
-    encoded = encoded_inputs(interpreter, inputs)
+def one_inference(draft: Draft, inputs: list[np.ndarray]) -> Callable[[], object]:
+    interpreter = allocate(draft, [x.shape for x in inputs], num_threads=1)
+    encoded = encoded_inputs(draft, interpreter, inputs)
 
     def run() -> None:
         for number, x in encoded.items():  # The interpreter may reuse their memory.
@@ -29,11 +28,11 @@ def one_inference(path: Path, inputs: list[np.ndarray]) -> Callable[[], object]:
     return run
 
 
-def slow_ops(path: Path, program: Program, inputs: list[np.ndarray]) -> list[str]:
-    file = File(content := path.read_bytes())
-    makers = {tensor: op for op in file.graph.operators for tensor in op.outputs}
+def slow_ops(draft: Draft, inputs: list[np.ndarray]) -> list[str]:
+    file = File.read(draft.path)
+    makers = {tensor: op for op in file.graph.operators or () for tensor in op.outputs}
     taken: set[int] = set()
-    for starts, ends in delegated_ends(allocate(content, [x.shape for x in inputs])):
+    for starts, ends in delegated_ends(allocate(draft, [x.shape for x in inputs])):
         pending = list(ends)
         for tensor in pending:
             if tensor in makers and tensor not in starts and id(makers[tensor]) not in taken:
@@ -44,8 +43,9 @@ def slow_ops(path: Path, program: Program, inputs: list[np.ndarray]) -> list[str
     def is_slow(op: schema.OperatorT) -> bool:
         if (kind := file.kind(op)) in _UNPACKING:
             return varying.isdisjoint(op.inputs)  # Of a weight, on each run.
-        is_on_indices = kind != "WHILE" and file.dtype(op.outputs[0]) in (np.int32, np.int64)
-        return kind in _SLOW and not is_on_indices
+        is_on_indices = kind != "WHILE" and file.dtype(op.outputs[0]) in ("int32", "int64")
+        return kind in _SLOW.split() and not is_on_indices
 
-    left = (op for op in file.graph.operators if id(op) not in taken)
-    return [f"{layer_of(file, op, program)}: {file.kind(op)}" for op in filter(is_slow, left)]
+    left = (op for op in file.graph.operators or () if id(op) not in taken)
+    slow = [(file.name(op.outputs[0]), file.kind(op)) for op in filter(is_slow, left)]
+    return [f"{draft.layers[name]}: {kind}" for name, kind in slow]

@@ -1,118 +1,256 @@
-"""Converting the marked trace, and giving the result its inputs, outputs and signature."""
+"""Writing a lowered graph as a LiteRT file."""
 
+import collections
+import copy
+import hashlib
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
-import tensorflow as tf
+import flatbuffers
+import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
-from keras_qdq._export.backend import Options
-from keras_qdq._export.litert import microcontroller
-from keras_qdq._export.litert.auditing import float_ops
-from keras_qdq._export.litert.building import LiteRTBuilder
-from keras_qdq._export.litert.flags import select_by_products
-from keras_qdq._export.litert.flatbuffer import File, short_name
-from keras_qdq._export.litert.inputs import integer_input, round_float_inputs
-from keras_qdq._export.litert.loops import give_grids, tie_loops
-from keras_qdq._export.litert.overflow import check_overflow
-from keras_qdq._export.litert.rewriting import LiteRTRewriter
-from keras_qdq._export.litert.running import with_true_shapes
-from keras_qdq._export.marking import Fence, Marker, MarkingProbe, Product
+from keras_qdq._export.backend import Draft, Options
+from keras_qdq._export.litert.flatbuffer import NOT_FOR_MICRO, RUNTIME_VERSION, TYPES, File
+from keras_qdq._export.litert.operators import arguments
+from keras_qdq._export.pipeline import finished
 from keras_qdq._export.program import Program
-from keras_qdq._export.quiet import without_native_logs
-from keras_qdq._export.result import ConversionError
-from keras_qdq._export.trained import Trained, refuse
-from keras_qdq._targets.litert import RELEASE_WITH_GROUPS, LiteRTTarget, oldest_runtime
-from keras_qdq._targets.target import Target
+from keras_qdq._formats import pack_nibbles
+from keras_qdq._graph.graph import Graph, Node, Value, constant
+from keras_qdq._graph.passes.example_shapes import example_shapes
+from keras_qdq._targets import is_misread_elsewhere
+from keras_qdq._targets.litert.support import built_in_op
+from keras_qdq._targets.litert.versions import RELEASE_WITH_GROUPS, oldest_runtime, op_version
+
+_ALIGNMENT = 16
+"""Microcontrollers read weights in place, so each buffer starts at a multiple of this."""
+_EXAMPLE_SIZES = (1, 32, 64, 256, 8)
+"""The sizes that are tried, in this order, for a free axis other than the batch."""
 
 
-def write(program: Program, path: Path, options: Options) -> Trained:
-    target = cast(LiteRTTarget, program.target)
-    probe = MarkingProbe(program, target)
-    # The fence takes the name that the converter gives to an output, so its op keeps its own.
-    file = _convert(program.trace(probe, probe.spare, lambda y: probe.mark(y, Fence())), program)
-    _check_dynamic_formats(probe.markers, target)
-    if target.is_microcontroller:
-        microcontroller.substitute_ops(file)
-    rewriter = LiteRTRewriter(file, probe.markers, program, target)
-    builder, graph = rewriter.builder, file.graph
-    give_grids(builder, probe.spare)
-    rewriter.run()
-    check_overflow(builder, program)
-    tie_loops(builder, probe.spare, target)
-    file.drop_unused_ops(map(builder.current, graph.outputs))
-    if target.npu:
-        select_by_products(builder, target)
-    for name, tensor in reversed(rewriter.activations.items()):
-        if builder.grids[tensor].name == name:
-            file.tensors[tensor].name = name.encode()
-    is_integer = all(program.prepares_input(op.scoped_name) for op in float_ops(file))
-    if is_integer if options.integer_io is None else options.integer_io:
-        graph.outputs = [builder.current(tensor) for tensor in graph.outputs]
-        graph.inputs = [integer_input(builder, tensor) for tensor in graph.inputs]
-    else:
-        graph.outputs = [builder.as_float(tensor) for tensor in graph.outputs]
-    round_float_inputs(builder, program)
-    _sign(file, program, builder)
-    for tensor, entry in builder.floats.items():
-        if entry.values is None and tensor not in graph.outputs:
-            file.tensors[tensor].name += f";{entry.name}".encode()
-    ops = [(file.kind(op), file.version(op)) for op in file.all_ops()]
-    has_groups = any(grid.format.group_size for grid in builder.grids.values())
-    at_least = RELEASE_WITH_GROUPS if has_groups else file.runtime_version()
-    file.set_runtime_version(oldest_runtime(ops, at_least))
-    if not target.is_microcontroller:
-        file.drop_unused_ops(graph.outputs)
-        microcontroller.lock_out_unless_right(file)
-    entries = [(file.tensors[n], entry) for n, entry in (builder.floats | builder.grids).items()]
-    path.write_bytes(with_true_shapes(file.to_bytes(), program))
-    if target.is_microcontroller:
-        microcontroller.check_ops(file, program, target)
-    kept = set(map(short_name, file.tensors))
-    return {name: entry for tensor, entry in entries if (name := short_name(tensor)) in kept}
+def write(program: Program, path: Path, options: Options) -> Draft:
+    graph, output_names, float_ops = finished(program, options)
+    writer = _ModelWriter(graph, program)
+    file, main = writer.file, writer.file.graph
+    writer.add_signature(program.input_names, output_names)
+    if is_misread_elsewhere(graph, program.target):
+        writer.lock_out_micro()
+    writer.save(path)
+    ports = file.ports(main.inputs, program.input_names), file.ports(main.outputs, output_names)
+    return Draft(path, program, options, *ports, file.count_ops(), float_ops, writer.layers)
 
 
-def write_plain(function: Any, program: Program, path: Path) -> None:
-    path.write_bytes(_convert(function, program).to_bytes())
+class _TrailingBuffer(schema.BufferT):
+    """A buffer whose bytes follow the rest of the file, so that no second copy is ever made."""
+
+    def __init__(self, values: np.ndarray, is_packed: bool) -> None:
+        super().__init__()
+        self.values, self.is_packed, self.start = values, is_packed, 0
+        self.length = -(-values.size // 2) if is_packed else values.nbytes
+
+    def Pack(self, builder: flatbuffers.Builder) -> int:
+        schema.BufferStart(builder)
+        schema.BufferAddData(builder, 4 - self.start)  # A builder counts offsets from its end.
+        return schema.BufferEnd(builder)
 
 
-def _convert(function: tf.types.experimental.ConcreteFunction, program: Program) -> File:
-    converter = tf.lite.TFLiteConverter.from_concrete_functions([function])
-    converter.allow_custom_ops = True
-    try:
-        with without_native_logs():
-            return File(converter.convert())
-    except Exception as error:
-        failures = [e for e in getattr(error, "errors", []) if e.location.call]
-        nodes = " ".join(call.name for e in failures for call in e.location.call)
-        reasons = [e.error_message.partition(": %")[0] for e in failures] or [str(error)]
-        raise ConversionError(
-            f"{program.subject(nodes)} is more than TensorFlow's converter can take: "
-            f"{reasons[0][:300]}.",
-        ) from error
+class _ModelWriter:
+    def __init__(self, graph: Graph, program: Program) -> None:
+        self.model = schema.ModelT(3, [], [], "keras_qdq", [schema.BufferT()])
+        self.target: Any = program.target
+        self.layers: dict[str, str] = {}
+        self.releases: list[str] = []
+        """Releases that the file needs, whatever the versions of its ops are."""
+        # Interpreters work shapes out again, but microcontrollers and compilers trust the file.
+        trials = [
+            [[n or size for n in x.shape[1:]] for x in graph.inputs] for size in _EXAMPLE_SIZES
+        ]
+        trials += [[shape[1:] for shape in program.sample_shapes]] * bool(program.sample_shapes)
+        shapes = (
+            [
+                (x.shape[0] or 1, *own) if x.rank else ()
+                for x, own in zip(graph.inputs, trial, strict=True)
+            ]
+            for trial in trials
+        )
+        is_free = any(None in x.shape for x in graph.inputs)
+        self.example = example_shapes(graph, shapes) if is_free else {}
+        self._buffers: dict[Any, int] = {}
+        self._op_codes: dict[tuple[str, int], int] = {}
+        self._names: collections.Counter[str] = collections.Counter()
+        _GraphWriter(self, "main").write(graph)
+        self.file = File(self.model)
 
+    def name(self, layer: str, role: str) -> bytes:
+        self._names[name := f"{layer}:{role}"] += 1
+        name += f"#{self._names[name]}" * (self._names[name] > 1)
+        self.layers[name] = layer
+        return name.encode()
 
-def _check_dynamic_formats(markers: list[Marker], target: Target) -> None:
-    for step in (marker.step for marker in markers if isinstance(marker, Product)):
-        if step.dynamic and step.dynamic.element != target.dynamic_activations:
-            refuse(
-                step.path,
-                f"dynamic activations of another format than the 8 bits with a zero point to which "
-                f"{target.runtime} rounds them. Use the scheme 'dynamic-int8', or export to ONNX.",
+    def buffer(self, values: np.ndarray, is_packed: bool = False, digest: Any = None) -> int:
+        """Equal bytes are stored once, as those of a tied table are."""
+        key = digest or hashlib.sha256(values.tobytes()).digest(), is_packed
+        if self._buffers.setdefault(key, len(self.model.buffers)) == len(self.model.buffers):
+            self.model.buffers.append(_TrailingBuffer(values, is_packed))
+        return self._buffers[key]
+
+    def op_code(self, name: str, version: int) -> int:
+        if (name, version) not in self._op_codes:
+            code = getattr(schema.BuiltinOperator, name)
+            self._op_codes[name, version] = len(self.model.operatorCodes)
+            # The older of the two fields has only 8 bits.
+            self.model.operatorCodes.append(
+                schema.OperatorCodeT(min(code, 127), None, version, code)
             )
+        return self._op_codes[name, version]
+
+    def add_signature(self, input_names: list[str], output_names: list[str]) -> None:
+        main = self.file.graph
+        inputs = list(map(schema.TensorMapT, input_names, main.inputs))
+        outputs = list(map(schema.TensorMapT, output_names, main.outputs))
+        self.model.signatureDefs = [schema.SignatureDefT(inputs, outputs, "serving_default", 0)]
+        for entry in (*outputs, *inputs):
+            tensor = main.tensors[entry.tensorIndex]
+            if entry in inputs or tensor.quantization is None:
+                self.layers[entry.name] = self.layers.get(tensor.name.decode(), "")
+                tensor.name = entry.name.encode()
+
+    def lock_out_micro(self) -> None:
+        """TFLite Micro looks up the ops of all graphs, even of one that is never called."""
+        graph, zero = _GraphWriter(self, NOT_FOR_MICRO), constant(np.zeros(1, np.int32))
+        rank = graph.add(schema.TensorT([], TYPES["int32"], name=b"rank"))
+        graph.emit("RANK", 1, [graph.tensor(zero, "")], [rank])
+        graph.subgraph.outputs = [rank]
+
+    def save(self, path: Path) -> None:
+        release = oldest_runtime(self._op_codes, self.releases).encode().ljust(16, b"\0")
+        self.model.metadata = [
+            schema.MetadataT(RUNTIME_VERSION, self.buffer(np.uint8(list(release))))
+        ]
+        buffers, end = self.model.buffers[1:], 0
+        for buffer in buffers:  # Four bytes with its length come before each.
+            buffer.start = end + 4 + -(end + 4) % _ALIGNMENT
+            end = buffer.start + buffer.length
+        builder = flatbuffers.Builder()
+        builder.Prep(_ALIGNMENT, 0)
+        builder.Finish(self.model.Pack(builder), file_identifier=b"TFL3")
+        with path.open("wb") as file:
+            head = file.write(builder.Output())
+            for buffer in buffers:
+                file.write(
+                    buffer.length.to_bytes(4, "little").rjust(
+                        head + buffer.start - file.tell(), b"\0"
+                    )
+                )
+                file.write(
+                    pack_nibbles(buffer.values) if buffer.is_packed else buffer.values.tobytes()
+                )
 
 
-def _sign(file: File, program: Program, builder: LiteRTBuilder) -> None:
-    def entries(names: list[str], numbers: list[int]) -> list[schema.TensorMapT]:
-        pairs = zip(names, numbers, strict=True)
-        return [schema.TensorMapT(name=name, tensorIndex=int(number)) for name, number in pairs]
+class _GraphWriter:
+    """Writes the main graph, or the condition or the body of a loop."""
 
-    graph = file.graph
-    signature = schema.SignatureDefT(signatureKey="serving_default", subgraphIndex=0)
-    signature.inputs = entries(program.input_names, graph.inputs)
-    signature.outputs = entries(program.output_names, graph.outputs)
-    file.model.signatureDefs = [signature]
-    file.model.description = "keras_qdq"
-    for entry in (*signature.outputs, *signature.inputs):
-        if entry.tensorIndex not in builder.grids:
-            file.tensors[entry.tensorIndex].name = entry.name.encode()
+    def __init__(self, parent: _ModelWriter, name: str) -> None:
+        self._parent, self.number = parent, len(parent.model.subgraphs)
+        self.subgraph = schema.SubGraphT([], [], [], [], name.encode())
+        self._tensors: dict[Any, int] = {}
+        parent.model.subgraphs.append(self.subgraph)
+
+    def write(self, graph: Graph) -> int:
+        readers = collections.Counter([*graph.outputs, *(x for n in graph.nodes for x in n.inputs)])
+        for node in (node for node in graph.nodes if node.op == "as_codes"):
+            (x,) = node.inputs
+            if x.op == "input" and x.dtype != "uint8" and readers[x] == 1:  # No byte changes.
+                self._tensors[x] = self.tensor(node.output, node.origin.layer)
+        self.subgraph.inputs = [self.tensor(x, "") for x in graph.inputs]
+        for node in graph.nodes:
+            if node.op == "island":
+                self._splice(node)
+            elif node.inputs and node.output not in self._tensors:
+                self._write_node(node)
+        self.subgraph.outputs = [self.tensor(y, "") for y in graph.outputs]
+        return self.number
+
+    def _write_node(self, node: Node) -> None:
+        parent, name, layer = self._parent, built_in_op(node) or "", node.origin.layer
+        values, options = arguments(name, node)
+        if node.op == "while":
+            graphs = [(_GraphWriter(parent, f"{layer}/{k}"), g) for k, g in node.attrs.items()]
+            options = schema.WhileOptionsT(*(writer.write(graph) for writer, graph in graphs))
+        inputs = [self.tensor(x, layer) for x in values]
+        if node.op == "as_codes" and name == "QUANTIZE":
+            unit = schema.QuantizationParametersT(scale=[1], zeroPoint=[0])
+            self.subgraph.tensors[inputs[0]].quantization = unit
+        outputs = [self.tensor(y, layer) for y in node.outputs]
+        self.emit(name, op_version(node, parent.target.reads_op_versions), inputs, outputs, options)
+
+    def emit(self, name: str, version: int, inputs: Any, outputs: Any, options: Any = None) -> None:
+        kind = getattr(schema.BuiltinOptions, type(options).__name__[:-1]) if options else 0
+        op = schema.OperatorT(self._parent.op_code(name, version), inputs, outputs, kind, options)
+        self.subgraph.operators.append(op)
+
+    def add(self, tensor: schema.TensorT) -> int:
+        self.subgraph.tensors.append(tensor)
+        return len(self.subgraph.tensors) - 1
+
+    def tensor(self, value: Value, layer: str) -> int:
+        """Returns the number of the value's tensor, which is added if it is new."""
+        is_plain = value.data is not None and not value.grid
+        key = (value.node.digest, value.type) if is_plain else value
+        if key not in self._tensors:
+            self._tensors[key] = self.add(self._new_tensor(value, layer))
+        return self._tensors[key]
+
+    def _new_tensor(self, value: Value, layer: str) -> schema.TensorT:
+        parent, grid = self._parent, value.grid
+        sizes = zip(value.shape, parent.example.get(value, value.shape), strict=False)
+        shape = [next(n for n in (*own, 1) if n is not None) for own in sizes]
+        role = value.node.attrs.get("role", "constant") if value.data is not None else "output"
+        dtype = "int4" if value.is_packed else value.dtype
+        tensor = schema.TensorT(shape, TYPES[dtype], 0, parent.name(layer, role), hasRank=not shape)
+        if None in value.shape:
+            tensor.shapeSignature = [-1 if n is None else n for n in value.shape]
+        if value.data is not None and value.data.size:
+            tensor.buffer = parent.buffer(value.data, value.is_packed, value.node.digest)
+        if grid and grid.format.group_size:  # The scales of groups are a tensor of their own.
+            scales = self.tensor(constant(grid.scale.astype(np.float16), role="scales"), layer)
+            blocks = schema.BlockwiseQuantizationT(scales, -1, grid.format.group_size)
+            kind = schema.QuantizationDetails.BlockwiseQuantization
+            tensor.quantization = schema.QuantizationParametersT(detailsType=kind, details=blocks)
+            parent.releases.append(RELEASE_WITH_GROUPS)
+        elif grid:
+            axis = grid.format.axis % value.rank if grid.format.per_channel else 0
+            scales, zeros = grid.scale.ravel(), grid.zero_point.ravel()
+            tensor.quantization = schema.QuantizationParametersT(
+                None, None, scales, zeros, 0, None, axis
+            )
+        return tensor
+
+    def _splice(self, node: Node) -> None:
+        """Copies the ops that the converter has made, and the graphs that those call."""
+        parent, file, layer = self._parent, node.attrs["island"].model, node.origin.layer
+        writers = [self, *(_GraphWriter(parent, layer) for _ in file.model.subgraphs[1:])]
+        parent.releases.append(file.runtime_version())
+        for writer, graph in zip(writers, file.model.subgraphs, strict=True):
+            numbers = {-1: -1}
+            if writer is self:
+                numbers |= zip(
+                    graph.inputs, (self.tensor(x, layer) for x in node.inputs), strict=True
+                )
+            for number, tensor in enumerate(map(copy.copy, graph.tensors)):
+                if number not in numbers:
+                    data = file.model.buffers[tensor.buffer].data
+                    tensor.buffer = 0 if data is None or not len(data) else parent.buffer(data)
+                    tensor.name = parent.name(layer, "converted")
+                    numbers[number] = writer.add(tensor)
+            for op in graph.operators or ():
+                options = copy.copy(op.builtinOptions)
+                for key in (key for key in vars(options or self) if key.endswith("SubgraphIndex")):
+                    setattr(options, key, writers[getattr(options, key)].number)
+                ends = ([numbers[n] for n in own] for own in (op.inputs, op.outputs))
+                writer.emit(file.kind(op), file.version(op), *ends, options)
+            inputs, outputs = ([numbers[n] for n in own] for own in (graph.inputs, graph.outputs))
+            if writer is self:
+                self._tensors.update(zip(node.outputs, outputs, strict=True))
+            else:
+                writer.subgraph.inputs, writer.subgraph.outputs = inputs, outputs

@@ -1,6 +1,7 @@
 """Files for TFLite Micro: they are written as for LiteRT, and run in Micro's own interpreter."""
 
-from keras_qdq._export.litert import audit, write
-from keras_qdq._export.micro.running import describe, load, load_activations
+from keras_qdq._export.litert import translate, write
+from keras_qdq._export.micro.firmware import write_firmware
+from keras_qdq._export.micro.running import describe, load
 
-__all__ = ["audit", "describe", "load", "load_activations", "write"]
+__all__ = ["describe", "load", "translate", "write", "write_firmware"]

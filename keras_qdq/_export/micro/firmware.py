@@ -7,16 +7,16 @@ import re
 import textwrap
 import zlib
 from pathlib import Path
-from typing import cast
 
 import numpy as np
 
+from keras_qdq._export.backend import Draft
 from keras_qdq._export.litert.flatbuffer import File
-from keras_qdq._export.micro import running, vela
 from keras_qdq._export.micro.interpreter import MicroInterpreter
-from keras_qdq._export.program import Program
+from keras_qdq._export.micro.running import INSTALL
+from keras_qdq._export.micro.vela import INSTALL_VELA, compiled_path
 from keras_qdq._export.result import ExportError, ExportReport, Port
-from keras_qdq._targets.litert import LiteRTTarget
+from keras_qdq._targets.target import Target
 
 _BANNER = "/* Written by keras_qdq. The next export replaces this file. */"
 _GOLDEN_RUNS = 3
@@ -95,18 +95,16 @@ alignas(16) {definitions}
 """
 
 
-def write_firmware(
-    draft: Path, program: Program, report: ExportReport, *, has_golden_runs: bool
-) -> ExportReport:
+def write_firmware(checked: Draft, report: ExportReport, *, has_golden_runs: bool) -> ExportReport:
     """Writes to `report.path` and beside it. Returns the report of the file that is inside."""
-    target, header = cast(LiteRTTarget, program.target), report.path.with_suffix(".h")
+    draft, target, header = checked.path, checked.program.target, report.path.with_suffix(".h")
     _check_writable(header, report, target)
     interpreter, content = MicroInterpreter(draft.read_bytes()), draft.read_bytes()
     if report.npu:
-        content = vela.compiled_path(draft).read_bytes()
+        content = compiled_path(draft).read_bytes()
         # The CPU's records are those of the file with all ops on it, which has more of them.
         arena_bytes = report.npu.sram_bytes + interpreter.arena_use("tail")
-        ops = File(content).count_ops()
+        ops = File.read(content).count_ops()
         report = dataclasses.replace(
             report, size_bytes=len(content), arena_bytes=arena_bytes, ops=ops
         )
@@ -145,11 +143,11 @@ def write_firmware(
     return report
 
 
-def _check_writable(header: Path, report: ExportReport, target: LiteRTTarget) -> None:
+def _check_writable(header: Path, report: ExportReport, target: Target) -> None:
     if report.arena_bytes is None:
-        raise ExportError(f"The header needs TFLite Micro, to size the arena. {running.INSTALL}")
+        raise ExportError(f"The header needs TFLite Micro, to size the arena. {INSTALL}")
     if target.npu and report.npu is None:
-        raise ExportError(f"C source for an NPU holds what Vela compiles. {vela.INSTALL}")
+        raise ExportError(f"C source for an NPU holds what Vela compiles. {INSTALL_VELA}")
     for path in (header, report.path):
         if path.exists() and not _is_ours(path):
             raise ExportError(

@@ -1,6 +1,5 @@
 """TFLite Micro in a process of its own, since its kernels abort on what they can't compute."""
 
-import math
 import pickle
 import re
 import subprocess
@@ -13,7 +12,6 @@ from typing import IO, Any
 import numpy as np
 
 from keras_qdq._export.litert.flatbuffer import File
-from keras_qdq._export.litert.ports import ports
 
 _ALIGNMENT = 16
 _OUR_OWN_LINES = re.compile(r"\[Recording|Traceback|\s|\w+Error")
@@ -26,9 +24,10 @@ class MicroError(RuntimeError):
 class MicroInterpreter:
     def __init__(self, content: bytes, arena_bytes: int | None = None) -> None:
         """By default the arena has room for all tensors at once."""
-        file = File(content)
-        self.inputs, self.outputs = ports(file, file.graph.inputs), ports(file, file.graph.outputs)
-        sizes = (math.prod(file.shape(number)) for number in range(len(file.tensors)))
+        file = File.read(content)
+        self.inputs, self.outputs = file.ports(file.graph.inputs), file.ports(file.graph.outputs)
+        tensors = (tensor for graph in file.model.subgraphs for tensor in graph.tensors)
+        sizes = (int(np.prod(() if tensor.shape is None else tensor.shape)) for tensor in tensors)
         arena_bytes = arena_bytes or 2**20 + sum(16 * size + 1024 for size in sizes)
         self._log = tempfile.TemporaryFile("a+", errors="replace")  # noqa: SIM115
         command = [sys.executable, "-P", str(Path(__file__).with_name("worker.py"))]
@@ -68,7 +67,7 @@ def _tried(content: bytes, arena_bytes: int | None = None) -> MicroInterpreter:
     return interpreter
 
 
-def works(content: bytes, arena_bytes: int | None = None) -> bool:
+def _works(content: bytes, arena_bytes: int | None = None) -> bool:
     try:
         _tried(content, arena_bytes)
     except MicroError:
@@ -80,7 +79,7 @@ def arena_bytes(content: bytes) -> int:
     """What the file uses, or more where planning that memory takes more."""
     size, extra = _tried(content).arena_use(), _ALIGNMENT
     size += -size % _ALIGNMENT
-    while not works(content, size + extra):
+    while not _works(content, size + extra):
         extra = max(2 * extra, 256)
     return size + extra
 

@@ -8,12 +8,11 @@ import sys
 import warnings
 from pathlib import Path
 
+from keras_qdq._export.backend import Draft
 from keras_qdq._export.litert.flatbuffer import File
-from keras_qdq._export.litert.running import layer_of
-from keras_qdq._export.program import Program
 from keras_qdq._export.result import ExportError, NpuReport
 
-INSTALL = "Run: pip install ethos-u-vela (or install keras-qdq with the extra `ethos-u`)"
+INSTALL_VELA = "Run: pip install ethos-u-vela (or install keras-qdq with the extra `ethos-u`)"
 _NPU_OP = "ethos-u"
 
 
@@ -21,14 +20,15 @@ def compiled_path(path: Path) -> Path:
     return path.with_name(f"{path.stem}_vela.tflite")
 
 
-def compile_file(path: Path, program: Program, accelerator: str) -> NpuReport | None:
+def compile_file(draft: Draft, accelerator: str) -> NpuReport | None:
     """Writes to `compiled_path`, unless Vela is missing."""
     if importlib.util.find_spec("ethosu") is None:
         warnings.warn(
-            f"Vela is not installed, so it is unknown which ops the NPU takes. {INSTALL}",
+            f"Vela is not installed, so it is unknown which ops the NPU takes. {INSTALL_VELA}",
             stacklevel=4,
         )
         return None
+    path = draft.path
     options = [f"--accelerator-config={accelerator}", f"--output-dir={path.parent}", str(path)]
     result = subprocess.run(
         [sys.executable, "-m", "ethosu.vela", *options], capture_output=True, text=True
@@ -41,14 +41,14 @@ def compile_file(path: Path, program: Program, accelerator: str) -> NpuReport | 
         )
     (summary,) = csv.DictReader(next(path.parent.glob("*_summary_*.csv")).read_text().splitlines())
     file = File.read(compiled_path(path))
-    on_cpu = [op for op in file.all_ops() if file.kind(op) != _NPU_OP]
+    on_cpu = [(file.name(op.outputs[0]), file.kind(op)) for op in file.graph.operators or ()]
 
     def size(*memories: str) -> int:
         return round(1024 * sum(float(summary[f"{name}_memory_used"]) for name in memories))
 
     return NpuReport(
         accelerator,
-        [f"{layer_of(file, op, program)}: {file.kind(op)}" for op in on_cpu],
+        [f"{draft.layer_in(name)}: {kind}" for name, kind in on_cpu if kind != _NPU_OP],
         size("sram"),
         size("off_chip_flash", "on_chip_flash", "dram"),
         round(float(summary["cycles_total"])),

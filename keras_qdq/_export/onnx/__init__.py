@@ -1,26 +1,11 @@
-"""ONNX files: tf2onnx makes the float structure, and we write in the integers."""
+"""ONNX files."""
 
-import importlib.util
+from keras_qdq._export.result import require_packages
 
-from keras_qdq._export.result import ExportError
+require_packages("Export to ONNX", "onnx", "onnxruntime")
 
-if _missing := [n for n in ("onnx", "onnxruntime", "tf2onnx") if not importlib.util.find_spec(n)]:
-    raise ExportError(
-        f"Export to ONNX needs {', '.join(_missing)}. Run: pip install {' '.join(_missing)}"
-    )
+from keras_qdq._export.onnx.islands import translate  # noqa: E402
+from keras_qdq._export.onnx.running import describe, load, one_inference, slow_ops  # noqa: E402
+from keras_qdq._export.onnx.writing import write  # noqa: E402
 
-from keras_qdq._export.onnx.auditing import audit
-from keras_qdq._export.onnx.running import describe, load, load_activations
-from keras_qdq._export.onnx.timing import one_inference, slow_ops
-from keras_qdq._export.onnx.writing import write, write_plain
-
-__all__ = [
-    "audit",
-    "describe",
-    "load",
-    "load_activations",
-    "one_inference",
-    "slow_ops",
-    "write",
-    "write_plain",
-]
+__all__ = ["describe", "load", "one_inference", "slow_ops", "translate", "write"]

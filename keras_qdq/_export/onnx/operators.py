@@ -1,70 +1,92 @@
-"""What ONNX's operators mean to quantization."""
+"""The inputs and the attributes of each ONNX operator, for the ops that need no special form."""
 
 from typing import Any
 
-import onnx
+import numpy as np
 
-QUANTIZE, DEQUANTIZE = "QuantizeLinear", "DequantizeLinear"
+from keras_qdq._export.onnx.building import element_type
+from keras_qdq._graph import shapes
+from keras_qdq._graph.graph import Node
 
-BARRIER = "Sum"
-"""With one input it is a copy, and one that ONNX Runtime neither removes nor fuses across."""
-
-INTEGER_BARRIER = "Max"
-"""Likewise a copy. It keeps ONNX Runtime from an integer kernel that other runtimes may use."""
-
-AT_RUN_TIME = "/at:run_time"
-"""Ends the scope of the nodes of a layer that rounds its input at run time."""
-
-PRODUCTS = {"Conv": 0, "ConvTranspose": 1, "MatMul": 1, "Gemm": 0}
-"""Those whose second input may be a kernel, with the axis of its output channels as we write it."""
-
-CLAMPS = {"Relu", "Clip"}
-
-RESHAPING = {"Flatten", "Identity", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze"}
-
-MOVING = RESHAPING | {
-    *("Concat", "DepthToSpace", "Expand", "Pad", "SpaceToDepth", "Split", "Tile"),
-    *("Gather", "GatherElements", "GatherND"),
-}
-SELECTING = {"GlobalMaxPool", "Max", "MaxPool", "Min", "ReduceMax", "ReduceMin", "Relu", "Where"}
-
-COMBINING = PRODUCTS.keys() | {
-    *("AveragePool", "CumSum", "Einsum", "GlobalAveragePool", "LogSoftmax", "Softmax"),
-    *("ReduceL2", "ReduceLogSumExp", "ReduceMean", "ReduceProd", "ReduceSum", "ReduceSumSquare"),
-}
-"""They compute each result from many values. An integer kernel does that once."""
-
-LOOPING = {"GRU", "LSTM", "Loop", "RNN", "Scan"}
-
-_NEAREST = ("Resize", b"nearest")
-_SOURCES = {
-    **dict.fromkeys(("Concat", "Max", "Min"), slice(None)),
-    "Pad": slice(0, 3, 2),
-    "Where": slice(1, 3),
+_RESIZE_MODES = {
+    "resize_nearest": "nearest",
+    "resize_bilinear": "linear",
+    "resize_bicubic": "cubic",
 }
 
 
-def attributes(node: onnx.NodeProto) -> dict[str, Any]:
-    return {entry.name: onnx.helper.get_attribute_value(entry) for entry in node.attribute}
+def arguments(writer: Any, node: Node) -> tuple[list[Any], dict[str, Any]]:
+    """`writer` gives the names of values: as they are with `real`, and as int64 with `sizes`."""
+    attrs, (x, *others) = node.attrs, node.inputs
+    first = writer.real(x)
+    match node.op:
+        case "cast":
+            return [first], {"to": element_type(node.output.dtype)}
+        case "reshape" | "tile" | "broadcast":
+            return [first, writer.sizes(others[0])], {}
+        case "expand_dims":
+            return [first, np.int64([attrs["axis"]])], {}
+        case "squeeze":
+            return [first, np.int64(attrs["axes"])], {}
+        case "transpose":
+            return [first], {"perm": attrs["axes"]}
+        case "split":
+            return [first, np.int64(attrs["sizes"])], {"axis": attrs["axis"]}
+        case "slice":
+            axes, strides = np.arange(x.rank), np.int64(attrs["strides"])
+            steps = [axes, strides] if set(strides) != {1} else []
+            return [first, *map(writer.sizes, others), *steps], {}
+        case "pad" | "reflect":
+            widths, *fill = others
+            if widths.data is None:
+                pads = writer.emit(
+                    "Reshape", writer.emit("Transpose", writer.sizes(widths)), np.int64([-1])
+                )
+            else:
+                pads = np.int64(widths.data.T.ravel())
+            fills = [writer.real(own) for own in fill if not own.is_zero]
+            return [first, pads, *fills], {} if fill else {"mode": "reflect"}
+        case "resize_nearest" | "resize_bilinear" | "resize_bicubic":
+            kept = writer.emit("Shape", first, end=2)
+            sizes = writer.emit("Concat", kept, writer.sizes(others[0]), axis=0)
+            return [first, "", "", sizes], _resize_attributes(node)
+        case "depth_to_space" | "space_to_depth":
+            return [first], {"blocksize": attrs["size"]}
+        case "max_pool" | "average_pool":
+            return [first], window_attributes(node)
+        case "mean" | "sum" | "prod" | "reduce_max" | "reduce_min":
+            return [first, np.int64(attrs["axes"])], {"keepdims": int(attrs["keepdims"])}
+        case "arg_max" | "arg_min":
+            return [first], {"axis": attrs["axes"][0], "keepdims": 0}
+        case "cumsum":
+            return [first, np.int64(attrs["axis"])], {}
+        case "leaky_relu":
+            return [first], {"alpha": attrs["slope"]}
+    axis = {"axis": attrs["axis"]} if "axis" in attrs else {}
+    return [first, *map(writer.real, others)], axis
 
 
-def is_dynamic(node: onnx.NodeProto) -> bool:
-    return node.name.rpartition("/")[0].endswith(AT_RUN_TIME)
+def window_attributes(node: Node) -> dict[str, Any]:
+    attrs = node.attrs
+    found = {"kernel_shape": attrs["window"], "strides": attrs["strides"]}
+    if max(attrs.get("dilations", [1])) > 1:
+        found["dilations"] = attrs["dilations"]
+    widths = attrs.get("crops") or attrs["padding"]
+    if (widths := shapes.same_padding(node) if widths == "same" else widths) is None:
+        return found | {"auto_pad": "SAME_UPPER"}
+    pads = np.transpose(widths)
+    if pads.min() < 0:  # A transposed convolution adds these positions at the end.
+        found["output_padding"] = np.maximum(-pads[1], 0).tolist()
+    return found | ({"pads": np.maximum(pads, 0).ravel().tolist()} if pads.any() else {})
 
 
-def sources(node: onnx.NodeProto) -> list[str]:
-    """The inputs whose values make up the result, if `node` only moves or selects values."""
-    kind = node.op_type
-    if kind not in MOVING | SELECTING and (kind, attributes(node).get("mode")) != _NEAREST:
-        return []
-    return [tensor for tensor in node.input[_SOURCES.get(kind, slice(1))] if tensor]
-
-
-def nested(node: onnx.NodeProto) -> list[onnx.NodeProto]:
-    """`node`, and all nodes in its branches or its loop's body."""
-    return [node, *(n for entry in node.attribute for inner in entry.g.node for n in nested(inner))]
-
-
-def reads(node: onnx.NodeProto) -> list[str]:
-    """The tensors that `node` uses. A subgraph uses outer ones without listing them."""
-    return [tensor for inner in nested(node) for tensor in inner.input if tensor]
+def _resize_attributes(node: Node) -> dict[str, Any]:
+    """Follows the kernels in TensorFlow's `core/kernels/image/`."""
+    is_centred, is_aligned = node.attrs["half_pixel"], node.attrs.get("align")
+    places = "half_pixel" if is_centred else "align_corners" if is_aligned else "asymmetric"
+    found = {"mode": _RESIZE_MODES[node.op], "coordinate_transformation_mode": places}
+    if node.op == "resize_nearest":
+        return found | {"nearest_mode": "floor" if places == "asymmetric" else "round_prefer_ceil"}
+    if node.op == "resize_bicubic" and is_centred:
+        return found | {"cubic_coeff_a": -0.5, "exclude_outside": 1}
+    return found

@@ -1,139 +1,248 @@
-"""Converting the marked trace, and making a complete and valid model of the result."""
+"""Writing a lowered graph as an ONNX file.
 
-import dataclasses
+An op on codes is written as its float operator, between DequantizeLinear and QuantizeLinear. That
+is the pattern which runtimes fuse into an integer kernel.
+"""
+
+import collections
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
+import numpy as np
 import onnx
-import tensorflow as tf
+from onnx import TensorProto, helper
 
-from keras_qdq._export.backend import Options
-from keras_qdq._export.onnx import operators
-from keras_qdq._export.onnx.building import SCALE_SUFFIX, OnnxBuilder
-from keras_qdq._export.onnx.loops import give_grids, spare_names, tie_loops
-from keras_qdq._export.onnx.rewriting import OnnxRewriter
-from keras_qdq._export.onnx.tables import flatten_look_ups
-from keras_qdq._export.onnx.tracing import OnnxProbe
+from keras_qdq._export.backend import Draft, Options
+from keras_qdq._export.onnx import dynamic
+from keras_qdq._export.onnx.building import OnnxBuilder, element_type, nested
+from keras_qdq._export.onnx.islands import splice
+from keras_qdq._export.onnx.operators import arguments, window_attributes
+from keras_qdq._export.onnx.running import as_conversion_errors
+from keras_qdq._export.pipeline import finished
 from keras_qdq._export.program import Program
-from keras_qdq._export.quiet import without_native_logs
-from keras_qdq._export.result import ConversionError
-from keras_qdq._export.trained import Trained
-from keras_qdq._internals import tf2onnx_api
-from keras_qdq._internals.tf_api import MARKER_OP
-from keras_qdq._targets.onnxruntime import OnnxTarget
+from keras_qdq._export.result import Port
+from keras_qdq._formats import Grid
+from keras_qdq._graph.graph import Graph, Node, Value
+from keras_qdq._graph.ops import OPS, Kind
+from keras_qdq._targets.onnxruntime.support import OPERATORS
 
-_NEWER_TYPES = {onnx.TensorProto.INT4, onnx.TensorProto.INT16}
-_OPSET_OF_NEWER_TYPES = 21  # None of the operators that tf2onnx writes has changed since its opset.
+_FEWEST_TABLE_ENTRIES = 256
 
 
-def write(program: Program, path: Path, options: Options) -> Trained:
-    probe = OnnxProbe(program, target := cast(OnnxTarget, program.target))
-    function = program.trace(probe, spare := probe.spare)
-    inputs = program.input_names
+def write(program: Program, path: Path, options: Options) -> Draft:
+    draft = _write(program, path, options)  # The weights are freed before the checker reads them.
+    with as_conversion_errors(draft, "has come out as invalid ONNX"):
+        onnx.checker.check_model(path, full_check=True)
+    return draft
+
+
+def _write(program: Program, path: Path, options: Options) -> Draft:
+    graph, names, float_ops = finished(program, options)
     # Inputs and outputs share one namespace.
-    outputs = [f"{name}_output" if name in inputs else name for name in program.output_names]
-    outputs += spare_names("output", spare.outputs)
-    graph = _convert(function, program, inputs + spare_names("input", spare.inputs))
-    _give_scopes(graph)
-    builder = OnnxBuilder(graph, target, int8_weights=options.int8_weights)
-    OnnxRewriter(graph, probe.markers, builder).run(give_grids(graph, builder, spare), outputs)
-    _fence(_needed(builder.nodes, outputs), builder)
-    tie_loops(graph, builder, spare)
-    flatten_look_ups(builder)  # Not inside loops, whose tensors are too small to gain.
-    nodes = builder.nodes
-    _check_operators(nodes, program)
-    used = {tensor for node in nodes for tensor in operators.reads(node)}
-    constants = [constant for name, constant in builder.constants.items() if name in used]
-    _name_the_batch(graph)
-    name = program.model.name
-    _save(onnx.helper.make_graph(nodes, name, graph.input, graph.output, constants), path, program)
-    written = *builder.grids.values(), *builder.folded.values()
-    grids = [grid for grid in written if grid.name + SCALE_SUFFIX in used]
-    trained: Trained = {grid.name: dataclasses.replace(grid, values=None) for grid in grids}
-    for tensor, entry in builder.checked.items():
-        if tensor in used:
-            trained[entry.name if entry.values is None else tensor] = entry
-    return trained
-
-
-def write_plain(function: Any, program: Program, path: Path) -> None:
-    _save(_convert(function, program, program.input_names), path, program)
-
-
-def _convert(
-    function: tf.types.experimental.ConcreteFunction, program: Program, inputs: list[str]
-) -> onnx.GraphProto:
-    try:
-        with without_native_logs():
-            return tf2onnx_api.convert(function, inputs)
-    except Exception as error:
-        subject = program.subject(f"{error} {tf2onnx_api.failed_node(error)}")
-        cause = f"{subject} is more than tf2onnx can take: {str(error)[-300:]}."
-        raise ConversionError(cause) from error
-
-
-def _give_scopes(graph: onnx.GraphProto) -> None:
-    """Puts each node that tf2onnx added in the scope of one that reads it, for the audit."""
-    scopes: dict[str, str] = {}
-    for node in reversed(graph.node):
-        if "/" not in node.name and node.output[0] in scopes:
-            node.name = f"{scopes[node.output[0]]}/{node.name}"
-        scopes.update(dict.fromkeys(node.input, node.name.rpartition("/")[0]))
-
-
-def _needed(nodes: list[onnx.NodeProto], outputs: list[str]) -> list[onnx.NodeProto]:
-    wanted, kept = set(outputs), []
-    for node in reversed(nodes):
-        if wanted.intersection(node.output):
-            wanted.update(operators.reads(node))
-            kept.append(node)
-    return kept[::-1]
-
-
-def _fence(nodes: list[onnx.NodeProto], builder: OnnxBuilder) -> None:
-    """Puts a barrier before each product that ONNX Runtime would compute with other numbers."""
-    builder.nodes = []
-    for node in nodes:
-        if node.op_type in operators.PRODUCTS and not operators.is_dynamic(node):
-            data, kernel = node.input[:2]
-            weights = builder.grids.get(kernel) if node.op_type == "MatMul" else None
-            if data in builder.grids and kernel in builder.constants:  # It would round the kernel,
-                node.input[0] = builder.barrier(node.name, data)
-            elif weights and data not in builder.grids:  # or round the data,
-                node.input[1] = builder.barrier(node.name, kernel)
-            elif weights in builder.saturating:  # or saturate on a CPU without VNNI.
-                node.input[1] = builder.emit(operators.INTEGER_BARRIER, node.name, [kernel])
-        builder.add(node)
-
-
-def _check_operators(nodes: list[onnx.NodeProto], program: Program) -> None:
-    for node in (inner for outer in nodes for inner in operators.nested(outer)):
-        if not onnx.defs.has(node.op_type):
-            is_marker = node.op_type == MARKER_OP
-            need = "a quantizer inside a loop" if is_marker else f"the op {node.op_type}"
-            raise ConversionError(
-                f"{program.subject(node.name)} needs {need}, which tf2onnx cannot convert.",
-            )
-
-
-def _name_the_batch(graph: onnx.GraphProto) -> None:
-    for value in graph.input:
-        for dimension in value.type.tensor_type.shape.dim[:1]:
-            if dimension.dim_param:
-                dimension.dim_param = "batch"
-
-
-def _save(graph: onnx.GraphProto, path: Path, program: Program) -> None:
-    is_newer = any(constant.data_type in _NEWER_TYPES for constant in graph.initializer)
-    is_newer |= any("block_size" in operators.attributes(node) for node in graph.node)
-    opset = onnx.helper.make_opsetid("", _OPSET_OF_NEWER_TYPES if is_newer else tf2onnx_api.OPSET)
-    model = onnx.helper.make_model_gen_version(
-        graph, opset_imports=[opset], producer_name="keras_qdq"
+    names = [f"{name}_output" if name in program.input_names else name for name in names]
+    writer = _Writer(program.target, options.int8_weights)
+    writer.write(graph, program.input_names)
+    for y, name in zip(graph.outputs, names, strict=True):
+        writer.nodes.append(
+            helper.make_node("Identity", [writer.real(y)], [name], f"{name}:result")
+        )
+    inputs = [
+        Port(name, x.shape, x.dtype)
+        for name, x in zip(program.input_names, graph.inputs, strict=True)
+    ]
+    outputs = [Port(name, y.shape, y.dtype) for name, y in zip(names, graph.outputs, strict=True)]
+    declared = [
+        _declared(x.name, x.dtype, [n or "batch" for n in x.shape[:1]] + list(x.shape[1:]))
+        for x in inputs
+    ]
+    writer.save(
+        path, program.model.name, declared, [_declared(y.name, y.dtype, y.shape) for y in outputs]
     )
-    path.write_bytes(model.SerializeToString())
-    try:
-        onnx.checker.check_model(path, full_check=True)  # From the file, which spares a copy.
-    except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
-        raise ConversionError(
-            f"{program.subject(str(error))} came out of tf2onnx as invalid ONNX: {error}",
-        ) from error
+    ops = collections.Counter(inner.op_type for node in writer.nodes for inner in nested(node))
+    return Draft(path, program, options, inputs, outputs, dict(ops), float_ops, writer.layers)
+
+
+def _declared(name: str, dtype: str | int, shape: Any) -> onnx.ValueInfoProto:
+    return helper.make_tensor_value_info(
+        name, dtype if isinstance(dtype, int) else element_type(dtype), shape
+    )
+
+
+class _Writer(OnnxBuilder):
+    def __init__(self, target: Any, int8_weights: bool) -> None:
+        super().__init__()
+        self.target, self.int8_weights, self._is_in_loop = target, int8_weights, False
+        self._stored: dict[Value, str] = {}
+        """The name of each value in its own type: as integers, if it has a grid."""
+        self._dequantized: dict[Value, str] = {}
+
+    def write(self, graph: Graph, input_names: list[str]) -> None:
+        self._stored.update(zip(graph.inputs, input_names, strict=True))
+        for node in (node for node in graph.nodes if node.inputs and node.op != "as_codes"):
+            self.layer = node.origin.layer
+            if node.op == "island":
+                results = splice(self, node.attrs["island"], list(map(self.real, node.inputs)))
+            elif node.op in ("loop", "table"):
+                results = self._loop(node) if node.op == "loop" else [self._table(*node.inputs)]
+            else:
+                results = [self._quantized(y, node.grid) for y in self._compute(node)]
+            self._stored.update(zip(node.outputs, results, strict=True))
+
+    def real(self, x: Value) -> str:
+        """Returns the name of a value. Codes are dequantized."""
+        if not x.grid:
+            return self.stored(x)
+        if x not in self._dequantized:
+            self._dequantized[x] = self._dequantize(x, self.stored(x), self.storage(x))
+        return self._dequantized[x]
+
+    def stored(self, x: Value) -> str:
+        if x.data is not None:
+            role = x.node.attrs.get("role", "constant")
+            return self.constant(x.data, role, self.storage(x) if x.grid else None)
+        if x.op == "as_codes" and x not in self._stored:
+            self._stored[x] = self._quantized(self._as_float(x), x.grid)
+        return self._stored[x]
+
+    def sizes(self, x: Value) -> Any:
+        return (
+            self.emit("Cast", self.real(x), to=TensorProto.INT64)
+            if x.data is None
+            else np.int64(x.data)
+        )
+
+    def signed_codes(self, x: Value) -> str:
+        """Returns a constant's codes in their signed type. The file has them packed if they fit."""
+        if self.storage(x) != TensorProto.INT4:
+            return self.constant(x.data, x.node.attrs.get("role", "constant"))
+        return self.emit("Cast", self.stored(x), to=TensorProto.INT8)
+
+    def storage(self, x: Value) -> int:
+        return TensorProto.INT4 if x.is_packed and not self.int8_weights else self._storage(x.grid)
+
+    def _storage(self, grid: Grid) -> int:
+        """With uint8 weights, ONNX Runtime picks kernels that are exact on CPUs without VNNI."""
+        is_unsigned = not (grid.is_wide or self.target.signed)
+        return TensorProto.UINT8 if is_unsigned else element_type(grid.dtype)
+
+    def _as_float(self, x: Value) -> str:
+        return self.emit("Cast", self.real(x.node.inputs[0]), to=TensorProto.FLOAT)
+
+    def _quantized(self, name: str, grid: Grid | None) -> str:
+        if grid is None:
+            return name
+        return self.emit("QuantizeLinear", name, *self.parameters(grid, self._storage(grid)))
+
+    def _dequantize(self, x: Value, name: str, storage: int) -> str:
+        fmt = x.grid.format
+        layout = {"axis": fmt.axis % x.rank} if fmt.per_channel else {}
+        if fmt.group_size:
+            layout = {"axis": int(fmt.axis == 0), "block_size": fmt.group_size}
+        return self.emit("DequantizeLinear", name, *self.parameters(x.grid, storage), **layout)
+
+    def _compute(self, node: Node) -> list[str]:
+        """Returns the node's results in float, or in their own type if they have no grid."""
+        x, operator = node.inputs[0], OPERATORS[node.op]
+        if node.op in ("quantize", "dequantize"):
+            return [self._as_float(x) if x.op == "as_codes" else self.real(x)]
+        if node.op == "clamp":
+            return [self._clamped(self.real(x), node)]
+        if OPS[node.op].kind is Kind.LINEAR:
+            return [self._clamped(self._linear(node), node)]
+        if node.op == "cast" and x.grid:
+            if node.output.dtype == x.dtype:
+                return [self.signed_codes(x)]
+            return [self.emit("Cast", self.signed_codes(x), to=element_type(node.output.dtype))]
+        if node.op == "gather" and x.data is not None and x.rank == 1 and not x.grid:
+            return [self._look_up(x.data, self.real(x), self.real(node.inputs[1]))]
+        inputs, attrs = arguments(self, node)
+        if node.op == "matmul":
+            inputs[1] = self._second_factor(node, inputs[1])
+        results = self.emit(operator, *inputs, count=len(node.types), **attrs)
+        if operator in ("Shape", "ArgMax", "ArgMin"):  # They return int64.
+            return [self.emit("Cast", *results, to=TensorProto.INT32)]
+        return [self._clamped(y, node) for y in results]
+
+    def _clamped(self, name: str, node: Node) -> str:
+        if (clamp := node.attrs.get("clamp")) is None:
+            return name
+        return (
+            self.emit("Clip", name, *np.float32(clamp))
+            if clamp[1] == 6
+            else self.emit("Relu", name)
+        )
+
+    def _second_factor(self, node: Node, name: str) -> str:
+        y = node.inputs[1]
+        if node.attrs.get("transpose_b"):
+            name = self.emit("Transpose", name, perm=[*range(y.rank - 2), y.rank - 1, y.rank - 2])
+            if y.grid:
+                name = self._dequantize(y, self._quantized(name, y.grid), self._storage(y.grid))
+        # A Max of one input is a copy. It keeps ONNX Runtime from kernels that would saturate.
+        may_saturate = (
+            y.grid and y.data is not None and self.target.signed and not self.int8_weights
+        )
+        return self.emit("Max", name) if may_saturate else name
+
+    def _linear(self, node: Node) -> str:
+        (x, kernel, bias), operator = node.inputs, OPERATORS[node.op]
+        if "dynamic" in node.attrs:
+            return dynamic.write_dense(self, self.real(x), kernel, self.real(bias))
+        attrs = {"transB": 1} if node.op == "dense" else window_attributes(node)
+        if node.op in ("conv", "depthwise") and x.shape[1] != kernel.shape[1]:
+            attrs["group"] = (x.shape[1] or 0) // (kernel.shape[1] or 1)
+        inputs = [self.real(x)]
+        if kernel.grid and not kernel.grid.is_wide and (kernel.is_packed or self.int8_weights):
+            inputs.append(self._dequantize(kernel, self.signed_codes(kernel), TensorProto.INT8))
+        else:
+            inputs.append(self.real(kernel))
+        if bias.grid or not node.grid or self.int8_weights:
+            return self.emit(operator, *inputs, self.real(bias), **attrs)
+        # These are the same sums, in forms that ONNX Runtime keeps out of its saturating kernels.
+        if node.op == "dense":
+            return self.emit(operator, *inputs, bias.data * 2, beta=0.5, **attrs)
+        per_channel = bias.data.reshape(-1, *[1] * (x.rank - 2))
+        return self.emit("Add", self.emit(operator, *inputs, **attrs), per_channel)
+
+    def _table(self, x: Value, table: Value) -> str:
+        is_signed = self.storage(x) != TensorProto.UINT8  # A negative index counts from the end.
+        entries = np.roll(table.data, len(table.data) // 2 * is_signed)
+        ids = self.emit("Cast", self.stored(x), to=TensorProto.INT32)
+        return self._look_up(entries, self.constant(entries, "table", self.storage(table)), ids)
+
+    def _look_up(self, entries: np.ndarray, table: str, ids: str) -> str:
+        """GatherElements takes a tenth of Gather's time. A loop's tensors are too small to gain."""
+        if self._is_in_loop or len(entries) < _FEWEST_TABLE_ENTRIES:
+            return self.emit("Gather", table, ids)
+        found = self.emit("GatherElements", table, self.emit("Reshape", ids, np.int64([-1])))
+        return self.emit("Reshape", found, self.emit("Shape", ids), allowzero=1)
+
+    def _loop(self, node: Node) -> list[str]:
+        """A Scan takes its states first, and returns them first."""
+        attrs, body, count = node.attrs, node.attrs["body"], node.attrs["sequences"]
+        inputs = list(map(self.stored, (*node.inputs[count:], *node.inputs[:count])))
+
+        def declared(name: str, x: Value) -> onnx.ValueInfoProto:
+            return _declared(name, self._storage(x.grid) if x.grid else x.dtype, x.shape)
+
+        def write_body() -> tuple[list[Any], list[Any]]:
+            self.write(body, names := [self.name("argument") for _ in body.inputs])
+            arguments = list(map(declared, names, body.inputs))
+            results = [declared(self.emit("Identity", self.stored(y)), y) for y in body.outputs]
+            return arguments[count:] + arguments[:count], results[1:] + results[:1]
+
+        outer = self._stored, self._dequantized, self._is_in_loop, self.layer
+        self._stored, self._dequantized, self._is_in_loop = {}, {}, True
+        graph = self.subgraph(self.layer, write_body)
+        self._stored, self._dequantized, self._is_in_loop, self.layer = outer
+        *states, y = self.emit(
+            "Scan",
+            *inputs,
+            count=len(node.types),
+            body=graph,
+            num_scan_inputs=count,
+            scan_input_axes=[1] * count,
+            scan_input_directions=[int(attrs["go_backwards"])] * count,
+            scan_output_axes=[1],
+        )
+        return [y, *states]

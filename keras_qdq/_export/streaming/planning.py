@@ -2,7 +2,6 @@
 
 import itertools
 import math
-from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -10,6 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_qdq._catalog.registry import operation_name
+from keras_qdq._export.origins import path_of
 from keras_qdq._export.result import ExportError
 from keras_qdq._export.streaming import steps
 from keras_qdq._export.streaming.steps import FrameCall, Slot
@@ -52,11 +52,10 @@ class CannotStream(ExportError):
 class Planner:
     """It runs the layers, so it needs a probe that does not round."""
 
-    def __init__(self, length: int, name_of: Callable[[keras.Operation], str]) -> None:
+    def __init__(self, length: int) -> None:
         """If no input has a `Timing`, a frame is a whole call, and only stateful layers recall."""
         self.slots: list[Slot] = []
         self._length = length
-        self._name_of = name_of
         self._rng = np.random.default_rng(0)
 
     def plan(self, model: keras.Model, inputs: list[Sample]) -> Planned:
@@ -69,7 +68,7 @@ class Planner:
         return steps.graph(model, calls), samples[list(model.outputs)]
 
     def _plan_call(self, call: Call, arguments: Any) -> Planned:
-        operation, name = call.operation, self._name_of(call.operation)
+        operation, name = call.operation, path_of(call.operation)
         given = [x for x in keras.tree.flatten(arguments) if isinstance(x, Sample)]
         if (inner := keras_api.graph_of(operation)) is not None:
             return self.plan(inner, given[: len(inner.inputs)])
@@ -162,7 +161,7 @@ class Planner:
         return steps.padded(frame_call if does_more else None, axis, slot), [y]
 
     def _history(self, call: Call, tensor: keras.KerasTensor, shape: tuple[int, ...]) -> Slot:
-        self.slots.append(Slot(self._name_of(call.operation), "history", shape, source_of(tensor)))
+        self.slots.append(Slot(path_of(call.operation), "history", shape, source_of(tensor)))
         return self.slots[-1]
 
     def _recurrent(self, call: Call, x: Sample) -> Planned:

@@ -22,7 +22,6 @@ from keras_qdq._internals import keras_api
 from keras_qdq._rewrite.graph import Values, calls_behind
 from keras_qdq.layers._control import effective_row, reset_states, stateful_layers
 from keras_qdq.layers._probe import DEVICE, UNROUNDED, Probe, probing
-from keras_qdq.layers._quantized import Quantized
 from keras_qdq.layers._recurrence import Recurrence
 
 _TRIAL_LENGTH = 37  # For a free size. A prime is unlikely to be any other size too.
@@ -55,7 +54,7 @@ class StreamingProgram(Program):
         self._is_timed = [length > 1 and any(x is y for y in timed) for x in graph.inputs]
         self._plan(length)
         self._keep_ports(
-            batch_size or (1 if self.target and self.target.is_microcontroller else None)
+            batch_size or (1 if self.target and self.target.has_fixed_shapes else None)
         )
         self.sample_shapes = []
 
@@ -65,20 +64,15 @@ class StreamingProgram(Program):
             shape = (1, *(size or _TRIAL_LENGTH for size in x.shape[1:]))
             value = tf.constant(rng.uniform(0, 2, shape).astype(x.dtype))
             samples.append(Sample(value, Timing(1) if is_timed else None))
-        planner = Planner(length, self._name_of)
+        planner = Planner(length)
         with probing(UNROUNDED), keras_api.within_a_call(False), warnings.catch_warnings():
             warnings.simplefilter("ignore")  # Keras has said these about the model already.
             self._step, outputs = planner.plan(self._graph, samples)
         self.slots, self._timings = planner.slots, [y.timing for y in outputs]
         for y, timing in zip(self._graph.outputs, self._timings, strict=True):
             if timing and timing.lead:
-                layer = self.blame(keras_api.producer_name(y))[0]
+                layer = self.layer_behind(y)
                 raise CannotStream(layer, "its output has more steps than the model's input")
-
-    def _name_of(self, operation: keras.Operation) -> str:
-        if isinstance(operation, Recurrence):
-            return operation.step.path
-        return operation.source_path() if isinstance(operation, Quantized) else operation.name
 
     def _keep_ports(self, batch: int | None) -> None:
         """An input that is only a layer's initial state gives way to that state."""

@@ -1,11 +1,10 @@
 """A file of one time step, run as firmware would run it."""
 
 import warnings
-from typing import Any
 
 import numpy as np
 
-from keras_qdq._export.backend import Runner
+from keras_qdq._export.backend import Draft, Runner
 from keras_qdq._export.result import ExportError, Port, State
 from keras_qdq._export.streaming.program import StreamingProgram, forgetful_layers
 
@@ -30,10 +29,9 @@ class SequenceRunner:
         return self._program.in_batches(self._runner, inputs)
 
 
-def describe_states(program: StreamingProgram, facts: dict[str, Any]) -> list[State]:
-    """From the `inputs` and `outputs` that a format has found in its file."""
+def describe_states(program: StreamingProgram, draft: Draft) -> list[State]:
     count, states = len(program.slots), []
-    ports = (facts[key][len(facts[key]) - count :] for key in ("inputs", "outputs"))
+    ports = (own[len(own) - count :] for own in (draft.inputs, draft.outputs))
     for slot, start, before, after in zip(
         program.slots, program.first_states(), *ports, strict=True
     ):

@@ -1,0 +1,152 @@
+"""Turning a trace into a graph."""
+
+import dataclasses
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from keras_qdq._export.backend import Island
+from keras_qdq._export.capture.recording import Trace, type_of
+from keras_qdq._export.capture.tensorflow_ops import IDENTITIES, IMPORTS, UnknownOp
+from keras_qdq._export.result import ExportError
+from keras_qdq._formats import SMALL_INTEGERS
+from keras_qdq._graph.builder import Builder
+from keras_qdq._graph.graph import Graph, Origin, Value, constant, graph_input
+from keras_qdq._graph.ops import OPS, Kind
+from keras_qdq._internals import tf_api
+from keras_qdq._targets.target import Target
+
+_DTYPES = {"float32", "int32", "int64", "bool", *SMALL_INTEGERS}
+
+
+class Importer:
+    def __init__(self, trace: Trace, target: Target, translate: Callable[..., Island]) -> None:
+        """`translate` takes a `tf.function`, the specs of its inputs, and the name of its layer."""
+        self._trace, self._target, self._translate = trace, target, translate
+        self._values = {x.ref(): graph_input(type_of(x)) for x in trace.inputs}
+        self._known = {inner.ref(): outer for outer, inner in trace.graph.captures}
+        """The eager tensor behind each weight, and behind each tensor that follows from weights."""
+        self._live = trace.live_ops()
+
+    def run(self) -> Graph:
+        trace = self._trace
+        ops = [op for op in trace.graph.get_operations() if op in self._live]
+        for op in trace.graph.get_operations():
+            if op.type.startswith("Assign") and op.inputs[0].op in self._live:
+                raise ExportError(
+                    f"Layer {trace.origins[op].layer!r} keeps state from one call to the next, "
+                    "which the file would not: it updates a weight, or draws random numbers in "
+                    "inference. Make the state an input and an output, or drop any `training=True` "
+                    "at or before the layer, or export with format='saved_model'."
+                )
+        keys = {op: (trace.origins[op], op in trace.recordings) for op in ops}
+        for (origin, is_recorded), run in itertools.groupby(ops, keys.__getitem__):
+            (self._replay if is_recorded else self._import_layer)(list(run), origin)
+        return Graph(*(list(map(self._value, ends)) for ends in (trace.inputs, trace.outputs)))
+
+    def _value(self, x: tf.Tensor) -> Value:
+        if x.ref() not in self._values:
+            self._values[x.ref()] = constant(np.asarray(self._known[x.ref()]))
+        return self._values[x.ref()]
+
+    def _eager(self, x: tf.Tensor) -> tf.Tensor | None:
+        if x.ref() in self._known:
+            return self._known[x.ref()]
+        data = self._values[x.ref()].data
+        return None if data is None else tf.constant(data, x.dtype)
+
+    def _bind(self, tensors: Any, values: Any) -> None:
+        """TensorFlow may know more of a shape than our own inference does."""
+        for x, value in zip(
+            tensors, [values] if isinstance(values, Value) else values, strict=True
+        ):
+            node, (_, shape, _) = value.node, type_of(x)
+            is_new = node.inputs and len(node.types) == 1
+            if is_new and len(shape) == value.rank and shape.count(None) < value.shape.count(None):
+                value = dataclasses.replace(node, types=(value.type._replace(shape=shape),)).output
+            self._values[x.ref()] = value
+
+    def _replay(self, ops: list[tf.Operation], origin: Origin) -> None:
+        for op in (op for op in ops if op.outputs[0].ref() not in self._values):
+            build, inputs, results = self._trace.recordings[op]
+            self._bind(results, build(Builder(origin), *map(self._value, inputs)))
+
+    def _import_layer(self, ops: list[tf.Operation], origin: Origin) -> None:
+        """The ops from the first unknown one to the last become an island."""
+        ops, b = (
+            [op for op in ops if op.type != "Placeholder"],
+            Builder(origin, target=self._target),
+        )
+        unknown = [number for number, op in enumerate(ops) if not self._import(b, op)]
+        if not unknown:
+            return
+        first, last = unknown[0], unknown[-1] + 1
+        if any(ops[number].type.startswith("Erf") for number in unknown):  # It may be in a GELU.
+            first, last = 0, len(ops)
+        self._make_island(
+            b, [op for op in ops[first:last] if op.outputs[0].ref() not in self._known]
+        )
+        for op in ops[last:]:
+            self._import(b, op)
+
+    def _import(self, b: Builder, op: tf.Operation) -> bool:
+        """Returns whether the op is known. If not, its results get placeholders for now."""
+        if self._fold(op):
+            return True
+        tensors = [*op.inputs, *op.outputs]
+        try:
+            if op.type in IDENTITIES:
+                self._bind(op.outputs, list(map(self._value, op.inputs)))
+                return True
+            is_plain = all(x.dtype.name in _DTYPES and x.shape.rank is not None for x in tensors)
+            if not (is_plain and op.type in IMPORTS):
+                raise UnknownOp
+            result = IMPORTS[op.type](b, op, *map(self._value, op.inputs))
+            if isinstance(result, Value) and result.dtype in SMALL_INTEGERS:
+                if OPS[result.op].kind in (Kind.KERNEL, Kind.PLAIN):  # Those kernels take codes.
+                    raise UnknownOp
+            self._bind(op.outputs, result)
+        except UnknownOp:
+            self._bind(op.outputs, [graph_input(type_of(y)) for y in op.outputs])
+            return False
+        return True
+
+    def _fold(self, op: tf.Operation) -> bool:
+        """Runs an op now if all of its inputs are known."""
+        is_pure = not op.op_def.is_stateful or op.type in ("ReadVariableOp", "ResourceGather")
+        has_function = any(attr.type == "func" for attr in op.op_def.attr)
+        if not is_pure or has_function or any(y.dtype == tf.variant for y in op.outputs):
+            return False
+        inputs = []
+        for x in op.inputs:
+            if (known := self._eager(x)) is None:
+                return False
+            inputs.append(known)
+        results = inputs if op.type in IDENTITIES else tf_api.run_eagerly(op, inputs)
+        self._known.update(zip((y.ref() for y in op.outputs), results, strict=True))
+        return True
+
+    def _make_island(self, b: Builder, ops: list[tf.Operation]) -> None:
+        trace, inside = self._trace, set(ops)
+        edge = {x.ref(): x for op in ops for x in op.inputs if x.op not in inside}.values()
+        known = {x.name: eager for x in edge if (eager := self._eager(x)) is not None}
+        inputs = [x for x in edge if x.name not in known]
+        readers = [
+            trace.recordings[op] if op in trace.recordings else op for op in self._live - inside
+        ]
+        wanted = {x.ref() for x in itertools.chain(trace.outputs, *(op.inputs for op in readers))}
+        results = [y for op in ops for y in op.outputs if y.ref() in wanted]
+
+        def function(*arguments: tf.Tensor) -> list[tf.Tensor]:
+            given = known | {x.name: own for x, own in zip(inputs, arguments, strict=True)}
+            return tf_api.copy_ops(ops, given, results)
+
+        specs = [tf.TensorSpec(x.shape, x.dtype, f"input_{n}") for n, x in enumerate(inputs)]
+        island = self._translate(tf.function(function, autograph=False), specs, b.origin.layer)
+        values = list(map(self._value, inputs))
+        self._bind(
+            results, b.node("island", values, list(map(type_of, results)), {"island": island})
+        )

@@ -1,0 +1,91 @@
+"""Dense layers and convolutions as nodes."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from keras_qdq._formats import QuantizedTensor
+from keras_qdq._graph import shapes
+from keras_qdq._graph.builder import Builder
+from keras_qdq._graph.graph import Value, constant
+from keras_qdq._targets.rules.convolutions import padded
+from keras_qdq.layers._linear_step import LinearStep
+
+
+def builder_of(
+    step: LinearStep, kernel: Any, bias: np.ndarray | None, is_packed: bool, attrs: dict[str, Any]
+) -> Callable[[Builder, Value], Value]:
+    """Returns a function that makes the step's node. `kernel` is as `LinearStep.deployed` has it."""
+    op, layer = step.device_product(), step.layer
+    codes, grid = (
+        (kernel.codes, kernel.grid) if isinstance(kernel, QuantizedTensor) else (kernel, None)
+    )
+    if op != "scaling":
+        codes, grid = np.moveaxis(codes, -1, 0), grid and grid.along(0)
+    shape = (len(codes), -1) if op == "dense" else codes.shape
+    size = codes.size // len(codes)
+    missing = -size % ((grid and grid.format.group_size) or 1)
+    if grid and grid.format.group_size:  # LiteRT has no short last group.
+        codes = codes.reshape(len(codes), size)
+        codes = np.hstack([codes, grid.zero_point[:, [-1] * missing]]) if missing else codes
+    else:
+        codes = codes.reshape(shape)
+    weights = constant(codes, grid, role="kernel", is_packed=is_packed)
+    offsets = constant(np.zeros(step.channels) if bias is None else bias, role="bias").data
+    offsets = constant(offsets.astype(np.float32), role="bias")
+
+    def build(b: Builder, x: Value) -> Value:
+        if op in ("dense", "scaling"):
+            x = padded(b, x, {x.rank - 1: (0, missing)}) if missing else x
+            return b.op(op, x, weights, offsets, **attrs)
+        own = weights
+        if own.shape != shape:  # Neither format has groups in a convolution.
+            own = b.reshape(b.index(b.dequantize(own), 1, np.s_[:size]), shape)
+        padding = "same" if layer.padding == "same" else "valid"
+        geometry = (
+            layer.strides,
+            layer.dilation_rate,
+            padding,
+            getattr(layer, "output_padding", None),
+        )
+        return convolve(b, op, x, own, offsets, *geometry, **attrs)
+
+    return build
+
+
+def convolve(
+    b: Builder,
+    op: str,
+    x: Value,
+    kernel: Value,
+    bias: Value,
+    strides: Any,
+    dilations: Any,
+    padding: str,
+    output_padding: Any = None,
+    **attrs: Any,
+) -> Value:
+    """Takes Keras's arguments, an image with its channels last, and a kernel with outputs first."""
+    rank = x.rank - 2
+    strides, dilations = (tuple(np.broadcast_to(v, rank).tolist()) for v in (strides, dilations))
+    attrs |= {"window": kernel.shape[1 : 1 + rank], "strides": strides, "dilations": dilations}
+    attrs["padding"] = "same" if padding == "same" else ((0, 0),) * rank
+    if op == "depthwise":
+        axes = (rank + 1, *range(1, rank + 1), 0)
+        kernel = b.rearranged(b.transpose(b.expand_dims(kernel, axis=rank + 1), axes=axes))
+    if op == "transposed":
+        extras = np.broadcast_to(output_padding, rank).tolist()
+        rows = zip(shapes.reaches(**attrs), strides, extras, strict=True)
+        attrs["crops"] = tuple(_crops(*row, padding == "same") for row in rows)
+    return b.op(op, x, kernel, bias, **attrs)
+
+
+def _crops(reach: int, stride: int, extra: int | None, is_same: bool) -> Sequence[int]:
+    """Returns what each end of the full product loses, so that the result has Keras's size."""
+    if extra is None:
+        size_from_one = stride if is_same else max(reach, stride)
+    else:
+        size_from_one = (reach % 2 if is_same else reach) + extra
+    before = max(reach - size_from_one, 0) // 2 * is_same
+    return before, reach - size_from_one - before

@@ -1,0 +1,282 @@
+"""The TensorFlow ops that have counterparts in the graph."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from keras_qdq._formats import SMALL_INTEGERS
+from keras_qdq._graph import shapes
+from keras_qdq._graph.builder import Builder
+from keras_qdq._graph.graph import Value, constant
+
+_SELU_SCALE, _SELU_ALPHA = 1.0507009873554805, 1.6732632423543772
+
+
+class UnknownOp(Exception):
+    """The table has no form for this use of an op, so a converter has to translate it."""
+
+
+def _known(x: Value) -> Any:
+    if x.data is None:
+        raise UnknownOp
+    return x.data.tolist()
+
+
+def _require(condition: object) -> None:
+    if not condition:
+        raise UnknownOp
+
+
+def _indices(b: Builder, x: Value) -> Value:
+    return x if x.dtype == "int32" else b.cast(x, dtype="int32")
+
+
+def _reduce(name: str, b: Builder, op: tf.Operation, x: Value, axes: Value) -> Value:
+    own = tuple(sorted({axis % x.rank for axis in np.ravel(_known(axes)).tolist()}))
+    return b.op(name, x, axes=own, keepdims=op.get_attr("keep_dims")) if own else x
+
+
+def _arg_extreme(name: str, b: Builder, op: tf.Operation, x: Value, axis: Value) -> Value:
+    return b.cast(b.op(name, x, axes=(_known(axis) % x.rank,)), dtype=op.outputs[0].dtype.name)
+
+
+def _compare(name: str, b: Builder, op: tf.Operation, *inputs: Value) -> Value:
+    is_small = inputs[0].dtype in SMALL_INTEGERS
+    return b.op(name, *(_indices(b, x) if is_small else x for x in inputs))
+
+
+def _pool(name: str, b: Builder, op: tf.Operation, x: Value) -> Value:
+    (*window, depth), strides = op.get_attr("ksize")[1:], op.get_attr("strides")[1:-1]
+    padding = {b"SAME": "same", b"VALID": ((0, 0),) * len(window)}.get(op.get_attr("padding"))
+    _require(padding and depth == 1 and op.get_attr("data_format").endswith(b"C"))
+    return b.op(name, x, window=tuple(window), strides=tuple(strides), padding=padding)
+
+
+def _resize(name: str, b: Builder, op: tf.Operation, x: Value, sizes: Value) -> Value:
+    attrs = {"align": op.get_attr("align_corners"), "half_pixel": op.get_attr("half_pixel_centers")}
+    return b.op(name, b.cast(x, dtype=op.outputs[0].dtype.name), sizes, **attrs)
+
+
+def _blocks(name: str, b: Builder, op: tf.Operation, x: Value) -> Value:
+    _require(op.get_attr("data_format") == b"NHWC")
+    return b.op(name, x, size=op.get_attr("block_size"))
+
+
+def _einsum(b: Builder, op: tf.Operation, *inputs: Value) -> Value:
+    equation = op.get_attr("equation").decode()
+    terms = shapes.einsum_labels(equation, [x.rank for x in inputs])
+    labels = "".join(terms)
+    _require(len(inputs) == 2 and all(len(set(term)) == len(term) for term in terms))
+    _require(all(labels.count(label) > 1 for label in labels) and inputs[0].dtype == "float32")
+    return b.einsum(*inputs, equation=equation)
+
+
+def _matmul(flags: tuple[str, str], b: Builder, op: tf.Operation, x: Value, y: Value) -> Value:
+    _require(x.dtype == "float32")
+    first, second = (
+        own[:: 1 - 2 * op.get_attr(flag)] for own, flag in zip(("ij", "jk"), flags, strict=True)
+    )
+    return b.einsum(x, y, equation=f"...{first},...{second}->...ik")
+
+
+def _strided_slice(b: Builder, op: tf.Operation, x: Value, *bounds: Value) -> Value:
+    def is_set(mask: str, n: int) -> bool:
+        return bool(op.get_attr(f"{mask}_mask") >> n & 1)
+
+    def entry(vector: Value, n: int) -> Value:
+        return _indices(b, vector.node.inputs[n] if vector.op == "stack" else b.index(vector, 0, n))
+
+    strides, whole = _known(bounds[2]), (0, shapes.LAST, 1)
+    rows: list[tuple[Any, Any, int]] = []
+    dropped, added = list[int](), list[int]()
+    for n, stride in enumerate(strides):
+        if is_set("ellipsis", n):
+            named = sum(not is_set("new_axis", later) for later in range(n + 1, len(strides)))
+            rows += [whole] * (x.rank - len(rows) - named)
+        elif is_set("new_axis", n):
+            added.append(len(rows) - len(dropped) + len(added))
+        else:
+            start, stop = (0, shapes.LAST) if stride > 0 else (shapes.LAST, shapes.FIRST)
+            dropped += [len(rows)] * is_set("shrink_axis", n)
+            start = start if is_set("begin", n) else entry(bounds[0], n)
+            rows.append((start, stop if is_set("end", n) else entry(bounds[1], n), stride))
+    if any(row != whole for row in rows):
+        begin, end, steps = zip(*rows, *[whole] * (x.rank - len(rows)), strict=True)
+        x = b.slice(x, b.vector(*begin), b.vector(*end), strides=steps, dropped=tuple(dropped))
+    return functools.reduce(lambda y, axis: b.expand_dims(y, axis=axis), added, x)
+
+
+def _split(b: Builder, op: tf.Operation, x: Value, axis: Value) -> list[Value]:
+    own = _known(axis) % x.rank
+    sizes = tuple(y.shape[own] for y in op.outputs)
+    _require(None not in sizes)
+    return b.split(x, axis=own, sizes=sizes)
+
+
+def _squeeze(b: Builder, op: tf.Operation, x: Value) -> Value:
+    named = [axis % x.rank for axis in op.get_attr("squeeze_dims")]
+    axes = tuple(sorted(named or (axis for axis, size in enumerate(x.shape) if size == 1)))
+    return b.squeeze(x, axes=axes) if axes else x
+
+
+def _reverse(b: Builder, op: tf.Operation, x: Value, axes: Value) -> Value:
+    return functools.reduce(lambda y, axis: b.reverse(y, axis=axis % x.rank), _known(axes), x)
+
+
+def _gather(b: Builder, op: tf.Operation, x: Value, ids: Value, axis: Value) -> Value:
+    _require(not op.get_attr("batch_dims"))
+    return b.gather(
+        x, ids if ids.dtype == "int64" else _indices(b, ids), axis=_known(axis) % x.rank
+    )
+
+
+def _reflect(b: Builder, op: tf.Operation, x: Value, widths: Value) -> Value:
+    _require(op.get_attr("mode") == b"REFLECT")
+    return b.reflect(x, _indices(b, widths))
+
+
+def _cumsum(b: Builder, op: tf.Operation, x: Value, axis: Value) -> Value:
+    _require(not (op.get_attr("exclusive") or op.get_attr("reverse")))
+    return b.cumsum(x, axis=_known(axis) % x.rank)
+
+
+def _select_rows(b: Builder, op: tf.Operation, mask: Value, *operands: Value) -> Value:
+    _require(mask.rank in (0, operands[0].rank))
+    return b.select(mask, *operands)
+
+
+def _one_hot(b: Builder, op: tf.Operation, ids: Value, depth: Value, *values: Value) -> Value:
+    axis = op.get_attr("axis") % (ids.rank + 1)
+    classes = np.arange(_known(depth)).reshape(-1, *[1] * (ids.rank - axis))
+    return b.select(b.equal(b.expand_dims(_indices(b, ids), axis=axis), classes), *values)
+
+
+def _bucketize(b: Builder, op: tf.Operation, x: Value) -> Value:
+    column = b.expand_dims(b.cast(x, dtype="float32"), axis=x.rank)
+    is_past = b.greater_equal(column, op.get_attr("boundaries"))
+    return b.sum(b.cast(is_past, dtype="int32"), axes=(x.rank,), keepdims=False)
+
+
+def _erf(b: Builder, x: Value) -> Value:
+    """LiteRT has no such op, but its converter recognizes a GELU that is written with it."""
+    _require(b.target.has("erf"))
+    return b.erf(x)
+
+
+def _selu(b: Builder, x: Value) -> Value:
+    below = b.multiply(b.elu(b.minimum(x, 0.0)), _SELU_ALPHA)
+    return b.multiply(b.add(b.maximum(x, 0.0), below), _SELU_SCALE)
+
+
+def _filled(b: Builder, like: Value, number: int) -> Value:
+    return b.broadcast(constant(np.asarray(number, like.dtype)), b.shape(like))
+
+
+def _bias_add(b: Builder, op: tf.Operation, x: Value, bias: Value) -> Value:
+    is_first = op.get_attr("data_format") == b"NCHW"
+    return b.add(x, b.reshape(bias, [-1] + [1] * (x.rank - 2)) if is_first else bias)
+
+
+def _pairs(text: str) -> dict[str, str]:
+    return dict(pair.split(":") for pair in text.split())
+
+
+# These ops have the same inputs as their counterparts, and no attribute.
+_SAME = _pairs(
+    """Add:add AddV2:add Sub:subtract Mul:multiply RealDiv:divide FloorDiv:floor_divide Pow:power
+    FloorMod:modulo SquaredDifference:squared_difference Maximum:maximum Minimum:minimum Abs:abs
+    Neg:negative Sign:sign Round:round Rint:round Floor:floor Ceil:ceil Exp:exp Log:log Sqrt:sqrt
+    Rsqrt:rsqrt Square:square Sin:sin Cos:cos Sigmoid:sigmoid Tanh:tanh Elu:elu Softplus:softplus
+    LogicalAnd:logical_and LogicalOr:logical_or LogicalNot:logical_not SelectV2:select Range:range"""
+)
+# These take a tensor, and then sizes or positions.
+_SIZED = _pairs("Reshape:reshape Tile:tile BroadcastTo:broadcast Slice:crop")
+_FORMULAS: dict[str, Callable[..., Any]] = {
+    "Relu": lambda b, x: (
+        b.clamp(x, clamp=(0.0, np.inf)) if x.dtype == "float32" else b.maximum(x, 0)
+    ),
+    "Relu6": lambda b, x: b.clamp(x, clamp=(0.0, 6.0)),
+    "Selu": _selu,
+    "Softsign": lambda b, x: b.divide(x, b.add(b.abs(x), 1.0)),
+    "Softmax": lambda b, x: b.softmax(x, axis=x.rank - 1),
+    "LogSoftmax": lambda b, x: b.log_softmax(x, axis=x.rank - 1),
+    "Erf": _erf,
+    "Erfc": lambda b, x: b.subtract(1.0, _erf(b, x)),
+    "Expm1": lambda b, x: b.subtract(b.exp(x), 1.0),
+    "Log1p": lambda b, x: b.log(b.add(x, 1.0)),
+    "Reciprocal": lambda b, x: b.divide(1.0, x),
+    "DivNoNan": lambda b, x, y: b.select(b.equal(y, 0.0), 0.0, b.divide(x, y)),
+    "IsFinite": lambda b, x: b.less(b.abs(x), np.inf),
+    "ClipByValue": lambda b, x, low, high: b.maximum(b.minimum(x, high), low),
+    "AddN": lambda b, *terms: functools.reduce(b.add, terms),
+    "ZerosLike": lambda b, x: _filled(b, x, 0),
+    "OnesLike": lambda b, x: _filled(b, x, 1),
+    "Fill": lambda b, sizes, x: b.broadcast(x, _indices(b, sizes)),
+    "Pad": lambda b, x, widths: b.pad(x, _indices(b, widths), 0),
+    "PadV2": lambda b, x, widths, fill: b.pad(x, _indices(b, widths), fill),
+    "ExpandDims": lambda b, x, axis: b.expand_dims(
+        x, axis=int(np.ravel(_known(axis))[0]) % (x.rank + 1)
+    ),
+    "Transpose": lambda b, x, axes: b.transpose(x, axes=tuple(a % x.rank for a in _known(axes))),
+    "ConcatV2": lambda b, *parts: b.concatenate(
+        *parts[:-1], axis=_known(parts[-1]) % parts[0].rank
+    ),
+}
+_FAMILIES = {
+    _reduce: _pairs("Mean:mean Sum:sum Prod:prod Max:reduce_max Min:reduce_min Any:any All:all"),
+    _arg_extreme: _pairs("ArgMax:arg_max ArgMin:arg_min"),
+    _compare: _pairs(
+        """Equal:equal NotEqual:not_equal Less:less LessEqual:less_equal Greater:greater
+        GreaterEqual:greater_equal"""
+    ),
+    _pool: _pairs(
+        "MaxPool:max_pool MaxPool3D:max_pool AvgPool:average_pool AvgPool3D:average_pool"
+    ),
+    _resize: _pairs(
+        "ResizeBilinear:resize_bilinear ResizeNearestNeighbor:resize_nearest ResizeBicubic:resize_bicubic"
+    ),
+    _blocks: _pairs("DepthToSpace:depth_to_space SpaceToDepth:space_to_depth"),
+}
+IDENTITIES = ("Identity", "IdentityN", "StopGradient", "EnsureShape", "Snapshot", "CheckNumerics")
+
+IMPORTS: dict[str, Callable[..., Any]] = {
+    **{op: lambda b, _, *x, name=name: b.op(name, *x) for op, name in _SAME.items()},
+    **{
+        op: lambda b, _, x, *sizes, name=name: b.op(name, x, *(_indices(b, own) for own in sizes))
+        for op, name in _SIZED.items()
+    },
+    **{op: lambda b, _, *x, formula=formula: formula(b, *x) for op, formula in _FORMULAS.items()},
+    **{
+        op: functools.partial(own, name)
+        for own, ops in _FAMILIES.items()
+        for op, name in ops.items()
+    },
+    "Cast": lambda b, op, x: b.cast(x, dtype=op.outputs[0].dtype.name),
+    "Shape": lambda b, op, x: b.cast(b.shape(x), dtype=op.outputs[0].dtype.name),
+    "Size": lambda b, op, x: b.cast(
+        b.prod(b.shape(x), axes=(0,), keepdims=False), dtype=op.outputs[0].dtype.name
+    ),
+    "LeakyRelu": lambda b, op, x: b.leaky_relu(x, slope=op.get_attr("alpha")),
+    "Pack": lambda b, op, *parts: b.stack(*parts, axis=op.get_attr("axis") % (parts[0].rank + 1)),
+    "Unpack": lambda b, op, x: b.unstack(x, axis=op.get_attr("axis") % x.rank),
+    "Split": lambda b, op, axis, x: _split(b, op, x, axis),
+    "SplitV": lambda b, op, x, _, axis: _split(b, op, x, axis),
+    "MatMul": functools.partial(_matmul, ("transpose_a", "transpose_b")),
+    "BatchMatMulV2": functools.partial(_matmul, ("adj_x", "adj_y")),
+    "BatchMatMulV3": functools.partial(_matmul, ("adj_x", "adj_y")),
+    "BiasAdd": _bias_add,
+    "Bucketize": _bucketize,
+    "Cumsum": _cumsum,
+    "Einsum": _einsum,
+    "GatherV2": _gather,
+    "MirrorPad": _reflect,
+    "OneHot": _one_hot,
+    "ReverseV2": _reverse,
+    "Select": _select_rows,
+    "Squeeze": _squeeze,
+    "StridedSlice": _strided_slice,
+}
+"""Each takes a builder, TensorFlow's op, and the values of its inputs."""

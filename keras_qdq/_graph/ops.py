@@ -1,0 +1,148 @@
+"""The table of all ops. Axes are never negative, and elementwise ops broadcast as NumPy's do."""
+
+import enum
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from keras_qdq._graph import shapes
+
+
+class Kind(enum.Enum):
+    """How an op relates to grids."""
+
+    MOVE = enum.auto()
+    """It rearranges its data, and so keeps the grid."""
+    SELECTION = enum.auto()
+    """It chooses among values of its data, and so keeps the grid too."""
+    INTERPOLATION = enum.auto()
+    """On codes, it rounds its results to the grid of its input."""
+    KERNEL = enum.auto()
+    """On codes, it has an integer kernel whose result gets a grid of its own."""
+    LINEAR = enum.auto()
+    """It takes an input, a kernel and a bias. The kernel may be codes while the rest is float."""
+    INSPECTION = enum.auto()
+    """It may read codes, and returns indices or flags."""
+    PLAIN = enum.auto()
+    """It computes on floats, indices or flags, and never on codes."""
+    CONVERSION = enum.auto()
+    """It changes the type of a tensor, and computes nothing."""
+    STRUCTURE = enum.auto()
+    """It is a leaf of the graph, or it holds a graph of its own."""
+
+
+class Op(NamedTuple):
+    kind: Kind
+    shape: Callable[..., Any] | None
+    """Takes the inputs and the attributes. It is None where the node's maker states the shapes."""
+    evaluate: Callable[..., Any] | None = None
+    """The op in NumPy, if constants such as sizes and kernels need it."""
+    data: slice = slice(1)
+    """Which inputs are its operands. The others are sizes, indices or conditions."""
+    dtype: str | None = None
+    """The dtype of the result, unless that is the dtype of its operands."""
+
+    @property
+    def keeps_values(self) -> bool:
+        return self.kind in (Kind.MOVE, Kind.SELECTION)
+
+
+_ALL = slice(None)
+
+
+def _binary(kind: Kind, evaluate: Any = None, dtype: str | None = None) -> Op:
+    return Op(kind, shapes.broadcast, evaluate, _ALL, dtype)
+
+
+def _each(names: str, op: Op) -> dict[str, Op]:
+    return dict.fromkeys(names.split(), op)
+
+
+OPS: dict[str, Op] = {
+    **_each("input constant", Op(Kind.STRUCTURE, None)),
+    # A `loop` runs its `body` on each frame of its `sequences`, and a `while` as long as its
+    # `condition` holds. An `island` is a piece of a file that a converter has made.
+    **_each("loop while island", Op(Kind.STRUCTURE, None)),
+    # `quantize` takes floats or other codes. `cast` reads codes as plain integers, `as_codes` gives
+    # small integers a scale of 1, and a `barrier` is a copy that a runtime does not optimize away.
+    **_each("quantize dequantize as_codes barrier", Op(Kind.CONVERSION, shapes.first)),
+    "cast": Op(Kind.CONVERSION, shapes.first, lambda x: x),
+    "reshape": Op(Kind.MOVE, shapes.reshape, np.reshape),
+    "expand_dims": Op(Kind.MOVE, shapes.expand_dims, np.expand_dims),
+    "squeeze": Op(Kind.MOVE, shapes.reduce, lambda x, axes: x.squeeze(axes)),
+    "transpose": Op(Kind.MOVE, lambda x, axes: tuple(x.shape[a] for a in axes), np.transpose),
+    "concatenate": Op(
+        Kind.MOVE, shapes.concatenate, lambda *x, axis: np.concatenate(x, axis), _ALL
+    ),
+    "stack": Op(Kind.MOVE, shapes.stack, lambda *x, axis: np.stack(x, axis), _ALL),
+    "split": Op(Kind.MOVE, shapes.split),
+    "unstack": Op(Kind.MOVE, shapes.unstack),
+    "slice": Op(Kind.MOVE, shapes.sliced, lambda x, *ends, **a: x[shapes.index_of(*ends, **a)]),
+    "crop": Op(Kind.MOVE, shapes.crop),  # Unlike a slice, it keeps its sizes wherever it begins.
+    "update": Op(Kind.MOVE, shapes.first, data=slice(2)),
+    "pad": Op(Kind.MOVE, shapes.pad, lambda x, w, c: np.pad(x, w, constant_values=c), np.s_[::2]),
+    "reflect": Op(Kind.MOVE, shapes.pad),
+    "tile": Op(Kind.MOVE, shapes.tile, np.tile),
+    "broadcast": Op(Kind.MOVE, lambda _, sizes: tuple(shapes.entries(sizes)), np.broadcast_to),
+    "reverse": Op(Kind.MOVE, shapes.first, np.flip),
+    # If a gather `wraps`, it counts negative indices from the end.
+    "gather": Op(Kind.MOVE, shapes.gather, lambda x, ids, axis=0, **_: x.take(ids, axis)),
+    "resize_nearest": Op(Kind.MOVE, shapes.resize),
+    "depth_to_space": Op(Kind.MOVE, lambda x, size, **a: shapes.blocks(x, size, **a)),
+    "space_to_depth": Op(Kind.MOVE, lambda x, size, **a: shapes.blocks(x, 1 / size, **a)),
+    "maximum": _binary(Kind.SELECTION, np.maximum),
+    "minimum": _binary(Kind.SELECTION, np.minimum),
+    "select": Op(Kind.SELECTION, shapes.broadcast, np.where, slice(1, 3)),
+    "clamp": Op(Kind.SELECTION, shapes.first),  # A ReLU, with or without a ceiling of 6.
+    "max_pool": Op(Kind.SELECTION, shapes.sliding),
+    **_each("reduce_max reduce_min", Op(Kind.SELECTION, shapes.reduce)),
+    "average_pool": Op(Kind.INTERPOLATION, shapes.sliding),
+    "resize_bilinear": Op(Kind.INTERPOLATION, shapes.resize),
+    # These three, and the linear ops, may have a `clamp` of their own.
+    "add": _binary(Kind.KERNEL, np.add),
+    "subtract": _binary(Kind.KERNEL, np.subtract),
+    "multiply": _binary(Kind.KERNEL, np.multiply),
+    "einsum": Op(Kind.KERNEL, shapes.einsum, data=_ALL),
+    "matmul": Op(Kind.KERNEL, shapes.matmul, data=_ALL),
+    **_each("mean sum", Op(Kind.KERNEL, shapes.reduce)),
+    # A `function` is any function of each element. It becomes a runtime's own op, or a `table`.
+    **_each("softmax function table", Op(Kind.KERNEL, shapes.first)),
+    **_each("sigmoid tanh gelu hard_silu leaky_relu elu", Op(Kind.KERNEL, shapes.first)),
+    # A kernel is `[outputs, *window, inputs]`, or `[1, *window, outputs]` if it is depthwise.
+    "dense": Op(Kind.LINEAR, lambda x, _, bias, **__: (*x.shape[:-1], *bias.shape)),
+    **_each("conv depthwise", Op(Kind.LINEAR, shapes.sliding)),
+    "transposed": Op(Kind.LINEAR, shapes.transposed),
+    "scaling": Op(Kind.LINEAR, shapes.first),
+    "shape": Op(Kind.INSPECTION, lambda x: (x.rank,), dtype="int32"),
+    **_each("arg_max arg_min", Op(Kind.INSPECTION, shapes.reduce, dtype="int32")),
+    **{
+        name: _binary(Kind.INSPECTION, getattr(np, name), "bool")
+        for name in ("equal", "not_equal", "less", "less_equal", "greater", "greater_equal")
+    },
+    # It looks up rows of a table that has a scale for each row, and returns them as floats.
+    "float_rows": Op(Kind.INSPECTION, shapes.gather, dtype="float32"),
+    "floor_divide": _binary(Kind.PLAIN, np.floor_divide),
+    "modulo": _binary(Kind.PLAIN, np.mod),
+    "divide": _binary(Kind.PLAIN, np.divide),
+    **_each("power squared_difference logical_and logical_or", _binary(Kind.PLAIN)),
+    **_each(
+        """abs negative sign round floor ceil exp log sqrt rsqrt square sin cos erf softplus
+        log_softmax cumsum logical_not""",
+        Op(Kind.PLAIN, shapes.first),
+    ),
+    "prod": Op(
+        Kind.PLAIN, shapes.reduce, lambda x, axes, keepdims: x.prod(axes, None, None, keepdims)
+    ),
+    **_each("any all", Op(Kind.PLAIN, shapes.reduce)),
+    "range": Op(Kind.PLAIN, shapes.arange, np.arange, _ALL),
+    "resize_bicubic": Op(Kind.PLAIN, shapes.resize),
+}
+
+
+def ops_of(*kinds: Kind) -> list[str]:
+    return [name for name, op in OPS.items() if op.kind in kinds]
+
+
+ELEMENTWISE = {name for name, op in OPS.items() if op.shape in (shapes.first, shapes.broadcast)}
+ELEMENTWISE -= {"update", "reverse", "softmax", "log_softmax", "cumsum", "scaling"}

@@ -1,0 +1,28 @@
+"""Merging the nodes that compute the same values."""
+
+from collections.abc import Hashable
+from typing import Any
+
+from keras_qdq._graph.builder import Builder
+from keras_qdq._graph.graph import Graph, Node, Value
+from keras_qdq._graph.ops import OPS
+from keras_qdq._graph.rewriting import rewrite, rule
+
+
+def merge(graph: Graph) -> Graph:
+    seen: dict[Hashable, Node] = {}
+
+    @rule(*OPS.keys() - {"input", "loop", "while", "island"})  # An island may draw random numbers.
+    def reuse(b: Builder, node: Node) -> list[Value]:
+        return seen.setdefault(_key(node), node).outputs
+
+    return rewrite(graph, [reuse])
+
+
+def _key(node: Node) -> Hashable:
+    attrs: Any = sorted(node.attrs.items())
+    if node.op == "constant":
+        is_blank = node.grid and node.grid.is_blank  # Then its data is a placeholder.
+        attrs = id(node) if is_blank else (node.digest, node.output.is_packed)
+    types = [(dtype, shape, grid and grid.key) for dtype, shape, grid in node.types]
+    return node.op, node.inputs, repr(attrs), *types

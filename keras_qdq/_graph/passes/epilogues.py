@@ -1,0 +1,64 @@
+"""Merging the padding before an op, and the bias and the ReLU behind it, into that op."""
+
+import numpy as np
+
+from keras_qdq._graph import shapes
+from keras_qdq._graph.builder import Builder
+from keras_qdq._graph.graph import Node, Value, constant
+from keras_qdq._graph.ops import OPS, Kind
+from keras_qdq._graph.rewriting import rule
+
+
+@rule("conv", "depthwise")
+def merge_padding(b: Builder, node: Node) -> Value | None:
+    x, own = node.inputs[0], node.attrs["padding"]
+    if x.op != "pad" or own == "same" or "dynamic" in node.attrs:
+        return None
+    source, widths, fill = x.node.inputs
+    if widths.data is None or not fill.is_zero or widths.data[[0, -1]].any():
+        return None
+    padding = tuple(map(tuple, (widths.data[1:-1] + own).tolist()))
+    return b.redo(node, source, *node.inputs[1:], padding=padding)
+
+
+@rule("einsum")
+def constant_matrix_as_kernel(b: Builder, node: Node) -> Value | None:
+    """Runtimes prepare the kernel of a dense layer once, and an operand on every run."""
+    x, matrix = node.inputs
+    if node.grid or matrix.data is None or matrix.rank != 2 or x.rank < 2 or x.dtype != "float32":
+        return None
+    first, second, result = shapes.einsum_labels(node.attrs["equation"], [x.rank, 2])
+    if first[:-1] != result[:-1] or set(second) != {first[-1], result[-1]}:
+        return None
+    kernel = matrix.data.T if second[0] == first[-1] else matrix.data
+    bias = constant(np.zeros(len(kernel), np.float32), role="bias")
+    return b.dense(x, constant(kernel, role="kernel"), bias)
+
+
+@rule("add")
+def merge_bias(b: Builder, node: Node) -> Value | None:
+    x, bias = node.inputs
+    if not (_is_open(b, x) and OPS[x.op].kind is Kind.LINEAR and x.node.inputs[2].is_zero):
+        return None
+    if bias.data is None or x.shape != node.output.shape or bias.data.size != x.shape[-1]:
+        return None
+    if bias.shape[-1:] != x.shape[-1:]:
+        return None
+    bias = constant(bias.data.ravel(), role="bias")
+    return b.redo(x.node, *x.node.inputs[:2], bias, clamp=node.attrs.get("clamp"))
+
+
+@rule("clamp")
+def merge_clamp(b: Builder, node: Node) -> Value | None:
+    (x,) = node.inputs
+    takes_clamp = OPS[x.op].kind is Kind.LINEAR or x.op in ("add", "subtract", "multiply")
+    return b.redo(x.node, **node.attrs) if takes_clamp and _is_open(b, x) else None
+
+
+def _is_open(b: Builder, x: Value) -> bool:
+    """Returns whether `x` is a float result of the same layer, which nothing else reads."""
+    is_float = x.dtype == "float32" and "clamp" not in x.node.attrs
+    return is_float and b.is_read_once(x) and x.node.origin.layer == b.origin.layer
+
+
+RULES = merge_padding, constant_matrix_as_kernel, merge_bias, merge_clamp

@@ -1,0 +1,86 @@
+"""Merging chains of reshapes and of transposes, and dropping the nodes that change nothing."""
+
+from keras_qdq._graph import shapes
+from keras_qdq._graph.builder import Builder
+from keras_qdq._graph.graph import Node, Value, constant
+from keras_qdq._graph.rewriting import rule
+
+_RESHAPES = ("reshape", "expand_dims", "squeeze")
+
+
+@rule(*_RESHAPES)
+def merge_reshapes(b: Builder, node: Node) -> Value | None:
+    """With at most one free size, any chain of reshapes is one reshape to constant sizes."""
+    x, shape = node.inputs[0], node.output.shape
+    if node.op == "expand_dims" and x.op == "squeeze":
+        if x.node.attrs["axes"] == (node.attrs["axis"],):
+            return x.node.inputs[0]
+    if shape.count(None) > 1 or 0 in shape:
+        return None
+    while x.op in _RESHAPES:
+        x = x.node.inputs[0]
+    if x.shape == shape:
+        return x
+    if node.op == "reshape" and x == node.inputs[0] and node.inputs[1].data is not None:
+        return None
+    sizes = constant([-1 if size is None else size for size in shape]).data.astype("int32")
+    return b.node("reshape", [x, constant(sizes)], node.types, {})[0]
+
+
+@rule("transpose")
+def merge_transposes(b: Builder, node: Node) -> Value | None:
+    (x,), axes, shape = node.inputs, node.attrs["axes"], node.output.shape
+    if x.op == "transpose":
+        return b.transpose(x.node.inputs[0], axes=tuple(x.node.attrs["axes"][a] for a in axes))
+    return x if list(axes) == list(range(len(shape))) else None
+
+
+@rule("transpose")
+def transpose_by_reshaping(b: Builder, node: Node) -> Value | None:
+    """Moving only axes of size 1 leaves the values in their order."""
+    (x,), shape = node.inputs, node.output.shape
+    moved = [axis for axis in node.attrs["axes"] if x.shape[axis] != 1]
+    if moved != sorted(moved) or shape.count(None) > 1 or (x.grid and x.grid.scale.ndim):
+        return None
+    return b.reshape(x, [-1 if size is None else size for size in shape])
+
+
+@rule("matmul")
+def transpose_in_product(b: Builder, node: Node) -> Value | None:
+    x, y = node.inputs
+    if y.op != "transpose" or y.node.attrs["axes"] != (*range(y.rank - 2), y.rank - 1, y.rank - 2):
+        return None
+    return b.redo(node, x, y.node.inputs[0], transpose_b=not node.attrs.get("transpose_b"))
+
+
+@rule("cast", "concatenate", "pad", "tile", "broadcast", "slice", "clamp", "add", "multiply")
+def drop_idle_node(b: Builder, node: Node) -> Value | None:
+    x, *others = node.inputs
+    if x.type[:2] != node.types[0][:2] or bool(x.grid) != bool(node.grid):
+        return None
+    known = [other.data for other in others if other.data is not None and not other.grid]
+    match node.op:
+        case "cast" | "concatenate":
+            is_idle = not others
+        case "clamp":
+            is_idle = bool(x.grid and x.grid.lies_within(node.attrs["clamp"]))
+        case "slice":
+            whole = ([0] * x.rank, [shapes.LAST] * x.rank, [1] * x.rank)
+            is_idle = (*map(shapes.entries, others), list(node.attrs["strides"])) == whole
+        case "broadcast":
+            is_idle = None not in x.shape
+        case _:
+            neutral = node.op in ("tile", "multiply")
+            is_constant = others[0].data is not None and not others[0].grid and not node.attrs
+            is_idle = is_constant and bool((known[0] == neutral).all())
+    return x if is_idle else None
+
+
+@rule("maximum")
+def relu_as_clamp(b: Builder, node: Node) -> Value | None:
+    x, floor = node.inputs
+    is_relu = floor.is_zero and x.shape == node.output.shape and (x.grid or x.dtype == "float32")
+    return b.clamp(x, clamp=(0.0, float("inf"))) if is_relu else None
+
+
+RULES = merge_reshapes, merge_transposes, transpose_in_product, drop_idle_node, relu_as_clamp

@@ -1,0 +1,55 @@
+"""Applying rules to a graph, node by node."""
+
+import collections
+import dataclasses
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple
+
+from keras_qdq._graph.builder import Builder
+from keras_qdq._graph.graph import Graph, Node, Value
+
+
+class NodeRule(NamedTuple):
+    ops: tuple[str, ...]
+    apply: Callable[[Builder, Node], Any]
+    """Returns the value or the values that replace the node's outputs, or None to pass."""
+
+
+def rule(*ops: str) -> Callable[[Callable[[Builder, Node], Any]], NodeRule]:
+    """Turns a function into a rule for the nodes with one of these ops."""
+    return lambda apply: NodeRule(ops, apply)
+
+
+def rewrite(
+    graph: Graph,
+    rules: Iterable[NodeRule],
+    target: Any = None,
+    inputs: Mapping[Value, Value] | None = None,
+) -> Graph:
+    """Replaces each node by what the first rule that applies makes of it.
+
+    A rule sees the node with its inputs already rewritten. The rules also apply to the nodes that
+    a rule makes, and inside loops. `inputs` gives other values for some of the graph's inputs.
+    """
+    rules, by_op = list(rules), collections.defaultdict(list)
+    for op, apply in ((op, own.apply) for own in rules for op in own.ops):
+        by_op[op].append(apply)
+    readers = collections.Counter(x for node in graph.nodes for x in node.inputs)
+    readers.update(graph.outputs)
+
+    def finish(node: Node) -> list[Value]:
+        for apply in by_op[node.op]:
+            if (result := apply(Builder(node.origin, finish, readers, target), node)) is not None:
+                return [result] if isinstance(result, Value) else result
+        graphs = {k: rewrite(g, rules, target) for k, g in node.attrs.items() if type(g) is Graph}
+        return (dataclasses.replace(node, attrs=node.attrs | graphs) if graphs else node).outputs
+
+    values = dict(inputs or {})
+    for node in (node for node in graph.nodes if node.op != "input"):
+        operands = tuple(values.get(x, x) for x in node.inputs)
+        same = node if operands == node.inputs else dataclasses.replace(node, inputs=operands)
+        for old, new in zip(node.outputs, finish(same), strict=True):
+            if new != old:
+                values[old] = new
+                readers[new] += readers[old]
+    return Graph(graph.inputs, [values.get(y, y) for y in graph.outputs])

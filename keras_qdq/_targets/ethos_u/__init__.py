@@ -1,0 +1,19 @@
+"""Arm's Ethos-U: Vela compiles a file for TFLite Micro, and leaves to Micro what the NPU lacks."""
+
+import dataclasses
+
+from keras_qdq._targets import micro
+from keras_qdq._targets.ethos_u import masks, rules
+
+TARGET = dataclasses.replace(
+    micro.TARGET,
+    name="ethos-u",
+    runtime="Ethos-U",
+    early_rules=(rules.unroll, masks.select_by_products),
+    rules=(rules.table_as_staircase, *micro.TARGET.rules),
+    packed_products=(),  # Vela takes no int4, and compresses weights by itself.
+    # A 16-bit product leaves the NPU, so it waits until 30 dB are at stake.
+    most_keys_at_fixed_steps=64,
+    most_keys_at_8_bits=64,
+    npu="ethos-u55-128",
+)

@@ -1,0 +1,57 @@
+"""The rules that keep loops and tables on the NPU."""
+
+import math
+
+import numpy as np
+
+from keras_qdq._formats import Format, Grid, IntType
+from keras_qdq._graph.builder import Builder
+from keras_qdq._graph.graph import Node, Value, constant
+from keras_qdq._graph.rewriting import rule
+from keras_qdq._targets.rules import tables
+
+_LARGEST_STAIRCASE = 2**16
+"""The most bytes of SRAM to spend on keeping a function's table on the NPU."""
+
+
+@rule("loop")
+def unroll(b: Builder, node: Node) -> list[Value]:
+    """Vela fails on the bool that a loop's condition returns. All steps share their weights."""
+    count, attrs = node.attrs["sequences"], node.attrs
+    sequences, states, outputs = node.inputs[:count], list(node.inputs[count:]), []
+    times = range(sequences[0].shape[1] or 0)
+    for time in reversed(times) if attrs["go_backwards"] else times:
+        y, *states = b.inline(attrs["body"], [*(b.index(x, 1, time) for x in sequences), *states])
+        outputs.append(y)
+    return [b.stack(*outputs, axis=1) if attrs["return_sequences"] else outputs[-1], *states]
+
+
+@rule("table")
+def table_as_staircase(b: Builder, node: Node) -> Value | None:
+    """The NPU has no GATHER, so a table becomes two dense layers.
+
+    Unit `k` of the first is 1 from stair `k` on, and 0 below it. The second adds up the heights.
+    """
+    (x,), y = node.inputs, node.output.grid
+    if x.grid.is_wide or y.is_wide or x.grid.is_blank or y.is_blank:
+        return None
+    steps = tables.entries(node).data - y.zero_point
+    rises = np.diff(steps)
+    # A stair is at most as high as a weight can be.
+    parts = [np.clip(rises - np.clip(rises, -127 * n, 127 * n), -127, 127) for n in range(3)]
+    is_stair = np.concatenate(parts) != 0
+    is_stair[0] = True
+    heights = np.concatenate(parts)[is_stair]
+    below = np.tile(np.arange(-128, 127) - x.grid.zero_point, 3)[is_stair]
+    if math.prod(filter(None, x.shape)) * len(heights) > _LARGEST_STAIRCASE:
+        return None
+
+    def dense(x: Value, kernel: np.ndarray, bias: np.ndarray, grid: Grid, **attrs: object) -> Value:
+        """The scales cancel, so it computes in steps."""
+        weights = Grid.of(Format(IntType.of_width(8, symmetric=True)), grid.scale / x.grid.scale)
+        offsets = constant(bias, Grid.of(Format(b.target.bias), grid.scale), role="bias")
+        return b.dense(x, constant(kernel, weights, role="kernel"), offsets, grid=grid, **attrs)
+
+    at_most_one, ones = Grid.of(y.format, 1.0, 126), np.ones((len(heights), 1))
+    is_above = dense(b.reshape(x, [-1, 1]), ones, -below, at_most_one, clamp=(0.0, np.inf))
+    return b.reshape(dense(is_above, heights[None], steps[:1], y), x.shape)

@@ -1,0 +1,174 @@
+"""What a runtime's integer kernels compute, written in TensorFlow ops on whole numbers."""
+
+import abc
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeAlias
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from keras_qdq._formats import IntType
+from keras_qdq._internals import tf_api
+from keras_qdq.ops._arithmetic import clip, divide
+from keras_qdq.ops._rescaling import Multiplier, round_away
+from keras_qdq.ops._types import Clamp, TensorLike
+
+Steps: TypeAlias = tf.Tensor
+"""`code - zero_point`, as whole numbers in float64. Kernels return them before saturation."""
+Function: TypeAlias = Callable[[tf.Tensor], tf.Tensor]
+
+
+def as_float64(x: TensorLike) -> tf.Tensor:
+    return tf.cast(tf.convert_to_tensor(x, dtype_hint=tf.float64), tf.float64)
+
+
+def round_to_float32(x: TensorLike) -> tf.Tensor:
+    """Rounds to float32, and returns the result in float64.
+
+    Applied to one product, quotient or sum, this gives float32's own result. Unlike plain float32
+    arithmetic, no graph optimizer reorders it.
+    """
+    return as_float64(tf.cast(as_float64(x), tf.float32))
+
+
+def ratio(numerator: TensorLike, denominator: TensorLike) -> tf.Tensor:
+    """Divides in float64."""
+    return divide(as_float64(numerator), as_float64(denominator))
+
+
+def ratio32(numerator: TensorLike, denominator: TensorLike) -> tf.Tensor:
+    """Divides in float32."""
+    return round_to_float32(ratio(numerator, denominator))
+
+
+def product_ratio(a: TensorLike, b: TensorLike, y: TensorLike) -> tf.Tensor:
+    """Returns `a * b / y`, computed in float32."""
+    return ratio32(round_to_float32(as_float64(a) * as_float64(b)), y)
+
+
+class LiveGrid(NamedTuple):
+    """A `Grid` as it stands when a model runs. Its scale is 0 while its quantizer passes floats."""
+
+    scale: tf.Tensor
+    zero_point: tf.Tensor
+    element: IntType
+
+    @staticmethod
+    def of(element: IntType, scale: TensorLike, zero_point: TensorLike = 0.0) -> "LiveGrid":
+        """Works as `Grid.of` does, but holds float64 tensors."""
+        signed = element.signed()
+        zero_point = as_float64(zero_point) + (signed.quant_min - element.quant_min)
+        return LiveGrid(*map(tf.stop_gradient, (round_to_float32(scale), zero_point)), signed)
+
+    @property
+    def is_wide(self) -> bool:
+        return self.element.num_bits > 8
+
+    def ends(self) -> tuple[Steps, Steps]:
+        """Returns the lowest and the highest value of the dtype that stores the codes."""
+        limits = np.iinfo(self.element.dtype)
+        return limits.min - self.zero_point, limits.max - self.zero_point
+
+    def points(self) -> "Operand":
+        """Returns every code of that dtype, from the lowest up."""
+        count = 2 * np.iinfo(self.element.dtype).max + 2
+        return Operand(tf.range(count, dtype=tf.float64) + self.ends()[0], self)
+
+    def limits(self, clamp: Clamp) -> tuple[Steps, Steps]:
+        """Returns where a fused ReLU cuts, as `CalculateActivationRangeQuantized` finds it."""
+        low, high = (
+            as_float64(end) if np.isinf(end) or not end else round_away(ratio32(end, self.scale))
+            for end in clamp
+        )
+        return low, high
+
+    def read(self, x: tf.Tensor) -> "Operand":
+        """Returns the integers behind floats that lie on the grid."""
+        return Operand(tf.math.rint(as_float64(tf.stop_gradient(x)) * ratio(1, self.scale)), self)
+
+
+class Operand(NamedTuple):
+    """A tensor of codes while a model runs."""
+
+    steps: Steps
+    grid: LiveGrid
+    overshoots: bool = False
+    """Whether it is a kernel's result, which may still lie beyond the ends of its grid."""
+
+    def saturated(self) -> "Operand":
+        return Operand(clip(self.steps, *self.grid.ends()), self.grid) if self.overshoots else self
+
+    def codes(self) -> tf.Tensor:
+        return self.steps + self.grid.zero_point
+
+    def real(self) -> tf.Tensor:
+        """Returns the values as a runtime dequantizes them."""
+        return round_to_float32(self.steps * self.grid.scale)
+
+
+class Weights(NamedTuple):
+    """The facts about a linear layer's kernel that decide how its sums are rescaled."""
+
+    product: str
+    """The name of the linear op, as in `View`."""
+    scale: tf.Tensor
+    is_packed: bool
+    """Whether the file holds two weights in a byte."""
+    is_grouped: bool
+    has_narrow_sums: bool = False
+    """Whether 16-bit inputs are summed in 32 bits."""
+
+
+def look_up(fill: Callable[[], tf.Tensor], index: tf.Tensor, grid: LiveGrid) -> tf.Tensor:
+    """Returns entries of the table that `fill` makes for values on `grid`."""
+    if tf_api.in_xla():  # Outside a branch, XLA would work out the table anew for each index.
+        table = tf.cond(grid.scale > 0, fill, lambda: tf.zeros_like(fill()))
+    else:
+        table = fill()
+    return tf.gather(table, tf.clip_by_value(tf.cast(index, tf.int32), 0, table.shape[0] - 1))
+
+
+def true_results(x: Operand, y: LiveGrid, function: Function) -> Steps:
+    """Returns a function's results in steps of `y`, without rounding them. NaN gives 0."""
+    results, (low, high) = function(x.real()), y.ends()
+    results = tf.where(tf.math.is_nan(results), as_float64(0), results)
+    return clip(ratio(results, y.scale), low - 1, high + 1)
+
+
+def window_means(x: tf.Tensor, window: Any, strides: Any, padding: Any, **attrs: Any) -> tf.Tensor:
+    """Computes an `average_pool` node without rounding."""
+    layout = "channels_first" if attrs.get("channels_first") else "channels_last"
+    padding = "same" if padding == "same" else "valid"
+    return keras.ops.average_pool(x, window, strides, padding, layout)
+
+
+def resize(x: tf.Tensor, sizes: Any, positions: Callable[..., Any], **attrs: Any) -> tf.Tensor:
+    """Interpolates an image linearly. `positions(old, new)` says where each result is read."""
+    for axis, size in enumerate(sizes, 2 if attrs.get("channels_first") else 1):
+        old = attrs["shapes"][0][axis]
+        at = np.clip(positions(old, size), 0, old - 1).astype(np.float64)
+        before = at.astype(np.int32)
+        left, right = (tf.gather(x, np.minimum(before + n, old - 1), axis=axis) for n in (0, 1))
+        x = left + (right - left) * (at - before).reshape(-1, *[1] * (3 - axis))
+    return x
+
+
+class Kernels(abc.ABC):
+    """The integer kernels of one runtime.
+
+    A subclass has a method for each op that its recipes leave to the runtime. The method takes
+    the operands, the grid `y` of the result, and the node's attributes, and returns steps of `y`.
+    """
+
+    @abc.abstractmethod
+    def linear(self, x: LiveGrid, weights: Weights, y: LiveGrid) -> Multiplier:
+        """Returns the rescaling of a linear layer's sums."""
+
+    @abc.abstractmethod
+    def quantize(self, x: Operand, y: LiveGrid) -> Steps:
+        """Takes codes to another grid."""
+
+    def table(self, x: Operand, y: LiveGrid, function: Function, **_: Any) -> Steps:
+        """A table in the file holds the true results, rounded to the nearest code."""
+        return tf.math.rint(true_results(x, y, function))

@@ -1,0 +1,27 @@
+"""LiteRT on a CPU."""
+
+from keras_qdq._formats import IntType
+from keras_qdq._targets.litert import linear, recipes, rules
+from keras_qdq._targets.litert.kernels.xnnpack import XnnpackKernels
+from keras_qdq._targets.litert.ports import with_ports
+from keras_qdq._targets.litert.support import TYPES, LiteRTTarget
+
+TARGET = LiteRTTarget(
+    name="litert",
+    runtime="LiteRT",
+    format="litert",
+    backend="litert",
+    types=TYPES,
+    kernels=XnnpackKernels(),
+    recipes=recipes.RECIPES,
+    rules=(*rules.OWN_RULES, *rules.RULES, *linear.RULES),
+    finish=with_ports,
+    zero_point_bits=(8,),
+    widest_kernel=IntType(-127, 127, symmetric=True),
+    dynamic_activations=IntType(-128, 127, symmetric=False),
+    dynamic_products=("dense", "conv"),
+    narrow_sum_products=("dense", "conv", "transposed"),
+    multiplies_symmetric_faster=True,
+    most_keys_at_8_bits=128,  # The 16-bit product takes 25 times as long.
+    group_scale_bytes=2,
+)

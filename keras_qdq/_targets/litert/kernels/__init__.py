@@ -1,0 +1,1 @@
+"""LiteRT's integer kernels, to the last bit. Upstream paths start at `tflite/kernels/`."""

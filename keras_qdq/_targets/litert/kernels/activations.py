@@ -1,0 +1,105 @@
+"""LiteRT's reference kernels for functions of one value."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from keras_qdq._targets.kernels import LiveGrid, Operand, Steps, as_float64, ratio, round_to_float32
+from keras_qdq._targets.litert.kernels import fixed_point
+from keras_qdq._targets.litert.kernels.fixed_point import QuantizedMultiplier, as_int64
+from keras_qdq.ops._arithmetic import binade, clip
+from keras_qdq.ops._rescaling import rescale, round_away, round_up
+
+
+def logistic(x: Operand, y: LiveGrid, **_: Any) -> Steps:
+    """Follows both `Logistic` functions in `internal/reference/integer_ops/logistic.h`."""
+    if not x.grid.is_wide:
+        return _in_fixed_point(fixed_point.logistic, x, 8, saturated=(0, 255))
+    position = _table_position(x, exact_scales=(-12,))
+    share = _interpolated_sigmoid(position, 512, saturated=32767 * 1024)
+    return tf.floor(tf.where(position >= 0, share + 512, 2**25 - share + 511) / 1024)
+
+
+def tanh(x: Operand, y: LiveGrid, **_: Any) -> Steps:
+    """Follows both `Tanh` functions in `internal/reference/integer_ops/tanh.h`."""
+    if not x.grid.is_wide:
+        return _in_fixed_point(fixed_point.tanh, x, 7, saturated=(-128, 127))
+    position = _table_position(x, exact_scales=(-12, -11))
+    size = _interpolated_sigmoid(position, 256, saturated=65535 * 256) - 2**23
+    return tf.floor(tf.where(position >= 0, size + 128, 127 - size) / 256)
+
+
+def _in_fixed_point(
+    function: Callable[[tf.Tensor], tf.Tensor], x: Operand, bits: int, saturated: tuple[int, int]
+) -> Steps:
+    multiplier = QuantizedMultiplier.of(x.grid.scale * 2**27)
+    radius = tf.floor(ratio(15 * 2**27, multiplier.power))
+    argument = as_int64(rescale(clip(x.steps, -radius, radius), multiplier.rounding_twice()))
+    y = as_float64(fixed_point.rounding_divide_by_pot(function(argument), 31 - bits))
+    low, high = map(as_float64, saturated)
+    return tf.where(x.steps <= -radius, low, tf.where(x.steps >= radius, high, y))
+
+
+def _table_position(x: Operand, exact_scales: tuple[int, ...]) -> tf.Tensor:
+    """Returns `x` in units of 1/12288. A scale near one of `2**exact_scales` counts as that."""
+    scale = x.grid.scale
+    for exponent in exact_scales:
+        is_near = tf.abs(tf.math.log(scale) / np.log(2) - exponent) < 1e-3
+        scale = tf.where(is_near, as_float64(2.0**exponent), scale)
+    power = clip(2 * binade(ratio(32767 / 2, scale * 12288)), 1.0, 2.0**31)
+    return round_up(x.steps * ratio(tf.floor(scale * 12288 * power), power))
+
+
+def _sigmoid_table() -> np.ndarray:
+    """Returns the values of `sigmoid_table_uint16` in `internal/common.h`.
+
+    Entry `n` is `65536 * sigmoid(n / 24)`, raised by half of what interpolating loses after it.
+    """
+    here, middle, following = (
+        65536 / (1 + np.exp(-(np.arange(256) + n) / 24)) for n in (0, 0.5, 1)
+    )
+    table = np.round(here + (middle - (here + following) / 2) / 2)
+    return np.append(table[:-1], 65535)
+
+
+def _interpolated_sigmoid(position: tf.Tensor, spacing: int, saturated: int) -> tf.Tensor:
+    index = tf.floor(tf.abs(position) / spacing)
+    known = tf.clip_by_value(tf.cast(index, tf.int32), 0, 254)
+    left, right = (tf.gather(_sigmoid_table(), known + n) for n in (0, 1))
+    y = left * spacing + (tf.abs(position) - index * spacing) * (right - left)
+    return tf.where(index >= 255, as_float64(saturated), y)
+
+
+def leaky_relu(x: Operand, y: LiveGrid, slope: float, **_: Any) -> Steps:
+    """Follows `QuantizeLeakyRelu` in `internal/reference/leaky_relu.h`."""
+    rising = QuantizedMultiplier.of(ratio(x.grid.scale, y.scale)).rounding_twice()
+    leaking = QuantizedMultiplier.of(
+        ratio(x.grid.scale * round_to_float32(slope), y.scale)
+    ).rounding_twice()
+    return tf.where(x.steps >= 0, rescale(x.steps, rising), rescale(x.steps, leaking))
+
+
+def elu(x: Operand, y: LiveGrid, **_: Any) -> Steps:
+    """Follows `PopulateLookupTable` in TFLite Micro's `micro/kernels/elu.cc`."""
+    real = x.real()
+    result = tf.where(real < 0, round_to_float32(round_to_float32(tf.exp(real)) - 1), real)
+    return round_away(round_to_float32(result * round_to_float32(ratio(1, y.scale))))
+
+
+def hard_swish(x: Operand, y: LiveGrid, **_: Any) -> Steps:
+    """Follows `HardSwish` in `internal/reference/hard_swish.h`, which works in 16 bits."""
+
+    def saturate(value: tf.Tensor) -> tf.Tensor:
+        return clip(value, -32768.0, 32767.0)
+
+    fine, unit = x.steps * 128, x.grid.scale / 128
+    to_output, to_gate = (
+        QuantizedMultiplier.of(round_to_float32(ratio(unit, s))) for s in (y.scale, 3 / 32768)
+    )
+    widened = round_up(saturate(fine * (to_gate.power / 2)) * to_gate.short_fraction())
+    narrowed = round_away(round_up(fine * to_gate.short_fraction()) * to_gate.power)
+    gate = tf.floor((tf.where(to_gate.power > 1, saturate(2 * widened), narrowed) + 32768) / 2)
+    gated = gate * round_up(fine * to_output.short_fraction()) / 32768
+    return round_away(tf.sign(gated) * tf.floor(tf.abs(gated)) * to_output.power)

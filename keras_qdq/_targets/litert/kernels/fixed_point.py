@@ -1,0 +1,123 @@
+"""The fixed-point arithmetic of gemmlowp's `fixedpoint/fixedpoint.h`, which the kernels build on.
+
+Qm.n is a 32-bit integer with m whole and n fractional bits. Here it is held in an int64.
+"""
+
+import math
+from typing import NamedTuple
+
+import tensorflow as tf
+
+from keras_qdq._targets.kernels import Steps, as_float64, ratio
+from keras_qdq.ops._arithmetic import binade
+from keras_qdq.ops._rescaling import Multiplier, rescale, round_up
+from keras_qdq.ops._types import TensorLike
+
+ONE = 2**31 - 1
+"""The nearest that Q0.31 gets to 1."""
+
+
+class QuantizedMultiplier(NamedTuple):
+    """The real number `fraction * power`: 31 bits below the point, and a power of two."""
+
+    fraction: tf.Tensor
+    power: tf.Tensor
+
+    @staticmethod
+    def of(real: tf.Tensor) -> "QuantizedMultiplier":
+        """Follows `QuantizeMultiplier` in `internal/quantization_util.cc`. Under 2^-32 it gives 0."""
+        unit = binade(real) * 2.0**-30
+        rounded = round_up(ratio(real, unit)) * unit
+        power = 2 * binade(rounded)
+        is_lost = power < 2.0**-31
+        fraction = tf.where(is_lost, as_float64(0), ratio(rounded, power))
+        return QuantizedMultiplier(fraction, tf.where(is_lost, as_float64(1), power))
+
+    def rounding_twice(self, ties: str = "away") -> Multiplier:
+        """Follows `MultiplyByQuantizedMultiplier` in `internal/common.cc`, for 32-bit values.
+
+        It rounds the product with the fraction, and then the shift. With `ties="up"`, it follows
+        the vector form in `internal/common.h`.
+        """
+        left, right = tf.maximum(self.power, 1), tf.minimum(self.power, 1)
+        return Multiplier(f"twice_{ties}", self.fraction * left, right)
+
+    def short_fraction(self) -> tf.Tensor:
+        """Returns the fraction with 15 bits, as `DownScaleInt32ToInt16Multiplier` does."""
+        return tf.minimum(round_up(self.fraction * 2**15), 2**15 - 1) * 2.0**-15
+
+    def rounding_once(self) -> Multiplier:
+        """Follows `MultiplyByQuantizedMultiplier` in `internal/common.cc`, for 64-bit values."""
+        return Multiplier("twice_up", self.short_fraction() * self.power)
+
+
+def multiply_by_quantized_multiplier(steps: Steps, real: tf.Tensor) -> Steps:
+    return rescale(steps, QuantizedMultiplier.of(real).rounding_twice())
+
+
+def as_int64(x: TensorLike) -> tf.Tensor:
+    return tf.cast(x, tf.int64)
+
+
+def _constant(value: float, whole_bits: int = 0) -> tf.Tensor:
+    return tf.constant(round(value * 2 ** (31 - whole_bits)), tf.int64)
+
+
+def _floor_shift(a: tf.Tensor, bits: int) -> tf.Tensor:
+    """Returns `a // 2**bits`. XLA takes minutes to compile a long chain of those divisions."""
+    return tf.bitwise.right_shift(a, bits)
+
+
+def doubling_high_mul(a: tf.Tensor, b: tf.Tensor) -> tf.Tensor:
+    """Follows `SaturatingRoundingDoublingHighMul`. The product has the whole bits of both."""
+    return _floor_shift(a * b + 2**30, 31)
+
+
+def rounding_divide_by_pot(a: tf.Tensor, bits: int) -> tf.Tensor:
+    """Follows `RoundingDivideByPOT`: a shift to the right, with ties away from zero."""
+    return tf.sign(a) * _floor_shift(tf.abs(a) + 2 ** (bits - 1), bits)
+
+
+def _saturating_shift_left(a: tf.Tensor, bits: int) -> tf.Tensor:
+    return tf.clip_by_value(a * 2**bits, -ONE - 1, ONE)
+
+
+def exp_on_negative_values(a: tf.Tensor, whole_bits: int) -> tf.Tensor:
+    """Returns Q0.31: a Taylor series around -1/8, times a factor for each higher bit of `a`."""
+    quarter, times = 2 ** (29 - whole_bits), doubling_high_mul
+    near = tf.bitwise.bitwise_and(a, quarter - 1) - quarter
+    x = _saturating_shift_left(near, whole_bits) + _constant(1 / 8)
+    square = times(x, x)
+    higher = rounding_divide_by_pot(times(square, square), 2) + times(square, x)
+    series = x + rounding_divide_by_pot(times(higher, _constant(1 / 3)) + square, 1)
+    y = _constant(math.exp(-1 / 8)) + times(_constant(math.exp(-1 / 8)), series)
+    for bit in range(whole_bits + 2):
+        factor = _constant(math.exp(-(2**bit) / 4))
+        y = tf.where(tf.bitwise.bitwise_and(near - a, quarter << bit) > 0, times(y, factor), y)
+    return tf.where(tf.equal(a, 0), tf.constant(ONE, tf.int64), y)
+
+
+def _two_over_one_plus(a: tf.Tensor) -> tf.Tensor:
+    """Takes Q0.31 and returns Q2.29, by three steps of Newton's method."""
+    half, times = _floor_shift(a + ONE + 1, 1), doubling_high_mul
+    y = _constant(48 / 17, 2) + times(half, _constant(-32 / 17, 2))
+    for _ in range(3):
+        y += _saturating_shift_left(times(y, _constant(1, 2) - times(half, y)), 2)
+    return y
+
+
+def one_over_one_plus(a: tf.Tensor) -> tf.Tensor:
+    """Follows `one_over_one_plus_x_for_x_in_0_1`, from Q0.31 to Q0.31."""
+    return _saturating_shift_left(_two_over_one_plus(a), 1)
+
+
+def logistic(a: tf.Tensor) -> tf.Tensor:
+    """Follows `logistic`, from Q4.27 to Q0.31."""
+    y = one_over_one_plus(exp_on_negative_values(-tf.abs(a), 4))
+    return tf.where(tf.equal(a, 0), _constant(1 / 2), tf.where(a > 0, y, ONE - y))
+
+
+def tanh(a: tf.Tensor) -> tf.Tensor:
+    """Follows `tanh`, from Q4.27 to Q0.31. Read as Q5.26, the same bits are twice as much."""
+    doubled = _two_over_one_plus(exp_on_negative_values(-tf.abs(a), 5))
+    return tf.sign(a) * _saturating_shift_left(doubled - _constant(1, 2), 2)

@@ -1,0 +1,134 @@
+"""LiteRT's reference kernels, which are also those of TFLite Micro."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from keras_qdq._targets.kernels import (
+    Kernels,
+    LiveGrid,
+    Operand,
+    Steps,
+    Weights,
+    as_float64,
+    ratio,
+    resize,
+    round_to_float32,
+    window_means,
+)
+from keras_qdq._targets.litert.kernels import activations, softmax
+from keras_qdq._targets.litert.kernels.fixed_point import (
+    QuantizedMultiplier,
+    multiply_by_quantized_multiplier,
+)
+from keras_qdq.ops._arithmetic import binade
+from keras_qdq.ops._rescaling import Multiplier, rescale, round_away
+
+
+def finer_by(is_wide: bool) -> int:
+    """Returns how much finer a sum's common scale is than twice that of its coarser term."""
+    return 2 ** (15 if is_wide else 20)
+
+
+def on_common_scale(
+    a: Operand,
+    b: Operand,
+    y: LiveGrid,
+    combine: Callable[..., Steps],
+    scale_term: Callable[..., Steps] = multiply_by_quantized_multiplier,
+) -> Steps:
+    """Follows `AddFunc` in `internal/reference/integer_ops/add.h`, and its twin in `sub.h`."""
+    common, finer = 2 * tf.maximum(a.grid.scale, b.grid.scale), finer_by(y.is_wide)
+    terms = [scale_term(x.steps * finer, ratio(x.grid.scale, common)) for x in (a, b)]
+    return multiply_by_quantized_multiplier(combine(*terms), ratio(common, finer * y.scale))
+
+
+class ReferenceKernels(Kernels):
+    _narrow_softmax = staticmethod(softmax.in_fixed_point)
+    _table_type: type[np.floating] = np.float32
+
+    def linear(self, x: LiveGrid, weights: Weights, y: LiveGrid) -> Multiplier:
+        """Follows `PopulateConvolutionQuantizationParams` in `kernel_util.cc`.
+
+        For a dense layer with one scale, it follows `GetQuantizedConvolutionMultipler` there.
+        """
+        unit = x.scale * weights.scale
+        if weights.product == "dense" and weights.scale.shape.num_elements() == 1:
+            unit = round_to_float32(unit)
+        multiplier = QuantizedMultiplier.of(ratio(unit, y.scale))
+        return multiplier.rounding_once() if x.is_wide else multiplier.rounding_twice()
+
+    def quantize(self, x: Operand, y: LiveGrid) -> Steps:
+        """Follows `Requantize` in `internal/reference/requantize.h`."""
+        return multiply_by_quantized_multiplier(x.steps, ratio(x.grid.scale, y.scale))
+
+    def add(self, a: Operand, b: Operand, y: LiveGrid, **_: Any) -> Steps:
+        return on_common_scale(a, b, y, tf.add)
+
+    def subtract(self, a: Operand, b: Operand, y: LiveGrid, **_: Any) -> Steps:
+        return on_common_scale(a, b, y, tf.subtract)
+
+    def multiply(self, a: Operand, b: Operand, y: LiveGrid, **_: Any) -> Steps:
+        """Follows `MulElementwise` in `internal/reference/integer_ops/mul.h`."""
+        factor = ratio(a.grid.scale * b.grid.scale, y.scale)
+        return multiply_by_quantized_multiplier(a.steps * b.steps, factor)
+
+    def einsum(self, a: Operand, b: Operand, y: LiveGrid, equation: str, **_: Any) -> Steps:
+        return self._rescale_products(tf.einsum(equation, a.steps, b.steps), a.grid, b.grid, y)
+
+    def _rescale_products(self, sums: Steps, a: LiveGrid, b: LiveGrid, y: LiveGrid) -> Steps:
+        """Follows `BatchMatMul` in `internal/reference/batch_matmul.h`."""
+        found = QuantizedMultiplier.of(ratio(round_to_float32(a.scale * b.scale), y.scale))
+        return rescale(sums, found.rounding_once() if y.is_wide else found.rounding_twice())
+
+    def mean(self, x: Operand, y: LiveGrid, **attrs: Any) -> Steps:
+        return self.sum(x, y, **attrs, is_mean=True)
+
+    def sum(
+        self, x: Operand, y: LiveGrid, axes: Any, keepdims: bool, is_mean: bool = False, **_: Any
+    ) -> Steps:
+        count = as_float64(math.prod(tf.shape(x.steps)[axis] for axis in axes))
+        sums = Operand(tf.reduce_sum(x.steps, axes, keepdims), x.grid)
+        return self._rescale_sums(sums, count, y, is_mean)
+
+    def _rescale_sums(self, sums: Operand, count: tf.Tensor, y: LiveGrid, is_mean: bool) -> Steps:
+        """Follows `QuantizedMeanOrSum` in `internal/reference/reduce.h`."""
+        found = QuantizedMultiplier.of(ratio(sums.grid.scale, y.scale))
+        if is_mean:
+            extra = tf.minimum(binade(count), found.power * 2**31)
+            fraction = tf.floor(ratio(found.fraction * 2**31 * extra, count)) * 2.0**-31
+            found = QuantizedMultiplier(fraction, ratio(found.power, extra))
+        return rescale(sums.steps, found.rounding_twice())
+
+    def average_pool(self, x: Operand, y: LiveGrid, **attrs: Any) -> Steps:
+        """Follows `AveragePool` in `internal/reference/integer_ops/pooling.h`."""
+        means = window_means(x.steps, **attrs) + y.zero_point
+        # The factor keeps a tie that float64 has just missed on its way.
+        return round_away(means * (1 + 2.0**-40)) - y.zero_point
+
+    def resize_bilinear(self, x: Operand, sizes: Any, y: LiveGrid, **attrs: Any) -> Steps:
+        """Follows `ResizeBilinearInteger` in `internal/reference/resize_bilinear.h`."""
+
+        def positions(old: int, new: int) -> np.ndarray:
+            stride = (1024 * old + new // 2) // new
+            return (np.arange(new) * stride + stride // 2 - 512) / 1024
+
+        return round_away(resize(x.codes(), sizes, positions, **attrs)) - y.zero_point
+
+    def softmax(self, x: Operand, y: LiveGrid, axis: int, **_: Any) -> Steps:
+        rows = Operand(keras.ops.swapaxes(x.steps, axis, -1), x.grid)
+        if x.grid.is_wide:
+            shares = softmax.by_interpolation(rows, self._table_type)
+        else:
+            shares = self._narrow_softmax(rows, y.element.num_bits)
+        return keras.ops.swapaxes(shares, axis, -1)
+
+    sigmoid = staticmethod(activations.logistic)
+    tanh = staticmethod(activations.tanh)
+    leaky_relu = staticmethod(activations.leaky_relu)
+    elu = staticmethod(activations.elu)
+    hard_silu = staticmethod(activations.hard_swish)

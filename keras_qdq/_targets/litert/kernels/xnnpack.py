@@ -1,0 +1,151 @@
+"""LiteRT on an x86 CPU: XNNPACK, and the built-in kernels for what XNNPACK declines.
+
+XNNPACK declines all 16-bit tensors, and at 8 bits some ratios of scales. A path that starts with
+`src/` is in XNNPACK.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from keras_qdq._targets.kernels import (
+    LiveGrid,
+    Operand,
+    Steps,
+    Weights,
+    product_ratio,
+    ratio,
+    ratio32,
+    resize,
+    round_to_float32,
+)
+from keras_qdq._targets.litert.kernels import activations, softmax
+from keras_qdq._targets.litert.kernels.fixed_point import QuantizedMultiplier
+from keras_qdq._targets.litert.kernels.reference import ReferenceKernels, on_common_scale
+from keras_qdq.ops._arithmetic import binade
+from keras_qdq.ops._rescaling import Multiplier, rescale, round_away, round_up
+
+
+class XnnpackKernels(ReferenceKernels):
+    _narrow_softmax = staticmethod(softmax.in_float32)
+    _table_type = np.float64
+
+    def linear(self, x: LiveGrid, weights: Weights, y: LiveGrid) -> Multiplier:
+        """At 8 bits it follows `xnn_qs8_requantize_fp32` in `src/xnnpack/requantization.h`."""
+        real = ratio(x.scale * weights.scale, y.scale)
+        if weights.has_narrow_sums:
+            return QuantizedMultiplier.of(real).rounding_twice(ties="up")
+        if x.is_wide and weights.product == "dense":  # See `integer_ops/fully_connected.h`.
+            return Multiplier("twice_away", 1.0, real)
+        if x.is_wide or (weights.is_packed and weights.is_grouped):
+            return super().linear(x, weights, y)
+        if weights.is_packed and weights.product != "dense":
+            return QuantizedMultiplier.of(real).rounding_twice(ties="up")
+        return Multiplier("float", product_ratio(x.scale, weights.scale, y.scale))
+
+    def quantize(self, x: Operand, y: LiveGrid) -> Steps:
+        """Follows the kernels in `src/qs8-vcvt/`."""
+        built_in = super().quantize(x, y)
+        if x.grid.is_wide or y.is_wide:
+            return built_in
+        factor = ratio32(x.grid.scale, y.scale)
+        return tf.where(_fits_8_bits(factor), _times_8_bits(x.steps, factor), built_in)
+
+    def add(self, a: Operand, b: Operand, y: LiveGrid, **attrs: Any) -> Steps:
+        """Without broadcasting, 16 bits follow `AddElementwiseInt16` in `optimized/integer_ops`."""
+        if y.is_wide and len(set(attrs["shapes"])) == 1:
+            return on_common_scale(a, b, y, tf.add, _shifting_first)
+        return _add_or_subtract(a, b, y, tf.add)
+
+    def subtract(self, a: Operand, b: Operand, y: LiveGrid, **_: Any) -> Steps:
+        return _add_or_subtract(a, b, y, tf.subtract)
+
+    def multiply(self, a: Operand, b: Operand, y: LiveGrid, **_: Any) -> Steps:
+        """Follows the fp32 kernels in `src/qs8-vmul/`."""
+        built_in = super().multiply(a, b, y)
+        if y.is_wide:
+            return built_in
+        factor = product_ratio(a.grid.scale, b.grid.scale, y.scale)
+        is_taken = (factor >= 2.0**-16) & (factor < 256)
+        return tf.where(is_taken, rescale(a.steps * b.steps, Multiplier("float", factor)), built_in)
+
+    def _rescale_products(self, sums: Steps, a: LiveGrid, b: LiveGrid, y: LiveGrid) -> Steps:
+        """XNNPACK takes a product whose second operand has no zero point, as a linear layer."""
+        built_in = super()._rescale_products(sums, a, b, y)
+        if y.is_wide:
+            return built_in
+        multiplier = Multiplier("float", product_ratio(a.scale, b.scale, y.scale))
+        return tf.where(tf.equal(b.zero_point, 0), rescale(sums, multiplier), built_in)
+
+    def _rescale_sums(self, sums: Operand, count: tf.Tensor, y: LiveGrid, is_mean: bool) -> Steps:
+        """Follows `src/operators/reduce-nd.c`. A 16-bit sum follows `optimized_ops.h`."""
+        if y.is_wide and is_mean:
+            return super()._rescale_sums(sums, count, y, is_mean)
+        factor = ratio32(sums.grid.scale, y.scale)
+        if y.is_wide:
+            return round_away(round_to_float32(round_to_float32(sums.steps) * factor))
+        factor = round_to_float32(factor * ratio32(1, count)) if is_mean else factor
+        zeros = count * sums.grid.zero_point  # It sums the codes, and takes these out in float32.
+        offset = round_to_float32(y.zero_point - round_to_float32(round_to_float32(zeros) * factor))
+        scaled = round_to_float32(round_to_float32(sums.steps + zeros) * factor)
+        return tf.math.rint(round_to_float32(scaled + offset)) - y.zero_point
+
+    def resize_bilinear(self, x: Operand, sizes: Any, y: LiveGrid, **attrs: Any) -> Steps:
+        """Follows `src/indirection.c` for the weights, and `src/s8-ibilinear/` for their sum."""
+
+        def positions(old: int, new: int) -> np.ndarray:
+            stride = np.float32(old) / np.float32(new)
+            exact = np.arange(new, dtype=np.float32) * stride + (stride / 2 - np.float32(0.5))
+            return np.rint(exact * 2048) / 2048
+
+        if y.is_wide:
+            return super().resize_bilinear(x, sizes, y, **attrs)
+        return round_up(resize(x.steps, sizes, positions, **attrs))
+
+    # At 8 bits these three fill a table, with `LUTPopulate` in `internal/common.h` or its like.
+
+    def sigmoid(self, x: Operand, y: LiveGrid, **attrs: Any) -> Steps:
+        return (activations.logistic if y.is_wide else self.table)(x, y, **attrs)
+
+    def tanh(self, x: Operand, y: LiveGrid, **attrs: Any) -> Steps:
+        return (activations.tanh if y.is_wide else self.table)(x, y, **attrs)
+
+    gelu = ReferenceKernels.table
+
+    def leaky_relu(self, x: Operand, y: LiveGrid, slope: float, **_: Any) -> Steps:
+        """Follows the kernels in `src/qs8-vlrelu/`."""
+        built_in = activations.leaky_relu(x, y, slope)
+        if y.is_wide:
+            return built_in
+        rising = ratio32(x.grid.scale, y.scale)
+        leaking = round_to_float32(rising * round_to_float32(slope))
+        steps = _times_8_bits(x.steps, tf.where(x.steps >= 0, rising, leaking))
+        return tf.where(_fits_8_bits(rising) & _fits_8_bits(leaking), steps, built_in)
+
+
+def _add_or_subtract(a: Operand, b: Operand, y: LiveGrid, combine: Callable[..., Steps]) -> Steps:
+    """Follows `xnn_init_qs8_add_minmax_scalar_params` in `src/microparams-init.c`."""
+    built_in = on_common_scale(a, b, y, combine)
+    if y.is_wide:
+        return built_in
+    factors = [ratio32(x.grid.scale, y.scale) for x in (a, b)]
+    unit = binade(tf.maximum(*factors)) * 2.0**-20
+    first, second = (tf.math.rint(ratio(factor, unit)) * unit for factor in factors)
+    is_taken = (tf.minimum(*factors) >= 2.0**-10) & (tf.maximum(*factors) < 256)
+    return tf.where(is_taken, round_up(combine(a.steps * first, b.steps * second)), built_in)
+
+
+def _shifting_first(steps: Steps, real: tf.Tensor) -> Steps:
+    fraction, power = QuantizedMultiplier.of(real)
+    return rescale(tf.floor(steps * power), Multiplier("twice_up", fraction))
+
+
+def _fits_8_bits(factor: tf.Tensor) -> tf.Tensor:
+    return (factor >= 1 / 256) & (factor <= 128)
+
+
+def _times_8_bits(steps: Steps, factor: tf.Tensor) -> Steps:
+    """The kernel keeps only 8 bits of `factor` below the point."""
+    return round_up(steps * tf.math.rint(factor * 256) / 256)

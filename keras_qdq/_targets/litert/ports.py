@@ -1,0 +1,50 @@
+"""The inputs and outputs of a LiteRT file, which are integers where they can be."""
+
+from keras_qdq._graph.builder import Builder
+from keras_qdq._graph.graph import Graph, Node, Value, graph_input
+from keras_qdq._graph.ops import OPS
+from keras_qdq._graph.rewriting import rewrite, rule
+
+
+def with_ports(graph: Graph, integer_io: bool) -> Graph:
+    """With `integer_io`, the application quantizes the inputs and dequantizes the outputs."""
+    if integer_io:
+        graph = _with_integer_inputs(Graph(graph.inputs, list(map(_codes, graph.outputs))))
+    return rewrite(graph, [_round_as_predict_does])
+
+
+def _codes(y: Value) -> Value:
+    is_codes = y.op == "dequantize" and not y.node.inputs[0].grid.scale.ndim
+    return y.node.inputs[0] if is_codes else y
+
+
+def _with_integer_inputs(graph: Graph) -> Graph:
+    """An input becomes integer if quantizing it is all that the graph does with its values."""
+    codes = {}
+    for x in set(graph.inputs) - set(graph.outputs):
+        readers = [node for node in graph.nodes if x in node.inputs and node.op != "shape"]
+        if [node.op for node in readers] == ["quantize"]:
+            codes[x] = graph_input(readers[0].output.type)
+    inputs = [codes.get(x, x) for x in graph.inputs]
+
+    @rule("quantize")
+    def take_codes(b: Builder, node: Node) -> Value | None:
+        return node.inputs[0] if node.inputs[0] in codes.values() else None
+
+    return Graph(inputs, rewrite(graph, [take_codes], inputs=codes).outputs)
+
+
+@rule("quantize")
+def _round_as_predict_does(b: Builder, node: Node) -> Value | None:
+    """Rounds the application's floats before a QUANTIZE sees them.
+
+    That op multiplies by the reciprocal in one runtime, and rounds ties away from zero in another.
+    """
+    source = x = node.inputs[0]
+    while OPS[source.op].keeps_values:
+        source = source.node.inputs[OPS[source.op].data][0]
+    is_rounded = x.op == "multiply" and x.node.inputs[0].op == "round"
+    if x.grid or is_rounded or not (source.op == "input" or source.node.origin.is_exact):
+        return None
+    exactly, scale = b.exactly(), node.output.grid.scale.reshape(1)
+    return b.redo(node, exactly.multiply(exactly.round(exactly.divide(x, scale)), scale))

@@ -1,0 +1,200 @@
+"""The rules for runtimes that read LiteRT files. None of them changes a code."""
+
+import numpy as np
+
+from keras_qdq._formats import Format, Grid, IntType
+from keras_qdq._graph import shapes
+from keras_qdq._graph.builder import Builder
+from keras_qdq._graph.graph import Graph, Node, Value, constant, graph_input
+from keras_qdq._graph.rewriting import rule
+from keras_qdq._targets.litert.kernels.reference import finer_by
+from keras_qdq._targets.litert.kernels.softmax import COARSEST_WIDE_SCALE
+from keras_qdq._targets.rules import convolutions, einsum, expansions, tables
+from keras_qdq._targets.target import NARROW, Unsupported
+
+_NEAR_A_TIE = 2.0**-13
+"""A table that a kernel fills in float32 is less than this many steps off."""
+
+
+@rule("softmax", "log_softmax")
+def softmax_over_last_axis(b: Builder, node: Node) -> Value | None:
+    (x,), axis = node.inputs, node.attrs["axis"]
+    if axis == x.rank - 1:
+        return None
+    axes = (*range(axis), x.rank - 1, *range(axis + 1, x.rank - 1), axis)
+    return b.transpose(b.redo(node, b.transpose(x, axes=axes), axis=x.rank - 1), axes=axes)
+
+
+@rule("softmax")
+def check_wide_softmax(b: Builder, node: Node) -> None:
+    (x,) = node.inputs
+    if not (x.grid and x.grid.is_wide):
+        return
+    if x.grid.scale >= COARSEST_WIDE_SCALE:
+        raise Unsupported(
+            node,
+            f"has logits of up to {x.grid.scale * 2**15:.3g}, which overflow the 16-bit softmax. "
+            f"Scale them down, or {NARROW}.",
+        )
+    # With a second free axis, as in attention, so long a row would not fit in memory.
+    if x.shape[-1] is None and x.shape[1:].count(None) == 1:
+        raise Unsupported(
+            node,
+            f"is a softmax over a free size, whose sum can overflow past {2**16:,} values. Give "
+            f"that axis a fixed size, or {NARROW}.",
+        )
+
+
+@rule("add", "subtract")
+def check_sum(b: Builder, node: Node) -> None:
+    if not node.grid or node.grid.is_blank:
+        return
+    narrowing = max(x.grid.scale for x in node.inputs) / node.grid.scale
+    if 2 * narrowing >= finer_by(node.grid.is_wide):
+        raise Unsupported(
+            node,
+            f"has a result whose range is {narrowing:,.0f} times narrower than that of its "
+            "operands, which overflows the kernel. Center the operands, or keep the layer in float "
+            "with Rule(name, None).",
+        )
+
+
+@rule("quantize")
+def requantize_from_32_bits(b: Builder, node: Node) -> Value | None:
+    """From 16 bits to 16, QUANTIZE takes no zero point. From 32 bits it does."""
+    (x,) = node.inputs
+    if not (x.dtype == node.output.dtype == "int16" and x.grid.zero_point):
+        return None
+    wider = Grid.of(Format(IntType.of_width(32)), x.grid.scale, x.grid.zero_point)
+    return b.redo(node, b.cast(x, grid=wider))
+
+
+@rule("table")
+def table_as_gather(b: Builder, node: Node) -> Value:
+    (x,) = node.inputs
+    if not b.target.has("gather", node.output.dtype):
+        what = f"needs a table of 16-bit values, which {b.target.runtime} can't look up"
+        raise Unsupported(node, f"{what}. So {NARROW}.")
+    index = b.add(b.cast(x, dtype="int32"), -np.iinfo(x.dtype).min)
+    return b.gather(tables.entries(node), index, axis=0)
+
+
+@rule("float_rows")
+def look_up_list(b: Builder, node: Node) -> Value | None:
+    """EMBEDDING_LOOKUP takes a list of int32 ids, and a symmetric table of an even width."""
+    table, ids = node.inputs
+    grid, width = table.grid, table.shape[-1] or 0
+    fits = (
+        table.rank == 2 and width % 2 == 0 and table.dtype == "int8" and not grid.zero_point.any()
+    )
+    if not (fits and grid.format.per_channel and ids.dtype == "int32"):
+        return b.gather(b.dequantize(table), ids, **node.attrs)
+    if ids.rank == 1:
+        return None
+    return b.reshape(b.redo(node, table, b.reshape(ids, [-1])), b.vector(*b.sizes(ids), width))
+
+
+@rule("dequantize")
+def dequantize_groups(b: Builder, node: Node) -> Value | None:
+    """DEQUANTIZE has no groups, so this looks up all rows."""
+    (x,) = node.inputs
+    return b.exactly().float_rows(x, np.arange(len(x.data))) if x.grid.format.group_size else None
+
+
+@rule("equal", "not_equal")
+def compare_codes_with_zero(b: Builder, node: Node) -> Value | None:
+    """The 8-bit kernel rescales first, and so takes small values for 0."""
+    x, other = node.inputs
+    if not (x.grid and other.is_zero and not other.rank):
+        return None
+    return b.redo(node, b.cast(x, dtype="int32"), int(x.grid.zero_point))
+
+
+@rule("arg_max", "arg_min")
+def widen_for_arg_max(b: Builder, node: Node) -> Value | None:
+    """There is no ARG_MAX for int16 or int64, so this casts first."""
+    (x,) = node.inputs
+    if b.target.has(node.op, x.dtype) or x.dtype == "float32":
+        return None
+    dtype = "int32" if b.target.has(node.op, "int32") else "float32"
+    return b.exactly().redo(node, b.cast(x, dtype=dtype))
+
+
+@rule("conv", "depthwise", "max_pool", "average_pool")
+def pad_apart(b: Builder, node: Node) -> Value | None:
+    """An op has "same" padding or none."""
+    (x, *weights), widths = node.inputs, node.attrs["padding"]
+    if widths == "same" or not np.any(widths):
+        return None
+    if widths == shapes.same_padding(node):
+        return b.redo(node, padding="same")
+    x = convolutions.padded(b, x, dict(enumerate(widths, 1)))
+    return b.redo(node, x, *weights, padding=((0, 0),) * len(widths))
+
+
+@rule("loop")
+def loop_as_while(b: Builder, node: Node) -> list[Value]:
+    """A WHILE has to carry all that it reads: the time, the last time, and the sequences."""
+    count, attrs = node.attrs["sequences"], node.attrs
+    y, (batch, length, *_) = node.output, b.sizes(node.inputs[0])
+    sizes = [batch, *[length] * attrs["return_sequences"]]
+    zero = constant(np.full([1] * y.rank, y.grid.zero_point if y.grid else 0, y.dtype), y.grid)
+    collected = b.broadcast(zero, b.vector(*sizes, *y.shape[len(sizes) :]))
+    counters = [b.vector(0), b.vector(b.subtract(length, 1))]
+    entering = [*counters, *node.inputs[:count], collected, *node.inputs[count:]]
+    types = [x.type for x in entering[: 2 + count]] + list(node.types)
+    inside = list(map(graph_input, types))
+    time, last, *sequences = inside[: 2 + count]
+    position = b.subtract(last, time) if attrs["go_backwards"] else time
+    frames = [b.squeeze(b.gather(x, position, axis=1), axes=(1,)) for x in sequences]
+    output, *states = b.inline(attrs["body"], [*frames, *inside[3 + count :]])
+    if attrs["return_sequences"]:
+        corner = b.concatenate([0], time, [0] * (y.rank - 2), axis=0)
+        output = b.update(inside[2 + count], b.expand_dims(output, axis=1), corner)
+    condition = Graph(inside, [b.less_equal(time, last)])
+    body = Graph(inside, [b.add(time, 1), last, *sequences, output, *states])
+    return b.node("while", entering, types, {"condition": condition, "body": body})[2 + count :]
+
+
+@rule("sigmoid", "tanh", "gelu")
+def table_near_ties(b: Builder, node: Node) -> Value | None:
+    """These 8-bit kernels fill a table with the C library's functions, which differ near ties."""
+    if not node.grid or node.grid.is_wide or node.inputs[0].grid.is_blank:
+        return None
+    is_near = np.abs(tables.unrounded(node) % 1 - 0.5) < _NEAR_A_TIE
+    return b.table(*node.inputs, grid=node.grid, **node.attrs) if is_near.any() else None
+
+
+@rule("gather", "float_rows")
+def count_from_the_end(b: Builder, node: Node) -> Value | None:
+    x, ids = node.inputs
+    if not node.attrs.get("wraps"):
+        return None
+    ids = b.select(b.less(ids, 0), b.add(ids, b.sizes(x)[node.attrs["axis"]]), ids)
+    return b.redo(node, x, ids, wraps=None)
+
+
+RULES = (
+    convolutions.with_channels_last,
+    *convolutions.RULES,
+    einsum.einsum_as_matmul,
+    expansions.expand_missing_op,
+    softmax_over_last_axis,
+    check_wide_softmax,
+    check_sum,
+    requantize_from_32_bits,
+    table_as_gather,
+    look_up_list,
+    dequantize_groups,
+    compare_codes_with_zero,
+    widen_for_arg_max,
+    pad_apart,
+    loop_as_while,
+)
+# With a free batch XNNPACK declines a transposed convolution, and then the results change.
+OWN_RULES = (
+    *convolutions.RULES,
+    convolutions.transposed_by_phases,
+    table_near_ties,
+    count_from_the_end,
+)

@@ -1,0 +1,81 @@
+"""The version of each op in a file, and the oldest release of LiteRT that has them all."""
+
+from collections.abc import Iterable
+
+from keras_qdq._graph.graph import Node
+from keras_qdq._graph.ops import OPS, Kind
+from keras_qdq._targets.litert.support import VERSIONS, built_in_op, operand_type
+
+_OLDEST_RELEASE = "1.14.0"
+RELEASE_WITH_GROUPS = "2.20.0"
+# The releases that have added the op versions that we write.
+_RELEASES = {
+    "1.15.0": "DEQUANTIZE:3 HARD_SWISH:1 MUL:3 QUANTIZE:2 SUM:2 WHILE:1 DEPTH_TO_SPACE:1",
+    "2.0.0": "FULLY_CONNECTED:5",
+    "2.1.0": "RELU:2 STRIDED_SLICE:3",
+    "2.2.0": "SELECT_V2:1 RESIZE_BILINEAR:3 UNPACK:3 REVERSE_V2:2",
+    "2.3.0": """AVERAGE_POOL_2D:3 BATCH_MATMUL:1 BATCH_MATMUL:2 CONCATENATION:3 CONV_2D:4
+        DEPTHWISE_CONV_2D:5 DEPTHWISE_CONV_2D:6 FULLY_CONNECTED:7 LEAKY_RELU:2 LOGISTIC:3
+        MAX_POOL_2D:3 MAXIMUM:4 MINIMUM:4 MIRROR_PAD:2 MUL:4 PACK:3 SOFTMAX:3 SPLIT:4 SPLIT_V:2
+        TANH:3 UNPACK:4 RESIZE_NEAREST_NEIGHBOR:3 STRIDED_SLICE:4 TRANSPOSE:4""",
+    "2.4.0": """ADD:3 BATCH_MATMUL:3 CONV_2D:5 CUMSUM:1 GATHER:4 MEAN:3 PAD:3 PADV2:3
+        RESIZE_NEAREST_NEIGHBOR:4 SLICE:4 SUB:4 SUB:5 TRANSPOSE:5""",
+    "2.5.0": """BROADCAST_TO:2 BROADCAST_TO:3 CONV_3D:1 DEPTH_TO_SPACE:2 REDUCE_MAX:3 REDUCE_MIN:3
+        RELU:3 RELU6:3 RESIZE_BILINEAR:4 REVERSE_V2:3 SLICE:5""",
+    "2.6.0": "ADD:4 CONV_3D_TRANSPOSE:1 MUL:5 PAD:4 PADV2:4 REDUCE_ALL:1",
+    "2.7.0": "DEQUANTIZE:5",
+    "2.8.0": "CAST:3 TILE:3",
+    "2.9.0": "ARG_MAX:3 ARG_MIN:3 CONV_2D:6 DYNAMIC_UPDATE_SLICE:1 GELU:1 GELU:2",
+    "2.11.0": "CONV_2D:7 DEPTHWISE_CONV_2D:7 FULLY_CONNECTED:10 SIGN:1",
+    "2.12.0": "ABS:5 MIRROR_PAD:3 SIGN:2",
+    "2.13.0": "TRANSPOSE_CONV:4",
+    "2.14.0": "RANGE:2",
+    "2.15.0": "CONV_2D:8 FULLY_CONNECTED:11",
+    "2.17.0": "FULLY_CONNECTED:12",
+    "2.18.0": "DEQUANTIZE:6 EMBEDDING_LOOKUP:4",
+    "2.20.0": "DYNAMIC_UPDATE_SLICE:4",
+    "2.21.0": "FULLY_CONNECTED:14",
+}
+_FOR_FIVE_AXES = {"TRANSPOSE": 4, "STRIDED_SLICE": 4, "SLICE": 5, "PAD": 4, "PADV2": 4}
+_DYNAMIC = {"dense": 12, "conv": 5, "depthwise": 6}
+_PACKED = {"dense": 10, "conv": 7, "depthwise": 7}
+_NARROW_SUMS = {"dense": 11, "conv": 8}
+
+
+def op_version(node: Node, marks_scales: bool) -> int:
+    """Follows `GetBuiltinOperatorVersion` in `tools/versioning/op_version.cc`.
+
+    Old runtimes would read only the first of a dense layer's scales. With `marks_scales`, such a
+    layer gets a later version than it needs, so that they refuse it.
+    """
+    name, x = built_in_op(node) or "", node.inputs[0]
+    needed = [VERSIONS[name][operand_type(node)], _FOR_FIVE_AXES.get(name, 1) * (x.rank > 4)]
+    if node.op == "quantize":
+        needed.append(2 if node.output.grid.is_wide else 1)
+    elif node.op == "dequantize":
+        needed.append(6 if x.is_packed else 5 if x.grid.format.per_channel else 1)
+    elif node.op.startswith("resize") and (node.attrs.get("half_pixel") or node.attrs.get("align")):
+        needed.append(3)
+    elif node.op == "multiply" and node.grid:  # Version 3 may scale its products up.
+        needed.append(3 if x.grid.scale * node.inputs[1].grid.scale >= node.grid.scale else 1)
+    elif OPS[node.op].kind is Kind.LINEAR:
+        kernel, is_dense = node.inputs[1], node.op == "dense"
+        fmt = kernel.grid and kernel.grid.format
+        needed += [
+            5 * (is_dense and x.rank > 2),
+            6 * (name == "CONV_2D" and kernel.shape[-1] != x.shape[-1]),
+            10 * bool(is_dense and marks_scales and fmt and fmt.per_channel),
+            14 * bool(fmt and fmt.group_size),
+            _DYNAMIC[node.op] if "dynamic" in node.attrs else 1,
+            _PACKED[node.op] if kernel.is_packed else 1,
+            _NARROW_SUMS.get(node.op, 1) if node.attrs.get("has_narrow_sums") else 1,
+        ]
+    return max(needed)
+
+
+def oldest_runtime(ops: Iterable[tuple[str, int]], at_least: Iterable[str]) -> str:
+    """Returns the first release that has all of these ops, at their versions."""
+    used = {f"{name}:{version}" for name, version in ops}
+    needed = [release for release, new in _RELEASES.items() if used.intersection(new.split())]
+    releases = [_OLDEST_RELEASE, *filter(None, at_least), *needed]
+    return max(releases, key=lambda release: tuple(map(int, release.split("."))))

@@ -1,0 +1,90 @@
+"""The rules that work around the ops and the types that TFLite Micro lacks."""
+
+from keras_qdq._graph import shapes
+from keras_qdq._graph.builder import Builder
+from keras_qdq._graph.graph import Node, Value
+from keras_qdq._graph.rewriting import rule
+from keras_qdq._targets.micro.support import MOST_CONCATENATED
+from keras_qdq._targets.rules.convolutions import POINTWISE, clamp_apart
+
+
+@rule("dense")
+def dense_as_convolution(b: Builder, node: Node) -> Value | None:
+    """FULLY_CONNECTED has no scale per channel for packed weights, nor in CMSIS-NN for 16 bits."""
+    x, kernel, bias = node.inputs
+    if not (node.grid and kernel.grid.format.per_channel and (kernel.is_packed or x.grid.is_wide)):
+        return None
+    image = b.reshape(x, [1, 1, -1, x.shape[-1]])
+    kernel = b.rearranged(b.reshape(kernel, [kernel.shape[0], 1, 1, -1]))
+    y = b.conv(image, kernel, bias, grid=node.grid, **POINTWISE, **node.attrs)
+    return b.reshape(y, node.output.shape)
+
+
+@rule("transposed")
+def clamp_behind_transposed(b: Builder, node: Node) -> Value | None:
+    """CMSIS-NN would ignore the ReLU of a transposed convolution."""
+    return clamp_apart(b, node) if node.grid else None
+
+
+@rule("concatenate")
+def concatenate_as_tree(b: Builder, node: Node) -> Value | None:
+    """Equal branches merge later, so that a thousand repeats of one tensor take three ops."""
+    if len(node.inputs) <= MOST_CONCATENATED:
+        return None
+    starts = range(0, len(node.inputs), MOST_CONCATENATED)
+    return b.redo(node, *(b.redo(node, *node.inputs[n : n + MOST_CONCATENATED]) for n in starts))
+
+
+@rule("tile")
+def tile_by_concatenating(b: Builder, node: Node) -> Value | None:
+    x, repeats = node.inputs
+    if repeats.data is None or not repeats.data.all():
+        return None
+    for axis, count in enumerate(repeats.data.tolist()):
+        x = b.concatenate(*[x] * count, axis=axis)
+    return x
+
+
+@rule("reduce_max")
+def maximum_by_pooling(b: Builder, node: Node) -> Value | None:
+    """REDUCE_MAX has no 16-bit kernel, but a pooling over a whole image has."""
+    (x,), axes = node.inputs, node.attrs["axes"]
+    if x.dtype != "int16" or x.rank not in (3, 4) or axes != tuple(range(1, x.rank - 1)):
+        return None
+    geometry = {"strides": (1,) * len(axes), "padding": ((0, 0),) * len(axes)}
+    return b.reshape(b.max_pool(x, window=x.shape[1:-1], **geometry), node.output.shape)
+
+
+@rule("gather")
+def gather_one_by_cropping(b: Builder, node: Node) -> Value | None:
+    """A loop reads one frame at a time, and GATHER takes few types."""
+    (x, ids), axis = node.inputs, node.attrs["axis"]
+    if ids.shape != (1,) or not b.target.lacks(node):
+        return None
+    corner = [part for part in ([0] * axis, ids, [0] * (x.rank - 1 - axis)) if part]
+    return b.crop(x, b.concatenate(*corner, axis=0), node.output.shape)
+
+
+@rule("slice")
+def slice_by_cropping(b: Builder, node: Node) -> Value | None:
+    """SLICE takes one more axis than STRIDED_SLICE does."""
+    x, begin, end = node.inputs
+    if not b.target.lacks(node) or set(node.attrs["strides"]) != {1} or None in x.shape:
+        return None
+    if begin.data is None or end.data is None:
+        return None
+    keys = shapes.index_of(begin.data.tolist(), end.data.tolist(), **node.attrs)
+    kept = [range(n or 0)[key] for n, key in zip(x.shape, keys, strict=True)]
+    spans = [(own.start, len(own)) if isinstance(own, range) else (own, 1) for own in kept]
+    return b.reshape(b.crop(x, *zip(*spans, strict=True)), node.output.shape)
+
+
+RULES = (
+    dense_as_convolution,
+    clamp_behind_transposed,
+    concatenate_as_tree,
+    tile_by_concatenating,
+    maximum_by_pooling,
+    gather_one_by_cropping,
+    slice_by_cropping,
+)

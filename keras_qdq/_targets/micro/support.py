@@ -1,0 +1,101 @@
+"""What TFLite Micro supports: a part of LiteRT's ops, for a part of their types."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+
+from keras_qdq._formats import IntType
+from keras_qdq._graph.graph import Graph, Node
+from keras_qdq._graph.ops import OPS, Kind
+from keras_qdq._targets.litert import support as litert
+
+_METHODS = """Abs Add AddN ArgMax ArgMin AveragePool2D BatchMatMul BatchToSpaceNd BroadcastArgs
+    BroadcastTo Cast Ceil Concatenation Conv2D Cos CumSum DepthToSpace DepthwiseConv2D Dequantize
+    Div DynamicUpdateSlice Elu EmbeddingLookup Equal EthosU Exp ExpandDims Fill Floor FloorDiv
+    FloorMod FullyConnected Gather GatherNd Greater GreaterEqual HardSwish L2Normalization
+    LeakyRelu Less LessEqual Log LogSoftmax LogicalAnd LogicalNot LogicalOr Logistic MaxPool2D
+    Maximum Mean Minimum MirrorPad Mul Neg NotEqual Pack Pad PadV2 Prelu Quantize ReduceAll
+    ReduceMax ReduceMin Relu Relu6 Reshape ResizeBilinear ResizeNearestNeighbor ReverseV2 Round
+    Rsqrt SelectV2 Shape Sin Slice Softmax SpaceToBatchNd SpaceToDepth Split SplitV Sqrt Square
+    SquaredDifference Squeeze StridedSlice Sub Sum Tanh Transpose TransposeConv Unpack While
+    ZerosLike"""
+"""The ops that `MicroMutableOpResolver` can register."""
+
+# For each dtype, the ops that take it in LiteRT and not in TFLite Micro.
+_MISSING = {
+    "float32": "",
+    "int8": "",
+    "int16": "GATHER MIRROR_PAD REDUCE_MAX REDUCE_MIN RESIZE_BILINEAR",
+    "int32": "SELECT_V2 ARG_MAX ARG_MIN GATHER",
+    "int64": "",
+    "bool": "GATHER",
+    "uint8": "PAD",
+}
+LARGEST_RANKS = {
+    **dict.fromkeys(("STRIDED_SLICE", "MAX_POOL_2D", "AVERAGE_POOL_2D"), 4),
+    **dict.fromkeys(("SLICE", "PAD", "PADV2", "TRANSPOSE", "BROADCAST_TO"), 5),
+}
+MOST_CONCATENATED = 10
+MOST_CLASSES = 4095
+"""The longest softmax of 8-bit values. The kernel sums their exps in 12 whole bits."""
+
+
+@functools.cache
+def method_for(op: str) -> str | None:
+    """Returns the method of the resolver that registers a built-in op, if there is one."""
+    wanted = op.replace("_", "").replace("-", "").upper()
+    return next((f"Add{name}" for name in _METHODS.split() if name.upper() == wanted), None)
+
+
+TYPES = {
+    op: {dtype for dtype in types if op not in _MISSING[dtype].split()}
+    for op, types in litert.TYPES.items()
+    if method_for(op) and op != "EMBEDDING_LOOKUP"
+} | {"ELU": {"float32", "int8"}}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class MicroTarget(litert.LiteRTTarget):
+    packed_products: tuple[str, ...] = ("dense", "conv", "depthwise")
+
+    def lacks(self, node: Node) -> str | None:
+        if node.op == "island":
+            return next(
+                (f"the op {op}" for op in node.attrs["island"].ops if not method_for(op)), None
+            )
+        if node.op == "dequantize" and node.inputs[0].grid.format.per_channel:
+            return "floats from weights with a scale per channel"
+        return super().lacks(node)
+
+    def would_misread(self, graph: Graph) -> bool:
+        """Returns whether it would load a file for LiteRT, and then compute it wrongly."""
+        nodes = [node for node in graph.all_nodes() if node.inputs]
+        ops = [
+            node.attrs["island"].ops if node.op == "island" else [self.name_of(node)]
+            for node in nodes
+        ]
+        return all(method_for(op) for own in ops for op in own) and any(map(self._misreads, nodes))
+
+    def _misreads(self, node: Node) -> bool:
+        if OPS[node.op].kind is Kind.LINEAR:
+            x, kernel, *_ = node.inputs
+            has_scales = node.op == "dense" and kernel.grid and kernel.grid.format.per_channel
+            is_hybrid = kernel.grid and not x.grid
+            return bool(is_hybrid or kernel.is_packed or (has_scales and x.dtype == "int16"))
+        if node.op == "softmax" and node.inputs[0].dtype == "int8":
+            return (node.output.shape[-1] or 0) > MOST_CLASSES
+        return bool(self.lacks(node))
+
+    def method_for(self, op: str) -> str | None:
+        return method_for(op)
+
+    def packs(
+        self, product: str | None, shape: Sequence[int], weights: IntType, x: IntType
+    ) -> bool:
+        return weights.num_bits <= 4 and x.num_bits <= 8 and product in self.packed_products
+
+    def multiplies_pointwise(self, shape: Sequence[int], weights: IntType, x: IntType) -> bool:
+        return False
+
+    def keeps_one_scale(self, op: str) -> bool:
+        return op == "dense"

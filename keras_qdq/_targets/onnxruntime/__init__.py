@@ -1,0 +1,22 @@
+"""ONNX Runtime's CPU provider."""
+
+from keras_qdq._graph.ops import Kind
+from keras_qdq._targets.onnxruntime import layout, linear, recipes, rules
+from keras_qdq._targets.onnxruntime.kernels import MlasKernels
+from keras_qdq._targets.onnxruntime.support import OnnxTarget
+
+TARGET = OnnxTarget(
+    name="onnxruntime",
+    runtime="ONNX Runtime",
+    format="onnx",
+    backend="onnx",
+    kernels=MlasKernels(),
+    recipes=recipes.RECIPES,
+    early_rules=(rules.accept_single_step,),
+    rules=(*linear.OWN_RULES, *linear.RULES, *rules.RULES),
+    finish=layout.with_channels_first,
+    unlisted_kinds=(Kind.CONVERSION, Kind.STRUCTURE, Kind.MOVE, Kind.INSPECTION),
+    dynamic_products=("dense",),
+    signed=False,
+    has_integer_bias=True,
+)

@@ -1,0 +1,103 @@
+"""The last steps for an ONNX file: images get their channels first, and float ops get barriers."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from keras_qdq._graph.builder import Builder
+from keras_qdq._graph.graph import Graph, Node, Value
+from keras_qdq._graph.ops import ELEMENTWISE, OPS, Kind, ops_of
+from keras_qdq._graph.passes import duplicates, reshapes
+from keras_qdq._graph.rewriting import NodeRule, rewrite, rule
+from keras_qdq._targets.onnxruntime.linear import fold_weight
+from keras_qdq._targets.rules.convolutions import ON_IMAGES, channels_first, channels_last
+
+_REDUCTIONS = ("mean", "sum", "reduce_max", "reduce_min")
+
+
+def with_channels_first(graph: Graph, integer_io: bool, folds_weights: bool = True) -> Graph:
+    """An ONNX file always takes and returns floats, whatever `integer_io` is."""
+    graph = rewrite(graph, [_put_channels_first, _delay_transpose, reshapes.merge_transposes])
+    rules: list[NodeRule] = [_fold_weight] * folds_weights
+    return duplicates.merge(rewrite(graph, [*rules, _keep_float, _keep_both_grids]))
+
+
+@rule(*ON_IMAGES)
+def _put_channels_first(b: Builder, node: Node) -> Value | None:
+    if node.attrs.get("channels_first"):
+        return None
+    x, *others = node.inputs
+    if OPS[node.op].kind is Kind.LINEAR:
+        kernel, last = others[0], x.rank - 1
+        codes = kernel.node.inputs[0] if kernel.op == "dequantize" else kernel
+        ends = (0, last) if node.op == "conv" else (last, 0)
+        moved = b.rearranged(b.transpose(codes, axes=(*ends, *range(1, last))))
+        others[0] = moved if kernel.grid else b.floats(moved)
+    return channels_last(b, b.redo(node, channels_first(b, x), *others, channels_first=True))
+
+
+def _was_channels_first(x: Value) -> bool:
+    return x.op == "transpose" and x.rank > 3 and x.node.attrs["axes"] == (0, *range(2, x.rank), 1)
+
+
+@rule(*ELEMENTWISE, *_REDUCTIONS, "concatenate", "pad", "slice")
+def _delay_transpose(b: Builder, node: Node) -> Value | None:
+    """Moves a transposition behind the node, so that those between two convolutions cancel."""
+    rank, inputs, attrs = node.inputs[0].rank, list(node.inputs), dict(node.attrs)
+    data = (
+        slice(None) if node.op == "select" else slice(1) if node.op == "pad" else OPS[node.op].data
+    )
+    rank = max(x.rank for x in inputs[data])
+    if not any(x.rank == rank and _was_channels_first(x) for x in inputs[data]):
+        return None
+    if any(x.data is None and x.rank < rank for x in inputs[data]):
+        return None
+    order = [0, rank - 1, *range(1, rank - 1)]
+    if node.op in ("pad", "slice"):
+        inputs[1:] = [b.gather(own, order, axis=0) if own.rank else own for own in inputs[1:]]
+    if "strides" in attrs:
+        attrs["strides"] = tuple(attrs["strides"][axis] for axis in order)
+    if "axis" in attrs:
+        attrs["axis"] = order.index(attrs["axis"])
+    if "axes" in attrs:
+        attrs["axes"] = tuple(sorted(map(order.index, attrs["axes"])))
+    inputs[data] = [_moved(b, x, order) for x in inputs[data]]
+    y = b.redo(node, *inputs, **attrs)
+    if y.rank == rank:
+        return channels_last(b, y)
+    kept = [axis for axis in order if axis not in node.attrs["axes"]]
+    return b.transpose(y, axes=tuple(np.argsort(kept).tolist()))
+
+
+def _moved(b: Builder, x: Value, order: Sequence[int]) -> Value:
+    if x.data is None:
+        return channels_first(b, x)
+    if x.data.size == 1:
+        return x
+    whole = b.reshape(x, [1] * (len(order) - x.rank) + list(x.shape))
+    return b.rearranged(channels_first(b, whole))
+
+
+@rule("dequantize")
+def _fold_weight(b: Builder, node: Node) -> Value | None:
+    return None if node.inputs[0].data is None else fold_weight(b, *node.inputs)
+
+
+@rule(*ops_of(Kind.SELECTION, Kind.INTERPOLATION, Kind.KERNEL, Kind.LINEAR, Kind.PLAIN, Kind.MOVE))
+def _keep_float(b: Builder, node: Node) -> Any:
+    """ONNX Runtime would quantize a float op that follows a DequantizeLinear, by its own rules."""
+    operands = node.inputs[OPS[node.op].data]
+    if node.origin.is_exact or not any(x.op == "dequantize" for x in operands):
+        return None
+    inputs = list(node.inputs)
+    inputs[OPS[node.op].data] = [b.barrier(x) if x.op == "dequantize" else x for x in operands]
+    return b.finish(dataclasses.replace(node, inputs=tuple(inputs)))
+
+
+@rule("quantize")
+def _keep_both_grids(b: Builder, node: Node) -> Value | None:
+    """ONNX Runtime would merge two quantizers in a row into one, with a scale of its own."""
+    (x,) = node.inputs
+    return b.redo(node, b.barrier(b.dequantize(x))) if x.grid and x.op != "as_codes" else None

@@ -1,0 +1,124 @@
+"""The rules for linear ops and their weights in an ONNX file."""
+
+import numpy as np
+
+from keras_qdq._formats import IntType
+from keras_qdq._graph.builder import Builder
+from keras_qdq._graph.graph import Node, Value, constant
+from keras_qdq._graph.ops import Kind, ops_of
+from keras_qdq._graph.rewriting import rule
+from keras_qdq._targets.lowering import in_float
+from keras_qdq._targets.rules import convolutions
+
+_LINEAR = ops_of(Kind.LINEAR)
+
+
+@rule("dense")
+def dense_on_matrices(b: Builder, node: Node) -> Value | None:
+    """Only Gemm takes a bias, and it takes only matrices."""
+    x, kernel, bias = node.inputs
+    if x.rank == 2:
+        return None
+    y = b.redo(node, b.reshape(x, [-1, x.shape[-1]]), kernel, bias)
+    return b.reshape(y, b.vector(*b.sizes(x)[:-1], *bias.shape))
+
+
+@rule("dense")
+def round_input_in_float(b: Builder, node: Node) -> Value | None:
+    """Rounds each row or group of a dynamic input to a range of its own, if no kernel does that."""
+    (x, kernel, bias), fmt = node.inputs, node.attrs.get("dynamic")
+    if fmt is None or _has_dynamic_kernel(node):
+        return None
+    element, row = fmt.element, {"axes": (1,), "keepdims": True}
+    rows = b.reshape(x, [-1, fmt.group_size or x.shape[-1]])
+    low, high = b.minimum(b.reduce_min(rows, **row), 0.0), b.maximum(b.reduce_max(rows, **row), 0.0)
+    if element.symmetric:  # The formulas are those of `ops/_bounds.py`.
+        scale = b.maximum(b.divide(low, element.quant_min), b.divide(high, element.quant_max))
+    else:
+        scale = b.divide(b.subtract(high, low), element.quant_max - element.quant_min)
+    scale = b.maximum(scale, np.finfo(np.float32).tiny)
+    zero = (
+        0.0 if element.symmetric else b.round(b.subtract(element.quant_min, b.divide(low, scale)))
+    )
+    codes = b.add(b.round(b.divide(rows, scale)), zero)
+    steps = b.subtract(b.minimum(b.maximum(codes, element.quant_min), element.quant_max), zero)
+    x = b.reshape(b.multiply(steps, scale), [-1, x.shape[-1]])
+    return b.redo(node, x, kernel, bias, dynamic=None)
+
+
+def _has_dynamic_kernel(node: Node) -> bool:
+    kernel, fmt = node.inputs[1], node.attrs["dynamic"]
+    if fmt.group_size:  # The runtime fuses no product whose kernel another one reads.
+        return not node.attrs.get("is_shared")
+    weights = kernel.grid.format
+    is_plain = weights.element.symmetric and weights.element.num_bits <= 8
+    fits_32_bits = (kernel.shape[1] or 0) * 255 * 128 < 2**31
+    return (
+        fmt.element == IntType.of_width(8) and is_plain and fits_32_bits and not weights.group_size
+    )
+
+
+@rule(*_LINEAR)
+def round_bias(b: Builder, node: Node) -> Value | list[Value] | None:
+    """Integer kernels take one zero point for all channels, and a bias of 32 bits."""
+    x, kernel, bias = node.inputs
+    if not node.grid or bias.grid:
+        return None
+    fits = b.target.bias_grid(x.grid, kernel.grid).holds(bias.data)
+    if not fits or np.unique(kernel.grid.zero_point).size > 1:
+        return in_float(b, node)
+    if not b.target.has_integer_bias:
+        return None
+    return b.redo(node, x, kernel, convolutions.integer_bias(b, node))
+
+
+@rule(*_LINEAR, "add", "subtract", "multiply")
+def clamp_behind_codes(b: Builder, node: Node) -> Value | None:
+    """The runtime fuses no ReLU. Most often the output's range does that work by itself."""
+    return convolutions.clamp_apart(b, node) if node.grid else None
+
+
+@rule(*_LINEAR)
+def dequantize_kernel(b: Builder, node: Node) -> Value | None:
+    x, kernel, bias = node.inputs
+    if not kernel.grid or node.grid or "dynamic" in node.attrs:
+        return None
+    return b.redo(node, x, b.dequantize(kernel), bias)
+
+
+def fold_weight(b: Builder, codes: Value, ids: Value | None = None) -> Value:
+    """Returns `(codes - zero_point) * scale`, which the runtime works out as it loads the file.
+
+    Behind a DequantizeLinear, it would convert the weights on every run. With `ids`, only those
+    rows become floats, so that a table stays small in memory too.
+    """
+    b, grid, size = b.exactly(), codes.grid, codes.grid.format.group_size
+
+    def spread(values: np.ndarray, role: str) -> Value:
+        shape = [*values.shape, 1] if size else grid.format.broadcast_shape(codes.rank)
+        whole = constant(values.reshape(shape).astype(np.float32), role=role)
+        return b.gather(whole, ids, axis=0) if ids and whole.rank == codes.rank else whole
+
+    steps = b.gather(b.cast(codes, dtype=codes.dtype), ids, axis=0) if ids else codes
+    steps = b.cast(steps, dtype="float32")
+    steps = b.reshape(steps, [*grid.scale.shape, size]) if size else steps
+    if grid.zero_point.any():
+        steps = b.subtract(steps, spread(grid.zero_point, "zero_point"))
+    real = b.multiply(steps, spread(grid.scale, "scale"))
+    return b.reshape(real, codes.shape) if size else real
+
+
+@rule("float_rows")
+def look_up_rows(b: Builder, node: Node) -> Value:
+    return fold_weight(b, *node.inputs)
+
+
+RULES = (
+    *convolutions.RULES,
+    dense_on_matrices,
+    round_input_in_float,
+    round_bias,
+    dequantize_kernel,
+    look_up_rows,
+)
+OWN_RULES = (*convolutions.RULES, convolutions.transposed_by_phases, clamp_behind_codes)

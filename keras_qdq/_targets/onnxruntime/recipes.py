@@ -1,0 +1,82 @@
+"""The recipes for ONNX Runtime. `predict` and the file both follow them.
+
+Where the runtime has no integer kernel, it computes in float32. The file then works on whole
+numbers, whose sums are exact in any order.
+"""
+
+import functools
+from typing import Any
+
+import tensorflow as tf
+
+from keras_qdq._targets.kernels import as_float64, product_ratio
+from keras_qdq._targets.recipes import Recipe, reduce_in_64_bits
+
+_TIE_NUDGE = 2.0**-10
+"""This share of a step takes a mean that is halfway away from code 0, as LiteRT's kernel does."""
+
+
+def function(b: Any, x: Any, *, name: str, **attrs: Any) -> Any:
+    return b.table(x, **attrs)
+
+
+def add(b: Any, x: Any, y: Any, *, grid: Any, shapes: Any, **attrs: Any) -> Any:
+    """With broadcasting, QLinearAdd would round by the layout that the optimizer has chosen."""
+    if grid.is_wide or shapes[0] == shapes[1]:
+        return None
+    return b.quantize(b.add(b.barrier(b.dequantize(x)), b.dequantize(y), **attrs), grid=grid)
+
+
+def product(op: str, b: Any, x: Any, y: Any, *, grid: Any, clamp: Any = None, **attrs: Any) -> Any:
+    """There is no kernel for 16-bit products, and only float64 has all of their sums."""
+    if not grid.is_wide:
+        return None
+    dtype = "float64" if op == "einsum" else "float32"
+    products = b.op(op, *(b.cast(b.steps(operand), dtype=dtype) for operand in (x, y)), **attrs)
+    # The rounding keeps optimizers from moving the factor into an operand.
+    products = b.round(b.cast(products, dtype="float32"))
+    factor = product_ratio(x.grid.scale, y.grid.scale, grid.scale)
+    result = b.from_steps(b.multiply(products, factor), grid)
+    return b.clamp(result, clamp=clamp) if clamp else result
+
+
+def reduce(b: Any, x: Any, *, grid: Any, is_mean: bool, shapes: Any, **attrs: Any) -> Any:
+    if grid.is_wide:
+        return None
+    if result := reduce_in_64_bits(b, x, grid=grid, is_mean=is_mean, shapes=shapes, **attrs):
+        return result
+    sums = b.cast(b.sum(b.cast(b.steps(x), dtype="int32"), **attrs), dtype="float32")
+    unit = b.divide(x.grid.scale, b.count(x, attrs["axes"])) if is_mean else x.grid.scale
+    return b.quantize(b.multiply(sums, unit), grid=grid)
+
+
+def interpolate(op: str, b: Any, x: Any, *others: Any, grid: Any, **attrs: Any) -> Any:
+    if grid.is_wide:
+        return None
+    means = b.op(op, b.steps(x), *others, **attrs)
+    nudge = b.multiply(b.sign(b.add(means, grid.zero_point)), _TIE_NUDGE)
+    return b.from_steps(b.add(means, nudge), grid)
+
+
+def softmax(b: Any, x: Any, *, grid: Any, axis: int, **_: Any) -> Any:
+    """QLinearSoftmax has changed between releases, so the file has a table of exps of its own."""
+    if x.grid.is_wide:
+        return None
+    exps = tf.exp(-tf.range(256, dtype=tf.float64) * as_float64(x.grid.scale))
+    table = b.constant(tf.math.rint(exps * 2**24), dtype="int64")
+    steps, row = b.steps(x), {"axes": (axis,), "keepdims": True}
+    distances = b.cast(b.subtract(b.reduce_max(steps, **row), steps), dtype="int32")
+    exps = b.gather(table, distances, axis=0)
+    shares = b.divide(*(b.cast(part, dtype="float32") for part in (exps, b.sum(exps, **row))))
+    return b.quantize(shares, grid=grid)
+
+
+RECIPES: dict[str, Recipe] = {
+    "function": function,
+    "add": add,
+    "softmax": softmax,
+    "mean": functools.partial(reduce, is_mean=True),
+    "sum": functools.partial(reduce, is_mean=False),
+    **{op: functools.partial(product, op) for op in ("multiply", "einsum")},
+    **{op: functools.partial(interpolate, op) for op in ("average_pool", "resize_bilinear")},
+}

@@ -1,0 +1,152 @@
+"""The rules that write ops with ONNX's operators. None of them changes a code."""
+
+import dataclasses
+
+import numpy as np
+
+from keras_qdq._graph import shapes
+from keras_qdq._graph.builder import Builder
+from keras_qdq._graph.graph import Node, Value, nodes_behind
+from keras_qdq._graph.ops import ELEMENTWISE, OPS, Kind
+from keras_qdq._graph.rewriting import rule
+from keras_qdq._targets.rules import convolutions, einsum, expansions, tables
+
+
+@rule("quantize")
+def accept_single_step(b: Builder, node: Node) -> Value | None:
+    """On paper every operator computes in float, and a runtime fuses what it can.
+
+    So float ops count as one integer step if they lead from codes to codes, and if at most one of
+    them combines many values.
+    """
+
+    def may_belong(own: Node) -> bool:
+        is_fusable = OPS[own.op].kind not in (Kind.LINEAR, Kind.STRUCTURE)
+        return is_fusable and own.origin.may_be_integer and not own.origin.is_exact
+
+    def float_producer(x: Value) -> Node | None:
+        return x.node if x.dtype == "float32" and x.op not in ("dequantize", "constant") else None
+
+    step = nodes_behind(node.inputs, float_producer, lambda own: own.inputs * may_belong(own))
+    combining = [n for n in step if n.op not in ELEMENTWISE and not OPS[n.op].keeps_values]
+    if not step or not all(map(may_belong, step)) or len(combining) > 1:
+        return None
+    values: dict[Value, Value] = {}
+    for own in step:
+        inputs, origin = [values.get(x, x) for x in own.inputs], own.origin._replace(is_exact=True)
+        copy = dataclasses.replace(own, inputs=tuple(inputs), origin=origin)
+        values.update(zip(own.outputs, copy.outputs, strict=True))
+    return b.redo(node, values[node.inputs[0]])
+
+
+@rule("table")
+def fill_table(b: Builder, node: Node) -> Value | None:
+    if len(node.inputs) > 1:
+        return None
+    return b.table(*node.inputs, tables.entries(node), grid=node.grid)
+
+
+@rule("stack")
+def stack_by_concatenating(b: Builder, node: Node) -> Value:
+    parts = [b.expand_dims(x, **node.attrs) for x in node.inputs]
+    return b.concatenate(*parts, **node.attrs)
+
+
+@rule("unstack")
+def unstack_by_splitting(b: Builder, node: Node) -> list[Value]:
+    parts = b.split(*node.inputs, sizes=(1,) * len(node.types), **node.attrs)
+    return [b.squeeze(part, axes=(node.attrs["axis"],)) for part in parts]
+
+
+@rule("reverse")
+def reverse_by_slicing(b: Builder, node: Node) -> Value:
+    return b.index(*node.inputs, node.attrs["axis"], slice(shapes.LAST, shapes.FIRST, -1))
+
+
+@rule("crop")
+def crop_by_slicing(b: Builder, node: Node) -> list[Value]:
+    x, begin, sizes = node.inputs
+    end = b.select(b.less(sizes, 0), shapes.LAST, b.add(begin, sizes))
+    return b.node("slice", [x, begin, end], node.types, {"strides": (1,) * x.rank, "dropped": ()})
+
+
+@rule("slice")
+def drop_axes_by_gathering(b: Builder, node: Node) -> Value | None:
+    (x, begin, end), dropped = node.inputs, node.attrs["dropped"]
+    if not dropped:
+        return None
+    is_dropped = np.isin(range(x.rank), dropped)
+    if not is_dropped.all():
+        ends = (b.select(is_dropped, own, given) for own, given in ((0, begin), (shapes.LAST, end)))
+        x = b.redo(node, x, *ends, dropped=())
+    for axis in reversed(dropped):
+        x = b.gather(x, b.gather(begin, axis, axis=0), axis=axis)
+    return x
+
+
+@rule("select")
+def select_flags_by_logic(b: Builder, node: Node) -> Value | None:
+    """ONNX Runtime has no Where for bools."""
+    mask, chosen, other = node.inputs
+    if chosen.dtype != "bool":
+        return None
+    return b.logical_or(b.logical_and(mask, chosen), b.logical_and(b.logical_not(mask), other))
+
+
+@rule("any", "all")
+def reduce_flags_as_integers(b: Builder, node: Node) -> Value:
+    op, flags = (
+        "reduce_max" if node.op == "any" else "reduce_min",
+        b.cast(*node.inputs, dtype="int32"),
+    )
+    return b.cast(b.op(op, flags, **node.attrs), dtype="bool")
+
+
+@rule("modulo")
+def modulo_of_floats(b: Builder, node: Node) -> Value | None:
+    """For floats, Mod would take the sign of the dividend."""
+    x, y = node.inputs
+    return b.subtract(x, b.multiply(b.floor_divide(x, y), y)) if x.dtype == "float32" else None
+
+
+@rule("resize_nearest")
+def resize_by_gathering(b: Builder, node: Node) -> Value | None:
+    """With a factor that is not whole, Resize may round to another row than TensorFlow does."""
+    (x, sizes), old = node.inputs, shapes.image_sizes(node.inputs[0], **node.attrs)
+    if sizes.data is None or None in old or not node.attrs.get("half_pixel"):
+        return None
+    if not np.mod(sizes.data, old).any():
+        return None
+    for axis, (before, after) in enumerate(zip(old, sizes.data, strict=True), 1):
+        centres = np.arange(after, dtype=np.float32) + 0.5
+        x = b.gather(x, np.int32(centres * (np.float32(before) / np.float32(after))), axis=axis)
+    return x
+
+
+@rule("loop")
+def last_step_by_gathering(b: Builder, node: Node) -> list[Value] | None:
+    """A Scan returns the outputs of all steps."""
+    if node.attrs["return_sequences"]:
+        return None
+    y, length = node.types[0], node.inputs[0].shape[1]
+    types = [y._replace(shape=(y.shape[0], length, *y.shape[1:])), *node.types[1:]]
+    steps, *states = b.node("loop", node.inputs, types, node.attrs | {"return_sequences": True})
+    return [b.gather(steps, -1, axis=1), *states]
+
+
+RULES = (
+    convolutions.with_channels_last,
+    einsum.einsum_as_matmul,
+    reduce_flags_as_integers,
+    expansions.expand_missing_op,
+    fill_table,
+    stack_by_concatenating,
+    unstack_by_splitting,
+    reverse_by_slicing,
+    crop_by_slicing,
+    drop_axes_by_gathering,
+    select_flags_by_logic,
+    modulo_of_floats,
+    resize_by_gathering,
+    last_step_by_gathering,
+)

@@ -1,0 +1,71 @@
+"""What a runtime that reads ONNX files supports."""
+
+import dataclasses
+from collections.abc import Sequence
+
+from keras_qdq._formats import Format, IntType
+from keras_qdq._graph.graph import Node
+from keras_qdq._targets.target import Target
+
+_OPERATORS = """
+    quantize:QuantizeLinear dequantize:DequantizeLinear cast:Cast as_codes:Cast barrier:Sum
+    reshape:Reshape expand_dims:Unsqueeze squeeze:Squeeze transpose:Transpose concatenate:Concat
+    split:Split slice:Slice pad:Pad reflect:Pad tile:Tile broadcast:Expand gather:Gather
+    resize_nearest:Resize depth_to_space:DepthToSpace space_to_depth:SpaceToDepth maximum:Max
+    minimum:Min select:Where clamp:Relu max_pool:MaxPool reduce_max:ReduceMax reduce_min:ReduceMin
+    average_pool:AveragePool resize_bilinear:Resize resize_bicubic:Resize add:Add subtract:Sub
+    multiply:Mul matmul:MatMul mean:ReduceMean sum:ReduceSum softmax:Softmax table:Gather
+    sigmoid:Sigmoid tanh:Tanh hard_silu:HardSwish leaky_relu:LeakyRelu elu:Elu dense:Gemm conv:Conv
+    depthwise:Conv transposed:ConvTranspose shape:Shape arg_max:ArgMax arg_min:ArgMin equal:Equal
+    less:Less less_equal:LessOrEqual greater:Greater greater_equal:GreaterOrEqual modulo:Mod
+    divide:Div power:Pow logical_and:And logical_or:Or logical_not:Not abs:Abs negative:Neg
+    sign:Sign round:Round floor:Floor ceil:Ceil exp:Exp log:Log sqrt:Sqrt sin:Sin cos:Cos erf:Erf
+    softplus:Softplus log_softmax:LogSoftmax cumsum:CumSum prod:ReduceProd range:Range loop:Scan
+"""
+OPERATORS = dict(pair.split(":") for pair in _OPERATORS.split())
+"""The ONNX operator for each op. An op on codes has it between DequantizeLinear and QuantizeLinear."""
+_FUSED_GROUP_SIZES = (16, 32, 64, 128, 256)
+_EXACT_AT_16_BITS = ("move", "function", "add", "subtract", "multiply", "einsum")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class OnnxTarget(Target):
+    """A runtime that reads ONNX files, and itself picks the kernels between their quantizers."""
+
+    signed: bool
+    """Whether 8-bit tensors are stored as int8, and not as uint8."""
+    has_integer_bias: bool
+    """Whether its DequantizeLinear takes int32."""
+
+    def has(self, op: str, dtype: str | None = None) -> bool:
+        return op in OPERATORS
+
+    def name_of(self, node: Node) -> str:
+        return OPERATORS.get(node.op, node.op)
+
+    def lacks(self, node: Node) -> str | None:
+        is_known = node.op in OPERATORS or node.op == "island" or not node.inputs
+        return None if is_known else f"the op {node.op}"
+
+    def why_not_exact(self, op: str, element: IntType, factors: Sequence[float] = ()) -> str | None:
+        if element.num_bits > 8 and op not in _EXACT_AT_16_BITS:
+            return "computes it in float at 16 bits"
+        if not set(factors) <= {0.25, 0.5, 1, 2, 4, 8}:
+            return "resizes by that factor in float"
+        return None
+
+    def packs(
+        self, product: str | None, shape: Sequence[int], weights: IntType, x: IntType
+    ) -> bool:
+        """The runtime casts a packed kernel to int8 as it loads, which TensorRT does not do."""
+        return weights.num_bits <= 4 and not (self.signed and product)
+
+    def dynamic_format(
+        self, product: str, shape: Sequence[int], weights: Format, wanted: IntType
+    ) -> Format | None:
+        """The kernel for groups of 4-bit weights rounds its input in the same groups."""
+        fmt = super().dynamic_format(product, shape, weights, wanted)
+        fits = weights.element.num_bits <= 4 and wanted.num_bits == 8
+        if fmt and fits and weights.group_size in _FUSED_GROUP_SIZES:
+            return Format(IntType(-127, 127, symmetric=True), 0, weights.group_size)
+        return fmt

@@ -1,0 +1,152 @@
+"""The two builders that a recipe runs on: one records it for a file, and one executes it.
+
+A recipe says which of a runtime's ops make up one integer op, where that choice changes the codes.
+`predict` and the file both follow the same recipe, so they can't drift apart. It is a function
+`recipe(b, *operands, grid, **attributes)` that returns the result, or None to keep the op as it is.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+import tensorflow as tf
+
+from keras_qdq._formats import Format, Grid, IntType
+from keras_qdq._graph.builder import Builder
+from keras_qdq._graph.graph import Value, constant
+from keras_qdq._targets.kernels import (
+    LiveGrid,
+    Operand,
+    as_float64,
+    ratio,
+    ratio32,
+    resize,
+    round_to_float32,
+    window_means,
+)
+from keras_qdq.ops._arithmetic import clip
+
+Recipe: TypeAlias = Callable[..., Any]
+
+
+class Recorder(Builder):
+    """Adds the ops of a recipe to a graph."""
+
+    def grid(self, element: IntType, scale: Any, zero_point: Any = 0) -> Grid:
+        return Grid.of(Format(element), scale, zero_point)
+
+    def constant(self, values: Any, grid: Grid | None = None, dtype: Any = None) -> Value:
+        return constant(np.asarray(values, dtype), grid)
+
+    def where(self, condition: Any, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> Any:
+        """Chooses between two forms by a condition on scales, which change in training."""
+        return if_true() if condition else if_false()
+
+    def steps(self, x: Value) -> Value:
+        """Returns `codes - zero_point`, as whole numbers in float32."""
+        return self.round(self.multiply(self.dequantize(x), ratio32(1, x.grid.scale)))
+
+    def from_steps(self, steps: Value, grid: Grid) -> Value:
+        """Rounds floats that count steps of `grid`, with ties to even, and returns the codes."""
+        return self.quantize(self.multiply(self.round(steps), grid.scale), grid=grid)
+
+    def count(self, x: Value, axes: tuple[int, ...]) -> Value:
+        """Returns how many values lie along these axes, in float32."""
+        sizes = [self.sizes(x)[axis] for axis in axes]
+        return self.cast(functools.reduce(self.multiply, sizes, 1), dtype="float32")
+
+
+class Plain(NamedTuple):
+    """A tensor with no grid while a model runs. It is held in float64, whatever its dtype."""
+
+    values: tf.Tensor
+    dtype: str = "float32"
+
+
+def _centres(old: int, new: int) -> np.ndarray:
+    return (np.arange(new) + 0.5) * old / new - 0.5
+
+
+_PLAIN_OPS: dict[str, Callable[..., tf.Tensor]] = {
+    "add": lambda a, b, **_: a + b,
+    "subtract": lambda a, b, **_: a - b,
+    "multiply": lambda a, b, **_: a * b,
+    "divide": ratio,
+    "round": tf.math.rint,
+    "sign": tf.sign,
+    "cast": lambda x: x,  # Recipes cast only whole numbers.
+    "barrier": lambda x: x,
+    "sum": lambda x, axes, keepdims: tf.reduce_sum(x, axes, keepdims),
+    "reduce_max": lambda x, axes, keepdims: tf.reduce_max(x, axes, keepdims),
+    "gather": lambda x, ids, axis: tf.gather(
+        x, tf.clip_by_value(tf.cast(ids, "int32"), 0, x.shape[0] - 1)
+    ),
+    "einsum": lambda a, b, equation, **_: tf.einsum(equation, a, b),
+    "average_pool": window_means,
+    "resize_bilinear": lambda x, sizes, **attrs: resize(x, sizes, _centres, **attrs),
+}
+
+
+class Executor:
+    """Computes the ops of a recipe in a target's arithmetic. It has the methods of `Recorder`."""
+
+    def __init__(self, target: Any) -> None:
+        self.target = target
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        return functools.partial(self.op, name)
+
+    def run(self, name: str, /, *inputs: Any, **attrs: Any) -> Operand:
+        """Computes an integer op as the file will, by the target's recipe if it has one."""
+        recipe = self.target.recipes.get(name)
+        return (recipe and recipe(self, *inputs, **attrs)) or self.op(name, *inputs, **attrs)
+
+    def op(
+        self, name: str, /, *inputs: Any, grid: Any = None, dtype: Any = None, **attrs: Any
+    ) -> Any:
+        if grid is not None and isinstance(inputs[0], Operand):
+            operands = [x.saturated() if isinstance(x, Operand) else x for x in inputs]
+            clamp = attrs.pop("clamp", None)
+            steps = getattr(self.target.kernels, name)(*operands, grid, **attrs)
+            return Operand(clip(steps, *grid.limits(clamp)) if clamp else steps, grid, True)
+        if name == "quantize":
+            return Operand(tf.math.rint(ratio32(inputs[0].values, grid.scale)), grid, True)
+        dtype = dtype or next(x.dtype for x in inputs if isinstance(x, Plain))
+        y = _PLAIN_OPS[name](*(x.values if isinstance(x, Plain) else x for x in inputs), **attrs)
+        return Plain(round_to_float32(y) if dtype == "float32" else y, dtype)
+
+    grid = staticmethod(LiveGrid.of)
+
+    def constant(self, values: Any, grid: LiveGrid | None = None, dtype: Any = None) -> Any:
+        values = as_float64(values)
+        return Operand(values - grid.zero_point, grid) if grid else Plain(values, dtype)
+
+    def where(self, condition: Any, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> Any:
+        first, second = if_true(), if_false()
+        return first._replace(steps=tf.where(condition, first.steps, second.steps))
+
+    def dequantize(self, x: Operand) -> Plain:
+        return Plain(x.saturated().real())
+
+    def steps(self, x: Operand) -> Plain:
+        return Plain(x.saturated().steps)
+
+    def from_steps(self, steps: Plain, grid: LiveGrid) -> Operand:
+        return Operand(tf.math.rint(steps.values), grid, overshoots=True)
+
+    def count(self, x: Operand, axes: tuple[int, ...]) -> Plain:
+        return Plain(round_to_float32(math.prod(tf.shape(x.steps)[axis] for axis in axes)))
+
+
+def reduce_in_64_bits(
+    b: Any, x: Any, *, grid: Any, is_mean: bool, shapes: Any, axes: Any, keepdims: bool
+) -> Any:
+    """A sum over a free size could overflow a kernel's 32 bits, so the file spells it out."""
+    if None not in [shapes[0][axis] for axis in axes]:
+        return None
+    sums = b.sum(b.cast(b.steps(x), dtype="int64"), axes=axes, keepdims=keepdims)
+    factor = ratio32(x.grid.scale, grid.scale)
+    factor = b.divide(factor, b.count(x, axes)) if is_mean else factor
+    return b.from_steps(b.multiply(b.cast(sums, dtype="float32"), factor), grid)

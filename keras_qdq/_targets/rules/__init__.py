@@ -1,0 +1,1 @@
+"""The rules that more than one family of targets uses."""
