@@ -1,6 +1,5 @@
 """Layers that move or select values, and so keep the range of their input."""
 
-
 import keras
 import numpy as np
 import tensorflow as tf

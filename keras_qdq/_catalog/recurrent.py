@@ -96,4 +96,20 @@ def _unroll(layer: layers.RNN) -> None:
         setattr(layer.cell, rate, 0.0)  # Keras draws the masks in inference too.
 
 
-EXPORT_CHANGES[layers.RNN] = _unroll
+def _time_as_batch(layer: layers.TimeDistributed) -> None:
+    """Over a free number of steps, Keras's own `call` is a loop with lists of tensors."""
+    own_call = layer.call
+
+    def call(inputs: Any, training: Any = None, mask: Any = None) -> Any:
+        if inputs.shape[1] is not None:
+            return own_call(inputs, training=training, mask=mask)
+        batch, length, *rest = ops.shape(inputs)
+        frames = ops.reshape(inputs, (-1, *rest))
+        masks = {} if mask is None else {"mask": ops.reshape(mask, (-1, *ops.shape(mask)[2:]))}
+        y = layer.layer(frames, **masks)
+        return ops.reshape(y, (batch, length, *ops.shape(y)[1:]))
+
+    layer.call = call
+
+
+EXPORT_CHANGES.update({layers.RNN: _unroll, layers.TimeDistributed: _time_as_batch})

@@ -42,11 +42,10 @@ def lowered(program: Program, options: Options) -> Lowered:
     trace, names = probe.trace()
     graph = Importer(trace, target, lambda *args: backend_for(target).translate(*args)).run()
     try:
-        return Lowered(
-            graph := lower(find_integer_ops(graph), target), names, float_ops(graph, target)
-        )
+        graph = lower(find_integer_ops(graph, target), target)
     except Unsupported as error:
         raise ExportError(str(error)) from None
+    return Lowered(graph, names, float_ops(graph, target))
 
 
 def finished(program: Program, options: Options) -> Lowered:

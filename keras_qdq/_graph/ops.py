@@ -63,7 +63,7 @@ OPS: dict[str, Op] = {
     **_each("input constant", Op(Kind.STRUCTURE, None)),
     # A `loop` runs its `body` on each frame of its `sequences`, and a `while` as long as its
     # `condition` holds. An `island` is a piece of a file that a converter has made.
-    **_each("loop while island", Op(Kind.STRUCTURE, None)),
+    **_each("loop while island", Op(Kind.STRUCTURE, None, data=_ALL)),
     # `quantize` takes floats or other codes. `cast` reads codes as plain integers, `as_codes` gives
     # small integers a scale of 1, and a `barrier` is a copy that a runtime does not optimize away.
     **_each("quantize dequantize as_codes barrier", Op(Kind.CONVERSION, shapes.first)),
@@ -110,7 +110,7 @@ OPS: dict[str, Op] = {
     **_each("softmax function table", Op(Kind.KERNEL, shapes.first)),
     **_each("sigmoid tanh gelu hard_silu leaky_relu elu", Op(Kind.KERNEL, shapes.first)),
     # A kernel is `[outputs, *window, inputs]`, or `[1, *window, outputs]` if it is depthwise.
-    "dense": Op(Kind.LINEAR, lambda x, _, bias, **__: (*x.shape[:-1], *bias.shape)),
+    "dense": Op(Kind.LINEAR, shapes.dense),
     **_each("conv depthwise", Op(Kind.LINEAR, shapes.sliding)),
     "transposed": Op(Kind.LINEAR, shapes.transposed),
     "scaling": Op(Kind.LINEAR, shapes.first),
@@ -128,7 +128,7 @@ OPS: dict[str, Op] = {
     **_each("power squared_difference logical_and logical_or", _binary(Kind.PLAIN)),
     **_each(
         """abs negative sign round floor ceil exp log sqrt rsqrt square sin cos erf softplus
-        log_softmax cumsum logical_not""",
+        softsign selu log_softmax cumsum logical_not""",
         Op(Kind.PLAIN, shapes.first),
     ),
     "prod": Op(

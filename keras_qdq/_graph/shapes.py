@@ -127,9 +127,13 @@ def arange(*bounds: Value) -> Shape:
     return (None if None in (start, stop, step) else max(math.ceil((stop - start) / step), 0),)
 
 
-def matmul(a: Value, b: Value, transpose_a: bool = False, transpose_b: bool = False) -> Shape:
-    rows, columns = a.shape[-1 if transpose_a else -2], b.shape[-2 if transpose_b else -1]
-    return (*_broadcast(a.shape[:-2], b.shape[:-2]), rows, columns)
+def dense(x: Value, kernel: Value, bias: Value, flattens: bool = False, **_: Any) -> Shape:
+    return (*([product(x.shape[:-1])] if flattens else x.shape[:-1]), *bias.shape)
+
+
+def matmul(a: Value, b: Value, transpose_b: bool = False) -> Shape:
+    columns = b.shape[-2 if transpose_b else -1]
+    return (*_broadcast(a.shape[:-2], b.shape[:-2]), a.shape[-2], columns)
 
 
 def einsum_labels(equation: str, ranks: Sequence[int]) -> list[str]:

@@ -141,6 +141,11 @@ def run_eagerly(op: tf.Operation, inputs: list[tf.Tensor]) -> list[tf.Tensor]:
     )
 
 
+def branch_of(op: tf.Operation, condition: bool) -> Any:
+    """Returns the graph that a `tf.cond` runs under this condition."""
+    return op._true_graph if condition else op._false_graph
+
+
 def copy_ops(
     ops: list[tf.Operation], given: dict[str, tf.Tensor], results: list[tf.Tensor]
 ) -> list[tf.Tensor]:
@@ -152,8 +157,6 @@ def copy_ops(
     for node in definition.node:
         node.input[:] = [name for name in node.input if not name.startswith("^")]
         node.attr.pop("_class", None)
-    for variable in source.variables:  # A converter freezes only the variables that are watched.
-        graph.watch_variable(variable)
     tensors = {name: graph.capture(x) for name, x in given.items()}
     return tf.import_graph_def(definition, tensors, [y.name for y in results])
 

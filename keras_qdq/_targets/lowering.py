@@ -68,7 +68,9 @@ def float_ops(graph: Graph, target: Target) -> list[FloatOp]:
     computing, moving = [], []
     for node in graph.all_nodes():
         kind = OPS[node.op].kind
-        has_floats = any(value.dtype == "float32" for value in (*node.inputs, *node.outputs))
+        has_floats = not node.grid and any(
+            x.dtype == "float32" for x in (*node.inputs, node.output)
+        )
         if node.op == "island":
             computing += [FloatOp(name, node.origin) for name in node.attrs["island"].float_ops]
         elif has_floats and node.op != "shape" and kind not in target.unlisted_kinds:

@@ -46,6 +46,11 @@ class Recorder(Builder):
 
     def steps(self, x: Value) -> Value:
         """Returns `codes - zero_point`, as whole numbers in float32."""
+        if x.data is not None:
+            return constant(np.float32(x.data - x.grid.zero_point))
+        if x.op in ("reshape", "transpose"):  # Then two views of one tensor share the work.
+            source, *sizes = x.node.inputs
+            return self.redo(x.node, self.steps(source), *sizes, grid=None, dtype="float32")
         return self.round(self.multiply(self.dequantize(x), ratio32(1, x.grid.scale)))
 
     def from_steps(self, steps: Value, grid: Grid) -> Value:

@@ -52,6 +52,8 @@ class Target(abc.ABC):
     unlisted_kinds: tuple[Kind, ...] = (Kind.CONVERSION, Kind.STRUCTURE)
     """The kinds of ops that reports never list as float ops."""
 
+    has_integer_moves: bool = True
+    """Whether its files pool, resize and join codes. Other files say all of that in floats."""
     has_fixed_shapes: bool = False
     """Whether it plans its memory ahead, and so takes no free size."""
     needs_integers: bool = False

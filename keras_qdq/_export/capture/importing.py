@@ -96,13 +96,14 @@ class Importer:
         """Returns whether the op is known. If not, its results get placeholders for now."""
         if self._fold(op):
             return True
-        tensors = [*op.inputs, *op.outputs]
         try:
             if op.type in IDENTITIES:
                 self._bind(op.outputs, list(map(self._value, op.inputs)))
                 return True
-            is_plain = all(x.dtype.name in _DTYPES and x.shape.rank is not None for x in tensors)
-            if not (is_plain and op.type in IMPORTS):
+            is_plain = all(x.dtype.name in _DTYPES for x in (*op.inputs, *op.outputs))
+            if is_plain and op.type == "StatelessIf":
+                return self._import_branch(b, op)
+            if not is_plain or op.type not in IMPORTS or None in (x.shape.rank for x in op.inputs):
                 raise UnknownOp
             result = IMPORTS[op.type](b, op, *map(self._value, op.inputs))
             if isinstance(result, Value) and result.dtype in SMALL_INTEGERS:
@@ -112,6 +113,18 @@ class Importer:
         except UnknownOp:
             self._bind(op.outputs, [graph_input(type_of(y)) for y in op.outputs])
             return False
+        return True
+
+    def _import_branch(self, b: Builder, op: tf.Operation) -> bool:
+        """Keras chooses by the sizes of an image with a `tf.cond`, even if they are known."""
+        if (condition := self._eager(op.inputs[0])) is None:
+            raise UnknownOp
+        branch = tf_api.branch_of(op, bool(condition))
+        self._bind(branch.inputs, list(map(self._value, op.inputs[1:])))
+        ops = [inner for inner in branch.get_operations() if inner.type != "Placeholder"]
+        if not all(self._import(b, inner) for inner in ops):
+            raise UnknownOp
+        self._bind(op.outputs, list(map(self._value, branch.outputs)))
         return True
 
     def _fold(self, op: tf.Operation) -> bool:
@@ -141,7 +154,11 @@ class Importer:
         results = [y for op in ops for y in op.outputs if y.ref() in wanted]
 
         def function(*arguments: tf.Tensor) -> list[tf.Tensor]:
-            given = known | {x.name: own for x, own in zip(inputs, arguments, strict=True)}
+            given = {x.name: own for x, own in zip(inputs, arguments, strict=True)}
+            for name, eager in known.items():
+                given[name] = eager if eager.dtype == tf.resource else tf.constant(eager.numpy())
+                for variable in (v for v in trace.variables if v.handle is eager):
+                    variable.read_value()  # A converter freezes only the variables that are read.
             return tf_api.copy_ops(ops, given, results)
 
         specs = [tf.TensorSpec(x.shape, x.dtype, f"input_{n}") for n, x in enumerate(inputs)]

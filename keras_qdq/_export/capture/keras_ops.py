@@ -12,7 +12,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_qdq._export.capture.linear import convolve
+from keras_qdq._export.capture.linear import convolve_floats
 from keras_qdq._export.capture.recording import Trace
 from keras_qdq._graph.builder import Builder
 from keras_qdq._graph.graph import Value, constant
@@ -40,14 +40,8 @@ def recording(trace: Trace, model: keras.Model) -> Iterator[None]:
         is_first = (data_format or keras.config.image_data_format()) == "channels_first"
 
         def build(b: Builder, x: Value, kernel: Value) -> Value:
-            if op == "depthwise":
-                kernel = b.reshape(kernel, [*kernel.shape[:-2], -1])
-            outputs = kernel.rank - (2 if op == "transposed" else 1)
-            others = [axis for axis in range(kernel.rank) if axis != outputs]
-            kernel = b.transpose(kernel, axes=(outputs, *others))
-            bias = constant(np.zeros(kernel.shape[:1], np.float32), role="bias")
-            geometry = strides, dilation_rate, padding, output_padding
-            y = convolve(b, op, channels_last(b, x) if is_first else x, kernel, bias, *geometry)
+            x = channels_last(b, x) if is_first else x
+            y = convolve_floats(b, op, x, kernel, strides, dilation_rate, padding, output_padding)
             return channels_first(b, y) if is_first else y
 
         return trace.record(build, inputs, kernel)

@@ -32,8 +32,7 @@ def builder_of(
     else:
         codes = codes.reshape(shape)
     weights = constant(codes, grid, role="kernel", is_packed=is_packed)
-    offsets = constant(np.zeros(step.channels) if bias is None else bias, role="bias").data
-    offsets = constant(offsets.astype(np.float32), role="bias")
+    offsets = constant(np.float32(np.zeros(step.channels) if bias is None else bias), role="bias")
 
     def build(b: Builder, x: Value) -> Value:
         if op in ("dense", "scaling"):
@@ -43,18 +42,24 @@ def builder_of(
         if own.shape != shape:  # Neither format has groups in a convolution.
             own = b.reshape(b.index(b.dequantize(own), 1, np.s_[:size]), shape)
         padding = "same" if layer.padding == "same" else "valid"
-        geometry = (
-            layer.strides,
-            layer.dilation_rate,
-            padding,
-            getattr(layer, "output_padding", None),
-        )
-        return convolve(b, op, x, own, offsets, *geometry, **attrs)
+        extra = getattr(layer, "output_padding", None)
+        geometry = layer.strides, layer.dilation_rate, padding, extra
+        return _convolve(b, op, x, own, offsets, *geometry, **attrs)
 
     return build
 
 
-def convolve(
+def convolve_floats(b: Builder, op: str, x: Value, kernel: Value, *geometry: Any) -> Value:
+    """As `_convolve`, with no bias, and with a kernel as Keras holds it."""
+    if op == "depthwise":
+        kernel = b.reshape(kernel, [*kernel.shape[:-2], -1])
+    outputs = kernel.rank - (2 if op == "transposed" else 1)
+    kernel = b.transpose(kernel, axes=(outputs, *(n for n in range(kernel.rank) if n != outputs)))
+    bias = constant(np.zeros(kernel.shape[:1], np.float32), role="bias")
+    return _convolve(b, op, x, kernel, bias, *geometry)
+
+
+def _convolve(
     b: Builder,
     op: str,
     x: Value,

@@ -58,7 +58,9 @@ class CaptureProbe(StockProbe):
                     "Look the values up before the model, or export with format='saved_model'."
                 )
         with stock_graphs(), tf_api.scratch_graph() as graph:
-            self._trace = trace = Trace(graph, program.origins)
+            self._trace = trace = Trace(
+                graph, program.origins, [w.value for w in program.model.weights]
+            )
             specs = program.input_specs
             trace.inputs = [tf.compat.v1.placeholder(spec.dtype, spec.shape) for spec in specs]
             with program.origins.following(graph) as trace.origins:
@@ -178,12 +180,12 @@ class CaptureProbe(StockProbe):
                 flat[n] = self._rounded(flat[n], Source(step.outputs[0]))
             args = keras.tree.pack_sequence_as(args, flat)
         op = step.link.op
-        if op and op.computes and step.outputs and (exact_kernels(step) or op.name != "function"):
+        if op and op.computes and step.outputs and (exact_kernels(step) or op.name == "softmax"):
             operands, attrs = device_call(step, args)
             return self._trace.record(
                 lambda b, *x: b.op(op.name, *x, *op.constants, **attrs), *operands
             )
-        if step.plan.row.has_ties:  # The runtime's kernel breaks them by itself.
+        if step.plan.row.has_ties and self._target.has_integer_moves:  # Its kernel breaks ties.
             return step.layer(*args, **kwargs)
         return super().operation(step, args, kwargs, training)
 

@@ -31,6 +31,7 @@ class Trace:
 
     graph: tf.Graph
     watcher: Origins
+    variables: list[tf.Variable]
     inputs: list[tf.Tensor] = dataclasses.field(default_factory=list)
     outputs: list[tf.Tensor] = dataclasses.field(default_factory=list)
     origins: dict[tf.Operation, Origin] = dataclasses.field(default_factory=dict)

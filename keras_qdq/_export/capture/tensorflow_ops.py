@@ -7,12 +7,11 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from keras_qdq._export.capture.linear import convolve_floats
 from keras_qdq._formats import SMALL_INTEGERS
 from keras_qdq._graph import shapes
 from keras_qdq._graph.builder import Builder
 from keras_qdq._graph.graph import Value, constant
-
-_SELU_SCALE, _SELU_ALPHA = 1.0507009873554805, 1.6732632423543772
 
 
 class UnknownOp(Exception):
@@ -30,6 +29,12 @@ def _require(condition: object) -> None:
         raise UnknownOp
 
 
+def _cast(b: Builder, op: tf.Operation, x: Value) -> Value:
+    """Gives `x` the dtype of the op's result."""
+    dtype = op.outputs[0].dtype.name
+    return x if x.dtype == dtype else b.cast(x, dtype=dtype)
+
+
 def _indices(b: Builder, x: Value) -> Value:
     return x if x.dtype == "int32" else b.cast(x, dtype="int32")
 
@@ -40,7 +45,7 @@ def _reduce(name: str, b: Builder, op: tf.Operation, x: Value, axes: Value) -> V
 
 
 def _arg_extreme(name: str, b: Builder, op: tf.Operation, x: Value, axis: Value) -> Value:
-    return b.cast(b.op(name, x, axes=(_known(axis) % x.rank,)), dtype=op.outputs[0].dtype.name)
+    return _cast(b, op, b.op(name, x, axes=(_known(axis) % x.rank,)))
 
 
 def _compare(name: str, b: Builder, op: tf.Operation, *inputs: Value) -> Value:
@@ -55,9 +60,16 @@ def _pool(name: str, b: Builder, op: tf.Operation, x: Value) -> Value:
     return b.op(name, x, window=tuple(window), strides=tuple(strides), padding=padding)
 
 
+def _convolve(b: Builder, op: tf.Operation, x: Value, kernel: Value) -> Value:
+    padding = op.get_attr("padding").decode().lower()
+    _require(padding != "explicit" and op.get_attr("data_format") == b"NHWC")
+    strides, dilations = (op.get_attr(name)[1:-1] for name in ("strides", "dilations"))
+    return convolve_floats(b, "conv", x, kernel, strides, dilations, padding)
+
+
 def _resize(name: str, b: Builder, op: tf.Operation, x: Value, sizes: Value) -> Value:
     attrs = {"align": op.get_attr("align_corners"), "half_pixel": op.get_attr("half_pixel_centers")}
-    return b.op(name, b.cast(x, dtype=op.outputs[0].dtype.name), sizes, **attrs)
+    return b.op(name, _cast(b, op, x), sizes, **attrs)
 
 
 def _blocks(name: str, b: Builder, op: tf.Operation, x: Value) -> Value:
@@ -154,6 +166,13 @@ def _one_hot(b: Builder, op: tf.Operation, ids: Value, depth: Value, *values: Va
     return b.select(b.equal(b.expand_dims(_indices(b, ids), axis=axis), classes), *values)
 
 
+def _bincount(b: Builder, op: tf.Operation, ids: Value, size: Value, weights: Value) -> Value:
+    _require(weights.shape == (0,))
+    is_hit = b.equal(b.expand_dims(_indices(b, ids), axis=ids.rank), np.arange(_known(size)))
+    name = "reduce_max" if op.get_attr("binary_output") else "sum"
+    return b.op(name, _cast(b, op, is_hit), axes=(ids.rank - 1,), keepdims=False)
+
+
 def _bucketize(b: Builder, op: tf.Operation, x: Value) -> Value:
     column = b.expand_dims(b.cast(x, dtype="float32"), axis=x.rank)
     is_past = b.greater_equal(column, op.get_attr("boundaries"))
@@ -164,11 +183,6 @@ def _erf(b: Builder, x: Value) -> Value:
     """LiteRT has no such op, but its converter recognizes a GELU that is written with it."""
     _require(b.target.has("erf"))
     return b.erf(x)
-
-
-def _selu(b: Builder, x: Value) -> Value:
-    below = b.multiply(b.elu(b.minimum(x, 0.0)), _SELU_ALPHA)
-    return b.multiply(b.add(b.maximum(x, 0.0), below), _SELU_SCALE)
 
 
 def _filled(b: Builder, like: Value, number: int) -> Value:
@@ -190,7 +204,8 @@ _SAME = _pairs(
     FloorMod:modulo SquaredDifference:squared_difference Maximum:maximum Minimum:minimum Abs:abs
     Neg:negative Sign:sign Round:round Rint:round Floor:floor Ceil:ceil Exp:exp Log:log Sqrt:sqrt
     Rsqrt:rsqrt Square:square Sin:sin Cos:cos Sigmoid:sigmoid Tanh:tanh Elu:elu Softplus:softplus
-    LogicalAnd:logical_and LogicalOr:logical_or LogicalNot:logical_not SelectV2:select Range:range"""
+    Selu:selu Softsign:softsign LogicalAnd:logical_and LogicalOr:logical_or LogicalNot:logical_not
+    SelectV2:select Range:range"""
 )
 # These take a tensor, and then sizes or positions.
 _SIZED = _pairs("Reshape:reshape Tile:tile BroadcastTo:broadcast Slice:crop")
@@ -199,8 +214,6 @@ _FORMULAS: dict[str, Callable[..., Any]] = {
         b.clamp(x, clamp=(0.0, np.inf)) if x.dtype == "float32" else b.maximum(x, 0)
     ),
     "Relu6": lambda b, x: b.clamp(x, clamp=(0.0, 6.0)),
-    "Selu": _selu,
-    "Softsign": lambda b, x: b.divide(x, b.add(b.abs(x), 1.0)),
     "Softmax": lambda b, x: b.softmax(x, axis=x.rank - 1),
     "LogSoftmax": lambda b, x: b.log_softmax(x, axis=x.rank - 1),
     "Erf": _erf,
@@ -210,6 +223,7 @@ _FORMULAS: dict[str, Callable[..., Any]] = {
     "Reciprocal": lambda b, x: b.divide(1.0, x),
     "DivNoNan": lambda b, x, y: b.select(b.equal(y, 0.0), 0.0, b.divide(x, y)),
     "IsFinite": lambda b, x: b.less(b.abs(x), np.inf),
+    "IsNan": lambda b, x: b.not_equal(x, x),
     "ClipByValue": lambda b, x, low, high: b.maximum(b.minimum(x, high), low),
     "AddN": lambda b, *terms: functools.reduce(b.add, terms),
     "ZerosLike": lambda b, x: _filled(b, x, 0),
@@ -254,11 +268,9 @@ IMPORTS: dict[str, Callable[..., Any]] = {
         for own, ops in _FAMILIES.items()
         for op, name in ops.items()
     },
-    "Cast": lambda b, op, x: b.cast(x, dtype=op.outputs[0].dtype.name),
-    "Shape": lambda b, op, x: b.cast(b.shape(x), dtype=op.outputs[0].dtype.name),
-    "Size": lambda b, op, x: b.cast(
-        b.prod(b.shape(x), axes=(0,), keepdims=False), dtype=op.outputs[0].dtype.name
-    ),
+    "Cast": _cast,
+    "Shape": lambda b, op, x: _cast(b, op, b.shape(x)),
+    "Size": lambda b, op, x: _cast(b, op, b.prod(b.shape(x), axes=(0,), keepdims=False)),
     "LeakyRelu": lambda b, op, x: b.leaky_relu(x, slope=op.get_attr("alpha")),
     "Pack": lambda b, op, *parts: b.stack(*parts, axis=op.get_attr("axis") % (parts[0].rank + 1)),
     "Unpack": lambda b, op, x: b.unstack(x, axis=op.get_attr("axis") % x.rank),
@@ -269,7 +281,9 @@ IMPORTS: dict[str, Callable[..., Any]] = {
     "BatchMatMulV3": functools.partial(_matmul, ("adj_x", "adj_y")),
     "BiasAdd": _bias_add,
     "Bucketize": _bucketize,
+    "Conv2D": _convolve,
     "Cumsum": _cumsum,
+    "DenseBincount": _bincount,
     "Einsum": _einsum,
     "GatherV2": _gather,
     "MirrorPad": _reflect,

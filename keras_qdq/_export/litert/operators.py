@@ -84,10 +84,10 @@ def arguments(name: str, node: Node) -> tuple[list[Value], Any]:
         case "LEAKY_RELU":
             return inputs, schema.LeakyReluOptionsT(attrs["slope"])
         case "FULLY_CONNECTED":
-            options = {"keepNumDims": x.rank > 2, "asymmetricQuantizeInputs": "dynamic" in attrs}
-            return inputs, schema.FullyConnectedOptionsT(
-                _activation(node), **options, **_sums(node)
-            )
+            options = schema.FullyConnectedOptionsT(_activation(node), **_sums(node))
+            options.keepNumDims = node.output.rank > 2
+            options.asymmetricQuantizeInputs = "dynamic" in attrs
+            return inputs, options
     if "window" not in attrs:
         return inputs, None
     if node.op == "transposed":

@@ -82,8 +82,9 @@ class _ModelWriter:
         self.file = File(self.model)
 
     def name(self, layer: str, role: str) -> bytes:
+        """Returns a name such as "dense:kernel", or "dense:2" for a tensor with no role."""
         self._names[name := f"{layer}:{role}"] += 1
-        name += f"#{self._names[name]}" * (self._names[name] > 1)
+        name += str(self._names[name]) * (self._names[name] > 1 or not role)
         self.layers[name] = layer
         return name.encode()
 
@@ -158,16 +159,18 @@ class _GraphWriter:
 
     def write(self, graph: Graph) -> int:
         readers = collections.Counter([*graph.outputs, *(x for n in graph.nodes for x in n.inputs)])
-        for node in (node for node in graph.nodes if node.op == "as_codes"):
+        nodes = [node for node in graph.nodes if node.inputs]
+        for node in [node for node in nodes if node.op == "as_codes"]:
             (x,) = node.inputs
             if x.op == "input" and x.dtype != "uint8" and readers[x] == 1:  # No byte changes.
                 self._tensors[x] = self.tensor(node.output, node.origin.layer)
+                nodes.remove(node)
+        # TFLite Micro plans the first tensors last, which suits the inputs and the outputs.
         self.subgraph.inputs = [self.tensor(x, "") for x in graph.inputs]
-        for node in graph.nodes:
-            if node.op == "island":
-                self._splice(node)
-            elif node.inputs and node.output not in self._tensors:
-                self._write_node(node)
+        for y in (y for y in graph.outputs if y.op != "island"):
+            self.tensor(y, y.node.origin.layer)
+        for node in nodes:
+            (self._splice if node.op == "island" else self._write_node)(node)
         self.subgraph.outputs = [self.tensor(y, "") for y in graph.outputs]
         return self.number
 
@@ -205,7 +208,7 @@ class _GraphWriter:
         parent, grid = self._parent, value.grid
         sizes = zip(value.shape, parent.example.get(value, value.shape), strict=False)
         shape = [next(n for n in (*own, 1) if n is not None) for own in sizes]
-        role = value.node.attrs.get("role", "constant") if value.data is not None else "output"
+        role = value.node.attrs.get("role", "")
         dtype = "int4" if value.is_packed else value.dtype
         tensor = schema.TensorT(shape, TYPES[dtype], 0, parent.name(layer, role), hasRank=not shape)
         if None in value.shape:
@@ -241,7 +244,7 @@ class _GraphWriter:
                 if number not in numbers:
                     data = file.model.buffers[tensor.buffer].data
                     tensor.buffer = 0 if data is None or not len(data) else parent.buffer(data)
-                    tensor.name = parent.name(layer, "converted")
+                    tensor.name = parent.name(layer, "")
                     numbers[number] = writer.add(tensor)
             for op in graph.operators or ():
                 options = copy.copy(op.builtinOptions)

@@ -28,12 +28,22 @@ def nested(node: onnx.NodeProto) -> list[onnx.NodeProto]:
     return [node, *(n for entry in node.attribute for inner in entry.g.node for n in nested(inner))]
 
 
+def _needed(nodes: list[onnx.NodeProto], outputs: Sequence[Any]) -> list[onnx.NodeProto]:
+    names, kept = {output.name for output in outputs}, []
+    for node in reversed(nodes):
+        if names.intersection(node.output):
+            names.update(name for inner in nested(node) for name in inner.input)
+            kept.append(node)
+    return kept[::-1]
+
+
 class OnnxBuilder:
     def __init__(self) -> None:
         self.nodes: list[onnx.NodeProto] = []
         self.layer = ""
         """The layer whose nodes are being written."""
         self.layers: dict[str, str] = {}
+        self._emitted: dict[str, list[str]] = {}
         self._constants: dict[Any, tuple[str, np.ndarray, int]] = {}
         self._names: collections.Counter[str] = collections.Counter()
 
@@ -46,9 +56,11 @@ class OnnxBuilder:
     def emit(self, operator: str, *inputs: Any, count: int | None = None, **attrs: Any) -> Any:
         """Adds a node. Returns its output, or with a `count` a list. An input may be an array."""
         names = [x if isinstance(x, str) else self.constant(x) for x in inputs]
-        outputs = [self.name(operator) for _ in range(count or 1)]
-        self.nodes.append(helper.make_node(operator, names, outputs, outputs[0], **attrs))
-        return outputs if count else outputs[0]
+        key = repr((operator, names, attrs))
+        if key not in self._emitted or operator == "Identity":
+            outputs = self._emitted[key] = [self.name(operator) for _ in range(count or 1)]
+            self.nodes.append(helper.make_node(operator, names, outputs, outputs[0], **attrs))
+        return self._emitted[key] if count else self._emitted[key][0]
 
     def constant(self, values: Any, role: str = "constant", storage: int | None = None) -> str:
         """Equal constants are stored once, as a tied table is. Codes may have another `storage`."""
@@ -66,29 +78,30 @@ class OnnxBuilder:
 
     def subgraph(self, name: str, write: Any) -> onnx.GraphProto:
         """`write` adds the nodes of a branch or a loop's body, and returns its inputs and outputs."""
-        outer, self.nodes = self.nodes, []
-        ends = write()
-        inner, self.nodes = self.nodes, outer
-        return helper.make_graph(inner, name, *ends)
+        outer, self.nodes, self._emitted = (self.nodes, self._emitted), [], {}
+        inputs, outputs = write()
+        graph = helper.make_graph(_needed(self.nodes, outputs), name, inputs, outputs)
+        self.nodes, self._emitted = outer
+        return graph
 
     def save(self, path: Path, name: str, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
         """Writes one constant at a time, where protobuf would hold two copies of all of them.
 
         Protobuf reads the concatenation of several messages as one message with all their fields.
         """
-        is_newer = any(
-            own[2] in (TensorProto.INT4, TensorProto.INT16) for own in self._constants.values()
-        )
-        is_newer |= any(
-            entry.name == "block_size" for node in self.nodes for entry in node.attribute
-        )
+        self.nodes = _needed(self.nodes, outputs)
+        nodes = [inner for node in self.nodes for inner in nested(node)]
+        read = {name for node in nodes for name in node.input}
+        constants = [entry for entry in self._constants.values() if entry[0] in read]
+        is_newer = any(entry[2] in (TensorProto.INT4, TensorProto.INT16) for entry in constants)
+        is_newer |= any(entry.name == "block_size" for node in nodes for entry in node.attribute)
         opset = helper.make_opsetid("", _OPSET_OF_NEWER_TYPES if is_newer else OPSET)
         version = helper.find_min_ir_version_for([opset])
         model = onnx.ModelProto(ir_version=version, opset_import=[opset], producer_name="keras_qdq")
         with path.open("wb") as file:
             start = file.write(model.SerializeToString() + _GRAPH_FIELD + bytes(5))
             file.write(helper.make_graph(self.nodes, name, inputs, outputs).SerializeToString())
-            for entry in self._constants.values():
+            for entry in constants:
                 file.write(onnx.GraphProto(initializer=[_tensor(*entry)]).SerializeToString())
             length = file.tell() - start
             file.seek(start - 5)  # The length has seven bits in each byte, with the lowest first.

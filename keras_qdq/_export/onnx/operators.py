@@ -15,10 +15,10 @@ _RESIZE_MODES = {
 }
 
 
-def arguments(writer: Any, node: Node) -> tuple[list[Any], dict[str, Any]]:
-    """`writer` gives the names of values: as they are with `real`, and as int64 with `sizes`."""
+def arguments(writer: Any, node: Node, name_of: Any) -> tuple[list[Any], dict[str, Any]]:
+    """`name_of` returns the name that the file has for the node's first input."""
     attrs, (x, *others) = node.attrs, node.inputs
-    first = writer.real(x)
+    first = name_of(x)
     match node.op:
         case "cast":
             return [first], {"to": element_type(node.output.dtype)}
@@ -47,6 +47,11 @@ def arguments(writer: Any, node: Node) -> tuple[list[Any], dict[str, Any]]:
             fills = [writer.real(own) for own in fill if not own.is_zero]
             return [first, pads, *fills], {} if fill else {"mode": "reflect"}
         case "resize_nearest" | "resize_bilinear" | "resize_bicubic":
+            old, new = x.shape[2:], node.output.shape[2:]
+            if None not in (*old, *new) and not np.mod(new, old).any():
+                return [first, "", np.float32([1, 1, *np.divide(new, old)])], _resize_attributes(
+                    node
+                )
             kept = writer.emit("Shape", first, end=2)
             sizes = writer.emit("Concat", kept, writer.sizes(others[0]), axis=0)
             return [first, "", "", sizes], _resize_attributes(node)
@@ -60,6 +65,8 @@ def arguments(writer: Any, node: Node) -> tuple[list[Any], dict[str, Any]]:
             return [first], {"axis": attrs["axes"][0], "keepdims": 0}
         case "cumsum":
             return [first, np.int64(attrs["axis"])], {}
+        case "maximum" | "minimum" if others[0].is_zero and x.grid and not others[0].rank:
+            return [first, np.float32(0)], {}
         case "leaky_relu":
             return [first], {"alpha": attrs["slope"]}
     axis = {"axis": attrs["axis"]} if "axis" in attrs else {}

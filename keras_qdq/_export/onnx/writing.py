@@ -22,6 +22,7 @@ from keras_qdq._export.pipeline import finished
 from keras_qdq._export.program import Program
 from keras_qdq._export.result import Port
 from keras_qdq._formats import Grid
+from keras_qdq._graph import shapes
 from keras_qdq._graph.graph import Graph, Node, Value
 from keras_qdq._graph.ops import OPS, Kind
 from keras_qdq._targets.onnxruntime.support import OPERATORS
@@ -74,7 +75,6 @@ class _Writer(OnnxBuilder):
         self.target, self.int8_weights, self._is_in_loop = target, int8_weights, False
         self._stored: dict[Value, str] = {}
         """The name of each value in its own type: as integers, if it has a grid."""
-        self._dequantized: dict[Value, str] = {}
 
     def write(self, graph: Graph, input_names: list[str]) -> None:
         self._stored.update(zip(graph.inputs, input_names, strict=True))
@@ -82,6 +82,11 @@ class _Writer(OnnxBuilder):
             self.layer = node.origin.layer
             if node.op == "island":
                 results = splice(self, node.attrs["island"], list(map(self.real, node.inputs)))
+            elif node.grid and (
+                node.op == "broadcast" or node.inputs[0].op == "loop" and node.op == "gather"
+            ):
+                inputs, attrs = arguments(self, node, self.stored)  # A loop carries plain codes.
+                results = [self.emit(OPERATORS[node.op], *inputs, **attrs)]
             elif node.op in ("loop", "table"):
                 results = self._loop(node) if node.op == "loop" else [self._table(*node.inputs)]
             else:
@@ -90,11 +95,7 @@ class _Writer(OnnxBuilder):
 
     def real(self, x: Value) -> str:
         """Returns the name of a value. Codes are dequantized."""
-        if not x.grid:
-            return self.stored(x)
-        if x not in self._dequantized:
-            self._dequantized[x] = self._dequantize(x, self.stored(x), self.storage(x))
-        return self._dequantized[x]
+        return self._dequantize(x, self.stored(x), self.storage(x)) if x.grid else self.stored(x)
 
     def stored(self, x: Value) -> str:
         if x.data is not None:
@@ -105,11 +106,26 @@ class _Writer(OnnxBuilder):
         return self._stored[x]
 
     def sizes(self, x: Value) -> Any:
-        return (
-            self.emit("Cast", self.real(x), to=TensorProto.INT64)
-            if x.data is None
-            else np.int64(x.data)
-        )
+        """Returns a vector of sizes in int64, as ONNX has them. A scalar becomes a vector."""
+        inputs = x.node.inputs
+        if x.data is not None:
+            return np.int64(x.data).reshape(x.shape or 1)
+        if x.op == "concatenate":
+            return self.emit("Concat", *map(self.sizes, inputs), axis=0)
+        if x.op == "reshape" and not inputs[0].rank:
+            return self.sizes(inputs[0])
+        if (
+            x.op == "gather"
+            and inputs[0].op == "shape"
+            and inputs[1].data is not None
+            and not x.rank
+        ):
+            axis = int(inputs[1].data) % len(shapes.entries(inputs[0]))
+            return self.emit("Shape", self.stored(*inputs[0].node.inputs), start=axis, end=axis + 1)
+        if x.op == "shape":
+            return self.emit("Shape", self.stored(*inputs))
+        wide = self.emit("Cast", self.real(x), to=TensorProto.INT64)
+        return wide if x.rank else self.emit("Reshape", wide, np.int64([1]))
 
     def signed_codes(self, x: Value) -> str:
         """Returns a constant's codes in their signed type. The file has them packed if they fit."""
@@ -155,9 +171,11 @@ class _Writer(OnnxBuilder):
             return [self.emit("Cast", self.signed_codes(x), to=element_type(node.output.dtype))]
         if node.op == "gather" and x.data is not None and x.rank == 1 and not x.grid:
             return [self._look_up(x.data, self.real(x), self.real(node.inputs[1]))]
-        inputs, attrs = arguments(self, node)
-        if node.op == "matmul":
-            inputs[1] = self._second_factor(node, inputs[1])
+        inputs, attrs = arguments(self, node, self.real)
+        if node.op == "matmul" and node.inputs[1].data is not None and node.grid:
+            # A Max of one input is a copy. It keeps ONNX Runtime from kernels that would saturate.
+            if self.target.signed and not self.int8_weights:
+                inputs[1] = self.emit("Max", inputs[1])
         results = self.emit(operator, *inputs, count=len(node.types), **attrs)
         if operator in ("Shape", "ArgMax", "ArgMin"):  # They return int64.
             return [self.emit("Cast", *results, to=TensorProto.INT32)]
@@ -171,18 +189,6 @@ class _Writer(OnnxBuilder):
             if clamp[1] == 6
             else self.emit("Relu", name)
         )
-
-    def _second_factor(self, node: Node, name: str) -> str:
-        y = node.inputs[1]
-        if node.attrs.get("transpose_b"):
-            name = self.emit("Transpose", name, perm=[*range(y.rank - 2), y.rank - 1, y.rank - 2])
-            if y.grid:
-                name = self._dequantize(y, self._quantized(name, y.grid), self._storage(y.grid))
-        # A Max of one input is a copy. It keeps ONNX Runtime from kernels that would saturate.
-        may_saturate = (
-            y.grid and y.data is not None and self.target.signed and not self.int8_weights
-        )
-        return self.emit("Max", name) if may_saturate else name
 
     def _linear(self, node: Node) -> str:
         (x, kernel, bias), operator = node.inputs, OPERATORS[node.op]
@@ -231,10 +237,10 @@ class _Writer(OnnxBuilder):
             results = [declared(self.emit("Identity", self.stored(y)), y) for y in body.outputs]
             return arguments[count:] + arguments[:count], results[1:] + results[:1]
 
-        outer = self._stored, self._dequantized, self._is_in_loop, self.layer
-        self._stored, self._dequantized, self._is_in_loop = {}, {}, True
+        outer = self._stored, self._is_in_loop, self.layer
+        self._stored, self._is_in_loop = {}, True
         graph = self.subgraph(self.layer, write_body)
-        self._stored, self._dequantized, self._is_in_loop, self.layer = outer
+        self._stored, self._is_in_loop, self.layer = outer
         *states, y = self.emit(
             "Scan",
             *inputs,

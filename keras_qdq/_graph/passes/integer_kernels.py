@@ -29,10 +29,19 @@ def round_early(b: Builder, node: Node) -> Value | None:
         return y
     if not OPS[producer.op].keeps_values:
         return _integer_kernel(b, producer, grid)
+    if not b.target.has_integer_moves and _only_picks(x):
+        return None
     # Rounding before values are moved or selected gives the same codes as rounding afterwards.
     inputs, data = list(producer.inputs), OPS[producer.op].data
     inputs[data] = [b.quantize(operand, grid=grid) for operand in inputs[data]]
     return b.node(producer.op, inputs, [x.type.on(grid)], producer.attrs)[0]
+
+
+def _only_picks(x: Value) -> bool:
+    """Returns whether `x` picks from values that are there already, with no kernel behind it."""
+    if x.op in ("slice", "concatenate", "maximum", "minimum", "clamp"):
+        return all(map(_only_picks, x.node.inputs[OPS[x.op].data]))
+    return x.op in ("input", "constant", "dequantize")
 
 
 def _with_clamp(b: Builder, clamp: Node, grid: Grid) -> Value | None:

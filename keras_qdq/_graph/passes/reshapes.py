@@ -1,5 +1,7 @@
 """Merging chains of reshapes and of transposes, and dropping the nodes that change nothing."""
 
+import numpy as np
+
 from keras_qdq._graph import shapes
 from keras_qdq._graph.builder import Builder
 from keras_qdq._graph.graph import Node, Value, constant
@@ -8,23 +10,31 @@ from keras_qdq._graph.rewriting import rule
 _RESHAPES = ("reshape", "expand_dims", "squeeze")
 
 
-@rule(*_RESHAPES)
+def _only_reshapes(node: Node) -> bool:
+    """A transposition that moves only axes of size 1 leaves the values in their order too."""
+    if node.op != "transpose" or (node.grid and node.grid.scale.ndim):
+        return node.op in _RESHAPES
+    moved = [axis for axis in node.attrs["axes"] if node.inputs[0].shape[axis] != 1]
+    return moved == sorted(moved)
+
+
+@rule(*_RESHAPES, "transpose")
 def merge_reshapes(b: Builder, node: Node) -> Value | None:
     """With at most one free size, any chain of reshapes is one reshape to constant sizes."""
     x, shape = node.inputs[0], node.output.shape
     if node.op == "expand_dims" and x.op == "squeeze":
         if x.node.attrs["axes"] == (node.attrs["axis"],):
             return x.node.inputs[0]
-    if shape.count(None) > 1 or 0 in shape:
+    if shape.count(None) > 1 or 0 in shape or not _only_reshapes(node):
         return None
-    while x.op in _RESHAPES:
+    while _only_reshapes(x.node):
         x = x.node.inputs[0]
     if x.shape == shape:
         return x
     if node.op == "reshape" and x == node.inputs[0] and node.inputs[1].data is not None:
         return None
-    sizes = constant([-1 if size is None else size for size in shape]).data.astype("int32")
-    return b.node("reshape", [x, constant(sizes)], node.types, {})[0]
+    sizes = constant(np.array([-1 if size is None else size for size in shape], np.int32))
+    return b.node("reshape", [x, sizes], node.types, {})[0]
 
 
 @rule("transpose")
@@ -33,24 +43,6 @@ def merge_transposes(b: Builder, node: Node) -> Value | None:
     if x.op == "transpose":
         return b.transpose(x.node.inputs[0], axes=tuple(x.node.attrs["axes"][a] for a in axes))
     return x if list(axes) == list(range(len(shape))) else None
-
-
-@rule("transpose")
-def transpose_by_reshaping(b: Builder, node: Node) -> Value | None:
-    """Moving only axes of size 1 leaves the values in their order."""
-    (x,), shape = node.inputs, node.output.shape
-    moved = [axis for axis in node.attrs["axes"] if x.shape[axis] != 1]
-    if moved != sorted(moved) or shape.count(None) > 1 or (x.grid and x.grid.scale.ndim):
-        return None
-    return b.reshape(x, [-1 if size is None else size for size in shape])
-
-
-@rule("matmul")
-def transpose_in_product(b: Builder, node: Node) -> Value | None:
-    x, y = node.inputs
-    if y.op != "transpose" or y.node.attrs["axes"] != (*range(y.rank - 2), y.rank - 1, y.rank - 2):
-        return None
-    return b.redo(node, x, y.node.inputs[0], transpose_b=not node.attrs.get("transpose_b"))
 
 
 @rule("cast", "concatenate", "pad", "tile", "broadcast", "slice", "clamp", "add", "multiply")
@@ -83,4 +75,4 @@ def relu_as_clamp(b: Builder, node: Node) -> Value | None:
     return b.clamp(x, clamp=(0.0, float("inf"))) if is_relu else None
 
 
-RULES = merge_reshapes, merge_transposes, transpose_in_product, drop_idle_node, relu_as_clamp
+RULES = merge_transposes, merge_reshapes, drop_idle_node, relu_as_clamp

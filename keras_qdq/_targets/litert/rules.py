@@ -59,6 +59,23 @@ def check_sum(b: Builder, node: Node) -> None:
         )
 
 
+@rule("matmul")
+def transpose_in_product(b: Builder, node: Node) -> Value | None:
+    """The kernel prefers a second operand that has the summed axis last."""
+    (x, y), sizes = node.inputs, node.inputs[1].shape
+    if node.attrs or not (sizes[-1] == 1 or _last_axis_moves_up(y)):
+        return None
+    swapped = b.transpose(y, axes=(*range(y.rank - 2), y.rank - 1, y.rank - 2))
+    return b.redo(node, x, swapped, transpose_b=True)
+
+
+def _last_axis_moves_up(y: Value) -> bool:
+    axes = list(range(y.rank))
+    while y.op == "transpose":
+        axes, y = [y.node.attrs["axes"][axis] for axis in axes], y.node.inputs[0]
+    return axes[-2] == y.rank - 1
+
+
 @rule("quantize")
 def requantize_from_32_bits(b: Builder, node: Node) -> Value | None:
     """From 16 bits to 16, QUANTIZE takes no zero point. From 32 bits it does."""
@@ -101,7 +118,7 @@ def dequantize_groups(b: Builder, node: Node) -> Value | None:
     return b.exactly().float_rows(x, np.arange(len(x.data))) if x.grid.format.group_size else None
 
 
-@rule("equal", "not_equal")
+@rule("equal", "not_equal", "less", "less_equal", "greater", "greater_equal")
 def compare_codes_with_zero(b: Builder, node: Node) -> Value | None:
     """The 8-bit kernel rescales first, and so takes small values for 0."""
     x, other = node.inputs
@@ -178,6 +195,7 @@ RULES = (
     convolutions.with_channels_last,
     *convolutions.RULES,
     einsum.einsum_as_matmul,
+    transpose_in_product,
     expansions.expand_missing_op,
     softmax_over_last_axis,
     check_wide_softmax,

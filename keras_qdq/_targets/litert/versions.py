@@ -49,7 +49,7 @@ def op_version(node: Node, marks_scales: bool) -> int:
     layer gets a later version than it needs, so that they refuse it.
     """
     name, x = built_in_op(node) or "", node.inputs[0]
-    needed = [VERSIONS[name][operand_type(node)], _FOR_FIVE_AXES.get(name, 1) * (x.rank > 4)]
+    needed = [VERSIONS[name].get(operand_type(node), 1), _FOR_FIVE_AXES.get(name, 1) * (x.rank > 4)]
     if node.op == "quantize":
         needed.append(2 if node.output.grid.is_wide else 1)
     elif node.op == "dequantize":
@@ -62,7 +62,7 @@ def op_version(node: Node, marks_scales: bool) -> int:
         kernel, is_dense = node.inputs[1], node.op == "dense"
         fmt = kernel.grid and kernel.grid.format
         needed += [
-            5 * (is_dense and x.rank > 2),
+            5 * (is_dense and node.output.rank > 2),
             6 * (name == "CONV_2D" and kernel.shape[-1] != x.shape[-1]),
             10 * bool(is_dense and marks_scales and fmt and fmt.per_channel),
             14 * bool(fmt and fmt.group_size),

@@ -20,6 +20,14 @@ def dense_as_convolution(b: Builder, node: Node) -> Value | None:
     return b.reshape(y, node.output.shape)
 
 
+@rule("dense")
+def dense_flattens(b: Builder, node: Node) -> Value | None:
+    x, *weights = node.inputs
+    if x.op != "reshape" or x.rank != 2 or x.node.inputs[0].shape[-1:] != x.shape[-1:]:
+        return None
+    return b.redo(node, x.node.inputs[0], *weights, flattens=True)
+
+
 @rule("transposed")
 def clamp_behind_transposed(b: Builder, node: Node) -> Value | None:
     """CMSIS-NN would ignore the ReLU of a transposed convolution."""
@@ -47,9 +55,10 @@ def tile_by_concatenating(b: Builder, node: Node) -> Value | None:
 
 @rule("reduce_max")
 def maximum_by_pooling(b: Builder, node: Node) -> Value | None:
-    """REDUCE_MAX has no 16-bit kernel, but a pooling over a whole image has."""
+    """A pooling over a whole image takes 16 bits too, and less memory than REDUCE_MAX does."""
     (x,), axes = node.inputs, node.attrs["axes"]
-    if x.dtype != "int16" or x.rank not in (3, 4) or axes != tuple(range(1, x.rank - 1)):
+    ranks = {"int8": (4,), "int16": (3, 4)}.get(x.dtype, ())
+    if x.rank not in ranks or axes != tuple(range(1, x.rank - 1)):
         return None
     geometry = {"strides": (1,) * len(axes), "padding": ((0, 0),) * len(axes)}
     return b.reshape(b.max_pool(x, window=x.shape[1:-1], **geometry), node.output.shape)
@@ -81,6 +90,7 @@ def slice_by_cropping(b: Builder, node: Node) -> Value | None:
 
 RULES = (
     dense_as_convolution,
+    dense_flattens,
     clamp_behind_transposed,
     concatenate_as_tree,
     tile_by_concatenating,

@@ -16,6 +16,7 @@ TARGET = OnnxTarget(
     rules=(*linear.OWN_RULES, *linear.RULES, *rules.RULES),
     finish=layout.with_channels_first,
     unlisted_kinds=(Kind.CONVERSION, Kind.STRUCTURE, Kind.MOVE, Kind.INSPECTION),
+    has_integer_moves=False,
     dynamic_products=("dense",),
     signed=False,
     has_integer_bias=True,

@@ -9,8 +9,8 @@ import numpy as np
 from keras_qdq._graph.builder import Builder
 from keras_qdq._graph.graph import Graph, Node, Value
 from keras_qdq._graph.ops import ELEMENTWISE, OPS, Kind, ops_of
-from keras_qdq._graph.passes import duplicates, reshapes
-from keras_qdq._graph.rewriting import NodeRule, rewrite, rule
+from keras_qdq._graph.passes import duplicates, reshapes, simplify
+from keras_qdq._graph.rewriting import rewrite, rule
 from keras_qdq._targets.onnxruntime.linear import fold_weight
 from keras_qdq._targets.rules.convolutions import ON_IMAGES, channels_first, channels_last
 
@@ -20,8 +20,8 @@ _REDUCTIONS = ("mean", "sum", "reduce_max", "reduce_min")
 def with_channels_first(graph: Graph, integer_io: bool, folds_weights: bool = True) -> Graph:
     """An ONNX file always takes and returns floats, whatever `integer_io` is."""
     graph = rewrite(graph, [_put_channels_first, _delay_transpose, reshapes.merge_transposes])
-    rules: list[NodeRule] = [_fold_weight] * folds_weights
-    return duplicates.merge(rewrite(graph, [*rules, _keep_float, _keep_both_grids]))
+    rules = [*[_fold_weight] * folds_weights, _keep_float, _keep_both_grids]
+    return duplicates.merge(rewrite(simplify(graph), rules))
 
 
 @rule(*ON_IMAGES)
@@ -85,7 +85,7 @@ def _fold_weight(b: Builder, node: Node) -> Value | None:
     return None if node.inputs[0].data is None else fold_weight(b, *node.inputs)
 
 
-@rule(*ops_of(Kind.SELECTION, Kind.INTERPOLATION, Kind.KERNEL, Kind.LINEAR, Kind.PLAIN, Kind.MOVE))
+@rule("island", *OPS.keys() - ops_of(Kind.INSPECTION, Kind.CONVERSION, Kind.STRUCTURE))
 def _keep_float(b: Builder, node: Node) -> Any:
     """ONNX Runtime would quantize a float op that follows a DequantizeLinear, by its own rules."""
     operands = node.inputs[OPS[node.op].data]

@@ -25,7 +25,8 @@ def accept_single_step(b: Builder, node: Node) -> Value | None:
         return is_fusable and own.origin.may_be_integer and not own.origin.is_exact
 
     def float_producer(x: Value) -> Node | None:
-        return x.node if x.dtype == "float32" and x.op not in ("dequantize", "constant") else None
+        is_inside = x.dtype == "float32" or (x.dtype == "bool" and x.node.origin == node.origin)
+        return x.node if is_inside and x.op not in ("dequantize", "constant") else None
 
     step = nodes_behind(node.inputs, float_producer, lambda own: own.inputs * may_belong(own))
     combining = [n for n in step if n.op not in ELEMENTWISE and not OPS[n.op].keeps_values]

@@ -20,7 +20,8 @@ _OPERATORS = """
     less:Less less_equal:LessOrEqual greater:Greater greater_equal:GreaterOrEqual modulo:Mod
     divide:Div power:Pow logical_and:And logical_or:Or logical_not:Not abs:Abs negative:Neg
     sign:Sign round:Round floor:Floor ceil:Ceil exp:Exp log:Log sqrt:Sqrt sin:Sin cos:Cos erf:Erf
-    softplus:Softplus log_softmax:LogSoftmax cumsum:CumSum prod:ReduceProd range:Range loop:Scan
+    softplus:Softplus softsign:Softsign selu:Selu
+    log_softmax:LogSoftmax cumsum:CumSum prod:ReduceProd range:Range loop:Scan
 """
 OPERATORS = dict(pair.split(":") for pair in _OPERATORS.split())
 """The ONNX operator for each op. An op on codes has it between DequantizeLinear and QuantizeLinear."""

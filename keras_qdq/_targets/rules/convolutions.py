@@ -109,7 +109,7 @@ def transposed_by_phases(b: Builder, node: Node) -> Value | None:
 
     Output `q * stride + r` is the sum over `j` of `x[q - j] * kernel[j * stride + r]`.
     """
-    (x, kernel, bias), attrs = node.inputs, node.attrs
+    (x, kernel, bias, *_), attrs = node.inputs, node.attrs
     if not node.grid or x.rank != 4 or b.target.why_not_exact("transposed", x.grid.element):
         return None
     strides, reach, crops = (np.array(attrs[name]) for name in ("strides", "window", "crops"))

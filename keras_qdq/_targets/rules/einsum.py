@@ -35,14 +35,8 @@ def einsum_as_matmul(b: Builder, node: Node) -> Value:
         merged = [functools.reduce(b.multiply, map(own.get, group), 1) for group in groups]
         return b.reshape(operand, b.vector(*merged))
 
-    # The second operand keeps the order that it has, which spares a transposition.
-    is_transposed = bool(summed) and second.endswith(summed[-1])
-    tail = (columns, summed) if is_transposed else (summed, columns)
-    operands = (
-        as_matrices(x, first, *leading, rows, summed),
-        as_matrices(y, second, *leading, *tail),
-    )
-    product = b.matmul(*operands, grid=node.grid, transpose_b=is_transposed)
+    left = as_matrices(x, first, *leading, rows, summed)
+    product = b.matmul(left, as_matrices(y, second, *leading, summed, columns), grid=node.grid)
     if is_merged or len(rows) != 1 or len(columns) != 1:
         heads = [sizes[a] for a in batch] if is_merged else b.sizes(product)[:-2]
         product = b.reshape(product, b.vector(*heads, *(sizes[a] for a in rows + columns)))

@@ -19,6 +19,11 @@ def _gelu(b: Builder, x: Value, approximate: bool = False) -> Value:
     return b.multiply(b.multiply(x, 0.5), b.add(gate, 1.0))
 
 
+def _selu(b: Builder, x: Value) -> Value:
+    below = b.multiply(b.elu(b.minimum(x, 0.0)), 1.6732632423543772)
+    return b.multiply(b.add(b.maximum(x, 0.0), below), 1.0507009873554805)
+
+
 def _softplus(b: Builder, x: Value) -> Value:
     return b.add(b.maximum(x, 0.0), b.log(b.add(b.exp(b.negative(b.abs(x))), 1.0)))
 
@@ -31,7 +36,9 @@ def _floor_divide(b: Builder, x: Value, y: Value) -> Value:
 
 _EXPANSIONS: dict[str, Callable[..., Any]] = {
     "gelu": _gelu,
+    "selu": _selu,
     "softplus": _softplus,
+    "softsign": lambda b, x: b.divide(x, b.add(b.abs(x), 1.0)),
     "floor_divide": _floor_divide,
     "square": lambda b, x: b.multiply(x, x),
     "squared_difference": lambda b, x, y: b.square(b.subtract(x, y)),
