@@ -1,9 +1,11 @@
 import gc
 
+import graph_invariants
 import keras
 import pytest
 
 from keras_qdq._export import speed
+from keras_qdq._graph.graph import Graph
 
 
 @pytest.fixture(autouse=True)
@@ -14,7 +16,7 @@ def seeded():
 
 @pytest.fixture(autouse=True)
 def without_float_twin(request, monkeypatch):
-    """`verify` converts the float model too, in order to time it. Few tests need wait for that."""
+    """`verify` writes the float model too, in order to time it. Few tests need wait for that."""
     if not request.node.get_closest_marker("times_float"):
         monkeypatch.setattr(speed, "_MOST_WEIGHTS_IN_FLOAT", -1)
 
@@ -26,3 +28,14 @@ def with_short_collections():
     yield
     gc.collect()
     gc.freeze()
+
+
+@pytest.fixture(autouse=True)
+def with_checked_graphs(monkeypatch):
+    """Each pass makes a new graph, so this checks the invariants after every pass."""
+
+    def make_and_check(graph, *args, make=Graph.__init__):
+        make(graph, *args)
+        graph_invariants.check(graph)
+
+    monkeypatch.setattr(Graph, "__init__", make_and_check)

@@ -4,6 +4,7 @@ import ast
 import collections
 import graphlib
 import re
+import sys
 
 import pytest
 from checks import SOURCES, TESTS, module_name
@@ -44,7 +45,7 @@ def test_a_file_imports_only_from_further_down_the_table_in_the_docs(module):
 
 
 def test_private_modules_are_imported_in_internals_only():
-    private = re.compile(r"keras\.src|tensorflow\.python|tf2onnx")
+    private = re.compile(r"keras\.src|tensorflow\.python|tf2onnx\.")
     users = {module for module in TREES if any(map(private.match, imports(module)))}
     assert users and all(module.startswith("keras_qdq._internals.") for module in users)
 
@@ -53,3 +54,18 @@ def test_no_two_classes_have_one_name():
     nodes = (node for tree in TREES.values() for node in tree.body)
     names = collections.Counter(node.name for node in nodes if isinstance(node, ast.ClassDef))
     assert [name for name, count in names.items() if count > 1] == []
+
+
+def test_the_graph_needs_only_numpy():
+    reached = [module for module in TREES if module.startswith("keras_qdq._graph")]
+    for module in reached:
+        reached += GRAPH[module] - set(reached)
+    packages = {name.split(".")[0] for module in reached for name in imports(module)}
+    assert packages - sys.stdlib_module_names == {"keras_qdq", "numpy"}
+
+
+def test_only_the_targets_know_each_other_by_name():
+    """Messages and docstrings may name them, in whole sentences."""
+    outside = [module for module in TREES if not module.startswith("keras_qdq._targets")]
+    constants = [(m, n) for m in outside for n in ast.walk(TREES[m]) if isinstance(n, ast.Constant)]
+    assert [(m, n.value) for m, n in constants if n.value in ("micro", "ethos-u", "tensorrt")] == []

@@ -15,7 +15,6 @@ from tflite_micro.python.tflite_micro import runtime
 
 import keras_qdq as qdq
 from keras_qdq._export.litert.flatbuffer import File
-from keras_qdq._targeting import api
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*may differ", "ignore:Rounding ruins")
 
@@ -65,10 +64,7 @@ def routes(model, x, scheme, target, folder):
     scheme=st.sampled_from(["int8", "w4a8", "int8-symmetric"]),
     target=st.sampled_from(TARGETS),
 )
-def test_all_routes_to_a_target_give_one_model(
-    tmp_path, monkeypatch, steps, length, scheme, target
-):
-    monkeypatch.setattr(api, "try_export", lambda *_: None)  # It changes nothing, and takes long.
+def test_all_routes_to_a_target_give_one_model(tmp_path, steps, length, scheme, target):
     keras.utils.set_random_seed(0)
     length = 6 if {"lstm", "gru"} & set(steps) else length  # It matters only to attention.
     y = inputs = keras.Input((length, 4))

@@ -1,6 +1,7 @@
 """Models that the tests of ONNX and of SavedModel share, each with its data."""
 
 import collections
+import dataclasses
 
 import keras
 import numpy as np
@@ -10,6 +11,8 @@ import zoo
 from keras import layers as L
 
 import keras_qdq as qdq
+from keras_qdq._export import pipeline
+from keras_qdq._graph.rewriting import rewrite, rule
 
 
 def normal(*shape):
@@ -75,3 +78,27 @@ def two_heads():
     total = L.Add()([L.Dense(3)(x) for x in inputs.values()])
     model = zoo.randomize(keras.Model(inputs, {"sum": total, "score": L.Dense(1)(total)}))
     return model, {"left": normal(16, 4), "right": normal(16, 4)[::-1] * 2}
+
+
+def damage(monkeypatch, layer, change):
+    """Makes the writers get a graph in which `change` has been applied to one layer's kernel."""
+
+    @rule("dense", "conv", "dequantize", "cast")
+    def change_kernel(b, node):
+        if node.origin.layer != layer or "is_damaged" in node.attrs:
+            return None
+        inputs = [
+            (x.node.attrs.get("role") == "kernel" and replace_data(x.node)) or x
+            for x in node.inputs
+        ]
+        return b.node(node.op, inputs, node.types, node.attrs | {"is_damaged": True})
+
+    def replace_data(node):
+        data = change(node.attrs["data"])
+        return dataclasses.replace(node, attrs=node.attrs | {"data": data}).output
+
+    def damaged(program, options, lowered=pipeline.lowered):
+        result = lowered(program, options)
+        return result._replace(graph=rewrite(result.graph, [change_kernel]))
+
+    monkeypatch.setattr(pipeline, "lowered", damaged)

@@ -10,13 +10,13 @@ import numpy as np
 import pytest
 import tensorflow as tf
 import zoo
+from export_cases import damage
 from keras import layers as L
 from keras import ops
+from target_cases import run_file
 
 import keras_qdq as qdq
 from keras_qdq._export import litert
-from keras_qdq._export.litert.flatbuffer import File
-from keras_qdq._export.program import Program
 from keras_qdq.layers._control import layers_of
 
 X = np.random.default_rng(0).normal(size=(40, 8, 8, 1)).astype("float32")
@@ -27,63 +27,9 @@ def q():
     return checks.quantized(zoo.randomize(zoo.convnet()), X)
 
 
-@pytest.fixture
-def damage(monkeypatch):
-    """Makes `export` write a file in which one tensor has been tampered with."""
-
-    def install(name, tamper):
-        def write(program, path, options):
-            trained = litert.writing.write(program, path, options)
-            file = File.read(path)
-            tamper(file, next(t for t in file.tensors if t.name.decode().startswith(name)))
-            path.write_bytes(file.to_bytes())
-            return trained
-
-        monkeypatch.setattr(litert, "write", write)
-
-    return install
-
-
-@pytest.mark.parametrize("name", ["depthwise:output", "depthwise:kernel#", "depthwise:kernel/bias"])
-@pytest.mark.parametrize("field", ["scale", "zeroPoint"])
-def test_the_audit_catches_one_damaged_number_and_the_old_file_stays(
-    q, damage, name, field, tmp_path
-):
-    def tamper(file, tensor):
-        values = getattr(tensor.quantization, field).copy()
-        values[-1] = np.nextafter(values[-1], np.float32(9)) if field == "scale" else values[-1] + 1
-        setattr(tensor.quantization, field, values)
-
-    path = tmp_path / "model.tflite"
-    path.write_bytes(b"earlier")
-    damage(name, tamper)
-    with pytest.raises(qdq.ExportError, match="for layer 'depthwise' than training had"):
-        qdq.export(q, path)
-    assert path.read_bytes() == b"earlier" and list(tmp_path.iterdir()) == [path]
-
-
-@pytest.mark.parametrize("scheme", ["int8", "w4a8", "weights-int8"])
-@pytest.mark.parametrize("what", ["weights", "biases"])
-def test_the_audit_catches_reversed_weights_and_biases(damage, scheme, what, tmp_path):
-    def tamper(file, tensor):
-        buffer = file.model.buffers[tensor.buffer]
-        buffer.data = buffer.data.reshape(-1, 4)[::-1].ravel()
-
-    bias = "bias" if scheme == "weights-int8" else "kernel/bias"
-    damage(f"pointwise:{'kernel#' if what == 'weights' else bias}", tamper)
-    q = checks.quantized(zoo.randomize(zoo.convnet()), X, scheme)
-    with pytest.raises(qdq.ExportError, match=f"other {what} for layer 'pointwise'"):
-        qdq.export(q, tmp_path / "model.tflite")
-
-
 @pytest.mark.parametrize("scheme", ["int8", "w8a16", "weights-int8", "dynamic-int8"])
-def test_verify_names_the_first_layer_that_differs(damage, scheme, tmp_path, monkeypatch):
-    def tamper(file, tensor):
-        buffer = file.model.buffers[tensor.buffer]
-        buffer.data = buffer.data[::-1].copy()
-
-    damage("pointwise:kernel#", tamper)
-    monkeypatch.setattr(litert, "audit", lambda *_: [])  # It would not let this file through.
+def test_verify_names_the_first_layer_that_differs(scheme, tmp_path, monkeypatch):
+    damage(monkeypatch, "pointwise", np.flip)
     q = checks.quantized(zoo.randomize(zoo.convnet(activation=None)), X, scheme)
     message = "first layer that differs is 'pointwise'"
     if checks.fake_quants(q):  # Integer kernels have to be exact.
@@ -183,42 +129,39 @@ def test_state_that_a_file_would_lose_is_refused_and_a_saved_model_keeps_it(appl
 
 @pytest.mark.filterwarnings("ignore:These layers stay in float")
 @pytest.mark.parametrize(
-    ("apply", "layer", "batch_helps"),
+    ("apply", "layer"),
     [
-        (lambda x: ops.bitwise_and(ops.cast(x, "int32"), 3), "bitwise_and", False),
-        (lambda x: L.Lambda(lambda x: tf.math.digamma(x), (None, 8), name="odd")(x), "odd", False),
-        (lambda x: L.LSTM(2, name="odd")(x), "odd", True),
+        (lambda x: ops.bitwise_and(ops.cast(x, "int32"), 3), "bitwise_and"),
+        (lambda x: L.Lambda(lambda x: tf.math.digamma(x), (None, 8), name="odd")(x), "odd"),
     ],
 )
-def test_an_error_names_the_keras_layer_and_only_a_cure_that_works(
-    apply, layer, batch_helps, tmp_path
-):
+def test_an_error_names_the_keras_layer(apply, layer, tmp_path):
     inputs = keras.Input((None, 8))
-    model = keras.Model(inputs, apply(L.Dense(8)(inputs)))
-    q = checks.quantized(model, X[..., 0], rules=[qdq.Rule("odd", None)] * batch_helps)
+    q = checks.quantized(keras.Model(inputs, apply(L.Dense(8)(inputs))), X[..., 0])
     with pytest.raises(qdq.ExportError, match=f"Layer '{layer}'") as caught:
         qdq.export(q, tmp_path / "m.tflite", allow_float=True)
-    assert ("batch_size" in str(caught.value)) == batch_helps
+    assert "batch_size" not in str(caught.value)
 
 
-def test_a_file_that_does_not_load_is_not_moved_into_place(q, damage, tmp_path):
-    def tamper(file, tensor):
-        tensor.shape = tensor.shape[::-1]
-        tensor.quantization.quantizedDimension = 3
+def test_a_file_that_does_not_load_leaves_the_earlier_one_in_place(q, tmp_path, monkeypatch):
+    def with_dilation_0(name, node, arguments=litert.writing.arguments):
+        inputs, options = arguments(name, node)
+        if node.origin.layer == "stem" and name == "CONV_2D":
+            options.dilationWFactor = 0
+        return inputs, options
 
-    damage("stem:kernel#", tamper)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(litert, "audit", lambda *_: [])
-        with pytest.raises(qdq.ExportError, match="Layer 'stem' does not run in LiteRT"):
-            qdq.export(q, tmp_path / "model.tflite")
-    assert not list(tmp_path.iterdir())
+    monkeypatch.setattr(litert.writing, "arguments", with_dilation_0)
+    (path := tmp_path / "model.tflite").write_bytes(b"earlier")
+    with pytest.raises(qdq.ExportError, match="Layer 'stem' does not run in LiteRT"):
+        qdq.export(q, path)
+    assert path.read_bytes() == b"earlier" and list(tmp_path.iterdir()) == [path]
 
 
 @pytest.mark.slow
 def test_exports_in_threads_leave_the_process_its_output_logging_and_warnings(tmp_path):
     code = """
         import concurrent.futures, logging, os, sys, time, warnings
-        import keras, keras_qdq as qdq, tf2onnx, onnxruntime
+        import keras, keras_qdq as qdq, onnxruntime
 
         q = qdq.quantize_model(keras.Sequential([keras.Input((4,)), keras.layers.Dense(4)]))
         qdq.calibrate(q, x := keras.ops.ones((4, 4)), verbose=False)
@@ -363,7 +306,8 @@ def test_layers_are_found_in_sets_keys_closures_and_partials(format, tmp_path):
     before, path = settings_and_state(model), tmp_path / FORMATS[format]
     report = qdq.export(model, path, format=format, verify=x, allow_float=True, batch_size=8)
     assert settings_and_state(model) == before and report.first_mismatch is None
-    program = Program(model, x, 8)
-    program.output_names = ["output_0"]
-    (y,) = import_module(f"keras_qdq._export.{format}").load(path, program)([x])
+    if format == "saved_model":
+        y = tf.saved_model.load(str(path)).signatures["serving_default"](tf.constant(x))["output_0"]
+    else:
+        (y,) = run_file(report, [x])
     assert np.abs(y - model(x)).max() < 3 * float(model.rnn.output_quantizers[0].scale)

@@ -12,8 +12,11 @@ from keras import layers as L
 from target_cases import assert_exact, targeted
 
 import keras_qdq as qdq
-from keras_qdq._export import api, marking
+from keras_qdq._export import api
+from keras_qdq._export import checks as export_checks
 from keras_qdq._export.litert.flatbuffer import File
+from keras_qdq.layers._linear_step import LinearStep
+from keras_qdq.layers._weight_quantizer import WeightQuantizer
 
 FILES = ["m.tflite", "m.onnx"]
 
@@ -157,44 +160,20 @@ def test_int8_attention_keeps_30_db_at_1024_tokens(target, name, is_causal, tmp_
     assert (report.float_ops, report.max_error_steps) == ([], 0)
 
 
-def test_the_trial_of_a_deep_model_converts_no_large_table(monkeypatch):
-    ids, table = keras.Input((None,), dtype="int32"), L.ReversibleEmbedding(5000, 32)
-    x = table(ids)
-    for _ in range(12):
-        x = L.Dense(32)(x)
-    sizes, stand_in = [], marking.MarkingProbe.stand_in
-
-    def watched(probe, weight):
-        sizes.append(max(weight.codes.shape))
-        return stand_in(probe, weight)
-
-    monkeypatch.setattr(marking.MarkingProbe, "stand_in", watched)
-    model = keras.Model(ids, table(x, reverse=True))
-    q = qdq.quantize_model(model, "weights-int4-g32", target="litert")
-    assert sorted(sizes) == [32, 1024, 1024]
-    assert q(token_ids(3)).shape == (4, 3, 5000)
+@pytest.mark.parametrize("scheme", ["weights-int4-g32", "dynamic-int8", "int8"])
+@pytest.mark.parametrize("target", ["litert", "onnxruntime"])
+def test_the_checks_of_a_target_round_no_weight(scheme, target, monkeypatch):
+    ids, table = keras.Input((None,), dtype="int32"), L.ReversibleEmbedding(50, 32)
+    model = keras.Model(ids, table(L.Dense(32)(table(ids)), reverse=True))
+    monkeypatch.setattr(WeightQuantizer, "deployed", None)
+    monkeypatch.setattr(LinearStep, "deployed", None)
+    assert qdq.quantize_model(model, scheme, target=target).output_shape == (None, None, 50)
 
 
 def test_a_target_without_16_bits_gives_long_attention_a_range_of_its_own():
     tokens, x = keras.Input((1024, 32)), normal(2, 1024, 32)
     model = keras.Model(tokens, L.MultiHeadAttention(2, 16)(tokens, tokens))
     assert snr(quantized(model, x, target="tensorrt"), model, x) > 15
-
-
-@pytest.mark.parametrize("scheme", ["int8", "w4a8", "dynamic-int8", "weights-int4"])
-@pytest.mark.parametrize("name", FILES)
-@pytest.mark.slow
-def test_kernels_that_the_converter_does_not_see_give_the_same_file(
-    scheme, name, tmp_path, monkeypatch
-):
-    ids = keras.Input((6,), dtype="int32")
-    x = L.Conv1D(4, 3, groups=2, dilation_rate=2, activation="relu")(L.Embedding(20, 8)(ids))
-    model = keras.Model(ids, L.Dense(2)(L.Flatten()(L.Dense(6)(x))))
-    q = quantized(model, padded_tokens(), scheme)
-    seen = qdq.export(q, tmp_path / name, verify=padded_tokens())
-    monkeypatch.setattr(marking, "_LARGEST_CONSTANT", 0)
-    unseen = qdq.export(q, tmp_path / name, verify=padded_tokens())
-    assert (unseen.ops, unseen.max_error_steps) == (seen.ops, seen.max_error_steps)
 
 
 @pytest.mark.parametrize("name", FILES)
@@ -232,7 +211,7 @@ def test_export_adds_at_most_twice_the_float_weights_to_memory(name, tmp_path):
 def test_a_model_that_no_file_holds_is_refused_before_any_work(tmp_path, monkeypatch):
     model = keras.Sequential([keras.Input((100,)), L.Dense(100)])
     q = qdq.quantize_model(model, "weights-int8")
-    monkeypatch.setattr(api, "_LARGEST_FILE", 10_000)
+    monkeypatch.setattr(export_checks, "_LARGEST_FILE", 10_000)
     monkeypatch.setattr(api, "_program_for", None)
     with pytest.raises(qdq.ExportError, match=r"take 10,800 bytes.*fewer bits"):
         qdq.export(q, tmp_path / "m.onnx")

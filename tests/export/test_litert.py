@@ -124,7 +124,7 @@ def test_op_versions_are_at_least_those_of_the_converters_own_int8_file(convnet,
     converter = tf.lite.TFLiteConverter.from_keras_model(convnet)
     converter.optimizations = [tf.lite.Optimize.DEFAULT]
     converter.representative_dataset = lambda: [[X[:1]]]
-    theirs = File(converter.convert())
+    theirs = File.read(converter.convert())
     qdq.export(checks.quantized(convnet, X), path, integer_io=False)
     ours = File.read(path)
     least = {theirs.kind(op): theirs.version(op) for op in theirs.graph.operators}
@@ -284,7 +284,7 @@ def test_the_file_names_the_oldest_runtime_that_has_its_ops(path):
     for scheme in ("int8", "w4a8"):
         qdq.export(checks.quantized(model, x, scheme), path)
         versions.append(File.read(path).runtime_version())
-    assert versions == [File(converter.convert()).runtime_version(), "2.11.0"]
+    assert versions == [File.read(converter.convert()).runtime_version(), "2.11.0"]
 
 
 @pytest.mark.parametrize("kind", ["layer_norm", "time_distributed", "conv3d", "transposed2d"])

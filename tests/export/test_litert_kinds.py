@@ -63,5 +63,5 @@ def test_each_kind_is_exact_or_within_a_step(scheme, tmp_path):
         "mish",
     ],
 )
-def test_what_the_converter_leaves_in_float_or_gets_wrong(kind, tmp_path):
+def test_a_kind_of_each_family_is_exact(kind, tmp_path):
     assert check(kind, "int8", tmp_path) == 0

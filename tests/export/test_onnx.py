@@ -24,7 +24,6 @@ from keras_qdq.layers import FakeQuant, Quantized
 
 onnx = pytest.importorskip("onnx")
 onnxruntime = pytest.importorskip("onnxruntime")
-pytest.importorskip("tf2onnx")
 backend = importlib.import_module("keras_qdq._export.onnx")
 
 INTEGER_SCHEMES = ["int8", "int8-symmetric", "w4a8", "w8a16"]
@@ -333,64 +332,18 @@ def test_weights_with_a_zero_point_per_channel_run_in_float(path):
     assert check(q, path, x, allow_float=True).float_ops == ["lopsided: Conv"]
 
 
-# The audit and the errors
-
-
-@pytest.mark.parametrize(
-    ("name", "what"),
-    [
-        ("inner:output/scale", "scale"),
-        ("inner:kernel/scale", "scale"),
-        ("inner:kernel/bias/scale", "scale"),
-        ("inner:output/zero_uint8", "zero point"),
-    ],
-)
-def test_audit_catches_damage(name, what, path):
-    model, x = cases.stack((4,), L.Dense(3, name="inner"), L.Dense(2))
-    trained = backend.write(program_of(model, x), path, Options())
-    assert backend.audit(path, trained) == []
-    file = onnx.load(path)
-    constant = next(c for c in file.graph.initializer if c.name == name)
-    constant.raw_data = bytes([constant.raw_data[0] ^ 1]) + constant.raw_data[1:]
-    onnx.save(file, path)
-    with pytest.raises(qdq.ExportError, match=f"another {what} for layer 'inner'"):
-        backend.audit(path, trained)
-
-
-@pytest.mark.parametrize(
-    ("scheme", "name"),
-    [
-        ("int8", "inner:kernel"),
-        ("int8", "inner:kernel/bias"),
-        ("w4a8", "inner:kernel"),
-        ("int8-symmetric", "inner:kernel/bias"),
-        ("weights-int8", "inner:bias"),
-    ],
-)
-def test_audit_catches_other_weights_and_biases(scheme, name, path):
-    model, x = cases.stack((4,), L.Dense(4, name="inner"), L.Dense(2))
-    trained = backend.write(program_of(model, x, scheme), path, Options())
-    file = onnx.load(path)
-    constant = next(c for c in file.graph.initializer if c.name == name)
-    constant.raw_data = constant.raw_data[4:] + constant.raw_data[:4]
-    onnx.save(file, path)
-    with pytest.raises(qdq.ExportError, match=r"other (weights|biases) for layer 'inner'"):
-        backend.audit(path, trained)
+# Errors
 
 
 @pytest.mark.parametrize(("scheme", "count"), [("int8", 4), ("weights-int8", 3)])
-def test_comparison_by_tensor_finds_a_damaged_kernel(scheme, count, path):
+def test_comparison_by_tensor_finds_a_damaged_kernel(scheme, count, path, monkeypatch):
     layers = [L.Conv2D(6, 3, padding="same", name=name) for name in "abc"]
-    model, x = cases.stack((6, 6, 6), *layers)  # Any order of these axes has the same shape.
-    program = program_of(model, x, scheme)
-    trained = backend.write(program, path, Options())
-    file = onnx.load(path)
-    kernel = next(c for c in file.graph.initializer if c.name == "b:kernel")
-    kernel.raw_data = kernel.raw_data[::-1]
-    onnx.save(file, path)
-    errors = verify.LayerComparison(program, backend, path, trained, [x]).errors
+    model, x = cases.stack((6, 6, 6), *layers)
+    cases.damage(monkeypatch, "b", np.flip)
+    draft = backend.write(program_of(model, x, scheme), path, Options())
+    errors = verify.LayerComparison(draft, [x]).errors
     assert len(errors) == count
-    assert [grid.layer for grid, error in errors if error > 1] == ["b"]
+    assert [layer for layer, error in errors if error > 1] == ["b"]
 
 
 @pytest.mark.filterwarnings("ignore:These layers")
@@ -419,9 +372,9 @@ def test_four_bit_activations_are_refused(path):
 
 def test_missing_extra_says_what_to_install(path, monkeypatch):
     monkeypatch.delitem(sys.modules, backend.__name__)
-    monkeypatch.setitem(sys.modules, "tf2onnx", None)
+    monkeypatch.setitem(sys.modules, "onnxruntime", None)
     model, x = zoo.single("dense")
-    with pytest.raises(qdq.ExportError, match=r"pip install tf2onnx"):
+    with pytest.raises(qdq.ExportError, match=r"pip install onnxruntime"):
         qdq.export(quantized(model, x), path)
 
 

@@ -13,9 +13,6 @@ from export_cases import quantized
 from keras import layers as L
 
 import keras_qdq as qdq
-from keras_qdq._export import saved_model
-from keras_qdq._export.backend import Options
-from keras_qdq._export.program import Program
 from keras_qdq._schemes import NAMED_SCHEMES
 from keras_qdq.layers import FakeQuant
 
@@ -104,16 +101,6 @@ def test_weights_are_folded_and_stored_as_integers(path):
     report = check(quantized(model, x), path, x)
     assert report.size_bytes < 1.25 * model.count_params()
     assert [op for op in report.float_ops if "wide" in op] == ["wide: MatMul", "wide: AddV2"]
-
-
-def test_audit_catches_a_damaged_scale(path):
-    model, x = cases.stack((4,), L.Dense(3, name="inner"), L.Dense(2))
-    trained = saved_model.write(Program(quantized(model, x), None, None), path, Options())
-    scale = next(grid.scale for grid in trained.values() if grid.name == "inner:output")
-    file = path / "saved_model.pb"
-    file.write_bytes(file.read_bytes().replace(scale.tobytes(), (scale * 2).tobytes()))
-    with pytest.raises(qdq.ExportError, match="another scale for layer 'inner'"):
-        saved_model.audit(path, trained)
 
 
 def test_python_function_is_refused(path):

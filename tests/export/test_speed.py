@@ -5,12 +5,10 @@ import numpy as np
 import pytest
 from export_cases import stack, transformer
 from keras import layers as L
-from target_cases import file_for, run_file, targeted
+from target_cases import file_for, targeted
 
 import keras_qdq as qdq
-from keras_qdq._export import speed
-from keras_qdq._export.api import backend_for
-from keras_qdq._export.loops import SpareEnds
+from keras_qdq._export.backend import Contents, Options, backend_for
 from keras_qdq._export.program import Program
 
 TARGETS = ["litert", "onnxruntime"]
@@ -36,16 +34,15 @@ def test_it_times_both_files_and_names_the_layers_on_slow_kernels(target, op, tm
     assert list(tmp_path.iterdir()) == [path]
 
 
+@pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize("make", [two_layers, transformer])
-def test_the_float_file_computes_the_float_model(make, tmp_path):
+def test_the_float_file_computes_the_float_model(make, target, tmp_path):
     model, x = make()
-    program = Program(q := targeted(model, x, "onnxruntime"), None, None)
-    report, backend = qdq.export(q, tmp_path / "m.onnx"), backend_for("onnx", None)
-    backend.write_plain(
-        program.trace(speed._FloatProbe(program), SpareEnds()), program, report.path
-    )
+    program = Program(q := targeted(model, x, target), None, None)
+    backend, options = backend_for(program.target), Options(contents=Contents.FLOAT_MODEL)
+    run = backend.load(backend.write(program, file_for(target, tmp_path), options))
     qdq.copy_weights(q, model)  # Its batch norm has seen data.
-    np.testing.assert_allclose(run_file(report, [x])[0], model(x), atol=1e-4)
+    np.testing.assert_allclose(run([x])[0], model(x), atol=1e-4)
 
 
 def test_without_a_float_file_it_says_so(tmp_path):

@@ -14,19 +14,13 @@ from recurrent_cases import assert_streams_exactly, single
 from target_cases import assert_exact, file_for, targeted
 
 import keras_qdq as qdq
-from keras_qdq._targets.arithmetic.reference import ReferenceKernels
+from keras_qdq._targets.litert.kernels.reference import ReferenceKernels
 
 pytestmark = pytest.mark.filterwarnings("error:`predict` may differ")
 slow = pytest.mark.slow
 
 # Between them they have each op, and each way into and out of a loop.
 ON_EVERY_RUNTIME = ["given_state", "custom_cell", "masking", "convolutions", "bidirectional_states"]
-
-
-@pytest.fixture
-def without_trials(monkeypatch):
-    """Halves the time of a test that exports anyway."""
-    monkeypatch.setattr("keras_qdq._targeting.api.try_export", lambda *_: None)
 
 
 def export_step(q, target, folder, **options):
@@ -39,7 +33,6 @@ def export_step(q, target, folder, **options):
 
 
 @slow
-@pytest.mark.usefixtures("without_trials")
 @pytest.mark.parametrize("kind", cases.KINDS)
 def test_each_kind_is_exact_in_micro_and_its_step_is_on_the_npu(kind, tmp_path):
     length = 1000 if kind in cases.STREAMING else 9
@@ -56,7 +49,6 @@ def test_each_kind_is_exact_in_micro_and_its_step_is_on_the_npu(kind, tmp_path):
 
 
 @slow
-@pytest.mark.usefixtures("without_trials")
 @pytest.mark.parametrize("target", ["litert", "onnxruntime"])
 @pytest.mark.parametrize("kind", ON_EVERY_RUNTIME)
 def test_other_runtimes_are_exact_at_any_length(kind, target, tmp_path):
@@ -70,7 +62,6 @@ def test_other_runtimes_are_exact_at_any_length(kind, target, tmp_path):
 
 
 @slow
-@pytest.mark.usefixtures("without_trials")
 @pytest.mark.parametrize(
     ("target", "scheme"),
     [("micro", "w4a8"), ("micro", "w8a16"), ("ethos-u", "int8"), ("litert", "w8a16")],
@@ -101,7 +92,6 @@ def test_tensorrt_gets_a_loop_of_8_bits(tmp_path):
 
 
 @slow
-@pytest.mark.usefixtures("without_trials")
 def test_a_loop_stays_in_a_saved_model(tmp_path):
     model, x = single("simple")
     qdq.set_target(q := targeted(model, x, "litert"), None)
@@ -169,7 +159,6 @@ def test_convolutions_stream_without_a_target(scheme, tmp_path):
         pytest.param(lambda rnn, batch: rnn.get_initial_state(batch), marks=slow),
     ],
 )
-@pytest.mark.usefixtures("without_trials")
 def test_constants_of_the_size_of_the_batch_stream(start, tmp_path):
     model, x = single(cases.SizedByTheBatch(start))
     q = targeted(model, x, "micro", sample_input=x)
@@ -207,7 +196,6 @@ def test_a_model_built_by_hand_streams(tmp_path):
         lambda x: L.SimpleRNN(2, name="odd")(x, initial_state=L.SimpleRNN(2)(x)),
     ],
 )
-@pytest.mark.usefixtures("without_trials")
 def test_a_layer_that_needs_the_future_is_refused_by_name(make, tmp_path):
     model, x = single(make)
     with pytest.raises(qdq.ExportError, match=r"Layer '(odd.*|get_item.*)' can't run one time st"):
@@ -235,7 +223,7 @@ def test_what_cannot_stream_at_all_names_a_cure(tmp_path):
 def test_verify_names_the_first_layer_that_differs(streaming, layer, tmp_path, monkeypatch):
     model, x = single(L.SimpleRNN(4, return_sequences=True, name="rnn"))
     q, add = targeted(model, x, "micro"), ReferenceKernels.add
-    monkeypatch.setattr(ReferenceKernels, "add", lambda *args: add(*args) + 200)
+    monkeypatch.setattr(ReferenceKernels, "add", lambda *a, **k: add(*a, **k) + 200)
     with pytest.raises(qdq.ExportError, match=f"first layer that differs is {layer}"):
         qdq.export(q, tmp_path / "model.tflite", streaming=streaming, verify=x)
 

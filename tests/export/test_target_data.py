@@ -12,6 +12,7 @@ from keras_qdq._export.backend import Options
 from keras_qdq._export.litert.flatbuffer import File
 from keras_qdq._export.program import Program
 from keras_qdq._targets import get_target
+from keras_qdq._targets.litert.support import TYPES
 
 
 @pytest.fixture
@@ -23,10 +24,8 @@ def write(tmp_path):
         q, path = checks.quantized(model, x, scheme), tmp_path / "m.tflite"
         program = Program(q, None, None)
         program.target = dataclasses.replace(get_target("litert"), **facts)
-        litert.audit(path, litert.write(program, path, Options()))
-        assert abs(
-            litert.load(path, program)([x])[0] - q(x)
-        ).numpy().max() < 1.01 * checks.output_step(q)
+        (y,) = litert.load(litert.write(program, path, Options()))([x])
+        assert abs(y - q(x)).numpy().max() < 1.01 * checks.output_step(q)
         file = File.read(path)
         return [file.kind(op) for op in file.graph.operators]
 
@@ -35,12 +34,12 @@ def write(tmp_path):
 
 def test_a_function_that_the_target_lacks_becomes_a_table(write):
     assert write("gelu", "int8") == ["GELU"]
-    assert write("gelu", "int8", functions={}) == ["CAST", "ADD", "GATHER"]
+    assert write("gelu", "int8", types=TYPES | {"GELU": {"float32"}}) == ["CAST", "ADD", "GATHER"]
 
 
 def test_an_op_that_the_target_has_only_in_float_is_dequantized(write):
     assert "DEQUANTIZE" not in write("add", "int8")
-    assert "DEQUANTIZE" in write("add", "int8", computing={})
+    assert "DEQUANTIZE" in write("add", "int8", types=TYPES | {"ADD": {"float32"}})
 
 
 def test_a_format_that_the_target_lacks_is_refused_in_its_name(write):

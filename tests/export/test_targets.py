@@ -14,7 +14,7 @@ from keras import layers as L
 from target_cases import assert_exact, differences, targeted
 
 import keras_qdq as qdq
-from keras_qdq._targets.arithmetic.xnnpack import XnnpackKernels
+from keras_qdq._targets.litert.kernels.xnnpack import XnnpackKernels
 from keras_qdq.layers import FakeQuant, Quantized
 
 

@@ -31,9 +31,6 @@ MODELS = {
 }
 
 
-SHALLOW = ["keyword spotter", "U-Net", "subclassed residual"]
-
-
 def settle_batch_norm(model, x):
     """Untrained statistics let the signal die out, and then any two models would agree."""
     model(x[:1])
@@ -47,11 +44,11 @@ def settle_batch_norm(model, x):
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_it_matches_trains_reloads_and_exports_without_a_float_op(name, tmp_path):
+def test_it_matches_trains_reloads_and_exports_bit_for_bit(name, tmp_path):
     make, shape, scale = MODELS[name]
     model, x = make(), np.random.default_rng(0).uniform(0, scale, (8, *shape)).astype("float32")
     settle_batch_norm(model, x)
-    q = qdq.quantize_model(model, sample_input=x)
+    q = qdq.quantize_model(model, sample_input=x, target="litert")
     checks.assert_same_function(q, model, x)
 
     before = q.trainable_weights[0].numpy()
@@ -62,14 +59,7 @@ def test_it_matches_trains_reloads_and_exports_without_a_float_op(name, tmp_path
     loaded = checks.reloaded(q, tmp_path)
     checks.assert_same_bits(loaded(x), q(x))
     report = qdq.export(loaded, tmp_path / "model.tflite", verify=x)
-    assert report.float_ops == []
-    assert report.first_mismatch is None  # No single layer is more than a step off.
-    # They add up in a deep untrained network. Two roundings that are each as far from float as
-    # this one can be twice that far apart.
-    rounded = loaded(x)
-    with checks.switched_off(loaded):
-        noise = np.abs(loaded(x) - rounded).max() / checks.output_step(q)
-    assert report.max_error_steps <= (1 if name in SHALLOW else max(1, 2 * noise))
+    assert (report.float_ops, report.identical_fraction) == ([], 1)
 
 
 def test_a_graph_of_5000_layers_needs_no_deep_stack():

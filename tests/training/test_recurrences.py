@@ -17,11 +17,6 @@ slow = pytest.mark.slow
 QUICK = ["lstm", "gru", "gru_dropout", "custom_cell", "given_state", "bidirectional_masked"]
 
 
-@pytest.fixture(autouse=True)
-def without_trials(monkeypatch):
-    monkeypatch.setattr("keras_qdq._targeting.api.try_export", lambda *_: None)
-
-
 def quantized(kind, scheme="int8", rules=(), **options):
     model, x = single(kind, **options)
     return qdq.quantize_model(model, scheme, rules=rules, target="micro"), model, x

@@ -9,13 +9,12 @@ from collections.abc import Iterator
 from typing import Any
 
 import keras
-import numpy as np
 import tensorflow as tf
 
 from keras_qdq._export.capture.linear import convolve_floats
 from keras_qdq._export.capture.recording import Trace
 from keras_qdq._graph.builder import Builder
-from keras_qdq._graph.graph import Value, constant
+from keras_qdq._graph.graph import Value
 from keras_qdq._internals import keras_api
 from keras_qdq._targets.rules.convolutions import channels_first, channels_last
 from keras_qdq.layers._control import layers_of

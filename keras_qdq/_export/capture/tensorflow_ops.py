@@ -168,7 +168,7 @@ def _one_hot(b: Builder, op: tf.Operation, ids: Value, depth: Value, *values: Va
 
 def _bincount(b: Builder, op: tf.Operation, ids: Value, size: Value, weights: Value) -> Value:
     _require(weights.shape == (0,))
-    is_hit = b.equal(b.expand_dims(_indices(b, ids), axis=ids.rank), np.arange(_known(size)))
+    is_hit = b.equal(b.expand_dims(_indices(b, ids), axis=ids.rank), b.range(0, size, 1))
     name = "reduce_max" if op.get_attr("binary_output") else "sum"
     return b.op(name, _cast(b, op, is_hit), axes=(ids.rank - 1,), keepdims=False)
 

@@ -83,7 +83,7 @@ class _Writer(OnnxBuilder):
             if node.op == "island":
                 results = splice(self, node.attrs["island"], list(map(self.real, node.inputs)))
             elif node.grid and (
-                node.op == "broadcast" or node.inputs[0].op == "loop" and node.op == "gather"
+                node.op == "broadcast" or (node.inputs[0].op == "loop" and node.op == "gather")
             ):
                 inputs, attrs = arguments(self, node, self.stored)  # A loop carries plain codes.
                 results = [self.emit(OPERATORS[node.op], *inputs, **attrs)]
