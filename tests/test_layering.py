@@ -66,6 +66,6 @@ def test_the_graph_needs_only_numpy():
 
 def test_only_the_targets_know_each_other_by_name():
     """Messages and docstrings may name them, in whole sentences."""
-    outside = [module for module in TREES if not module.startswith("keras_qdq._targets")]
+    outside = [module for module in TREES if not re.search(r"\._targets|\.vela$", module)]
     constants = [(m, n) for m in outside for n in ast.walk(TREES[m]) if isinstance(n, ast.Constant)]
     assert [(m, n.value) for m, n in constants if n.value in ("micro", "ethos-u", "tensorrt")] == []

@@ -38,7 +38,7 @@ class Origins:
         self._graph: tf.Graph | None = None
         self._changes: list[tuple[int, Origin]] = []
         wrappers = [layer for layer in layers if isinstance(layer, Quantized)]
-        wrapped = {id(part) for w in wrappers for part in keras_api.with_sublayers(w.layer)}
+        wrapped = {id(part) for w in wrappers for part in (w.layer, *keras_api.sublayers(w.layer))}
         for operation in (*layers, *operations):
             if isinstance(operation, Quantized):
                 self._watch(operation, _origin_of(operation))

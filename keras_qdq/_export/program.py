@@ -24,7 +24,7 @@ from keras_qdq.layers._quantized import Quantized
 from keras_qdq.layers._quantizer import Quantizer
 
 
-class LayerNames:
+class ResultNames:
     """Numbers the results of each layer, in the order in which a run of the model meets them."""
 
     def __init__(self) -> None:

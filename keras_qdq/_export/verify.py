@@ -14,7 +14,7 @@ import tensorflow as tf
 from keras_qdq._data import Batch
 from keras_qdq._export.against_float import FloatTally, Share, answers
 from keras_qdq._export.backend import Contents, Draft, Runner, backend_for
-from keras_qdq._export.program import LayerNames, Output, Program
+from keras_qdq._export.program import Output, Program, ResultNames
 from keras_qdq._export.result import ExportError, ExportReport
 from keras_qdq._export.streaming.program import StreamingProgram
 from keras_qdq._export.streaming.running import SequenceRunner
@@ -237,7 +237,7 @@ class LayerComparison(DeviceProbe):
         self.has_inexact = False
         """Whether there is a layer of which it does not say that."""
         self._is_exact: bool | None = None  # None between steps.
-        self._names, self._program = LayerNames(), (program := draft.program)
+        self._names, self._program = ResultNames(), (program := draft.program)
         if program.target:  # The same graph gives the same bytes, so this file has the same ops.
             backend, path = backend_for(program.target), draft.path.with_stem("layers")
             options = dataclasses.replace(draft.options, contents=Contents.EVERY_LAYER)

@@ -25,7 +25,7 @@ from keras_qdq._rewrite.graph import Values, calls_behind, substitute, tensors_i
 from keras_qdq._rewrite.masks import FlatMasks
 from keras_qdq._rewrite.moves import FOR_FLOAT, Moves
 from keras_qdq._rewrite.naming import LayerNames
-from keras_qdq._rewrite.origin import Origin
+from keras_qdq._rewrite.origin import CallOrigin
 from keras_qdq._rewrite.unrounded import RAW, find_unrounded
 from keras_qdq._schemes import (
     FLOAT,
@@ -126,7 +126,7 @@ class _Assembler:
             self.masks.note(outputs, self.flat.masks_of((call, *group.absorbed)[-1]).outputs)
 
     def _add_loop(
-        self, loop: loops.FlatLoop, origin: Origin, x: Any, given: Any, valid: Any
+        self, loop: loops.FlatLoop, origin: CallOrigin, x: Any, given: Any, valid: Any
     ) -> Any:
         body, spec = loop.body, origin.scheme.activations
         assert spec is not None
@@ -150,7 +150,7 @@ class _Assembler:
         return self.names.propose(layer, origin.name)(x, initial_state=given or None, valid=valid)
 
     def as_loop_body(
-        self, groups: list[Group], specs: list[QuantSpec], loop: Origin
+        self, groups: list[Group], specs: list[QuantSpec], loop: CallOrigin
     ) -> keras.Model:
         """The model that a `Recurrence` runs. `specs` are those of its frame and its states."""
         roles = ["input", *(f"state_{n}" for n in range(len(specs) - 1))]
@@ -326,7 +326,12 @@ class _Assembler:
             )
 
     def _on_grid(
-        self, x: keras.KerasTensor, spec: QuantSpec, row: Row, reader: Origin, role: str = "input"
+        self,
+        x: keras.KerasTensor,
+        spec: QuantSpec,
+        row: Row,
+        reader: CallOrigin,
+        role: str = "input",
     ) -> keras.KerasTensor:
         """`x`, behind a new quantizer unless it has one that its reader can use."""
         source = _links.source_of(x)
@@ -351,7 +356,7 @@ class _Assembler:
             self.masks.pass_on(x, self._rounded[key])
         return self._rounded[key]
 
-    def _with_tensor_operands(self, row: Row, args: Any, dtype: str, reader: Origin) -> Any:
+    def _with_tensor_operands(self, row: Row, args: Any, dtype: str, reader: CallOrigin) -> Any:
         """Turns the constants and integers in arithmetic into float tensors, which get grids."""
         is_arithmetic = row.range is Range.OWN and row.function is None
 
@@ -369,7 +374,7 @@ class _Assembler:
 
         return keras.tree.map_structure(convert, args)
 
-    def _constant(self, value: np.ndarray, dtype: str, reader: Origin) -> keras.KerasTensor:
+    def _constant(self, value: np.ndarray, dtype: str, reader: CallOrigin) -> keras.KerasTensor:
         policy = f"mixed_{dtype}" if dtype in ("float16", "bfloat16") else dtype
         weight = Weight(shape=value.shape, learns=False, dtype=policy, name="constant")
         placement, name = Placement(path=f"{reader.path}/constant"), f"{reader.name}_constant"

@@ -10,12 +10,12 @@ from keras_qdq._catalog.registry import operation_name, row_of
 from keras_qdq._catalog.rows import COMPUTES, INERT, MOVES, Range, Row
 from keras_qdq._internals.keras_api import Call, producer
 from keras_qdq._rewrite.graph import calls_behind, tensors_in
-from keras_qdq._rewrite.origin import Origin
+from keras_qdq._rewrite.origin import CallOrigin
 from keras_qdq._schemes import QuantSpec, Role, role_of, stored_activations, with_role
 from keras_qdq._targets.target import FEW_KEYS
 
 
-def adapt_attention(outputs: Any, origins: dict[int, Origin]) -> None:
+def adapt_attention(outputs: Any, origins: dict[int, CallOrigin]) -> None:
     """Gives roles to the tensors whose best format depends on the target."""
     calls = calls_behind(outputs)
     _mark_probabilities(calls, origins)
@@ -27,7 +27,7 @@ def adapt_attention(outputs: Any, origins: dict[int, Origin]) -> None:
         _mark_second_factor(call, origins, readers)
 
 
-def _mask_as_it_reads(reader: Call, origins: dict[int, Origin]) -> None:
+def _mask_as_it_reads(reader: Call, origins: dict[int, CallOrigin]) -> None:
     """A quantizer between a mask and its reader would take -1e9 into its range."""
     if not (row_of(reader.operation) and (spec := _spec(reader, origins))):
         return
@@ -39,7 +39,7 @@ def _mask_as_it_reads(reader: Call, origins: dict[int, Origin]) -> None:
             _change(call, origins, spec)
 
 
-def _mark_probabilities(calls: list[Call], origins: dict[int, Origin]) -> None:
+def _mark_probabilities(calls: list[Call], origins: dict[int, CallOrigin]) -> None:
     """Over many keys they need a range of their own, or 16 bits up to their product."""
     behind: dict[int, list[Call]] = {}
     for call in calls:
@@ -56,7 +56,7 @@ def _mark_probabilities(calls: list[Call], origins: dict[int, Origin]) -> None:
                 _give_role(own, origins, Role("probabilities", keys))
 
 
-def _give_role(call: Call, origins: dict[int, Origin], role: Role) -> None:
+def _give_role(call: Call, origins: dict[int, CallOrigin], role: Role) -> None:
     if (spec := _narrow_spec(call, origins)) and role_of(spec) is None:
         plain = QuantSpec(8, spec.symmetric, observer=spec.observer, power_of_two=spec.power_of_two)
         reads = spec if _row(call).is_softmax else None
@@ -64,7 +64,7 @@ def _give_role(call: Call, origins: dict[int, Origin], role: Role) -> None:
 
 
 def _mark_second_factor(
-    product: Call, origins: dict[int, Origin], readers: collections.Counter[int]
+    product: Call, origins: dict[int, CallOrigin], readers: collections.Counter[int]
 ) -> None:
     """Only if nothing else reads it, and it is about as often negative as positive."""
     spec, x = _narrow_spec(product, origins), product.inputs[-1]
@@ -82,7 +82,7 @@ def _mark_second_factor(
         return
 
 
-def _change(call: Call, origins: dict[int, Origin], spec: QuantSpec, **changes: Any) -> None:
+def _change(call: Call, origins: dict[int, CallOrigin], spec: QuantSpec, **changes: Any) -> None:
     key = id(call.outputs[0])
     origins[key] = origins[key].with_activations(spec, **changes)
 
@@ -99,11 +99,11 @@ def _keys(softmax: Call) -> int | None:
     return softmax.outputs[0].shape[softmax_axis(softmax.operation) or 0]
 
 
-def _spec(call: Call, origins: dict[int, Origin]) -> QuantSpec | None:
+def _spec(call: Call, origins: dict[int, CallOrigin]) -> QuantSpec | None:
     origin = origins.get(id(call.outputs[0]))
     return stored_activations(origin.scheme) if origin else None
 
 
-def _narrow_spec(call: Call, origins: dict[int, Origin]) -> QuantSpec | None:
+def _narrow_spec(call: Call, origins: dict[int, CallOrigin]) -> QuantSpec | None:
     spec = _spec(call, origins)
     return spec if spec and spec.num_bits == 8 else None

@@ -16,12 +16,12 @@ from keras_qdq._catalog.parts import CannotOpen
 from keras_qdq._catalog.registry import is_custom, operation_name
 from keras_qdq._internals.keras_api import Call, call_like, producer
 from keras_qdq._rewrite.branches import settings
-from keras_qdq._rewrite.graph import Graph, Values, calls_behind, tensors_in
+from keras_qdq._rewrite.graph import CallGraph, Values, calls_behind, tensors_in
 
 STAND_IN = 7919  # A prime, so that its multiples are unlikely to be anything else.
 
 
-def generalize(graph: Graph, batch: keras.KerasTensor) -> Graph:
+def generalize(graph: CallGraph, batch: keras.KerasTensor) -> CallGraph:
     """`graph` without the stand-in size. `batch` is any tensor of it that has a batch axis."""
     if not any(
         _uses_stand_in(call.operation, call.args, call.kwargs)
@@ -42,7 +42,7 @@ def generalize(graph: Graph, batch: keras.KerasTensor) -> Graph:
         else:
             values.bind(call.outputs, call.operation(*args, **kwargs))
     outputs = values[graph.outputs]
-    return Graph(calls_behind(outputs), outputs)
+    return CallGraph(calls_behind(outputs), outputs)
 
 
 def _is_batch_size(value: Any) -> bool:

@@ -11,10 +11,10 @@ import numpy as np
 from keras_qdq._catalog.inert import TrainingSwitch
 from keras_qdq._catalog.parts import CannotOpen
 from keras_qdq._internals.keras_api import Call
-from keras_qdq._rewrite.graph import Graph, Values, calls_behind
+from keras_qdq._rewrite.graph import CallGraph, Values, calls_behind
 
 
-def fingerprints(graph: Graph, inputs: list[Any], lasting: set[int]) -> dict[Hashable, Call]:
+def fingerprints(graph: CallGraph, inputs: list[Any], lasting: set[int]) -> dict[Hashable, Call]:
     """Keys the calls of a trace, so that the same call in another trace gets the same key.
 
     A layer in `lasting` is known by its identity. All else is made anew in each trace, and is
@@ -43,7 +43,9 @@ def settings(operation: keras.Operation) -> dict[str, Any]:
     return {k: v for k, v in vars(operation).items() if k != "name" and not k.startswith("_")}
 
 
-def merge(inference: Graph, training: Graph, inputs: list[Any], lasting: set[int]) -> Graph:
+def merge(
+    inference: CallGraph, training: CallGraph, inputs: list[Any], lasting: set[int]
+) -> CallGraph:
     """One graph that is either trace, by a switch wherever a call's arguments differ."""
     inferring, learning = (fingerprints(graph, inputs, lasting) for graph in (inference, training))
     shared = Values()
@@ -90,7 +92,9 @@ def merge(inference: Graph, training: Graph, inputs: list[Any], lasting: set[int
     outputs = join(inference.outputs, training.outputs)
     producers = {id(output): call for call in calls + training_only for output in call.outputs}
     ordered = calls_behind(outputs, lambda x: producers.get(id(x)))
-    return Graph(ordered, outputs, frozenset(training_only), inference_only, frozenset(given_mode))
+    return CallGraph(
+        ordered, outputs, frozenset(training_only), inference_only, frozenset(given_mode)
+    )
 
 
 def _pinned(plain: Call, in_training: Call) -> dict[str, bool]:

@@ -23,10 +23,10 @@ from keras_qdq._rewrite import loops, masks, tracing
 from keras_qdq._rewrite.added_masks import without_added_masks
 from keras_qdq._rewrite.attention import adapt_attention
 from keras_qdq._rewrite.copying import Copier
-from keras_qdq._rewrite.graph import Graph, Values, calls_behind, in_source_order, tensors_in
+from keras_qdq._rewrite.graph import CallGraph, Values, calls_behind, in_source_order, tensors_in
 from keras_qdq._rewrite.in_place import inner_layers
 from keras_qdq._rewrite.naming import steady_names
-from keras_qdq._rewrite.origin import Origin, Rules
+from keras_qdq._rewrite.origin import CallOrigin, Rules
 from keras_qdq._rewrite.products import as_dense_layers
 from keras_qdq._rewrite.rehearsal import rehearse
 from keras_qdq._schemes import FLOAT, Scheme, stored_activations
@@ -35,9 +35,9 @@ from keras_qdq._schemes import FLOAT, Scheme, stored_activations
 @dataclasses.dataclass(frozen=True)
 class FlatModel:
     inputs: Any
-    graph: Graph
+    graph: CallGraph
     output_masks: list[masks.Mask]
-    origins: dict[int, Origin]
+    origins: dict[int, CallOrigin]
     """By the id of a call's first output. The calls that compute masks have none."""
     call_masks: dict[int, masks.CallMasks]
     """Likewise."""
@@ -48,8 +48,8 @@ class FlatModel:
     notes: list[str]
     """Where this graph can't do what Keras does with the source."""
 
-    def origin(self, call: Call) -> Origin:
-        return self.origins.get(id(call.outputs[0])) or Origin(name=call.operation.name)
+    def origin(self, call: Call) -> CallOrigin:
+        return self.origins.get(id(call.outputs[0])) or CallOrigin(name=call.operation.name)
 
     def masks_of(self, call: Call) -> masks.CallMasks:
         none = masks.CallMasks([None] * len(call.inputs), [None] * len(call.outputs))
@@ -74,7 +74,7 @@ class _Flattener:
         self.notes: list[str] = []
         self.copier = Copier(self.notes)
         self.masks = masks.SourceMasks(self.notes)
-        self.origins: dict[int, Origin] = {}
+        self.origins: dict[int, CallOrigin] = {}
         self.call_masks: dict[int, masks.CallMasks] = {}
         self._pin: bool | None = None
         """The last explicit `training=`. Keras gives it to every layer that is called later."""
@@ -93,14 +93,14 @@ class _Flattener:
 
     def finished(self, inputs: Any, outputs: Any) -> FlatModel:
         output_masks = masks.masks_in(outputs)
-        graph = Graph(calls_behind([outputs, output_masks]), outputs)
+        graph = CallGraph(calls_behind([outputs, output_masks]), outputs)
         offered = [entry.inputs for entry in self.call_masks.values()]
         producers = {id(y): call for call in calls_behind(offered) for y in call.outputs}
         notes = list(dict.fromkeys(self.notes))
         tables = self.origins, self.call_masks, producers
         return FlatModel(inputs, graph, output_masks, *tables, weights=[], notes=notes)
 
-    def inline(self, operation: keras.Operation, args: Any, kwargs: Any, origin: Origin) -> Any:
+    def inline(self, operation: keras.Operation, args: Any, kwargs: Any, origin: CallOrigin) -> Any:
         """Does to symbolic tensors what `operation` does, by calling copies of its leaves."""
         kwargs = dict(kwargs)
         if (training := kwargs.pop("training", None)) is not None:
@@ -143,7 +143,7 @@ class _Flattener:
             return self.inline(step, (x,), {}, self._enter(origin, step, "activation", False))
         return self._call_copy(operation, args, kwargs, origin)
 
-    def _without_added_masks(self, scores: keras.KerasTensor, origin: Origin) -> Any:
+    def _without_added_masks(self, scores: keras.KerasTensor, origin: CallOrigin) -> Any:
         masked = without_added_masks(scores)
         if masked is scores:
             return scores
@@ -155,7 +155,7 @@ class _Flattener:
             self._note(call.outputs, dataclasses.replace(own, reads_mask=True))
         return masked
 
-    def _inline_model(self, model: keras.Model, args: Any, kwargs: Any, origin: Origin) -> Any:
+    def _inline_model(self, model: keras.Model, args: Any, kwargs: Any, origin: CallOrigin) -> Any:
         given = inspect.signature(model.call).bind(*args, **kwargs).arguments
         is_graph = keras_api.is_functional(model)
         inputs = _match_inputs(model, given["inputs"]) if is_graph else given["inputs"]
@@ -166,7 +166,7 @@ class _Flattener:
         if is_graph:
             values = Values()
             values.bind(model.inputs, inputs)
-            graph = Graph(keras_api.calls_of(model), _unpack_single(model.output))
+            graph = CallGraph(keras_api.calls_of(model), _unpack_single(model.output))
             outputs = self._replay(graph, values, origin, is_model=True)
         else:
             outputs, pin = inputs, self._pin
@@ -178,7 +178,7 @@ class _Flattener:
         return self._penalized(model, outputs, origin)
 
     def _open(
-        self, operation: keras.Operation, args: Any, kwargs: Any, origin: Origin
+        self, operation: keras.Operation, args: Any, kwargs: Any, origin: CallOrigin
     ) -> tracing.Trace | None:
         """The graph inside `operation`, or None if the catalog knows it as it is."""
         is_integer = stored_activations(origin.scheme) is not None
@@ -202,7 +202,7 @@ class _Flattener:
         parts = self._parts.setdefault(id(operation), Parts(operation))
         return as_dense_layers(trace, parts)
 
-    def _inline_loop(self, layer: Any, args: Any, kwargs: Any, origin: Origin) -> Any:
+    def _inline_loop(self, layer: Any, args: Any, kwargs: Any, origin: CallOrigin) -> Any:
         """Calls a `FlatLoop`, if `layer` is a recurrence whose cell is to be integer."""
         if not loops.is_plain_loop(layer) or not isinstance(layer.cell, keras.Layer):
             return None
@@ -234,7 +234,9 @@ class _Flattener:
         self.masks.declare(layer, sequences, mask, outputs)
         return self._penalized(layer, outputs, origin)
 
-    def as_loop_body(self, layer: Any, x: Any, start: Any, mask: Any, origin: Origin) -> FlatModel:
+    def as_loop_body(
+        self, layer: Any, x: Any, start: Any, mask: Any, origin: CallOrigin
+    ) -> FlatModel:
         """The layer's cell, from a frame of `x` and all states to an output and all states."""
         frame = keras.Input(x.shape[2:], dtype=x.dtype, name="frame")
         states = keras.tree.map_structure(lambda state: keras.Input(state.shape[1:]), tuple(start))
@@ -251,7 +253,7 @@ class _Flattener:
         loops.mark_accumulators(inputs[1:], outputs[1:], self.origins, role)
         return self.finished(inputs, outputs)
 
-    def _activation_step(self, layer: keras.Layer, origin: Origin) -> keras.Layer | None:
+    def _activation_step(self, layer: keras.Layer, origin: CallOrigin) -> keras.Layer | None:
         """A layer's built-in activation, if it has to be opened or to differ from the layer."""
         step = getattr(layer, "activation", keras.activations.linear)
         row = registry.function_row(step)
@@ -263,7 +265,12 @@ class _Flattener:
         return step if is_opened or self.rules.singles_out(origin, "activation") else None
 
     def _inline_trace(
-        self, layer: keras.Operation, trace: tracing.Trace, args: Any, kwargs: Any, origin: Origin
+        self,
+        layer: keras.Operation,
+        trace: tracing.Trace,
+        args: Any,
+        kwargs: Any,
+        origin: CallOrigin,
     ) -> Any:
         mask = kwargs.get("mask", keras.tree.map_structure(keras_api.get_mask, args[0]))
         values = Values()
@@ -284,13 +291,13 @@ class _Flattener:
             self.masks.follow(layer, args, kwargs, outputs, origin, is_opened=True)
         return self._penalized(layer, outputs, origin)
 
-    def _penalized(self, layer: keras.Operation, outputs: Any, origin: Origin) -> Any:
+    def _penalized(self, layer: keras.Operation, outputs: Any, origin: CallOrigin) -> Any:
         if getattr(layer, "activity_regularizer", None) is None:
             return outputs
         penalty = Penalty(activity_regularizer=layer.activity_regularizer)
         return self.inline(penalty, (outputs,), {}, self._enter(origin, penalty, "activity", False))
 
-    def _replay(self, graph: Graph, values: Values, parent: Origin, is_model: bool) -> Any:
+    def _replay(self, graph: CallGraph, values: Values, parent: CallOrigin, is_model: bool) -> Any:
         """Goes in the source's own order, on which its masks and its `training` flags depend."""
         names = {call: call.operation.name for call in graph.calls}
         names |= {} if is_model else steady_names(graph.calls)
@@ -311,14 +318,14 @@ class _Flattener:
             values[graph.outputs],
         )
 
-    def _enter(self, parent: Origin, operation: Any, name: str, keeps_name: bool) -> Origin:
+    def _enter(self, parent: CallOrigin, operation: Any, name: str, keeps_name: bool) -> CallOrigin:
         origin = self.rules.enter(parent, operation, name)
         if keeps_name or not parent.path:
             return origin
         return dataclasses.replace(origin, name=f"{parent.name}_{name}")
 
     def _call_copy(
-        self, source: keras.Operation, args: Any, kwargs: Any, origin: Origin, **changes: Any
+        self, source: keras.Operation, args: Any, kwargs: Any, origin: CallOrigin, **changes: Any
     ) -> Any:
         given = masks.masks_in((args, kwargs))
         changes |= keeping_sizes(source)
@@ -350,7 +357,7 @@ class _Flattener:
             if all(runs) and len(left := {run.next_mode for run in runs if run}) == 1:
                 self._pin = left.pop()
 
-    def _check_called_once(self, layer: keras.Operation, origin: Origin) -> None:
+    def _check_called_once(self, layer: keras.Operation, origin: CallOrigin) -> None:
         if getattr(layer, "stateful", False) and id(layer) in self._stateful_seen:
             raise ValueError(
                 f"Layer {origin.path!r} is stateful and is called more than once, and on a device "
@@ -358,13 +365,13 @@ class _Flattener:
             )
         self._stateful_seen.add(id(layer))
 
-    def _note(self, outputs: Any, origin: Origin) -> keras.KerasTensor:
+    def _note(self, outputs: Any, origin: CallOrigin) -> keras.KerasTensor:
         first = keras.tree.flatten(outputs)[0]
         self.origins[id(first)] = origin
         self._kept_alive.append(first)
         return first
 
-    def _read(self, weight: keras.Variable, reader: Origin) -> keras.KerasTensor:
+    def _read(self, weight: keras.Variable, reader: CallOrigin) -> keras.KerasTensor:
         """A symbolic tensor for a weight that traced code uses as an operand."""
         by_scheme = self._weight_tensors[id(weight)]
         if reader.training_only and by_scheme:

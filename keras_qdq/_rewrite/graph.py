@@ -13,7 +13,7 @@ from keras_qdq._internals.keras_api import Call, producer, serial_number
 
 
 @dataclasses.dataclass(frozen=True)
-class Graph:
+class CallGraph:
     calls: list[Call]
     """Each comes after the calls that it reads from."""
     outputs: Any

@@ -9,7 +9,7 @@ import tensorflow as tf
 from keras_qdq._catalog.cells import is_cell
 from keras_qdq._catalog.registry import row_of
 from keras_qdq._internals import keras_api
-from keras_qdq._rewrite.origin import Origin, Rules
+from keras_qdq._rewrite.origin import CallOrigin, Rules
 from keras_qdq._rewrite.rehearsal import rehearse
 from keras_qdq._schemes import Scheme
 from keras_qdq.layers._block import Inner
@@ -17,7 +17,7 @@ from keras_qdq.layers._planning import NO_KERNELS, has_kernels
 
 
 def inner_layers(
-    block: keras.Layer, args: Any, kwargs: Any, origin: Origin, rules: Rules
+    block: keras.Layer, args: Any, kwargs: Any, origin: CallOrigin, rules: Rules
 ) -> tuple[Inner, ...]:
     """Those with a kernel or a table that `block` calls. It may only read the weights of others."""
     numbers = {id(part): number for number, part in enumerate(keras_api.with_sublayers(block))}

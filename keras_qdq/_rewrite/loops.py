@@ -12,7 +12,7 @@ from keras_qdq._catalog.parts import Primitive
 from keras_qdq._catalog.rows import COMPUTES
 from keras_qdq._internals.keras_api import Call
 from keras_qdq._rewrite.graph import calls_behind
-from keras_qdq._rewrite.origin import Origin
+from keras_qdq._rewrite.origin import CallOrigin
 from keras_qdq._schemes import (
     QuantSpec,
     Role,
@@ -99,7 +99,7 @@ def state_role(cell: keras.Layer, length: int | None) -> Role:
 
 
 def mark_accumulators(
-    states: list[Any], updated: list[Any], origins: dict[int, Origin], role: Role
+    states: list[Any], updated: list[Any], origins: dict[int, CallOrigin], role: Role
 ) -> None:
     """Gives `role` to the sums and products that lead from a state to its next value."""
 

@@ -19,7 +19,7 @@ from keras_qdq._catalog.rows import INERT, is_float
 from keras_qdq._internals import keras_api
 from keras_qdq._internals.keras_api import get_mask, set_mask
 from keras_qdq._rewrite.graph import substitute, tensors_in
-from keras_qdq._rewrite.origin import Origin
+from keras_qdq._rewrite.origin import CallOrigin
 from keras_qdq._rewrite.rehearsal import rehearse
 
 Tensor: TypeAlias = keras.KerasTensor
@@ -111,7 +111,7 @@ class SourceMasks:
         args: Any,
         kwargs: Any,
         outputs: Any,
-        origin: Origin,
+        origin: CallOrigin,
         is_opened: bool = False,
     ) -> None:
         """Does to the masks what the call would do, beyond what `compute_mask` says."""
@@ -148,7 +148,7 @@ class SourceMasks:
         args: Any,
         kwargs: Any,
         outputs: list[Tensor],
-        origin: Origin,
+        origin: CallOrigin,
         is_opened: bool,
     ) -> None:
         if (run := rehearse(operation, args, kwargs, bool(origin.training))) is None:

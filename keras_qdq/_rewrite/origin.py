@@ -14,7 +14,7 @@ from keras_qdq.layers._block import Inner
 
 
 @dataclasses.dataclass(frozen=True)
-class Origin:
+class CallOrigin:
     path: str = ""
     """The names from the top of the model down, joined by slashes."""
     name: str = ""
@@ -37,7 +37,7 @@ class Origin:
     inner: tuple[Inner, ...] = ()
     """For a layer that stays whole: the layers that are quantized inside it."""
 
-    def with_activations(self, spec: QuantSpec, **changes: Any) -> "Origin":
+    def with_activations(self, spec: QuantSpec, **changes: Any) -> "CallOrigin":
         scheme = dataclasses.replace(self.scheme, activations=spec)
         return dataclasses.replace(self, scheme=scheme, **changes)
 
@@ -63,16 +63,18 @@ class Rules:
         self._unused = set(range(len(self._rules)))
         self._names_seen: set[str] = set()
 
-    def top(self) -> Origin:
+    def top(self) -> CallOrigin:
         """A rule reaches the model itself by its exact name, unless a layer has that name too."""
         name = self._model.name
         matches = [number for number, rule in enumerate(self._rules) if rule.match == name]
         if not matches or any(layer.name == name for layer in _at_each_place(self._model)):
-            return Origin(name=name, scheme=self._default)
+            return CallOrigin(name=name, scheme=self._default)
         self._unused -= set(matches)
-        return Origin(name=name, scheme=get_scheme(self._rules[matches[0]].scheme), rule=matches[0])
+        return CallOrigin(
+            name=name, scheme=get_scheme(self._rules[matches[0]].scheme), rule=matches[0]
+        )
 
-    def enter(self, parent: Origin, operation: keras.Operation, name: str) -> Origin:
+    def enter(self, parent: CallOrigin, operation: keras.Operation, name: str) -> CallOrigin:
         path = f"{parent.path}/{name}" if parent.path else name
         names = {name, path, f"{self._model.name}/{path}"}
         if self._places[id(operation)] < 2:  # Keras's path tells only where it was first called.
@@ -94,7 +96,7 @@ class Rules:
         scheme = FLOAT if parent.training_only else scheme
         return dataclasses.replace(parent, path=path, name=name, scheme=scheme, rule=rule)
 
-    def singles_out(self, parent: Origin, name: str) -> bool:
+    def singles_out(self, parent: CallOrigin, name: str) -> bool:
         """Whether a rule that ends in `/name` gives that part of a layer a scheme of its own."""
         path = f"{parent.path}/{name}"
         self._names_seen.add(path)
@@ -103,8 +105,8 @@ class Rules:
         return self.enter(parent, keras.layers.Identity(name=name), name).scheme != parent.scheme
 
     def inside(
-        self, origin: Origin, layer: keras.Operation
-    ) -> Iterator[tuple[keras.Layer, Origin]]:
+        self, origin: CallOrigin, layer: keras.Operation
+    ) -> Iterator[tuple[keras.Layer, CallOrigin]]:
         """All layers within `layer`, each with its origin."""
         for child in keras_api.sublayers(layer, recursive=False):
             yield child, (inner := self.enter(origin, child, child.name))

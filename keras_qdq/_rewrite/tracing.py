@@ -23,7 +23,7 @@ from keras_qdq._catalog.parts import CannotOpen, first_line
 from keras_qdq._catalog.registry import row_of
 from keras_qdq._internals import keras_api, tf_api
 from keras_qdq._rewrite import batch_size, branches
-from keras_qdq._rewrite.graph import Graph, calls_behind, substitute, tensors_in
+from keras_qdq._rewrite.graph import CallGraph, calls_behind, substitute, tensors_in
 from keras_qdq._rewrite.rehearsal import ReadDetector
 from keras_qdq._rewrite.sizes import SizeTracer
 
@@ -38,7 +38,7 @@ class ActsInTrainingOnly(CannotOpen):
 
 @dataclasses.dataclass(frozen=True)
 class Trace:
-    graph: Graph
+    graph: CallGraph
     placeholders: list[keras.KerasTensor]
     stand_for: list[keras.KerasTensor | keras.Variable]
     is_expansion: bool = False
@@ -50,7 +50,7 @@ def trace_function(function: Callable[..., Any], args: Any, kwargs: dict[str, An
     placeholders = _placeholders(actual, lambda shape: shape)
     args, kwargs = _on_placeholders((args, kwargs), actual, placeholders)
     outputs = function(*args, **kwargs)
-    return Trace(Graph(calls_behind(outputs), outputs), placeholders, actual, is_expansion=True)
+    return Trace(CallGraph(calls_behind(outputs), outputs), placeholders, actual, is_expansion=True)
 
 
 def trace_layer(layer: keras.Layer, args: Any, kwargs: dict[str, Any]) -> Trace:
@@ -94,7 +94,7 @@ def trace_initial_state(layer: keras.layers.RNN) -> Trace:
         except Exception as error:  # A user's code may fail on symbolic tensors in any way.
             raise CannotOpen("its cell's initial state is not made with keras.ops") from error
     symbols, variables = [[pair[n] for pair in weights] for n in (0, 1)]
-    return Trace(Graph(calls_behind(states), states), symbols, variables)
+    return Trace(CallGraph(calls_behind(states), states), symbols, variables)
 
 
 def _trace_at(
@@ -114,7 +114,7 @@ def _trace_at(
     batch, lasting = next(iter(batches), None), set(map(id, keras_api.sublayers(layer)))
     sizes = SizeTracer(placeholders[0], batch) if follows_sizes else None
 
-    def run(**mode: bool) -> Graph:
+    def run(**mode: bool) -> CallGraph:
         graph = _run(layer, args, {**kwargs, **mode}, sizes)
         return graph if batch is None else batch_size.generalize(graph, batch)
 
@@ -133,7 +133,9 @@ def _trace_at(
     return Trace(graph, inputs, [*actual, *(variable for _, variable in weights)])
 
 
-def _run(layer: keras.Layer, args: Any, kwargs: dict[str, Any], sizes: SizeTracer | None) -> Graph:
+def _run(
+    layer: keras.Layer, args: Any, kwargs: dict[str, Any], sizes: SizeTracer | None
+) -> CallGraph:
     generators = _generator_states(layer)
     with ReadDetector(collect_losses=True) as scope, tf_api.noting_stateful_ops() as stateful:
         try:
@@ -146,7 +148,7 @@ def _run(layer: keras.Layer, args: Any, kwargs: dict[str, Any], sizes: SizeTrace
     results = [y for y in keras.tree.flatten(outputs) if y is not None or not sizes]
     if len(tensors_in(outputs)) != len(results) or not results:
         raise CannotOpen("it returns something that does not depend on its inputs")
-    return Graph(calls_behind(outputs), outputs)
+    return CallGraph(calls_behind(outputs), outputs)
 
 
 def _call(layer: keras.Layer, args: Any, kwargs: dict[str, Any], sizes: SizeTracer) -> Any:

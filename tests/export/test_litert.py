@@ -151,7 +151,7 @@ def test_learned_weight_scales_are_kept_and_not_derived_from_the_weights(path):
     quantizer = q.layers[-1].weight_quantizers[0]
     quantizer.bounds.assign(quantizer.bounds * 1.7)
     exact(q, path, x)
-    (kernel,) = [tensor for tensor in tensors(path) if "kernel#" in tensor["name"]]
+    (kernel,) = [tensor for tensor in tensors(path) if tensor["name"].endswith(":kernel")]
     expected = np.abs(quantizer.bounds.numpy()).max(axis=0) / 7
     np.testing.assert_array_equal(kernel["quantization_parameters"]["scales"], expected)
 

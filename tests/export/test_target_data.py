@@ -11,7 +11,7 @@ from keras_qdq._export import litert, onnx
 from keras_qdq._export.backend import Options
 from keras_qdq._export.litert.flatbuffer import File
 from keras_qdq._export.program import Program
-from keras_qdq._targets import get_target
+from keras_qdq._targets import assuming_target, get_target
 from keras_qdq._targets.litert.support import TYPES
 
 
@@ -24,7 +24,8 @@ def write(tmp_path):
         q, path = checks.quantized(model, x, scheme), tmp_path / "m.tflite"
         program = Program(q, None, None)
         program.target = dataclasses.replace(get_target("litert"), **facts)
-        (y,) = litert.load(litert.write(program, path, Options()))([x])
+        with assuming_target("litert"):
+            (y,) = litert.load(litert.write(program, path, Options()))([x])
         assert abs(y - q(x)).numpy().max() < 1.01 * checks.output_step(q)
         file = File.read(path)
         return [file.kind(op) for op in file.graph.operators]

@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_qdq._export.backend import Island
-from keras_qdq._export.capture.recording import Trace, type_of
+from keras_qdq._export.capture.recording import RecordedTrace, type_of
 from keras_qdq._export.capture.tensorflow_ops import IDENTITIES, IMPORTS, UnknownOp
 from keras_qdq._export.result import ExportError
 from keras_qdq._formats import SMALL_INTEGERS
@@ -23,7 +23,9 @@ _DTYPES = {"float32", "int32", "int64", "bool", *SMALL_INTEGERS}
 
 
 class Importer:
-    def __init__(self, trace: Trace, target: Target, translate: Callable[..., Island]) -> None:
+    def __init__(
+        self, trace: RecordedTrace, target: Target, translate: Callable[..., Island]
+    ) -> None:
         """`translate` takes a `tf.function`, the specs of its inputs, and the name of its layer."""
         self._trace, self._target, self._translate = trace, target, translate
         self._values = {x.ref(): graph_input(type_of(x)) for x in trace.inputs}

@@ -12,7 +12,7 @@ import keras
 import tensorflow as tf
 
 from keras_qdq._export.capture.linear import convolve_floats
-from keras_qdq._export.capture.recording import Trace
+from keras_qdq._export.capture.recording import RecordedTrace
 from keras_qdq._graph.builder import Builder
 from keras_qdq._graph.graph import Value
 from keras_qdq._internals import keras_api
@@ -23,7 +23,7 @@ from keras_qdq.layers._probe import current_probe
 
 
 @contextlib.contextmanager
-def recording(trace: Trace, model: keras.Model) -> Iterator[None]:
+def recording(trace: RecordedTrace, model: keras.Model) -> Iterator[None]:
     """Meanwhile, these functions record nodes. `model` must be export's own copy."""
 
     def convolution(

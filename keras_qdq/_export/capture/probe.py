@@ -13,8 +13,8 @@ import tensorflow as tf
 
 from keras_qdq._export.backend import Contents
 from keras_qdq._export.capture import keras_ops, linear
-from keras_qdq._export.capture.recording import Trace, type_of
-from keras_qdq._export.program import LayerNames, Program, StockProbe
+from keras_qdq._export.capture.recording import RecordedTrace, type_of
+from keras_qdq._export.program import Program, ResultNames, StockProbe
 from keras_qdq._export.result import ExportError
 from keras_qdq._formats import Format, Grid, QuantizedTensor
 from keras_qdq._graph.builder import Builder
@@ -42,13 +42,13 @@ from keras_qdq.ops._library import stock_graphs
 class CaptureProbe(StockProbe):
     def __init__(self, program: Program, contents: Contents) -> None:
         self._program, self._contents, self._target = program, contents, program.target
-        self._names = LayerNames()
+        self._names = ResultNames()
         self._results: dict[str, tf.Tensor] = {}
         """What `verify` can compare layer by layer. No runtime shows what is inside a loop."""
         self._is_in_loop = False
         self._grids: dict[Any, Grid] = {}
 
-    def trace(self) -> tuple[Trace, list[str]]:
+    def trace(self) -> tuple[RecordedTrace, list[str]]:
         """Runs the program. Returns its trace, and a name for each output."""
         program = self._program
         for layer in layers_of(program.model, keras.Layer):
@@ -58,7 +58,7 @@ class CaptureProbe(StockProbe):
                     "Look the values up before the model, or export with format='saved_model'."
                 )
         with stock_graphs(), tf_api.scratch_graph() as graph:
-            self._trace = trace = Trace(
+            self._trace = trace = RecordedTrace(
                 graph, program.origins, [w.value for w in program.model.weights]
             )
             specs = program.input_specs

@@ -26,7 +26,7 @@ def type_of(x: tf.Tensor) -> Type:
 
 
 @dataclasses.dataclass
-class Trace:
+class RecordedTrace:
     """A TensorFlow graph with recordings in it."""
 
     graph: tf.Graph

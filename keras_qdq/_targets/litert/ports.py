@@ -29,7 +29,8 @@ def _with_integer_inputs(graph: Graph) -> Graph:
 
     @rule("quantize")
     def take_codes(b: Builder, node: Node) -> Value | None:
-        return node.inputs[0] if node.inputs[0] in codes.values() else None
+        (x,) = node.inputs
+        return x if x in codes.values() and x.grid.equals(node.grid) else None
 
     return Graph(inputs, rewrite(graph, [take_codes], inputs=codes).outputs)
 
