@@ -20,11 +20,11 @@ import fashion
 import keras
 import numpy as np
 import tensorflow as tf
+from keras_qdq._export.litert.auditing import float_ops
 from mlperf_tiny import run_in_micro
 from timing import interleaved_medians
 
 import keras_qdq as qdq
-from keras_qdq._export.litert.auditing import float_ops
 from keras_qdq._export.litert.flatbuffer import File
 from keras_qdq._export.micro.interpreter import arena_bytes
 

@@ -55,17 +55,14 @@ def _matmul_op(usage: Usage) -> DeviceOp | None:
         return None
     rows, columns = (label * (len(own) > 1) for label, own in zip("ik", usage.shapes, strict=True))
     first, second = ("..." * bool(own) for own in (rows, columns))
-    return DeviceOp(
-        "einsum", {"equation": f"{first}{rows}j,{second}j{columns}->...{rows}{columns}"}
-    )
+    equation = f"{first}{rows}j,{second}j{columns}->...{rows}{columns}"
+    return DeviceOp("einsum", {"equation": equation})
 
 
 @registry.runs_as("Tensordot")
 def _tensordot_op(usage: Usage) -> DeviceOp | None:
     axes = usage.layer.axes
-    pairs = (
-        (range(-axes, 0), range(axes)) if isinstance(axes, int) else map(keras.tree.flatten, axes)
-    )
+    pairs = ([*range(-axes, 0)], [*range(axes)]) if isinstance(axes, int) else axes
     return _contraction(usage.shapes, *pairs) if len(usage.shapes) == 2 else None
 
 
@@ -76,20 +73,16 @@ def _dot_op(usage: Usage) -> DeviceOp | None:
     if len(usage.shapes[0]) == len(usage.shapes[1]) == 2:
         return rowwise_product(lambda a, b: [a, tf.expand_dims(b, -2)])
     first, second = (keras.tree.flatten(usage.layer.axes) * 2)[:2]
-    return _contraction(usage.shapes, [first], [second], has_batch=True)
+    return _contraction(usage.shapes, first, second, has_batch=True)
 
 
-def _contraction(
-    shapes: Any, first_axes: Any, second_axes: Any, has_batch: bool = False
-) -> DeviceOp:
-    """Returns the product that sums over these pairs of axes, and that keeps all others in order."""
-    letters = iter(string.ascii_letters)
+def _contraction(shapes: Any, axes: Any, other_axes: Any, has_batch: bool = False) -> DeviceOp:
+    """Returns the product that sums over these pairs of axes, and keeps all others in order."""
+    letters, flatten, batch = iter(string.ascii_letters), keras.tree.flatten, [0] * has_batch
     first, second = ([next(letters) for _ in shape] for shape in shapes)
-    for own, other in [*zip(first_axes, second_axes, strict=True), *[(0, 0)] * has_batch]:
+    for own, other in zip(flatten([axes, batch]), flatten([other_axes, batch]), strict=True):
         second[other] = first[own]
-    kept = first[:has_batch] + [
-        label for label in first + second if (first + second).count(label) == 1
-    ]
+    kept = first[:has_batch] + [a for a in first + second if (first + second).count(a) == 1]
     return DeviceOp("einsum", {"equation": f"{''.join(first)},{''.join(second)}->{''.join(kept)}"})
 
 

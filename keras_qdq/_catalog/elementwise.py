@@ -69,7 +69,7 @@ for _name in ("add", "subtract", "multiply"):
 
 
 def _as_activation(function: Any, *settings: str) -> Callable[[Any], None]:
-    """Export sees a call of the activation, where it would see only the TensorFlow ops behind it."""
+    """Export then sees a call of the activation, and not the TensorFlow ops behind it."""
 
     def change(operation: Any) -> None:
         operation.call = functools.partial(function, **{n: getattr(operation, n) for n in settings})

@@ -62,17 +62,13 @@ MASK_READERS.extend([layers.Maximum, layers.Minimum])
 
 @runs_as("UpSampling2D Resizing Resize")
 def _resize_op(usage: Usage) -> DeviceOp | None:
-    layer, shape, is_first = (
-        usage.layer,
-        usage.shapes[0],
-        usage.layer.data_format == "channels_first",
-    )
+    layer, shape = usage.layer, usage.shapes[0]
+    is_first = layer.data_format == "channels_first"
     extras = "antialias", "crop_to_aspect_ratio", "pad_to_aspect_ratio"
     is_plain = layer.interpolation == "bilinear" and not any(getattr(layer, n, 0) for n in extras)
-    image = slice(2, 4) if is_first else slice(1, 3)
-    if not is_plain or len(shape) != 4 or None in shape[image]:
+    if not is_plain or len(shape) != 4 or None in shape[1 + is_first :][:2]:
         return None
-    sizes = tuple(layer.compute_output_spec(keras.KerasTensor(shape)).shape[image])
+    sizes = tuple(layer.compute_output_spec(keras.KerasTensor(shape)).shape[1 + is_first :][:2])
     return DeviceOp("resize_bilinear", {"half_pixel": True, "channels_first": is_first}, (sizes,))
 
 

@@ -46,12 +46,9 @@ def _average_op(usage: Usage) -> DeviceOp | None:
     layer, rank = usage.layer, len(usage.shapes[0]) - 2
     sizes = layer.pool_size, layer.strides or layer.pool_size
     window, strides = (tuple(np.broadcast_to(own, rank).tolist()) for own in sizes)
-    attrs = {
-        "window": window,
-        "strides": strides,
-        "channels_first": layer.data_format == "channels_first",
-    }
-    attrs["padding"] = "same" if layer.padding.lower() == "same" else ((0, 0),) * rank
+    padding = "same" if layer.padding.lower() == "same" else ((0, 0),) * rank
+    attrs = {"window": window, "strides": strides, "padding": padding}
+    attrs["channels_first"] = layer.data_format == "channels_first"
     return DeviceOp("average_pool", attrs) if rank <= 2 else None
 
 

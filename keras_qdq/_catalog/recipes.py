@@ -13,6 +13,7 @@ import tensorflow as tf
 
 from keras_qdq._catalog.parts import CannotOpen
 from keras_qdq._catalog.views import dimensions
+from keras_qdq._graph.graph import nodes_behind
 
 Recipe: TypeAlias = list[dict[str, Any]]
 
@@ -47,16 +48,7 @@ def for_size(recipe: Recipe, size: int) -> Recipe:
 
 def behind(result: tf.Tensor) -> list[tf.Operation]:
     """The ops of a graph that `result` depends on, each after its inputs."""
-    found: dict[tf.Operation, None] = {}
-
-    def visit(op: tf.Operation) -> None:
-        if op not in found:
-            for x in op.inputs:
-                visit(x.op)
-            found[op] = None
-
-    visit(result.op)
-    return list(found)
+    return nodes_behind([result], lambda x: x.op, lambda op: op.inputs)
 
 
 def write_down(result: tf.Tensor, given: Mapping[tf.Operation, dict[str, Any]]) -> Recipe:

@@ -46,7 +46,7 @@ class FromSizes(_Recorded):
     def call(self, inputs: tf.Tensor, others: Any = ()) -> tf.Tensor:
         if not self.is_constant:
             return super().call(inputs, others)
-        with tf.init_scope():  # So no converter works it out in an arithmetic of its own.
+        with tf.init_scope():  # So that no runtime works it out in an arithmetic of its own.
             return super().call(inputs)
 
 

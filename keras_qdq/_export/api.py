@@ -1,8 +1,6 @@
 """`export`: write a draft, load it, verify it, and only then move into place."""
 
-import contextlib
 import dataclasses
-import functools
 import itertools
 import math
 import numbers
@@ -10,7 +8,7 @@ import os
 import shutil
 import tempfile
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +22,7 @@ from keras_qdq._export.against_float import check_last_measurement
 from keras_qdq._export.backend import STANDS_IN, Draft, Options, backend_for
 from keras_qdq._export.pipeline import complaint_about, exporting
 from keras_qdq._export.program import Program, target_of
-from keras_qdq._export.result import ConversionError, ExportError, ExportReport
+from keras_qdq._export.result import ExportError, ExportReport
 from keras_qdq._export.streaming.program import StreamingProgram, stateful_program
 from keras_qdq._export.streaming.running import describe_states
 from keras_qdq._progress import weights_progress
@@ -40,6 +38,7 @@ from keras_qdq.layers._weight_quantizer import WeightQuantizer
 
 _C_SUFFIXES = (".cc", ".cpp", ".c")
 _SUFFIXES = {".tflite": "litert", ".onnx": "onnx", **dict.fromkeys(_C_SUFFIXES, "litert")}
+_STALE = ("variables.data-", "fingerprint.pb")
 _FORMATS = ("litert", "onnx", "saved_model")
 _ALLOW_FLOAT = (
     "Pass `allow_float=True` to accept this, or replace the layers. In a hand-built model, start "
@@ -104,35 +103,29 @@ def export(
             f"`max_error` must be a share such as 0.05, or None. Received: max_error={max_error!r}"
         )
     is_source = destination.suffix.lower() in _C_SUFFIXES
-    options, has_target = (
-        Options(integer_io, int8_weights, accelerator),
-        target_of(model) is not None,
-    )
+    options, has_target = Options(integer_io, int8_weights, accelerator), bool(target_of(model))
     with assuming_target(BY_FORMAT.get("firmware" if is_source else format)):
         _check_target(target := target_of(model), format, is_source, accelerator)
         if is_source and not has_target:
             checks.check_model(model, target)
         checks.check_size(model, format)
-        make_program = functools.partial(_program_for(model, format, streaming), model)
+        make_program = _program_for(model, format, streaming)
         batches = iter(() if verify is None else labelled_batches(model, verify))
         first = next(batches, None)
-        program = make_program(sample := first and first.inputs, batch_size)
+        program = make_program(model, first and first.inputs, batch_size)
         program.check_trained()
         destination.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=destination.parent, prefix=".qdq-") as folder:
             file = Path(folder, "draft").with_suffix(".tflite" if is_source else destination.suffix)
-            with exporting(), _advising_a_fixed_batch(program, make_program, sample, file):
+            with exporting():
                 draft = write_draft(program, file, options)
-                if not (allow_float or format == "saved_model"):  # That has no other kind of op.
-                    if complaint := complaint_about(draft.float_ops, _ALLOW_FLOAT):
-                        raise ExportError(complaint)
-                report = _check(
-                    draft, destination, first and itertools.chain([first], batches), max_error
-                )
+                complaint = complaint_about(draft.float_ops, _ALLOW_FLOAT)
+                if complaint and target and not allow_float:  # A SavedModel is all float.
+                    raise ExportError(complaint)
+                data = first and itertools.chain([first], batches)
+                report = _check(draft, destination, data, max_error)
             if is_source:
-                report = backend_for(target).write_firmware(
-                    draft, report, has_golden_runs=bool(first)
-                )
+                report = backend_for(target).write_firmware(draft, report, bool(first))
             else:
                 _move_into_place(file, destination)
     if target and not has_target:
@@ -154,10 +147,8 @@ def _check(draft: Draft, destination: Path, batches: Any, max_error: float | Non
     """Loads the file in its runtime, and verifies it if there are batches."""
     program, backend = draft.program, backend_for(draft.program.target)
     runner = backend.load(draft)
-    facts = {
-        "float_error": None if batches else check_last_measurement(program.original, max_error)
-    }
-    facts |= backend.describe(draft)
+    float_error = None if batches else check_last_measurement(program.original, max_error)
+    facts: dict[str, Any] = {"float_error": float_error, **backend.describe(draft)}
     facts["why_not_exact"] = _why_not_exact(program, runtime := str(facts["runtime"]))
     if isinstance(program, StreamingProgram):
         facts["states"] = describe_states(program, draft)
@@ -165,14 +156,12 @@ def _check(draft: Draft, destination: Path, batches: Any, max_error: float | Non
         first, is_exact = next(batches), not _why_no_layer_is_exact(program, runtime)
         batches = itertools.chain([first], batches)
         facts |= verification.verify(draft, runner, batches, is_exact=is_exact, max_error=max_error)
-        if isinstance(backend, speed.Timed):
+        if hasattr(backend, "one_inference"):
             facts["speed"] = speed.measure_speed(draft, backend, first.inputs)
-    size = sum(
-        file.stat().st_size for file in (draft.path, *draft.path.rglob("*")) if file.is_file()
-    )
+    files = (file for file in (draft.path, *draft.path.rglob("*")) if file.is_file())
     floats = [f"{origin.layer}: {name}" for name, origin in draft.float_ops]
-    ports = {"inputs": draft.inputs, "outputs": draft.outputs, "ops": draft.ops}
-    return ExportReport(destination, size, floats, **ports, **facts)
+    facts |= {"inputs": draft.inputs, "outputs": draft.outputs, "ops": draft.ops}
+    return ExportReport(destination, sum(file.stat().st_size for file in files), floats, **facts)
 
 
 def _why_no_layer_is_exact(program: Program, runtime: str) -> str | None:
@@ -199,9 +188,8 @@ def _program_for(model: keras.Model, format: str, streaming: bool) -> Callable[.
         return Program
     if streaming or stateful_layers(model):
         return StreamingProgram if streaming else stateful_program
-    if (target := target_of(model)) and (
-        problem := target.objection_to_sizes(getattr(model, "inputs", ()))
-    ):
+    target = target_of(model)
+    if target and (problem := target.objection_to_sizes(getattr(model, "inputs", ()))):
         raise ExportError(f"{problem} For one time step, export with `streaming=True`.")
     return Program
 
@@ -225,26 +213,6 @@ def _check_target(
         raise ValueError(
             f"`accelerator` is an option of the target 'ethos-u'. Received: {accelerator!r}"
         )
-
-
-@contextlib.contextmanager
-def _advising_a_fixed_batch(
-    program: Program, make_program: Callable[..., Program], sample: Any, path: Path
-) -> Iterator[None]:
-    """No converter or runtime says reliably whether that is the cure, so this tries it."""
-    try:
-        yield
-    except ConversionError as error:
-        if program.input_specs[0].shape[0] is not None:
-            raise
-        try:
-            backend, fixed = backend_for(program.target), make_program(sample, 1)
-            run = backend.load(backend.write(fixed, path, Options()))
-            if sample is not None and not isinstance(fixed, StreamingProgram):
-                run(fixed.as_inputs(keras.tree.map_structure(lambda x: x[:1], sample)))
-        except ExportError:
-            raise error from error.__cause__
-        raise ExportError(f"{error.cause} Export with `batch_size=1`.") from error
 
 
 def _format_of(destination: Path, format: str | None) -> str:
@@ -310,6 +278,6 @@ def _keep_foreign_files(old: Path, new: Path) -> None:
 
     def are_replaced(folder: str, names: list[str]) -> list[str]:
         twin = new / Path(folder).relative_to(old)
-        return [n for n in names if (twin / n).is_file() or n.startswith("variables.data-")]
+        return [n for n in names if (twin / n).is_file() or n.startswith(_STALE)]
 
     shutil.copytree(old, new, symlinks=True, ignore=are_replaced, dirs_exist_ok=True)

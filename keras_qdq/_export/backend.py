@@ -75,7 +75,7 @@ class Draft:
 
 
 class Backend(Protocol):
-    """A module with these functions."""
+    """A module with these functions. It has the last two only if this CPU can be the device."""
 
     def write(self, program: Program, path: Path, options: Options) -> Draft: ...
 
@@ -84,6 +84,12 @@ class Backend(Protocol):
 
     def describe(self, draft: Draft) -> dict[str, Any]:
         """Returns the fields of an `ExportReport` that only the runtime knows."""
+
+    def one_inference(self, draft: Draft, inputs: list[np.ndarray]) -> Callable[[], object]:
+        """Runs these real values on one thread, with nothing around the runtime's own call."""
+
+    def slow_ops(self, draft: Draft, inputs: list[np.ndarray]) -> list[str]:
+        """Returns one `"layer: OP"` for each op that misses the runtime's fast kernels."""
 
 
 def backend_for(target: Target | None) -> Any:

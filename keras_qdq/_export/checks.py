@@ -103,9 +103,8 @@ def check_ops(model: keras.Model, target: Target) -> str | None:
     try:
         check_size(model, target.format)
         with exporting():
-            ops = lowered(
-                program_to_check(model, target), Options(contents=Contents.STRUCTURE)
-            ).float_ops
+            program = program_to_check(model, target)
+            ops = lowered(program, Options(contents=Contents.STRUCTURE)).float_ops
         return check_float_ops(ops, target)
     except MissingPackage as error:
         return f"Whether {target.runtime} runs this model was not checked. {error}"
@@ -139,9 +138,8 @@ def calls_in(model: keras.Model) -> Iterator[Call]:
 
     def in_inference(y: keras.KerasTensor) -> Call | None:
         call = producer(y)
-        is_switch = call and isinstance(
-            getattr(call.operation, "layer", call.operation), TrainingSwitch
-        )
+        layer = call and getattr(call.operation, "layer", call.operation)
+        is_switch = isinstance(layer, TrainingSwitch)
         return dataclasses.replace(call, args=call.args[:1]) if call and is_switch else call
 
     for graph in layers_of(model, keras.Model):

@@ -9,7 +9,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from keras_qdq._graph.graph import Origin
+from keras_qdq._graph import Origin
 from keras_qdq._internals import keras_api
 from keras_qdq._schemes import stored_activations
 from keras_qdq.layers._block import QuantizedBlock
@@ -68,7 +68,8 @@ class Origins:
     @contextlib.contextmanager
     def following(self, graph: tf.Graph) -> Iterator[dict[tf.Operation, Origin]]:
         """Yields a dict that holds the origin of each op of `graph` once the block has ended."""
-        self._graph, self._changes, found = graph, [(-1, self.current)], {}
+        self._graph, self._changes = graph, [(-1, self.current)]
+        found: dict[tf.Operation, Origin] = {}
         try:
             yield found
         finally:

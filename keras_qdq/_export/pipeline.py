@@ -12,7 +12,7 @@ from keras_qdq._export.capture.importing import Importer
 from keras_qdq._export.capture.probe import CaptureProbe
 from keras_qdq._export.program import Program
 from keras_qdq._export.result import ExportError
-from keras_qdq._graph.graph import Graph
+from keras_qdq._graph import Graph
 from keras_qdq._graph.passes import find_integer_ops
 from keras_qdq._targets.lowering import FloatOp, float_ops, lower
 from keras_qdq._targets.target import Unsupported

@@ -13,7 +13,7 @@ class ExportError(ValueError):
 
 
 class ConversionError(ExportError):
-    """A converter or runtime has failed. `cure` is for when a fixed batch size does not help."""
+    """A converter or a runtime has failed. Before a model is trained, only `cause` applies."""
 
     def __init__(
         self, cause: str, cure: str = "Replace the layer, or export with format='saved_model'."
@@ -98,7 +98,7 @@ class Speed:
 
     latency_ms: float
     float_latency_ms: float | None
-    """Of the same network in float. None if it is too large, or more than the converter takes."""
+    """Of the same network in float. None if it is too large, or if it runs only in integers."""
     slow_ops: list[str]
     """One `"layer: OP"` for each operation that misses the runtime's fast kernels."""
 

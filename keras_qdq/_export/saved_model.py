@@ -1,7 +1,7 @@
 """SavedModel folders: the deployed numbers, computed in float by ops that TensorFlow has anyway."""
 
 import collections
-import itertools
+import dataclasses
 import math
 import re
 from pathlib import Path
@@ -10,6 +10,8 @@ from typing import Any
 import keras
 import numpy as np
 import tensorflow as tf
+from google.protobuf import text_format
+from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 
 from keras_qdq._export.backend import Draft, Options, Runner
 from keras_qdq._export.program import Program, StockProbe
@@ -19,6 +21,7 @@ from keras_qdq._formats import Grid, QuantizedTensor
 from keras_qdq._graph.graph import nodes_behind
 from keras_qdq._targets.lowering import FloatOp
 from keras_qdq.layers._control import layers_of
+from keras_qdq.layers._loop import LoopStep
 from keras_qdq.layers._probe import (
     ActivationQuantizer,
     LinearStep,
@@ -34,7 +37,9 @@ _SIGNATURE = "serving_default"
 _GRID_SCOPE = "qdq_grid"
 _COMPUTE_NOTHING = {"ExpandDims", "Identity", "Reshape", "Shape", "Squeeze", "Transpose"}
 _NOT_PORTABLE = ("KerasQdq", "EagerPyFunc", "PyFunc")
-_SERIAL_NUMBER = re.compile(r"((?:__inference_|(?:_cond|_body|_true|_false)_)\w*?)(\d+)\b")
+_SERIAL_NUMBER = re.compile(
+    r'(__inference_\w*_|_(?:cond|body|true|false)_|CustomGradient-| s: "(?:table_)?)(\d+)(?="|___)'
+)
 
 
 @without_python_logs()
@@ -52,8 +57,7 @@ def write(program: Program, path: Path, options: Options) -> Draft:
     specs = [tf.TensorSpec.from_spec(spec, name) for spec, name in pairs]
     with stock_ops():
         function = tf.function(serve, autograph=False).get_concrete_function(*specs)
-    graph = function.graph.as_graph_def()
-    for node in itertools.chain(graph.node, *(inner.node_def for inner in graph.library.function)):
+    for node in _nodes(function.graph.as_graph_def()):
         ops[node.op] += 1
         if node.op.startswith(_NOT_PORTABLE):
             raise ExportError(
@@ -66,12 +70,39 @@ def write(program: Program, path: Path, options: Options) -> Draft:
     layers = layers_of(program.model, keras.Layer)
     root.tables = [layer.lookup_table for layer in layers if hasattr(layer, "lookup_table")]
     tf.saved_model.save(root, str(path), signatures={_SIGNATURE: function})
+    _renumber(path / "saved_model.pb")
+    (path / "fingerprint.pb").unlink(missing_ok=True)  # It is optional, and holds a random id.
     inputs = [Port(spec.name, tuple(spec.shape), spec.dtype.name) for spec in specs]
     results = function.structured_outputs
     outputs = [
         Port(n, tuple(results[n].shape or ()), results[n].dtype.name) for n in program.output_names
     ]
     return Draft(path, program, options, inputs, outputs, dict(ops), float_ops)
+
+
+def _renumber(file: Path) -> None:
+    """TensorFlow names functions by a counter of the process, which would differ in each export."""
+    saved = SavedModel.FromString(file.read_bytes())
+
+    def tensors() -> list[Any]:
+        nodes = _nodes(saved.meta_graphs[0].graph_def)
+        return [node.attr["value"].tensor for node in nodes if node.op == "Const"]
+
+    contents = [tensor.tensor_content for tensor in tensors()]  # As text, they would take minutes.
+    for tensor in tensors():
+        tensor.ClearField("tensor_content")
+    text = str(saved)
+    numbers = sorted({int(number) for _, number in _SERIAL_NUMBER.findall(text)})
+    text = _SERIAL_NUMBER.sub(lambda found: f"{found[1]}{numbers.index(int(found[2]))}", text)
+    saved = text_format.Parse(text, SavedModel())
+    for tensor, content in zip(tensors(), contents, strict=True):
+        tensor.tensor_content = content
+    saved.meta_graphs[0].graph_def.library.function.sort(key=lambda own: own.signature.name)
+    file.write_bytes(saved.SerializeToString(deterministic=True))
+
+
+def _nodes(graph: Any) -> list[Any]:
+    return [*graph.node, *(node for inner in graph.library.function for node in inner.node_def)]
 
 
 def load(draft: Draft) -> Runner:
@@ -126,6 +157,9 @@ class _FreezingProbe(StockProbe):
             x, self._stored(kernel) if isinstance(kernel, QuantizedTensor) else kernel
         )
         return Pending(y if bias is None else y + tf.cast(bias, y.dtype), clamp=step.plan.clamp)
+
+    def loop(self, step: LoopStep, *args: Any, **kwargs: Any) -> list[tf.Tensor]:
+        return super().loop(dataclasses.replace(step, reads_variables=False), *args, **kwargs)
 
     def _stored(self, weight: QuantizedTensor[Grid]) -> tf.Tensor:
         """Stores integers, which TensorFlow turns back into floats when it loads the graph."""

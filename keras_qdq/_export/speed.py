@@ -6,7 +6,7 @@ import statistics
 import time
 import warnings
 from collections.abc import Callable
-from typing import Any, Protocol, runtime_checkable
+from typing import Any
 
 import numpy as np
 
@@ -18,18 +18,7 @@ _MOST_WEIGHTS_IN_FLOAT = 32_000_000  # The float file and its runtime take sever
 _FEWEST_ROUNDS, _MOST_ROUNDS, _SECONDS = 3, 50, 0.5
 
 
-@runtime_checkable
-class Timed(Backend, Protocol):
-    """A backend whose runtime is the device's own, so that its time means something."""
-
-    def one_inference(self, draft: Draft, inputs: list[np.ndarray]) -> Callable[[], object]:
-        """Runs these real values on one thread, with nothing around the runtime's own call."""
-
-    def slow_ops(self, draft: Draft, inputs: list[np.ndarray]) -> list[str]:
-        """Returns one `"layer: OP"` for each op that misses the runtime's fast kernels."""
-
-
-def measure_speed(draft: Draft, backend: Timed, sample: Any) -> Speed | None:
+def measure_speed(draft: Draft, backend: Backend, sample: Any) -> Speed | None:
     """Times the first entry of `sample`, or as many entries as the file takes."""
     program = draft.program
     if isinstance(program, StreamingProgram):

@@ -2,9 +2,7 @@
 
 import dataclasses
 import functools
-import hashlib
 import math
-from collections.abc import Hashable
 from typing import Any, Generic, Self, TypeVar
 
 import numpy as np
@@ -53,14 +51,12 @@ class Grid:
         return not self.scale.any()
 
     @functools.cached_property
-    def key(self) -> Hashable:
+    def key(self) -> tuple[object, ...]:
         """A value that two grids share if a runtime would read the codes of both alike."""
         if self.is_blank:
-            return id(self)
-        numbers = hashlib.sha256(
-            self.scale.tobytes() + self.zero_point.astype(self.dtype).tobytes()
-        )
-        return self.dtype, self.format.axis, self.format.group_size, numbers.digest()
+            return (id(self),)
+        numbers = self.scale.tobytes() + self.zero_point.astype(self.dtype).tobytes()
+        return self.dtype, self.format.axis, self.format.group_size, numbers
 
     def equals(self, other: Any) -> bool:
         return bool(self.key == other.key)

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from keras_qdq._formats import Grid
 from keras_qdq._graph import shapes
 from keras_qdq._graph.graph import Graph, Node, Origin, Type, Value, constant
 from keras_qdq._graph.ops import OPS
@@ -33,16 +32,8 @@ class Builder:
             raise AttributeError(name)
         return functools.partial(self.op, name)
 
-    def op(
-        self,
-        name: str,
-        /,
-        *inputs: Any,
-        grid: Grid | None = None,
-        dtype: str | None = None,
-        **attrs: Any,
-    ) -> Any:
-        """Returns the op's result, or a list for an op with several.
+    def op(self, name: str, /, *inputs: Any, grid: Any = None, **attrs: Any) -> Any:
+        """Returns the op's result, or a list for an op with several. `dtype` may name its type.
 
         An input may be an array or a number. A number takes the dtype and the grid of the op's
         other operands, or is an int32 if it is no operand.
@@ -53,7 +44,7 @@ class Builder:
         values = [_as_value(x, like if n in operands else None) for n, x in enumerate(inputs)]
         like = values[op.data][0]
         grid = like.grid if op.keeps_values else grid
-        dtype = dtype or op.dtype or ("float32" if like.grid else like.dtype)
+        dtype = attrs.pop("dtype", None) or op.dtype or ("float32" if like.grid else like.dtype)
         attrs = {key: value for key, value in attrs.items() if value is not None}
         assert op.shape is not None
         found = op.shape(*values, **attrs)
@@ -144,6 +135,8 @@ def _folded(node: Node) -> Value | None:
     """Returns the result as a constant if it is known. Codes are left to `Builder.rearranged`."""
     (dtype, shape, grid), evaluate = node.types[0], OPS[node.op].evaluate
     size = shapes.product(shape)
+    if grid and node.op == "quantize" and (x := node.inputs[0]).data is not None and not x.grid:
+        return constant(grid.quantize(x.data).codes, grid)
     if grid or size is None or "clamp" in node.attrs:
         return None
     if node.op in ("shape", "slice") and len(shape) <= 1:

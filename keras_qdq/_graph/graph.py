@@ -79,7 +79,7 @@ class Node:
     @functools.cached_property
     def digest(self) -> bytes:
         """A hash of a constant's data."""
-        return hashlib.sha256(np.ascontiguousarray(self.attrs["data"])).digest()
+        return hashlib.sha256(np.ascontiguousarray(self.attrs["data"]).data).digest()
 
 
 @dataclasses.dataclass(frozen=True, slots=True, repr=False)
@@ -123,6 +123,11 @@ class Value:
     def is_packed(self) -> bool:
         """Whether the file stores two of this constant's 4-bit codes in each byte."""
         return bool(self.node.attrs.get("is_packed"))
+
+    @property
+    def is_grouped(self) -> bool:
+        """Whether it is a weight with a scale for each group of its codes."""
+        return bool(self.grid and self.grid.format.group_size)
 
     @property
     def is_zero(self) -> bool:
@@ -213,8 +218,6 @@ def _described(dtype: str, shape: Shape, grid: Grid | None) -> str:
 
 def _attribute(value: Any, grid: Grid | None = None) -> str:
     if not isinstance(value, np.ndarray):
-        return (
-            "..." if callable(value) else f"{value}\n" if isinstance(value, Graph) else str(value)
-        )
+        return "..." if callable(value) else f"{value}" + "\n" * isinstance(value, Graph)
     is_short = value.size <= 6 and grid is None
     return str(value.tolist()) if is_short else _described(value.dtype.name, value.shape, grid)

@@ -72,9 +72,7 @@ OPS: dict[str, Op] = {
     "expand_dims": Op(Kind.MOVE, shapes.expand_dims, np.expand_dims),
     "squeeze": Op(Kind.MOVE, shapes.reduce, lambda x, axes: x.squeeze(axes)),
     "transpose": Op(Kind.MOVE, lambda x, axes: tuple(x.shape[a] for a in axes), np.transpose),
-    "concatenate": Op(
-        Kind.MOVE, shapes.concatenate, lambda *x, axis: np.concatenate(x, axis), _ALL
-    ),
+    "concatenate": Op(Kind.MOVE, shapes.concatenate, lambda *x, **a: np.concatenate(x, **a), _ALL),
     "stack": Op(Kind.MOVE, shapes.stack, lambda *x, axis: np.stack(x, axis), _ALL),
     "split": Op(Kind.MOVE, shapes.split),
     "unstack": Op(Kind.MOVE, shapes.unstack),
@@ -131,9 +129,7 @@ OPS: dict[str, Op] = {
         softsign selu log_softmax cumsum logical_not""",
         Op(Kind.PLAIN, shapes.first),
     ),
-    "prod": Op(
-        Kind.PLAIN, shapes.reduce, lambda x, axes, keepdims: x.prod(axes, None, None, keepdims)
-    ),
+    "prod": Op(Kind.PLAIN, shapes.reduce, lambda x, axes, **a: x.prod(axes, **a)),
     **_each("any all", Op(Kind.PLAIN, shapes.reduce)),
     "range": Op(Kind.PLAIN, shapes.arange, np.arange, _ALL),
     "resize_bicubic": Op(Kind.PLAIN, shapes.resize),

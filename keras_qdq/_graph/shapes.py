@@ -11,6 +11,10 @@ FIRST, LAST = -(2**31), 2**31 - 1
 """The bounds of a slice that stand for open ends, since they lie outside every tensor."""
 
 
+def open_ends(stride: int) -> tuple[int, int]:
+    return (0, LAST) if stride > 0 else (LAST, FIRST)
+
+
 def entries(vector: Value) -> list[Any]:
     """Returns the entries of a scalar or a vector of sizes, with None for each unknown one."""
     inputs = vector.node.inputs
@@ -108,10 +112,8 @@ def crop(x: Value, begin: Value, sizes: Value) -> Shape:
 
 def pad(x: Value, widths: Value, *_: Value, **__: Any) -> Shape:
     flat = [None] * 2 * x.rank if widths.data is None else entries(widths)
-    return tuple(
-        None if None in own else sum(own)
-        for own in zip(x.shape, flat[::2], flat[1::2], strict=True)
-    )
+    rows: Any = zip(x.shape, flat[::2], flat[1::2], strict=True)
+    return tuple(None if None in own else sum(own) for own in rows)
 
 
 def tile(x: Value, repeats: Value) -> Shape:

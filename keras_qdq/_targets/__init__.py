@@ -7,7 +7,7 @@ import importlib
 from collections.abc import Iterator
 from typing import Any
 
-from keras_qdq._graph.graph import Graph
+from keras_qdq._graph import Graph
 from keras_qdq._targets import litert
 
 NAMES = ("micro", "ethos-u", "litert", "onnxruntime", "tensorrt")

@@ -59,7 +59,8 @@ class LiveGrid(NamedTuple):
         """Works as `Grid.of` does, but holds float64 tensors."""
         signed = element.signed()
         zero_point = as_float64(zero_point) + (signed.quant_min - element.quant_min)
-        return LiveGrid(*map(tf.stop_gradient, (round_to_float32(scale), zero_point)), signed)
+        scale, zero_point = map(tf.stop_gradient, (round_to_float32(scale), zero_point))
+        return LiveGrid(scale, zero_point, signed)
 
     @property
     def is_wide(self) -> bool:
@@ -123,9 +124,11 @@ class Weights(NamedTuple):
 def look_up(fill: Callable[[], tf.Tensor], index: tf.Tensor, grid: LiveGrid) -> tf.Tensor:
     """Returns entries of the table that `fill` makes for values on `grid`."""
     if tf_api.in_xla():  # Outside a branch, XLA would work out the table anew for each index.
-        table = tf.cond(grid.scale > 0, fill, lambda: tf.zeros_like(fill()))
-    else:
-        table = fill()
+        return entries_at(tf.cond(grid.scale > 0, fill, lambda: tf.zeros_like(fill())), index)
+    return entries_at(fill(), index)
+
+
+def entries_at(table: tf.Tensor, index: tf.Tensor) -> tf.Tensor:
     return tf.gather(table, tf.clip_by_value(tf.cast(index, tf.int32), 0, table.shape[0] - 1))
 
 

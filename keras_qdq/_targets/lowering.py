@@ -3,11 +3,8 @@
 from typing import NamedTuple
 
 from keras_qdq._formats import SMALL_INTEGERS
-from keras_qdq._graph.builder import Builder
-from keras_qdq._graph.graph import Graph, Node, Origin, Value
-from keras_qdq._graph.ops import OPS, Kind, ops_of
+from keras_qdq._graph import OPS, Builder, Graph, Kind, Node, Origin, Value, ops_of, rewrite, rule
 from keras_qdq._graph.passes import simplify
-from keras_qdq._graph.rewriting import rewrite, rule
 from keras_qdq._targets.overflow import check_sums
 from keras_qdq._targets.recipes import Recorder
 from keras_qdq._targets.target import Target, Unsupported
@@ -65,8 +62,8 @@ class FloatOp(NamedTuple):
 
 def float_ops(graph: Graph, target: Target) -> list[FloatOp]:
     """Lists the ops of a lowered graph that compute in float."""
-    computing, moving = [], []
-    for node in graph.all_nodes():
+    computing, moving = list[FloatOp](), list[FloatOp]()
+    for node in (node for node in graph.all_nodes() if not node.origin.is_exact):
         kind = OPS[node.op].kind
         has_floats = not node.grid and any(
             x.dtype == "float32" for x in (*node.inputs, node.output)
@@ -74,11 +71,7 @@ def float_ops(graph: Graph, target: Target) -> list[FloatOp]:
         if node.op == "island":
             computing += [FloatOp(name, node.origin) for name in node.attrs["island"].float_ops]
         elif has_floats and node.op != "shape" and kind not in target.unlisted_kinds:
-            (moving if kind is Kind.MOVE else computing).append(
-                FloatOp(target.name_of(node), node.origin)
-            )
+            op = FloatOp(target.name_of(node), node.origin)
+            (moving if kind is Kind.MOVE else computing).append(op)
     # A move of floats is the fault of the op that made them or that needs them, if there is one.
-    computing, moving = (
-        [op for op in ops if not op.origin.is_exact] for ops in (computing, moving)
-    )
     return computing or moving

@@ -4,9 +4,7 @@ import math
 
 import numpy as np
 
-from keras_qdq._graph import shapes
-from keras_qdq._graph.graph import Graph, Node
-from keras_qdq._graph.ops import OPS, Kind
+from keras_qdq._graph import OPS, Graph, Kind, Node, shapes
 from keras_qdq._targets.target import NARROW, Unsupported
 
 _LARGEST_SUM = 2**31 - 1
@@ -28,11 +26,10 @@ def _check_linear_op(node: Node) -> None:
     """The worst input has its highest value at each positive weight, and its lowest elsewhere."""
     x, kernel, bias = node.inputs
     is_8_bit = not x.grid.is_wide if x.grid else "dynamic" in node.attrs
-    if not (is_8_bit and kernel.grid) or kernel.grid.format.group_size or kernel.grid.is_blank:
+    if not (is_8_bit and kernel.grid) or kernel.is_grouped or kernel.grid.is_blank:
         return
-    if (
-        taps := kernel.data.size // bias.data.size
-    ) * 255**2 < 2**30:  # The bias has the other half.
+    taps = kernel.data.size // bias.data.size
+    if taps * 255**2 < 2**30:  # The bias has the other half.
         return
     steps = kernel.data - kernel.grid.broadcast(kernel.shape)[1].astype(np.int16)
     steps = steps.reshape(taps, -1).T if node.op == "depthwise" else steps.reshape(-1, taps)

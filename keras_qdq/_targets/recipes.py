@@ -14,12 +14,12 @@ import numpy as np
 import tensorflow as tf
 
 from keras_qdq._formats import Format, Grid, IntType
-from keras_qdq._graph.builder import Builder
-from keras_qdq._graph.graph import Value, constant
+from keras_qdq._graph import Builder, Value, constant
 from keras_qdq._targets.kernels import (
     LiveGrid,
     Operand,
     as_float64,
+    entries_at,
     ratio,
     ratio32,
     resize,
@@ -85,9 +85,7 @@ _PLAIN_OPS: dict[str, Callable[..., tf.Tensor]] = {
     "barrier": lambda x: x,
     "sum": lambda x, axes, keepdims: tf.reduce_sum(x, axes, keepdims),
     "reduce_max": lambda x, axes, keepdims: tf.reduce_max(x, axes, keepdims),
-    "gather": lambda x, ids, axis: tf.gather(
-        x, tf.clip_by_value(tf.cast(ids, "int32"), 0, x.shape[0] - 1)
-    ),
+    "gather": lambda x, ids, axis: entries_at(x, ids),
     "einsum": lambda a, b, equation, **_: tf.einsum(equation, a, b),
     "average_pool": window_means,
     "resize_bilinear": lambda x, sizes, **attrs: resize(x, sizes, _centres, **attrs),
@@ -108,9 +106,7 @@ class Executor:
         recipe = self.target.recipes.get(name)
         return (recipe and recipe(self, *inputs, **attrs)) or self.op(name, *inputs, **attrs)
 
-    def op(
-        self, name: str, /, *inputs: Any, grid: Any = None, dtype: Any = None, **attrs: Any
-    ) -> Any:
+    def op(self, name: str, /, *inputs: Any, grid: Any = None, **attrs: Any) -> Any:
         if grid is not None and isinstance(inputs[0], Operand):
             operands = [x.saturated() if isinstance(x, Operand) else x for x in inputs]
             clamp = attrs.pop("clamp", None)
@@ -118,7 +114,7 @@ class Executor:
             return Operand(clip(steps, *grid.limits(clamp)) if clamp else steps, grid, True)
         if name == "quantize":
             return Operand(tf.math.rint(ratio32(inputs[0].values, grid.scale)), grid, True)
-        dtype = dtype or next(x.dtype for x in inputs if isinstance(x, Plain))
+        dtype = attrs.pop("dtype", None) or next(x.dtype for x in inputs if isinstance(x, Plain))
         y = _PLAIN_OPS[name](*(x.values if isinstance(x, Plain) else x for x in inputs), **attrs)
         return Plain(round_to_float32(y) if dtype == "float32" else y, dtype)
 

@@ -7,9 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from keras_qdq._formats import Format, Grid, IntType
-from keras_qdq._graph.graph import Graph, Node
-from keras_qdq._graph.ops import OPS, Kind
-from keras_qdq._graph.rewriting import NodeRule
+from keras_qdq._graph import OPS, Graph, Kind, Node, NodeRule
 from keras_qdq._schemes import Role
 from keras_qdq._targets.kernels import Kernels
 from keras_qdq._targets.recipes import Recipe

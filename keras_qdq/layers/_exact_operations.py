@@ -44,9 +44,7 @@ def device_call(step: OperationStep, args: Any) -> tuple[list[tf.Tensor], dict[s
     op, flat = step.link.op, keras.tree.flatten(args)
     assert op is not None
     operands, attrs = [flat[n] for n in step.link.sources], dict(op.attrs)
-    attrs["shapes"] = tuple(
-        step.link.shapes
-    )  # Unlike the tensors', they never depend on the batch.
+    attrs["shapes"] = tuple(step.link.shapes)  # These never depend on the batch.
     if op.name == "function":
         attrs["function"] = step.function
     if op.name == "softmax":

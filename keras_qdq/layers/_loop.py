@@ -35,6 +35,7 @@ class LoopStep:
     return_sequences: bool
     repeats_output: bool
     """Whether a masked step repeats the last output, which is then the last state; or gives 0."""
+    reads_variables: bool = True
 
     def advance(
         self, frame: tf.Tensor, valid: tf.Tensor | None, states: list[tf.Tensor], training: bool
@@ -68,7 +69,8 @@ class LoopStep:
         layers = keras_api.sublayers(self.body)
         observers = [layer for layer in layers if isinstance(layer, ActivationQuantizer)]
         sharers = [member for quantizer in observers for member in quantizer.sharing.group]
-        held, outer = _held_values(layers + sharers), tf.compat.v1.get_default_graph()
+        held = _held_values(layers + sharers) if self.reads_variables else []
+        outer = tf.compat.v1.get_default_graph()
         observed: set[ActivationQuantizer] = set()
 
         def step(time: tf.Tensor, outputs: Any, states: Any, reach: tf.Tensor) -> tuple[Any, ...]:

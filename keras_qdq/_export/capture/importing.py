@@ -13,9 +13,7 @@ from keras_qdq._export.capture.recording import RecordedTrace, type_of
 from keras_qdq._export.capture.tensorflow_ops import IDENTITIES, IMPORTS, UnknownOp
 from keras_qdq._export.result import ExportError
 from keras_qdq._formats import SMALL_INTEGERS
-from keras_qdq._graph.builder import Builder
-from keras_qdq._graph.graph import Graph, Origin, Value, constant, graph_input
-from keras_qdq._graph.ops import OPS, Kind
+from keras_qdq._graph import OPS, Builder, Graph, Kind, Origin, Value, constant, graph_input
 from keras_qdq._internals import tf_api
 from keras_qdq._targets.target import Target
 
@@ -62,9 +60,8 @@ class Importer:
 
     def _bind(self, tensors: Any, values: Any) -> None:
         """TensorFlow may know more of a shape than our own inference does."""
-        for x, value in zip(
-            tensors, [values] if isinstance(values, Value) else values, strict=True
-        ):
+        values = [values] if isinstance(values, Value) else values
+        for x, value in zip(tensors, values, strict=True):
             node, (_, shape, _) = value.node, type_of(x)
             is_new = node.inputs and len(node.types) == 1
             if is_new and len(shape) == value.rank and shape.count(None) < value.shape.count(None):
@@ -78,19 +75,16 @@ class Importer:
 
     def _import_layer(self, ops: list[tf.Operation], origin: Origin) -> None:
         """The ops from the first unknown one to the last become an island."""
-        ops, b = (
-            [op for op in ops if op.type != "Placeholder"],
-            Builder(origin, target=self._target),
-        )
+        ops = [op for op in ops if op.type != "Placeholder"]
+        b = Builder(origin, target=self._target)
         unknown = [number for number, op in enumerate(ops) if not self._import(b, op)]
         if not unknown:
             return
         first, last = unknown[0], unknown[-1] + 1
         if any(ops[number].type.startswith("Erf") for number in unknown):  # It may be in a GELU.
             first, last = 0, len(ops)
-        self._make_island(
-            b, [op for op in ops[first:last] if op.outputs[0].ref() not in self._known]
-        )
+        inside = [op for op in ops[first:last] if op.outputs[0].ref() not in self._known]
+        self._make_island(b, inside)
         for op in ops[last:]:
             self._import(b, op)
 
@@ -108,9 +102,9 @@ class Importer:
             if not is_plain or op.type not in IMPORTS or None in (x.shape.rank for x in op.inputs):
                 raise UnknownOp
             result = IMPORTS[op.type](b, op, *map(self._value, op.inputs))
-            if isinstance(result, Value) and result.dtype in SMALL_INTEGERS:
-                if OPS[result.op].kind in (Kind.KERNEL, Kind.PLAIN):  # Those kernels take codes.
-                    raise UnknownOp
+            is_small = isinstance(result, Value) and result.dtype in SMALL_INTEGERS
+            if is_small and OPS[result.op].kind in (Kind.KERNEL, Kind.PLAIN):
+                raise UnknownOp  # A runtime's kernels for these types take codes.
             self._bind(op.outputs, result)
         except UnknownOp:
             self._bind(op.outputs, [graph_input(type_of(y)) for y in op.outputs])
@@ -135,11 +129,9 @@ class Importer:
         has_function = any(attr.type == "func" for attr in op.op_def.attr)
         if not is_pure or has_function or any(y.dtype == tf.variant for y in op.outputs):
             return False
-        inputs = []
-        for x in op.inputs:
-            if (known := self._eager(x)) is None:
-                return False
-            inputs.append(known)
+        if any(x.ref() not in self._known and self._value(x).data is None for x in op.inputs):
+            return False
+        inputs = list(map(self._eager, op.inputs))
         results = inputs if op.type in IDENTITIES else tf_api.run_eagerly(op, inputs)
         self._known.update(zip((y.ref() for y in op.outputs), results, strict=True))
         return True
@@ -149,9 +141,7 @@ class Importer:
         edge = {x.ref(): x for op in ops for x in op.inputs if x.op not in inside}.values()
         known = {x.name: eager for x in edge if (eager := self._eager(x)) is not None}
         inputs = [x for x in edge if x.name not in known]
-        readers = [
-            trace.recordings[op] if op in trace.recordings else op for op in self._live - inside
-        ]
+        readers = [trace.recordings.get(op, op) for op in self._live - inside]
         wanted = {x.ref() for x in itertools.chain(trace.outputs, *(op.inputs for op in readers))}
         results = [y for op in ops for y in op.outputs if y.ref() in wanted]
 
@@ -165,7 +155,5 @@ class Importer:
 
         specs = [tf.TensorSpec(x.shape, x.dtype, f"input_{n}") for n, x in enumerate(inputs)]
         island = self._translate(tf.function(function, autograph=False), specs, b.origin.layer)
-        values = list(map(self._value, inputs))
-        self._bind(
-            results, b.node("island", values, list(map(type_of, results)), {"island": island})
-        )
+        values, types = list(map(self._value, inputs)), list(map(type_of, results))
+        self._bind(results, b.node("island", values, types, {"island": island}))

@@ -13,8 +13,7 @@ import tensorflow as tf
 
 from keras_qdq._export.capture.linear import convolve_floats
 from keras_qdq._export.capture.recording import RecordedTrace
-from keras_qdq._graph.builder import Builder
-from keras_qdq._graph.graph import Value
+from keras_qdq._graph import Builder, Value
 from keras_qdq._internals import keras_api
 from keras_qdq._targets.rules.convolutions import channels_first, channels_last
 from keras_qdq.layers._control import layers_of
@@ -55,7 +54,7 @@ def recording(trace: RecordedTrace, model: keras.Model) -> Iterator[None]:
     def take(x: Any, indices: Any, axis: int) -> tf.Tensor:
         return trace.record(lambda b, *inputs: b.gather(*inputs, axis=axis, wraps=True), x, indices)
 
-    functions = {
+    functions: dict[str, Any] = {
         "conv": functools.partial(convolution, "conv"),
         "depthwise_conv": functools.partial(convolution, "depthwise"),
         "conv_transpose": functools.partial(convolution, "transposed"),

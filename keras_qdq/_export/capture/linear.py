@@ -5,10 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from keras_qdq._formats import QuantizedTensor
-from keras_qdq._graph import shapes
-from keras_qdq._graph.builder import Builder
-from keras_qdq._graph.graph import Value, constant
+from keras_qdq._graph import Builder, Value, constant, shapes
 from keras_qdq._targets.rules.convolutions import padded
 from keras_qdq.layers._linear_step import LinearStep
 
@@ -16,11 +13,9 @@ from keras_qdq.layers._linear_step import LinearStep
 def builder_of(
     step: LinearStep, kernel: Any, bias: np.ndarray | None, is_packed: bool, attrs: dict[str, Any]
 ) -> Callable[[Builder, Value], Value]:
-    """Returns a function that makes the step's node. `kernel` is as `LinearStep.deployed` has it."""
+    """Returns a function that makes the step's node, from what `LinearStep.deployed` returns."""
     op, layer = step.device_product(), step.layer
-    codes, grid = (
-        (kernel.codes, kernel.grid) if isinstance(kernel, QuantizedTensor) else (kernel, None)
-    )
+    codes, grid = getattr(kernel, "codes", kernel), getattr(kernel, "grid", None)
     if op != "scaling":
         codes, grid = np.moveaxis(codes, -1, 0), grid and grid.along(0)
     shape = (len(codes), -1) if op == "dense" else codes.shape
@@ -41,37 +36,26 @@ def builder_of(
         own = weights
         if own.shape != shape:  # Neither format has groups in a convolution.
             own = b.reshape(b.index(b.dequantize(own), 1, np.s_[:size]), shape)
-        padding = "same" if layer.padding == "same" else "valid"
         extra = getattr(layer, "output_padding", None)
-        geometry = layer.strides, layer.dilation_rate, padding, extra
-        return _convolve(b, op, x, own, offsets, *geometry, **attrs)
+        geometry = layer.strides, layer.dilation_rate, layer.padding, extra
+        return _convolve(b, op, [x, own, offsets], geometry, **attrs)
 
     return build
 
 
 def convolve_floats(b: Builder, op: str, x: Value, kernel: Value, *geometry: Any) -> Value:
-    """As `_convolve`, with no bias, and with a kernel as Keras holds it."""
+    """Takes a kernel as Keras holds it, and the strides, dilations, padding and output padding."""
     if op == "depthwise":
         kernel = b.reshape(kernel, [*kernel.shape[:-2], -1])
     outputs = kernel.rank - (2 if op == "transposed" else 1)
     kernel = b.transpose(kernel, axes=(outputs, *(n for n in range(kernel.rank) if n != outputs)))
     bias = constant(np.zeros(kernel.shape[:1], np.float32), role="bias")
-    return _convolve(b, op, x, kernel, bias, *geometry)
+    return _convolve(b, op, [x, kernel, bias], geometry)
 
 
-def _convolve(
-    b: Builder,
-    op: str,
-    x: Value,
-    kernel: Value,
-    bias: Value,
-    strides: Any,
-    dilations: Any,
-    padding: str,
-    output_padding: Any = None,
-    **attrs: Any,
-) -> Value:
-    """Takes Keras's arguments, an image with its channels last, and a kernel with outputs first."""
+def _convolve(b: Builder, op: str, inputs: list[Value], geometry: Any, **attrs: Any) -> Value:
+    """Takes an image with its channels last, and a kernel with its outputs first."""
+    (x, kernel, bias), (strides, dilations, padding, output_padding) = inputs, geometry
     rank = x.rank - 2
     strides, dilations = (tuple(np.broadcast_to(v, rank).tolist()) for v in (strides, dilations))
     attrs |= {"window": kernel.shape[1 : 1 + rank], "strides": strides, "dilations": dilations}

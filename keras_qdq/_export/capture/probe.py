@@ -5,6 +5,7 @@ training simulates, and `find_integer_ops` turns it into integer ops.
 """
 
 import dataclasses
+import math
 from typing import Any
 
 import keras
@@ -17,8 +18,7 @@ from keras_qdq._export.capture.recording import RecordedTrace, type_of
 from keras_qdq._export.program import Program, ResultNames, StockProbe
 from keras_qdq._export.result import ExportError
 from keras_qdq._formats import Format, Grid, QuantizedTensor
-from keras_qdq._graph.builder import Builder
-from keras_qdq._graph.graph import Graph, Value, constant, graph_input
+from keras_qdq._graph import Builder, Graph, Value, constant, graph_input
 from keras_qdq._internals import keras_api, tf_api
 from keras_qdq.layers._control import layers_of
 from keras_qdq.layers._exact_linear import has_narrow_sums
@@ -50,22 +50,19 @@ class CaptureProbe(StockProbe):
 
     def trace(self) -> tuple[RecordedTrace, list[str]]:
         """Runs the program. Returns its trace, and a name for each output."""
-        program = self._program
-        for layer in layers_of(program.model, keras.Layer):
+        program, model, origins = self._program, self._program.model, self._program.origins
+        for layer in layers_of(model, keras.Layer):
             if hasattr(layer, "lookup_table"):
                 raise ExportError(
                     f"Layer {layer.name!r} has a lookup table, which only a SavedModel can hold. "
                     "Look the values up before the model, or export with format='saved_model'."
                 )
         with stock_graphs(), tf_api.scratch_graph() as graph:
-            self._trace = trace = RecordedTrace(
-                graph, program.origins, [w.value for w in program.model.weights]
-            )
+            self._trace = trace = RecordedTrace(graph, origins, [w.value for w in model.weights])
             specs = program.input_specs
             trace.inputs = [tf.compat.v1.placeholder(spec.dtype, spec.shape) for spec in specs]
-            with program.origins.following(graph) as trace.origins:
-                with keras_ops.recording(trace, program.model):
-                    trace.outputs = list(map(tf.convert_to_tensor, program(self, trace.inputs)))
+            with origins.following(graph) as trace.origins, keras_ops.recording(trace, model):
+                trace.outputs = list(map(tf.convert_to_tensor, program(self, trace.inputs)))
         if self._contents is not Contents.EVERY_LAYER:
             return trace, program.output_names
         live = trace.live_ops()
@@ -83,18 +80,15 @@ class CaptureProbe(StockProbe):
         if source is None or self._contents is Contents.FLOAT_MODEL:
             return None
         quantizer, fmt = source.quantizer, source.format
-        key = (
-            id(quantizer.sharing.group) if isinstance(quantizer, ActivationQuantizer) else quantizer
-        )
-        if (key, fmt) not in self._grids:
+        is_shared = isinstance(quantizer, ActivationQuantizer)
+        key = id(quantizer.sharing.group if is_shared else quantizer), fmt
+        if key not in self._grids:
             self._refuse(self._target.objection_to_activations(fmt), quantizer)
-            has_range = not isinstance(quantizer, ActivationQuantizer) or quantizer.has_range()
+            has_range = not is_shared or quantizer.has_range()
             with tf.init_scope(), keras_api.Substituting([(quantizer.enabled, 1.0)]):
-                grid = (
-                    Grid.of(fmt, *source.scale_and_zero_point()) if has_range else Grid.of(fmt, 0)
-                )
-            self._grids[key, fmt] = self._checked(grid, quantizer)
-        return self._grids[key, fmt]
+                grid = Grid.of(fmt, *(source.scale_and_zero_point() if has_range else [0]))
+            self._grids[key] = self._checked(grid, quantizer)
+        return self._grids[key]
 
     def _checked(self, grid: Grid, quantizer: Any) -> Grid:
         if grid.zero_point.any():
@@ -170,7 +164,7 @@ class CaptureProbe(StockProbe):
         with tf.init_scope():
             kernel, bias = step.deployed()
             is_narrow = bool(exact_kernels(step)) and has_narrow_sums(step)
-        self._program.on_weights(kernel.codes.size if step.weights else 0)
+        self._program.on_weights(sum(math.prod(q.weight_shape) for q in step.weights))
         return kernel, bias, is_narrow
 
     def operation(self, step: OperationStep, args: Any, kwargs: Any, training: bool) -> Any:
@@ -182,9 +176,8 @@ class CaptureProbe(StockProbe):
         op = step.link.op
         if op and op.computes and step.outputs and (exact_kernels(step) or op.name == "softmax"):
             operands, attrs = device_call(step, args)
-            return self._trace.record(
-                lambda b, *x: b.op(op.name, *x, *op.constants, **attrs), *operands
-            )
+            record = self._trace.record
+            return record(lambda b, *x: b.op(op.name, *x, *op.constants, **attrs), *operands)
         if step.plan.row.has_ties and self._target.has_integer_moves:  # Its kernel breaks ties.
             return step.layer(*args, **kwargs)
         return super().operation(step, args, kwargs, training)
@@ -200,9 +193,7 @@ class CaptureProbe(StockProbe):
         arguments = [graph_input(t.on(g) if g else t) for t, g in zip(types, grids, strict=True)]
         inside = self._trace.record(lambda b: list(map(b.floats, arguments)))
         self._is_in_loop = True
-        returns = step.advance(
-            inside[0], None if valid is None else inside[1], inside[count:], False
-        )
+        returns = step.advance(inside[0], inside[1] if count > 1 else None, inside[count:], False)
         self._is_in_loop, result_grids = was_in_loop, [self._grid(step.output), *grids[count:]]
 
         def build(b: Builder, *values: Value) -> list[Value]:
@@ -210,10 +201,8 @@ class CaptureProbe(StockProbe):
             codes = [b.quantize(value, grid=grid) if grid else value for value, grid in pairs]
             inputs, body = codes[: len(grids)], Graph(arguments, codes[len(grids) :])
             batch = b.sizes(inputs[0])[0]
-            for n, state in enumerate(
-                inputs[count:], count
-            ):  # One state may serve the whole batch.
-                if state.shape[0] != x.shape[0]:
+            for n, state in enumerate(inputs[count:], count):
+                if state.shape[0] != x.shape[0]:  # One state may serve the whole batch.
                     inputs[n] = b.broadcast(state, b.vector(batch, *b.sizes(state)[1:]))
             y = body.outputs[0].type
             y = y._replace(shape=(*x.shape[: 1 + step.return_sequences], *y.shape[1:]))

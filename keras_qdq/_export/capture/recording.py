@@ -8,8 +8,8 @@ import tensorflow as tf
 
 from keras_qdq._export.origins import Origins
 from keras_qdq._export.result import ExportError
-from keras_qdq._graph.builder import Builder
-from keras_qdq._graph.graph import Origin, Type, Value, graph_input, nodes_behind
+from keras_qdq._graph import Builder, Origin, Type, Value, graph_input
+from keras_qdq._graph.graph import nodes_behind
 
 
 class Recording(NamedTuple):
@@ -57,9 +57,7 @@ class RecordedTrace:
             like = build(Builder(Origin()), *(graph_input(type_of(x)) for x in tensors))
         flat = [like] if isinstance(like, Value) else tf.nest.flatten(like)
         results = [tf.compat.v1.placeholder(y.dtype, y.shape) for y in flat]
-        self.recordings.update(
-            dict.fromkeys((y.op for y in results), Recording(build, tensors, results))
-        )
+        self.recordings |= {y.op: Recording(build, tensors, results) for y in results}
         return results if isinstance(like, list) else results[0]
 
     def live_ops(self) -> set[tf.Operation]:

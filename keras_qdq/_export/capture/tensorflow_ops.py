@@ -9,9 +9,7 @@ import tensorflow as tf
 
 from keras_qdq._export.capture.linear import convolve_floats
 from keras_qdq._formats import SMALL_INTEGERS
-from keras_qdq._graph import shapes
-from keras_qdq._graph.builder import Builder
-from keras_qdq._graph.graph import Value, constant
+from keras_qdq._graph import Builder, Value, constant, shapes
 
 
 class UnknownOp(Exception):
@@ -19,9 +17,12 @@ class UnknownOp(Exception):
 
 
 def _known(x: Value) -> Any:
-    if x.data is None:
-        raise UnknownOp
+    _require(x.data is not None)
     return x.data.tolist()
+
+
+def _axis(axis: Value, rank: int) -> int:
+    return np.ravel(_known(axis)).item() % rank
 
 
 def _require(condition: object) -> None:
@@ -39,13 +40,21 @@ def _indices(b: Builder, x: Value) -> Value:
     return x if x.dtype == "int32" else b.cast(x, dtype="int32")
 
 
+def _same(name: str, b: Builder, op: tf.Operation, *inputs: Value) -> Value:
+    return b.op(name, *inputs)
+
+
+def _with_sizes(name: str, b: Builder, op: tf.Operation, x: Value, *sizes: Value) -> Value:
+    return b.op(name, x, *(_indices(b, own) for own in sizes))
+
+
 def _reduce(name: str, b: Builder, op: tf.Operation, x: Value, axes: Value) -> Value:
     own = tuple(sorted({axis % x.rank for axis in np.ravel(_known(axes)).tolist()}))
     return b.op(name, x, axes=own, keepdims=op.get_attr("keep_dims")) if own else x
 
 
 def _arg_extreme(name: str, b: Builder, op: tf.Operation, x: Value, axis: Value) -> Value:
-    return _cast(b, op, b.op(name, x, axes=(_known(axis) % x.rank,)))
+    return _cast(b, op, b.op(name, x, axes=(_axis(axis, x.rank),)))
 
 
 def _compare(name: str, b: Builder, op: tf.Operation, *inputs: Value) -> Value:
@@ -64,7 +73,7 @@ def _convolve(b: Builder, op: tf.Operation, x: Value, kernel: Value) -> Value:
     padding = op.get_attr("padding").decode().lower()
     _require(padding != "explicit" and op.get_attr("data_format") == b"NHWC")
     strides, dilations = (op.get_attr(name)[1:-1] for name in ("strides", "dilations"))
-    return convolve_floats(b, "conv", x, kernel, strides, dilations, padding)
+    return convolve_floats(b, "conv", x, kernel, strides, dilations, padding, None)
 
 
 def _resize(name: str, b: Builder, op: tf.Operation, x: Value, sizes: Value) -> Value:
@@ -88,9 +97,7 @@ def _einsum(b: Builder, op: tf.Operation, *inputs: Value) -> Value:
 
 def _matmul(flags: tuple[str, str], b: Builder, op: tf.Operation, x: Value, y: Value) -> Value:
     _require(x.dtype == "float32")
-    first, second = (
-        own[:: 1 - 2 * op.get_attr(flag)] for own, flag in zip(("ij", "jk"), flags, strict=True)
-    )
+    first, second = "ji" if op.get_attr(flags[0]) else "ij", "kj" if op.get_attr(flags[1]) else "jk"
     return b.einsum(x, y, equation=f"...{first},...{second}->...ik")
 
 
@@ -111,10 +118,10 @@ def _strided_slice(b: Builder, op: tf.Operation, x: Value, *bounds: Value) -> Va
         elif is_set("new_axis", n):
             added.append(len(rows) - len(dropped) + len(added))
         else:
-            start, stop = (0, shapes.LAST) if stride > 0 else (shapes.LAST, shapes.FIRST)
+            first, last = shapes.open_ends(stride)
             dropped += [len(rows)] * is_set("shrink_axis", n)
-            start = start if is_set("begin", n) else entry(bounds[0], n)
-            rows.append((start, stop if is_set("end", n) else entry(bounds[1], n), stride))
+            start = first if is_set("begin", n) else entry(bounds[0], n)
+            rows.append((start, last if is_set("end", n) else entry(bounds[1], n), stride))
     if any(row != whole for row in rows):
         begin, end, steps = zip(*rows, *[whole] * (x.rank - len(rows)), strict=True)
         x = b.slice(x, b.vector(*begin), b.vector(*end), strides=steps, dropped=tuple(dropped))
@@ -122,7 +129,7 @@ def _strided_slice(b: Builder, op: tf.Operation, x: Value, *bounds: Value) -> Va
 
 
 def _split(b: Builder, op: tf.Operation, x: Value, axis: Value) -> list[Value]:
-    own = _known(axis) % x.rank
+    own = _axis(axis, x.rank)
     sizes = tuple(y.shape[own] for y in op.outputs)
     _require(None not in sizes)
     return b.split(x, axis=own, sizes=sizes)
@@ -140,9 +147,8 @@ def _reverse(b: Builder, op: tf.Operation, x: Value, axes: Value) -> Value:
 
 def _gather(b: Builder, op: tf.Operation, x: Value, ids: Value, axis: Value) -> Value:
     _require(not op.get_attr("batch_dims"))
-    return b.gather(
-        x, ids if ids.dtype == "int64" else _indices(b, ids), axis=_known(axis) % x.rank
-    )
+    ids = ids if ids.dtype == "int64" else _indices(b, ids)
+    return b.gather(x, ids, axis=_axis(axis, x.rank))
 
 
 def _reflect(b: Builder, op: tf.Operation, x: Value, widths: Value) -> Value:
@@ -152,7 +158,7 @@ def _reflect(b: Builder, op: tf.Operation, x: Value, widths: Value) -> Value:
 
 def _cumsum(b: Builder, op: tf.Operation, x: Value, axis: Value) -> Value:
     _require(not (op.get_attr("exclusive") or op.get_attr("reverse")))
-    return b.cumsum(x, axis=_known(axis) % x.rank)
+    return b.cumsum(x, axis=_axis(axis, x.rank))
 
 
 def _select_rows(b: Builder, op: tf.Operation, mask: Value, *operands: Value) -> Value:
@@ -194,25 +200,8 @@ def _bias_add(b: Builder, op: tf.Operation, x: Value, bias: Value) -> Value:
     return b.add(x, b.reshape(bias, [-1] + [1] * (x.rank - 2)) if is_first else bias)
 
 
-def _pairs(text: str) -> dict[str, str]:
-    return dict(pair.split(":") for pair in text.split())
-
-
-# These ops have the same inputs as their counterparts, and no attribute.
-_SAME = _pairs(
-    """Add:add AddV2:add Sub:subtract Mul:multiply RealDiv:divide FloorDiv:floor_divide Pow:power
-    FloorMod:modulo SquaredDifference:squared_difference Maximum:maximum Minimum:minimum Abs:abs
-    Neg:negative Sign:sign Round:round Rint:round Floor:floor Ceil:ceil Exp:exp Log:log Sqrt:sqrt
-    Rsqrt:rsqrt Square:square Sin:sin Cos:cos Sigmoid:sigmoid Tanh:tanh Elu:elu Softplus:softplus
-    Selu:selu Softsign:softsign LogicalAnd:logical_and LogicalOr:logical_or LogicalNot:logical_not
-    SelectV2:select Range:range"""
-)
-# These take a tensor, and then sizes or positions.
-_SIZED = _pairs("Reshape:reshape Tile:tile BroadcastTo:broadcast Slice:crop")
 _FORMULAS: dict[str, Callable[..., Any]] = {
-    "Relu": lambda b, x: (
-        b.clamp(x, clamp=(0.0, np.inf)) if x.dtype == "float32" else b.maximum(x, 0)
-    ),
+    "Relu": lambda b, x: b.maximum(x, 0),
     "Relu6": lambda b, x: b.clamp(x, clamp=(0.0, 6.0)),
     "Softmax": lambda b, x: b.softmax(x, axis=x.rank - 1),
     "LogSoftmax": lambda b, x: b.log_softmax(x, axis=x.rank - 1),
@@ -231,42 +220,36 @@ _FORMULAS: dict[str, Callable[..., Any]] = {
     "Fill": lambda b, sizes, x: b.broadcast(x, _indices(b, sizes)),
     "Pad": lambda b, x, widths: b.pad(x, _indices(b, widths), 0),
     "PadV2": lambda b, x, widths, fill: b.pad(x, _indices(b, widths), fill),
-    "ExpandDims": lambda b, x, axis: b.expand_dims(
-        x, axis=int(np.ravel(_known(axis))[0]) % (x.rank + 1)
-    ),
+    "ExpandDims": lambda b, x, axis: b.expand_dims(x, axis=_axis(axis, x.rank + 1)),
     "Transpose": lambda b, x, axes: b.transpose(x, axes=tuple(a % x.rank for a in _known(axes))),
-    "ConcatV2": lambda b, *parts: b.concatenate(
-        *parts[:-1], axis=_known(parts[-1]) % parts[0].rank
-    ),
+    "ConcatV2": lambda b, *parts: b.concatenate(*parts[:-1], axis=_axis(parts[-1], parts[0].rank)),
 }
-_FAMILIES = {
-    _reduce: _pairs("Mean:mean Sum:sum Prod:prod Max:reduce_max Min:reduce_min Any:any All:all"),
-    _arg_extreme: _pairs("ArgMax:arg_max ArgMin:arg_min"),
-    _compare: _pairs(
-        """Equal:equal NotEqual:not_equal Less:less LessEqual:less_equal Greater:greater
-        GreaterEqual:greater_equal"""
-    ),
-    _pool: _pairs(
-        "MaxPool:max_pool MaxPool3D:max_pool AvgPool:average_pool AvgPool3D:average_pool"
-    ),
-    _resize: _pairs(
-        "ResizeBilinear:resize_bilinear ResizeNearestNeighbor:resize_nearest ResizeBicubic:resize_bicubic"
-    ),
-    _blocks: _pairs("DepthToSpace:depth_to_space SpaceToDepth:space_to_depth"),
+_FAMILIES: dict[Callable[..., Any], str] = {
+    _reduce: "Mean:mean Sum:sum Prod:prod Max:reduce_max Min:reduce_min Any:any All:all",
+    _arg_extreme: "ArgMax:arg_max ArgMin:arg_min",
+    _compare: """Equal:equal NotEqual:not_equal Less:less LessEqual:less_equal Greater:greater
+        GreaterEqual:greater_equal""",
+    _pool: "MaxPool:max_pool MaxPool3D:max_pool AvgPool:average_pool AvgPool3D:average_pool",
+    _resize: """ResizeBilinear:resize_bilinear ResizeNearestNeighbor:resize_nearest
+        ResizeBicubic:resize_bicubic""",
+    _blocks: "DepthToSpace:depth_to_space SpaceToDepth:space_to_depth",
+    _with_sizes: "Reshape:reshape Tile:tile BroadcastTo:broadcast Slice:crop",
+    _same: """Add:add AddV2:add Sub:subtract Mul:multiply RealDiv:divide FloorDiv:floor_divide
+        Pow:power FloorMod:modulo SquaredDifference:squared_difference Maximum:maximum Abs:abs
+        Minimum:minimum Neg:negative Sign:sign Round:round Rint:round Floor:floor Ceil:ceil Exp:exp
+        Log:log Sqrt:sqrt Rsqrt:rsqrt Square:square Sin:sin Cos:cos Sigmoid:sigmoid Tanh:tanh
+        Elu:elu Selu:selu Softplus:softplus Softsign:softsign LogicalAnd:logical_and Range:range
+        LogicalOr:logical_or LogicalNot:logical_not SelectV2:select""",
 }
+"""The ops that each function imports, as pairs of TensorFlow's name and the graph's."""
 IDENTITIES = ("Identity", "IdentityN", "StopGradient", "EnsureShape", "Snapshot", "CheckNumerics")
 
 IMPORTS: dict[str, Callable[..., Any]] = {
-    **{op: lambda b, _, *x, name=name: b.op(name, *x) for op, name in _SAME.items()},
-    **{
-        op: lambda b, _, x, *sizes, name=name: b.op(name, x, *(_indices(b, own) for own in sizes))
-        for op, name in _SIZED.items()
-    },
     **{op: lambda b, _, *x, formula=formula: formula(b, *x) for op, formula in _FORMULAS.items()},
     **{
         op: functools.partial(own, name)
-        for own, ops in _FAMILIES.items()
-        for op, name in ops.items()
+        for own, pairs in _FAMILIES.items()
+        for op, name in (pair.split(":") for pair in pairs.split())
     },
     "Cast": _cast,
     "Shape": lambda b, op, x: _cast(b, op, b.shape(x)),

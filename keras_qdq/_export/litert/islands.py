@@ -7,7 +7,7 @@ import tensorflow as tf
 from keras_qdq._export.backend import Island
 from keras_qdq._export.litert.flatbuffer import File
 from keras_qdq._export.quiet import without_native_logs, without_python_logs
-from keras_qdq._export.result import ConversionError
+from keras_qdq._export.result import ConversionError, ExportError
 
 
 def translate(function: Any, specs: list[tf.TensorSpec], layer: str) -> Island:
@@ -22,8 +22,8 @@ def translate(function: Any, specs: list[tf.TensorSpec], layer: str) -> Island:
             f"Layer {layer!r} is more than TensorFlow's converter can take: {str(error)[:300]}."
         ) from error
     for code in (code for code in file.model.operatorCodes or () if code.customCode):
-        raise ConversionError(
-            f"Layer {layer!r} needs the TensorFlow op {code.customCode.decode()}, which LiteRT "
-            "does not have, not even in float."
-        )
+        cause = f"Layer {layer!r} needs the TensorFlow op {code.customCode.decode()}"
+        if code.customCode.startswith(b"TensorList") and specs[0].shape[0] is None:
+            raise ExportError(f"{cause} while its batch is free. Export with `batch_size=1`.")
+        raise ConversionError(f"{cause}, which LiteRT does not have, not even in float.")
     return Island(file, list(file.count_ops()), file.float_ops())

@@ -1,15 +1,17 @@
 """The inputs and the options of each built-in op."""
 
+import functools
 from typing import Any
 
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
 from keras_qdq._export.litert.flatbuffer import TYPES
-from keras_qdq._graph import shapes
-from keras_qdq._graph.graph import Node, Value, constant
+from keras_qdq._graph import Node, Value, constant, shapes
 
 _ACTIVATIONS = {None: "NONE", (0, np.inf): "RELU", (0, 6): "RELU6"}
+_ONLY_OPTION = {"GELU": "approximate", "LEAKY_RELU": "slope"}
+_ONLY_OPTION |= {"DEPTH_TO_SPACE": "size", "SPACE_TO_DEPTH": "size"}
 
 
 def _indices(values: Any) -> Value:
@@ -17,86 +19,65 @@ def _indices(values: Any) -> Value:
 
 
 def arguments(name: str, node: Node) -> tuple[list[Value], Any]:
-    """Returns what the built-in op `name` takes to compute `node`."""
-    inputs, attrs = list(node.inputs), node.attrs
-    x, axis = inputs[0], attrs.get("axis")
+    """Returns the inputs and the options that the built-in op `name` takes to compute `node`."""
+    x, attrs, count = node.inputs[0], node.attrs, len(node.types)
+    inputs, axis, options = list(node.inputs), attrs.get("axis"), functools.partial(_options, name)
     match name:
         case "EXPAND_DIMS":
             return [x, _indices(axis)], None
         case "SQUEEZE":
-            return inputs, schema.SqueezeOptionsT(list(attrs["axes"]))
+            return inputs, options(list(attrs["axes"]))
         case "TRANSPOSE":
             return [x, _indices(attrs["axes"])], None
-        case "CONCATENATION":
-            return inputs, schema.ConcatenationOptionsT(axis)
-        case "PACK":
-            return inputs, schema.PackOptionsT(len(inputs), axis)
-        case "UNPACK":
-            return inputs, schema.UnpackOptionsT(len(node.types), axis)
+        case "CONCATENATION" | "GATHER":
+            return inputs, options(axis)
+        case "PACK" | "UNPACK":
+            return inputs, options(max(len(inputs), count), axis)
         case "SPLIT":
-            return [_indices(axis), x], schema.SplitOptionsT(len(node.types))
+            return [_indices(axis), x], options(count)
         case "SPLIT_V":
-            return [x, _indices(attrs["sizes"]), _indices(axis)], schema.SplitVOptionsT(
-                len(node.types)
-            )
+            return [x, _indices(attrs["sizes"]), _indices(axis)], options(count)
         case "STRIDED_SLICE":
             return _strided_slice(node)
         case "PAD":
             return inputs[:2], None
         case "MIRROR_PAD":
-            return inputs, schema.MirrorPadOptionsT(schema.MirrorPadMode.REFLECT)
+            return inputs, options(schema.MirrorPadMode.REFLECT)
         case "REVERSE_V2":
             return [x, _indices([axis])], None
-        case "GATHER":
-            return inputs, schema.GatherOptionsT(axis)
         case "EMBEDDING_LOOKUP":
             return inputs[::-1], None
         case "RESIZE_BILINEAR" | "RESIZE_NEAREST_NEIGHBOR":
-            return inputs, _options(name)(attrs.get("align", False), attrs["half_pixel"])
-        case "DEPTH_TO_SPACE" | "SPACE_TO_DEPTH":
-            return inputs, _options(name)(attrs["size"])
-        case (
-            "MEAN"
-            | "SUM"
-            | "REDUCE_MAX"
-            | "REDUCE_MIN"
-            | "REDUCE_PROD"
-            | "REDUCE_ANY"
-            | "REDUCE_ALL"
-        ):
-            return [x, _indices(attrs["axes"])], schema.ReducerOptionsT(attrs["keepdims"])
+            return inputs, options(attrs.get("align", False), attrs["half_pixel"])
         case "ARG_MAX" | "ARG_MIN":
-            return [x, _indices(attrs["axes"][0])], _options(name)(TYPES["int32"])
+            return [x, _indices(attrs["axes"][0])], options(TYPES["int32"])
         case "SHAPE":
-            return inputs, schema.ShapeOptionsT(TYPES["int32"])
+            return inputs, options(TYPES["int32"])
         case "CUMSUM":
-            return [x, _indices(axis)], schema.CumsumOptionsT()
+            return [x, _indices(axis)], options()
         case "ADD" | "SUB":
-            return inputs, _options(name)(_activation(node), potScaleInt16=not node.grid)
+            return inputs, options(_activation(node), potScaleInt16=not node.grid)
         case "MUL" | "DIV":
-            return inputs, _options(name)(_activation(node))
+            return inputs, options(_activation(node))
         case "BATCH_MATMUL":
             return inputs, schema.BatchMatMulOptionsT(adjY=bool(attrs.get("transpose_b")))
         case "SOFTMAX":
-            return inputs, schema.SoftmaxOptionsT(beta=1.0)
-        case "GELU":
-            return inputs, schema.GeluOptionsT(attrs["approximate"])
-        case "LEAKY_RELU":
-            return inputs, schema.LeakyReluOptionsT(attrs["slope"])
+            return inputs, options(beta=1.0)
         case "FULLY_CONNECTED":
-            options = schema.FullyConnectedOptionsT(_activation(node), **_sums(node))
-            options.keepNumDims = node.output.rank > 2
-            options.asymmetricQuantizeInputs = "dynamic" in attrs
-            return inputs, options
-    if "window" not in attrs:
-        return inputs, None
-    if node.op == "transposed":
-        inputs = [inputs[3], inputs[1], x, inputs[2]]
-    return inputs, _window_options(name, node)
+            own = {"keepNumDims": node.output.rank > 2, **_sums(node)}
+            own["asymmetricQuantizeInputs"] = "dynamic" in attrs
+            return inputs, options(_activation(node), **own)
+        case "TRANSPOSE_CONV" | "CONV_3D_TRANSPOSE":
+            inputs = [inputs[3], inputs[1], x, inputs[2]]
+    if "keepdims" in attrs:
+        return [x, _indices(attrs["axes"])], schema.ReducerOptionsT(attrs["keepdims"])
+    if name in _ONLY_OPTION:
+        return inputs, options(attrs[_ONLY_OPTION[name]])
+    return inputs, _window_options(name, node) if "window" in attrs else None
 
 
-def _options(name: str) -> Any:
-    return getattr(schema, f"{name.title().replace('_', '')}OptionsT")
+def _options(name: str, *args: Any, **kwargs: Any) -> Any:
+    return getattr(schema, f"{name.title().replace('_', '')}OptionsT")(*args, **kwargs)
 
 
 def _activation(node: Node) -> int:
@@ -118,9 +99,8 @@ def _window_options(name: str, node: Node) -> Any:
         return schema.Pool2DOptionsT(**options, filterHeight=height, filterWidth=width)
     if name == "TRANSPOSE_CONV":
         return schema.TransposeConvOptionsT(**options, **_sums(node))
-    options |= {
-        f"dilation{a}Factor": n for a, n in zip(axes, attrs.get("dilations", ()), strict=False)
-    }
+    dilations = zip(axes, attrs.get("dilations", ()), strict=False)
+    options |= {f"dilation{axis}Factor": n for axis, n in dilations}
     if name == "DEPTHWISE_CONV_2D":
         multiplier = (node.output.shape[-1] or 0) // (node.inputs[0].shape[-1] or 1)
         return schema.DepthwiseConv2DOptionsT(**options, depthMultiplier=multiplier)
@@ -132,10 +112,7 @@ def _window_options(name: str, node: Node) -> Any:
 def _strided_slice(node: Node) -> tuple[list[Value], Any]:
     """LiteRT marks an open end with a bit of a mask."""
     (x, *bounds), strides, dropped = node.inputs, node.attrs["strides"], node.attrs["dropped"]
-    open_ends = np.transpose(
-        [(0, shapes.LAST) if n > 0 else (shapes.LAST, shapes.FIRST) for n in strides]
-    )
-    masks = []
+    open_ends, masks = np.transpose(list(map(shapes.open_ends, strides))), []
     for n, (bound, ends) in enumerate(zip(list(bounds), open_ends, strict=True)):
         is_open = np.equal(shapes.entries(bound), ends) & ~np.isin(range(x.rank), dropped)
         masks.append(sum(1 << axis for axis in np.flatnonzero(is_open).tolist()))

@@ -3,6 +3,7 @@
 import collections
 import copy
 import hashlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ from keras_qdq._export.litert.operators import arguments
 from keras_qdq._export.pipeline import finished
 from keras_qdq._export.program import Program
 from keras_qdq._formats import pack_nibbles
-from keras_qdq._graph.graph import Graph, Node, Value, constant
+from keras_qdq._graph import Graph, Node, Value, constant
 from keras_qdq._graph.passes.example_shapes import example_shapes
 from keras_qdq._targets import is_misread_elsewhere
 from keras_qdq._targets.litert.support import built_in_op
@@ -30,7 +31,7 @@ _EXAMPLE_SIZES = (1, 32, 64, 256, 8)
 
 def write(program: Program, path: Path, options: Options) -> Draft:
     graph, output_names, float_ops = finished(program, options)
-    writer = _ModelWriter(graph, program)
+    writer = ModelWriter(graph, program)
     file, main = writer.file, writer.file.graph
     writer.add_signature(program.input_names, output_names)
     if is_misread_elsewhere(graph, program.target):
@@ -38,6 +39,13 @@ def write(program: Program, path: Path, options: Options) -> Draft:
     writer.save(path)
     ports = file.ports(main.inputs, program.input_names), file.ports(main.outputs, output_names)
     return Draft(path, program, options, *ports, file.count_ops(), float_ops, writer.layers)
+
+
+def _trial_shapes(graph: Graph, program: Program) -> Iterator[list[Any]]:
+    for size in _EXAMPLE_SIZES:
+        yield [tuple(n or (size if a else 1) for a, n in enumerate(x.shape)) for x in graph.inputs]
+    samples = zip(graph.inputs, program.sample_shapes, strict=True)
+    yield [(x.shape[0] or 1, *shape[1:]) for x, shape in samples] if program.sample_shapes else []
 
 
 class _TrailingBuffer(schema.BufferT):
@@ -54,7 +62,7 @@ class _TrailingBuffer(schema.BufferT):
         return schema.BufferEnd(builder)
 
 
-class _ModelWriter:
+class ModelWriter:
     def __init__(self, graph: Graph, program: Program) -> None:
         self.model = schema.ModelT(3, [], [], "keras_qdq", [schema.BufferT()])
         self.target: Any = program.target
@@ -62,19 +70,8 @@ class _ModelWriter:
         self.releases: list[str] = []
         """Releases that the file needs, whatever the versions of its ops are."""
         # Interpreters work shapes out again, but microcontrollers and compilers trust the file.
-        trials = [
-            [[n or size for n in x.shape[1:]] for x in graph.inputs] for size in _EXAMPLE_SIZES
-        ]
-        trials += [[shape[1:] for shape in program.sample_shapes]] * bool(program.sample_shapes)
-        shapes = (
-            [
-                (x.shape[0] or 1, *own) if x.rank else ()
-                for x, own in zip(graph.inputs, trial, strict=True)
-            ]
-            for trial in trials
-        )
         is_free = any(None in x.shape for x in graph.inputs)
-        self.example = example_shapes(graph, shapes) if is_free else {}
+        self.example = example_shapes(graph, _trial_shapes(graph, program)) if is_free else {}
         self._buffers: dict[Any, int] = {}
         self._op_codes: dict[tuple[str, int], int] = {}
         self._names: collections.Counter[str] = collections.Counter()
@@ -97,12 +94,9 @@ class _ModelWriter:
 
     def op_code(self, name: str, version: int) -> int:
         if (name, version) not in self._op_codes:
-            code = getattr(schema.BuiltinOperator, name)
-            self._op_codes[name, version] = len(self.model.operatorCodes)
-            # The older of the two fields has only 8 bits.
-            self.model.operatorCodes.append(
-                schema.OperatorCodeT(min(code, 127), None, version, code)
-            )
+            code, codes = getattr(schema.BuiltinOperator, name), self.model.operatorCodes
+            self._op_codes[name, version] = len(codes)
+            codes.append(schema.OperatorCodeT(min(code, 127), None, version, code))  # Old and new.
         return self._op_codes[name, version]
 
     def add_signature(self, input_names: list[str], output_names: list[str]) -> None:
@@ -125,9 +119,8 @@ class _ModelWriter:
 
     def save(self, path: Path) -> None:
         release = oldest_runtime(self._op_codes, self.releases).encode().ljust(16, b"\0")
-        self.model.metadata = [
-            schema.MetadataT(RUNTIME_VERSION, self.buffer(np.uint8(list(release))))
-        ]
+        entry = schema.MetadataT(RUNTIME_VERSION, self.buffer(np.frombuffer(release, np.uint8)))
+        self.model.metadata = [entry]
         buffers, end = self.model.buffers[1:], 0
         for buffer in buffers:  # Four bytes with its length come before each.
             buffer.start = end + 4 + -(end + 4) % _ALIGNMENT
@@ -138,20 +131,15 @@ class _ModelWriter:
         with path.open("wb") as file:
             head = file.write(builder.Output())
             for buffer in buffers:
-                file.write(
-                    buffer.length.to_bytes(4, "little").rjust(
-                        head + buffer.start - file.tell(), b"\0"
-                    )
-                )
-                file.write(
-                    pack_nibbles(buffer.values) if buffer.is_packed else buffer.values.tobytes()
-                )
+                gap, values = head + buffer.start - file.tell(), buffer.values
+                file.write(buffer.length.to_bytes(4, "little").rjust(gap, b"\0"))
+                file.write(pack_nibbles(values) if buffer.is_packed else values.tobytes())
 
 
 class _GraphWriter:
     """Writes the main graph, or the condition or the body of a loop."""
 
-    def __init__(self, parent: _ModelWriter, name: str) -> None:
+    def __init__(self, parent: ModelWriter, name: str) -> None:
         self._parent, self.number = parent, len(parent.model.subgraphs)
         self.subgraph = schema.SubGraphT([], [], [], [], name.encode())
         self._tensors: dict[Any, int] = {}
@@ -215,7 +203,7 @@ class _GraphWriter:
             tensor.shapeSignature = [-1 if n is None else n for n in value.shape]
         if value.data is not None and value.data.size:
             tensor.buffer = parent.buffer(value.data, value.is_packed, value.node.digest)
-        if grid and grid.format.group_size:  # The scales of groups are a tensor of their own.
+        if value.is_grouped:  # The scales of groups are a tensor of their own.
             scales = self.tensor(constant(grid.scale.astype(np.float16), role="scales"), layer)
             blocks = schema.BlockwiseQuantizationT(scales, -1, grid.format.group_size)
             kind = schema.QuantizationDetails.BlockwiseQuantization
@@ -224,9 +212,8 @@ class _GraphWriter:
         elif grid:
             axis = grid.format.axis % value.rank if grid.format.per_channel else 0
             scales, zeros = grid.scale.ravel(), grid.zero_point.ravel()
-            tensor.quantization = schema.QuantizationParametersT(
-                None, None, scales, zeros, 0, None, axis
-            )
+            tensor.quantization = schema.QuantizationParametersT(scale=scales, zeroPoint=zeros)
+            tensor.quantization.quantizedDimension = axis
         return tensor
 
     def _splice(self, node: Node) -> None:
@@ -235,11 +222,8 @@ class _GraphWriter:
         writers = [self, *(_GraphWriter(parent, layer) for _ in file.model.subgraphs[1:])]
         parent.releases.append(file.runtime_version())
         for writer, graph in zip(writers, file.model.subgraphs, strict=True):
-            numbers = {-1: -1}
-            if writer is self:
-                numbers |= zip(
-                    graph.inputs, (self.tensor(x, layer) for x in node.inputs), strict=True
-                )
+            given = [self.tensor(x, layer) for x in node.inputs] if writer is self else []
+            numbers = {-1: -1, **dict(zip(graph.inputs, given, strict=False))}
             for number, tensor in enumerate(map(copy.copy, graph.tensors)):
                 if number not in numbers:
                     data = file.model.buffers[tensor.buffer].data
@@ -250,8 +234,8 @@ class _GraphWriter:
                 options = copy.copy(op.builtinOptions)
                 for key in (key for key in vars(options or self) if key.endswith("SubgraphIndex")):
                     setattr(options, key, writers[getattr(options, key)].number)
-                ends = ([numbers[n] for n in own] for own in (op.inputs, op.outputs))
-                writer.emit(file.kind(op), file.version(op), *ends, options)
+                inputs, outputs = ([numbers[n] for n in own] for own in (op.inputs, op.outputs))
+                writer.emit(file.kind(op), file.version(op), inputs, outputs, options)
             inputs, outputs = ([numbers[n] for n in own] for own in (graph.inputs, graph.outputs))
             if writer is self:
                 self._tensors.update(zip(node.outputs, outputs, strict=True))

@@ -95,7 +95,7 @@ alignas(16) {definitions}
 """
 
 
-def write_firmware(checked: Draft, report: ExportReport, *, has_golden_runs: bool) -> ExportReport:
+def write_firmware(checked: Draft, report: ExportReport, has_golden_runs: bool) -> ExportReport:
     """Writes to `report.path` and beside it. Returns the report of the file that is inside."""
     draft, target, header = checked.path, checked.program.target, report.path.with_suffix(".h")
     _check_writable(header, report, target)

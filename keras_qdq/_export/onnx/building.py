@@ -77,7 +77,7 @@ class OnnxBuilder:
         return [self.constant(grid.scale, "scale"), zero_point]
 
     def subgraph(self, name: str, write: Any) -> onnx.GraphProto:
-        """`write` adds the nodes of a branch or a loop's body, and returns its inputs and outputs."""
+        """`write` adds the nodes of a branch or a body, and returns its inputs and outputs."""
         outer, self.nodes, self._emitted = (self.nodes, self._emitted), [], {}
         inputs, outputs = write()
         graph = helper.make_graph(_needed(self.nodes, outputs), name, inputs, outputs)
@@ -110,9 +110,8 @@ class OnnxBuilder:
 
 def _tensor(name: str, values: np.ndarray, storage: int) -> TensorProto:
     if storage == TensorProto.INT4:
-        return TensorProto(
-            name=name, data_type=storage, dims=values.shape, raw_data=pack_nibbles(values)
-        )
+        content = pack_nibbles(values)
+        return TensorProto(name=name, data_type=storage, dims=values.shape, raw_data=content)
     if storage == TensorProto.UINT8 and values.dtype == np.int8:
         values = values.view(np.uint8) ^ UNSIGNED_OFFSET
     return onnx.numpy_helper.from_array(np.asarray(values), name)

@@ -11,11 +11,11 @@ import numpy as np
 from onnx import TensorProto, helper
 
 from keras_qdq._export.onnx.building import UNSIGNED_OFFSET
-from keras_qdq._graph.graph import Value
+from keras_qdq._graph import Value
 
 
 def write_dense(writer: Any, x: str, kernel: Value, bias: str) -> str:
-    return (_in_groups if kernel.grid.format.group_size else _by_rows)(writer, x, kernel, bias)
+    return (_in_groups if kernel.is_grouped else _by_rows)(writer, x, kernel, bias)
 
 
 def _in_groups(writer: Any, x: str, kernel: Value, bias: str) -> str:
@@ -24,10 +24,8 @@ def _in_groups(writer: Any, x: str, kernel: Value, bias: str) -> str:
     codes = writer.constant(kernel.data.T, "kernel", TensorProto.INT4)
     parameters = writer.parameters(grid, TensorProto.INT4)
     layout = {"axis": 0, "block_size": grid.format.group_size}
-    product = writer.emit(
-        "MatMul", x, writer.emit("DequantizeLinear", codes, *parameters, **layout)
-    )
-    return writer.emit("Sum", product, bias)  # With an Add, it would make a float Gemm.
+    weights = writer.emit("DequantizeLinear", codes, *parameters, **layout)
+    return writer.emit("Sum", writer.emit("MatMul", x, weights), bias)  # An Add would make a Gemm.
 
 
 def _by_rows(writer: Any, x: str, kernel: Value, bias: str) -> str:
@@ -76,10 +74,7 @@ def _unsaturated_product(writer: Any, codes: str, weights: str) -> str:
         return op("MatMulInteger", codes, shifted, np.uint8(0), np.uint8(UNSIGNED_OFFSET))
 
     worst = np.full((size, size), 255, np.uint8), np.full((size, size), 127, np.int8)
-    is_exact = op(
-        "Equal",
-        op("ReduceMin", op("MatMulInteger", *worst), keepdims=0),
-        np.int32(size * 255 * 127),
-    )
+    least = op("ReduceMin", op("MatMulInteger", *worst), keepdims=0)
+    is_exact = op("Equal", least, np.int32(size * 255 * 127))
     signed = branch(lambda: op("MatMulInteger", codes, weights))
     return op("If", is_exact, then_branch=signed, else_branch=branch(unsigned))

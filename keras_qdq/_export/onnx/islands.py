@@ -1,5 +1,6 @@
 """Translating TensorFlow ops that the graph does not know, with tf2onnx."""
 
+import copy
 from typing import Any
 
 import onnx
@@ -28,9 +29,7 @@ def translate(function: Any, specs: list[tf.TensorSpec], layer: str) -> Island:
         raise ConversionError(f"Layer {layer!r} needs the op {op}, which tf2onnx cannot convert.")
     ends = [*graph.input, *graph.output]
     has_floats = any(end.type.tensor_type.elem_type == onnx.TensorProto.FLOAT for end in ends)
-    floats = [
-        node.op_type for node in graph.node if has_floats and node.op_type not in _COMPUTE_NOTHING
-    ]
+    floats = [n.op_type for n in graph.node if has_floats and n.op_type not in _COMPUTE_NOTHING]
     return Island((graph, [spec.name for spec in specs]), ops, floats)
 
 
@@ -42,35 +41,25 @@ def splice(builder: OnnxBuilder, island: Island, inputs: list[str]) -> list[str]
     def renamed(old: str) -> str:
         return names[old] if old in names else names.setdefault(old, builder.name("converted"))
 
-    def copy(graph: onnx.GraphProto) -> list[onnx.NodeProto]:
+    def rename(graph: onnx.GraphProto) -> None:
         for tensor in graph.initializer:
             names[tensor.name] = builder.constant(onnx.numpy_helper.to_array(tensor))
-        nodes = []
+        for field in ("initializer", "value_info", "doc_string"):
+            graph.ClearField(field)
         for node in graph.node:
-            attrs = {entry.name: attribute(entry) for entry in node.attribute}
-            ends = (list(map(renamed, own)) for own in (node.input, node.output))
-            nodes.append(
-                onnx.helper.make_node(node.op_type, *ends, builder.name(node.op_type), **attrs)
-            )
-        return nodes
+            node.input[:], node.output[:] = map(renamed, node.input), map(renamed, node.output)
+            node.name = builder.name(node.op_type)
+            for entry in node.attribute:
+                if entry.HasField("t"):
+                    entry.t.name = ""
+                elif entry.HasField("g"):
+                    entry.g.name = entry.name
+                    rename(entry.g)
+        for end in (*graph.input, *graph.output):
+            end.name = renamed(end.name)
+            for size in end.type.tensor_type.shape.dim:
+                size.ClearField("dim_param")
 
-    def attribute(entry: onnx.AttributeProto) -> Any:
-        if entry.type != onnx.AttributeProto.GRAPH:
-            value = onnx.helper.get_attribute_value(entry)
-            return (
-                onnx.numpy_helper.from_array(onnx.numpy_helper.to_array(value))
-                if entry.t.ByteSize()
-                else value
-            )
-        nodes = copy(entry.g)
-        ends = ([declared(end) for end in own] for own in (entry.g.input, entry.g.output))
-        return onnx.helper.make_graph(nodes, entry.name, *ends)
-
-    def declared(end: onnx.ValueInfoProto) -> onnx.ValueInfoProto:
-        result = onnx.helper.make_value_info(renamed(end.name), end.type)
-        for size in result.type.tensor_type.shape.dim:
-            size.ClearField("dim_param")
-        return result
-
-    builder.nodes += copy(graph)
-    return [renamed(end.name) for end in graph.output]
+    rename(graph := copy.deepcopy(graph))
+    builder.nodes += graph.node
+    return [end.name for end in graph.output]

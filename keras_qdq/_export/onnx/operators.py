@@ -5,27 +5,21 @@ from typing import Any
 import numpy as np
 
 from keras_qdq._export.onnx.building import element_type
-from keras_qdq._graph import shapes
-from keras_qdq._graph.graph import Node
+from keras_qdq._graph import Node, shapes
 
-_RESIZE_MODES = {
-    "resize_nearest": "nearest",
-    "resize_bilinear": "linear",
-    "resize_bicubic": "cubic",
-}
+_RESIZE_MODES = {"resize_nearest": "nearest", "resize_bilinear": "linear"}
 
 
-def arguments(writer: Any, node: Node, name_of: Any) -> tuple[list[Any], dict[str, Any]]:
-    """`name_of` returns the name that the file has for the node's first input."""
+def arguments(writer: Any, node: Node, first: str) -> tuple[list[Any], dict[str, Any]]:
+    """`first` is the name that the file has for the node's first input."""
     attrs, (x, *others) = node.attrs, node.inputs
-    first = name_of(x)
     match node.op:
         case "cast":
             return [first], {"to": element_type(node.output.dtype)}
         case "reshape" | "tile" | "broadcast":
             return [first, writer.sizes(others[0])], {}
         case "expand_dims":
-            return [first, np.int64([attrs["axis"]])], {}
+            return [first, [attrs["axis"]]], {}
         case "squeeze":
             return [first, np.int64(attrs["axes"])], {}
         case "transpose":
@@ -33,28 +27,24 @@ def arguments(writer: Any, node: Node, name_of: Any) -> tuple[list[Any], dict[st
         case "split":
             return [first, np.int64(attrs["sizes"])], {"axis": attrs["axis"]}
         case "slice":
-            axes, strides = np.arange(x.rank), np.int64(attrs["strides"])
-            steps = [axes, strides] if set(strides) != {1} else []
+            steps = [range(x.rank), attrs["strides"]] if set(attrs["strides"]) != {1} else []
             return [first, *map(writer.sizes, others), *steps], {}
         case "pad" | "reflect":
             widths, *fill = others
             if widths.data is None:
-                pads = writer.emit(
-                    "Reshape", writer.emit("Transpose", writer.sizes(widths)), np.int64([-1])
-                )
+                pads = writer.emit("Reshape", writer.emit("Transpose", writer.sizes(widths)), [-1])
             else:
                 pads = np.int64(widths.data.T.ravel())
             fills = [writer.real(own) for own in fill if not own.is_zero]
             return [first, pads, *fills], {} if fill else {"mode": "reflect"}
         case "resize_nearest" | "resize_bilinear" | "resize_bicubic":
-            old, new = x.shape[2:], node.output.shape[2:]
-            if None not in (*old, *new) and not np.mod(new, old).any():
-                return [first, "", np.float32([1, 1, *np.divide(new, old)])], _resize_attributes(
-                    node
-                )
+            options, pairs = _resize_attributes(node), zip(node.output.shape, x.shape, strict=True)
+            factors = [new / old for new, old in list(pairs)[2:] if new and old and not new % old]
+            if len(factors) == 2:
+                return [first, "", np.array([1, 1, *factors], np.float32)], options
             kept = writer.emit("Shape", first, end=2)
             sizes = writer.emit("Concat", kept, writer.sizes(others[0]), axis=0)
-            return [first, "", "", sizes], _resize_attributes(node)
+            return [first, "", "", sizes], options
         case "depth_to_space" | "space_to_depth":
             return [first], {"blocksize": attrs["size"]}
         case "max_pool" | "average_pool":
@@ -91,7 +81,7 @@ def _resize_attributes(node: Node) -> dict[str, Any]:
     """Follows the kernels in TensorFlow's `core/kernels/image/`."""
     is_centred, is_aligned = node.attrs["half_pixel"], node.attrs.get("align")
     places = "half_pixel" if is_centred else "align_corners" if is_aligned else "asymmetric"
-    found = {"mode": _RESIZE_MODES[node.op], "coordinate_transformation_mode": places}
+    found = {"mode": _RESIZE_MODES.get(node.op, "cubic"), "coordinate_transformation_mode": places}
     if node.op == "resize_nearest":
         return found | {"nearest_mode": "floor" if places == "asymmetric" else "round_prefer_ceil"}
     if node.op == "resize_bicubic" and is_centred:

@@ -14,15 +14,7 @@ import onnxruntime
 from keras_qdq._export.backend import Draft, Runner
 from keras_qdq._export.result import ConversionError
 
-_FLOAT_PRODUCTS = (
-    "Conv",
-    "ConvTranspose",
-    "Gemm",
-    "MatMul",
-    "FusedConv",
-    "FusedGemm",
-    "FusedMatMul",
-)
+_FLOAT_PRODUCTS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 
 
 def load(draft: Draft) -> Runner:
@@ -45,13 +37,12 @@ def describe(draft: Draft) -> dict[str, Any]:
 def one_inference(draft: Draft, inputs: list[np.ndarray]) -> Callable[[], object]:
     settings, names = onnxruntime.SessionOptions(), [port.name for port in draft.inputs]
     settings.intra_op_num_threads = 1
-    return functools.partial(
-        _session(draft, settings).run, None, dict(zip(names, inputs, strict=True))
-    )
+    named = dict(zip(names, inputs, strict=True))
+    return functools.partial(_session(draft, settings).run, None, named)
 
 
 def slow_ops(draft: Draft, inputs: list[np.ndarray]) -> list[str]:
-    """Lists the products that the runtime feeds by dequantizing, once it has optimized the graph."""
+    """Lists the products that the runtime feeds by dequantizing, in its optimized graph."""
     if "DequantizeLinear" not in draft.ops:
         return []
     with tempfile.TemporaryDirectory(dir=draft.path.parent) as folder:
@@ -67,11 +58,9 @@ def slow_ops(draft: Draft, inputs: list[np.ndarray]) -> list[str]:
     slow = []
     for node in nodes:
         is_reached = not dequantized.isdisjoint(node.input)
-        if is_reached and node.op_type in _FLOAT_PRODUCTS:
+        if is_reached and node.op_type.removeprefix("Fused") in _FLOAT_PRODUCTS:
             slow.append(f"{draft.layer_in(node.name)}: {node.op_type}")
-        elif node.op_type == "DequantizeLinear" or (
-            is_reached and node.op_type != "QuantizeLinear"
-        ):
+        elif node.op_type != "QuantizeLinear" and (is_reached or "Dequantize" in node.op_type):
             dequantized.update(node.output)
     return slow
 
@@ -80,9 +69,8 @@ def _session(draft: Draft, settings: Any = None, **options: Any) -> onnxruntime.
     settings = settings or onnxruntime.SessionOptions()
     settings.log_severity_level = 4  # Its errors arrive as exceptions too.
     with as_conversion_errors(draft, "does not run in ONNX Runtime"):
-        return onnxruntime.InferenceSession(
-            draft.path, settings, ["CPUExecutionProvider"], **options
-        )
+        providers = ["CPUExecutionProvider"]
+        return onnxruntime.InferenceSession(draft.path, settings, providers, **options)
 
 
 @contextlib.contextmanager

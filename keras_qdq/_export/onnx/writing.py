@@ -22,9 +22,7 @@ from keras_qdq._export.pipeline import finished
 from keras_qdq._export.program import Program
 from keras_qdq._export.result import Port
 from keras_qdq._formats import Grid
-from keras_qdq._graph import shapes
-from keras_qdq._graph.graph import Graph, Node, Value
-from keras_qdq._graph.ops import OPS, Kind
+from keras_qdq._graph import OPS, Graph, Kind, Node, Value
 from keras_qdq._targets.onnxruntime.support import OPERATORS
 
 _FEWEST_TABLE_ENTRIES = 256
@@ -44,29 +42,20 @@ def _write(program: Program, path: Path, options: Options) -> Draft:
     writer = _Writer(program.target, options.int8_weights)
     writer.write(graph, program.input_names)
     for y, name in zip(graph.outputs, names, strict=True):
-        writer.nodes.append(
-            helper.make_node("Identity", [writer.real(y)], [name], f"{name}:result")
-        )
-    inputs = [
-        Port(name, x.shape, x.dtype)
-        for name, x in zip(program.input_names, graph.inputs, strict=True)
-    ]
-    outputs = [Port(name, y.shape, y.dtype) for name, y in zip(names, graph.outputs, strict=True)]
-    declared = [
-        _declared(x.name, x.dtype, [n or "batch" for n in x.shape[:1]] + list(x.shape[1:]))
-        for x in inputs
-    ]
-    writer.save(
-        path, program.model.name, declared, [_declared(y.name, y.dtype, y.shape) for y in outputs]
-    )
+        writer.nodes.append(helper.make_node("Identity", [writer.real(y)], [name], f"{name}:"))
+    ends = zip([*program.input_names, *names], [*graph.inputs, *graph.outputs], strict=True)
+    ports = [Port(name, x.shape, x.dtype) for name, x in ends]
+    inputs, outputs = ports[: len(graph.inputs)], ports[len(graph.inputs) :]
+    batched = [_declared(x.name, x.dtype, [x.shape[0] or "batch", *x.shape[1:]]) for x in inputs]
+    results = [_declared(y.name, y.dtype, y.shape) for y in outputs]
+    writer.save(path, program.model.name, batched, results)
     ops = collections.Counter(inner.op_type for node in writer.nodes for inner in nested(node))
     return Draft(path, program, options, inputs, outputs, dict(ops), float_ops, writer.layers)
 
 
 def _declared(name: str, dtype: str | int, shape: Any) -> onnx.ValueInfoProto:
-    return helper.make_tensor_value_info(
-        name, dtype if isinstance(dtype, int) else element_type(dtype), shape
-    )
+    storage = dtype if isinstance(dtype, int) else element_type(dtype)
+    return helper.make_tensor_value_info(name, storage, shape)
 
 
 class _Writer(OnnxBuilder):
@@ -79,16 +68,15 @@ class _Writer(OnnxBuilder):
     def write(self, graph: Graph, input_names: list[str]) -> None:
         self._stored.update(zip(graph.inputs, input_names, strict=True))
         for node in (node for node in graph.nodes if node.inputs and node.op != "as_codes"):
-            self.layer = node.origin.layer
+            self.layer, x = node.origin.layer, node.inputs[0]
+            is_around_loop = node.op == "broadcast" or (node.op, x.op) == ("gather", "loop")
             if node.op == "island":
                 results = splice(self, node.attrs["island"], list(map(self.real, node.inputs)))
-            elif node.grid and (
-                node.op == "broadcast" or (node.inputs[0].op == "loop" and node.op == "gather")
-            ):
-                inputs, attrs = arguments(self, node, self.stored)  # A loop carries plain codes.
-                results = [self.emit(OPERATORS[node.op], *inputs, **attrs)]
             elif node.op in ("loop", "table"):
                 results = self._loop(node) if node.op == "loop" else [self._table(*node.inputs)]
+            elif node.grid and is_around_loop:  # A loop carries plain codes.
+                inputs, attrs = arguments(self, node, self.stored(x))
+                results = [self.emit(OPERATORS[node.op], *inputs, **attrs)]
             else:
                 results = [self._quantized(y, node.grid) for y in self._compute(node)]
             self._stored.update(zip(node.outputs, results, strict=True))
@@ -114,18 +102,14 @@ class _Writer(OnnxBuilder):
             return self.emit("Concat", *map(self.sizes, inputs), axis=0)
         if x.op == "reshape" and not inputs[0].rank:
             return self.sizes(inputs[0])
-        if (
-            x.op == "gather"
-            and inputs[0].op == "shape"
-            and inputs[1].data is not None
-            and not x.rank
-        ):
-            axis = int(inputs[1].data) % len(shapes.entries(inputs[0]))
-            return self.emit("Shape", self.stored(*inputs[0].node.inputs), start=axis, end=axis + 1)
+        is_size = x.op == "gather" and inputs[0].op == "shape" and not x.rank
+        if is_size and (axis := inputs[1].data) is not None and axis >= 0:
+            source = self.stored(inputs[0].node.inputs[0])
+            return self.emit("Shape", source, start=int(axis), end=int(axis) + 1)
         if x.op == "shape":
-            return self.emit("Shape", self.stored(*inputs))
+            return self.emit("Shape", self.stored(inputs[0]))
         wide = self.emit("Cast", self.real(x), to=TensorProto.INT64)
-        return wide if x.rank else self.emit("Reshape", wide, np.int64([1]))
+        return wide if x.rank else self.emit("Reshape", wide, [1])
 
     def signed_codes(self, x: Value) -> str:
         """Returns a constant's codes in their signed type. The file has them packed if they fit."""
@@ -171,11 +155,10 @@ class _Writer(OnnxBuilder):
             return [self.emit("Cast", self.signed_codes(x), to=element_type(node.output.dtype))]
         if node.op == "gather" and x.data is not None and x.rank == 1 and not x.grid:
             return [self._look_up(x.data, self.real(x), self.real(node.inputs[1]))]
-        inputs, attrs = arguments(self, node, self.real)
-        if node.op == "matmul" and node.inputs[1].data is not None and node.grid:
-            # A Max of one input is a copy. It keeps ONNX Runtime from kernels that would saturate.
-            if self.target.signed and not self.int8_weights:
-                inputs[1] = self.emit("Max", inputs[1])
+        inputs, attrs = arguments(self, node, self.real(x))
+        may_saturate = node.grid and self.target.signed and not self.int8_weights
+        if node.op == "matmul" and node.inputs[1].data is not None and may_saturate:
+            inputs[1] = self.emit("Max", inputs[1])  # This copy keeps ONNX Runtime from fusing.
         results = self.emit(operator, *inputs, count=len(node.types), **attrs)
         if operator in ("Shape", "ArgMax", "ArgMin"):  # They return int64.
             return [self.emit("Cast", *results, to=TensorProto.INT32)]
@@ -184,11 +167,8 @@ class _Writer(OnnxBuilder):
     def _clamped(self, name: str, node: Node) -> str:
         if (clamp := node.attrs.get("clamp")) is None:
             return name
-        return (
-            self.emit("Clip", name, *np.float32(clamp))
-            if clamp[1] == 6
-            else self.emit("Relu", name)
-        )
+        bounds = map(np.float32, clamp)
+        return self.emit("Clip", name, *bounds) if clamp[1] == 6 else self.emit("Relu", name)
 
     def _linear(self, node: Node) -> str:
         (x, kernel, bias), operator = node.inputs, OPERATORS[node.op]
@@ -220,7 +200,7 @@ class _Writer(OnnxBuilder):
         """GatherElements takes a tenth of Gather's time. A loop's tensors are too small to gain."""
         if self._is_in_loop or len(entries) < _FEWEST_TABLE_ENTRIES:
             return self.emit("Gather", table, ids)
-        found = self.emit("GatherElements", table, self.emit("Reshape", ids, np.int64([-1])))
+        found = self.emit("GatherElements", table, self.emit("Reshape", ids, [-1]))
         return self.emit("Reshape", found, self.emit("Shape", ids), allowzero=1)
 
     def _loop(self, node: Node) -> list[str]:
@@ -241,14 +221,7 @@ class _Writer(OnnxBuilder):
         self._stored, self._is_in_loop = {}, True
         graph = self.subgraph(self.layer, write_body)
         self._stored, self._is_in_loop, self.layer = outer
-        *states, y = self.emit(
-            "Scan",
-            *inputs,
-            count=len(node.types),
-            body=graph,
-            num_scan_inputs=count,
-            scan_input_axes=[1] * count,
-            scan_input_directions=[int(attrs["go_backwards"])] * count,
-            scan_output_axes=[1],
-        )
+        layout = {"scan_input_axes": [1] * count, "scan_output_axes": [1], "num_scan_inputs": count}
+        layout["scan_input_directions"] = [int(attrs["go_backwards"])] * count
+        *states, y = self.emit("Scan", *inputs, count=len(node.types), body=graph, **layout)
         return [y, *states]

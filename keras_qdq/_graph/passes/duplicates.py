@@ -3,10 +3,7 @@
 from collections.abc import Hashable
 from typing import Any
 
-from keras_qdq._graph.builder import Builder
-from keras_qdq._graph.graph import Graph, Node, Value
-from keras_qdq._graph.ops import OPS
-from keras_qdq._graph.rewriting import rewrite, rule
+from keras_qdq._graph import OPS, Builder, Graph, Node, Value, rewrite, rule
 
 
 def merge(graph: Graph) -> Graph:

@@ -2,11 +2,7 @@
 
 import numpy as np
 
-from keras_qdq._graph import shapes
-from keras_qdq._graph.builder import Builder
-from keras_qdq._graph.graph import Node, Value, constant
-from keras_qdq._graph.ops import OPS, Kind
-from keras_qdq._graph.rewriting import rule
+from keras_qdq._graph import OPS, Builder, Kind, Node, Value, constant, rule, shapes
 
 
 @rule("conv", "depthwise")
@@ -40,9 +36,7 @@ def merge_bias(b: Builder, node: Node) -> Value | None:
     x, bias = node.inputs
     if not (_is_open(b, x) and OPS[x.op].kind is Kind.LINEAR and x.node.inputs[2].is_zero):
         return None
-    if bias.data is None or x.shape != node.output.shape or bias.data.size != x.shape[-1]:
-        return None
-    if bias.shape[-1:] != x.shape[-1:]:
+    if bias.data is None or bias.shape != (*[1] * (min(bias.rank, x.rank) - 1), x.shape[-1]):
         return None
     bias = constant(bias.data.ravel(), role="bias")
     return b.redo(x.node, *x.node.inputs[:2], bias, clamp=node.attrs.get("clamp"))

@@ -3,9 +3,8 @@
 import contextlib
 from collections.abc import Iterable, Sequence
 
-from keras_qdq._graph.builder import Builder
-from keras_qdq._graph.graph import Graph, Shape, Value, graph_input
-from keras_qdq._graph.ops import OPS
+from keras_qdq._graph import OPS, Builder, Graph, Value, graph_input
+from keras_qdq._graph.graph import Shape
 
 
 def example_shapes(graph: Graph, trials: Iterable[Sequence[Shape]]) -> dict[Value, Shape]:
@@ -32,10 +31,7 @@ def _with_shapes(graph: Graph, input_shapes: Sequence[Shape]) -> dict[Value, Val
             found = Builder(node.origin).redo(node, *inputs)
             results = found if isinstance(found, list) else [found]
         for old, new in zip(node.outputs, results, strict=True):
-            if any(
-                n is None and m is not None and m <= 0
-                for n, m in zip(old.shape, new.shape, strict=True)
-            ):
+            if min((n for n in new.shape if n is not None), default=1) <= 0 and 0 not in old.shape:
                 raise ValueError("The input is too small.")
             values[old] = new
     return values

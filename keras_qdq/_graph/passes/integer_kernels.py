@@ -3,11 +3,8 @@
 import dataclasses
 
 from keras_qdq._formats import Grid
-from keras_qdq._graph.builder import Builder
-from keras_qdq._graph.graph import Node, Value, constant
-from keras_qdq._graph.ops import OPS, Kind
+from keras_qdq._graph import OPS, Builder, Kind, Node, Value, constant, rule
 from keras_qdq._graph.passes.integer_moves import codes_behind
-from keras_qdq._graph.rewriting import rule
 
 _TAKE_A_CLAMP = ("add", "subtract", "multiply")
 _FLOAT_FUNCTIONS = ("sigmoid", "tanh", "gelu", "hard_silu", "leaky_relu", "elu")
@@ -63,10 +60,8 @@ def _integer_kernel(b: Builder, node: Node, grid: Grid) -> Value | None:
         return y if y.grid.equals(grid) else b.quantize(y, grid=grid)
     is_one_width = all(x.grid.dtype == grid.dtype for x in operands)
     is_kernel = op.kind is Kind.KERNEL and (is_one_width or node.op in ("function", "softmax"))
-    is_linear = op.kind is Kind.LINEAR and inputs[1].grid and not inputs[1].grid.format.group_size
-    return (
-        b.node(node.op, inputs, [type.on(grid)], node.attrs)[0] if is_kernel or is_linear else None
-    )
+    is_kernel |= op.kind is Kind.LINEAR and bool(inputs[1].grid) and not inputs[1].is_grouped
+    return b.node(node.op, inputs, [type.on(grid)], node.attrs)[0] if is_kernel else None
 
 
 RULES = (round_early,)

@@ -1,12 +1,9 @@
 """Delaying each `dequantize` for as long as the nodes behind it only move or select values."""
 
-import numpy as np
+from typing import Any
 
 from keras_qdq._formats import SMALL_INTEGERS, Format, Grid
-from keras_qdq._graph.builder import Builder
-from keras_qdq._graph.graph import Node, Value, constant
-from keras_qdq._graph.ops import OPS, Kind, ops_of
-from keras_qdq._graph.rewriting import rule
+from keras_qdq._graph import OPS, Builder, Kind, Node, Value, ops_of, rule
 
 
 def codes_behind(x: Value) -> Value | None:
@@ -40,20 +37,16 @@ def look_up_rows(b: Builder, node: Node) -> Value | None:
 def move_codes(b: Builder, node: Node) -> list[Value] | None:
     """The operands must all be on one grid, or be zeros, which every grid has."""
     data = OPS[node.op].data
-    sources = [codes_behind(x) for x in node.inputs[data] if not x.is_zero]
-    if not sources or not all(x and sources[0] and x.grid.equals(sources[0].grid) for x in sources):
+    sources: list[Any] = [codes_behind(x) for x in node.inputs[data] if not x.is_zero]
+    if not (sources and all(sources) and all(x.grid.equals(sources[0].grid) for x in sources)):
         return None
-    grid = sources[0] and sources[0].grid
-    if not node.origin.may_be_integer and all(x and x.data is not None for x in sources):
+    grid = sources[0].grid
+    if not node.origin.may_be_integer and all(x.data is not None for x in sources):
         return None  # A float layer's weights become floats once, as the file loads.
-    if np.isfinite((clamp := node.attrs.get("clamp", (0, np.inf)))[1]) and not grid.lies_within(
-        clamp
-    ):
+    if node.attrs.get("clamp") == (0, 6) and not grid.lies_within((0, 6)):
         return None  # The ceiling may fall between two codes.
     inputs = list(node.inputs)
-    inputs[data] = [
-        codes_behind(x) or constant(grid.quantize(x.data).codes, grid) for x in inputs[data]
-    ]
+    inputs[data] = [codes_behind(x) or b.quantize(x, grid=grid) for x in inputs[data]]
     results = b.node(node.op, inputs, [type.on(grid) for type in node.types], node.attrs)
     return list(map(b.dequantize, results))
 

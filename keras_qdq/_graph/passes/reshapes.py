@@ -2,10 +2,7 @@
 
 import numpy as np
 
-from keras_qdq._graph import shapes
-from keras_qdq._graph.builder import Builder
-from keras_qdq._graph.graph import Node, Value, constant
-from keras_qdq._graph.rewriting import rule
+from keras_qdq._graph import Builder, Node, Value, constant, rule, shapes
 
 _RESHAPES = ("reshape", "expand_dims", "squeeze")
 
@@ -22,9 +19,8 @@ def _only_reshapes(node: Node) -> bool:
 def merge_reshapes(b: Builder, node: Node) -> Value | None:
     """With at most one free size, any chain of reshapes is one reshape to constant sizes."""
     x, shape = node.inputs[0], node.output.shape
-    if node.op == "expand_dims" and x.op == "squeeze":
-        if x.node.attrs["axes"] == (node.attrs["axis"],):
-            return x.node.inputs[0]
+    if x.op == "squeeze" and x.node.attrs["axes"] == (node.attrs.get("axis"),):
+        return x.node.inputs[0]
     if shape.count(None) > 1 or 0 in shape or not _only_reshapes(node):
         return None
     while _only_reshapes(x.node):
@@ -50,7 +46,6 @@ def drop_idle_node(b: Builder, node: Node) -> Value | None:
     x, *others = node.inputs
     if x.type[:2] != node.types[0][:2] or bool(x.grid) != bool(node.grid):
         return None
-    known = [other.data for other in others if other.data is not None and not other.grid]
     match node.op:
         case "cast" | "concatenate":
             is_idle = not others
@@ -64,7 +59,7 @@ def drop_idle_node(b: Builder, node: Node) -> Value | None:
         case _:
             neutral = node.op in ("tile", "multiply")
             is_constant = others[0].data is not None and not others[0].grid and not node.attrs
-            is_idle = is_constant and bool((known[0] == neutral).all())
+            is_idle = is_constant and bool((others[0].data == neutral).all())
     return x if is_idle else None
 
 

@@ -3,9 +3,7 @@
 import numpy as np
 
 from keras_qdq._formats import Format, Grid, IntType
-from keras_qdq._graph.builder import Builder
-from keras_qdq._graph.graph import Node, Value, constant
-from keras_qdq._graph.rewriting import rule
+from keras_qdq._graph import Builder, Node, Value, constant, rule
 
 _ON_FLAGS = {"all": "reduce_min", "any": "reduce_max"}
 _ON_FLAGS |= {op: op for op in ("reshape", "expand_dims", "squeeze", "slice", "crop")}

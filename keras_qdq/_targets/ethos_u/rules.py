@@ -5,9 +5,7 @@ import math
 import numpy as np
 
 from keras_qdq._formats import Format, Grid, IntType
-from keras_qdq._graph.builder import Builder
-from keras_qdq._graph.graph import Node, Value, constant
-from keras_qdq._graph.rewriting import rule
+from keras_qdq._graph import Builder, Node, Value, constant, rule
 from keras_qdq._targets.rules import tables
 
 _LARGEST_STAIRCASE = 2**16

@@ -14,7 +14,7 @@ TARGET = LiteRTTarget(
     types=TYPES,
     kernels=XnnpackKernels(),
     recipes=recipes.RECIPES,
-    rules=(*rules.OWN_RULES, *rules.RULES, *linear.RULES),
+    rules=(*rules.RULES, *rules.OWN_RULES, *linear.RULES),
     finish=with_ports,
     zero_point_bits=(8,),
     widest_kernel=IntType(-127, 127, symmetric=True),

@@ -4,13 +4,10 @@ import dataclasses
 
 import numpy as np
 
-from keras_qdq._formats import Format, Grid
-from keras_qdq._graph.builder import Builder
-from keras_qdq._graph.graph import Node, Value, constant
-from keras_qdq._graph.ops import Kind, ops_of
-from keras_qdq._graph.rewriting import rule
+from keras_qdq._formats import Format, Grid, IntType
+from keras_qdq._graph import Builder, Kind, Node, Value, constant, ops_of, rule
 from keras_qdq._targets.lowering import in_float
-from keras_qdq._targets.rules.convolutions import clamp_apart, integer_bias
+from keras_qdq._targets.rules.convolutions import clamp_apart, dequantize_kernel, integer_bias
 from keras_qdq._targets.target import Unsupported
 
 _LINEAR = ops_of(Kind.LINEAR)
@@ -62,26 +59,15 @@ def state_output_shape(b: Builder, node: Node) -> Value | None:
     if len(node.inputs) > 3:
         return None
     (batch, *sizes, _), attrs = b.sizes(node.inputs[0]), node.attrs
-    rows = zip(sizes, attrs["strides"], attrs["window"], attrs["crops"], strict=True)
-    sizes = [
-        b.add(b.multiply(n, stride), taps - stride - sum(ends)) for n, stride, taps, ends in rows
-    ]
+    rows = zip(sizes, attrs["strides"], attrs["window"], map(sum, attrs["crops"]), strict=True)
+    sizes = [b.add(b.multiply(n, stride), taps - stride - lost) for n, stride, taps, lost in rows]
     return b.redo(node, *node.inputs, b.vector(batch, *sizes, node.output.shape[-1]))
-
-
-@rule(*_LINEAR)
-def dequantize_kernel(b: Builder, node: Node) -> Value | None:
-    x, kernel, *others = node.inputs
-    if not kernel.grid or node.grid or "dynamic" in node.attrs:
-        return None
-    return b.redo(node, x, b.dequantize(kernel), *others)
 
 
 @rule("dense")
 def clamp_behind_groups(b: Builder, node: Node) -> Value | None:
     """Without XNNPACK, LiteRT before 2.2 would ignore the ReLU of a dense layer with groups."""
-    grid = node.inputs[1].grid
-    return clamp_apart(b, node) if grid and grid.format.group_size else None
+    return clamp_apart(b, node) if node.inputs[1].is_grouped else None
 
 
 @rule(*_LINEAR)
@@ -113,9 +99,7 @@ def round_bias(b: Builder, node: Node) -> Value | None:
         kernel = _on_grid(kernel, dataclasses.replace(kernel.grid, scale=scale))
     grid = b.target.bias_grid(x.grid, kernel.grid)
     if x.grid.is_wide and not node.attrs.get("has_narrow_sums"):
-        grid = Grid.of(
-            Format(grid.element.of_width(64, symmetric=True), grid.format.axis), grid.scale
-        )
+        grid = Grid.of(Format(IntType.of_width(64, symmetric=True), grid.format.axis), grid.scale)
     return b.redo(node, x, kernel, constant(codes, grid, role="bias"), *others)
 
 

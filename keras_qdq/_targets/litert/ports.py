@@ -1,9 +1,6 @@
 """The inputs and outputs of a LiteRT file, which are integers where they can be."""
 
-from keras_qdq._graph.builder import Builder
-from keras_qdq._graph.graph import Graph, Node, Value, graph_input
-from keras_qdq._graph.ops import OPS
-from keras_qdq._graph.rewriting import rewrite, rule
+from keras_qdq._graph import OPS, Builder, Graph, Node, Value, graph_input, rewrite, rule
 
 
 def with_ports(graph: Graph, integer_io: bool) -> Graph:

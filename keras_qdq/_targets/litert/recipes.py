@@ -40,9 +40,8 @@ def softmax(b: Any, x: Any, *, grid: Any, has_unit_range: bool = False, **attrs:
     fits_8_bits = not (grid.is_wide or grid.element.symmetric or is_long)
     if has_unit_range and (grid.is_wide if x.grid.is_wide else fits_8_bits):
         return None
-    fine = b.grid(
-        IntType.of_width(16), *((2.0**-15, 0) if x.grid.is_wide else (2.0**-16, -(2**15)))
-    )
+    scale, zero_point = (2.0**-15, 0) if x.grid.is_wide else (2.0**-16, -(2**15))
+    fine = b.grid(IntType.of_width(16), scale, zero_point)
     return b.quantize(b.softmax(x, grid=fine, **attrs), grid=grid)
 
 

@@ -3,10 +3,7 @@
 import numpy as np
 
 from keras_qdq._formats import Format, Grid, IntType
-from keras_qdq._graph import shapes
-from keras_qdq._graph.builder import Builder
-from keras_qdq._graph.graph import Graph, Node, Value, constant, graph_input
-from keras_qdq._graph.rewriting import rule
+from keras_qdq._graph import Builder, Graph, Node, Value, constant, graph_input, rule, shapes
 from keras_qdq._targets.litert.kernels.reference import finer_by
 from keras_qdq._targets.litert.kernels.softmax import COARSEST_WIDE_SCALE
 from keras_qdq._targets.rules import convolutions, einsum, expansions, tables
@@ -101,10 +98,8 @@ def look_up_list(b: Builder, node: Node) -> Value | None:
     """EMBEDDING_LOOKUP takes a list of int32 ids, and a symmetric table of an even width."""
     table, ids = node.inputs
     grid, width = table.grid, table.shape[-1] or 0
-    fits = (
-        table.rank == 2 and width % 2 == 0 and table.dtype == "int8" and not grid.zero_point.any()
-    )
-    if not (fits and grid.format.per_channel and ids.dtype == "int32"):
+    fits = table.rank == 2 and width % 2 == 0 and (table.dtype, ids.dtype) == ("int8", "int32")
+    if not (fits and grid.format.per_channel) or grid.zero_point.any():
         return b.gather(b.dequantize(table), ids, **node.attrs)
     if ids.rank == 1:
         return None
@@ -115,7 +110,7 @@ def look_up_list(b: Builder, node: Node) -> Value | None:
 def dequantize_groups(b: Builder, node: Node) -> Value | None:
     """DEQUANTIZE has no groups, so this looks up all rows."""
     (x,) = node.inputs
-    return b.exactly().float_rows(x, np.arange(len(x.data))) if x.grid.format.group_size else None
+    return b.exactly().float_rows(x, np.arange(len(x.data))) if x.is_grouped else None
 
 
 @rule("equal", "not_equal", "less", "less_equal", "greater", "greater_equal")
@@ -210,9 +205,4 @@ RULES = (
     loop_as_while,
 )
 # With a free batch XNNPACK declines a transposed convolution, and then the results change.
-OWN_RULES = (
-    *convolutions.RULES,
-    convolutions.transposed_by_phases,
-    table_near_ties,
-    count_from_the_end,
-)
+OWN_RULES = convolutions.transposed_by_phases, table_near_ties, count_from_the_end

@@ -5,8 +5,7 @@ import math
 from collections.abc import Mapping, Sequence
 
 from keras_qdq._formats import Format, IntType
-from keras_qdq._graph.graph import Node
-from keras_qdq._graph.ops import OPS
+from keras_qdq._graph import OPS, Node
 from keras_qdq._targets.target import Target
 
 # The op version that a runtime needs for each type of operand, or a dash where it has no kernel.

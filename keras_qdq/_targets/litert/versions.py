@@ -2,8 +2,7 @@
 
 from collections.abc import Iterable
 
-from keras_qdq._graph.graph import Node
-from keras_qdq._graph.ops import OPS, Kind
+from keras_qdq._graph import OPS, Kind, Node
 from keras_qdq._targets.litert.support import VERSIONS, built_in_op, operand_type
 
 _OLDEST_RELEASE = "1.14.0"

@@ -1,31 +1,31 @@
 """TFLite Micro, which has the reference kernels for some of LiteRT's ops."""
 
+import dataclasses
+
 from keras_qdq._targets import litert
 from keras_qdq._targets.litert import linear
 from keras_qdq._targets.litert import rules as litert_rules
 from keras_qdq._targets.litert.kernels.reference import ReferenceKernels
 from keras_qdq._targets.micro import recipes, rules, support
 
-TARGET = support.MicroTarget(
-    **vars(litert.TARGET)
-    | {
-        "name": "micro",
-        "runtime": "TFLite Micro",
-        "backend": "micro",
-        "types": support.TYPES,
-        "largest_ranks": support.LARGEST_RANKS,
-        "reads_op_versions": False,
-        "kernels": ReferenceKernels(),
-        "recipes": recipes.RECIPES,
-        "rules": (*rules.RULES, *litert_rules.RULES, *linear.RULES),
-        "has_fixed_shapes": True,
-        "needs_integers": True,
-        "has_firmware": True,
-        "input_types": ("float32", "int32", "int16", "int8", "uint8", "bool"),
-        "most_classes": support.MOST_CLASSES,
-        "missing_at_16_bits": ("resize_bilinear",),
-        "narrow_sum_products": (),
-        "multiplies_symmetric_faster": False,
-        "most_keys_at_8_bits": 32,
-    }
+TARGET = dataclasses.replace(
+    support.MicroTarget(**vars(litert.TARGET)),
+    name="micro",
+    runtime="TFLite Micro",
+    backend="micro",
+    types=support.TYPES,
+    largest_ranks=support.LARGEST_RANKS,
+    reads_op_versions=False,
+    kernels=ReferenceKernels(),
+    recipes=recipes.RECIPES,
+    rules=(*rules.RULES, *litert_rules.RULES, *linear.RULES),
+    has_fixed_shapes=True,
+    needs_integers=True,
+    has_firmware=True,
+    input_types=("float32", "int32", "int16", "int8", "uint8", "bool"),
+    most_classes=support.MOST_CLASSES,
+    missing_at_16_bits=("resize_bilinear",),
+    narrow_sum_products=(),
+    multiplies_symmetric_faster=False,
+    most_keys_at_8_bits=32,
 )

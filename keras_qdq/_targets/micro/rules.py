@@ -1,9 +1,6 @@
 """The rules that work around the ops and the types that TFLite Micro lacks."""
 
-from keras_qdq._graph import shapes
-from keras_qdq._graph.builder import Builder
-from keras_qdq._graph.graph import Node, Value
-from keras_qdq._graph.rewriting import rule
+from keras_qdq._graph import Builder, Node, Value, rule, shapes
 from keras_qdq._targets.micro.support import MOST_CONCATENATED
 from keras_qdq._targets.rules.convolutions import POINTWISE, clamp_apart
 

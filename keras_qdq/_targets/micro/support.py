@@ -5,8 +5,7 @@ import functools
 from collections.abc import Sequence
 
 from keras_qdq._formats import IntType
-from keras_qdq._graph.graph import Graph, Node
-from keras_qdq._graph.ops import OPS, Kind
+from keras_qdq._graph import OPS, Graph, Kind, Node
 from keras_qdq._targets.litert import support as litert
 
 _METHODS = """Abs Add AddN ArgMax ArgMin AveragePool2D BatchMatMul BatchToSpaceNd BroadcastArgs
@@ -23,14 +22,15 @@ _METHODS = """Abs Add AddN ArgMax ArgMin AveragePool2D BatchMatMul BatchToSpaceN
 
 # For each dtype, the ops that take it in LiteRT and not in TFLite Micro.
 _MISSING = {
-    "float32": "",
-    "int8": "",
     "int16": "GATHER MIRROR_PAD REDUCE_MAX REDUCE_MIN RESIZE_BILINEAR",
-    "int32": "SELECT_V2 ARG_MAX ARG_MIN GATHER",
-    "int64": "",
-    "bool": "GATHER",
-    "uint8": "PAD",
+    "int32": """ABS ARG_MAX ARG_MIN CUMSUM DEPTH_TO_SPACE EXPAND_DIMS FLOOR_DIV FLOOR_MOD GATHER
+        MEAN MIRROR_PAD NEG REDUCE_MAX REDUCE_MIN SELECT_V2 SPACE_TO_DEPTH SUM TRANSPOSE""",
+    "bool": """ARG_MAX ARG_MIN DYNAMIC_UPDATE_SLICE EXPAND_DIMS GATHER PAD PADV2 SELECT_V2
+        TRANSPOSE UNPACK""",
 }
+_FOR_ANY_TYPE = """BROADCAST_TO EQUAL GREATER GREATER_EQUAL LESS LESS_EQUAL NOT_EQUAL RESHAPE
+    REVERSE_V2 SHAPE SQUEEZE"""
+"""These are all of its ops that we use on int64 and uint8."""
 LARGEST_RANKS = {
     **dict.fromkeys(("STRIDED_SLICE", "MAX_POOL_2D", "AVERAGE_POOL_2D"), 4),
     **dict.fromkeys(("SLICE", "PAD", "PADV2", "TRANSPOSE", "BROADCAST_TO"), 5),
@@ -48,7 +48,8 @@ def method_for(op: str) -> str | None:
 
 
 TYPES = {
-    op: {dtype for dtype in types if op not in _MISSING[dtype].split()}
+    op: {dtype for dtype in types if op not in _MISSING.get(dtype, "").split()}
+    - (set() if op in _FOR_ANY_TYPE.split() else {"int64", "uint8"})
     for op, types in litert.TYPES.items()
     if method_for(op) and op != "EMBEDDING_LOOKUP"
 } | {"ELU": {"float32", "int8"}}
@@ -57,12 +58,12 @@ TYPES = {
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class MicroTarget(litert.LiteRTTarget):
     packed_products: tuple[str, ...] = ("dense", "conv", "depthwise")
+    method_for = staticmethod(method_for)
 
     def lacks(self, node: Node) -> str | None:
         if node.op == "island":
-            return next(
-                (f"the op {op}" for op in node.attrs["island"].ops if not method_for(op)), None
-            )
+            missing = [op for op in node.attrs["island"].ops if not method_for(op)]
+            return f"the op {missing[0]}" if missing else None
         if node.op == "dequantize" and node.inputs[0].grid.format.per_channel:
             return "floats from weights with a scale per channel"
         return super().lacks(node)
@@ -70,11 +71,10 @@ class MicroTarget(litert.LiteRTTarget):
     def would_misread(self, graph: Graph) -> bool:
         """Returns whether it would load a file for LiteRT, and then compute it wrongly."""
         nodes = [node for node in graph.all_nodes() if node.inputs]
-        ops = [
-            node.attrs["island"].ops if node.op == "island" else [self.name_of(node)]
-            for node in nodes
-        ]
-        return all(method_for(op) for own in ops for op in own) and any(map(self._misreads, nodes))
+        islands = [node.attrs["island"] for node in nodes if node.op == "island"]
+        ops = [self.name_of(node) for node in nodes if node.op != "island"]
+        ops += [op for island in islands for op in island.ops]
+        return all(map(method_for, ops)) and any(map(self._misreads, nodes))
 
     def _misreads(self, node: Node) -> bool:
         if OPS[node.op].kind is Kind.LINEAR:
@@ -85,9 +85,6 @@ class MicroTarget(litert.LiteRTTarget):
         if node.op == "softmax" and node.inputs[0].dtype == "int8":
             return (node.output.shape[-1] or 0) > MOST_CLASSES
         return bool(self.lacks(node))
-
-    def method_for(self, op: str) -> str | None:
-        return method_for(op)
 
     def packs(
         self, product: str | None, shape: Sequence[int], weights: IntType, x: IntType

@@ -1,6 +1,6 @@
 """ONNX Runtime's CPU provider."""
 
-from keras_qdq._graph.ops import Kind
+from keras_qdq._graph import Kind
 from keras_qdq._targets.onnxruntime import layout, linear, recipes, rules
 from keras_qdq._targets.onnxruntime.kernels import MlasKernels
 from keras_qdq._targets.onnxruntime.support import OnnxTarget

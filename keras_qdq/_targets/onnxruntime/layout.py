@@ -45,10 +45,8 @@ def _was_channels_first(x: Value) -> bool:
 @rule(*ELEMENTWISE, *_REDUCTIONS, "concatenate", "pad", "slice")
 def _delay_transpose(b: Builder, node: Node) -> Value | None:
     """Moves a transposition behind the node, so that those between two convolutions cancel."""
-    rank, inputs, attrs = node.inputs[0].rank, list(node.inputs), dict(node.attrs)
-    data = (
-        slice(None) if node.op == "select" else slice(1) if node.op == "pad" else OPS[node.op].data
-    )
+    inputs, attrs = list(node.inputs), dict(node.attrs)
+    data = {"select": slice(None), "pad": slice(1)}.get(node.op, OPS[node.op].data)
     rank = max(x.rank for x in inputs[data])
     if not any(x.rank == rank and _was_channels_first(x) for x in inputs[data]):
         return None

@@ -3,10 +3,7 @@
 import numpy as np
 
 from keras_qdq._formats import IntType
-from keras_qdq._graph.builder import Builder
-from keras_qdq._graph.graph import Node, Value, constant
-from keras_qdq._graph.ops import Kind, ops_of
-from keras_qdq._graph.rewriting import rule
+from keras_qdq._graph import Builder, Kind, Node, Value, constant, ops_of, rule
 from keras_qdq._targets.lowering import in_float
 from keras_qdq._targets.rules import convolutions
 
@@ -37,9 +34,7 @@ def round_input_in_float(b: Builder, node: Node) -> Value | None:
     else:
         scale = b.divide(b.subtract(high, low), element.quant_max - element.quant_min)
     scale = b.maximum(scale, np.finfo(np.float32).tiny)
-    zero = (
-        0.0 if element.symmetric else b.round(b.subtract(element.quant_min, b.divide(low, scale)))
-    )
+    zero = 0 if element.symmetric else b.round(b.subtract(element.quant_min, b.divide(low, scale)))
     codes = b.add(b.round(b.divide(rows, scale)), zero)
     steps = b.subtract(b.minimum(b.maximum(codes, element.quant_min), element.quant_max), zero)
     x = b.reshape(b.multiply(steps, scale), [-1, x.shape[-1]])
@@ -50,12 +45,10 @@ def _has_dynamic_kernel(node: Node) -> bool:
     kernel, fmt = node.inputs[1], node.attrs["dynamic"]
     if fmt.group_size:  # The runtime fuses no product whose kernel another one reads.
         return not node.attrs.get("is_shared")
-    weights = kernel.grid.format
-    is_plain = weights.element.symmetric and weights.element.num_bits <= 8
+    weights = kernel.grid.element
+    is_plain = weights.symmetric and weights.num_bits <= 8 and not kernel.is_grouped
     fits_32_bits = (kernel.shape[1] or 0) * 255 * 128 < 2**31
-    return (
-        fmt.element == IntType.of_width(8) and is_plain and fits_32_bits and not weights.group_size
-    )
+    return fmt.element == IntType.of_width(8) and is_plain and fits_32_bits
 
 
 @rule(*_LINEAR)
@@ -76,14 +69,6 @@ def round_bias(b: Builder, node: Node) -> Value | list[Value] | None:
 def clamp_behind_codes(b: Builder, node: Node) -> Value | None:
     """The runtime fuses no ReLU. Most often the output's range does that work by itself."""
     return convolutions.clamp_apart(b, node) if node.grid else None
-
-
-@rule(*_LINEAR)
-def dequantize_kernel(b: Builder, node: Node) -> Value | None:
-    x, kernel, bias = node.inputs
-    if not kernel.grid or node.grid or "dynamic" in node.attrs:
-        return None
-    return b.redo(node, x, b.dequantize(kernel), bias)
 
 
 def fold_weight(b: Builder, codes: Value, ids: Value | None = None) -> Value:
@@ -118,7 +103,7 @@ RULES = (
     dense_on_matrices,
     round_input_in_float,
     round_bias,
-    dequantize_kernel,
+    convolutions.dequantize_kernel,
     look_up_rows,
 )
 OWN_RULES = (*convolutions.RULES, convolutions.transposed_by_phases, clamp_behind_codes)

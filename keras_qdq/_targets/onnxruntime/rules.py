@@ -4,11 +4,8 @@ import dataclasses
 
 import numpy as np
 
-from keras_qdq._graph import shapes
-from keras_qdq._graph.builder import Builder
-from keras_qdq._graph.graph import Node, Value, nodes_behind
-from keras_qdq._graph.ops import ELEMENTWISE, OPS, Kind
-from keras_qdq._graph.rewriting import rule
+from keras_qdq._graph import ELEMENTWISE, OPS, Builder, Kind, Node, Value, rule, shapes
+from keras_qdq._graph.graph import nodes_behind
 from keras_qdq._targets.rules import convolutions, einsum, expansions, tables
 
 
@@ -61,7 +58,7 @@ def unstack_by_splitting(b: Builder, node: Node) -> list[Value]:
 
 @rule("reverse")
 def reverse_by_slicing(b: Builder, node: Node) -> Value:
-    return b.index(*node.inputs, node.attrs["axis"], slice(shapes.LAST, shapes.FIRST, -1))
+    return b.index(node.inputs[0], node.attrs["axis"], slice(shapes.LAST, shapes.FIRST, -1))
 
 
 @rule("crop")
@@ -96,11 +93,8 @@ def select_flags_by_logic(b: Builder, node: Node) -> Value | None:
 
 @rule("any", "all")
 def reduce_flags_as_integers(b: Builder, node: Node) -> Value:
-    op, flags = (
-        "reduce_max" if node.op == "any" else "reduce_min",
-        b.cast(*node.inputs, dtype="int32"),
-    )
-    return b.cast(b.op(op, flags, **node.attrs), dtype="bool")
+    reduce = b.reduce_max if node.op == "any" else b.reduce_min
+    return b.cast(reduce(b.cast(*node.inputs, dtype="int32"), **node.attrs), dtype="bool")
 
 
 @rule("modulo")
@@ -116,7 +110,7 @@ def resize_by_gathering(b: Builder, node: Node) -> Value | None:
     (x, sizes), old = node.inputs, shapes.image_sizes(node.inputs[0], **node.attrs)
     if sizes.data is None or None in old or not node.attrs.get("half_pixel"):
         return None
-    if not np.mod(sizes.data, old).any():
+    if not np.mod(sizes.data, np.array(old)).any():
         return None
     for axis, (before, after) in enumerate(zip(old, sizes.data, strict=True), 1):
         centres = np.arange(after, dtype=np.float32) + 0.5

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 
 from keras_qdq._formats import Format, IntType
-from keras_qdq._graph.graph import Node
+from keras_qdq._graph import Node
 from keras_qdq._targets.target import Target
 
 _OPERATORS = """
@@ -24,7 +24,7 @@ _OPERATORS = """
     log_softmax:LogSoftmax cumsum:CumSum prod:ReduceProd range:Range loop:Scan
 """
 OPERATORS = dict(pair.split(":") for pair in _OPERATORS.split())
-"""The ONNX operator for each op. An op on codes has it between DequantizeLinear and QuantizeLinear."""
+"""The ONNX operator for each op of the graph."""
 _FUSED_GROUP_SIZES = (16, 32, 64, 128, 256)
 _EXACT_AT_16_BITS = ("move", "function", "add", "subtract", "multiply", "einsum")
 

@@ -6,15 +6,12 @@ from typing import Any
 import numpy as np
 
 from keras_qdq._formats import QuantizedTensor
-from keras_qdq._graph import shapes
-from keras_qdq._graph.builder import Builder
-from keras_qdq._graph.graph import Node, Value, constant
-from keras_qdq._graph.rewriting import rule
+from keras_qdq._graph import Builder, Kind, Node, Value, constant, ops_of, rule, shapes
 from keras_qdq._targets.target import Unsupported
 
 WINDOWED = ("conv", "depthwise", "transposed", "max_pool", "average_pool")
-ON_IMAGES = (*WINDOWED, "resize_bilinear", "resize_nearest", "resize_bicubic")
-ON_IMAGES += ("depth_to_space", "space_to_depth")
+_RESIZES = ("resize_bilinear", "resize_nearest", "resize_bicubic")
+ON_IMAGES = (*WINDOWED, *_RESIZES, "depth_to_space", "space_to_depth")
 POINTWISE = {"window": (1, 1), "strides": (1, 1), "padding": ((0, 0), (0, 0))}
 
 
@@ -65,16 +62,12 @@ def volume_as_images(b: Builder, node: Node) -> Value | None:
     if x.rank != 5 or None in x.shape[1:]:
         return None
     _, depth, height, width, channels = x.shape
-    padding = shapes.same_padding(node) if attrs["padding"] == "same" else attrs["padding"]
+    padding: Any = shapes.same_padding(node) if attrs["padding"] == "same" else attrs["padding"]
     taps, stride, dilation = (attrs[name][0] for name in ("window", "strides", "dilations"))
     planes = node.output.shape[1] or 0
-    x = b.pad(
-        b.reshape(x, [-1, depth, shapes.product(x.shape[2:])]), [(0, 0), padding[0], (0, 0)], 0
-    )
-    starts = range(0, taps * dilation, dilation)
-    x = b.stack(
-        *(b.index(x, 1, np.s_[n : n + (planes - 1) * stride + 1 : stride]) for n in starts), axis=3
-    )
+    x = padded(b, b.reshape(x, [-1, depth, shapes.product(x.shape[2:])]), {1: padding[0]})
+    span, starts = (planes - 1) * stride + 1, range(0, taps * dilation, dilation)
+    x = b.stack(*(b.index(x, 1, np.s_[n : n + span : stride]) for n in starts), axis=3)
     kernel = b.transpose(kernel, axes=(0, 2, 3, 4, 1))
     kernel = b.rearranged(b.reshape(kernel, [*kernel.shape[:3], -1]))
     flat = {name: attrs[name][1:] for name in ("window", "strides", "dilations")}
@@ -122,17 +115,11 @@ def transposed_by_phases(b: Builder, node: Node) -> Value | None:
     steps = steps.reshape(channels, taps[0], strides[0], taps[1], strides[1], -1)[:, ::-1, :, ::-1]
     steps = steps.transpose(2, 4, 0, 1, 3, 5).reshape(phases * channels, *taps, -1)
     grid = kernel.grid.tiled(phases)
-    weights = constant(
-        grid.from_steps(steps).codes, grid, role="kernel", is_packed=kernel.is_packed
-    )
-    padding = np.stack([taps - 1 - skipped, groups + skipped - 1], 1).tolist()
+    codes = constant(grid.from_steps(steps).codes, grid, role="kernel", is_packed=kernel.is_packed)
+    padding = tuple(map(tuple, np.stack([taps - 1 - skipped, groups + skipped - 1], 1).tolist()))
     own: dict[str, Any] = {key: attrs.get(key) for key in ("clamp", "has_narrow_sums")}
-    own |= {
-        "window": tuple(taps.tolist()),
-        "strides": (1, 1),
-        "padding": tuple(map(tuple, padding)),
-    }
-    y = b.conv(x, weights, constant(np.tile(bias.data, phases), role="bias"), grid=node.grid, **own)
+    own |= {"window": tuple(taps.tolist()), "strides": (1, 1), "padding": padding}
+    y = b.conv(x, codes, constant(np.tile(bias.data, phases), role="bias"), grid=node.grid, **own)
     (_, height, width, _), (down, across) = b.sizes(y), strides.tolist()
     y = b.transpose(b.reshape(y, b.vector(-1, width, down, across * channels)), axes=(0, 2, 1, 3))
     y = b.reshape(y, b.vector(-1, b.multiply(height, down), b.multiply(width, across), channels))
@@ -140,6 +127,14 @@ def transposed_by_phases(b: Builder, node: Node) -> Value | None:
         ends = [-n or shapes.LAST for n in (0, *excess, 0)]
         y = b.slice(y, [0] * 4, ends, strides=(1,) * 4, dropped=())
     return y
+
+
+@rule(*ops_of(Kind.LINEAR))
+def dequantize_kernel(b: Builder, node: Node) -> Value | None:
+    x, kernel, *others = node.inputs
+    if not kernel.grid or node.grid or "dynamic" in node.attrs:
+        return None
+    return b.redo(node, x, b.dequantize(kernel), *others)
 
 
 def clamp_apart(b: Builder, node: Node) -> Value | None:

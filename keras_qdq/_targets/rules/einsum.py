@@ -3,10 +3,7 @@
 import functools
 from typing import Any
 
-from keras_qdq._graph import shapes
-from keras_qdq._graph.builder import Builder
-from keras_qdq._graph.graph import Node, Value
-from keras_qdq._graph.rewriting import rule
+from keras_qdq._graph import Builder, Node, Value, rule, shapes
 
 _MOST_BATCH_AXES = 3
 

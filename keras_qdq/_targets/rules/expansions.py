@@ -4,9 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from keras_qdq._graph.builder import Builder
-from keras_qdq._graph.graph import Node, Value
-from keras_qdq._graph.rewriting import rule
+from keras_qdq._graph import Builder, Node, Value, rule
 
 
 def _gelu(b: Builder, x: Value, approximate: bool = False) -> Value:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from keras_qdq._graph.graph import Node, Value, constant
+from keras_qdq._graph import Node, Value, constant
 from keras_qdq._targets.kernels import LiveGrid, true_results
 
 

@@ -57,9 +57,7 @@ def _sigmoid_table() -> np.ndarray:
 
     Entry `n` is `65536 * sigmoid(n / 24)`, raised by half of what interpolating loses after it.
     """
-    here, middle, following = (
-        65536 / (1 + np.exp(-(np.arange(256) + n) / 24)) for n in (0, 0.5, 1)
-    )
+    here, middle, following = 65536 / (1 + np.exp(-np.add.outer([0, 0.5, 1], range(256)) / 24))
     table = np.round(here + (middle - (here + following) / 2) / 2)
     return np.append(table[:-1], 65535)
 
@@ -74,11 +72,9 @@ def _interpolated_sigmoid(position: tf.Tensor, spacing: int, saturated: int) -> 
 
 def leaky_relu(x: Operand, y: LiveGrid, slope: float, **_: Any) -> Steps:
     """Follows `QuantizeLeakyRelu` in `internal/reference/leaky_relu.h`."""
-    rising = QuantizedMultiplier.of(ratio(x.grid.scale, y.scale)).rounding_twice()
-    leaking = QuantizedMultiplier.of(
-        ratio(x.grid.scale * round_to_float32(slope), y.scale)
-    ).rounding_twice()
-    return tf.where(x.steps >= 0, rescale(x.steps, rising), rescale(x.steps, leaking))
+    factors = (ratio(x.grid.scale * round_to_float32(own), y.scale) for own in (1.0, slope))
+    rising, leaking = (fixed_point.multiply_by_quantized_multiplier(x.steps, f) for f in factors)
+    return tf.where(x.steps >= 0, rising, leaking)
 
 
 def elu(x: Operand, y: LiveGrid, **_: Any) -> Steps:
@@ -95,9 +91,8 @@ def hard_swish(x: Operand, y: LiveGrid, **_: Any) -> Steps:
         return clip(value, -32768.0, 32767.0)
 
     fine, unit = x.steps * 128, x.grid.scale / 128
-    to_output, to_gate = (
-        QuantizedMultiplier.of(round_to_float32(ratio(unit, s))) for s in (y.scale, 3 / 32768)
-    )
+    factors = (round_to_float32(ratio(unit, scale)) for scale in (y.scale, 3 / 32768))
+    to_output, to_gate = map(QuantizedMultiplier.of, factors)
     widened = round_up(saturate(fine * (to_gate.power / 2)) * to_gate.short_fraction())
     narrowed = round_away(round_up(fine * to_gate.short_fraction()) * to_gate.power)
     gate = tf.floor((tf.where(to_gate.power > 1, saturate(2 * widened), narrowed) + 32768) / 2)

@@ -25,7 +25,7 @@ class QuantizedMultiplier(NamedTuple):
 
     @staticmethod
     def of(real: tf.Tensor) -> "QuantizedMultiplier":
-        """Follows `QuantizeMultiplier` in `internal/quantization_util.cc`. Under 2^-32 it gives 0."""
+        """Follows `QuantizeMultiplier` in `internal/quantization_util.cc`."""
         unit = binade(real) * 2.0**-30
         rounded = round_up(ratio(real, unit)) * unit
         power = 2 * binade(rounded)

@@ -37,15 +37,11 @@ def in_fixed_point(x: Operand, bits: int) -> Steps:
         return fixed_point.exp_on_negative_values(argument, 5) * as_int64(distance <= radius)
 
     exps = _exps(x, exp_of)
-    total = as_float64(
-        tf.reduce_sum(fixed_point.rounding_divide_by_pot(exps, 12), -1, keepdims=True)
-    )  # Q12.19
-    power = binade(total)
+    terms = fixed_point.rounding_divide_by_pot(exps, 12)
+    power = binade(total := as_float64(tf.reduce_sum(terms, -1, keepdims=True)))  # It is Q12.19.
     reciprocal = fixed_point.one_over_one_plus(as_int64((ratio(total, power) - 1) * 2**31))
-    return round_up(
-        as_float64(fixed_point.doubling_high_mul(reciprocal, exps))
-        * ratio(2.0 ** (bits - 12), power)
-    )
+    shares = as_float64(fixed_point.doubling_high_mul(reciprocal, exps))
+    return round_up(shares * ratio(2.0 ** (bits - 12), power))
 
 
 def by_interpolation(x: Operand, table_type: Any) -> Steps:
@@ -88,12 +84,9 @@ def _tables(dtype: Any) -> tuple[np.ndarray, np.ndarray]:
 
 def in_float32(x: Operand, bits: int) -> Steps:
     """Follows the 8-bit `Softmax` in `internal/optimized/optimized_ops.h`. Steps are `2^-bits`."""
-    exps = _exps(
-        x, lambda distance: round_to_float32(tf.exp(round_to_float32(-distance * x.grid.scale)))
-    )
-    return round_away(
-        round_to_float32(exps * round_to_float32(ratio(2**bits, _sum_in_order(exps))))
-    )
+    exps = _exps(x, lambda steps: round_to_float32(tf.exp(round_to_float32(-steps * x.grid.scale))))
+    reciprocal = round_to_float32(ratio(2**bits, _sum_in_order(exps)))
+    return round_away(round_to_float32(exps * reciprocal))
 
 
 def _sum_in_order(x: tf.Tensor) -> tf.Tensor:
