@@ -1,6 +1,7 @@
 """`export`: write a draft, load it, verify it, and only then move into place."""
 
 import dataclasses
+import gc
 import itertools
 import math
 import numbers
@@ -38,6 +39,7 @@ from keras_qdq.layers._weight_quantizer import WeightQuantizer
 
 _C_SUFFIXES = (".cc", ".cpp", ".c")
 _SUFFIXES = {".tflite": "litert", ".onnx": "onnx", **dict.fromkeys(_C_SUFFIXES, "litert")}
+_MANY_WEIGHTS = 10**7
 _STALE = ("variables.data-", "fingerprint.pb")
 _FORMATS = ("litert", "onnx", "saved_model")
 _ALLOW_FLOAT = (
@@ -140,6 +142,8 @@ def write_draft(program: Program, path: Path, options: Options) -> Draft:
     with weights_progress(f"Converting {program.model.name!r}", total) as program.on_weights:
         draft = backend_for(program.target).write(program, path, options)
     program.on_weights = lambda count: None
+    if total > _MANY_WEIGHTS:
+        gc.collect()  # The codes are freed before the runtime loads its own copy of them.
     return draft
 
 

@@ -175,7 +175,8 @@ class Program:
                     "`keras_qdq.freeze_batch_norm(model)` and calibrate, or drop the argument."
                 )
             for weight in layer.weights:
-                if not np.isfinite(np.asarray(weight)).all():
+                values = np.asarray(tf.convert_to_tensor(weight))  # This makes no copy.
+                if not np.isfinite([values.min(initial=0), values.max(initial=0)]).all():
                     raise ExportError(
                         f"Layer {layer.source_path()!r} has NaN or infinite values in its "
                         f"{weight.name}. Go back to a checkpoint from before training diverged."

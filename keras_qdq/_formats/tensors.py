@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import hashlib
 import math
 from typing import Any, Generic, Self, TypeVar
 
@@ -56,7 +57,7 @@ class Grid:
         if self.is_blank:
             return (id(self),)
         numbers = self.scale.tobytes() + self.zero_point.astype(self.dtype).tobytes()
-        return self.dtype, self.format.axis, self.format.group_size, numbers
+        return self.dtype, self.format.axis, self.format.group_size, hashlib.sha1(numbers).digest()
 
     def equals(self, other: Any) -> bool:
         return bool(self.key == other.key)
@@ -95,14 +96,13 @@ class Grid:
 
     def quantize(self, values: Any) -> "QuantizedTensor[Self]":
         """`clip(round(values / scale) + zero_point)`, with ties to even."""
-        codes = np.zeros(np.shape(values), self.dtype)
+        codes = np.zeros_like(values := np.asarray(values), self.dtype)
         if self.is_blank:
             return QuantizedTensor(codes, self)
-        operands = np.broadcast_arrays(np.asarray(values), *self.broadcast(codes.shape))
+        operands = np.broadcast_arrays(values, *self.broadcast(codes.shape))
         step = -(-_VALUES_AT_ONCE // max(math.prod(codes.shape[1:]), 1))
-        for rows in (
-            [np.s_[n : n + step] for n in range(0, len(codes), step)] if codes.ndim else [...]
-        ):
+        starts = range(0, len(codes), step) if codes.ndim else ()
+        for rows in [np.s_[n : n + step] for n in starts] or [...]:
             nearest = self._nearest(*(operand[rows] for operand in operands))
             codes[rows] = np.clip(nearest, self.element.quant_min, self.element.quant_max)
         return QuantizedTensor(codes, self)

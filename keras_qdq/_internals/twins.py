@@ -11,6 +11,7 @@ from keras.src.ops.node import Node
 from keras.src.utils.tracking import Tracker
 
 _LIBRARIES = ("keras.", "keras_qdq.", "tensorflow.", "numpy")
+_ATOMS, _CONTAINERS = (str, int, float, type(None)), (list, dict, set, tuple)
 _HISTORY = ("_inbound_nodes", "_outbound_nodes")
 
 
@@ -53,6 +54,9 @@ def _copy(
     objects = (keras.Operation, keras.random.SeedGenerator, Node) + (Tracker,) * is_independent
 
     def copy(value: Any) -> Any:
+        is_empty = not is_independent and isinstance(value, _CONTAINERS) and not value
+        if is_empty or isinstance(value, _ATOMS):  # Most of a layer's attributes are like these.
+            return value
         if id(value) in seen:
             return seen[id(value)][1]
         if isinstance(value, objects):
@@ -75,7 +79,7 @@ def _copy(
 def _take_apart(value: Any, follows_globals: bool) -> tuple[list[Any], Callable[[Any], Any]]:
     """What a container or a function holds, and a way to make one like it that holds others."""
     if isinstance(value, dict):
-        return list(value.items()), dict
+        return [list(value), list(value.values())], lambda new: dict(zip(*new, strict=True))
     for kind in (list, set, frozenset, tuple):
         if isinstance(value, kind):
             return list(value), getattr(value, "_make", kind)

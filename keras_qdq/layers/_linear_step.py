@@ -117,6 +117,10 @@ class LinearStep(Step):
 
     def deployed(self) -> tuple[QuantizedTensor[Grid] | np.ndarray, np.ndarray | None]:
         """The device's kernel, and its bias in float, as a kernel that is not integer adds it."""
+        is_plain = self.placement.input_gain == 1 and all(own is None for own in self._fold())
+        if self.view.is_table and self.weights and is_plain:
+            table = np.asarray(tf.convert_to_tensor(self.view.stored_kernel()))
+            return self.weights[0].deployed(table.T), None
         kernel, bias, fmt, scale, zero_point = self.folded()[:5]
         kernel = (
             np.asarray(kernel) if fmt is None else Grid.of(fmt, scale, zero_point).quantize(kernel)

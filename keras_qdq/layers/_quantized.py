@@ -196,7 +196,9 @@ class Quantized(Wrapper, Linked):
 
     def _activation_stage(self) -> "Quantized":
         assert self.plan.activation is not None
-        function = keras.layers.Activation(self.layer.activation, dtype=self.layer.dtype_policy, name="activation")
+        function = keras.layers.Activation(
+            self.layer.activation, dtype=self.layer.dtype_policy, name="activation"
+        )
         row, usage = self.plan.activation.row, Usage(function, [self._output_shapes[0]])
         stage = Quantized(
             function,

@@ -60,9 +60,13 @@ class WeightQuantizer(tf_api.GrowsOnRestore, Quantizer):
             self.bounds.assign(tf.where(starts, result.bounds, self.bounds))
         return result
 
-    def deployed(self, weight: tf.Tensor) -> QuantizedTensor[Grid]:
-        """The integers behind `apply(weight).y`."""
-        return Grid.of(self.format, *self.apply(weight)[2:]).quantize(weight)
+    def deployed(self, weight: Any) -> QuantizedTensor[Grid]:
+        """Returns the integers behind `apply(weight).y`, with no float copy of a large table."""
+        extremes = values = np.asarray(weight)
+        if not self.format.group_size and values.ndim == 2 and self.axis is not None:
+            other = 1 - self.axis % 2  # These two values of each channel give the same grid.
+            extremes = np.stack([values.min(other), values.max(other)], other)
+        return Grid.of(self.format, *self.apply(tf.constant(extremes))[2:]).quantize(values)
 
     def hold(self, bounds: Any) -> None:
         """Keeps the scales of `bounds` however the weight changes. Blank channels still follow it.

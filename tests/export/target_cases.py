@@ -28,6 +28,7 @@ def targeted(model, x, target, scheme="int8", **kwargs):
 def run_file(report, inputs):
     """The file's outputs in its runtime, as floats."""
     if report.path.suffix == ".onnx":
+        onnx.checker.check_model(report.path, full_check=True)
         names = [port.name for port in report.inputs]
         session = onnxruntime.InferenceSession(report.path)
         return session.run(None, dict(zip(names, inputs, strict=True)))

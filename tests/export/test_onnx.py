@@ -39,6 +39,7 @@ def path(tmp_path):
 def check(q, path, x, share=0.005, steps=1, **options):
     """A rare value may be a step off, as it lies within float rounding of a tie."""
     report = qdq.export(q, path, verify=x, **options)
+    onnx.checker.check_model(path, full_check=True)
     assert report.max_error_steps <= steps
     assert report.first_mismatch is None or report.why_not_exact
     assert report.mismatch_fraction <= share

@@ -84,10 +84,11 @@ class CaptureProbe(StockProbe):
         key = id(quantizer.sharing.group if is_shared else quantizer), fmt
         if key not in self._grids:
             self._refuse(self._target.objection_to_activations(fmt), quantizer)
-            has_range = not is_shared or quantizer.has_range()
-            with tf.init_scope(), keras_api.Substituting([(quantizer.enabled, 1.0)]):
-                grid = Grid.of(fmt, *(source.scale_and_zero_point() if has_range else [0]))
-            self._grids[key] = self._checked(grid, quantizer)
+            self._grids[key] = Grid.of(fmt, 0)
+            if not is_shared or quantizer.has_range():
+                with tf.init_scope(), keras_api.Substituting([(quantizer.enabled, 1.0)]):
+                    grid = Grid.of(fmt, *source.scale_and_zero_point())
+                self._grids[key] = self._checked(grid, quantizer)
         return self._grids[key]
 
     def _checked(self, grid: Grid, quantizer: Any) -> Grid:

@@ -6,19 +6,24 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-from ai_edge_litert.interpreter import Interpreter
+from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
 from keras_qdq._export.backend import Draft, Runner
 from keras_qdq._export.litert.flatbuffer import File
 from keras_qdq._export.quiet import without_native_logs
 from keras_qdq._export.result import ConversionError, Port
+from keras_qdq.layers._control import layers_of
+from keras_qdq.layers._fake_quant import FakeQuant
 
 _CURE = "Keep the layer in float with Rule(name, None), or export with format='saved_model'."
 
 
 def load(draft: Draft, **options: Any) -> Runner:
+    """If only weights are integers, the check spares the float copies that XNNPACK makes."""
+    is_lean = "DEQUANTIZE" in draft.ops and not layers_of(draft.program.model, FakeQuant)
+    lean = {"experimental_op_resolver_type": OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES}
     with _as_conversion_errors(draft):
-        allocate(draft, **options)
+        allocate(draft, **lean if is_lean else options)
     interpreters: dict[Any, Interpreter] = {}
 
     def run(inputs: list[np.ndarray]) -> list[np.ndarray]:

@@ -133,7 +133,7 @@ class ModelWriter:
             for buffer in buffers:
                 gap, values = head + buffer.start - file.tell(), buffer.values
                 file.write(buffer.length.to_bytes(4, "little").rjust(gap, b"\0"))
-                file.write(pack_nibbles(values) if buffer.is_packed else values.tobytes())
+                file.write(pack_nibbles(values) if buffer.is_packed else values.ravel().data)
 
 
 class _GraphWriter:

@@ -1,10 +1,11 @@
 """The nodes and the constants of an ONNX file that is being written."""
 
 import collections
+import contextlib
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 import onnx
@@ -15,8 +16,6 @@ from keras_qdq._formats import Grid, pack_nibbles
 OPSET, _OPSET_OF_NEWER_TYPES = 18, 21
 UNSIGNED_OFFSET = 128
 """This is added to signed codes, and to their zero point, to store them as uint8."""
-_GRAPH_FIELD = b"\x3a"
-"""In protobuf's encoding, this byte starts the field `graph` of a `ModelProto`."""
 
 
 def element_type(dtype: Any) -> int:
@@ -65,7 +64,7 @@ class OnnxBuilder:
     def constant(self, values: Any, role: str = "constant", storage: int | None = None) -> str:
         """Equal constants are stored once, as a tied table is. Codes may have another `storage`."""
         values = np.asarray(values)
-        content = repr(values.tolist()).encode() if values.dtype == object else values.tobytes()
+        content = repr(values.tolist()).encode() if values.dtype == object else values.ravel().data
         key = hashlib.sha256(content).digest(), values.dtype, values.shape, storage
         if key not in self._constants:
             self._constants[key] = self.name(role), values, storage or element_type(values.dtype)
@@ -85,10 +84,7 @@ class OnnxBuilder:
         return graph
 
     def save(self, path: Path, name: str, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
-        """Writes one constant at a time, where protobuf would hold two copies of all of them.
-
-        Protobuf reads the concatenation of several messages as one message with all their fields.
-        """
+        """Writes one constant at a time, where protobuf would hold two copies of all of them."""
         self.nodes = _needed(self.nodes, outputs)
         nodes = [inner for node in self.nodes for inner in nested(node)]
         read = {name for node in nodes for name in node.input}
@@ -98,20 +94,34 @@ class OnnxBuilder:
         opset = helper.make_opsetid("", _OPSET_OF_NEWER_TYPES if is_newer else OPSET)
         version = helper.find_min_ir_version_for([opset])
         model = onnx.ModelProto(ir_version=version, opset_import=[opset], producer_name="keras_qdq")
+        graph = helper.make_graph(self.nodes, name, inputs, outputs).SerializeToString()
         with path.open("wb") as file:
-            start = file.write(model.SerializeToString() + _GRAPH_FIELD + bytes(5))
-            file.write(helper.make_graph(self.nodes, name, inputs, outputs).SerializeToString())
-            for entry in constants:
-                file.write(onnx.GraphProto(initializer=[_tensor(*entry)]).SerializeToString())
-            length = file.tell() - start
-            file.seek(start - 5)  # The length has seven bits in each byte, with the lowest first.
-            file.write(bytes(length >> 7 * n & 127 | 128 * (n < 4) for n in range(5)))
+            file.write(model.SerializeToString())
+            with _field(file, onnx.ModelProto.GRAPH_FIELD_NUMBER):
+                file.write(graph)
+                for entry in constants:
+                    with _field(file, onnx.GraphProto.INITIALIZER_FIELD_NUMBER):
+                        _write_tensor(file, *entry)
 
 
-def _tensor(name: str, values: np.ndarray, storage: int) -> TensorProto:
-    if storage == TensorProto.INT4:
-        content = pack_nibbles(values)
-        return TensorProto(name=name, data_type=storage, dims=values.shape, raw_data=content)
+@contextlib.contextmanager
+def _field(file: BinaryIO, number: int) -> Iterator[None]:
+    """Makes what is written meanwhile a field of the protobuf message around it."""
+    file.write(bytes([number << 3 | 2, 0, 0, 0, 0, 0]))
+    start = file.tell()
+    yield
+    length = file.tell() - start
+    file.seek(start - 5)  # The length has seven bits in each byte, with the lowest first.
+    file.write(bytes(length >> 7 * n & 127 | 128 * (n < 4) for n in range(5)))
+    file.seek(start + length)
+
+
+def _write_tensor(file: BinaryIO, name: str, values: np.ndarray, storage: int) -> None:
+    if storage == TensorProto.STRING:
+        file.write(onnx.numpy_helper.from_array(values, name).SerializeToString())
+        return
+    file.write(TensorProto(name=name, data_type=storage, dims=values.shape).SerializeToString())
     if storage == TensorProto.UINT8 and values.dtype == np.int8:
         values = values.view(np.uint8) ^ UNSIGNED_OFFSET
-    return onnx.numpy_helper.from_array(np.asarray(values), name)
+    with _field(file, TensorProto.RAW_DATA_FIELD_NUMBER):
+        file.write(pack_nibbles(values) if storage == TensorProto.INT4 else values.ravel().data)

@@ -24,7 +24,7 @@ def load(draft: Draft) -> Runner:
 
     def run(inputs: list[np.ndarray]) -> list[np.ndarray]:
         session = start()
-        with as_conversion_errors(draft, "does not run in ONNX Runtime"):
+        with _as_conversion_errors(draft):
             return list(session.run(None, dict(zip(names, inputs, strict=True))))
 
     return run
@@ -68,14 +68,15 @@ def slow_ops(draft: Draft, inputs: list[np.ndarray]) -> list[str]:
 def _session(draft: Draft, settings: Any = None, **options: Any) -> onnxruntime.InferenceSession:
     settings = settings or onnxruntime.SessionOptions()
     settings.log_severity_level = 4  # Its errors arrive as exceptions too.
-    with as_conversion_errors(draft, "does not run in ONNX Runtime"):
+    with _as_conversion_errors(draft):
         providers = ["CPUExecutionProvider"]
         return onnxruntime.InferenceSession(draft.path, settings, providers, **options)
 
 
 @contextlib.contextmanager
-def as_conversion_errors(draft: Draft, problem: str) -> Iterator[None]:
+def _as_conversion_errors(draft: Draft) -> Iterator[None]:
     try:
         yield
-    except Exception as error:  # The errors of ONNX and of its runtime have no common class.
-        raise ConversionError(f"{draft.subject(str(error))} {problem}: {error}") from error
+    except Exception as error:  # The runtime's errors have no common class.
+        cause = f"{draft.subject(str(error))} does not run in ONNX Runtime: {error}"
+        raise ConversionError(cause) from error

@@ -17,7 +17,6 @@ from keras_qdq._export.onnx import dynamic
 from keras_qdq._export.onnx.building import OnnxBuilder, element_type, nested
 from keras_qdq._export.onnx.islands import splice
 from keras_qdq._export.onnx.operators import arguments, window_attributes
-from keras_qdq._export.onnx.running import as_conversion_errors
 from keras_qdq._export.pipeline import finished
 from keras_qdq._export.program import Program
 from keras_qdq._export.result import Port
@@ -29,13 +28,6 @@ _FEWEST_TABLE_ENTRIES = 256
 
 
 def write(program: Program, path: Path, options: Options) -> Draft:
-    draft = _write(program, path, options)  # The weights are freed before the checker reads them.
-    with as_conversion_errors(draft, "has come out as invalid ONNX"):
-        onnx.checker.check_model(path, full_check=True)
-    return draft
-
-
-def _write(program: Program, path: Path, options: Options) -> Draft:
     graph, names, float_ops = finished(program, options)
     # Inputs and outputs share one namespace.
     names = [f"{name}_output" if name in program.input_names else name for name in names]
