@@ -62,6 +62,11 @@ class Node:
     types: tuple[Type, ...]
     attrs: dict[str, Any]
     origin: Origin
+    depth: int = dataclasses.field(init=False)
+    """How many nodes the longest path to it has."""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "depth", max((x.node.depth + 1 for x in self.inputs), default=0))
 
     @property
     def outputs(self) -> list["Value"]:
@@ -145,8 +150,12 @@ class Graph:
 
     @functools.cached_property
     def nodes(self) -> list[Node]:
-        """The nodes in an order in which they can run."""
-        return nodes_behind(self.outputs, lambda value: value.node, lambda node: node.inputs)
+        """The nodes in an order in which they can run. Long branches go first, to save memory."""
+
+        def deepest_first(node: Node) -> list[Value]:
+            return sorted(node.inputs, key=lambda x: -x.node.depth)
+
+        return nodes_behind(self.outputs, lambda value: value.node, deepest_first)
 
     def all_nodes(self) -> Iterator[Node]:
         """Yields its nodes, and also those inside its loops."""

@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 
 from keras_qdq._graph import Builder, Value, constant, shapes
-from keras_qdq._targets.rules.convolutions import padded
 from keras_qdq.layers._linear_step import LinearStep
 
 
@@ -31,7 +30,6 @@ def builder_of(
 
     def build(b: Builder, x: Value) -> Value:
         if op in ("dense", "scaling"):
-            x = padded(b, x, {x.rank - 1: (0, missing)}) if missing else x
             return b.op(op, x, weights, offsets, **attrs)
         own = weights
         if own.shape != shape:  # Neither format has groups in a convolution.
@@ -61,8 +59,8 @@ def _convolve(b: Builder, op: str, inputs: list[Value], geometry: Any, **attrs: 
     attrs |= {"window": kernel.shape[1 : 1 + rank], "strides": strides, "dilations": dilations}
     attrs["padding"] = "same" if padding == "same" else ((0, 0),) * rank
     if op == "depthwise":
-        axes = (rank + 1, *range(1, rank + 1), 0)
-        kernel = b.rearranged(b.transpose(b.expand_dims(kernel, axis=rank + 1), axes=axes))
+        columns = b.transpose(b.reshape(kernel, [kernel.shape[0], -1]), axes=(1, 0))
+        kernel = b.rearranged(b.reshape(columns, [1, *attrs["window"], -1]))
     if op == "transposed":
         extras = np.broadcast_to(output_padding, rank).tolist()
         rows = zip(shapes.reaches(**attrs), strides, extras, strict=True)

@@ -1,5 +1,6 @@
 """TFLite Micro in a process of its own, since its kernels abort on what they can't compute."""
 
+import bisect
 import pickle
 import re
 import subprocess
@@ -79,9 +80,11 @@ def arena_bytes(content: bytes) -> int:
     """What the file uses, or more where planning that memory takes more."""
     size, extra = _tried(content).arena_use(), _ALIGNMENT
     size += -size % _ALIGNMENT
+    too_little = 0
     while not _works(content, size + extra):
-        extra = max(2 * extra, 256)
-    return size + extra
+        too_little, extra = extra, max(2 * extra, 256)
+    sizes = range(size + too_little + _ALIGNMENT, size + extra, _ALIGNMENT)
+    return sizes.start + sizes.step * bisect.bisect(sizes, False, key=lambda n: _works(content, n))
 
 
 def _stop(process: subprocess.Popen[bytes], log: IO[str]) -> None:

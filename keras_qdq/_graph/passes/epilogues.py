@@ -21,14 +21,15 @@ def merge_padding(b: Builder, node: Node) -> Value | None:
 def constant_matrix_as_kernel(b: Builder, node: Node) -> Value | None:
     """Runtimes prepare the kernel of a dense layer once, and an operand on every run."""
     x, matrix = node.inputs
-    if node.grid or matrix.data is None or matrix.rank != 2 or x.rank < 2 or x.dtype != "float32":
+    stored = matrix.node.inputs[0] if matrix.op == "dequantize" else matrix
+    if node.grid or stored.data is None or matrix.rank != 2 or x.rank < 2 or stored.is_grouped:
         return None
     first, second, result = shapes.einsum_labels(node.attrs["equation"], [x.rank, 2])
     if first[:-1] != result[:-1] or set(second) != {first[-1], result[-1]}:
         return None
-    kernel = matrix.data.T if second[0] == first[-1] else matrix.data
-    bias = constant(np.zeros(len(kernel), np.float32), role="bias")
-    return b.dense(x, constant(kernel, role="kernel"), bias)
+    kernel = b.rearranged(b.transpose(stored, axes=(1, 0))) if second[0] == first[-1] else stored
+    bias = constant(np.zeros(len(kernel.data), np.float32), role="bias")
+    return b.dense(x, b.floats(kernel), bias)
 
 
 @rule("add")

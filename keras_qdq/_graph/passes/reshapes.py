@@ -43,7 +43,8 @@ def merge_transposes(b: Builder, node: Node) -> Value | None:
 
 @rule("cast", "concatenate", "pad", "tile", "broadcast", "slice", "clamp", "add", "multiply")
 def drop_idle_node(b: Builder, node: Node) -> Value | None:
-    x, *others = node.inputs
+    is_swapped = node.op in ("add", "multiply") and node.inputs[0].data is not None
+    x, *others = node.inputs[::-1] if is_swapped else node.inputs
     if x.type[:2] != node.types[0][:2] or bool(x.grid) != bool(node.grid):
         return None
     match node.op:
@@ -63,6 +64,14 @@ def drop_idle_node(b: Builder, node: Node) -> Value | None:
     return x if is_idle else None
 
 
+@rule("mean", "sum")
+def drop_idle_reduction(b: Builder, node: Node) -> Value | None:
+    (x,), axes = node.inputs, node.attrs["axes"]
+    if any(x.shape[axis] != 1 for axis in axes) or (x.grid and not x.grid.equals(node.grid)):
+        return None
+    return x if node.attrs["keepdims"] else b.squeeze(x, axes=axes)
+
+
 @rule("maximum")
 def relu_as_clamp(b: Builder, node: Node) -> Value | None:
     x, floor = node.inputs
@@ -70,4 +79,4 @@ def relu_as_clamp(b: Builder, node: Node) -> Value | None:
     return b.clamp(x, clamp=(0.0, float("inf"))) if is_relu else None
 
 
-RULES = merge_transposes, merge_reshapes, drop_idle_node, relu_as_clamp
+RULES = merge_transposes, merge_reshapes, drop_idle_node, drop_idle_reduction, relu_as_clamp

@@ -7,7 +7,7 @@ import numpy as np
 from keras_qdq._formats import Format, Grid, IntType
 from keras_qdq._graph import Builder, Kind, Node, Value, constant, ops_of, rule
 from keras_qdq._targets.lowering import in_float
-from keras_qdq._targets.rules.convolutions import clamp_apart, dequantize_kernel, integer_bias
+from keras_qdq._targets.rules import convolutions
 from keras_qdq._targets.target import Unsupported
 
 _LINEAR = ops_of(Kind.LINEAR)
@@ -67,7 +67,7 @@ def state_output_shape(b: Builder, node: Node) -> Value | None:
 @rule("dense")
 def clamp_behind_groups(b: Builder, node: Node) -> Value | None:
     """Without XNNPACK, LiteRT before 2.2 would ignore the ReLU of a dense layer with groups."""
-    return clamp_apart(b, node) if node.inputs[1].is_grouped else None
+    return convolutions.clamp_apart(b, node) if node.inputs[1].is_grouped else None
 
 
 @rule(*_LINEAR)
@@ -92,7 +92,7 @@ def round_bias(b: Builder, node: Node) -> Value | None:
     x, kernel, bias, *others = node.inputs
     if not node.grid or bias.grid:
         return None
-    codes = integer_bias(b, node).data
+    codes = convolutions.integer_bias(b, node).data
     if not (node.grid.is_wide or node.grid.is_blank or x.grid.is_blank):
         largest = np.float32(b.target.largest_rescaling * node.grid.scale / x.grid.scale)
         scale = np.asarray(np.minimum(kernel.grid.scale, largest))
@@ -107,7 +107,8 @@ RULES = (
     check_formats,
     volume_in_float,
     state_output_shape,
-    dequantize_kernel,
+    convolutions.fill_last_group,
+    convolutions.dequantize_kernel,
     clamp_behind_groups,
     repeat_single_scale,
     round_bias,

@@ -101,6 +101,7 @@ def look_up_rows(b: Builder, node: Node) -> Value:
 RULES = (
     *convolutions.RULES,
     dense_on_matrices,
+    convolutions.fill_last_group,
     round_input_in_float,
     round_bias,
     convolutions.dequantize_kernel,

@@ -59,7 +59,8 @@ def sequence_as_image(b: Builder, node: Node) -> Value | None:
 def volume_as_images(b: Builder, node: Node) -> Value | None:
     """Moves the depth into the batch, and the window's depth into the channels."""
     (x, kernel, bias), attrs = node.inputs, node.attrs
-    if x.rank != 5 or None in x.shape[1:]:
+    is_needed = node.grid or "dynamic" in attrs or b.target.lacks(node)
+    if x.rank != 5 or None in x.shape[1:] or not is_needed:
         return None
     _, depth, height, width, channels = x.shape
     padding: Any = shapes.same_padding(node) if attrs["padding"] == "same" else attrs["padding"]
@@ -127,6 +128,14 @@ def transposed_by_phases(b: Builder, node: Node) -> Value | None:
         ends = [-n or shapes.LAST for n in (0, *excess, 0)]
         y = b.slice(y, [0] * 4, ends, strides=(1,) * 4, dropped=())
     return y
+
+
+@rule("dense")
+def fill_last_group(b: Builder, node: Node) -> Value | None:
+    """A kernel's short last group has been filled with zeros, so the input needs as many."""
+    x, kernel, bias = node.inputs
+    missing = (kernel.shape[1] or 0) - (x.shape[-1] or 0) if kernel.is_grouped else 0
+    return b.redo(node, padded(b, x, {x.rank - 1: (0, missing)}), kernel, bias) if missing else None
 
 
 @rule(*ops_of(Kind.LINEAR))
