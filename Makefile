@@ -15,7 +15,7 @@ $(VENV)/.installed: pyproject.toml $(NATIVE_SOURCES)
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install -q 'tensorflow==2.22.*' scikit-build-core cmake ninja
 	PATH="$(abspath $(BIN)):$$PATH" python -m pip install -q --no-build-isolation \
-		-Cbuild-dir=build/dev -e '.[dev,onnx,ethos-u,plot]'
+		-Cbuild-dir=build/dev -e '.[dev,onnx,tf2onnx,ethos-u,plot]'
 	touch $@
 
 demo: install

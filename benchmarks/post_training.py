@@ -16,10 +16,11 @@ import keras
 import keras_hub
 import language_model
 import numpy as np
-import tensorflow as tf
 from ai_edge_litert.interpreter import Interpreter
 
 import keras_qdq as qdq
+from keras_qdq._export.backend import Contents, Options, backend_for
+from keras_qdq._export.program import Program
 
 Tokens = dict[str, np.ndarray]
 
@@ -141,11 +142,8 @@ def predict_with_onnx_quantizer(
     model: keras.Model, seen: Tokens, unseen: Tokens, op_types: list[str] | None
 ) -> np.ndarray:
     """ONNX Runtime's static quantization of the float model, with a scale for each channel."""
-    import onnx
     import onnxruntime
     from onnxruntime import quantization
-
-    from keras_qdq._internals import tf2onnx_api  # Plain tf2onnx can't convert Keras's GELU.
 
     class Sentences(quantization.CalibrationDataReader):
         starts = iter(range(0, len(seen["token_ids"]), 8))
@@ -153,13 +151,11 @@ def predict_with_onnx_quantizer(
         def get_next(self) -> Tokens | None:
             return next(({key: x[n : n + 8] for key, x in seen.items()} for n in self.starts), None)
 
-    specs = [tf.TensorSpec((None, LENGTH), "int32", key) for key in seen]
-    function = tf.function(lambda *arrays: model(dict(zip(seen, arrays, strict=True))))
-    graph = tf2onnx_api.convert(function.get_concrete_function(*specs), list(seen))
-    opsets = [onnx.helper.make_opsetid("", tf2onnx_api.OPSET)]
+    # Plain tf2onnx can't convert Keras's GELU, so our own writer makes the float file.
+    program = Program(qdq.quantize_model(model, "weights-int8", target="onnxruntime"), None, None)
     with tempfile.TemporaryDirectory() as folder:
         source, path = Path(folder, "float.onnx"), Path(folder, "int8.onnx")
-        onnx.save(onnx.helper.make_model_gen_version(graph, opset_imports=opsets), source)
+        backend_for(program.target).write(program, source, Options(contents=Contents.FLOAT_MODEL))
         quantization.quant_pre_process(source, source, skip_symbolic_shape=True)
         options = {"per_channel": True, "op_types_to_quantize": op_types}
         # Without VNNI, its products with int8 weights would saturate.

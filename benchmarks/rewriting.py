@@ -1,9 +1,12 @@
-"""How long `quantize_model` takes: on DenseNet121, and on chains of up to 5,000 layers."""
+"""How long `quantize_model` takes: on DenseNet121, on chains of layers, and with a target."""
 
+import functools
 import sys
 import time
 
 import keras
+import networks
+from timing import interleaved_medians
 
 import keras_qdq as qdq
 
@@ -32,5 +35,19 @@ def main() -> None:
         print(f"| {name} | {seconds:.1f} | {1e3 * seconds / len(model.layers):.1f} |", flush=True)
 
 
+def with_a_target() -> None:
+    models = {"Chain of 20": chain(20), "Transformer": networks.transformer(keras)[0]}
+    models["MobileNetV2"] = keras.applications.MobileNetV2(weights=None)
+    targets = ("micro", "litert", "onnxruntime")
+    print(f"| Model | Seconds | {' | '.join(targets)} |\n|---|" + "--:|" * 4)
+    for name, model in models.items():
+        quantize = functools.partial(qdq.quantize_model, model)
+        rivals = {t: functools.partial(quantize, target=t) for t in targets} | {"none": quantize}
+        times = interleaved_medians(rivals, min_rounds=7, warmup=1)
+        ratios = " | ".join(f"{times[target] / times['none']:.2f}" for target in targets)
+        print(f"| {name} | {times['none']:.2f} | {ratios} |", flush=True)
+
+
 if __name__ == "__main__":
     main()
+    with_a_target()

@@ -20,7 +20,6 @@ import fashion
 import keras
 import numpy as np
 import tensorflow as tf
-from keras_qdq._export.litert.auditing import float_ops
 from mlperf_tiny import run_in_micro
 from timing import interleaved_medians
 
@@ -76,7 +75,7 @@ def trial(kind: str, seed: int, data: Any, test: Any, folder: Path) -> dict[str,
     for name, unroll in (("converter, `unroll=True`", True), ("converter", False)):
         rows[name] = ()
         if content := converted_apart(kind, model.get_weights(), data[0], unroll=unroll):
-            facts = len(float_ops(File(content))), len(content), arena_bytes(content)
+            facts = len(File.read(content).float_ops()), len(content), arena_bytes(content)
             rows[name] = (accuracy(run_in_micro(content, test[0])), *facts)
     return rows
 
