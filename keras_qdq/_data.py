@@ -99,7 +99,7 @@ def opening_batches(
     """The first batch, of at most `samples` and no larger than those that the model trains on."""
     batches = input_batches(model, data, steps=1, batch_size=min(batch_size or samples, samples))
     kept = slice(samples if takes_any_batch_size(model) else None)
-    return [keras.tree.map_structure(lambda x: x[kept], b) for b in whole_batches(model, batches)]
+    return [take_rows(batch, kept) for batch in whole_batches(model, batches)]
 
 
 def count_batches(
@@ -128,9 +128,8 @@ def first_samples(model: keras.Layer, data: Any, samples: int) -> ReadBatches:
     batches = ReadBatches()
     stream = input_batches(model, data, steps=samples, batch_size=min(samples, batch_size))
     for batch in whole_batches(model, stream):
-        arrays = [array[:samples] for array in keras.tree.flatten(batch)]
-        batches.append(keras.tree.pack_sequence_as(batch, arrays))
-        samples -= len(arrays[0])
+        batches.append(take_rows(batch, slice(samples)))
+        samples -= length_of(batches[-1])
         if not samples:
             break
     return batches
@@ -140,7 +139,7 @@ def whole_batches(model: keras.Layer, batches: Iterable[Any]) -> Iterator[Any]:
     """For a model with a fixed batch size, those of that size."""
     fixed, sizes = _batch_size(input_specs(model), 0), set()
     for batch in batches:
-        sizes.add(size := len(keras.tree.flatten(batch)[0]))
+        sizes.add(size := length_of(batch))
         if size > fixed > 0:
             break
         if size >= fixed:
@@ -165,16 +164,13 @@ class EvenSample:
         """Returns the batch."""
         if self._offered % self._stride == 0:
             self._kept.append(keras.tree.map_structure(np.copy, self._thinned(batch, self._size)))
-            if len(self._kept) > 4 and self._count() > 2 * self._size:
+            if len(self._kept) > 4 and sum(map(length_of, self._kept)) > 2 * self._size:
                 self._kept, self._stride = self._kept[::2], self._stride * 2
         self._offered += 1
         return batch
 
     def batches(self) -> list[Any]:
         return [self._thinned(batch, -(-self._size // len(self._kept))) for batch in self._kept]
-
-    def _count(self) -> int:
-        return sum(len(keras.tree.flatten(batch)[0]) for batch in self._kept)
 
     def _thinned(self, batch: Any, size: int) -> Any:
         def thin(x: np.ndarray) -> np.ndarray:
@@ -198,6 +194,14 @@ def input_specs(model: keras.Layer) -> Any:
 
 def takes_any_batch_size(model: keras.Layer) -> bool:
     return isinstance(model, keras.Model) and not _batch_size(input_specs(model), 0)
+
+
+def length_of(batch: Any) -> int:
+    return len(keras.tree.flatten(batch)[0])
+
+
+def take_rows(batch: Any, rows: slice | np.ndarray) -> Any:
+    return keras.tree.map_structure(lambda x: x[rows], batch)
 
 
 def _check_count(name: str, value: Any) -> None:
@@ -268,10 +272,8 @@ def _from_memory(data: Any, specs: Any, batch_size: int) -> Iterator[Batch]:
 
 def _rows(array: Any, rows: slice) -> Any:
     if isinstance(array, tf.SparseTensor):
-        rest = [0] * (len(array.shape) - 1)
-        return tf.sparse.slice(
-            array, [rows.start, *rest], [rows.stop - rows.start, *array.shape[1:]]
-        )
+        start = [rows.start] + [0] * (len(array.shape) - 1)
+        return tf.sparse.slice(array, start, [rows.stop - rows.start, *array.shape[1:]])
     return None if array is None else array[rows]
 
 

@@ -13,7 +13,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_qdq._data import takes_any_batch_size
+from keras_qdq._data import take_rows, takes_any_batch_size
 from keras_qdq._internals import keras_api
 from keras_qdq._internals.keras_api import Call
 from keras_qdq._running import restoring
@@ -53,6 +53,9 @@ class Passage:
     channels: int
     readers: list[Reader]
 
+    def layers(self) -> set[keras.Layer]:
+        return {self.writer.layer, *(reader.step.layer for reader in self.readers)}
+
 
 def passages(model: keras.Layer, batch: Any) -> list[Passage]:
     """Those in the model's own graph, and not in a loop or a block. Rounding must be off."""
@@ -71,9 +74,8 @@ def passages(model: keras.Layer, batch: Any) -> list[Passage]:
         """Those in between, and the kernels at which every path ends."""
         between, ends, pending = [writer], list[Call](), list[int]()
         while len(between) <= _LONGEST_PASSAGE and outputs.isdisjoint(map(id, between[-1].outputs)):
-            pending = sorted(
-                {*pending, *(n for y in between[-1].outputs for n in readers_of[id(y)])}
-            )
+            readers = (n for y in between[-1].outputs for n in readers_of[id(y)])
+            pending = sorted({*pending, *readers})
             while pending and _has_kernel(calls[pending[0]].operation):
                 ends.append(calls[pending.pop(0)])
             if not pending:
@@ -86,9 +88,7 @@ def passages(model: keras.Layer, batch: Any) -> list[Passage]:
     routes = [(writer, *route) for writer in writers if (route := calls_after(writer))]
     if not routes:
         return []
-    sample = (
-        keras.tree.map_structure(lambda x: x[:1], batch) if takes_any_batch_size(model) else batch
-    )
+    sample = take_rows(batch, slice(1)) if takes_any_batch_size(model) else batch
     tensors = run_calls(calls, bound(graph.inputs, sample))
     return [passage for route in routes if (passage := _try(*route, tensors))]
 

@@ -34,9 +34,8 @@ class Lattice(NamedTuple):
     high: np.ndarray
 
     def nearest(self, values: np.ndarray) -> np.ndarray:
-        return (
-            np.minimum(np.maximum(np.rint(values / self.scale), self.low), self.high) * self.scale
-        )
+        codes = np.rint(values / self.scale)
+        return np.minimum(np.maximum(codes, self.low), self.high) * self.scale
 
     def of_inputs(self, index: np.ndarray | slice | int) -> "Lattice":
         return Lattice(*(values[:, index] for values in self))
@@ -49,7 +48,7 @@ class Examples(NamedTuple):
     """`[groups, rows, outputs]`"""
 
     def error(self, weights: np.ndarray) -> float:
-        return _power(self.y - self.x @ weights)
+        return float(np.square(self.y - self.x @ weights).sum(dtype=np.float64))
 
 
 def compensated(
@@ -62,10 +61,9 @@ def compensated(
     for start in range(0, inputs, width):
         part = np.s_[start : start + width]
         pairs = (fitted.x[..., part], residual), (held_out.x[..., part], held_residual)
-        change = _best_change(
-            weights[:, part], lattice.of_inputs(part), *(Examples(*pair) for pair in pairs)
-        )
-        rounded[:, part] = lattice.of_inputs(part).nearest(weights[:, part] + change)
+        own = lattice.of_inputs(part)
+        change = _best_change(weights[:, part], own, *(Examples(*pair) for pair in pairs))
+        rounded[:, part] = own.nearest(weights[:, part] + change)
         for x, left in pairs if start + width < inputs else ():
             left -= x @ change
     return rounded
@@ -134,7 +132,3 @@ def _descend(
             wanted = own[:, n] + left / panel[:, n, n, None]
             moved[:, n] = lattice.of_inputs(start + n).nearest(wanted) - own[:, n]
         change[:, rows] += moved
-
-
-def _power(values: np.ndarray) -> float:
-    return float(np.square(values).sum(dtype=np.float64))

@@ -20,7 +20,6 @@ from keras_qdq._tuning.channels import Passage, Reader, passages
 from keras_qdq.layers._control import quantizers_of
 from keras_qdq.layers._linear_step import LinearStep
 from keras_qdq.layers._probe import Pending, Probe
-from keras_qdq.layers._steps import Step
 
 _WORTHWHILE = 0.8  # Of the noise without factors.
 _ROUNDS = 4  # A layer may be at the end of one passage and at the start of the next.
@@ -51,8 +50,8 @@ class _Levels:
 
 
 class _Meter(Probe):
-    def __init__(self, steps: list[Step]) -> None:
-        self.levels = {step.layer: _Levels() for step in steps}
+    def __init__(self, layers: list[keras.Layer]) -> None:
+        self.levels = {layer: _Levels() for layer in layers}
 
     def linear(self, step: LinearStep, x: tf.Tensor, training: bool) -> Pending:
         if levels := self.levels.get(step.layer):
@@ -67,7 +66,7 @@ def equalize(model: keras.Layer, batches: list[Any]) -> int:
     with switched(quantizers_of(model), False), restoring(running_state(model)):
         if not (found := passages(model, batches[0])):
             return 0
-        meter = _Meter([s for p in found for s in (p.writer, *(r.step for r in p.readers))])
+        meter = _Meter([layer for passage in found for layer in passage.layers()])
         infer = traced(model, meter)
         for batch in batches:
             infer(batch)
@@ -76,10 +75,8 @@ def equalize(model: keras.Layer, batches: list[Any]) -> int:
     for _ in range(_ROUNDS):
         moved = [passage for passage in pending if _balance(passage, levels)]
         changed |= set(moved)
-        touched = {step.layer for p in moved for step in (p.writer, *(r.step for r in p.readers))}
-        pending = [
-            p for p in pending if touched & {p.writer.layer, *(r.step.layer for r in p.readers)}
-        ]
+        touched = {layer for passage in moved for layer in passage.layers()}
+        pending = [passage for passage in pending if touched & passage.layers()]
     return len(changed)
 
 
@@ -102,16 +99,13 @@ class _NoiseModel:
 
     def __init__(self, passage: Passage, levels: dict[Any, _Levels]) -> None:
         writer = self._writer = passage.writer
-        self._low, self._high, self._power, self._gain, self._largest = np.zeros(
-            (5, passage.channels)
-        )
+        self._low, self._high, self._power = np.zeros((3, passage.channels))
+        self._gain, self._largest = np.zeros((2, passage.channels))
         self._kernels: list[tuple[Format, np.ndarray, np.ndarray, int]] = []
         for reader in passage.readers:
             self._take_in(reader, levels[reader.step.layer])
-        types = [q.format.element for q in writer.outputs if not q.format.per_channel]
-        self._types = types + [
-            r.step.dynamic.element for r in passage.readers[:1] if r.step.dynamic
-        ]
+        self._types = [q.format.element for q in writer.outputs if not q.format.per_channel]
+        self._types += [r.step.dynamic.element for r in passage.readers[:1] if r.step.dynamic]
         self._own_range, self._own_power = np.zeros(passage.channels), 0.0
         has_one_scale = any(not quantizer.format.per_channel for quantizer in writer.weights)
         if has_one_scale and isinstance(writer, LinearStep):
@@ -147,9 +141,8 @@ class _NoiseModel:
         before = sum(_step(low, high, element) ** 2 for element in self._types)
         if self._own_power:
             reach = (self._own_range / factors).max()
-            before += (
-                _step(-reach, reach, self._writer.weights[0].format.element) ** 2 * self._own_power
-            )
+            element = self._writer.weights[0].format.element
+            before += _step(-reach, reach, element) ** 2 * self._own_power
         noise = before * (self._gain @ factors**2)
         for fmt, kernel, channels, stride in self._kernels:
             scaled = kernel * factors[channels]

@@ -108,7 +108,7 @@ class _Tuner:
         self._start = None
         if all(quantizer.has_range() for quantizer in self._observers):
             with restoring(model.weights if any(shifts_of(model)) else []):
-                self._restore(_State(0.0, earlier))
+                self._restore(earlier)
                 self._start = self._state()
 
     def run(self) -> None:
@@ -124,7 +124,7 @@ class _Tuner:
         round_kernels(self._model, self._batches, self._verbose)
         best = self._better(best, "Rounded with compensation")
         if self._start and self._start.error < best.error:
-            self._restore(self._start)
+            self._restore(self._start.values)
             self._tell("Left as it was, which is better", self._start)
         else:
             forget_shifts(self._model)
@@ -149,7 +149,7 @@ class _Tuner:
         """Undoes the step just taken if it has raised the error."""
         self._tell(step, now := self._state(), is_undone := now.error > before.error)
         if is_undone:
-            self._restore(before)
+            self._restore(before.values)
         return before if is_undone else now
 
     def _state(self) -> _State:
@@ -158,8 +158,8 @@ class _Tuner:
     def _values(self) -> list[np.ndarray]:
         return [np.array(weight) for weight in self._model.weights]
 
-    def _restore(self, state: _State) -> None:
-        for weight, value in zip(self._model.weights, state.values, strict=True):
+    def _restore(self, values: list[np.ndarray]) -> None:
+        for weight, value in zip(self._model.weights, values, strict=True):
             weight.assign(value)
 
     def _tell(self, step: str, state: _State, is_undone: bool = False) -> None:

@@ -51,9 +51,8 @@ class FreezeOscillations(StepHook):
 
     def __init__(self, *, threshold: float | None = None) -> None:
         super().__init__()
-        if threshold is not None and not (
-            isinstance(threshold, numbers.Real) and 0 < threshold < 1
-        ):
+        is_share = isinstance(threshold, numbers.Real) and 0 < threshold < 1
+        if threshold is not None and not is_share:
             raise ValueError(
                 "`threshold` must be a share of the steps, between 0 and 1, such as 0.05. "
                 f"Received: threshold={threshold!r}"
@@ -84,10 +83,8 @@ class FreezeOscillations(StepHook):
             for tracker in self._trackers:
                 tracker.begin(is_resumed=bool(self.model.optimizer.iterations.numpy()))
         # Where the length of an epoch is unknown, all of it counts as its middle.
-        progress = (self._epoch + (batch / self._steps if self._steps else 0.5)) / self.params[
-            "epochs"
-        ]
-        height = (1 + math.cos(math.pi * progress)) / 2
+        epochs_done = self._epoch + (batch / self._steps if self._steps else 0.5)
+        height = (1 + math.cos(math.pi * (epochs_done / self.params["epochs"]))) / 2
         annealed = _LAST_THRESHOLD + (_FIRST_THRESHOLD - _LAST_THRESHOLD) * height
         self._threshold.assign(self.threshold or annealed)
         super().on_train_batch_begin(batch, logs)
@@ -165,9 +162,8 @@ class _Tracker:
             tape.watch(marks)
             spread = quantizer.format.spread(marks, quantizer.weight_shape, keras.ops)
             pinned = spread * tf.cast(self.is_pinned, tf.float32)
-        self._bounds.assign(
-            tf.where(tape.gradient(pinned, marks) > 0, self._bounds, quantizer.bounds)
-        )
+        has_pins = tape.gradient(pinned, marks) > 0
+        self._bounds.assign(tf.where(has_pins, self._bounds, quantizer.bounds))
         quantizer.bounds.assign(self._bounds)
 
     def _followed(self, code: tf.Tensor, threshold: tf.Variable) -> tf.Tensor:

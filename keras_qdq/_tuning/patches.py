@@ -1,6 +1,5 @@
 """Any linear layer as matrix products, one for each group, on a sample of its input's patches."""
 
-import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterable
@@ -54,16 +53,13 @@ class Listening(Probe):
         return inputs
 
 
-@dataclasses.dataclass
 class Patches:
     """Draws the same places from any inputs of the same shapes."""
 
-    step: LinearStep
-    batches: int
-
-    def __post_init__(self) -> None:
-        self._taps = functools.cache(self.step.view.taps)
-        self._width = math.prod(self.step.weights[0].weight_shape[:-1])
+    def __init__(self, step: LinearStep, batches: int) -> None:
+        self.step, self._batches = step, batches
+        self._taps = functools.cache(step.view.taps)
+        self._width = math.prod(step.weights[0].weight_shape[:-1])
 
     def draw(self, inputs: list[np.ndarray], batch: int) -> np.ndarray:
         """`[groups, rows, inputs]`, from the calls of the layer on batch number `batch`."""
@@ -77,10 +73,9 @@ class Patches:
         positions, count = taps.shape
         wanted = max(_ROWS_PER_INPUT * self._width, _FEWEST_ROWS)
         rows = min(wanted, _MOST_VALUES // (count * channels + self.step.channels))
-        rows = min(-(-max(rows, 1) // (self.batches * calls)), len(x) * positions)
-        sample, position = np.divmod(
-            np.sort(rng.choice(len(x) * positions, rows, False)), positions
-        )
+        rows = min(-(-max(rows, 1) // (self._batches * calls)), len(x) * positions)
+        places = np.sort(rng.choice(len(x) * positions, rows, False))
+        sample, position = np.divmod(places, positions)
         read = taps[position]
         patches = x.reshape(len(x), -1, channels)[sample[:, None], read - 1]
         patches[read == 0] = 0

@@ -102,11 +102,21 @@ def observe(
     model: keras.Layer, tap: Tap, batches: Iterable[Any], summary: type[Extremes]
 ) -> Summaries:
     """What each quantizer gets while no activation is rounded."""
-    observer, quantizers = _Observer(summary), layers_of(model, FakeQuant)
-    with switched(quantizers, False), restoring(running_state(model)), tap.visiting(observer.add):
+    quantizers, summaries = layers_of(model, FakeQuant), Summaries()
+
+    def note(quantizer: FakeQuant, x: np.ndarray) -> bool:
+        if quantizer.observes:
+            channels = x[None] if quantizer.axis is None else np.moveaxis(x, quantizer.axis, 0)
+            if quantizer not in summaries:
+                summaries[quantizer] = [summary() for _ in channels]
+            for own, values in zip(summaries[quantizer], channels, strict=True):
+                own.add(values)
+        return False
+
+    with switched(quantizers, False), restoring(running_state(model)), tap.visiting(note):
         for batch in batches:
             tap.infer(batch)
-    return {q: observer.summaries[q] for q in quantizers if q in observer.summaries}
+    return {q: summaries[q] for q in quantizers if q in summaries}
 
 
 def set_ranges(summaries: Summaries, method: str, percentile: float = 99.99) -> None:
@@ -117,24 +127,8 @@ def set_ranges(summaries: Summaries, method: str, percentile: float = 99.99) -> 
             for ends in (bounds, [summary.widest() for summary in channels])
         )
         is_clipped = np.abs(chosen) < np.abs(widest)
-        quantizer.set_range(
-            chosen, np.divide(chosen, widest, np.ones_like(chosen), where=is_clipped)
-        )
-
-
-class _Observer:
-    def __init__(self, summary: type[Extremes]) -> None:
-        self._summary = summary
-        self.summaries: Summaries = {}
-
-    def add(self, quantizer: FakeQuant, x: np.ndarray) -> bool:
-        if quantizer.observes:
-            channels = x[None] if quantizer.axis is None else np.moveaxis(x, quantizer.axis, 0)
-            if quantizer not in self.summaries:
-                self.summaries[quantizer] = [self._summary() for _ in channels]
-            for summary, values in zip(self.summaries[quantizer], channels, strict=True):
-                summary.add(values)
-        return False
+        shares = np.divide(chosen, widest, np.ones_like(chosen), where=is_clipped)
+        quantizer.set_range(chosen, shares)
 
 
 def _choose(

@@ -1,7 +1,9 @@
 """Rounding each kernel of a model in turn, so that its layer comes near the float model's."""
 
 import contextlib
+import tempfile
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import keras
@@ -35,7 +37,8 @@ def round_kernels(model: keras.Layer, batches: list[Any], verbose: bool) -> None
         return
     inputs, calls = graph_calls(model, batches[0])
     bar = keras.utils.Progbar(len(steps), verbose=int(verbose), unit_name="layer")
-    with Shelf.temporary() as shelf:
+    with tempfile.TemporaryDirectory(prefix="keras_qdq_") as folder:
+        shelf = Shelf(Path(folder))
         exact, rounded = (Frontier(inputs, batches, shelf) for _ in range(2))
         for stage in stages_of(calls, steps):
             tuned = [Patches(steps[wrapper], len(batches)) for wrapper in stage.tuned]
@@ -83,13 +86,10 @@ def _examples(
             if x.shape[1] != y.shape[1]:  # Its size depends on values, as behind a threshold.
                 continue
             is_finite = np.isfinite(x.sum(axis=(0, 2)) + y.sum(axis=(0, 2)))
+            if not is_finite.all():
+                x, y = x[:, is_finite], y[:, is_finite]
             if is_finite.any():
-                own = (
-                    Examples(x, y)
-                    if is_finite.all()
-                    else Examples(x[:, is_finite], y[:, is_finite])
-                )
-                (judging if batch in held_out(len(targets)) else fitted).append(own)
+                (judging if batch in held_out(len(targets)) else fitted).append(Examples(x, y))
     if not (fitted or judging):
         return None
     return _joined(fitted or judging), _joined(judging or fitted)
@@ -118,9 +118,8 @@ def _round_kernel(step: LinearStep, fitted: Examples, judging: Examples) -> None
     importance = np.broadcast_to(energy / energy.max(), as_groups(kernel, groups).shape)
     importance = from_groups(importance, kernel.shape)
     bounds = least_squares_bounds(tf.constant(kernel), quantizer.format, importance)
-    lattice = _lattice(
-        kernel, quantizer.grid_for(tf.constant(kernel), bounds), quantizer.learn_range
-    )
+    grid = quantizer.grid_for(tf.constant(kernel), bounds)
+    lattice = _lattice(kernel, grid, quantizer.learn_range)
     by_group = Lattice(*(as_groups(values, groups) for values in lattice))
     rounded = compensated(as_groups(kernel, groups), by_group, fitted, judging)
     if not judging.error(rounded) < before:
@@ -137,10 +136,8 @@ def _round_kernel(step: LinearStep, fitted: Examples, judging: Examples) -> None
 def _lattice(kernel: np.ndarray, grid: Grid, stores_range: bool) -> Lattice:
     """Pruned weights stay 0. Where the range follows the weights, the extremes keep it in place."""
     scale, zero_point = (np.broadcast_to(v, kernel.shape) for v in grid.broadcast(kernel.shape))
-    ends = (
-        np.float32(end) - zero_point for end in (grid.element.quant_min, grid.element.quant_max)
-    )
-    free = Lattice(scale, *ends)
+    ends = grid.element.quant_min, grid.element.quant_max
+    free = Lattice(scale, *(np.float32(end) - zero_point for end in ends))
     is_fixed = (kernel == 0) if stores_range else (kernel == 0) | _extremes(kernel, grid.format)
     steps = np.rint(free.nearest(kernel) / scale)
     return Lattice(scale, np.where(is_fixed, steps, free.low), np.where(is_fixed, steps, free.high))

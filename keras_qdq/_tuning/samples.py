@@ -8,7 +8,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_qdq._data import first_samples, takes_any_batch_size
+from keras_qdq._data import first_samples, length_of, take_rows, takes_any_batch_size
 from keras_qdq._diagnosis.errors import error_between
 from keras_qdq._running import restoring, running_state
 from keras_qdq.layers._probe import Probe, probing
@@ -25,16 +25,16 @@ def small_batches(model: keras.Layer, data: Any, samples: int) -> list[Any]:
         model(batches[0], training=False)
     if not takes_any_batch_size(model):
         return batches
-    one, sizes = _every(batches[0], slice(1)), _LargestOutput()
+    one, sizes = take_rows(batches[0], slice(1)), _LargestOutput()
     with restoring(running_state(model)), probing(sizes):
         model(one, training=False)
     growth = max(sizes.largest / _size(one), 1)
-    most = -(-sum(map(_length, batches)) // _HELD_OUT_EVERY)
+    most = -(-sum(map(length_of, batches)) // _HELD_OUT_EVERY)
     pieces = []
     for batch in batches:
-        count = max(_length(batch) / most, _size(batch) * growth / _VALUES_IN_A_TENSOR)
-        count = min(math.ceil(count), _length(batch))
-        pieces += [_every(batch, slice(n, None, count)) for n in range(count)]
+        count = max(length_of(batch) / most, _size(batch) * growth / _VALUES_IN_A_TENSOR)
+        count = min(math.ceil(count), length_of(batch))
+        pieces += [take_rows(batch, slice(n, None, count)) for n in range(count)]
     return pieces
 
 
@@ -43,12 +43,12 @@ def _finite(batches: list[Any], may_cut: bool) -> list[Any]:
     kept = []
     for batch in batches:
         floats = [x.reshape(len(x), -1) for x in keras.tree.flatten(batch) if x.dtype.kind == "f"]
-        is_good = np.ones(_length(batch), bool)
+        is_good = np.ones(length_of(batch), bool)
         for x in floats:
             has_mask = np.isneginf(x).any(axis=1).mean() > 0.5
             is_good &= (x < np.inf if has_mask else np.isfinite(x)).all(axis=1)
         if is_good.all() or (may_cut and is_good.any()):
-            kept.append(batch if is_good.all() else _every(batch, is_good))
+            kept.append(batch if is_good.all() else take_rows(batch, is_good))
     if not kept:
         raise ValueError("The data has NaN or infinity all over. Replace those values.")
     return kept
@@ -92,14 +92,6 @@ def _thinned(output: Any) -> np.ndarray:
     if values.size <= _VALUES_COMPARED:
         return values
     return values[np.random.default_rng(0).integers(values.size, size=_VALUES_COMPARED)]
-
-
-def _every(batch: Any, rows: slice | np.ndarray) -> Any:
-    return keras.tree.map_structure(lambda x: x[rows], batch)
-
-
-def _length(batch: Any) -> int:
-    return len(keras.tree.flatten(batch)[0])
 
 
 def _size(batch: Any) -> int:

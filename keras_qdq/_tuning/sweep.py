@@ -1,9 +1,7 @@
 """Running a model a few calls at a time over all batches, so that weights can change in between."""
 
-import contextlib
 import functools
 import itertools
-import tempfile
 import weakref
 from collections.abc import Callable, Container, Iterable, Iterator
 from pathlib import Path
@@ -88,12 +86,6 @@ class Shelf:
     def __init__(self, folder: Path) -> None:
         self._paths = (folder / str(n) for n in itertools.count())
         self._bytes_free = _BYTES_IN_MEMORY
-
-    @classmethod
-    @contextlib.contextmanager
-    def temporary(cls) -> Iterator["Shelf"]:
-        with tempfile.TemporaryDirectory(prefix="keras_qdq_") as folder:
-            yield cls(Path(folder))
 
     def put(self, x: Any) -> Callable[[], Any]:
         """Returns a function that reads it back. The room is free again once that is dropped."""
