@@ -6,13 +6,12 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_qdq._data import first_samples
+from keras_qdq._data import first_samples, length_of
 from keras_qdq._diagnosis.errors import Noise
 from keras_qdq._diagnosis.findings import diagnose, warn_of
 from keras_qdq._diagnosis.units import Unit, units_of
 from keras_qdq._report import measure
-from keras_qdq._report.layer_report import LayerReport
-from keras_qdq._report.result import Report
+from keras_qdq._report.result import LayerReport, Report
 from keras_qdq._running import Sandbox, switched
 from keras_qdq._schemes import check_choice
 from keras_qdq.layers._activation_quantizer import steady_ranges
@@ -47,14 +46,12 @@ def report(
     ('a2', (0.0, 3.0), 0.25)
     """
     check_choice("quick", quick, (None, False, True))
-    switches = [quantizer.enabled for quantizer in quantizers_of(model)]
+    quantizers = quantizers_of(model)
     reasons = {unit: _float_reason(unit) for unit in units_of(model)}
     units = [unit for unit, reason in reasons.items() if reason or unit.quantizers()]
     batches = [] if data is None else first_samples(model, data, samples)
     harms, findings = measure.Ranking({}, set(), None), []
-    with Sandbox(model), steady_ranges():
-        for switch in switches:
-            switch.assign(1)
+    with Sandbox(model), steady_ranges(), switched(quantizers, True):
         noise = (tap := measure.NoiseTap(model)).noise(batches) if batches else {}
         counted: set[Any] = set()
         rows = {unit: _row(unit, noise, counted) for unit in units}
@@ -70,10 +67,8 @@ def report(
         model_name=model.name,
         rows=sorted(rows.values(), key=lambda row: -(row.harm or 0)),
         float_layers={unit.path: reason for unit, reason in reasons.items() if reason},
-        unranged=[
-            unit.path for unit in units if not all(map(FakeQuant.has_range, unit.activations()))
-        ],
-        samples=sum(len(keras.tree.flatten(batch)[0]) for batch in batches),
+        unranged=[u.path for u in units if not all(map(FakeQuant.has_range, u.activations()))],
+        samples=sum(map(length_of, batches)),
         output_error=harms.together,
         findings=findings,
         quantized_share=rounded_share(model),

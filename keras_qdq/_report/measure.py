@@ -2,25 +2,30 @@
 
 import functools
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import keras
 import numpy as np
 import tensorflow as tf
 
+from keras_qdq._catalog.rows import is_float
+from keras_qdq._data import length_of
 from keras_qdq._diagnosis.errors import Comparison, Noise
+from keras_qdq._diagnosis.sensitivity import SAMPLES_APART, KnobProbe, finite_or_zero
 from keras_qdq._diagnosis.tap import Tap
 from keras_qdq._diagnosis.units import Unit
-from keras_qdq._report.estimate import estimated_harms
+from keras_qdq._internals import keras_api
 from keras_qdq._running import restoring, running_state, traced, watch
 from keras_qdq.layers._fake_quant import FakeQuant
-from keras_qdq.layers._probe import ActivationQuantizer, Pending
+from keras_qdq.layers._probe import PLAIN, ActivationQuantizer, Pending, probing
+from keras_qdq.layers._quantizer import Quantizer
 
 _MOST_VALUES = 10**9
 """For all passes to read. It takes them some seconds, as tracing an estimate does."""
 _VALUES_PER_STEP = 3000  # What running a layer costs beside its tensors.
 _PASSES_BESIDE_AN_ESTIMATE = 16
+_FEWEST_MEASUREMENTS = 8  # That leaves an estimate with an error of about a quarter.
 
 
 class NoiseTap(Tap):
@@ -65,7 +70,7 @@ def harms(model: keras.Layer, units: list[Unit], batches: list[Any], passes: int
     All passes run one traced function, in which the `enabled` variables choose what is rounded.
     """
     comparison = Comparison(model, batches, traced(model))
-    alone = estimated_harms(model, units, batches) if passes < len(units) else {}
+    alone = _estimated_harms(model, units, batches) if passes < len(units) else {}
     ranked = sorted(units, key=lambda unit: -alone.get(unit, 0))
     # Behind a step or a pole, the gradient says nothing.
     estimated = {u for u in ranked[passes:] if 0 < alone[u] < math.inf or not u.quantizers()}
@@ -77,8 +82,50 @@ def affordable_passes(model: keras.Layer, units: int, batches: int, noise: Itera
     """One for each unit, unless together they would take much longer than an estimate."""
     weights = sum(math.prod(weight.shape) for weight in model.weights)
     values = (weights + units * _VALUES_PER_STEP) * batches + sum(entry.count for entry in noise)
-    return (
-        units
-        if values * (units - _PASSES_BESIDE_AN_ESTIMATE) <= _MOST_VALUES
-        else _PASSES_BESIDE_AN_ESTIMATE
-    )
+    is_affordable = values * (units - _PASSES_BESIDE_AN_ESTIMATE) <= _MOST_VALUES
+    return units if is_affordable else _PASSES_BESIDE_AN_ESTIMATE
+
+
+class _UnitKnobs(KnobProbe):
+    """In a model with rounding off, runs each step a second time with its own rounding on."""
+
+    def __init__(self, units: list[Unit]) -> None:
+        super().__init__(len(units))
+        self._rows = {q: n for n, unit in enumerate(units) for q in unit.quantizers()}
+
+    def run(self, step: Any, args: Any, kwargs: Any, training: bool) -> Any:
+        if not (quantizers := [*step.weights, *step.outputs]):
+            return super().run(step, args, kwargs, training)
+        return self._both_ways(quantizers, lambda: PLAIN.run(step, args, kwargs, training))
+
+    def activation(self, quantizer: ActivationQuantizer, x: Pending, training: bool) -> tf.Tensor:
+        return self._both_ways([quantizer], lambda: quantizer.apply(x, training))
+
+    def _both_ways(self, quantizers: list[Quantizer], compute: Callable[[], Any]) -> Any:
+        exact, knob = compute(), self._rows[quantizers[0]]
+        with keras_api.Substituting([(q.enabled, 1.0) for q in quantizers]), probing(PLAIN):
+            rounded = compute()
+
+        def mix(y: Any, other: Any) -> Any:
+            if not is_float(y):
+                return y
+            change = self.turned(knob, finite_or_zero(other - y))
+            self.last = keras_api.carry_attributes(y, y + change)
+            return self.last
+
+        return keras.tree.map_structure(mix, exact, rounded)
+
+
+def _estimated_harms(
+    model: keras.Layer, units: list[Unit], batches: list[Any]
+) -> dict[Unit, float]:
+    """Estimates the harms of all units at once, to first order. Rounding must be off."""
+    draw = tf.Variable(0)
+    measure, powers = _UnitKnobs(units).traced_gradient(model, draw), []
+    measurements = sum(min(length_of(batch), SAMPLES_APART) for batch in batches)
+    for number in range(-(-_FEWEST_MEASUREMENTS // measurements)):
+        draw.assign(number)
+        with restoring(running_state(model)):
+            powers += [np.square(measure(batch), dtype=np.float64).sum(axis=1) for batch in batches]
+    harms = np.nan_to_num(np.sqrt(np.mean(powers, axis=0)), nan=np.inf)
+    return dict(zip(units, map(float, harms), strict=True))

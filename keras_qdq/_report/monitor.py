@@ -48,10 +48,9 @@ class RangeMonitor(StepHook):
         # A weight's range has a state only if it is learned or held.
         ranged = [q for unit in self._units for q in unit.quantizers() if hasattr(q, "bounds")]
         self._starts = {q: tf.Variable(q.bounds, trainable=False) for q in ranged}
+        counted = [q for q in ranged if isinstance(q, FakeQuant) and not q.sharing.headroom]
         with self.model.distribute_strategy.scope():
-            self._counts = {
-                q: _counter() for q in ranged if isinstance(q, FakeQuant) and not q.sharing.headroom
-            }
+            self._counts = {quantizer: _counter() for quantizer in counted}
         self._read = tf.function(self._figures)
         super().on_train_begin(logs)
 

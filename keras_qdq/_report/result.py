@@ -1,13 +1,10 @@
-"""The report as data, and its text and HTML."""
+"""The report as data, and as text, HTML and bar charts."""
 
 import dataclasses
 import html
 import math
 from collections.abc import Callable
 from typing import Any
-
-from keras_qdq._report.layer_report import LayerReport
-from keras_qdq._report.plot import plot_rows
 
 # The heading, the field, how to write it, and whether it is aligned to the right.
 _COLUMNS: list[tuple[str, str, Callable[[Any], str], bool]] = [
@@ -21,6 +18,37 @@ _COLUMNS: list[tuple[str, str, Callable[[Any], str], bool]] = [
     ("Bytes", "size_bytes", "{:,}".format, True),
     ("Harm", "harm", "{:.2%}".format, True),
 ]
+# Each panel's title, the factor on its values, and its fields with their labels.
+_PANELS: list[tuple[str, float, dict[str, str | None]]] = [
+    ("Harm: output error (%)", 100, {"harm": None}),
+    ("Signal to noise (dB)", 1, {"weight_snr_db": "weights", "snr_db": "output"}),
+    ("Clipped (%)", 100, {"clipped": None}),
+    ("Size (bytes)", 1, {"size_bytes": None}),
+]
+
+
+@dataclasses.dataclass(frozen=True)
+class LayerReport:
+    """One layer. A field is None where it does not apply, or needs data that was not given."""
+
+    name: str
+    """The layer's path in the source model, which a `Rule` can match."""
+    kind: str
+    format: str
+    """Such as `"w4a8"`, `"w8"`, `"a8"`, `"w4a8 dynamic g32"` or `"float"`."""
+    range: tuple[float, float] | None
+    """The lowest and highest output; None until the layer has seen data."""
+    weight_snr_db: float | None
+    snr_db: float | None
+    """Of the output's rounding and clipping."""
+    clipped: float | None
+    """The share of output values outside the range, from 0 to 1."""
+    size_bytes: int
+    """Of its weights, scales and bias in the target's file, or else in LiteRT's."""
+    harm: float | None
+    """The relative error of the model's output when only this layer is quantized."""
+    is_estimate: bool = False
+    """Whether `harm` comes from a gradient, and not from a pass of its own."""
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -48,7 +76,7 @@ class Report:
 
     def plot(self, top: int = 20) -> Any:
         """Draws the first `top` rows as bar charts, and returns the matplotlib figure."""
-        return plot_rows(self.rows[:top])
+        return _plot(self.rows[:top])
 
     def __repr__(self) -> str:
         columns = []
@@ -87,14 +115,11 @@ class Report:
 
     def _title(self) -> str:
         title = f"Model {self.model_name!r}: {self.size_bytes:,} bytes of weights."
-        title += (
-            f" {math.floor(self.quantized_share * 1000) / 1000:.1%} of its matrices are quantized."
-        )
-        if self.output_error is None:
-            return title
-        return (
-            f"{title} On {self.samples} samples, its output is {self.output_error:.2%} off float."
-        )
+        share = math.floor(self.quantized_share * 1000) / 1000
+        title += f" {share:.1%} of its matrices are quantized."
+        if self.output_error is not None:
+            title += f" On {self.samples} samples, its output is {self.output_error:.2%} off float."
+        return title
 
     def _notes(self) -> list[str]:
         notes = [f"{path} stays in float: {reason}" for path, reason in self.float_layers.items()]
@@ -103,3 +128,40 @@ class Report:
         if self.unranged:
             notes.append(f"No range yet, so calibrate or train first: {', '.join(self.unranged)}")
         return notes + self.findings
+
+
+def _plot(rows: list[LayerReport]) -> Any:
+    try:
+        import matplotlib.pyplot as plt
+    except ImportError as error:
+        raise ImportError("Plots need matplotlib: pip install matplotlib") from error
+
+    panels = [
+        (title, factor, fields)
+        for title, factor, fields in _PANELS
+        if any(getattr(row, field) is not None for row in rows for field in fields)
+    ]
+    size = (2 + 2.2 * len(panels), 1.2 + 0.28 * len(rows))
+    figure, (axes,) = plt.subplots(
+        1, len(panels), figsize=size, sharey=True, squeeze=False, layout="constrained"
+    )
+    for axis, (title, factor, fields) in zip(axes, panels, strict=True):
+        height = 0.8 / len(fields)
+        for n, (field, label) in enumerate(fields.items()):
+            positions = [i - 0.4 + (n + 0.5) * height for i in range(len(rows))]
+            lengths = [_length(getattr(row, field)) * factor for row in rows]
+            axis.barh(positions, lengths, height, label=label, color=f"C{n + 1 if label else 0}")
+        axis.set_title(title, fontsize="medium")
+        # A trace of a percent should not fill its panel.
+        axis.set_xlim(min(0, axis.dataLim.x0), max(1, axis.dataLim.x1 * 1.05))
+        axis.spines[["top", "right"]].set_visible(False)
+    axes[0].set_yticks(range(len(rows)), [row.name for row in rows], parse_math=False)
+    axes[0].set_ylim(len(rows) - 0.5, -0.5)
+    if any(len(fields) > 1 for *_, fields in panels):
+        figure.legend(loc="outside lower center", ncols=2, frameon=False)
+    return figure
+
+
+def _length(value: float | None) -> float:
+    """A lossless tensor has an infinite ratio, and gets no bar."""
+    return value if value is not None and math.isfinite(value) else 0.0
