@@ -79,9 +79,8 @@ class QuantSpec:
             raise ValueError(
                 f"`group_size` must be an int from 2 up, or None. Received: group_size={size!r}"
             )
-        if self.observer == "dynamic" and (
-            self.learn_range or self.per_channel or self.power_of_two
-        ):
+        needs_stored_range = self.learn_range or self.per_channel or self.power_of_two
+        if self.observer == "dynamic" and needs_stored_range:
             raise ValueError(
                 "A dynamic range is found per sample at run time, so it can be neither learned "
                 "nor per channel, nor a power of two. Drop `learn_range`, `per_channel` and "
@@ -139,9 +138,8 @@ def spec_format(spec: QuantSpec, channel_axis: int | None = -1) -> Format:
         narrow_range=spec.narrow_range,
         power_of_two=spec.power_of_two,
     )
-    return Format(
-        element, channel_axis if spec.per_channel or spec.group_size else None, spec.group_size
-    )
+    axis = channel_axis if spec.per_channel or spec.group_size else None
+    return Format(element, axis, spec.group_size)
 
 
 def can_read(wanted: Format, given: Format) -> bool:

@@ -99,9 +99,8 @@ class EnableQuantization(_Scheduled):
 
     def on_test_begin(self, logs: Any = None) -> None:
         self._apply(True)
-        self._is_due = (
-            self._is_due or None
-        )  # So it stays on for a checkpoint, until training goes on.
+        # So it stays on for a checkpoint, until training goes on.
+        self._is_due = self._is_due or None
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         if self._is_due is not None:

@@ -46,10 +46,8 @@ def for_noise(model: keras.Layer, units: list[Unit], comparison: Comparison) -> 
 def _rules(schemes: dict[str, str | None]) -> str:
     if not schemes:
         return "Try more bits there."
-    rules = ", ".join(
-        f"Rule({glob.escape(path)!r}, {scheme!r})" for path, scheme in schemes.items()
-    )
-    return f"Try `rules=[{rules}]`."
+    rules = (f"Rule({glob.escape(path)!r}, {scheme!r})" for path, scheme in schemes.items())
+    return f"Try `rules=[{', '.join(rules)}]`."
 
 
 def _paths(layer: keras.Operation) -> list[str]:
@@ -75,11 +73,10 @@ def _readers(model: keras.Layer, source: keras.Layer) -> list[str]:
         elif is_reader and row.range is Range.OPERANDS:
             bare.append(layer.name)
     # A step of an opened layer has no name of its own in the source, but that layer has.
-    parents = {p.rpartition("/")[0] for w in layers_of(model, Quantized) for p in _paths(w)} - {""}
+    known = [path for wrapper in layers_of(model, Quantized) for path in _paths(wrapper)]
+    parents = {path.rpartition("/")[0] for path in known} - {""}
     named = [
         next((p for p in sorted(parents) if name.startswith(p.split("/")[-1] + "_")), name)
         for name in bare
     ]
-    return (
-        list(dict.fromkeys(named + paths)) if any(map(_paths, layers_of(model, Quantized))) else []
-    )
+    return list(dict.fromkeys(named + paths)) if known else []

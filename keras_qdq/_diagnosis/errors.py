@@ -12,7 +12,7 @@ import numpy as np
 from keras_qdq._catalog.rows import Range, Row, is_float
 from keras_qdq._internals import keras_api
 from keras_qdq._running import restoring, running_state, switched
-from keras_qdq.layers._control import effective_row, quantizers_of
+from keras_qdq.layers._control import effective_row, quantizers_of, set_quantization
 from keras_qdq.layers._quantizer import Quantizer
 
 MOSTLY_NOISE = 0.5
@@ -127,13 +127,12 @@ class Gap:
             first = batches[0][0]
             if first.dtype.kind != "f" or first.ndim < 1:
                 continue
-            for axis in _axes_with_parts(
-                self._symbols[number], (*first.shape, 1)[: max(first.ndim, 2)]
-            ):
+            symbol, shape = self._symbols[number], (*first.shape, 1)[: max(first.ndim, 2)]
+            for axis in _axes_with_parts(symbol, shape):
                 if first.ndim > 1 and len({y.shape[axis] for y in batches[0]}) > 1:
                     continue
                 exact, rounded = (_rows(y, axis) for y in batches)
-                if not _maker(self._symbols[number])[1] and _are_idle_logits(exact):
+                if not _maker(symbol)[1] and _are_idle_logits(exact):
                     continue
                 if lost := _lost_beside_larger(exact, rounded):
                     yield Part(number, axis, lost)
@@ -203,8 +202,7 @@ class Comparison(Gap):
         """`watch` is a context to run the unrounded pass in."""
         self._batches, self._infer = batches, infer
         self._always_on = list(always_on)
-        for quantizer in quantizers_of(model):
-            quantizer.enabled.assign(0)
+        set_quantization(model, False)
         self._state = _changed_by(lambda: infer(batches[0]), running_state(model))
         with watch or contextlib.nullcontext():
             exact = self.run([])
@@ -272,9 +270,8 @@ def _typical_error(exact: list[np.ndarray], rounded: list[np.ndarray]) -> float:
     samples = [(np.float64(x), y) for a, b in pairs for x, y in zip(a, b, strict=True)]
     if is_probability or len(samples) < _FEWEST_VALUES:
         return 0.0
-    size, error = np.median(
-        [(np.linalg.norm(x), np.linalg.norm(x - y)) for x, y in samples], axis=0
-    )
+    norms = [(np.linalg.norm(x), np.linalg.norm(x - y)) for x, y in samples]
+    size, error = np.median(norms, axis=0)
     return float(error / size) if size > 0 else 0.0
 
 

@@ -2,8 +2,8 @@
 
 import dataclasses
 import warnings
-from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from collections.abc import Callable
+from typing import Any
 
 import keras
 import numpy as np
@@ -18,8 +18,6 @@ from keras_qdq.layers._fake_quant import FakeQuant
 from keras_qdq.layers._float_weights import has_trained
 from keras_qdq.layers._quantized import Quantized
 from keras_qdq.layers._quantizer import Quantizer
-
-_Item = TypeVar("_Item")
 
 _LAYERS_NAMED = 3
 _FEW_STEPS = 8
@@ -52,10 +50,8 @@ def diagnose(
     if is_ruined and max(comparison.errors(comparison.run([]))) > error / 2:
         return Diagnosis(0.0)  # The model itself is random, so nothing can be told.
     units = [unit for unit in units_of(model) if unit.quantizers()]
-    causes = {
-        **dict(_lost_probabilities(units, listener)),
-        **dict(_drowned_channels(model, units, listener, comparison, tap)),
-    }
+    causes = _lost_probabilities(units, listener)
+    causes |= _drowned_channels(model, units, listener, comparison, tap)
     symptom = _ruined_output(model, units, listener, comparison, set(causes)) if is_ruined else []
     if adapted:
         error = (plain := Comparison(model, batches, tap.infer)).worst_error(plain.rounded)
@@ -116,7 +112,8 @@ class _Listener:
         return False
 
 
-def _lost_probabilities(units: list[Unit], listener: _Listener) -> Iterator[tuple[Unit, str]]:
+def _lost_probabilities(units: list[Unit], listener: _Listener) -> dict[Unit, str]:
+    causes = {}
     for unit in units:
         for quantizer in (q for q in unit.activations() if q in listener.softmaxes):
             seen = listener.seen.get(quantizer, _Seen())
@@ -124,19 +121,19 @@ def _lost_probabilities(units: list[Unit], listener: _Listener) -> Iterator[tupl
             if kept < seen.mass * MOSTLY_NOISE:
                 needs_float = seen.mass_at_16_bits < seen.mass * MOSTLY_NOISE
                 cure = advice.for_probabilities(unit, None if needs_float else "w8a16")
-                yield (
-                    unit,
+                causes[unit] = (
                     f"The probabilities of {unit.path!r} round to 0, all but "
-                    f"{kept / seen.mass:.0%} of their sum. {cure}",
+                    f"{kept / seen.mass:.0%} of their sum. {cure}"
                 )
+    return causes
 
 
 def _drowned_channels(
     model: keras.Layer, units: list[Unit], listener: _Listener, comparison: Comparison, tap: Tap
-) -> Iterator[tuple[Unit, str]]:
+) -> dict[Unit, str]:
     """Channels that span only a few steps of their range, and that the output depends on."""
     if max(comparison.errors(comparison.rounded, centered=True)) <= _TOLERATED_AT_AN_INPUT:
-        return
+        return {}
     small = {q: found for q, seen in listener.seen.items() if (found := _small(q, seen)).any()}
 
     def small_channels(quantizer: FakeQuant, x: np.ndarray) -> np.ndarray | bool:
@@ -147,6 +144,7 @@ def _drowned_channels(
             outputs = comparison.run(q for u in suspects for q in u.activations() if q in small)
         return max(comparison.errors(outputs, centered=True))
 
+    causes = {}
     for cls, tolerated in ((FakeQuant, _TOLERATED_AT_AN_INPUT), (Quantized, _TOLERATED_INSIDE)):
         suspects = [u for u in units if isinstance(u.layer, cls) and small.keys() & u.activations()]
         for unit, error in _worst(suspects, harm, tolerated):
@@ -154,12 +152,12 @@ def _drowned_channels(
             low, high = (float(end) + 0 for end in quantizer.range)
             channels = _listed(np.flatnonzero(small[quantizer]).tolist())
             cure = "Subtract their mean" if small[quantizer].all() else "Scale them alike"
-            yield (
-                unit,
+            causes[unit] = (
                 f"In {unit.path!r}, channels {channels} are drowned in a range of {low:.3g} to "
                 f"{high:.3g}, which alone moves the output by {error:.0%}. {cure} before "
-                f"they are rounded. {advice.for_drowning(model, unit)}",
+                f"they are rounded. {advice.for_drowning(model, unit)}"
             )
+    return causes
 
 
 def _small(quantizer: FakeQuant, seen: _Seen) -> np.ndarray:
@@ -193,7 +191,7 @@ def _ruined_output(
         verdict = "mostly noise: " * (max(errors) > MOSTLY_NOISE)
         symptom = f"Output {names[np.argmax(errors)]!r} is {verdict}{max(errors):.0%} off"
         cure = advice.for_noise(model, [unit for unit, _ in worst], comparison)
-        if clipping := _clipping(model, listener):
+        if clipping := _clipping(units, listener):
             cure = f"{clipping} Calibrate on data like this. {cure}"
         if any(comparison.has_outliers):
             symptom += " for a typical sample, while a few are far larger"
@@ -215,9 +213,9 @@ def _ruined_output(
     return [f"{symptom}. The worst layers are {layers}. {cure}"]
 
 
-def _clipping(model: keras.Layer, listener: _Listener) -> str | None:
+def _clipping(units: list[Unit], listener: _Listener) -> str | None:
     """A sentence about the first tensor whose values lie far outside of its range."""
-    for unit in units_of(model):
+    for unit in units:
         for quantizer in (q for q in unit.activations() if q in listener.seen and q.has_range()):
             seen, (low, high) = listener.seen[quantizer], np.array(quantizer.range).reshape(2, -1)
             least, most, width = np.min(seen.low), np.max(seen.high), high.max() - low.min()
@@ -231,11 +229,11 @@ def _clipping(model: keras.Layer, listener: _Listener) -> str | None:
 
 
 def _worst(
-    items: list[_Item], harm: Callable[[list[_Item]], float], above: float
-) -> list[tuple[_Item, float]]:
+    items: list[Unit], harm: Callable[[list[Unit]], float], above: float
+) -> list[tuple[Unit, float]]:
     """The few most harmful items. Halving the worst group takes far fewer passes than one each."""
     groups: list[tuple[float, int, int]] = []
-    found: list[tuple[_Item, float]] = []
+    found: list[tuple[Unit, float]] = []
 
     def consider(start: int, stop: int) -> None:
         if start < stop and (error := harm(items[start:stop])) > above:

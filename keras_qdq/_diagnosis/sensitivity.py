@@ -59,6 +59,5 @@ def _projected(y: tf.Tensor, draw: tf.Variable | int) -> tf.Tensor:
     y = tf.cast(finite_or_zero(y), tf.float32)
     size = tf.stop_gradient(tf.norm(y))
     seed = [draw, tf.bitcast(size, tf.int32)]  # Another for each batch, and the same in each run.
-    return tf.math.divide_no_nan(
-        tf.reduce_sum(y * tf.random.stateless_normal(tf.shape(y), seed)), size
-    )
+    direction = tf.random.stateless_normal(tf.shape(y), seed)
+    return tf.math.divide_no_nan(tf.reduce_sum(y * direction), size)

@@ -53,9 +53,9 @@ def _is_right(y: np.ndarray, labels: np.ndarray, is_probability: bool) -> np.nda
     elif is_binary and y.dtype.kind == "f":
         return (y >= 0.5 if is_probability else y >= 0) == labels.reshape(y.shape)
     chosen = answers(y, is_probability)
-    return (
-        None if chosen is None or chosen.size != labels.size else chosen.ravel() == labels.ravel()
-    )
+    if chosen is None or chosen.size != labels.size:
+        return None
+    return chosen.ravel() == labels.ravel()
 
 
 class FloatTally:
@@ -130,10 +130,9 @@ class FloatTally:
                 )
             return
         may_be_adapted = max_error is None and not has_lost and adapted_quantizers(self._model)
+        tolerated = None if may_be_adapted else 0.0
         with Sandbox(self._model):
-            found = diagnose(
-                self._model, list(batches), Tap(self._model), None if may_be_adapted else 0.0
-            )
+            found = diagnose(self._model, list(batches), Tap(self._model), tolerated)
         if found.is_ruined:
             refuse(dataclasses.replace(found, error=error), max_error, "the `verify` data")
 

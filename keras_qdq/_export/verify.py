@@ -22,23 +22,17 @@ from keras_qdq._graph.graph import nodes_behind
 from keras_qdq._internals import tf_api
 from keras_qdq._running import QUICK, Sandbox
 from keras_qdq._targets.target import Target
+from keras_qdq.layers._activation_quantizer import ActivationQuantizer, Pending
 from keras_qdq.layers._control import layers_of
 from keras_qdq.layers._exactness import requantizing_kernels, why_inexact
+from keras_qdq.layers._linear_step import LinearStep
 from keras_qdq.layers._links import Source
 from keras_qdq.layers._loop import LoopStep
 from keras_qdq.layers._plan import Arithmetic
-from keras_qdq.layers._probe import (
-    DEVICE,
-    UNROUNDED,
-    ActivationQuantizer,
-    DeviceProbe,
-    LinearStep,
-    OperationStep,
-    Pending,
-    Probe,
-)
+from keras_qdq.layers._probe import DEVICE, UNROUNDED, DeviceProbe, Probe
 from keras_qdq.layers._quantized import Quantized
 from keras_qdq.layers._quantizer import Quantizer
+from keras_qdq.layers._steps import OperationStep
 
 _FLOAT_STEPS = 255
 # How far a layer that reads the runtime's own inputs may be off, in steps.
@@ -276,11 +270,10 @@ class LayerComparison(DeviceProbe):
         if step.dynamic and step.dynamic.element.num_bits == 8:
             # Inputs that come from a table often lie on ties, a whole row of them at once.
             unrounded = dataclasses.replace(step, dynamic=None).run(x, training).value()
-            allowed = 2 * _errors_in_steps(np.asarray(y), np.asarray(unrounded), None).max(
-                initial=0
-            )
+            errors = _errors_in_steps(np.asarray(y), np.asarray(unrounded), None)
+            allowed = 2 * errors.max(initial=0)
         allowed = max(allowed, _ALLOWED_IF_DYNAMIC) if step.dynamic else allowed
-        return Pending(self._compare(step.path, y, None, allowed))
+        return Pending(self._compare(step.path, y, None, allowed, is_exact=False))
 
     def _compare_codes(
         self, layer: str, source: Source, ours: tf.Tensor, is_exact: bool
@@ -289,25 +282,18 @@ class LayerComparison(DeviceProbe):
         return self._compare(layer, ours, step, allowed, is_exact)
 
     def _compare(
-        self,
-        layer: str,
-        ours: tf.Tensor,
-        step: float | None,
-        allowed: float,
-        is_exact: bool = False,
+        self, layer: str, ours: tf.Tensor, step: float | None, allowed: float, is_exact: bool
     ) -> tf.Tensor:
         if (theirs := self._theirs.get(self._names.next_for(layer))) is None:
             return ours
         errors = _errors_in_steps(np.asarray(ours), theirs := theirs.reshape(ours.shape), step)
-        self.errors.append((layer, float(errors.max(initial=0))))
-        if errors.max(initial=0) >= 0.5:
+        self.errors.append((layer, worst := float(errors.max(initial=0))))
+        if worst >= 0.5:
             self.first_difference = self.first_difference or layer
             self.broken += [layer] * is_exact
             self.has_inexact |= not is_exact
-        is_biased = errors.size >= _VALUES_FOR_AN_AVERAGE and (
-            errors.mean() > allowed * _ALLOWED_ON_AVERAGE
-        )
-        if is_biased or errors.max(initial=0) > allowed:
+        has_average = errors.size >= _VALUES_FOR_AN_AVERAGE
+        if worst > allowed or (has_average and errors.mean() > allowed * _ALLOWED_ON_AVERAGE):
             self.faults.append(layer)
         return tf.constant(theirs, ours.dtype)
 

@@ -4,6 +4,7 @@ A mix is an array with the number of each layer's rung.
 """
 
 import collections
+import itertools
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -34,31 +35,23 @@ class Costs:
         shared = [key for key in members[-1] if all(key in own for own in members)]
         # A layer may have a wrapper under one scheme only.
         wrappers = [m for own in members for m in own.values() if isinstance(m.layer, Quantized)]
-        self.paths = list(
-            dict.fromkeys(m.path for m in [*wrappers, *map(members[-1].get, shared)] if m)
-        )
+        listed = [*wrappers, *(members[-1][key] for key in shared)]
+        self.paths = list(dict.fromkeys(member.path for member in listed))
         self.number = {path: n for n, path in enumerate(self.paths)}
         self.bytes = np.zeros((len(self.paths), len(rungs)))
-        formats: dict[tuple[int, int], set[Any]] = collections.defaultdict(set)
+        formats = [[set[Any]() for _ in rungs] for _ in self.paths]
         for column, own in enumerate(members):
             counted: set[Any] = set()
             for path, layer in (member for member in own.values() if member.path in self.number):
-                formats[self.number[path], column].add(stored_activations(rungs[column].scheme))
+                row = self.number[path]
+                formats[row][column].add(stored_activations(rungs[column].scheme))
                 if isinstance(layer, Quantized):
                     tensors = rounded_tensors(layer) + float_tensors(layer)
                     new = {t.key: t.size_bytes for t in tensors if t.key not in counted}
                     counted |= new.keys()
-                    self.bytes[self.number[path], column] += sum(new.values())
-                    formats[self.number[path], column] |= {
-                        q.format for q in layer.weight_quantizers
-                    }
-        changes = [
-            [
-                column and formats[row, column] != formats[row, column - 1]
-                for column in range(len(rungs))
-            ]
-            for row in range(len(self.paths))
-        ]
+                    self.bytes[row, column] += sum(new.values())
+                    formats[row][column] |= {q.format for q in layer.weight_quantizers}
+        changes = [[0, *(a != b for a, b in itertools.pairwise(own))] for own in formats]
         self.width = np.cumsum(changes, axis=1)
         """It grows with the rung, but only where that changes the layer's formats."""
         self.is_allowed = np.array([[p not in rung.refused for rung in rungs] for p in self.paths])

@@ -99,13 +99,10 @@ class Simulation(KnobProbe):
             self._pair_quantizers(own, own, other, knob)
         for link, other_link in zip(wide.links, narrow.links, strict=False):
             for n in link.sources.keys() & other_link.sources.keys():
-                ours, theirs = (
-                    getattr(k.sources[n], "quantizer", None) for k in (link, other_link)
-                )
-                if ours and makers.get(theirs, knob.path) != knob.path:
-                    self._pair_quantizers(
-                        (link, n), ours, theirs, knob._replace(source=makers[theirs])
-                    )
+                ours = getattr(link.sources[n], "quantizer", None)
+                theirs = getattr(other_link.sources[n], "quantizer", None)
+                if ours and (maker := makers.get(theirs, knob.path)) != knob.path:
+                    self._pair_quantizers((link, n), ours, theirs, knob._replace(source=maker))
         pairs = zip(_rounded_weights(wide), _rounded_weights(narrow), strict=False)
         for (quantizer, own), (other_quantizer, other) in pairs:
             if quantizer.format != other_quantizer.format and own.shape == other.shape:

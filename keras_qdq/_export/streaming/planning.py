@@ -13,15 +13,7 @@ from keras_qdq._export.origins import path_of
 from keras_qdq._export.result import ExportError
 from keras_qdq._export.streaming import steps
 from keras_qdq._export.streaming.steps import FrameCall, Slot
-from keras_qdq._export.streaming.timing import (
-    Sample,
-    Timing,
-    agree,
-    cut,
-    each_sample,
-    scrambled,
-    timing_of,
-)
+from keras_qdq._export.streaming.timing import Sample, Timing, agree, cut, each_sample
 from keras_qdq._internals import keras_api
 from keras_qdq._internals.keras_api import Call
 from keras_qdq._rewrite.graph import Values
@@ -78,7 +70,7 @@ class Planner:
             raise CannotStream(name, "it reads a summary of a whole sequence at each of its steps")
         if isinstance(layer, Recurrence):
             return self._recurrent(call, given[0])
-        arguments = each_sample(arguments, scrambled, self._rng)
+        arguments = each_sample(arguments, Sample.scrambled, self._rng)
         timed = [x for x in keras.tree.flatten(arguments) if isinstance(x, Sample) and x.timing]
         is_float_rnn = isinstance(layer, keras.layers.RNN) and given[0].timing == Timing(1)
         if is_float_rnn or getattr(layer, "stateful", False):
@@ -129,7 +121,7 @@ class Planner:
                 frames[time] = keras.tree.flatten(frame_call(args, kwargs, {}))
             except (ValueError, IndexError, tf.errors.OpError):  # One frame is too short for it.
                 return None
-        timings = [timing_of(*pair, self._length) for pair in zip(wholes, frames[0], strict=True)]
+        timings = [Timing.of(*pair, self._length) for pair in zip(wholes, frames[0], strict=True)]
         outputs = [
             Sample(y, timing, is_summary=not timing and not agree(early, late))
             for y, timing, early, late in zip(wholes, timings, frames[0], frames[last], strict=True)
@@ -173,26 +165,18 @@ class Planner:
         if is_streamed and step.go_backwards:
             raise CannotStream(step.path, "it goes backwards, and so needs the future")
         rows, lasting = x.value.shape[0], 0 if given else len(layer.states)
-        slots = [
-            Slot(
-                step.path,
-                f"state_{n}",
-                (rows, *state.shape[1:]),
-                step.states[n],
-                n < lasting,
-                start,
-            )
-            for n, (state, start) in enumerate(itertools.zip_longest(layer.body.inputs[1:], given))
-            if is_streamed or n < lasting
-        ]
+        slots = []
+        for n, (state, start) in enumerate(itertools.zip_longest(layer.body.inputs[1:], given)):
+            if is_streamed or n < lasting:
+                shape, source = (rows, *state.shape[1:]), step.states[n]
+                slots.append(Slot(step.path, f"state_{n}", shape, source, n < lasting, start))
         self.slots += slots
         outputs = []
         for n, y in enumerate(call.outputs):
             is_sequence = n == 0 and step.return_sequences
             shape = (*x.value.shape[: 1 + is_sequence], *y.shape[1 + is_sequence :])
-            value, ends = tf.constant(self._rng.normal(size=shape), y.dtype), not is_sequence
-            is_summary = is_streamed and ends
-            outputs.append(
-                Sample(value, None if is_summary else x.timing, is_summary or x.is_summary)
-            )
+            value = tf.constant(self._rng.normal(size=shape), y.dtype)
+            is_summary = is_streamed and not is_sequence
+            timing = None if is_summary else x.timing
+            outputs.append(Sample(value, timing, is_summary or x.is_summary))
         return steps.recurrent(layer, slots), outputs

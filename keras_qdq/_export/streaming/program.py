@@ -53,9 +53,8 @@ class StreamingProgram(Program):
         self._graph = graph
         self._is_timed = [length > 1 and any(x is y for y in timed) for x in graph.inputs]
         self._plan(length)
-        self._keep_ports(
-            batch_size or (1 if self.target and self.target.has_fixed_shapes else None)
-        )
+        is_fixed = self.target and self.target.has_fixed_shapes
+        self._keep_ports(batch_size or (1 if is_fixed else None))
         self.sample_shapes = []
 
     def _plan(self, length: int) -> None:
@@ -84,12 +83,9 @@ class StreamingProgram(Program):
         for slot, x in starts.items():
             stem = by_input.get(id(x)) or re.sub(r"\W", "_", f"{slot.layer}_{slot.name}")
             names.append(stem if stem not in names else f"{stem}_{len(names)}")
-        shapes = [
-            (1, *x.shape[2:]) if is_timed else x.shape[1:]
-            for x, is_timed in zip(inputs, self._is_timed, strict=True)
-        ]
         self._frame_specs = [
-            tf.TensorSpec((batch, *shape), x.dtype) for shape, x in zip(shapes, inputs, strict=True)
+            tf.TensorSpec((batch, 1, *x.shape[2:]) if is_timed else (batch, *x.shape[1:]), x.dtype)
+            for x, is_timed in zip(inputs, self._is_timed, strict=True)
         ]
         self.input_names = names
         self.input_specs = [self._frame_specs[n] for n in self._kept]

@@ -32,9 +32,8 @@ class SequenceRunner:
 def describe_states(program: StreamingProgram, draft: Draft) -> list[State]:
     count, states = len(program.slots), []
     ports = (own[len(own) - count :] for own in (draft.inputs, draft.outputs))
-    for slot, start, before, after in zip(
-        program.slots, program.first_states(), *ports, strict=True
-    ):
+    starts = program.first_states()
+    for slot, start, before, after in zip(program.slots, starts, *ports, strict=True):
         if _grid(before) != _grid(after):
             raise ExportError(
                 f"A state of layer {slot.layer!r} enters the file as {before} and leaves it as "

@@ -20,6 +20,17 @@ class Timing:
     lead: int = 0
     """How many steps have been padded on in front. A frame comes with that many earlier ones."""
 
+    @classmethod
+    def of(cls, whole: tf.Tensor, frame: tf.Tensor, length: int) -> "Timing | None":
+        """Finds the axis on which a sequence of `length` differs from one of its frames."""
+        if len(whole.shape) != len(frame.shape):
+            return None
+        gaps = np.subtract(whole.shape, frame.shape).tolist()
+        if length - 1 not in gaps or np.count_nonzero(gaps) != 1:
+            return None
+        axis = gaps.index(length - 1)
+        return cls(axis, frame.shape[axis] - 1) if frame.shape[axis] else None
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Sample:
@@ -48,6 +59,15 @@ class Sample:
             keras_api.set_mask(window, cut(mask, *bounds) if has_time else mask)
         return window
 
+    def scrambled(self, rng: np.random.Generator) -> "Sample":
+        """Gives it values in which no dependence hides, as one might behind a dead ReLU."""
+        x = self.value
+        if self.timing is None or not (x.dtype.is_floating or x.dtype.is_bool):
+            return self
+        noise = rng.normal(size=x.shape)
+        value = tf.constant(noise > 0 if x.dtype.is_bool else noise, x.dtype)
+        return dataclasses.replace(self, value=keras_api.carry_attributes(x, value))
+
 
 def cut(x: tf.Tensor, axis: int, start: int, stop: int | None = None) -> tf.Tensor:
     return x[(slice(None),) * axis + (slice(start, stop),)]
@@ -57,27 +77,6 @@ def each_sample(structure: Any, function: Callable[..., Any], *args: Any) -> Any
     return keras.tree.map_structure(
         lambda x: function(x, *args) if isinstance(x, Sample) else x, structure
     )
-
-
-def scrambled(sample: Sample, rng: np.random.Generator) -> Sample:
-    """With values in which no dependence hides, as it might behind a dead ReLU."""
-    x = sample.value
-    if sample.timing is None or not (x.dtype.is_floating or x.dtype.is_bool):
-        return sample
-    noise = rng.normal(size=x.shape)
-    value = tf.constant(noise > 0 if x.dtype.is_bool else noise, x.dtype)
-    return dataclasses.replace(sample, value=keras_api.carry_attributes(x, value))
-
-
-def timing_of(whole: tf.Tensor, frame: tf.Tensor, length: int) -> Timing | None:
-    """By the axis on which the two differ, as a sequence of `length` and one of its frames do."""
-    if len(whole.shape) != len(frame.shape):
-        return None
-    gaps = np.subtract(whole.shape, frame.shape).tolist()
-    if length - 1 not in gaps or np.count_nonzero(gaps) != 1:
-        return None
-    axis = gaps.index(length - 1)
-    return Timing(axis, frame.shape[axis] - 1) if frame.shape[axis] else None
 
 
 def agree(a: tf.Tensor, b: tf.Tensor) -> bool:
