@@ -12,17 +12,19 @@ from keras_qdq._internals import keras_api
 from keras_qdq._saving import serializable
 
 
+class _KeepsMask(Primitive):
+    def compute_mask(self, inputs: Any, previous_mask: Any) -> Any:
+        return previous_mask
+
+
 @serializable
-class TrainingSwitch(Primitive):
+class TrainingSwitch(_KeepsMask):
     """An `if training:` of a traced layer."""
 
     def call(
         self, inputs: tf.Tensor, in_training: tf.Tensor, training: bool | None = None
     ) -> tf.Tensor:
         return in_training if training else inputs
-
-    def compute_mask(self, inputs: Any, previous_mask: Any) -> Any:
-        return previous_mask
 
     def compute_output_spec(
         self, inputs: keras.KerasTensor, in_training: keras.KerasTensor, training: Any = None
@@ -31,27 +33,21 @@ class TrainingSwitch(Primitive):
 
 
 @serializable
-class Penalty(Primitive):
+class Penalty(_KeepsMask):
     """Carries the activity regularizer of a layer that was opened."""
 
     def call(self, inputs: tf.Tensor) -> tf.Tensor:
         return inputs
 
-    def compute_mask(self, inputs: Any, previous_mask: Any) -> Any:
-        return previous_mask
-
 
 @serializable
-class AddLoss(Primitive):
+class AddLoss(_KeepsMask):
     """An `add_loss` that a traced layer makes in training."""
 
     def call(self, inputs: tf.Tensor, loss: tf.Tensor, training: bool | None = None) -> tf.Tensor:
         if training:
             self.add_loss(loss)
         return tf.identity(inputs)
-
-    def compute_mask(self, inputs: Any, previous_mask: Any) -> Any:
-        return previous_mask
 
     def compute_output_spec(self, inputs: keras.KerasTensor, *_: Any, **__: Any) -> Any:
         return keras.KerasTensor(inputs.shape, inputs.dtype)

@@ -147,10 +147,7 @@ class ConvTranspose(Conv):
 
     def multiply(self, x: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
         # Without oneDNN, TensorFlow has no dilated transposed convolution on a CPU.
-        return self.multiply_undilated(x, dilated(kernel, self.layer.dilation_rate))
-
-    def multiply_undilated(self, x: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
-        kernel = tf.linalg.matrix_transpose(kernel)
+        kernel = tf.linalg.matrix_transpose(_dilated(kernel, self.layer.dilation_rate))
         options = {**self.options(), "dilation_rate": 1}
         return ops.conv_transpose(x, kernel, output_padding=self.layer.output_padding, **options)
 
@@ -192,7 +189,7 @@ def _separable(parts: Parts, x: Tensor) -> Tensor:
     )
 
 
-def dilated(kernel: tf.Tensor, rates: Sequence[int]) -> tf.Tensor:
+def _dilated(kernel: tf.Tensor, rates: Sequence[int]) -> tf.Tensor:
     """The kernel with zeros between its taps, for an op that has no dilation."""
     for axis, rate in enumerate(rates):
         if rate > 1:

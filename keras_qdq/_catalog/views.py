@@ -110,16 +110,13 @@ def dimensions(x: tf.Tensor) -> list[int | tf.Tensor]:
 
 
 def reshape_tail(x: tf.Tensor, count: int, sizes: list[int]) -> tf.Tensor:
-    """Reshapes the last `count` axes to `sizes`."""
-    return x if list(x.shape)[len(x.shape) - count :] == sizes else reshape_like(x, x, sizes, count)
-
-
-def reshape_like(y: tf.Tensor, x: tf.Tensor, tail: list[int], count: int = 1) -> tf.Tensor:
-    """`y` in the shape of `x`, with `tail` for the last `count` axes; by a constant if possible."""
+    """Reshapes the last `count` axes to `sizes`, by a constant shape if that is possible."""
     head = list(x.shape)[: len(x.shape) - count]
+    if list(x.shape) == head + sizes:
+        return x
     if head.count(None) > 1:
-        return tf.reshape(y, dimensions(x)[: len(head)] + tail)
-    return tf.reshape(y, [-1 if size is None else size for size in head] + tail)
+        return tf.reshape(x, dimensions(x)[: len(head)] + sizes)
+    return tf.reshape(x, [-1 if size is None else size for size in head] + sizes)
 
 
 def _move_axis(x: tf.Tensor, source: int | None, destination: int | None) -> tf.Tensor:

@@ -173,6 +173,13 @@ def with_sublayers(layer: keras.Operation) -> list[keras.Layer]:
     return [layer, *sublayers(layer)] if isinstance(layer, keras.Layer) else []
 
 
+def walk(layer: keras.Layer, *names: str) -> Iterator[tuple[tuple[str, ...], keras.Layer]]:
+    """Yields `layer` and then those inside it, once for each path of names that leads to them."""
+    yield names, layer
+    for child in sublayers(layer, recursive=False):
+        yield from walk(child, *names, child.name)
+
+
 def own_weights(layer: keras.Layer) -> list[keras.Variable]:
     return [*layer._trainable_variables, *layer._non_trainable_variables]
 

@@ -20,8 +20,8 @@ from keras_qdq.layers._control import layers_of
 from keras_qdq.layers._exact_linear import IntegerWeights, integer_weights
 from keras_qdq.layers._exactness import exact_kernels
 from keras_qdq.layers._linear_step import LinearStep
-from keras_qdq.layers._prepared import prepared_weights
 from keras_qdq.layers._quantized import Quantized
+from keras_qdq.layers._steps import prepared_weights
 from keras_qdq.ops._arithmetic import wide_division
 
 _HOOKS = [

@@ -13,7 +13,8 @@ from keras_qdq._data import Preprocessing, opening_batches
 from keras_qdq._diagnosis import verdict
 from keras_qdq._diagnosis.findings import warn_of
 from keras_qdq._internals import keras_api, tf_api
-from keras_qdq._model import inference, migration, own_steps
+from keras_qdq._model import inference, own_steps
+from keras_qdq._model.migration import loading
 from keras_qdq._model.probabilities import OperationRecorder, ProbabilityTail
 from keras_qdq._saving import refuse_legacy_h5, serializable
 from keras_qdq.layers._control import layers_of, unranged_quantizers
@@ -49,7 +50,7 @@ class QuantizedModel(keras_api.DeeplyTrainable, tf_api.SeesRestore, keras_api.Fu
         """Masks are tensors of the flat graph, so one from outside would be ignored."""
         masks = [mask, *map(keras_api.get_mask, keras.tree.flatten(inputs))]
         has_mask = any(entry is not None for entry in keras.tree.flatten(masks))
-        if has_mask and not migration.has_old_graph(self):  # A saved model has to open.
+        if has_mask and not loading.has_old_graph(self):  # A saved model has to open.
             raise ValueError(
                 f"Model {self.name!r} got a mask from outside, which its layers can't read. "
                 "Quantize the model that makes the mask, or make the mask an input."
@@ -174,15 +175,15 @@ class QuantizedModel(keras_api.DeeplyTrainable, tf_api.SeesRestore, keras_api.Fu
 
     def save_own_variables(self, store: Any) -> None:
         self._judge()  # So that a checkpoint from the middle of `fit` has a verdict of its own.
-        migration.record_origin(self, store)
+        loading.record_origin(self, store)
 
     def load_own_variables(self, store: Any) -> None:
         self._has_ranges = False
-        migration.load_h5(self, store)
+        loading.load_h5(self, store)
 
     def before_restore(self, saved: tf_api.SavedGraph, node: int) -> None:
         self._has_ranges = False
-        migration.load_checkpoint(self, saved, node)
+        loading.load_checkpoint(self, saved, node)
 
     def get_config(self) -> dict[str, Any]:
         steps = {"own_steps": own_steps.steps_to_config(self.own_steps)} if self.own_steps else {}

@@ -38,7 +38,7 @@ class OwnSteps(NamedTuple):
 
 
 def find_own_steps(source: keras.Model) -> OwnSteps | None:
-    own = _definitions(type(source))
+    own = {name for cls in _own_classes(type(source)) for name in vars(cls)}
     methods = [name for name in _STEPS if name in own]
     methods += [name for name in _THEIR_HELPERS if name in own and methods and name != "compile"]
     methods += ["compile"] * ("compile" in own and "train_step" in own)
@@ -98,10 +98,6 @@ def _own_classes(cls: type) -> list[type]:
     return [
         c for c in cls.__mro__ if not c.__module__.startswith(("keras.", "tensorflow.", "builtins"))
     ]
-
-
-def _definitions(cls: type) -> set[str]:
-    return {name for own in _own_classes(cls) for name in vars(own)}
 
 
 def _names_behind(cls: type, methods: Any) -> list[str]:

@@ -108,7 +108,7 @@ def _flat_with_float(flat: keras.Model, other: keras.Layer) -> list[Pair]:
 
 def _by_path(flat: keras.Model, model: keras.Layer) -> list[Pair] | None:
     """For format version 1: by the paths of the layers, and within a layer by name and shape."""
-    by_path = dict(_paths(model, ""))
+    by_path = {"/".join(names): layer for names, layer in keras_api.walk(model)}
     pairs: list[Pair] = []
     for wrapper in _wrappers(flat):
         for part in filter(_float_weights, keras_api.sublayers(wrapper, recursive=False)):
@@ -165,9 +165,3 @@ def _float_weights(layer: keras.Layer) -> list[keras.Variable]:
 
 def _is_constant(layer: keras.Layer) -> bool:
     return isinstance(layer, Weight) and layer.name == "constant"
-
-
-def _paths(layer: keras.Layer, path: str) -> Iterator[tuple[str, keras.Layer]]:
-    yield path, layer
-    for child in keras_api.sublayers(layer, recursive=False):
-        yield from _paths(child, f"{path}/{child.name}".lstrip("/"))

@@ -47,7 +47,7 @@ def _mark_probabilities(calls: list[Call], origins: dict[int, CallOrigin]) -> No
         earlier = [own for x in call.inputs for own in behind.get(id(x), ())]
         if row.is_softmax and is_8_bit:
             behind[id(call.outputs[0])] = [call]
-        elif earlier and (row == INERT or row.inherits_range):
+        elif earlier and row.inherits_range:
             behind[id(call.outputs[0])] = [*earlier, call]
         elif earlier and _is_product(call) and _spec(call, origins):
             sizes = [_keys(own) for own in earlier if _row(own).is_softmax]

@@ -9,7 +9,7 @@ import keras
 
 from keras_qdq._catalog.parts import CannotOpen
 from keras_qdq._graph.graph import nodes_behind
-from keras_qdq._internals.keras_api import Call, producer, serial_number
+from keras_qdq._internals.keras_api import Call, get_mask, producer, serial_number
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,6 +26,13 @@ class CallGraph:
 
 def tensors_in(structure: Any) -> list[keras.KerasTensor]:
     return [x for x in keras.tree.flatten(structure) if isinstance(x, keras.KerasTensor)]
+
+
+def tensors_and_masks(args: Any, kwargs: dict[str, Any]) -> list[keras.KerasTensor]:
+    """Returns the symbolic arguments and their masks, each once."""
+    tensors = tensors_in((args, kwargs))
+    masks = tensors_in([get_mask(x) for x in tensors])
+    return list({id(x): x for x in tensors + masks}.values())
 
 
 def substitute(structure: Any, replace: Callable[[keras.KerasTensor], Any]) -> Any:

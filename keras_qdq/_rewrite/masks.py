@@ -153,7 +153,7 @@ class SourceMasks:
     ) -> None:
         if (run := rehearse(operation, args, kwargs, bool(origin.training))) is None:
             return
-        for y, actual in zip(outputs, run.outputs, strict=False):
+        for y, actual in zip(outputs, keras.tree.flatten(run.outputs), strict=False):
             mask = get_mask(actual)
             if mask is None or (given := run.symbol_for(mask)) is not None:
                 set_mask(y, None if mask is None else given)

@@ -11,7 +11,7 @@ from typing import Any
 import keras
 
 from keras_qdq._catalog.registry import row_of
-from keras_qdq._catalog.rows import Range, is_float
+from keras_qdq._catalog.rows import is_float
 from keras_qdq._internals.keras_api import Call
 from keras_qdq._rewrite import loops
 from keras_qdq._rewrite.flatten import FlatModel
@@ -95,6 +95,4 @@ class Moves:
 
 def _operands(call: Call) -> list[keras.KerasTensor]:
     row = row_of(call.operation)
-    if row is None:
-        return list(filter(is_float, call.inputs))
-    return [] if row.range is Range.WEIGHT else row.operands(call.args, call.kwargs)
+    return row.operands(call.args, call.kwargs) if row else list(filter(is_float, call.inputs))

@@ -58,7 +58,8 @@ class Rules:
                     f"Received: an entry {rule!r}"
                 )
         self._model = model
-        self._places = collections.Counter(map(id, _at_each_place(model) if self._rules else ()))
+        places = keras_api.walk(model) if self._rules else ()
+        self._places = collections.Counter(id(layer) for names, layer in places if names)
         self._default = default
         self._unused = set(range(len(self._rules)))
         self._names_seen: set[str] = set()
@@ -67,7 +68,7 @@ class Rules:
         """A rule reaches the model itself by its exact name, unless a layer has that name too."""
         name = self._model.name
         matches = [number for number, rule in enumerate(self._rules) if rule.match == name]
-        if not matches or any(layer.name == name for layer in _at_each_place(self._model)):
+        if not matches or any(layer.name == name for layer in keras_api.sublayers(self._model)):
             return CallOrigin(name=name, scheme=self._default)
         self._unused -= set(matches)
         return CallOrigin(
@@ -121,10 +122,3 @@ class Rules:
                 f"{did_you_mean(wanted, self._names_seen)} A glob is matched against a layer's "
                 "name, and against its path, such as 'encoder/attention/query'."
             )
-
-
-def _at_each_place(layer: keras.Layer) -> Iterator[keras.Layer]:
-    """The layers inside `layer`, each once for every path that leads to it."""
-    for child in keras_api.sublayers(layer, recursive=False):
-        yield child
-        yield from _at_each_place(child)

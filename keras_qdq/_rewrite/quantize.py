@@ -10,7 +10,8 @@ import keras
 import numpy as np
 
 from keras_qdq._internals import keras_api
-from keras_qdq._model import migration, own_steps
+from keras_qdq._model import own_steps
+from keras_qdq._model.migration.loading import source_addresses
 from keras_qdq._model.model import QuantizedModel
 from keras_qdq._rewrite.assemble import assemble, copy_inputs
 from keras_qdq._rewrite.flatten import flatten
@@ -38,10 +39,11 @@ def rewrite(
         warnings.simplefilter("ignore")  # Keras has said these about the source already.
         flat = flatten(model, inputs, matcher)
         matcher.check_all_used()
-        inputs, outputs = assemble(flat, fuse(flat), _output_names(model))
+        names = [keras_api.producer_name(y) for y in getattr(model, "outputs", [])]
+        inputs, outputs = assemble(flat, fuse(flat), names)
         with _stack_for(len(flat.graph.calls)):
             quantized = QuantizedModel(inputs, outputs, name=model.name)
-    keras_api.set_untracked(quantized, source_addresses=migration.source_addresses(model))
+    keras_api.set_untracked(quantized, source_addresses=source_addresses(model))
     if steps := own_steps.find_own_steps(model):
         own_steps.give_own_steps(quantized, steps)
     fit_weight_ranges(quantized)
@@ -111,10 +113,6 @@ def _inputs_for(model: keras.Model, sample: Any) -> Any:
         dtype = model.variable_dtype if is_float else array.dtype.name
         inputs.append(keras.Input(array.shape[1:], dtype=dtype, name=name))
     return keras.tree.pack_sequence_as(sample, inputs)
-
-
-def _output_names(model: keras.Model) -> list[str]:
-    return [keras_api.producer_name(y) for y in getattr(model, "outputs", [])]
 
 
 @contextlib.contextmanager

@@ -8,14 +8,14 @@ import keras
 import tensorflow as tf
 
 from keras_qdq._internals import keras_api, tf_api
-from keras_qdq._rewrite.graph import substitute, tensors_in
+from keras_qdq._rewrite.graph import substitute, tensors_and_masks, tensors_in
 
 
 @dataclasses.dataclass(frozen=True)
 class Rehearsal:
     stand_ins: list[tuple[keras.KerasTensor, tf.Tensor]]
     """Each symbolic argument and mask, with the placeholder that stood for it."""
-    outputs: list[Any]
+    outputs: Any
     next_mode: bool | None
     """The `training` that Keras would give to the layer that is called next."""
 
@@ -62,32 +62,25 @@ def rehearse(
 ) -> Rehearsal | None:
     """Changes no variable. Returns None if the layer does not run that way."""
     try:
-        return _rehearse(operation, args, kwargs, training)[0]
+        return run_on_placeholders(operation, args, kwargs, training)
     except Exception:  # A user's code may need real values.
         return None
 
 
-def run_on_placeholders(layer: keras.Layer, args: Any, kwargs: dict[str, Any]) -> Any:
-    """What it returns, as tensors of a scratch graph."""
-    return _rehearse(layer, args, kwargs, False)[1]
-
-
-def _rehearse(
-    operation: keras.Operation, args: Any, kwargs: dict[str, Any], training: bool
-) -> tuple[Rehearsal, Any]:
-    tensors = tensors_in((args, kwargs))
-    symbols = {id(x): x for x in tensors + tensors_in([keras_api.get_mask(x) for x in tensors])}
+def run_on_placeholders(
+    operation: keras.Operation, args: Any, kwargs: dict[str, Any], training: bool = False
+) -> Rehearsal:
+    """Does what `rehearse` does, but lets the layer's errors through."""
+    symbols = {id(x): x for x in tensors_and_masks(args, kwargs)}
     with (
         ReadDetector() as detector,
         tf_api.scratch_graph(),
         keras_api.within_a_call(training) as read_mode,
     ):
         made = {key: tf.compat.v1.placeholder(x.dtype, x.shape) for key, x in symbols.items()}
-        for x in tensors:
+        for x in tensors_in((args, kwargs)):
             keras_api.set_mask(made[id(x)], made.get(id(keras_api.get_mask(x))))
         args, kwargs = substitute((args, kwargs), lambda x: made[id(x)])
         outputs = operation(*args, **kwargs)
         stand_ins = [(symbols[key], stand_in) for key, stand_in in made.items()]
-        return Rehearsal(
-            stand_ins, keras.tree.flatten(outputs), read_mode(), [*detector.read.values()]
-        ), outputs
+        return Rehearsal(stand_ins, outputs, read_mode(), [*detector.read.values()])

@@ -131,7 +131,7 @@ class SizeTracer:
             ),
         )
         if key not in self._results:
-            self._results[key] = run_on_placeholders(layer, args, kwargs)
+            self._results[key] = run_on_placeholders(layer, args, kwargs).outputs
         return keras.tree.map_structure(self._spec, self._results[key])
 
     def _spec(self, y: Any) -> keras.KerasTensor:
@@ -155,7 +155,8 @@ class SizeTracer:
         lifted = self.lift(value)
         if isinstance(lifted, keras.KerasTensor) or not hasattr(lifted, "shape"):
             return lifted
-        recipe, _ = self._recipe(tf.identity(value) if value is not lifted else _constant(value))
+        tensor = tf.constant(np.asarray(value)) if value is lifted else tf.identity(value)
+        recipe, _ = self._recipe(tensor)
         return self._record(FromSizes, recipe, [], lifted)
 
     def _lift(self, value: tf.Tensor) -> Any:
@@ -235,10 +236,6 @@ class SizeTracer:
             return self._record(ToSizes if only_moves else WithSizes, *self._recipe(y, first), y)
 
         return keras.tree.map_structure(record, operation.call(*args, **kwargs))
-
-
-def _constant(value: Any) -> tf.Tensor:
-    return tf.constant(np.asarray(value))
 
 
 def _for_batch_of(size: int, recipe: Recipe) -> tuple[Recipe, tf.Tensor]:

@@ -23,7 +23,13 @@ from keras_qdq._catalog.parts import CannotOpen, first_line
 from keras_qdq._catalog.registry import row_of
 from keras_qdq._internals import keras_api, tf_api
 from keras_qdq._rewrite import batch_size, branches
-from keras_qdq._rewrite.graph import CallGraph, calls_behind, substitute, tensors_in
+from keras_qdq._rewrite.graph import (
+    CallGraph,
+    calls_behind,
+    substitute,
+    tensors_and_masks,
+    tensors_in,
+)
 from keras_qdq._rewrite.rehearsal import ReadDetector
 from keras_qdq._rewrite.sizes import SizeTracer
 
@@ -46,9 +52,8 @@ class Trace:
 
 def trace_function(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Trace:
     """Traces a function of ours, which copes with unknown sizes."""
-    actual = _inputs(args, kwargs)
-    placeholders = _placeholders(actual, lambda shape: shape)
-    args, kwargs = _on_placeholders((args, kwargs), actual, placeholders)
+    actual = tensors_and_masks(args, kwargs)
+    placeholders, (args, kwargs) = _on_placeholders(args, kwargs, lambda shape: shape)
     outputs = function(*args, **kwargs)
     return Trace(CallGraph(calls_behind(outputs), outputs), placeholders, actual, is_expansion=True)
 
@@ -59,7 +64,7 @@ def trace_layer(layer: keras.Layer, args: Any, kwargs: dict[str, Any]) -> Trace:
     Raises:
         CannotOpen: If the graph might not do what the layer does.
     """
-    if all(None not in x.shape[1:] for x in _inputs(args, kwargs)):
+    if all(None not in x.shape[1:] for x in tensors_and_masks(args, kwargs)):
         with contextlib.suppress(CannotOpen):  # This way keeps every other size known.
             return _trace_at(_TRIAL_SIZES[0], layer, args, kwargs, follows_sizes=True)
     try:
@@ -74,7 +79,7 @@ def trace_layer(layer: keras.Layer, args: Any, kwargs: dict[str, Any]) -> Trace:
 
 def _trace_with_numbers(layer: keras.Layer, args: Any, kwargs: dict[str, Any]) -> Trace:
     """Each size is a number and each constant has its value, as NumPy needs them."""
-    actual = _inputs(args, kwargs)
+    actual = tensors_and_masks(args, kwargs)
     has_unknown_size = any(None in x.shape[1:] for x in actual)
     lasting = set(map(id, keras_api.sublayers(layer)))
     traces, keys = [], []
@@ -107,9 +112,8 @@ def _trace_at(
             return shape
         return tuple(n or (size if axis else batch_size.STAND_IN) for axis, n in enumerate(shape))
 
-    actual = _inputs(args, kwargs)
-    placeholders = _placeholders(actual, concrete)
-    args, kwargs = _on_placeholders((args, kwargs), actual, placeholders)
+    actual = tensors_and_masks(args, kwargs)
+    placeholders, (args, kwargs) = _on_placeholders(args, kwargs, concrete)
     batches = [x for x in placeholders if x.shape[:1] == (batch_size.STAND_IN,)]
     batch, lasting = next(iter(batches), None), set(map(id, keras_api.sublayers(layer)))
     sizes = SizeTracer(placeholders[0], batch) if follows_sizes else None
@@ -231,23 +235,13 @@ def _read_as(layer: keras.Layer, variable: keras.Variable) -> str:
     return layer.compute_dtype if variable.dtype == layer.variable_dtype else variable.dtype
 
 
-def _inputs(args: Any, kwargs: dict[str, Any]) -> list[keras.KerasTensor]:
-    """The symbolic arguments and their masks, each once."""
-    tensors = tensors_in((args, kwargs))
-    masks = tensors_in([keras_api.get_mask(x) for x in tensors])
-    return list({id(x): x for x in tensors + masks}.values())
-
-
-def _placeholders(
-    actual: list[keras.KerasTensor], shape_for: Callable[[Any], Any]
-) -> list[keras.KerasTensor]:
+def _on_placeholders(
+    args: Any, kwargs: dict[str, Any], shape_for: Callable[[Any], Any]
+) -> tuple[list[keras.KerasTensor], Any]:
+    """Returns one placeholder for each of `tensors_and_masks`, and the arguments on those."""
+    actual = tensors_and_masks(args, kwargs)
     by_id = {id(x): keras.KerasTensor(shape_for(x.shape), x.dtype) for x in actual}
     for x in actual:
         if (mask := by_id.get(id(keras_api.get_mask(x)))) is not None:
             keras_api.set_mask(by_id[id(x)], mask)
-    return list(by_id.values())
-
-
-def _on_placeholders(structure: Any, actual: list[Any], placeholders: list[Any]) -> Any:
-    by_id = dict(zip(map(id, actual), placeholders, strict=True))
-    return substitute(structure, lambda x: by_id[id(x)])
+    return list(by_id.values()), substitute((args, kwargs), lambda x: by_id[id(x)])

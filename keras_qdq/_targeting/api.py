@@ -7,7 +7,7 @@ from typing import Any
 import keras
 
 from keras_qdq._export import checks
-from keras_qdq._model.migration import check_takes_target
+from keras_qdq._model.migration.old_graphs import check_takes_target
 from keras_qdq._rewrite.quantize import rewrite
 from keras_qdq._schemes import Rule, Scheme, check_choice
 from keras_qdq._targets import NAMES, assuming_target, get_target

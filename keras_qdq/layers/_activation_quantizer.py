@@ -19,7 +19,6 @@ from keras_qdq._internals import keras_api, tf_api
 from keras_qdq._saving import split_store
 from keras_qdq._schemes import Role, can_read
 from keras_qdq._targets import DEFAULT, target_in_force
-from keras_qdq.layers import _replicas
 from keras_qdq.layers._observers import History, take_in
 from keras_qdq.layers._quantizer import Quantizer
 from keras_qdq.ops import _layer_ops as ops
@@ -155,9 +154,10 @@ class ActivationQuantizer(tf_api.SeesRestore, Quantizer):
         if noted is not None:
             y, noted[self], *_ = quantize(bounds, observe=observe, momentum=0.0)
             return y
-        if _replicas.are_several():
+        context = tf.distribute.get_replica_context()
+        if context is not None and context.num_replicas_in_sync > 1:
             seen = quantize(tf.zeros(bounds.shape), enabled=0.0, observe=observe).bounds
-            merged = _replicas.observe_together(self.bounds, seen, observe, self._take_in)
+            merged = self._take_in_together(context, seen, observe)
             is_merged = (observe > 0) & (not self.has_unit_range)
             return quantize(tf.where(is_merged, merged, bounds)).y
         y, seen, *_ = quantize(bounds, observe=observe, momentum=0.0)
@@ -173,6 +173,26 @@ class ActivationQuantizer(tf_api.SeesRestore, Quantizer):
         self.bounds.assign(bounds)
         self.history.assign(history)
         return bounds
+
+    def _take_in_together(self, context: Any, seen: tf.Tensor, observe: tf.Tensor) -> tf.Tensor:
+        """Takes in what all replicas have seen, and returns the bounds for this batch.
+
+        Nothing is sent while `observe` is 0. A replica with no data sees (0, 0), which is neutral.
+        """
+        # Strategies reduce by sum only, so each replica writes into a row of its own.
+        row = tf.one_hot(context.replica_id_in_sync_group, context.num_replicas_in_sync)
+        rows = tf.tensordot(row, seen, axes=0)
+
+        def merge(strategy: Any, rows: tf.Tensor, observe: tf.Tensor) -> tf.Tensor:
+            def gather() -> tf.Tensor:
+                return ops.widest(strategy.reduce("SUM", rows, axis=None))
+
+            observe = strategy.experimental_local_results(observe)[0]
+            old = tf.identity(tf.convert_to_tensor(self.bounds))
+            new = self._take_in(tf.cond(observe > 0, gather, lambda: tf.zeros(self.bounds.shape)))
+            return tf.where(ops.is_blank(old), new, old)
+
+        return context.merge_call(merge, args=(rows, observe))
 
     def set_range(self, bounds: Any, kept_share: Any = 1.0) -> None:
         self.bounds.assign(bounds)

@@ -12,7 +12,7 @@ from keras_qdq._targets.kernels import LiveGrid, Weights, as_float64, ratio, rou
 from keras_qdq.layers._activation_quantizer import Pending
 from keras_qdq.layers._linear_step import Folded, LinearStep
 from keras_qdq.layers._links import Source
-from keras_qdq.layers._prepared import prepared
+from keras_qdq.layers._steps import prepared
 from keras_qdq.ops import _devices
 from keras_qdq.ops._layer_ops import quantize
 from keras_qdq.ops._rescaling import rescale

@@ -23,8 +23,7 @@ from keras_qdq._formats import Format, Grid, QuantizedTensor
 from keras_qdq._internals import keras_api
 from keras_qdq._targets import DEFAULT
 from keras_qdq.layers._activation_quantizer import Pending
-from keras_qdq.layers._prepared import prepared
-from keras_qdq.layers._steps import Step
+from keras_qdq.layers._steps import Step, prepared
 from keras_qdq.layers._weight_quantizer import WeightQuantizer
 from keras_qdq.ops import _layer_ops as ops
 from keras_qdq.ops._arithmetic import next_power_of_two

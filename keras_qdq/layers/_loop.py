@@ -106,14 +106,11 @@ class LoopStep:
         traced = tf.function(run, autograph=False, reduce_retracing=True)
         if keras_api.in_stateless_scope():
             return traced
-        key = id(self.body), self._target_name(), native_ops(x) is None
+        target = target_in_force(self.states[0].quantizer.target_name)
+        key = id(self.body), target and target.name, native_ops(x) is None
         if key != getattr(self.body, "traced", [None])[0]:
             keras_api.set_untracked(self.body, traced=(key, traced))
         return self.body.traced[1]
-
-    def _target_name(self) -> str | None:
-        target = target_in_force(self.states[0].quantizer.target_name)
-        return target and target.name
 
     def _by_step(self, x: tf.Tensor) -> tf.TensorArray:
         steps = keras.ops.swapaxes(x, 0, 1)

@@ -25,8 +25,7 @@ from keras_qdq.layers._linear_step import LinearStep
 from keras_qdq.layers._links import Link, Source
 from keras_qdq.layers._loop import LoopStep
 from keras_qdq.layers._plan import WeightSlot
-from keras_qdq.layers._prepared import prepared
-from keras_qdq.layers._steps import OperationStep, Step
+from keras_qdq.layers._steps import OperationStep, Step, prepared
 from keras_qdq.layers._weight_quantizer import WeightQuantizer
 from keras_qdq.ops._arithmetic import wide_division
 from keras_qdq.ops._epilogues import as_epilogue

@@ -1,5 +1,6 @@
 """One call of a wrapped layer, with all that it needs as explicit inputs."""
 
+import contextvars
 import dataclasses
 import itertools
 from typing import Any
@@ -14,6 +15,14 @@ from keras_qdq.layers._links import Link
 from keras_qdq.layers._plan import Placement, Plan, WeightSlot
 from keras_qdq.layers._weight_quantizer import WeightQuantizer
 from keras_qdq.ops._tables import points_of, tabulated
+
+prepared_weights = contextvars.ContextVar[dict[Any, Any] | None]("prepared_weights", default=None)
+"""Many batches of inference share these. They go by a linear step's link, or else by quantizer."""
+
+
+def prepared(key: Any) -> Any:
+    """Returns None unless a step of `predict` or `evaluate` is running."""
+    return (prepared_weights.get() or {}).get(key)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

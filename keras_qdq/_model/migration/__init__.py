@@ -4,21 +4,3 @@ A `.keras` file holds its own graph, and needs none of this. A weights file or a
 layer only by its position. Where the positions have changed, each stored value is found a new place
 by its names and its shape.
 """
-
-from keras_qdq._model.migration.loading import (
-    has_old_graph,
-    load_checkpoint,
-    load_h5,
-    record_origin,
-    source_addresses,
-)
-from keras_qdq._model.migration.old_graphs import check_takes_target
-
-__all__ = [
-    "check_takes_target",
-    "has_old_graph",
-    "load_checkpoint",
-    "load_h5",
-    "record_origin",
-    "source_addresses",
-]

@@ -1,7 +1,6 @@
 """Taking over from Keras and TensorFlow, where stored positions do not fit today's model."""
 
 import json
-from collections.abc import Iterator
 from typing import Any
 
 import keras
@@ -21,14 +20,10 @@ _RECORD = "made_for"
 
 def source_addresses(source: keras.Layer) -> list[Address]:
     """One for each weight. The last of its names is the weight's own."""
-
-    def walk(layer: keras.Layer, names: list[str]) -> Iterator[tuple[int, Address]]:
+    found: dict[int, Address] = {}
+    for names, layer in keras_api.walk(source):
         for position, weight in enumerate(keras_api.own_weights(layer)):
-            yield id(weight), ([*names, weight.name], position)
-        for child in keras_api.sublayers(layer, recursive=False):
-            yield from walk(child, [*names, child.name])
-
-    found = dict(reversed(list(walk(source, []))))
+            found.setdefault(id(weight), ([*names, weight.name], position))
     return [found.get(id(weight), ([weight.name], 0)) for weight in source.weights]
 
 
