@@ -57,10 +57,9 @@ class BaseLayer(keras.Layer):
     def load_own_variables(self, store: Any) -> None:
         numbered, named = split_store(store)
         super().load_own_variables(numbered)
+        records = {k.removeprefix(_RECORD): v for k, v in named.items() if k.startswith(_RECORD)}
         self.records.clear()
-        self.records.update(
-            {key.removeprefix(_RECORD): v for key, v in named.items() if key.startswith(_RECORD)}
-        )
+        self.records.update(records)
 
     def add_state(self, name: str, value: Any, shape: tuple[int, ...] = ()) -> keras.Variable:
         """A float32 weight that no optimizer or dtype policy touches, equal on all replicas."""

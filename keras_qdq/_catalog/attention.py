@@ -36,9 +36,7 @@ class Window(Primitive):
             return lag >= 0
         return (lag >= 0 if self.causal else lag > -self.width) & (lag < self.width)
 
-    def compute_output_spec(
-        self, inputs: keras.KerasTensor, keys: keras.KerasTensor
-    ) -> keras.KerasTensor:
+    def compute_output_spec(self, inputs: Tensor, keys: Tensor) -> Tensor:
         return keras.KerasTensor((1, inputs.shape[1], keys.shape[1]), "bool")
 
 

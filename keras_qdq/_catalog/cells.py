@@ -119,10 +119,8 @@ def _lstm(parts: Parts, x: Tensor, states: Any) -> tuple[Tensor, Any]:
 
 @expands(layers.GRUCell)
 def _gru(parts: Parts, x: Tensor, states: Any) -> tuple[Tensor, Any]:
-    gates, (h,) = (
-        _Gates(parts, "update_gate", "reset_gate", "candidate"),
-        keras.tree.flatten(states),
-    )
+    gates = _Gates(parts, "update_gate", "reset_gate", "candidate")
+    (h,) = keras.tree.flatten(states)
     direct, early = gates.each(gates.of_input(x, 3), 3), 3 if parts.source.reset_after else 2
     fed_back = gates.each(gates.of_state(h, range(early)), early)
     keep, reset = (gates.open(gate, direct[gate] + fed_back[gate]) for gate in (0, 1))

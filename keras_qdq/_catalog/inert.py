@@ -5,7 +5,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from keras_qdq._catalog.parts import Primitive
+from keras_qdq._catalog.parts import Primitive, Tensor
 from keras_qdq._catalog.registry import add_classes, add_layers, add_operations
 from keras_qdq._catalog.rows import INERT
 from keras_qdq._internals import keras_api
@@ -27,8 +27,8 @@ class TrainingSwitch(_KeepsMask):
         return in_training if training else inputs
 
     def compute_output_spec(
-        self, inputs: keras.KerasTensor, in_training: keras.KerasTensor, training: Any = None
-    ) -> keras.KerasTensor:
+        self, inputs: Tensor, in_training: Tensor, training: Any = None
+    ) -> Tensor:
         return keras.KerasTensor(inputs.shape, inputs.dtype)
 
 
@@ -49,7 +49,7 @@ class AddLoss(_KeepsMask):
             self.add_loss(loss)
         return tf.identity(inputs)
 
-    def compute_output_spec(self, inputs: keras.KerasTensor, *_: Any, **__: Any) -> Any:
+    def compute_output_spec(self, inputs: Tensor, *_: Any, **__: Any) -> Any:
         return keras.KerasTensor(inputs.shape, inputs.dtype)
 
 
@@ -63,9 +63,7 @@ class WithMask(Primitive):
         keras_api.set_mask(outputs, attached)
         return outputs
 
-    def compute_output_spec(
-        self, inputs: keras.KerasTensor, attached: keras.KerasTensor | None = None
-    ) -> keras.KerasTensor:
+    def compute_output_spec(self, inputs: Tensor, attached: Tensor | None = None) -> Tensor:
         outputs = keras.KerasTensor(inputs.shape, inputs.dtype)
         keras_api.set_mask(outputs, attached)
         return outputs
@@ -80,7 +78,7 @@ class MaskOf(Primitive):
     def call(self, inputs: tf.Tensor) -> tf.Tensor:
         return tf.cast(keras_api.get_mask(inputs), "bool")
 
-    def compute_output_spec(self, inputs: keras.KerasTensor) -> keras.KerasTensor:
+    def compute_output_spec(self, inputs: Tensor) -> Tensor:
         return keras.KerasTensor(self.shape, "bool")
 
 

@@ -5,19 +5,9 @@ import numpy as np
 import tensorflow as tf
 from keras import layers, ops
 
+from keras_qdq._catalog import registry
 from keras_qdq._catalog.parts import CannotOpen, Parts, Primitive, Tensor
-from keras_qdq._catalog.registry import (
-    EXPORT_CHANGES,
-    MASK_READERS,
-    DeviceOp,
-    Usage,
-    add_classes,
-    add_layers,
-    add_operations,
-    expands,
-    known_class,
-    runs_as,
-)
+from keras_qdq._catalog.registry import DeviceOp, Usage, add_classes, add_layers, add_operations
 from keras_qdq._catalog.rows import MOVES, Range, Row
 from keras_qdq._catalog.views import dimensions
 from keras_qdq._saving import serializable
@@ -30,9 +20,7 @@ class RepeatBatch(Primitive):
     def call(self, inputs: tf.Tensor, like: tf.Tensor) -> tf.Tensor:
         return tf.gather(inputs, tf.zeros(tf.shape(like)[:1], tf.int32))
 
-    def compute_output_spec(
-        self, inputs: keras.KerasTensor, like: keras.KerasTensor
-    ) -> keras.KerasTensor:
+    def compute_output_spec(self, inputs: Tensor, like: Tensor) -> Tensor:
         return keras.KerasTensor((like.shape[0], *inputs.shape[1:]), inputs.dtype)
 
 
@@ -57,10 +45,10 @@ add_operations(Row(Range.OPERANDS, slices=True), "GetItem Slice")
 add_operations(Row(Range.OPERANDS, fills=True), "Where Pad Maximum Minimum")
 add_operations(_resizing, "Resize")
 add_classes(Row(Range.OPERANDS, reads_first_only=True, takes_constants=True), RepeatBatch)
-MASK_READERS.extend([layers.Maximum, layers.Minimum])
+registry.MASK_READERS.extend([layers.Maximum, layers.Minimum])
 
 
-@runs_as("UpSampling2D Resizing Resize")
+@registry.runs_as("UpSampling2D Resizing Resize")
 def _resize_op(usage: Usage) -> DeviceOp | None:
     layer, shape = usage.layer, usage.shapes[0]
     is_first = layer.data_format == "channels_first"
@@ -79,19 +67,18 @@ def _upsample_by_resizing(layer: layers.UpSampling2D) -> None:
         sizes = [n * factor for n, factor in zip(dimensions(inputs)[1:3], layer.size, strict=True)]
         # Only powers of two have exact reciprocals. For others, the centres are the safe places.
         is_centred = any(factor & (factor - 1) for factor in layer.size)
-        return tf.raw_ops.ResizeNearestNeighbor(
-            images=inputs, size=sizes, half_pixel_centers=is_centred
-        )
+        resize = tf.raw_ops.ResizeNearestNeighbor
+        return resize(images=inputs, size=sizes, half_pixel_centers=is_centred)
 
     is_plain = layer.interpolation == "nearest" and layer.data_format == "channels_last"
-    if is_plain and known_class(layer, [layers.UpSampling2D]):
+    if is_plain and registry.known_class(layer, [layers.UpSampling2D]):
         layer.call = call
 
 
-EXPORT_CHANGES[layers.UpSampling2D] = _upsample_by_resizing
+registry.EXPORT_CHANGES[layers.UpSampling2D] = _upsample_by_resizing
 
 
-@expands("ExtractPatches")
+@registry.expands("ExtractPatches")
 def _patches(parts: Parts, x: Tensor) -> Tensor:
     op = parts.source
     size, strides = ((keras.tree.flatten(v or op.size) * 2)[:2] for v in (op.size, op.strides))

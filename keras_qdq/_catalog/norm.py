@@ -179,9 +179,8 @@ def _normalization(parts: Parts, x: Tensor) -> Tensor:
     else:
         centered, gamma, beta = x, layer.scale, None
     squares = parts.call("sum_of_squares", SumOfSquares, centered)
-    y = x * parts.call(
-        "inverse_norm", InverseNorm, squares, size=x.shape[-1], epsilon=layer.epsilon
-    )
+    settings = {"size": x.shape[-1], "epsilon": layer.epsilon}
+    y = x * parts.call("inverse_norm", InverseNorm, squares, **settings)
     if gamma is not None or beta is not None:
         uses = {"use_gain": gamma is not None, "use_bias": beta is not None}
         shape = tuple(original[axis] for axis in axes)

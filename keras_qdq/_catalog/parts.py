@@ -36,11 +36,9 @@ def starting_from(layer: keras.Layer, weights: list[Any]) -> Iterator[None]:
         alike = [w for w in weights if tuple(w.shape) == tuple(shape) and w.dtype == dtype]
         return alike[0].value.read_value() if alike else keras.ops.zeros(shape, dtype)
 
-    is_plain = isinstance(
-        layer, keras.layers.Dense | keras.layers.EinsumDense | keras.layers.Embedding
-    )
+    plain = keras.layers.Dense, keras.layers.EinsumDense, keras.layers.Embedding
     names = {"kernel_initializer", "embeddings_initializer"} & vars(layer).keys()
-    own = {name: getattr(layer, name) for name in names if is_plain}
+    own = {name: getattr(layer, name) for name in names if isinstance(layer, plain)}
     vars(layer).update(dict.fromkeys(own, initial))
     try:
         yield
@@ -129,13 +127,10 @@ class Holder(Primitive):
             if (setting := getattr(weight, kind)) is None:
                 continue
             cls = setting if inspect.isfunction(setting) else type(setting)
-            if (
-                cls.__module__.startswith("keras.")
-                or ">" in keras.saving.get_registered_name(cls)[:-1]
-            ):
-                found.setdefault(weight.name, {})[kind] = keras.saving.serialize_keras_object(
-                    setting
-                )
+            is_builtin = cls.__module__.startswith("keras.")
+            if is_builtin or ">" in keras.saving.get_registered_name(cls)[:-1]:
+                config = keras.saving.serialize_keras_object(setting)
+                found.setdefault(weight.name, {})[kind] = config
             else:
                 warnings.warn(
                     f"The {kind} {cls.__name__!r} of a weight of an opened layer is not saved. "

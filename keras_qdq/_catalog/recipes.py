@@ -73,11 +73,8 @@ def write_down(result: tf.Tensor, given: Mapping[tf.Operation, dict[str, Any]]) 
             references = [reference(next(remaining)) for _ in range(count or 1)]
             inputs.append(references if count else references[0])
         names = [attr.name for attr in op.op_def.attr if attr.name not in implied]
-        return {
-            "op": op.type,
-            "inputs": inputs,
-            "attrs": {n: _plain(op.get_attr(n)) for n in names},
-        }
+        attrs = {name: _plain(op.get_attr(name)) for name in names}
+        return {"op": op.type, "inputs": inputs, "attrs": attrs}
 
     last = {"op": "Identity", "inputs": [reference(result)], "attrs": {}}
     return [*map(step, ops), last]

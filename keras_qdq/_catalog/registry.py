@@ -144,9 +144,8 @@ def register_layer(
             f"Received: weights={weights!r}"
         )
     check_choice("output", output, ("own", "input"))
-    REGISTERED[layer_class] = _BY_CLASS[layer_class] = Row(
-        Range.OWN if output == "own" else Range.OPERANDS, weights=dict(weights or {})
-    )
+    row = Row(Range.OWN if output == "own" else Range.OPERANDS, weights=dict(weights or {}))
+    REGISTERED[layer_class] = _BY_CLASS[layer_class] = row
 
 
 def row_of(operation: keras.Operation) -> Row | None:

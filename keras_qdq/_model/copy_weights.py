@@ -11,15 +11,9 @@ from keras_qdq._catalog.tables import TiedWeight
 from keras_qdq._internals import keras_api
 from keras_qdq._model.pairing import Pair, pair_weights
 from keras_qdq._schemes import check_flags
+from keras_qdq.layers import _float_weights
 from keras_qdq.layers._control import fit_weight_ranges, layers_of
 from keras_qdq.layers._fake_quant import FakeQuant
-from keras_qdq.layers._float_weights import (
-    forget_shifts,
-    has_trained,
-    note_shifts,
-    note_untrained,
-    shifts_of,
-)
 from keras_qdq.layers._quantized import Quantized
 from keras_qdq.layers._quantizer import Quantizer
 from keras_qdq.layers._steps import OperationStep
@@ -74,12 +68,13 @@ def _copy_history(
     source: keras.Layer, destination: keras.Layer, pairs: list[Pair], rounded: bool
 ) -> None:
     """A quantized destination knows what its source knows of the float weights."""
-    shifts = {} if rounded else {id(weight): shift for _, weight, shift in shifts_of(source)}
-    forget_shifts(destination)
+    known = () if rounded else _float_weights.shifts_of(source)
+    shifts = {id(weight): shift for _, weight, shift in known}
+    _float_weights.forget_shifts(destination)
     floats = {id(new): new.numpy() - shifts[id(old)] for old, new in pairs if id(old) in shifts}
-    note_shifts(destination, floats)
-    if not has_trained(source):
-        note_untrained(destination)
+    _float_weights.note_shifts(destination, floats)
+    if not _float_weights.has_trained(source):
+        _float_weights.note_untrained(destination)
 
 
 def _rounded_kernels(model: keras.Layer) -> dict[int, Any]:

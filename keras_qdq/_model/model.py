@@ -207,8 +207,5 @@ def _noting_first(batches: Iterator[Any], noted: list[Any]) -> Iterator[Any]:
 
 
 def _callbacks_in(method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    return (
-        inspect.signature(method)
-        .bind_partial(None, *args)
-        .arguments.get("callbacks", kwargs.get("callbacks"))
-    )
+    positional = inspect.signature(method).bind_partial(None, *args).arguments
+    return positional.get("callbacks", kwargs.get("callbacks"))

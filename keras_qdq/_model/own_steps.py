@@ -44,6 +44,8 @@ def find_own_steps(source: keras.Model) -> OwnSteps | None:
     methods += ["compile"] * ("compile" in own and "train_step" in own)
     if getattr(source, "preprocessor", None) is not None and "preprocess_samples" in own:
         methods += [name for name in _PREPROCESSING if name in own]
+    if not methods:
+        return None
     attributes, lacking = {}, []
     for name in _names_behind(type(source), methods):
         if name in vars(source) and name not in vars(keras_api.blank_model()):
@@ -52,11 +54,7 @@ def find_own_steps(source: keras.Model) -> OwnSteps | None:
             except _HasWeights:
                 lacking.append(name)
     name = keras.saving.get_registered_name(type(source))
-    return (
-        OwnSteps(name, type(source), tuple(methods), attributes, tuple(lacking))
-        if methods
-        else None
-    )
+    return OwnSteps(name, type(source), tuple(methods), attributes, tuple(lacking))
 
 
 def give_own_steps(model: keras.Model, steps: OwnSteps) -> None:
@@ -95,9 +93,8 @@ def steps_from_config(config: dict[str, Any], custom_objects: Any) -> OwnSteps:
 
 
 def _own_classes(cls: type) -> list[type]:
-    return [
-        c for c in cls.__mro__ if not c.__module__.startswith(("keras.", "tensorflow.", "builtins"))
-    ]
+    libraries = "keras.", "tensorflow.", "builtins"
+    return [own for own in cls.__mro__ if not own.__module__.startswith(libraries)]
 
 
 def _names_behind(cls: type, methods: Any) -> list[str]:

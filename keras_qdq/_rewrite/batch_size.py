@@ -23,11 +23,8 @@ STAND_IN = 7919  # A prime, so that its multiples are unlikely to be anything el
 
 def generalize(graph: CallGraph, batch: keras.KerasTensor) -> CallGraph:
     """`graph` without the stand-in size. `batch` is any tensor of it that has a batch axis."""
-    if not any(
-        _uses_stand_in(call.operation, call.args, call.kwargs)
-        or type(call.operation) is RepeatBatch
-        for call in graph.calls
-    ):
+    repeats = any(type(call.operation) is RepeatBatch for call in graph.calls)
+    if not (repeats or any(_uses_stand_in(c.operation, c.args, c.kwargs) for c in graph.calls)):
         return graph
     values = Values()
     for call in graph.calls:

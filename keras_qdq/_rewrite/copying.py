@@ -76,9 +76,8 @@ class Copier:
                 raise CannotRebuild("it gets other weights")
         except CannotRebuild as error:
             self._notes.append(f"{source.name}: {_what_saving_loses(source, error)}")
-            vars(copy := clone_of(source)).update(
-                {name: keras.activations.get(value) for name, value in changes.items()}
-            )
+            copy = clone_of(source)
+            vars(copy).update({name: keras.activations.get(own) for name, own in changes.items()})
             outputs = copy(*args, **kwargs)
         return copy, outputs
 
@@ -130,9 +129,8 @@ def _what_saving_loses(layer: keras.Layer, error: CannotRebuild) -> str:
 def _copy_other_state(copy: keras.Layer, source: keras.Layer) -> None:
     """What a layer knows beside its weights: a recurrent state, or an adapted vocabulary."""
     if isinstance(source, keras.layers.RNN) and source.stateful:
-        for state, value in zip(
-            *map(keras.tree.flatten, (copy.states, source.states)), strict=True
-        ):
+        ours, theirs = keras.tree.flatten(copy.states), keras.tree.flatten(source.states)
+        for state, value in zip(ours, theirs, strict=True):
             state.assign(value)
     if hasattr(source, "save_assets") and not source.weights:
         store: dict[str, Any] = {}

@@ -63,10 +63,8 @@ def explicit_arguments(
 
 def reads_attributes(operation: keras.Operation) -> bool:
     """Whether it may look for a mask on the tensor itself, and not among its arguments."""
-    return is_custom(operation) or any(
-        isinstance(part, tuple(MASK_READERS))
-        for part in (operation, *keras_api.sublayers(operation))
-    )
+    parts = operation, *keras_api.sublayers(operation)
+    return is_custom(operation) or any(isinstance(part, tuple(MASK_READERS)) for part in parts)
 
 
 def reads_masks(operation: keras.Operation) -> bool:

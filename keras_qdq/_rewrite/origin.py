@@ -71,9 +71,8 @@ class Rules:
         if not matches or any(layer.name == name for layer in keras_api.sublayers(self._model)):
             return CallOrigin(name=name, scheme=self._default)
         self._unused -= set(matches)
-        return CallOrigin(
-            name=name, scheme=get_scheme(self._rules[matches[0]].scheme), rule=matches[0]
-        )
+        scheme = get_scheme(self._rules[matches[0]].scheme)
+        return CallOrigin(name=name, scheme=scheme, rule=matches[0])
 
     def enter(self, parent: CallOrigin, operation: keras.Operation, name: str) -> CallOrigin:
         path = f"{parent.path}/{name}" if parent.path else name

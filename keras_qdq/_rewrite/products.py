@@ -23,9 +23,8 @@ def as_dense_layers(trace: Trace, parts: Parts) -> Trace:
         x, kernel = call.args
         while (before := producers.get(id(kernel))) and (swaps := _swaps(before)) is not None:
             kernel, is_transposed = before.args[0], is_transposed != swaps
-        if (
-            weight := matrices.get(id(kernel))
-        ) is not None and x.dtype == parts.source.compute_dtype:
+        weight = matrices.get(id(kernel))
+        if weight is not None and x.dtype == parts.source.compute_dtype:
             layer = _dense(parts, x, weight, is_transposed)
             # The switches of the trace know a call by its identity.
             vars(call).update(operation=layer, args=(x,), kwargs={})

@@ -124,12 +124,8 @@ class SizeTracer:
         if not registry.is_custom(layer):
             return original(layer, *args, **kwargs)
         given = (args, {name: value for name, value in kwargs.items() if name != "training"})
-        key = (
-            id(layer),
-            repr(
-                substitute(given, lambda x: f"{x.shape} {x.dtype} {keras_api.get_mask(x) is None}")
-            ),
-        )
+        specs = substitute(given, lambda x: f"{x.shape} {x.dtype} {keras_api.get_mask(x) is None}")
+        key = id(layer), repr(specs)
         if key not in self._results:
             self._results[key] = run_on_placeholders(layer, args, kwargs).outputs
         return keras.tree.map_structure(self._spec, self._results[key])

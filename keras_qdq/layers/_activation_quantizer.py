@@ -24,13 +24,9 @@ from keras_qdq.layers._quantizer import Quantizer
 from keras_qdq.ops import _layer_ops as ops
 from keras_qdq.ops._types import NO_CLAMP, Clamp
 
-step_ranges: contextvars.ContextVar[dict["ActivationQuantizer", tf.Tensor] | None] = (
-    contextvars.ContextVar("step_ranges", default=None)
-)
+step_ranges = contextvars.ContextVar[dict[Any, tf.Tensor] | None]("step_ranges", default=None)
 """Set in a loop over time. Quantizers then note here what they see, and leave their bounds."""
-_shared_bounds: contextvars.ContextVar[dict[Any, tf.Tensor] | None] = contextvars.ContextVar(
-    "shared_bounds", default=None
-)
+_shared_bounds = contextvars.ContextVar[dict[Any, tf.Tensor] | None]("shared_bounds", default=None)
 
 
 @contextlib.contextmanager
@@ -255,14 +251,13 @@ class ActivationQuantizer(tf_api.SeesRestore, Quantizer):
 
     def _quantize(self, x: tf.Tensor, bounds: tf.Tensor, **options: Any) -> ops.Quantization:
         gradient = "learned" if self.learn_range else "mask"
+        is_widened = len(self.sharing.group) > 1 or self.state_role()
         return ops.quantize(
             x,
             bounds,
             self.format.element,
             axis=self.axis,
-            shared=self._group_bounds()
-            if len(self.sharing.group) > 1 or self.state_role()
-            else None,
+            shared=self._group_bounds() if is_widened else None,
             gradient=gradient if self.sharing.observes else "identity",
             **{"enabled": self.enabled, **options},
         )

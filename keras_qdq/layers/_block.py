@@ -94,13 +94,10 @@ class QuantizedBlock(Quantized):
 
     @classmethod
     def arguments_from_config(cls, config: dict[str, Any], version: int) -> dict[str, Any]:
-        inner = [
-            Inner(
-                **c
-                | {"scheme": scheme_from_config(c["scheme"]), "plan": plan_from_config(c["plan"])}
-            )
-            for c in config["inner"]
-        ]
+        inner = []
+        for own in config["inner"]:
+            scheme, plan = scheme_from_config(own["scheme"]), plan_from_config(own["plan"])
+            inner.append(Inner(**own | {"scheme": scheme, "plan": plan}))
         return super().arguments_from_config(config, version) | {"inner": inner}
 
 

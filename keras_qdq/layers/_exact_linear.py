@@ -49,9 +49,8 @@ def exact_linear(step: LinearStep, x: tf.Tensor) -> tf.Tensor:
         in_integers = _as_function(step, folded, integers, source, output)
         return tf.cond(is_on, lambda: in_integers(x), lambda: simulate(x, kernel, bias)), backward
 
-    return compute(
-        x, folded.kernel, tf.zeros(step.channels) if folded.bias is None else folded.bias
-    )
+    bias = tf.zeros(step.channels) if folded.bias is None else folded.bias
+    return compute(x, folded.kernel, bias)
 
 
 def exact_scaling(step: LinearStep, x: tf.Tensor) -> Pending:
@@ -59,11 +58,8 @@ def exact_scaling(step: LinearStep, x: tf.Tensor) -> Pending:
     gain, bias = step.folded()[:2]
     if x.dtype != tf.float32 or bias is None:
         return step.run(x, training=False)
-    return Pending(
-        tf.cast(round_to_float32(as_float64(x) * as_float64(gain)) + as_float64(bias), x.dtype),
-        None,
-        step.plan.clamp,
-    )
+    y = round_to_float32(as_float64(x) * as_float64(gain)) + as_float64(bias)
+    return Pending(tf.cast(y, x.dtype), clamp=step.plan.clamp)
 
 
 def _steps(x: tf.Tensor, scale: tf.Tensor) -> tf.Tensor:
@@ -96,9 +92,8 @@ def integer_weights(step: LinearStep, folded: Folded) -> IntegerWeights:
     if _may_narrow_sums(step, source):
         fit_int32 = _sums_fit_int32(kernel, bias, unit, Source(step.outputs[0]).grid())
     fit_float32 = _sums_fit_float32(kernel, folded.format.element, source)
-    return IntegerWeights(
-        as_float64(kernel) if fit_float32 is False else kernel, bias, fit_float32, fit_int32
-    )
+    kernel = as_float64(kernel) if fit_float32 is False else kernel
+    return IntegerWeights(kernel, bias, fit_float32, fit_int32)
 
 
 def has_narrow_sums(step: LinearStep) -> bool:
@@ -150,12 +145,10 @@ def _as_function(
         return tf.cast(y, steps.dtype)
 
     def in_integers(x: tf.Tensor) -> tf.Tensor:
-        steps = _steps(x, source.scale)
+        sum_in = functools.partial(multiply, _steps(x, source.scale))
         if isinstance(fits, bool):
-            return multiply(steps, tf.float32 if fits else tf.float64)
-        return tf.cond(
-            fits, lambda: multiply(steps, tf.float32), lambda: multiply(steps, tf.float64)
-        )
+            return sum_in(tf.float32 if fits else tf.float64)
+        return tf.cond(fits, lambda: sum_in(tf.float32), lambda: sum_in(tf.float64))
 
     return in_integers
 

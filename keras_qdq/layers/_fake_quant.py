@@ -218,9 +218,8 @@ def _checked_range(initial_range: Any, axis: int | None) -> np.ndarray:
         pair = np.array(np.broadcast_arrays(low, high), np.float32)
     except (TypeError, ValueError):
         pair = np.full(2, np.nan)
-    if pair.ndim > (1 if axis is None else 2) or not (
-        np.isfinite(pair).all() and (pair[0] < pair[1]).all()
-    ):
+    has_shape = pair.ndim <= (1 if axis is None else 2)
+    if not (has_shape and np.isfinite(pair).all() and (pair[0] < pair[1]).all()):
         raise ValueError(
             "`initial_range` must be a finite (min, max) with min < max: two numbers, or with "
             f"`axis` two lists. Received: initial_range={initial_range!r}"

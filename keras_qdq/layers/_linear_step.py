@@ -121,9 +121,8 @@ class LinearStep(Step):
             table = np.asarray(tf.convert_to_tensor(self.view.stored_kernel()))
             return self.weights[0].deployed(table.T), None
         kernel, bias, fmt, scale, zero_point = self.folded()[:5]
-        kernel = (
-            np.asarray(kernel) if fmt is None else Grid.of(fmt, scale, zero_point).quantize(kernel)
-        )
+        grid = None if fmt is None else Grid.of(fmt, scale, zero_point)
+        kernel = np.asarray(kernel) if grid is None else grid.quantize(kernel)
         return kernel, None if bias is None else np.asarray(bias)
 
     def folded(self) -> Folded:
@@ -176,9 +175,8 @@ class LinearStep(Step):
         kernel, factor = self.view.kernel(), self.rounding_factor()
         if kernel is None or not self.weights:
             return kernel, None
-        kernel, _, scale, _ = self.weights[0].apply(
-            kernel if factor is None else kernel * factor, training
-        )
+        unrounded = kernel if factor is None else kernel * factor
+        kernel, _, scale, _ = self.weights[0].apply(unrounded, training)
         if factor is None:
             return kernel, scale
         return kernel / factor, tf.cast(scale, kernel.dtype) / tf.abs(factor)
@@ -238,9 +236,8 @@ class LinearStep(Step):
         """The gain and the bias that follow the product, in inference."""
         if (norm := self.norm) is not None:
             # In float32 the last bit depends on the CPU and on the graph's optimizers.
-            mean, variance = (
-                tf.cast(v, "float64") for v in (norm.moving_mean, norm.moving_variance)
-            )
+            mean = tf.cast(norm.moving_mean, "float64")
+            variance = tf.cast(norm.moving_variance, "float64")
             gain, bias = self._fold_norm(mean, tf.math.rsqrt(variance + norm.epsilon))
             return tf.cast(gain, norm.variable_dtype), tf.cast(bias, norm.variable_dtype)
         gain, bias, factor = self.view.gain(), self.view.bias(), self.placement.gain

@@ -70,11 +70,8 @@ def _update(
         batches=old.batches + has_data,
     )
     is_over = new.batches >= new.period
-    return tf.cond(
-        tf.reduce_any(is_over),
-        lambda: _end_period(bounds, new, is_over),
-        lambda: (bounds, tf.stack(new)),
-    )
+    end_period = functools.partial(_end_period, bounds, new, is_over)
+    return tf.cond(tf.reduce_any(is_over), end_period, lambda: (bounds, tf.stack(new)))
 
 
 def _end_period(bounds: tf.Tensor, old: History, is_over: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:

@@ -55,9 +55,8 @@ def _arithmetic(row: Row, scheme: Scheme, weights: tuple[WeightPlan, ...]) -> Ar
         return Arithmetic.FLOAT
     if row.view and weights and weights[0].spec.group_size:  # Few kernels take groups.
         is_dynamic = scheme.activations and not stored_activations(scheme)
-        return (
-            Arithmetic.DYNAMIC if is_dynamic and row.view.product == "dense" else Arithmetic.FLOAT
-        )
+        takes_groups = is_dynamic and row.view.product == "dense"
+        return Arithmetic.DYNAMIC if takes_groups else Arithmetic.FLOAT
     if stored_activations(scheme):
         return Arithmetic.INTEGER
     if scheme.activations and row.view and row.view.product in _DYNAMIC_PRODUCTS:

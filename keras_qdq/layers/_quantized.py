@@ -112,10 +112,8 @@ class Quantized(Wrapper, Linked):
             return OperationStep(**inputs)
         dynamic = None
         if plan.arithmetic is Arithmetic.DYNAMIC and plan.scheme.activations:
-            weights, element = (
-                self.weight_quantizers[0],
-                spec_format(plan.scheme.activations).element,
-            )
+            weights = self.weight_quantizers[0]
+            element = spec_format(plan.scheme.activations).element
             dynamic = (inputs["target"] or DEFAULT).dynamic_format(
                 plan.row.view.product, weights.weight_shape, weights.format, element
             )
@@ -172,10 +170,8 @@ class Quantized(Wrapper, Linked):
             for n, entry in enumerate(plan.weights)
         ]
         self.output_quantizers = [
-            output_quantizer(
-                plan, shape, name=f"output_quantizer_{n}", target_name=self.target_name
-            )
-            for n, shape in enumerate(shapes * self.placement.sites if plan.output else ())
+            output_quantizer(plan, own, name=f"output_quantizer_{n}", target_name=self.target_name)
+            for n, own in enumerate(shapes * self.placement.sites if plan.output else ())
         ]
         for quantizer in () if self.trainable else self.output_quantizers:
             quantizer.trainable = False

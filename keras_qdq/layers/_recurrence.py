@@ -64,10 +64,8 @@ class Recurrence(keras_api.DeeplyTrainable, BaseLayer, Linked):
         super().__init__(**{**kwargs, "dtype": "float32", "autocast": False})
         self.body, self.options = body, options
         count = len(body.inputs)
-        (output, *updated), (frame, *states) = (
-            list(map(source_of, tensors))
-            for tensors in (body.outputs[:count], body.outputs[count:])
-        )
+        output, *updated = map(source_of, body.outputs[:count])
+        frame, *states = map(source_of, body.outputs[count:])
         for entry, source in zip(states, updated, strict=True):
             _unite(entry, source)
         self._step = LoopStep(

@@ -145,9 +145,8 @@ def _add_group(
         member.floats += items
     for inner, child in group.items():
         if inner != "vars":
-            _add_group(
-                member, child, inner, (*keys, inner), (*names, *filter(None, [_name_of(child)]))
-            )
+            own_name = filter(None, [_name_of(child)])
+            _add_group(member, child, inner, (*keys, inner), (*names, *own_name))
 
 
 def members_of_checkpoint(saved: tf_api.SavedGraph, model: int) -> list[LayerEntry]:
@@ -160,10 +159,8 @@ def members_of_checkpoint(saved: tf_api.SavedGraph, model: int) -> list[LayerEnt
             continue
         member = LayerEntry((int(key),), "")
         for keys, variable in _variables_in(saved, node, (), set()):
-            item, siblings = (
-                checkpoint_item(saved, variable),
-                saved.children(saved.at(node, keys[:-1])),
-            )
+            item = checkpoint_item(saved, variable)
+            siblings = saved.children(saved.at(node, keys[:-1]))
             if "enabled" in siblings or keys == ("statistics_live",):
                 member.states.setdefault("/".join(keys[:-1]), {})[keys[-1]] = item
             else:
@@ -178,9 +175,8 @@ def members_of_checkpoint(saved: tf_api.SavedGraph, model: int) -> list[LayerEnt
 
 def checkpoint_item(saved: tf_api.SavedGraph, node: int) -> Item:
     *owners, name = saved.variable_name(node).split("/")
-    return Item(
-        tuple(owners), frozenset({name}), saved.shape(node), node, lambda: saved.value(node)
-    )
+    shape = saved.shape(node)
+    return Item(tuple(owners), frozenset({name}), shape, node, lambda: saved.value(node))
 
 
 def _variables_in(

@@ -44,9 +44,8 @@ def load_h5(model: Any, store: Any) -> None:
     if _RECORD in store.keys():  # noqa: SIM118
         record = json.loads(np.asarray(store[_RECORD]).tobytes())
         check_version(record["format_version"], f"The weights of model {model.name!r} were")
-        keras_api.set_untracked(
-            model, source_addresses=model.source_addresses or record["source_weights"]
-        )
+        addresses = model.source_addresses or record["source_weights"]
+        keras_api.set_untracked(model, source_addresses=addresses)
     if has_old_graph(model) or (loading := keras_api.weights_being_loaded()) is None:
         return
     stored = inventory.members_of_h5(loading.group)
@@ -60,10 +59,8 @@ def load_h5(model: Any, store: Any) -> None:
     old = slots.trained_in_old_order(model, stored, present, matching, landed)
     ours = set(map(id, model.trainable_variables))
     for holder, group in loading.holders:  # The model itself, and any around it.
-        optimizer, new = (
-            getattr(holder, "optimizer", None),
-            getattr(holder, "trainable_variables", []),
-        )
+        optimizer = getattr(holder, "optimizer", None)
+        new = getattr(holder, "trainable_variables", [])
         if optimizer is not None and "optimizer" in group and ours:
             first = next(n for n, variable in enumerate(new) if id(variable) in ours)
             then = [*new[:first], *old, *(v for v in new[first:] if id(v) not in ours)]
@@ -78,10 +75,8 @@ def load_checkpoint(model: Any, saved: tf_api.SavedGraph, node: int) -> None:
     if has_old_graph(model) or _is_current(stored, present):
         return
     # A layer in a list is not in a checkpoint, but the optimizer has its variables.
-    items = [
-        i for m in stored for i in (*m.floats, *(i for s in m.states.values() for i in s.values()))
-    ]
-    nodes = {item.handle for item in items}
+    nodes = {item.handle for member in stored for item in member.floats}
+    nodes |= {item.handle for m in stored for state in m.states.values() for item in state.values()}
     optimizer = saved.children(saved.children(node).get("optimizer"))
     trained = saved.children(optimizer.get("_trainable_variables")).values()
     loose = [inventory.checkpoint_item(saved, n) for n in trained if n not in nodes]
@@ -90,9 +85,8 @@ def load_checkpoint(model: Any, saved: tf_api.SavedGraph, node: int) -> None:
         slots.reorder_checkpoint_slots(saved, model, nodes | {i.handle for i in landed}, landed)
         saved.keep_children(saved.children(node)["_operations"], {})
         new_slots = getattr(getattr(model, "optimizer", None), "variables", [])
-        saved.count_as_restored(
-            [*model.variables, *new_slots, *tf_api.tracked_variables(model.operations)]
-        )
+        tracked = tf_api.tracked_variables(model.operations)
+        saved.count_as_restored([*model.variables, *new_slots, *tracked])
 
 
 def has_old_graph(model: keras.Model) -> bool:

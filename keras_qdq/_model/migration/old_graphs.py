@@ -37,11 +37,8 @@ def _problem(call: Call) -> str | None:
         is_one_grid = len(set(link.sources.values())) == 1 or len(link.shared) == len(link.sources)
         if not (is_one_grid and row.only_moves(call.args, call.kwargs)):
             return "makes floats, and no quantizer follows it"
-    if (
-        step.placement.format_version >= 3
-        or step.target
-        or not (step.placement.path and step.outputs)
-    ):
+    is_old = step.placement.format_version < 3 and not step.target
+    if not (is_old and step.placement.path and step.outputs):
         return None
     if isinstance(step.layer, _OPENED_SINCE):
         return "computes in float"

@@ -71,10 +71,9 @@ def restore_h5_slots(
     gone = {f"of_{id(item)}_": item.shape for item in old if isinstance(item, Item)}
     pairs: list[tuple[str, Any]] = []
     for name in _slot_names(optimizer, old):
-        shapes = [shape for mark, shape in gone.items() if mark in name] or [
-            tuple(slots[name].shape)
-        ]
-        pairs.append((name, by_shape[shapes[0]].popleft() if by_shape[shapes[0]] else None))
+        shapes = [shape for mark, shape in gone.items() if mark in name]
+        alike = by_shape[shapes[0] if shapes else tuple(slots[name].shape)]
+        pairs.append((name, alike.popleft() if alike else None))
     if len(pairs) != len(saved) or any(values is None for name, values in pairs if name in slots):
         warnings.warn(
             f"The stored optimizer is not like {optimizer.name!r}, or has trained other layers, so "
@@ -90,9 +89,8 @@ def restore_h5_slots(
 def _slot_names(optimizer: keras.Optimizer, variables: list[Any]) -> list[str]:
     """The slots that such an optimizer has for these variables, each named after its variable."""
     twin = type(optimizer).from_config(optimizer.get_config())
-    twin.build(
-        [keras.Variable("zeros", (1,) * len(v.shape), name=f"of_{id(v)}_") for v in variables]
-    )
+    tiny = [keras.Variable("zeros", (1,) * len(v.shape), name=f"of_{id(v)}_") for v in variables]
+    twin.build(tiny)
     return [v.name if "of_" in v.name else f"{v.name}_{n}" for n, v in enumerate(twin.variables)]
 
 
@@ -113,9 +111,8 @@ def reorder_checkpoint_slots(
                 names[str(n)] = str(n if n < ours[0] else n + len(position) - len(ours))
             elif (new := moved.get(node)) is not None:
                 names[str(n)] = str(ours[0] + new)
-        saved.keep_children(
-            lists.pop("_variables"), {}, drops_values=False
-        )  # It repeats the others.
+        repeated = lists.pop("_variables")  # It repeats the others.
+        saved.keep_children(repeated, {}, drops_values=False)
         for node in lists.values():
             if all(map(str.isdigit, saved.children(node))):
                 saved.keep_children(node, names)
