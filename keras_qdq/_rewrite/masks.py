@@ -63,10 +63,8 @@ def explicit_arguments(
 
 def reads_attributes(operation: keras.Operation) -> bool:
     """Whether it may look for a mask on the tensor itself, and not among its arguments."""
-    return is_custom(operation) or any(
-        isinstance(part, tuple(MASK_READERS))
-        for part in (operation, *keras_api.sublayers(operation))
-    )
+    parts = operation, *keras_api.sublayers(operation)
+    return is_custom(operation) or any(isinstance(part, tuple(MASK_READERS)) for part in parts)
 
 
 def reads_masks(operation: keras.Operation) -> bool:
@@ -153,7 +151,7 @@ class SourceMasks:
     ) -> None:
         if (run := rehearse(operation, args, kwargs, bool(origin.training))) is None:
             return
-        for y, actual in zip(outputs, run.outputs, strict=False):
+        for y, actual in zip(outputs, keras.tree.flatten(run.outputs), strict=False):
             mask = get_mask(actual)
             if mask is None or (given := run.symbol_for(mask)) is not None:
                 set_mask(y, None if mask is None else given)
