@@ -102,7 +102,8 @@ class Grid:
         operands = np.broadcast_arrays(values, *self.broadcast(codes.shape))
         step = -(-_VALUES_AT_ONCE // max(math.prod(codes.shape[1:]), 1))
         starts = range(0, len(codes), step) if codes.ndim else ()
-        for rows in [np.s_[n : n + step] for n in starts] or [...]:
+        parts: list[Any] = [np.s_[n : n + step] for n in starts]
+        for rows in parts or [...]:
             nearest = self._nearest(*(operand[rows] for operand in operands))
             codes[rows] = np.clip(nearest, self.element.quant_min, self.element.quant_max)
         return QuantizedTensor(codes, self)
