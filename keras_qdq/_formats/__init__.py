@@ -1,6 +1,256 @@
 """Number formats, grids and integer tensors. Nothing here knows a layer or a runtime."""
 
-from keras_qdq._formats.formats import SMALL_INTEGERS, Format, IntType
-from keras_qdq._formats.tensors import Grid, QuantizedTensor, pack_nibbles
+import dataclasses
+import functools
+import hashlib
+import math
+from collections.abc import Sequence
+from typing import Any, Generic, Self, TypeVar
 
-__all__ = ["SMALL_INTEGERS", "Format", "Grid", "IntType", "QuantizedTensor", "pack_nibbles"]
+import numpy as np
+
+_VALUES_AT_ONCE = 2**18  # So a large table takes no copies of its size.
+
+
+@dataclasses.dataclass(frozen=True)
+class IntType:
+    """The integers that an element is rounded to. A symmetric type has its zero point at 0."""
+
+    quant_min: int
+    quant_max: int
+    symmetric: bool
+    round_mode: str = "HALF_TO_EVEN"
+    power_of_two: bool = False
+    """Whether its scales are rounded up to powers of two."""
+
+    @classmethod
+    def of_width(
+        cls,
+        num_bits: int,
+        *,
+        symmetric: bool = False,
+        narrow_range: bool = False,
+        signed: bool = True,
+        round_mode: str = "HALF_TO_EVEN",
+        power_of_two: bool = False,
+    ) -> "IntType":
+        half = 2 ** (int(num_bits) - 1)
+        low, high = (-half + narrow_range, half - 1) if signed else (0, 2 * half - 1)
+        return cls(low, high, symmetric, round_mode, power_of_two)
+
+    @property
+    def num_bits(self) -> int:
+        return (self.quant_max - self.quant_min).bit_length()
+
+    @property
+    def is_narrow(self) -> bool:
+        """Whether it leaves out an integer that its bits could hold."""
+        return self.quant_max - self.quant_min < 2**self.num_bits - 1
+
+    @property
+    def is_balanced(self) -> bool:
+        """Whether `-x` always rounds to the negative of what `x` rounds to."""
+        return self.symmetric and self.quant_min == -self.quant_max
+
+    @property
+    def dtype(self) -> type[np.signedinteger]:
+        """The narrowest NumPy type for its signed form."""
+        types = np.int8, np.int16, np.int32, np.int64
+        return types[max((self.num_bits - 1).bit_length() - 3, 0)]
+
+    def signed(self) -> "IntType":
+        """Returns the type with the same number of integers, centered on 0."""
+        shift = 2 ** (self.num_bits - 1) if self.quant_min == 0 else 0
+        low, high = self.quant_min - shift, self.quant_max - shift
+        return dataclasses.replace(self, quant_min=low, quant_max=high)
+
+
+SMALL_INTEGERS = {
+    "uint8": IntType.of_width(8, signed=False),
+    "int8": IntType.of_width(8),
+    "int16": IntType.of_width(16),
+}
+"""The dtypes of inputs, such as pixels, whose values are codes already."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Format:
+    """How a tensor is quantized. All rules for the shapes of scales are here."""
+
+    element: IntType
+    axis: int | None = None
+    """The granularity: one scale for each entry of this axis, or with None one in all."""
+    group_size: int | None = None
+    """If set, all axes but that of the channels count as one, and each run of this many along it
+    has a scale of its own. The channels come last, or else first."""
+
+    @property
+    def per_channel(self) -> bool:
+        return self.axis is not None
+
+    def scale_shape(self, shape: Sequence[Any]) -> tuple[int, ...]:
+        """Returns the shape of the scales and the zero points for a tensor of `shape`."""
+        if self.group_size and self.axis == 0:
+            return shape[0], -(-math.prod(shape[1:]) // self.group_size)
+        if self.group_size:
+            return -(-math.prod(shape[:-1]) // self.group_size), shape[-1]
+        return () if self.axis is None else (shape[self.axis],)
+
+    def spread(self, scales: Any, shape: Sequence[int], xp: Any = np) -> Any:
+        """Reshapes scales or zero points so that they broadcast against a tensor of `shape`.
+
+        `xp` is NumPy, or a module like it for the type of `scales`.
+        """
+        if not self.group_size:
+            return xp.reshape(scales, self.broadcast_shape(len(shape)))
+        if self.axis == 0:
+            spread = xp.repeat(scales, self.group_size, 1)[:, : math.prod(shape[1:])]
+        else:
+            spread = xp.repeat(scales, self.group_size, 0)[: math.prod(shape[:-1])]
+        return xp.reshape(spread, shape)
+
+    def broadcast_shape(self, rank: int) -> list[int]:
+        """The shape in which scales broadcast against a tensor of `rank`."""
+        return [] if self.axis is None else [-1] + [1] * (rank - 1 - self.axis % rank)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Grid:
+    """The real numbers that a format's integers stand for: `(code - zero_point) * scale`."""
+
+    format: Format
+    """Its element type is signed."""
+    scale: np.ndarray
+    """float32, in the format's `scale_shape`."""
+    zero_point: np.ndarray
+    """int64, in the shape of `scale`."""
+
+    @staticmethod
+    def of(format: Format, scale: Any, zero_point: Any = 0) -> "Grid":
+        """Takes tensors or numbers. It shifts an unsigned format, along with its zero point."""
+        element, scale = format.element.signed(), np.asarray(scale, np.float32)
+        shifted = np.asarray(zero_point) + (element.quant_min - format.element.quant_min)
+        # Zeros alone, as a symmetric weight has, take no memory.
+        zero_point = np.broadcast_to(np.int64(shifted if shifted.any() else 0), scale.shape)
+        return Grid(dataclasses.replace(format, element=element), scale, zero_point)
+
+    @property
+    def element(self) -> IntType:
+        return self.format.element
+
+    @property
+    def dtype(self) -> type[np.signedinteger]:
+        return self.element.dtype
+
+    @property
+    def is_wide(self) -> bool:
+        """Whether its codes take 16 bits or more."""
+        return self.element.num_bits > 8
+
+    @functools.cached_property
+    def is_blank(self) -> bool:
+        """Whether it has no range yet. Its scale is then 0, and it equals no grid but itself."""
+        return not self.scale.any()
+
+    @functools.cached_property
+    def key(self) -> tuple[object, ...]:
+        """A value that two grids share if a runtime would read the codes of both alike."""
+        if self.is_blank:
+            return (id(self),)
+        numbers = self.scale.tobytes() + self.zero_point.astype(self.dtype).tobytes()
+        return self.dtype, self.format.axis, self.format.group_size, hashlib.sha1(numbers).digest()
+
+    def equals(self, other: Any) -> bool:
+        return bool(self.key == other.key)
+
+    def along(self, axis: int) -> Self:
+        """The same grid, for a tensor that has its channels on another axis."""
+        if not self.format.per_channel:
+            return self
+        moved = dataclasses.replace(self, format=dataclasses.replace(self.format, axis=axis))
+        if self.format.group_size and (axis == 0) != (self.format.axis == 0):
+            return dataclasses.replace(moved, scale=self.scale.T, zero_point=self.zero_point.T)
+        return moved
+
+    def tiled(self, times: int) -> Self:
+        """The grid of a tensor that has all of its channels `times` times over."""
+        if not self.format.per_channel:
+            return self
+        scale, zero_point = (np.tile(values, times) for values in (self.scale, self.zero_point))
+        return dataclasses.replace(self, scale=scale, zero_point=zero_point)
+
+    def broadcast(self, shape: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:
+        """Returns the scale, and the zero point in the codes' dtype, for a tensor of `shape`."""
+        scale, zero_point = self.scale, self.zero_point.astype(self.dtype)
+        return self.format.spread(scale, shape), self.format.spread(zero_point, shape)
+
+    def holds(self, values: np.ndarray) -> bool:
+        """Whether `quantize` would clip none of the values."""
+        return self.is_blank or np.array_equal(
+            self._nearest(values, *self.broadcast(values.shape)), self.quantize(values).codes
+        )
+
+    def lies_within(self, clamp: tuple[float, float]) -> bool:
+        """Whether clamping a tensor on the grid, and rounding it again, leaves it as it is."""
+        ends = [self.element.quant_min, self.element.quant_max]
+        return self.quantize(clamp).codes.tolist() == ends
+
+    def quantize(self, values: Any) -> "QuantizedTensor[Self]":
+        """`clip(round(values / scale) + zero_point)`, with ties to even."""
+        codes = np.zeros_like(values := np.asarray(values), self.dtype)
+        if self.is_blank:
+            return QuantizedTensor(codes, self)
+        operands = np.broadcast_arrays(values, *self.broadcast(codes.shape))
+        step = -(-_VALUES_AT_ONCE // max(math.prod(codes.shape[1:]), 1))
+        starts = range(0, len(codes), step) if codes.ndim else ()
+        parts: list[Any] = [np.s_[n : n + step] for n in starts]
+        for rows in parts or [...]:
+            nearest = self._nearest(*(operand[rows] for operand in operands))
+            codes[rows] = np.clip(nearest, self.element.quant_min, self.element.quant_max)
+        return QuantizedTensor(codes, self)
+
+    def from_steps(self, steps: np.ndarray) -> "QuantizedTensor[Self]":
+        """The inverse of `QuantizedTensor.steps`."""
+        codes = np.empty_like(steps, self.dtype)
+        np.add(steps, self.broadcast(steps.shape)[1], out=codes, casting="unsafe")
+        return QuantizedTensor(codes, self)
+
+    def _nearest(self, values: Any, scale: np.ndarray, zero_point: np.ndarray) -> np.ndarray:
+        # Training divides in float32, which has too few digits for a 32-bit code.
+        values = np.asarray(values, np.float32 if self.element.num_bits <= 16 else np.float64)
+        with np.errstate(over="ignore"):  # A masked score may be the least float.
+            return np.rint(values / scale) + zero_point.astype(values.dtype)
+
+
+_Grid = TypeVar("_Grid", bound=Grid, covariant=True)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class QuantizedTensor(Generic[_Grid]):
+    """Integer codes, with the grid that gives them their values."""
+
+    codes: np.ndarray
+    grid: _Grid
+
+    def __post_init__(self) -> None:
+        expected = self.grid.format.scale_shape(self.codes.shape)
+        if not expected == self.grid.scale.shape == self.grid.zero_point.shape:
+            raise ValueError(
+                f"Codes of shape {self.codes.shape} need scales and zero points of shape "
+                f"{expected}. Received: {self.grid.scale.shape} and {self.grid.zero_point.shape}"
+            )
+
+    def steps(self) -> np.ndarray:
+        """`codes - zero_point`, in which 0 stands for 0, so that they can be padded."""
+        dtype = np.int16 if self.grid.dtype == np.int8 else np.int32
+        return np.subtract(self.codes, self.grid.broadcast(self.codes.shape)[1], dtype=dtype)
+
+    def dequantize(self) -> np.ndarray:
+        scale, _ = self.grid.broadcast(self.codes.shape)
+        return np.asarray(np.multiply(self.steps(), scale, dtype=np.float32))
+
+
+def pack_nibbles(codes: np.ndarray) -> bytes:
+    """Returns 4-bit codes with two in each byte. The first takes the lower bits."""
+    nibbles = np.pad(codes.ravel().view(np.uint8) & 0x0F, (0, codes.size % 2))
+    return (nibbles[::2] | nibbles[1::2] << 4).tobytes()

@@ -3,4 +3,4 @@
 from keras_qdq._graph.builder import Builder
 from keras_qdq._graph.graph import Graph, Node, Origin, Type, Value, constant, graph_input
 from keras_qdq._graph.ops import ELEMENTWISE, OPS, Kind, ops_of
-from keras_qdq._graph.rewriting import NodeRule, rewrite, rule
+from keras_qdq._graph.rewriting import Rules, rewrite, rule

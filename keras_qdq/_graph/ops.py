@@ -48,6 +48,7 @@ class Op(NamedTuple):
         return self.kind in (Kind.MOVE, Kind.SELECTION)
 
 
+_COMPARISONS = ("equal", "not_equal", "less", "less_equal", "greater", "greater_equal")
 _ALL = slice(None)
 
 
@@ -114,10 +115,7 @@ OPS: dict[str, Op] = {
     "scaling": Op(Kind.LINEAR, shapes.first),
     "shape": Op(Kind.INSPECTION, lambda x: (x.rank,), dtype="int32"),
     **_each("arg_max arg_min", Op(Kind.INSPECTION, shapes.reduce, dtype="int32")),
-    **{
-        name: _binary(Kind.INSPECTION, getattr(np, name), "bool")
-        for name in ("equal", "not_equal", "less", "less_equal", "greater", "greater_equal")
-    },
+    **{name: _binary(Kind.INSPECTION, getattr(np, name), "bool") for name in _COMPARISONS},
     # It looks up rows of a table that has a scale for each row, and returns them as floats.
     "float_rows": Op(Kind.INSPECTION, shapes.gather, dtype="float32"),
     "floor_divide": _binary(Kind.PLAIN, np.floor_divide),

@@ -2,8 +2,9 @@
 
 import collections
 import dataclasses
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from types import ModuleType
+from typing import Any, NamedTuple, TypeAlias
 
 from keras_qdq._graph.builder import Builder
 from keras_qdq._graph.graph import Graph, Node, Value
@@ -15,25 +16,33 @@ class NodeRule(NamedTuple):
     """Returns the value or the values that replace the node's outputs, or None to pass."""
 
 
+Rules: TypeAlias = Sequence[NodeRule | ModuleType]
+"""A module stands for all of its rules that have public names, from top to bottom."""
+
+
 def rule(*ops: str) -> Callable[[Callable[[Builder, Node], Any]], NodeRule]:
     """Turns a function into a rule for the nodes with one of these ops."""
     return lambda apply: NodeRule(ops, apply)
 
 
+def _each_rule(rules: Rules) -> Iterator[NodeRule]:
+    for entry in rules:
+        members = vars(entry).items() if isinstance(entry, ModuleType) else [("", entry)]
+        yield from (x for name, x in members if isinstance(x, NodeRule) and name[:1] != "_")
+
+
 def rewrite(
-    graph: Graph,
-    rules: Iterable[NodeRule],
-    target: Any = None,
-    inputs: Mapping[Value, Value] | None = None,
+    graph: Graph, rules: Rules, target: Any = None, inputs: Mapping[Value, Value] | None = None
 ) -> Graph:
     """Replaces each node by what the first rule that applies makes of it.
 
     A rule sees the node with its inputs already rewritten. The rules also apply to the nodes that
     a rule makes, and inside loops. `inputs` gives other values for some of the graph's inputs.
     """
-    rules, by_op = list(rules), collections.defaultdict(list)
-    for op, apply in ((op, own.apply) for own in rules for op in own.ops):
-        by_op[op].append(apply)
+    by_op = collections.defaultdict(list)
+    for own in _each_rule(rules):
+        for op in own.ops:
+            by_op[op].append(own.apply)
     readers = collections.Counter(x for node in graph.nodes for x in node.inputs)
     readers.update(graph.outputs)
 

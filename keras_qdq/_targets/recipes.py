@@ -15,17 +15,9 @@ import tensorflow as tf
 
 from keras_qdq._formats import Format, Grid, IntType
 from keras_qdq._graph import Builder, Value, constant
-from keras_qdq._targets.kernels import (
-    LiveGrid,
-    Operand,
-    as_float64,
-    entries_at,
-    ratio,
-    ratio32,
-    resize,
-    round_to_float32,
-    window_means,
-)
+from keras_qdq._targets import floats
+from keras_qdq._targets.floats import as_float64, ratio, ratio32, round_to_float32
+from keras_qdq._targets.kernels import LiveGrid, Operand, entries_at
 from keras_qdq.ops._arithmetic import clip
 
 Recipe: TypeAlias = Callable[..., Any]
@@ -87,8 +79,8 @@ _PLAIN_OPS: dict[str, Callable[..., tf.Tensor]] = {
     "reduce_max": lambda x, axes, keepdims: tf.reduce_max(x, axes, keepdims),
     "gather": lambda x, ids, axis: entries_at(x, ids),
     "einsum": lambda a, b, equation, **_: tf.einsum(equation, a, b),
-    "average_pool": window_means,
-    "resize_bilinear": lambda x, sizes, **attrs: resize(x, sizes, _centres, **attrs),
+    "average_pool": floats.window_means,
+    "resize_bilinear": lambda x, sizes, **attrs: floats.resize(x, sizes, _centres, **attrs),
 }
 
 
@@ -141,13 +133,16 @@ class Executor:
         return Plain(round_to_float32(math.prod(tf.shape(x.steps)[axis] for axis in axes)))
 
 
-def reduce_in_64_bits(
-    b: Any, x: Any, *, grid: Any, is_mean: bool, shapes: Any, axes: Any, keepdims: bool
-) -> Any:
+def for_ops(recipe: Recipe, *ops: str) -> dict[str, Recipe]:
+    """Makes a recipe for each op from a function that takes the name of the op first."""
+    return {op: functools.partial(recipe, op) for op in ops}
+
+
+def reduce_in_64_bits(op: str, b: Any, x: Any, *, grid: Any, shapes: Any, **attrs: Any) -> Any:
     """A sum over a free size could overflow a kernel's 32 bits, so the file spells it out."""
-    if None not in [shapes[0][axis] for axis in axes]:
+    if None not in [shapes[0][axis] for axis in attrs["axes"]]:
         return None
-    sums = b.sum(b.cast(b.steps(x), dtype="int64"), axes=axes, keepdims=keepdims)
+    sums = b.sum(b.cast(b.steps(x), dtype="int64"), **attrs)
     factor = ratio32(x.grid.scale, grid.scale)
-    factor = b.divide(factor, b.count(x, axes)) if is_mean else factor
+    factor = b.divide(factor, b.count(x, attrs["axes"])) if op == "mean" else factor
     return b.from_steps(b.multiply(b.cast(sums, dtype="float32"), factor), grid)

@@ -4,14 +4,15 @@ import abc
 import dataclasses
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 from keras_qdq._formats import Format, Grid, IntType
-from keras_qdq._graph import OPS, Graph, Kind, Node, NodeRule
+from keras_qdq._graph import Graph, Kind, Node, Rules
 from keras_qdq._schemes import Role
 from keras_qdq._targets.kernels import Kernels
 from keras_qdq._targets.recipes import Recipe
 
+Sizes: TypeAlias = Sequence[int]
 FEW_KEYS = 32
 """In attention, steps of 1/256 leave 36 dB at 32 keys, and 6 dB less for each doubling."""
 NARROW = "give the layer 8 bits with Rule(name, 'int8')"
@@ -41,9 +42,9 @@ class Target(abc.ABC):
     """Its integer arithmetic, or None if that is not known."""
     recipes: Mapping[str, Recipe]
     """For each integer op that it has no fitting kernel for, the ops that stand in."""
-    early_rules: tuple[NodeRule, ...] = ()
+    early_rules: Rules = ()
     """The rules that apply before the recipes do."""
-    rules: tuple[NodeRule, ...]
+    rules: Rules
     """The rules that apply after the recipes, and write each node with ops that it has."""
     finish: Callable[[Graph, bool], Graph]
     """The last step before the writer. It also gets whether the ports are to be integers."""
@@ -108,10 +109,6 @@ class Target(abc.ABC):
     def lacks(self, node: Node) -> str | None:
         """Names what the runtime would need for `node` and does not have, as in "the op TILE"."""
 
-    def has_function(self, name: str, dtype: str) -> bool:
-        """Returns whether it has an integer kernel for a function of one value, such as "tanh"."""
-        return name in OPS and self.has(name, dtype)
-
     def why_not_exact(self, op: str, element: IntType, factors: Sequence[float] = ()) -> str | None:
         """Completes "The runtime", if an op's results are not known to the bit.
 
@@ -134,31 +131,25 @@ class Target(abc.ABC):
         return asked
 
     def observes_probabilities(self, role: Role | None) -> bool:
-        """Whether attention's softmax gets the range of its data, and not the one from 0 to 1."""
+        """Returns whether attention's softmax gets the range of its data, and not 0 to 1."""
         return self.most_keys_at_fixed_steps < _keys(role) <= self.most_keys_at_8_bits
 
     @abc.abstractmethod
-    def packs(
-        self, product: str | None, shape: Sequence[int], weights: IntType, x: IntType
-    ) -> bool:
+    def packs(self, product: str | None, shape: Sizes, weights: IntType, x: IntType) -> bool:
         """Returns whether an integer layer with weights of `shape` stores two in a byte."""
 
     def packs_for_floats(
-        self, product: str | None, shape: Sequence[int], weights: Format, is_dynamic: bool
+        self, product: str | None, shape: Sizes, weights: Format, is_dynamic: bool
     ) -> bool:
         """Returns the same for 4-bit weights of a layer whose activations are float."""
         return True
 
-    def keeps_one_scale(self, op: str) -> bool:
-        """Returns whether a linear op takes packed weights that have a single scale."""
-        return False
-
-    def multiplies_pointwise(self, shape: Sequence[int], weights: IntType, x: IntType) -> bool:
-        """Whether a 1x1 convolution in these formats is faster as a dense layer."""
+    def multiplies_pointwise(self, shape: Sizes, weights: IntType, x: IntType) -> bool:
+        """Returns whether a 1x1 convolution in these formats is faster as a dense layer."""
         return False
 
     def dynamic_format(
-        self, product: str, shape: Sequence[int], weights: Format, wanted: IntType
+        self, product: str, shape: Sizes, weights: Format, wanted: IntType
     ) -> Format | None:
         """Returns the format of a dynamic input, with a row for each range; or None for floats."""
         return Format(wanted, axis=0) if product in self.dynamic_products else None
@@ -176,7 +167,7 @@ class Target(abc.ABC):
         return Grid.of(Format(self.bias, axis), inputs.scale * kernel.scale)
 
     def objection_to_sizes(self, inputs: Sequence[Any]) -> str | None:
-        """A sentence about the first of a model's inputs that has a free size, if that matters."""
+        """Returns a sentence about the first input that has a free size, if that matters."""
         for x in inputs if self.has_fixed_shapes else ():
             if None in x.shape[1:]:
                 return (

@@ -8,7 +8,8 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from keras_qdq._formats import IntType
-from keras_qdq._targets.kernels import LiveGrid, Weights, as_float64, ratio, round_to_float32
+from keras_qdq._targets.floats import as_float64, ratio, round_to_float32
+from keras_qdq._targets.kernels import LiveGrid, Weights
 from keras_qdq.layers._activation_quantizer import Pending
 from keras_qdq.layers._linear_step import Folded, LinearStep
 from keras_qdq.layers._links import Source

@@ -54,6 +54,3 @@ def _is_open(b: Builder, x: Value) -> bool:
     """Returns whether `x` is a float result of the same layer, which nothing else reads."""
     is_float = x.dtype == "float32" and "clamp" not in x.node.attrs
     return is_float and b.is_read_once(x) and x.node.origin.layer == b.origin.layer
-
-
-RULES = merge_padding, constant_matrix_as_kernel, merge_bias, merge_clamp

@@ -15,6 +15,14 @@ def _only_reshapes(node: Node) -> bool:
     return moved == sorted(moved)
 
 
+@rule("transpose")
+def merge_transposes(b: Builder, node: Node) -> Value | None:
+    (x,), axes, shape = node.inputs, node.attrs["axes"], node.output.shape
+    if x.op == "transpose":
+        return b.transpose(x.node.inputs[0], axes=tuple(x.node.attrs["axes"][a] for a in axes))
+    return x if list(axes) == list(range(len(shape))) else None
+
+
 @rule(*_RESHAPES, "transpose")
 def merge_reshapes(b: Builder, node: Node) -> Value | None:
     """With at most one free size, any chain of reshapes is one reshape to constant sizes."""
@@ -31,14 +39,6 @@ def merge_reshapes(b: Builder, node: Node) -> Value | None:
         return None
     sizes = constant(np.array([-1 if size is None else size for size in shape], np.int32))
     return b.node("reshape", [x, sizes], node.types, {})[0]
-
-
-@rule("transpose")
-def merge_transposes(b: Builder, node: Node) -> Value | None:
-    (x,), axes, shape = node.inputs, node.attrs["axes"], node.output.shape
-    if x.op == "transpose":
-        return b.transpose(x.node.inputs[0], axes=tuple(x.node.attrs["axes"][a] for a in axes))
-    return x if list(axes) == list(range(len(shape))) else None
 
 
 @rule("cast", "concatenate", "pad", "tile", "broadcast", "slice", "clamp", "add", "multiply")
@@ -77,6 +77,3 @@ def relu_as_clamp(b: Builder, node: Node) -> Value | None:
     x, floor = node.inputs
     is_relu = floor.is_zero and x.shape == node.output.shape and (x.grid or x.dtype == "float32")
     return b.clamp(x, clamp=(0.0, float("inf"))) if is_relu else None
-
-
-RULES = merge_transposes, merge_reshapes, drop_idle_node, drop_idle_reduction, relu_as_clamp

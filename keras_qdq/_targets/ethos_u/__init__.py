@@ -3,13 +3,13 @@
 import dataclasses
 
 from keras_qdq._targets import micro
-from keras_qdq._targets.ethos_u import masks, rules
+from keras_qdq._targets.ethos_u import rules
 
 TARGET = dataclasses.replace(
     micro.TARGET,
     name="ethos-u",
     runtime="Ethos-U",
-    early_rules=(rules.unroll, masks.select_by_products),
+    early_rules=(rules.unroll, rules.select_by_products),
     rules=(rules.table_as_staircase, *micro.TARGET.rules),
     packed_products=(),  # Vela takes no int4, and compresses weights by itself.
     # A 16-bit product leaves the NPU, so it waits until 30 dB are at stake.

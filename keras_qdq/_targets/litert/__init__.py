@@ -5,16 +5,19 @@ from keras_qdq._targets.litert import linear, recipes, rules
 from keras_qdq._targets.litert.kernels.xnnpack import XnnpackKernels
 from keras_qdq._targets.litert.ports import with_ports
 from keras_qdq._targets.litert.support import TYPES, LiteRTTarget
+from keras_qdq._targets.rules import convolutions, expansions
 
+FAMILY_RULES = convolutions.with_channels_last, *convolutions.RULES, expansions, rules
 TARGET = LiteRTTarget(
     name="litert",
     runtime="LiteRT",
     format="litert",
     backend="litert",
     types=TYPES,
+    largest_ranks={"MAX_POOL_2D": 4, "AVERAGE_POOL_2D": 4},
     kernels=XnnpackKernels(),
     recipes=recipes.RECIPES,
-    rules=(*rules.RULES, *rules.OWN_RULES, *linear.RULES),
+    rules=(*FAMILY_RULES, *rules.OWN_RULES, linear),
     finish=with_ports,
     zero_point_bits=(8,),
     widest_kernel=IntType(-127, 127, symmetric=True),

@@ -64,6 +64,11 @@ def state_output_shape(b: Builder, node: Node) -> Value | None:
     return b.redo(node, *node.inputs, b.vector(batch, *sizes, node.output.shape[-1]))
 
 
+# These shared rules apply at this point in the order.
+fill_last_group = convolutions.fill_last_group
+dequantize_kernel = convolutions.dequantize_kernel
+
+
 @rule("dense")
 def clamp_behind_groups(b: Builder, node: Node) -> Value | None:
     """Without XNNPACK, LiteRT before 2.2 would ignore the ReLU of a dense layer with groups."""
@@ -76,7 +81,7 @@ def repeat_single_scale(b: Builder, node: Node) -> Value | None:
     x, kernel, bias, *others = node.inputs
     if not kernel.grid or kernel.grid.format.per_channel:
         return None
-    if not (kernel.is_packed or "dynamic" in node.attrs) or b.target.keeps_one_scale(node.op):
+    if not (kernel.is_packed or "dynamic" in node.attrs) or node.op in b.target.one_scale_products:
         return None
     fmt = Format(kernel.grid.element, 3 if node.op == "depthwise" else 0)
     kernel = _on_grid(kernel, Grid.of(fmt, np.full(bias.shape, kernel.grid.scale)))
@@ -101,15 +106,3 @@ def round_bias(b: Builder, node: Node) -> Value | None:
     if x.grid.is_wide and not node.attrs.get("has_narrow_sums"):
         grid = Grid.of(Format(IntType.of_width(64, symmetric=True), grid.format.axis), grid.scale)
     return b.redo(node, x, kernel, constant(codes, grid, role="bias"), *others)
-
-
-RULES = (
-    check_formats,
-    volume_in_float,
-    state_output_shape,
-    convolutions.fill_last_group,
-    convolutions.dequantize_kernel,
-    clamp_behind_groups,
-    repeat_single_scale,
-    round_bias,
-)

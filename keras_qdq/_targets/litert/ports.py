@@ -1,18 +1,15 @@
 """The inputs and outputs of a LiteRT file, which are integers where they can be."""
 
 from keras_qdq._graph import OPS, Builder, Graph, Node, Value, graph_input, rewrite, rule
+from keras_qdq._graph.passes.integer_ops import codes_behind
 
 
 def with_ports(graph: Graph, integer_io: bool) -> Graph:
     """With `integer_io`, the application quantizes the inputs and dequantizes the outputs."""
     if integer_io:
-        graph = _with_integer_inputs(Graph(graph.inputs, list(map(_codes, graph.outputs))))
+        outputs = [codes_behind(y) or y for y in graph.outputs]
+        graph = _with_integer_inputs(Graph(graph.inputs, outputs))
     return rewrite(graph, [_round_as_predict_does])
-
-
-def _codes(y: Value) -> Value:
-    is_codes = y.op == "dequantize" and not y.node.inputs[0].grid.scale.ndim
-    return y.node.inputs[0] if is_codes else y
 
 
 def _with_integer_inputs(graph: Graph) -> Graph:

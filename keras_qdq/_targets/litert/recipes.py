@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from keras_qdq._formats import IntType
-from keras_qdq._targets.recipes import Recipe, reduce_in_64_bits
+from keras_qdq._targets.recipes import Recipe, for_ops, reduce_in_64_bits
 
 _VECTOR_LENGTH = 16
 _FIXED_OUTPUTS = {"sigmoid": (2.0**-8, -128), "tanh": (2.0**-7, 0)}
@@ -20,7 +20,7 @@ def function(b: Any, x: Any, *, grid: Any, name: str, **attrs: Any) -> Any:
     table = functools.partial(b.table, x, grid=grid, **attrs)
     own_op = functools.partial(b.op, name, x, grid=grid, **attrs)
     dtype = grid.element.dtype
-    if x.grid.element.dtype != dtype or not b.target.has_function(name, np.dtype(dtype).name):
+    if x.grid.element.dtype != dtype or not b.target.has(name, np.dtype(dtype).name):
         return table()
     if name in _FIXED_OUTPUTS:
         scale, zero_point = (2.0**-15, 0) if grid.is_wide else _FIXED_OUTPUTS[name]
@@ -58,10 +58,5 @@ def add(b: Any, x: Any, y: Any, *, grid: Any, shapes: Any, **attrs: Any) -> Any:
     return b.subtract(x, negated, grid=grid, **attrs)
 
 
-RECIPES: dict[str, Recipe] = {
-    "function": function,
-    "softmax": softmax,
-    "add": add,
-    "mean": functools.partial(reduce_in_64_bits, is_mean=True),
-    "sum": functools.partial(reduce_in_64_bits, is_mean=False),
-}
+RECIPES: dict[str, Recipe] = {"function": function, "softmax": softmax, "add": add}
+RECIPES |= for_ops(reduce_in_64_bits, "mean", "sum")

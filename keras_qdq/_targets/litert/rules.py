@@ -4,9 +4,10 @@ import numpy as np
 
 from keras_qdq._formats import Format, Grid, IntType
 from keras_qdq._graph import Builder, Graph, Node, Value, constant, graph_input, rule, shapes
+from keras_qdq._targets.litert.kernels.activations import COARSEST_WIDE_SCALE
 from keras_qdq._targets.litert.kernels.reference import finer_by
-from keras_qdq._targets.litert.kernels.softmax import COARSEST_WIDE_SCALE
-from keras_qdq._targets.rules import convolutions, einsum, expansions, tables
+from keras_qdq._targets.rules import convolutions
+from keras_qdq._targets.rules.expansions import table_entries, unrounded_table
 from keras_qdq._targets.target import NARROW, Unsupported
 
 _NEAR_A_TIE = 2.0**-13
@@ -90,7 +91,7 @@ def table_as_gather(b: Builder, node: Node) -> Value:
         what = f"needs a table of 16-bit values, which {b.target.runtime} can't look up"
         raise Unsupported(node, f"{what}. So {NARROW}.")
     index = b.add(b.cast(x, dtype="int32"), -np.iinfo(x.dtype).min)
-    return b.gather(tables.entries(node), index, axis=0)
+    return b.gather(table_entries(node), index, axis=0)
 
 
 @rule("float_rows")
@@ -169,16 +170,16 @@ def loop_as_while(b: Builder, node: Node) -> list[Value]:
 
 
 @rule("sigmoid", "tanh", "gelu")
-def table_near_ties(b: Builder, node: Node) -> Value | None:
+def _table_near_ties(b: Builder, node: Node) -> Value | None:
     """These 8-bit kernels fill a table with the C library's functions, which differ near ties."""
     if not node.grid or node.grid.is_wide or node.inputs[0].grid.is_blank:
         return None
-    is_near = np.abs(tables.unrounded(node) % 1 - 0.5) < _NEAR_A_TIE
+    is_near = np.abs(unrounded_table(node) % 1 - 0.5) < _NEAR_A_TIE
     return b.table(*node.inputs, grid=node.grid, **node.attrs) if is_near.any() else None
 
 
 @rule("gather", "float_rows")
-def count_from_the_end(b: Builder, node: Node) -> Value | None:
+def _count_from_the_end(b: Builder, node: Node) -> Value | None:
     x, ids = node.inputs
     if not node.attrs.get("wraps"):
         return None
@@ -186,23 +187,6 @@ def count_from_the_end(b: Builder, node: Node) -> Value | None:
     return b.redo(node, x, ids, wraps=None)
 
 
-RULES = (
-    convolutions.with_channels_last,
-    *convolutions.RULES,
-    einsum.einsum_as_matmul,
-    transpose_in_product,
-    expansions.expand_missing_op,
-    softmax_over_last_axis,
-    check_wide_softmax,
-    check_sum,
-    requantize_from_32_bits,
-    table_as_gather,
-    look_up_list,
-    dequantize_groups,
-    compare_codes_with_zero,
-    widen_for_arg_max,
-    pad_apart,
-    loop_as_while,
-)
+# TFLite Micro does not use these rules.
 # With a free batch XNNPACK declines a transposed convolution, and then the results change.
-OWN_RULES = convolutions.transposed_by_phases, table_near_ties, count_from_the_end
+OWN_RULES = convolutions.transposed_by_phases, _table_near_ties, _count_from_the_end

@@ -3,10 +3,8 @@
 import dataclasses
 
 from keras_qdq._targets import litert
-from keras_qdq._targets.litert import linear
-from keras_qdq._targets.litert import rules as litert_rules
 from keras_qdq._targets.litert.kernels.reference import ReferenceKernels
-from keras_qdq._targets.micro import recipes, rules, support
+from keras_qdq._targets.micro import rules, support
 
 TARGET = dataclasses.replace(
     support.MicroTarget(**vars(litert.TARGET)),
@@ -15,10 +13,11 @@ TARGET = dataclasses.replace(
     backend="micro",
     types=support.TYPES,
     largest_ranks=support.LARGEST_RANKS,
+    one_scale_products=("dense",),
     reads_op_versions=False,
     kernels=ReferenceKernels(),
-    recipes=recipes.RECIPES,
-    rules=(*rules.RULES, *litert_rules.RULES, *linear.RULES),
+    recipes=rules.RECIPES,
+    rules=(rules, *litert.FAMILY_RULES, litert.linear),
     has_fixed_shapes=True,
     needs_integers=True,
     has_firmware=True,

@@ -2,11 +2,11 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
 
 from keras_qdq._formats import IntType
 from keras_qdq._graph import OPS, Graph, Kind, Node
 from keras_qdq._targets.litert import support as litert
+from keras_qdq._targets.target import Sizes
 
 _METHODS = """Abs Add AddN ArgMax ArgMin AveragePool2D BatchMatMul BatchToSpaceNd BroadcastArgs
     BroadcastTo Cast Ceil Concatenation Conv2D Cos CumSum DepthToSpace DepthwiseConv2D Dequantize
@@ -86,13 +86,8 @@ class MicroTarget(litert.LiteRTTarget):
             return (node.output.shape[-1] or 0) > MOST_CLASSES
         return bool(self.lacks(node))
 
-    def packs(
-        self, product: str | None, shape: Sequence[int], weights: IntType, x: IntType
-    ) -> bool:
+    def packs(self, product: str | None, shape: Sizes, weights: IntType, x: IntType) -> bool:
         return weights.num_bits <= 4 and x.num_bits <= 8 and product in self.packed_products
 
-    def multiplies_pointwise(self, shape: Sequence[int], weights: IntType, x: IntType) -> bool:
+    def multiplies_pointwise(self, shape: Sizes, weights: IntType, x: IntType) -> bool:
         return False
-
-    def keeps_one_scale(self, op: str) -> bool:
-        return op == "dense"

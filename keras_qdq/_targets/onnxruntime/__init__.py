@@ -1,10 +1,12 @@
 """ONNX Runtime's CPU provider."""
 
 from keras_qdq._graph import Kind
-from keras_qdq._targets.onnxruntime import layout, linear, recipes, rules
+from keras_qdq._targets.onnxruntime import linear, passes, recipes, rules
 from keras_qdq._targets.onnxruntime.kernels import MlasKernels
 from keras_qdq._targets.onnxruntime.support import OnnxTarget
+from keras_qdq._targets.rules import convolutions, expansions
 
+FAMILY_RULES = *convolutions.RULES, linear, convolutions.with_channels_last, rules, expansions
 TARGET = OnnxTarget(
     name="onnxruntime",
     runtime="ONNX Runtime",
@@ -12,9 +14,9 @@ TARGET = OnnxTarget(
     backend="onnx",
     kernels=MlasKernels(),
     recipes=recipes.RECIPES,
-    early_rules=(rules.accept_single_step,),
-    rules=(*linear.OWN_RULES, *linear.RULES, *rules.RULES),
-    finish=layout.with_channels_first,
+    early_rules=(passes.accept_single_step,),
+    rules=(*linear.OWN_RULES, *FAMILY_RULES),
+    finish=passes.with_channels_first,
     unlisted_kinds=(Kind.CONVERSION, Kind.STRUCTURE, Kind.MOVE, Kind.INSPECTION),
     has_integer_moves=False,
     dynamic_products=("dense",),

@@ -4,16 +4,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from keras_qdq._targets.kernels import (
-    Kernels,
-    LiveGrid,
-    Operand,
-    Steps,
-    Weights,
-    product_ratio,
-    ratio32,
-    round_to_float32,
-)
+from keras_qdq._targets.floats import product_ratio, ratio32, round_to_float32
+from keras_qdq._targets.kernels import Kernels, LiveGrid, Operand, Steps, Weights
 from keras_qdq.ops._rescaling import Multiplier, rescale
 
 _UNSIGNED_OFFSET = 128

@@ -20,6 +20,10 @@ def dense_on_matrices(b: Builder, node: Node) -> Value | None:
     return b.reshape(y, b.vector(*b.sizes(x)[:-1], *bias.shape))
 
 
+# This shared rule applies at this point in the order.
+fill_last_group = convolutions.fill_last_group
+
+
 @rule("dense")
 def round_input_in_float(b: Builder, node: Node) -> Value | None:
     """Rounds each row or group of a dynamic input to a range of its own, if no kernel does that."""
@@ -66,7 +70,7 @@ def round_bias(b: Builder, node: Node) -> Value | list[Value] | None:
 
 
 @rule(*_LINEAR, "add", "subtract", "multiply")
-def clamp_behind_codes(b: Builder, node: Node) -> Value | None:
+def _clamp_behind_codes(b: Builder, node: Node) -> Value | None:
     """The runtime fuses no ReLU. Most often the output's range does that work by itself."""
     return convolutions.clamp_apart(b, node) if node.grid else None
 
@@ -98,13 +102,6 @@ def look_up_rows(b: Builder, node: Node) -> Value:
     return fold_weight(b, *node.inputs)
 
 
-RULES = (
-    *convolutions.RULES,
-    dense_on_matrices,
-    convolutions.fill_last_group,
-    round_input_in_float,
-    round_bias,
-    convolutions.dequantize_kernel,
-    look_up_rows,
-)
-OWN_RULES = (*convolutions.RULES, convolutions.transposed_by_phases, clamp_behind_codes)
+dequantize_kernel = convolutions.dequantize_kernel
+# TensorRT does not use the last two of these rules.
+OWN_RULES = (*convolutions.RULES, convolutions.transposed_by_phases, _clamp_behind_codes)

@@ -4,13 +4,12 @@ Where the runtime has no integer kernel, it computes in float32. The file then w
 numbers, whose sums are exact in any order.
 """
 
-import functools
 from typing import Any
 
 import tensorflow as tf
 
-from keras_qdq._targets.kernels import as_float64, product_ratio
-from keras_qdq._targets.recipes import Recipe, reduce_in_64_bits
+from keras_qdq._targets.floats import as_float64, product_ratio
+from keras_qdq._targets.recipes import Recipe, for_ops, reduce_in_64_bits
 
 _TIE_NUDGE = 2.0**-10
 """This share of a step takes a mean that is halfway away from code 0, as LiteRT's kernel does."""
@@ -40,13 +39,13 @@ def product(op: str, b: Any, x: Any, y: Any, *, grid: Any, clamp: Any = None, **
     return b.clamp(result, clamp=clamp) if clamp else result
 
 
-def reduce(b: Any, x: Any, *, grid: Any, is_mean: bool, shapes: Any, **attrs: Any) -> Any:
+def reduce(op: str, b: Any, x: Any, *, grid: Any, shapes: Any, **attrs: Any) -> Any:
     if grid.is_wide:
         return None
-    if result := reduce_in_64_bits(b, x, grid=grid, is_mean=is_mean, shapes=shapes, **attrs):
+    if result := reduce_in_64_bits(op, b, x, grid=grid, shapes=shapes, **attrs):
         return result
     sums = b.cast(b.sum(b.cast(b.steps(x), dtype="int32"), **attrs), dtype="float32")
-    unit = b.divide(x.grid.scale, b.count(x, attrs["axes"])) if is_mean else x.grid.scale
+    unit = b.divide(x.grid.scale, b.count(x, attrs["axes"])) if op == "mean" else x.grid.scale
     return b.quantize(b.multiply(sums, unit), grid=grid)
 
 
@@ -71,12 +70,6 @@ def softmax(b: Any, x: Any, *, grid: Any, axis: int, **_: Any) -> Any:
     return b.quantize(shares, grid=grid)
 
 
-RECIPES: dict[str, Recipe] = {
-    "function": function,
-    "add": add,
-    "softmax": softmax,
-    "mean": functools.partial(reduce, is_mean=True),
-    "sum": functools.partial(reduce, is_mean=False),
-    **{op: functools.partial(product, op) for op in ("multiply", "einsum")},
-    **{op: functools.partial(interpolate, op) for op in ("average_pool", "resize_bilinear")},
-}
+RECIPES: dict[str, Recipe] = {"function": function, "add": add, "softmax": softmax}
+RECIPES |= for_ops(reduce, "mean", "sum") | for_ops(product, "multiply", "einsum")
+RECIPES |= for_ops(interpolate, "average_pool", "resize_bilinear")

@@ -1,47 +1,16 @@
 """The rules that write ops with ONNX's operators. None of them changes a code."""
 
-import dataclasses
-
 import numpy as np
 
-from keras_qdq._graph import ELEMENTWISE, OPS, Builder, Kind, Node, Value, rule, shapes
-from keras_qdq._graph.graph import nodes_behind
-from keras_qdq._targets.rules import convolutions, einsum, expansions, tables
-
-
-@rule("quantize")
-def accept_single_step(b: Builder, node: Node) -> Value | None:
-    """On paper every operator computes in float, and a runtime fuses what it can.
-
-    So float ops count as one integer step if they lead from codes to codes, and if at most one of
-    them combines many values.
-    """
-
-    def may_belong(own: Node) -> bool:
-        is_fusable = OPS[own.op].kind not in (Kind.LINEAR, Kind.STRUCTURE)
-        return is_fusable and own.origin.may_be_integer and not own.origin.is_exact
-
-    def float_producer(x: Value) -> Node | None:
-        is_inside = x.dtype == "float32" or (x.dtype == "bool" and x.node.origin == node.origin)
-        return x.node if is_inside and x.op not in ("dequantize", "constant") else None
-
-    step = nodes_behind(node.inputs, float_producer, lambda own: own.inputs * may_belong(own))
-    combining = [n for n in step if n.op not in ELEMENTWISE and not OPS[n.op].keeps_values]
-    if not step or not all(map(may_belong, step)) or len(combining) > 1:
-        return None
-    values: dict[Value, Value] = {}
-    for own in step:
-        inputs, origin = [values.get(x, x) for x in own.inputs], own.origin._replace(is_exact=True)
-        copy = dataclasses.replace(own, inputs=tuple(inputs), origin=origin)
-        values.update(zip(own.outputs, copy.outputs, strict=True))
-    return b.redo(node, values[node.inputs[0]])
+from keras_qdq._graph import Builder, Node, Value, rule, shapes
+from keras_qdq._targets.rules.expansions import table_entries
 
 
 @rule("table")
 def fill_table(b: Builder, node: Node) -> Value | None:
     if len(node.inputs) > 1:
         return None
-    return b.table(*node.inputs, tables.entries(node), grid=node.grid)
+    return b.table(*node.inputs, table_entries(node), grid=node.grid)
 
 
 @rule("stack")
@@ -127,21 +96,3 @@ def last_step_by_gathering(b: Builder, node: Node) -> list[Value] | None:
     types = [y._replace(shape=(y.shape[0], length, *y.shape[1:])), *node.types[1:]]
     steps, *states = b.node("loop", node.inputs, types, node.attrs | {"return_sequences": True})
     return [b.gather(steps, -1, axis=1), *states]
-
-
-RULES = (
-    convolutions.with_channels_last,
-    einsum.einsum_as_matmul,
-    reduce_flags_as_integers,
-    expansions.expand_missing_op,
-    fill_table,
-    stack_by_concatenating,
-    unstack_by_splitting,
-    reverse_by_slicing,
-    crop_by_slicing,
-    drop_axes_by_gathering,
-    select_flags_by_logic,
-    modulo_of_floats,
-    resize_by_gathering,
-    last_step_by_gathering,
-)

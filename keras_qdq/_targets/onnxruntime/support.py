@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from keras_qdq._formats import Format, IntType
 from keras_qdq._graph import Node
-from keras_qdq._targets.target import Target
+from keras_qdq._targets.target import Sizes, Target
 
 _OPERATORS = """
     quantize:QuantizeLinear dequantize:DequantizeLinear cast:Cast as_codes:Cast barrier:Sum
@@ -55,14 +55,12 @@ class OnnxTarget(Target):
             return "resizes by that factor in float"
         return None
 
-    def packs(
-        self, product: str | None, shape: Sequence[int], weights: IntType, x: IntType
-    ) -> bool:
+    def packs(self, product: str | None, shape: Sizes, weights: IntType, x: IntType) -> bool:
         """The runtime casts a packed kernel to int8 as it loads, which TensorRT does not do."""
         return weights.num_bits <= 4 and not (self.signed and product)
 
     def dynamic_format(
-        self, product: str, shape: Sequence[int], weights: Format, wanted: IntType
+        self, product: str, shape: Sizes, weights: Format, wanted: IntType
     ) -> Format | None:
         """The kernel for groups of 4-bit weights rounds its input in the same groups."""
         fmt = super().dynamic_format(product, shape, weights, wanted)

@@ -1,10 +1,16 @@
-"""Ops that some targets lack, written with others. Each rule applies only where it is needed."""
+"""Ops that some targets lack, written with other ops or as tables."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
 
-from keras_qdq._graph import Builder, Node, Value, rule
+import numpy as np
+
+from keras_qdq._graph import Builder, Node, Value, constant, rule, shapes
+from keras_qdq._targets.kernels import LiveGrid, true_results
+
+_MOST_BATCH_AXES = 3
 
 
 def _gelu(b: Builder, x: Value, approximate: bool = False) -> Value:
@@ -50,3 +56,54 @@ _EXPANSIONS: dict[str, Callable[..., Any]] = {
 def expand_missing_op(b: Builder, node: Node) -> Value | None:
     is_missing = not node.grid and not b.target.has(node.op)
     return _EXPANSIONS[node.op](b, *node.inputs, **node.attrs) if is_missing else None
+
+
+@rule("einsum")
+def einsum_as_matmul(b: Builder, node: Node) -> Value:
+    """Writes a matrix product, between transposes and reshapes.
+
+    Each label must occur once in each of at least two of the operands and the result.
+    """
+    x, y = node.inputs
+    first, second, result = shapes.einsum_labels(node.attrs["equation"], [x.rank, y.rank])
+    batch = "".join(label for label in result if label in first and label in second)
+    rows = "".join(label for label in result if label not in second)
+    columns = "".join(label for label in result if label not in first)
+    summed = "".join(label for label in first if label not in result)
+    sizes = dict(zip(second + first, b.sizes(y) + b.sizes(x), strict=True))
+    is_alike = all(x.shape[first.index(a)] == y.shape[second.index(a)] for a in batch)
+    is_merged = is_alike and (len(batch) > _MOST_BATCH_AXES or (len(batch) > 1 and not rows))
+    leading = [batch] if is_merged else list(batch)
+
+    def as_matrices(operand: Value, labels: str, *groups: str) -> Value:
+        """Gives each group of labels one axis."""
+        order = "".join(groups)
+        operand = b.transpose(operand, axes=tuple(map(labels.index, order)))
+        if all(len(group) == 1 for group in groups):
+            return operand
+        own: dict[str, Any] = dict(zip(order, b.sizes(operand), strict=True))
+        merged = [functools.reduce(b.multiply, map(own.get, group), 1) for group in groups]
+        return b.reshape(operand, b.vector(*merged))
+
+    left = as_matrices(x, first, *leading, rows, summed)
+    product = b.matmul(left, as_matrices(y, second, *leading, summed, columns), grid=node.grid)
+    if is_merged or len(rows) != 1 or len(columns) != 1:
+        heads = [sizes[a] for a in batch] if is_merged else b.sizes(product)[:-2]
+        product = b.reshape(product, b.vector(*heads, *(sizes[a] for a in rows + columns)))
+    return b.transpose(product, axes=tuple(map((batch + rows + columns).index, result)))
+
+
+def unrounded_table(node: Node) -> np.ndarray:
+    """Returns the function's result for each code of its input, in steps of the output's grid."""
+    x, y = node.inputs[0].grid, node.output.grid
+    if x.is_blank or y.is_blank:
+        return np.zeros(2**16 if x.is_wide else 2**8)
+    x, y = (LiveGrid.of(grid.element, grid.scale, np.float64(grid.zero_point)) for grid in (x, y))
+    return np.asarray(true_results(x.points(), y, node.attrs["function"]))
+
+
+def table_entries(node: Node) -> Value:
+    """Returns the codes of a function's table, computed as `predict` computes them."""
+    grid, limits = node.output.grid, np.iinfo(node.output.dtype)
+    codes = np.clip(np.rint(unrounded_table(node)) + grid.zero_point, limits.min, limits.max)
+    return constant(codes, grid, role="table")

@@ -6,7 +6,6 @@ import math
 
 from keras_qdq._formats import IntType
 from keras_qdq._targets import onnxruntime
-from keras_qdq._targets.onnxruntime import layout, linear, rules
 
 TARGET = dataclasses.replace(
     onnxruntime.TARGET,
@@ -14,8 +13,8 @@ TARGET = dataclasses.replace(
     runtime="TensorRT",
     kernels=None,
     recipes={},
-    rules=(*linear.RULES, *rules.RULES),
-    finish=functools.partial(layout.with_channels_first, folds_weights=False),
+    rules=onnxruntime.FAMILY_RULES,
+    finish=functools.partial(onnxruntime.passes.with_channels_first, folds_weights=False),
     activation_bits=(8,),
     zero_point_bits=(),
     widest_kernel=IntType(-128, 127, symmetric=True),

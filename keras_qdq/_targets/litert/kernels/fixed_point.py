@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from keras_qdq._targets.kernels import Steps, as_float64, ratio
+from keras_qdq._targets.floats import as_float64, ratio
+from keras_qdq._targets.kernels import Steps
 from keras_qdq.ops._arithmetic import binade
 from keras_qdq.ops._rescaling import Multiplier, rescale, round_up
 from keras_qdq.ops._types import TensorLike
@@ -51,7 +52,7 @@ class QuantizedMultiplier(NamedTuple):
         return Multiplier("twice_up", self.short_fraction() * self.power)
 
 
-def multiply_by_quantized_multiplier(steps: Steps, real: tf.Tensor) -> Steps:
+def multiply_quantized(steps: Steps, real: tf.Tensor) -> Steps:
     return rescale(steps, QuantizedMultiplier.of(real).rounding_twice())
 
 

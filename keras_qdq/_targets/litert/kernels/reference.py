@@ -8,23 +8,10 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_qdq._targets.kernels import (
-    Kernels,
-    LiveGrid,
-    Operand,
-    Steps,
-    Weights,
-    as_float64,
-    ratio,
-    resize,
-    round_to_float32,
-    window_means,
-)
-from keras_qdq._targets.litert.kernels import activations, softmax
-from keras_qdq._targets.litert.kernels.fixed_point import (
-    QuantizedMultiplier,
-    multiply_by_quantized_multiplier,
-)
+from keras_qdq._targets.floats import as_float64, ratio, resize, round_to_float32, window_means
+from keras_qdq._targets.kernels import Kernels, LiveGrid, Operand, Steps, Weights
+from keras_qdq._targets.litert.kernels import activations
+from keras_qdq._targets.litert.kernels.fixed_point import QuantizedMultiplier, multiply_quantized
 from keras_qdq.ops._arithmetic import binade
 from keras_qdq.ops._rescaling import Multiplier, rescale, round_away
 
@@ -39,16 +26,16 @@ def on_common_scale(
     b: Operand,
     y: LiveGrid,
     combine: Callable[..., Steps],
-    scale_term: Callable[..., Steps] = multiply_by_quantized_multiplier,
+    scale_term: Callable[..., Steps] = multiply_quantized,
 ) -> Steps:
     """Follows `AddFunc` in `internal/reference/integer_ops/add.h`, and its twin in `sub.h`."""
     common, finer = 2 * tf.maximum(a.grid.scale, b.grid.scale), finer_by(y.is_wide)
     terms = [scale_term(x.steps * finer, ratio(x.grid.scale, common)) for x in (a, b)]
-    return multiply_by_quantized_multiplier(combine(*terms), ratio(common, finer * y.scale))
+    return multiply_quantized(combine(*terms), ratio(common, finer * y.scale))
 
 
 class ReferenceKernels(Kernels):
-    _narrow_softmax = staticmethod(softmax.in_fixed_point)
+    _narrow_softmax = staticmethod(activations.softmax_in_fixed_point)
     _table_type: type[np.floating] = np.float32
 
     def linear(self, x: LiveGrid, weights: Weights, y: LiveGrid) -> Multiplier:
@@ -64,7 +51,7 @@ class ReferenceKernels(Kernels):
 
     def quantize(self, x: Operand, y: LiveGrid) -> Steps:
         """Follows `Requantize` in `internal/reference/requantize.h`."""
-        return multiply_by_quantized_multiplier(x.steps, ratio(x.grid.scale, y.scale))
+        return multiply_quantized(x.steps, ratio(x.grid.scale, y.scale))
 
     def add(self, a: Operand, b: Operand, y: LiveGrid, **_: Any) -> Steps:
         return on_common_scale(a, b, y, tf.add)
@@ -75,7 +62,7 @@ class ReferenceKernels(Kernels):
     def multiply(self, a: Operand, b: Operand, y: LiveGrid, **_: Any) -> Steps:
         """Follows `MulElementwise` in `internal/reference/integer_ops/mul.h`."""
         factor = ratio(a.grid.scale * b.grid.scale, y.scale)
-        return multiply_by_quantized_multiplier(a.steps * b.steps, factor)
+        return multiply_quantized(a.steps * b.steps, factor)
 
     def einsum(self, a: Operand, b: Operand, y: LiveGrid, equation: str, **_: Any) -> Steps:
         return self._rescale_products(tf.einsum(equation, a.steps, b.steps), a.grid, b.grid, y)
@@ -122,7 +109,7 @@ class ReferenceKernels(Kernels):
     def softmax(self, x: Operand, y: LiveGrid, axis: int, **_: Any) -> Steps:
         rows = Operand(keras.ops.swapaxes(x.steps, axis, -1), x.grid)
         if x.grid.is_wide:
-            shares = softmax.by_interpolation(rows, self._table_type)
+            shares = activations.softmax_by_interpolation(rows, self._table_type)
         else:
             shares = self._narrow_softmax(rows, y.element.num_bits)
         return keras.ops.swapaxes(shares, axis, -1)

@@ -10,18 +10,9 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from keras_qdq._targets.kernels import (
-    LiveGrid,
-    Operand,
-    Steps,
-    Weights,
-    product_ratio,
-    ratio,
-    ratio32,
-    resize,
-    round_to_float32,
-)
-from keras_qdq._targets.litert.kernels import activations, softmax
+from keras_qdq._targets.floats import product_ratio, ratio, ratio32, resize, round_to_float32
+from keras_qdq._targets.kernels import LiveGrid, Operand, Steps, Weights
+from keras_qdq._targets.litert.kernels import activations
 from keras_qdq._targets.litert.kernels.fixed_point import QuantizedMultiplier
 from keras_qdq._targets.litert.kernels.reference import ReferenceKernels, on_common_scale
 from keras_qdq.ops._arithmetic import binade
@@ -29,7 +20,7 @@ from keras_qdq.ops._rescaling import Multiplier, rescale, round_away, round_up
 
 
 class XnnpackKernels(ReferenceKernels):
-    _narrow_softmax = staticmethod(softmax.in_float32)
+    _narrow_softmax = staticmethod(activations.softmax_in_float32)
     _table_type = np.float64
 
     def linear(self, x: LiveGrid, weights: Weights, y: LiveGrid) -> Multiplier:

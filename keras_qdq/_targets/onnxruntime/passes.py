@@ -1,4 +1,4 @@
-"""The last steps for an ONNX file: images get their channels first, and float ops get barriers."""
+"""The first and the last steps for an ONNX file, which allow for what its runtime fuses."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -6,22 +6,51 @@ from typing import Any
 
 import numpy as np
 
-from keras_qdq._graph.builder import Builder
-from keras_qdq._graph.graph import Graph, Node, Value
-from keras_qdq._graph.ops import ELEMENTWISE, OPS, Kind, ops_of
-from keras_qdq._graph.passes import duplicates, reshapes, simplify
-from keras_qdq._graph.rewriting import rewrite, rule
+from keras_qdq._graph import ELEMENTWISE, OPS, Builder, Kind, ops_of, rewrite, rule
+from keras_qdq._graph.graph import Graph, Node, Value, nodes_behind
+from keras_qdq._graph.passes import merge_duplicates, reshapes, simplify
 from keras_qdq._targets.onnxruntime.linear import fold_weight
 from keras_qdq._targets.rules.convolutions import ON_IMAGES, channels_first, channels_last
 
 _REDUCTIONS = ("mean", "sum", "reduce_max", "reduce_min")
 
 
+@rule("quantize")
+def accept_single_step(b: Builder, node: Node) -> Value | None:
+    """On paper every operator computes in float, and a runtime fuses what it can.
+
+    So float ops count as one integer step if they lead from codes to codes, and if at most one of
+    them combines many values.
+    """
+
+    def may_belong(own: Node) -> bool:
+        is_fusable = OPS[own.op].kind not in (Kind.LINEAR, Kind.STRUCTURE)
+        return is_fusable and own.origin.may_be_integer and not own.origin.is_exact
+
+    def float_producer(x: Value) -> Node | None:
+        is_inside = x.dtype == "float32" or (x.dtype == "bool" and x.node.origin == node.origin)
+        return x.node if is_inside and x.op not in ("dequantize", "constant") else None
+
+    step = nodes_behind(node.inputs, float_producer, lambda own: own.inputs * may_belong(own))
+    combining = [n for n in step if n.op not in ELEMENTWISE and not OPS[n.op].keeps_values]
+    if not step or not all(map(may_belong, step)) or len(combining) > 1:
+        return None
+    values: dict[Value, Value] = {}
+    for own in step:
+        inputs, origin = [values.get(x, x) for x in own.inputs], own.origin._replace(is_exact=True)
+        copy = dataclasses.replace(own, inputs=tuple(inputs), origin=origin)
+        values.update(zip(own.outputs, copy.outputs, strict=True))
+    return b.redo(node, values[node.inputs[0]])
+
+
 def with_channels_first(graph: Graph, integer_io: bool, folds_weights: bool = True) -> Graph:
-    """An ONNX file always takes and returns floats, whatever `integer_io` is."""
+    """Gives images their channels first, and puts barriers before float ops.
+
+    An ONNX file always takes and returns floats, whatever `integer_io` is.
+    """
     graph = rewrite(graph, [_put_channels_first, _delay_transpose, reshapes.merge_transposes])
     rules = [*[_fold_weight] * folds_weights, _keep_float, _keep_both_grids]
-    return duplicates.merge(rewrite(simplify(graph), rules))
+    return merge_duplicates(rewrite(simplify(graph), rules))
 
 
 @rule(*ON_IMAGES)
