@@ -18,7 +18,7 @@ import tensorflow as tf
 from keras import layers
 
 import keras_qdq as qdq
-from keras_qdq._export.micro.interpreter import MicroInterpreter, arena_bytes
+from keras_qdq._export.micro.running import MicroInterpreter, arena_bytes
 
 CALIBRATED_ON, VERIFIED_ON = 500, 1000
 

@@ -25,7 +25,7 @@ from timing import interleaved_medians
 
 import keras_qdq as qdq
 from keras_qdq._export.litert.flatbuffer import File
-from keras_qdq._export.micro.interpreter import arena_bytes
+from keras_qdq._export.micro.running import arena_bytes
 
 EXAMPLE = runpy.run_path(str(Path(__file__).parents[1] / "examples/keyword_spotter.py"))
 network, train = EXAMPLE["network"], EXAMPLE["train"]

@@ -4,7 +4,7 @@ import graph_invariants
 import keras
 import pytest
 
-from keras_qdq._export import speed
+from keras_qdq._export import verify
 from keras_qdq._graph.graph import Graph
 
 
@@ -18,7 +18,7 @@ def seeded():
 def without_float_twin(request, monkeypatch):
     """`verify` writes the float model too, in order to time it. Few tests need wait for that."""
     if not request.node.get_closest_marker("times_float"):
-        monkeypatch.setattr(speed, "_MOST_WEIGHTS_IN_FLOAT", -1)
+        monkeypatch.setattr(verify, "_MOST_WEIGHTS_IN_FLOAT", -1)
 
 
 @pytest.fixture(autouse=True)

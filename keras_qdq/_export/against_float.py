@@ -43,7 +43,7 @@ def answers(y: np.ndarray, is_probability: bool) -> np.ndarray | None:
 
 
 def _is_right(y: np.ndarray, labels: np.ndarray, is_probability: bool) -> np.ndarray | None:
-    """For each answer. None unless the labels are classes, in a form that Keras's losses take."""
+    """Marks the right answers, if the labels are classes in a form that Keras's losses take."""
     if labels.dtype.kind not in "fiub" or np.any(labels != np.round(labels)):
         return None
     is_binary = labels.size == y.size and np.isin(labels, (0, 1)).all()
@@ -121,7 +121,9 @@ class FloatTally:
         limit = gap.limit if max_error is None else max_error
         if gap.drowned or any(gap.has_outliers):
             error = max(error, gap.worst_error(gap.rounded))
-        has_lost = max_error is None and self._has_lost_its_accuracy()
+        ours, theirs = self._accuracy.value() or 0, self._float_accuracy.value() or 0
+        is_wrong = self._accuracy.count >= _FEWEST_LABELS and ours < min(theirs / 2, theirs - 0.3)
+        has_lost = max_error is None and is_wrong
         if not (has_lost or error > limit or (max_error is None and gap.drowned)):
             if first_mismatch and (error := self._error(self._file_noise)) > limit:
                 raise ExportError(
@@ -135,10 +137,6 @@ class FloatTally:
             found = diagnose(self._model, list(batches), Tap(self._model), tolerated)
         if found.is_ruined:
             refuse(dataclasses.replace(found, error=error), max_error, "the `verify` data")
-
-    def _has_lost_its_accuracy(self) -> bool:
-        ours, theirs = self._accuracy.value() or 0, self._float_accuracy.value() or 0
-        return self._accuracy.count >= _FEWEST_LABELS and ours < min(theirs / 2, theirs - 0.3)
 
 
 def check_last_measurement(model: keras.Model, max_error: float | None) -> float | None:
@@ -156,9 +154,8 @@ def check_last_measurement(model: keras.Model, max_error: float | None) -> float
 
 
 def refuse(found: Diagnosis, max_error: float | None, data: str) -> None:
-    state = (
-        "Rounding has ruined this model" if max_error is None else f"`max_error` is {max_error:g}"
-    )
+    ruined = "Rounding has ruined this model"
+    state = ruined if max_error is None else f"`max_error` is {max_error:g}"
     hint = "" if found.findings else " With `verify=data`, this message names the worst layers."
     raise ExportError(
         f"{state}: on {data}, its output is {found.error:.1%} off float.{hint}"

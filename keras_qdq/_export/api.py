@@ -17,15 +17,14 @@ import keras
 import numpy as np
 
 from keras_qdq._data import labelled_batches
-from keras_qdq._export import checks, speed
+from keras_qdq._export import checks
 from keras_qdq._export import verify as verification
 from keras_qdq._export.against_float import check_last_measurement
 from keras_qdq._export.backend import STANDS_IN, Draft, Options, backend_for
-from keras_qdq._export.pipeline import complaint_about, exporting
+from keras_qdq._export.pipeline import exporting
 from keras_qdq._export.program import Program, target_of
 from keras_qdq._export.result import ExportError, ExportReport
-from keras_qdq._export.streaming.program import StreamingProgram, stateful_program
-from keras_qdq._export.streaming.running import describe_states
+from keras_qdq._export.streaming.program import StreamingProgram, describe_states, stateful_program
 from keras_qdq._progress import weights_progress
 from keras_qdq._schemes import check_choice, check_flags
 from keras_qdq._targets import BY_FORMAT, assuming_target
@@ -41,7 +40,6 @@ _C_SUFFIXES = (".cc", ".cpp", ".c")
 _SUFFIXES = {".tflite": "litert", ".onnx": "onnx", **dict.fromkeys(_C_SUFFIXES, "litert")}
 _MANY_WEIGHTS = 10**7
 _STALE = ("variables.data-", "fingerprint.pb")
-_FORMATS = ("litert", "onnx", "saved_model")
 _ALLOW_FLOAT = (
     "Pass `allow_float=True` to accept this, or replace the layers. In a hand-built model, start "
     "with a FakeQuant and wrap each layer that computes in Quantized."
@@ -98,16 +96,16 @@ def export(
     """
     destination = Path(path).expanduser()
     format = _format_of(destination, format)
-    _check_arguments(model, format, batch_size, integer_io, int8_weights)
+    options = Options(integer_io, int8_weights, accelerator)
+    _check_arguments(model, format, batch_size, options)
     check_flags(allow_float=allow_float, streaming=streaming)
     if max_error is not None and not (isinstance(max_error, numbers.Real) and max_error >= 0):
         raise ValueError(
             f"`max_error` must be a share such as 0.05, or None. Received: max_error={max_error!r}"
         )
-    is_source = destination.suffix.lower() in _C_SUFFIXES
-    options, has_target = Options(integer_io, int8_weights, accelerator), bool(target_of(model))
+    is_source, has_target = destination.suffix.lower() in _C_SUFFIXES, bool(target_of(model))
     with assuming_target(BY_FORMAT.get("firmware" if is_source else format)):
-        _check_target(target := target_of(model), format, is_source, accelerator)
+        _check_target(target := target_of(model), format, is_source, options)
         if is_source and not has_target:
             checks.check_model(model, target)
         checks.check_size(model, format)
@@ -121,7 +119,7 @@ def export(
             file = Path(folder, "draft").with_suffix(".tflite" if is_source else destination.suffix)
             with exporting():
                 draft = write_draft(program, file, options)
-                complaint = complaint_about(draft.float_ops, _ALLOW_FLOAT)
+                complaint = checks.complaint_about(draft.float_ops, _ALLOW_FLOAT)
                 if complaint and target and not allow_float:  # A SavedModel is all float.
                     raise ExportError(complaint)
                 data = first and itertools.chain([first], batches)
@@ -152,16 +150,20 @@ def _check(draft: Draft, destination: Path, batches: Any, max_error: float | Non
     program, backend = draft.program, backend_for(draft.program.target)
     runner = backend.load(draft)
     float_error = None if batches else check_last_measurement(program.original, max_error)
-    facts: dict[str, Any] = {"float_error": float_error, **backend.describe(draft)}
-    facts["why_not_exact"] = _why_not_exact(program, runtime := str(facts["runtime"]))
+    facts: dict[str, Any] = {"float_error": float_error, "runtime": backend.RUNTIME}
+    facts |= backend.describe(draft) if hasattr(backend, "describe") else {}
+    reason = _why_no_layer_is_exact(program, facts["runtime"])
+    steps = (w.step(site) for w in program.wrappers for site in range(w.placement.sites))
+    in_layers = (f"in layer {step.path!r} {why}" for step in steps if (why := why_inexact(step)))
+    facts["why_not_exact"] = reason or next(in_layers, None)
     if isinstance(program, StreamingProgram):
         facts["states"] = describe_states(program, draft)
     if batches:
-        first, is_exact = next(batches), not _why_no_layer_is_exact(program, runtime)
+        first, is_exact = next(batches), not reason
         batches = itertools.chain([first], batches)
-        facts |= verification.verify(draft, runner, batches, is_exact=is_exact, max_error=max_error)
+        facts |= verification.verify(draft, runner, batches, is_exact, max_error)
         if hasattr(backend, "one_inference"):
-            facts["speed"] = speed.measure_speed(draft, backend, first.inputs)
+            facts["speed"] = verification.measure_speed(draft, backend, first.inputs)
     files = (file for file in (draft.path, *draft.path.rglob("*")) if file.is_file())
     floats = [f"{origin.layer}: {name}" for name, origin in draft.float_ops]
     facts |= {"inputs": draft.inputs, "outputs": draft.outputs, "ops": draft.ops}
@@ -178,13 +180,6 @@ def _why_no_layer_is_exact(program: Program, runtime: str) -> str | None:
     return None
 
 
-def _why_not_exact(program: Program, runtime: str) -> str | None:
-    if reason := _why_no_layer_is_exact(program, runtime):
-        return reason
-    steps = (w.step(site) for w in program.wrappers for site in range(w.placement.sites))
-    return next((f"in layer {s.path!r} {why}" for s in steps if (why := why_inexact(s))), None)
-
-
 def _program_for(model: keras.Model, format: str, streaming: bool) -> Callable[..., Program]:
     if format == "saved_model":  # It can keep a state by itself.
         if streaming:
@@ -198,9 +193,7 @@ def _program_for(model: keras.Model, format: str, streaming: bool) -> Callable[.
     return Program
 
 
-def _check_target(
-    target: Target | None, format: str, is_source: bool, accelerator: str | None
-) -> None:
+def _check_target(target: Target | None, format: str, is_source: bool, options: Options) -> None:
     if target and format != target.format:
         suffix = next(suffix for suffix, name in _SUFFIXES.items() if name == target.format)
         raise ExportError(
@@ -213,7 +206,7 @@ def _check_target(
             "C source is for the targets 'micro' and 'ethos-u'. Call "
             "`keras_qdq.set_target(model, 'micro')` first, or export to a .tflite file."
         )
-    if accelerator is not None and not (target and target.npu):
+    if (accelerator := options.accelerator) is not None and not (target and target.npu):
         raise ValueError(
             f"`accelerator` is an option of the target 'ethos-u'. Received: {accelerator!r}"
         )
@@ -226,7 +219,7 @@ def _format_of(destination: Path, format: str | None) -> str:
             f"format='saved_model'. Received: path={str(destination)!r}"
         )
     format = format or _SUFFIXES[destination.suffix.lower()]
-    check_choice("format", format, _FORMATS)
+    check_choice("format", format, ("litert", "onnx", "saved_model"))
     is_foreign = destination.is_dir() and any(destination.iterdir())
     is_foreign &= not (destination / "saved_model.pb").is_file()
     if (is_foreign or destination.is_file()) if format == "saved_model" else destination.is_dir():
@@ -237,9 +230,7 @@ def _format_of(destination: Path, format: str | None) -> str:
     return format
 
 
-def _check_arguments(
-    model: Any, format: str, batch_size: Any, integer_io: bool | None, int8_weights: bool
-) -> None:
+def _check_arguments(model: Any, format: str, batch_size: Any, options: Options) -> None:
     if not isinstance(model, keras.Model):
         raise TypeError(f"`model` must be a keras.Model. Received: model={model!r}")
     if not (layers_of(model, Quantizer) or layers_of(model, Quantized)):
@@ -249,11 +240,11 @@ def _check_arguments(
         )
     if batch_size is not None and not (isinstance(batch_size, int | np.integer) and batch_size > 0):
         raise ValueError(f"`batch_size` must be positive or None. Received: {batch_size!r}")
-    check_choice("integer_io", integer_io, (None, False, True))
-    check_flags(int8_weights=int8_weights)
-    if integer_io and format != "litert":
+    check_choice("integer_io", options.integer_io, (None, False, True))
+    check_flags(int8_weights=options.int8_weights)
+    if options.integer_io and format != "litert":
         raise ValueError(f"`integer_io` is an option of LiteRT files. Received: format={format!r}")
-    if int8_weights and format != "onnx":
+    if options.int8_weights and format != "onnx":
         raise ValueError(f"`int8_weights` is an option of ONNX files. Received: format={format!r}")
     dtypes = {layer.variable_dtype for layer in layers_of(model, keras.Layer) if layer.weights}
     if (others := dtypes - {"float32"}) and format != "saved_model":
@@ -267,7 +258,13 @@ def _move_into_place(draft: Path, destination: Path) -> None:
     if not destination.is_dir():
         os.replace(draft, destination)
         return
-    _keep_foreign_files(destination, draft)
+
+    def are_replaced(folder: str, names: list[str]) -> list[str]:
+        twin = draft / Path(folder).relative_to(destination)
+        return [n for n in names if (twin / n).is_file() or n.startswith(_STALE)]
+
+    # The new SavedModel gets all that the user has put into the old one.
+    shutil.copytree(destination, draft, symlinks=True, ignore=are_replaced, dirs_exist_ok=True)
     old = draft.with_name("old")  # A folder can't be replaced in one step.
     os.replace(destination, old)
     try:
@@ -275,13 +272,3 @@ def _move_into_place(draft: Path, destination: Path) -> None:
     except OSError:
         shutil.move(old, destination)
         raise
-
-
-def _keep_foreign_files(old: Path, new: Path) -> None:
-    """Copies into a new SavedModel all that the user has put into the old one."""
-
-    def are_replaced(folder: str, names: list[str]) -> list[str]:
-        twin = new / Path(folder).relative_to(old)
-        return [n for n in names if (twin / n).is_file() or n.startswith(_STALE)]
-
-    shutil.copytree(old, new, symlinks=True, ignore=are_replaced, dirs_exist_ok=True)

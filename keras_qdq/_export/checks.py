@@ -10,7 +10,7 @@ import numpy as np
 from keras_qdq._catalog.inert import TrainingSwitch
 from keras_qdq._catalog.rows import is_float
 from keras_qdq._export.backend import Contents, Options
-from keras_qdq._export.pipeline import complaint_about, exporting, listed, lowered
+from keras_qdq._export.pipeline import exporting, lowered
 from keras_qdq._export.program import Program
 from keras_qdq._export.result import ConversionError, ExportError, MissingPackage
 from keras_qdq._export.streaming.program import StreamingProgram, stateful_program
@@ -34,6 +34,7 @@ _NARROW = "Give each 8 bits with Rule(name, 'int8')"
 _FLOAT_CURE = f"If one has 16 bits, try Rule(name, 'int8'). Else replace it, or {KEEP_FLOAT}."
 _ALLOW_FLOAT = f"So `export` will need `allow_float=True`, unless you replace each or {KEEP_FLOAT}."
 _LARGEST_FILE = 2**31 - 2**24  # FlatBuffers and protobuf count in 31 bits. The graph needs some.
+_LAYERS_LISTED = 8
 _UNWRAPPED = "no Quantized wraps it"
 _CURES = {
     NO_GRID: "Put a FakeQuant before it, in the same Functional or Sequential model",
@@ -41,19 +42,19 @@ _CURES = {
 }
 
 
-def check_model(model: keras.Model, target: Target) -> dict[str, str]:
-    """Raises for what `target` can't run. Returns the layers that may differ there, and why."""
+def check_model(model: keras.Model, target: Target) -> str | None:
+    """Raises for what `target` can't run. Returns a warning if layers may differ there."""
     holders, calls = target_holders(model), list(calls_in(model))
     wrappers = [holder for holder in holders if isinstance(holder, Quantized)]
     steps = [w.step(site) for w in wrappers for site in range(w.placement.sites)]
-    objections = [(step.path, _objection_to_step(step, target)) for step in steps]
+    objections = [(step.path, own) for step in steps for own in _objections_to_step(step, target)]
     for quantizer in (holder for holder in holders if isinstance(holder, FakeQuant)):
         objections.append((quantizer.name, _objection_to_activations(quantizer.format, target)))
     for layer, objection in objections:
         if objection:
             raise ValueError(f"Layer {layer!r} has {objection}")
     if target.kernels is None:
-        return {}
+        return None
     _check_types_and_shapes(model, target)
     for call in calls:
         _check_link(call)
@@ -62,30 +63,25 @@ def check_model(model: keras.Model, target: Target) -> dict[str, str]:
     for step in steps:
         if reason := why_inexact(step):
             placement = step.placement
-            is_wanted = placement.float_by_rule or (
-                step.plan.scheme == FLOAT and not placement.float_reason
-            )
+            is_float_by_scheme = step.plan.scheme == FLOAT and not placement.float_reason
             if placement.float_reason:
                 reason = f"{reason}, since {placement.float_reason}"
-            (wanted if is_wanted else unwanted)[step.path] = reason
+            (wanted if placement.float_by_rule or is_float_by_scheme else unwanted)[step.path] = (
+                reason
+            )
     if unwanted and target.needs_integers:
         reason = next(iter(unwanted.values()))
         cure = _CURES.get(reason, f"Replace each, or {KEEP_FLOAT}")
         raise ValueError(
-            f"The target {target.name!r} can't run these layers in integers:{listed(unwanted)}\n"
+            f"The target {target.name!r} can't run these layers in integers:{_listed(unwanted)}\n"
             f"{_NARROW if reason.endswith('16 bits') else cure}."
         )
     # With no integer between its layers, a model has no bits for `predict` to get right.
-    return unwanted | wanted if layers_of(model, FakeQuant) else {}
-
-
-def describe_inexact(layers: dict[str, str], target: Target) -> str | None:
-    """Returns a warning, if there are any such layers."""
-    if not layers:
+    if not (unwanted or wanted) or not layers_of(model, FakeQuant):
         return None
     return (
         f"`predict` may differ from {target.runtime} in these layers, and so in all that follow "
-        f"them:{listed(layers)}"
+        f"them:{_listed(unwanted | wanted)}"
     )
 
 
@@ -104,7 +100,7 @@ def check_ops(model: keras.Model, target: Target) -> str | None:
         check_size(model, target.format)
         with exporting():
             program = program_to_check(model, target)
-            ops = lowered(program, Options(contents=Contents.STRUCTURE)).float_ops
+            _, _, ops = lowered(program, Options(contents=Contents.STRUCTURE))
         return check_float_ops(ops, target)
     except MissingPackage as error:
         return f"Whether {target.runtime} runs this model was not checked. {error}"
@@ -119,6 +115,24 @@ def check_float_ops(ops: list[FloatOp], target: Target) -> str | None:
     if target.needs_integers and (complaint := complaint_about(ops, _FLOAT_CURE)):
         raise ExportError(complaint)
     return complaint_about(ops, _ALLOW_FLOAT)
+
+
+def complaint_about(ops: list[FloatOp], cure: str) -> str | None:
+    """Returns a message that names the float ops which nothing has asked for, if there are any."""
+    unwanted: dict[str, set[str]] = {}
+    for name, origin in (op for op in ops if not op.origin.is_float_wanted):
+        unwanted.setdefault(origin.layer, set()).add(name)
+    if not unwanted:
+        return None
+    layers = _listed({layer: ", ".join(sorted(names)) for layer, names in unwanted.items()})
+    return f"These layers would run in float, and no rule or scheme asks for that:{layers}\n{cure}"
+
+
+def _listed(reasons: dict[str, str]) -> str:
+    """Returns one line for each of the first few layers."""
+    lines = [f"\n  {layer!r}: {reason}" for layer, reason in reasons.items()]
+    more = len(lines) - _LAYERS_LISTED
+    return "".join(lines[:_LAYERS_LISTED]) + f"\n  and {more} more" * (more > 0)
 
 
 def program_to_check(model: keras.Model, target: Target, batch: int | None = 1) -> Program:
@@ -153,31 +167,28 @@ def _objection_to_activations(fmt: Format, target: Target) -> str | None:
     )
 
 
-def _objection_to_step(step: Step, target: Target) -> str | None:
-    """Completes the sentence "Layer 'name' has"."""
+def _objections_to_step(step: Step, target: Target) -> Iterator[str | None]:
+    """Each objection completes the sentence "Layer 'name' has"."""
     plan, runtime = step.plan, target.runtime
-    objections = [_objection_to_activations(q.format, target) for q in step.outputs]
+    yield from (_objection_to_activations(q.format, target) for q in step.outputs)
     for element in (q.format.element for q in step.weights if plan.row.view):
-        objections.append(
-            target.objection_to_kernel(element, element.quant_min, f"or {KEEP_FLOAT}")
-        )
+        yield target.objection_to_kernel(element, element.quant_min, f"or {KEEP_FLOAT}")
     for fmt in (q.format for q in step.weights if q.format.group_size):
-        objections.append(target.objection_to_groups(fmt, plan.arithmetic is Arithmetic.DYNAMIC))
+        yield target.objection_to_groups(fmt, plan.arithmetic is Arithmetic.DYNAMIC)
     if plan.arithmetic is Arithmetic.DYNAMIC and not target.dynamic_products:
-        objections.append(f"dynamic ranges, which {runtime} does not have. Use the scheme 'int8'.")
+        yield f"dynamic ranges, which {runtime} does not have. Use the scheme 'int8'."
     if target.needs_integers and step.weights and plan.arithmetic is not Arithmetic.INTEGER:
-        objections.append(
+        yield (
             f"integer weights and float activations, which {runtime} computes wrongly. Use "
             f"'int8', 'w4a8' or 'w8a16', or {KEEP_FLOAT}."
         )
     if (op := step.link.op) and op.name == "softmax" and step.outputs:
         classes = step.link.shapes[0][op.attrs["axis"]] or 0
         if classes > target.most_classes and step.outputs[0].num_bits <= 8:
-            objections.append(
+            yield (
                 f"a softmax of {classes} values, and {runtime}'s takes {target.most_classes}. End "
                 f"the model with the logits, or {KEEP_FLOAT}."
             )
-    return next(filter(None, objections), None)
 
 
 def _check_types_and_shapes(model: keras.Model, target: Target) -> None:

@@ -1,6 +1,12 @@
-"""A model as every format sees it: a function with named inputs and outputs."""
+"""A model as every format sees it: a function with named inputs and outputs.
 
+It runs export's own copy of the model, which is set up as the device runs it.
+"""
+
+import bisect
 import collections
+import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -8,20 +14,114 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from keras_qdq._catalog.registry import change_for_export, is_layer
 from keras_qdq._catalog.rows import Range
 from keras_qdq._data import input_specs
-from keras_qdq._export.deployed import deployed_copy
-from keras_qdq._export.origins import path_of
 from keras_qdq._export.result import ExportError
+from keras_qdq._graph import Origin
 from keras_qdq._internals import keras_api
+from keras_qdq._internals.twins import twin_of
+from keras_qdq._running import running_state
+from keras_qdq._schemes import stored_activations
 from keras_qdq._targets import target_in_force
 from keras_qdq.layers import _links
 from keras_qdq.layers._activation_quantizer import steady_ranges
+from keras_qdq.layers._block import QuantizedBlock
 from keras_qdq.layers._control import effective_row, layers_of, target_holders
 from keras_qdq.layers._fake_quant import FakeQuant
+from keras_qdq.layers._plan import Arithmetic
 from keras_qdq.layers._probe import Pending, Probe, probing
 from keras_qdq.layers._quantized import Quantized
 from keras_qdq.layers._quantizer import Quantizer
+from keras_qdq.layers._recurrence import Recurrence
+
+
+def path_of(operation: keras.Operation) -> str:
+    """Returns the name by which the user knows a layer or an operation."""
+    if isinstance(operation, Recurrence):
+        return operation.step.path
+    return operation.source_path() if isinstance(operation, Quantized) else str(operation.name)
+
+
+class Origins:
+    """Finds the layer behind each TensorFlow op: the layers of export's copy note when they run."""
+
+    def __init__(self, model: keras.Model, operations: set[keras.Operation]) -> None:
+        layers = layers_of(model, keras.Layer)
+        # In a model that rounds no activation, a layer without a wrapper is meant to be float.
+        is_all_float = not any(isinstance(layer, FakeQuant) for layer in layers)
+        self.current = Origin(model.name, is_float_wanted=is_all_float)
+        self._graph: tf.Graph | None = None
+        self._changes: list[tuple[int, Origin]] = []
+        wrappers = [layer for layer in layers if isinstance(layer, Quantized)]
+        wrapped = {id(part) for w in wrappers for part in (w.layer, *keras_api.sublayers(w.layer))}
+        for operation in (*layers, *operations):
+            if isinstance(operation, Quantized):
+                self._watch(operation, _origin_of(operation))
+            elif id(operation) not in wrapped:
+                self._watch(operation, self.current._replace(layer=path_of(operation)))
+
+    def _watch(self, operation: keras.Operation, origin: Origin) -> None:
+        def noting(method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            outer = self._change_to(origin)
+            try:
+                return method(*args, **kwargs)
+            finally:
+                self._change_to(outer)
+
+        for name in ("call", "compute_mask") if isinstance(operation, keras.Layer) else ("call",):
+            method = getattr(operation, name)
+            if hasattr(method, "python_function") and layers_of(operation, Quantized):
+                method = method.python_function  # A `tf.function` would hide the layers inside.
+            vars(operation)[name] = functools.wraps(method)(functools.partial(noting, method))
+
+    def _change_to(self, origin: Origin) -> Origin:
+        before, self.current = self.current, origin
+        if self._graph is not None:
+            self._changes.append((self._graph.version, origin))
+        return before
+
+    @contextlib.contextmanager
+    def following(self, graph: tf.Graph) -> Iterator[dict[tf.Operation, Origin]]:
+        """Yields a dict that holds the origin of each op of `graph` once the block has ended."""
+        self._graph, self._changes = graph, [(-1, self.current)]
+        found: dict[tf.Operation, Origin] = {}
+        try:
+            yield found
+        finally:
+            self._graph = None
+        versions = [version for version, _ in self._changes]
+        for number, op in enumerate(graph.get_operations(), 1):  # The version counts the ops.
+            found[op] = self._changes[bisect.bisect_left(versions, number) - 1][1]
+
+
+def _origin_of(wrapper: Quantized) -> Origin:
+    plan, placement = wrapper.plan, wrapper.placement
+    is_integer = plan.arithmetic is Arithmetic.INTEGER
+    is_wanted = placement.float_by_rule if placement.float_reason else not is_integer
+    if isinstance(wrapper, QuantizedBlock):
+        is_wanted = not any(stored_activations(inner.scheme) for inner in wrapper.inner)
+    may_be_integer = is_integer and not plan.is_opaque
+    return Origin(wrapper.source_path(), may_be_integer, is_wanted, placement.prepares_input)
+
+
+def _deployed_copy(model: keras.Model, *, will_run: bool) -> tuple[keras.Model, Origins]:
+    """Returns a copy that computes in float32, and that shares the weights of `model`.
+
+    If it `will_run` and is not only traced, it gets a running state and switches of its own.
+    """
+    switches = [quantizer.enabled for quantizer in layers_of(model, Quantizer)]
+    copy = twin_of(model, [*running_state(model), *switches] if will_run else [])
+    layers = layers_of(copy, keras.Layer)
+    graphs = [layer for layer in layers if isinstance(layer, keras.Function)]
+    operations = {op for graph in graphs for op in graph.operations if not is_layer(op)}
+    operations |= {w.layer for w in layers if isinstance(w, Quantized) and not is_layer(w.layer)}
+    for layer in layers:
+        if layer.dtype_policy.name.startswith("mixed_"):
+            layer.dtype_policy = "float32"
+    for operation in (*layers, *operations):
+        change_for_export(operation)
+    return copy, Origins(copy, operations)
 
 
 class ResultNames:
@@ -73,7 +173,7 @@ class Program:
     ) -> None:
         """`default_batch` is for a target with fixed shapes, if nothing else gives the batch."""
         self.original, self.target = model, target_of(model)
-        self.model, self.origins = deployed_copy(model, will_run=will_run)
+        self.model, self.origins = _deployed_copy(model, will_run=will_run)
         self.wrappers = layers_of(self.model, Quantized)
         self._owners = {
             _key(quantizer): wrapper.source_path()
@@ -125,10 +225,6 @@ class Program:
         for start in range(0, total, size):
             rows = np.minimum(np.arange(start, start + size), total - 1)
             yield [x[rows] for x in inputs], min(size, total - start)
-
-    def in_batches(self, run: Callable[..., Any], inputs: list[np.ndarray]) -> list[np.ndarray]:
-        results = [[y[:count] for y in run(part)] for part, count in self.parts(inputs)]
-        return list(map(np.concatenate, zip(*results, strict=True)))
 
     def layer_behind(self, y: keras.KerasTensor) -> str:
         call = keras_api.producer(y)
@@ -196,7 +292,7 @@ def target_of(model: keras.Model) -> Any:
 
 
 def _key(quantizer: Quantizer) -> int:
-    """The same for a quantizer and its copy, which share this variable."""
+    """Returns the same number for a quantizer and its copy, which share this variable."""
     return id(quantizer.live)
 
 

@@ -86,10 +86,8 @@ class NpuReport:
     cycles: int
 
     def __str__(self) -> str:
-        return (
-            f"{self.accelerator}, {self.cycles:,} cycles, {self.sram_bytes:,} bytes of SRAM and "
-            f"{self.flash_bytes:,} of flash"
-        )
+        memory = f"{self.sram_bytes:,} bytes of SRAM and {self.flash_bytes:,} of flash"
+        return f"{self.accelerator}, {self.cycles:,} cycles, {memory}"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -184,7 +182,7 @@ class ExportReport:
         rows += [("state", str(state)) for state in self.states]
         if self.arena_bytes is not None:
             rows += [("ops", _counted(self.ops)), ("arena", f"{self.arena_bytes:,} bytes")]
-        rows.append(("float ops", _counted(_kinds(self.float_ops))))
+        rows.append(("float ops", _kinds(self.float_ops)))
         if self.npu is not None:
             rows += [("NPU", str(self.npu)), ("left on the CPU", ", ".join(self.npu.cpu_ops))]
         if self.samples is not None:
@@ -196,22 +194,18 @@ class ExportReport:
             rows += [("target", f"from the suffix; `predict` follows the file only after `{call}`")]
         rows += [("against float", self._against_float())]
         if self.accuracy is not None:
-            rows.append(
-                ("accuracy", f"{self.accuracy:.2%}, and {self.float_accuracy:.2%} in float")
-            )
+            text = f"{self.accuracy:.2%}, and {self.float_accuracy:.2%} in float"
+            rows.append(("accuracy", text))
         if self.speed is not None:
-            rows += [
-                ("latency", str(self.speed)),
-                ("slow ops", _counted(_kinds(self.speed.slow_ops))),
-            ]
+            rows += [("latency", str(self.speed)), ("slow ops", _kinds(self.speed.slow_ops))]
         if self.first_mismatch is not None:
             rows.append(("first mismatch", f"layer {self.first_mismatch!r}"))
         lines = (f"\n  {title + ':':<17}{text or 'none'}" for title, text in rows)
         return f"{self.path}: {self.size_bytes:,} bytes{''.join(lines)}"
 
 
-def _kinds(ops: list[str]) -> dict[str, int]:
-    return collections.Counter(op.rpartition(": ")[2] for op in ops)
+def _kinds(ops: list[str]) -> str:
+    return _counted(collections.Counter(op.rpartition(": ")[2] for op in ops))
 
 
 def _counted(counts: dict[str, int]) -> str:

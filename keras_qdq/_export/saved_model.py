@@ -13,26 +13,21 @@ import tensorflow as tf
 from google.protobuf import text_format
 from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 
-from keras_qdq._export.backend import Draft, Options, Runner
+from keras_qdq._export.backend import Draft, Options, Runner, without_python_logs
 from keras_qdq._export.program import Program, StockProbe
-from keras_qdq._export.quiet import without_python_logs
 from keras_qdq._export.result import ExportError, Port
 from keras_qdq._formats import Grid, QuantizedTensor
 from keras_qdq._graph.graph import nodes_behind
 from keras_qdq._targets.lowering import FloatOp
 from keras_qdq.layers._control import layers_of
 from keras_qdq.layers._loop import LoopStep
-from keras_qdq.layers._probe import (
-    ActivationQuantizer,
-    LinearStep,
-    Pending,
-    WeightQuantizer,
-    WeightSlot,
-)
+from keras_qdq.layers._plan import WeightSlot
+from keras_qdq.layers._probe import ActivationQuantizer, LinearStep, Pending, WeightQuantizer
 from keras_qdq.ops._arithmetic import along, clip, divide, round_to_integer
 from keras_qdq.ops._library import stock_ops
 from keras_qdq.ops._types import compute_dtype
 
+RUNTIME = "TensorFlow"
 _SIGNATURE = "serving_default"
 _GRID_SCOPE = "qdq_grid"
 _COMPUTE_NOTHING = {"ExpandDims", "Identity", "Reshape", "Shape", "Squeeze", "Transpose"}
@@ -44,21 +39,20 @@ _SERIAL_NUMBER = re.compile(
 
 @without_python_logs()
 def write(program: Program, path: Path, options: Options) -> Draft:
-    float_ops, ops = [], collections.Counter[str]()
+    float_ops: list[FloatOp] = []
 
     def serve(*inputs: tf.Tensor) -> dict[str, tf.Tensor]:
         with program.origins.following(tf.compat.v1.get_default_graph()) as origins:
             outputs = program(_FreezingProbe(program), list(inputs))
-        for op in nodes_behind(outputs, lambda y: y.op, lambda op: op.inputs):
-            float_ops.extend([FloatOp(op.type, origins[op])] if _computes_in_float(op) else [])
+        ops = nodes_behind(outputs, lambda y: y.op, lambda op: op.inputs)
+        float_ops.extend(FloatOp(op.type, origins[op]) for op in ops if _computes_in_float(op))
         return dict(zip(program.output_names, outputs, strict=True))
 
     pairs = zip(program.input_specs, program.input_names, strict=True)
     specs = [tf.TensorSpec.from_spec(spec, name) for spec, name in pairs]
     with stock_ops():
         function = tf.function(serve, autograph=False).get_concrete_function(*specs)
-    for node in _nodes(function.graph.as_graph_def()):
-        ops[node.op] += 1
+    for node in (nodes := _nodes(function.graph.as_graph_def())):
         if node.op.startswith(_NOT_PORTABLE):
             raise ExportError(
                 f"{node.name!r} needs the op {node.op}, which runs only in this process. "
@@ -73,10 +67,9 @@ def write(program: Program, path: Path, options: Options) -> Draft:
     _renumber(path / "saved_model.pb")
     (path / "fingerprint.pb").unlink(missing_ok=True)  # It is optional, and holds a random id.
     inputs = [Port(spec.name, tuple(spec.shape), spec.dtype.name) for spec in specs]
-    results = function.structured_outputs
-    outputs = [
-        Port(n, tuple(results[n].shape or ()), results[n].dtype.name) for n in program.output_names
-    ]
+    results = [(name, function.structured_outputs[name]) for name in program.output_names]
+    outputs = [Port(name, tuple(y.shape or ()), y.dtype.name) for name, y in results]
+    ops = collections.Counter(node.op for node in nodes)
     return Draft(path, program, options, inputs, outputs, dict(ops), float_ops)
 
 
@@ -116,10 +109,6 @@ def load(draft: Draft) -> Runner:
     return run
 
 
-def describe(draft: Draft) -> dict[str, Any]:
-    return {"runtime": "TensorFlow"}
-
-
 def _computes_in_float(op: tf.Operation) -> bool:
     is_float = "T" in op.node_def.attr and getattr(op.get_attr("T"), "is_floating", False)
     return is_float and op.type not in _COMPUTE_NOTHING and _GRID_SCOPE not in op.name
@@ -153,9 +142,8 @@ class _FreezingProbe(StockProbe):
             kernel, bias = step.deployed()
             if step.layer.variable_dtype != "float32":
                 kernel = step.folded().rounded_kernel()
-        y = step.multiply(
-            x, self._stored(kernel) if isinstance(kernel, QuantizedTensor) else kernel
-        )
+        kernel = self._stored(kernel) if isinstance(kernel, QuantizedTensor) else kernel
+        y = step.multiply(x, kernel)
         return Pending(y if bias is None else y + tf.cast(bias, y.dtype), clamp=step.plan.clamp)
 
     def loop(self, step: LoopStep, *args: Any, **kwargs: Any) -> list[tf.Tensor]:

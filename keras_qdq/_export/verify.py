@@ -1,10 +1,14 @@
-"""Running the written file beside the model, and finding where they part."""
+"""Running the written file beside the model, finding where they part, and timing the file."""
 
+import contextlib
 import dataclasses
 import functools
 import itertools
+import math
+import time
+import timeit
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import keras
@@ -13,11 +17,10 @@ import tensorflow as tf
 
 from keras_qdq._data import Batch
 from keras_qdq._export.against_float import FloatTally, Share, answers
-from keras_qdq._export.backend import Contents, Draft, Runner, backend_for
+from keras_qdq._export.backend import Backend, Contents, Draft, Options, Runner, backend_for
 from keras_qdq._export.program import Output, Program, ResultNames
-from keras_qdq._export.result import ExportError, ExportReport
-from keras_qdq._export.streaming.program import StreamingProgram
-from keras_qdq._export.streaming.running import SequenceRunner
+from keras_qdq._export.result import ExportError, ExportReport, Speed
+from keras_qdq._export.streaming.program import StreamingProgram, sequence_runner
 from keras_qdq._graph.graph import nodes_behind
 from keras_qdq._internals import tf_api
 from keras_qdq._running import QUICK, Sandbox
@@ -25,14 +28,12 @@ from keras_qdq._targets.target import Target
 from keras_qdq.layers._activation_quantizer import ActivationQuantizer, Pending
 from keras_qdq.layers._control import layers_of
 from keras_qdq.layers._exactness import requantizing_kernels, why_inexact
-from keras_qdq.layers._linear_step import LinearStep
 from keras_qdq.layers._links import Source
 from keras_qdq.layers._loop import LoopStep
 from keras_qdq.layers._plan import Arithmetic
-from keras_qdq.layers._probe import DEVICE, UNROUNDED, DeviceProbe, Probe
+from keras_qdq.layers._probe import DEVICE, UNROUNDED, DeviceProbe, LinearStep, OperationStep, Probe
 from keras_qdq.layers._quantized import Quantized
 from keras_qdq.layers._quantizer import Quantizer
-from keras_qdq.layers._steps import OperationStep
 
 _FLOAT_STEPS = 255
 # How far a layer that reads the runtime's own inputs may be off, in steps.
@@ -44,12 +45,13 @@ _ALLOWED_ON_AVERAGE = 0.75  # Rounding goes both ways, so a step that all values
 _VALUES_FOR_AN_AVERAGE = 16
 _MOST_EAGER_BATCHES = 3  # Tracing and optimizing a graph takes as long as several eager calls.
 _RANDOM_OPS = ("Random", "TruncatedNormal", "Multinomial")
+_MOST_WEIGHTS_IN_FLOAT = 32_000_000  # The float file and its runtime take several copies of each.
+_FEWEST_ROUNDS, _MOST_ROUNDS, _SECONDS = 3, 50, 0.5
 
 
 @dataclasses.dataclass
 class _Tally:
     samples: int = 0
-    values: int = 0
     differing: int = 0
     agreement: Share = dataclasses.field(default_factory=Share)
     same_bits: Share = dataclasses.field(default_factory=Share)
@@ -60,7 +62,6 @@ class _Tally:
     def add(self, inputs: Any, ours: Any, theirs: Any, output: Output) -> None:
         theirs = theirs.reshape(ours.shape)
         errors = _errors_in_steps(ours, theirs, output.step)
-        self.values += errors.size
         self.differing += int(np.sum(errors >= 0.5))
         if (worst := float(errors.max(initial=0))) > self.worst_error:
             self.worst_error, self.worst_layer, self.worst_batch = worst, output.layer, inputs
@@ -70,21 +71,16 @@ class _Tally:
 
 
 def verify(
-    draft: Draft,
-    runner: Runner,
-    batches: Iterable[Batch],
-    *,
-    is_exact: bool,
-    max_error: float | None,
+    draft: Draft, runner: Runner, batches: Iterable[Batch], is_exact: bool, max_error: float | None
 ) -> dict[str, Any]:
-    """The fields of an `ExportReport` that need data. Holds a few batches at a time.
+    """Returns the fields of an `ExportReport` that need data. It holds a few batches at a time.
 
     `is_exact` says that `runner` is the runtime whose arithmetic the model follows.
     """
     whole = program = draft.program
     run_whole = runner
     if isinstance(program, StreamingProgram):
-        whole, run_whole = program.whole, SequenceRunner(program, runner)
+        whole, run_whole = program.whole, sequence_runner(program, runner)
     parts = _parts(whole, batches)
     first, tally = list(itertools.islice(parts, _MOST_EAGER_BATCHES + 1)), _Tally()
     compiled = functools.cache(functools.partial(_compiled, whole))
@@ -136,15 +132,13 @@ def verify(
         "identical_fraction": tally.same_bits.value(),
         "top1_agreement": tally.agreement.value(),
         "max_error_steps": tally.worst_error,
-        "mismatch_fraction": tally.differing / max(tally.values, 1),
+        "mismatch_fraction": tally.differing / max(tally.same_bits.count, 1),
         "first_mismatch": mismatch,
     }
 
 
-def _parts(
-    program: Program, batches: Iterable[Batch]
-) -> Iterator[tuple[list[np.ndarray], int, Any]]:
-    """As `Program.parts`, each with its labels."""
+def _parts(program: Program, batches: Iterable[Batch]) -> Iterator[tuple[Any, int, Any]]:
+    """Yields what `Program.parts` does, and the labels of each part."""
     for inputs, labels in batches:
         start = 0
         for part, count in program.parts(program.as_inputs(inputs)):
@@ -185,13 +179,12 @@ def _worst_step(program: StreamingProgram, runner: Runner, sequences: Any) -> li
 
 def _check_exact_layers(program: Program, comparison: "LayerComparison", tally: _Tally) -> None:
     """Raises, unless the differences start in layers that were never said to be exact."""
-    assert program.target is not None
     layer = next(iter(comparison.broken), None)
     if layer is None and not comparison.has_inexact:
         layer = tally.worst_layer
     if layer is not None:
         raise ExportError(
-            f"{tally.differing:,} of {tally.values:,} outputs differ from `predict` in "
+            f"{tally.differing:,} of {tally.same_bits.count:,} outputs differ from `predict` in "
             f"{program.target.runtime}, by up to {tally.worst_error:.3g} step(s). The first layer "
             f"that differs is {layer!r}. This CPU or this release of the runtime may have another "
             "kernel for it than the target describes; please report that. To write the file all "
@@ -241,8 +234,7 @@ class LayerComparison(DeviceProbe):
             program(self, [tf.constant(x) for x in inputs])
 
     def run(self, step: LinearStep | OperationStep, args: Any, kwargs: Any, training: bool) -> Any:
-        outer = self._is_exact
-        self._is_exact = _is_exact(step)
+        outer, self._is_exact = self._is_exact, _is_exact(step)
         self.has_inexact |= not self._is_exact
         outputs, self._is_exact = super().run(step, args, kwargs, training), outer
         return outputs
@@ -252,11 +244,9 @@ class LayerComparison(DeviceProbe):
         is_exact = bool(requantizing_kernels(quantizer) or self._is_exact)
         return self._compare_codes(layer, Source(quantizer), ours, is_exact)
 
-    def loop(
-        self, step: LoopStep, x: tf.Tensor, valid: Any, states: list[tf.Tensor], training: bool
-    ) -> list[tf.Tensor]:
+    def loop(self, step: LoopStep, *args: Any, **kwargs: Any) -> list[tf.Tensor]:
         """No runtime shows what is inside, and there small differences add up."""
-        results = super().loop(step, x, valid, states, training)
+        results = super().loop(step, *args, **kwargs)
         inner = [wrapper.step() for wrapper in layers_of(step.body, Quantized)]
         is_exact = all(map(_is_exact, inner))
         pairs = zip((step.output, *step.states), results, strict=True)
@@ -275,11 +265,9 @@ class LayerComparison(DeviceProbe):
         allowed = max(allowed, _ALLOWED_IF_DYNAMIC) if step.dynamic else allowed
         return Pending(self._compare(step.path, y, None, allowed, is_exact=False))
 
-    def _compare_codes(
-        self, layer: str, source: Source, ours: tf.Tensor, is_exact: bool
-    ) -> tf.Tensor:
+    def _compare_codes(self, layer: str, source: Source, y: tf.Tensor, is_exact: bool) -> tf.Tensor:
         step, allowed = float(source.grid().scale), _allowed_at(source.quantizer.num_bits)
-        return self._compare(layer, ours, step, allowed, is_exact)
+        return self._compare(layer, y, step, allowed, is_exact)
 
     def _compare(
         self, layer: str, ours: tf.Tensor, step: float | None, allowed: float, is_exact: bool
@@ -339,3 +327,37 @@ def _errors_in_steps(ours: np.ndarray, theirs: np.ndarray, step: float | None) -
     finite = ours[np.isfinite(ours)]
     span = finite.max(initial=0) - finite.min(initial=0)
     return difference / (span / _FLOAT_STEPS or 1)
+
+
+def measure_speed(draft: Draft, backend: Backend, sample: Any) -> Speed | None:
+    """Times the first entry of `sample`, or as many entries as the file takes."""
+    program = draft.program
+    if isinstance(program, StreamingProgram):
+        specs = program.input_specs
+        inputs = [np.zeros([n or 1 for n in s.shape], s.dtype.as_numpy_dtype) for s in specs]
+    else:
+        inputs, _ = next(program.parts([x[:1] for x in program.as_inputs(sample)]))
+    try:
+        (run := backend.one_inference(draft, inputs))()
+    except Exception as error:  # The runtimes' errors have no common class.
+        message = f"The file was not timed, since it fails on one sample alone: {error}"
+        warnings.warn(f"{message}\nGive it the batch size that `verify` has run.", stacklevel=3)
+        return None
+    runs = [run]
+    if sum(math.prod(w.shape) for w in program.model.weights) <= _MOST_WEIGHTS_IN_FLOAT:
+        with contextlib.suppress(Exception):  # Some models run only in their integer form.
+            options = Options(contents=Contents.FLOAT_MODEL)
+            plain = backend.write(program, draft.path.with_stem("float"), options)
+            (run := backend.one_inference(plain, inputs))()
+            runs.append(run)
+    ours, *in_float = _medians(runs)
+    return Speed(ours, next(iter(in_float), None), backend.slow_ops(draft, inputs))
+
+
+def _medians(runs: list[Callable[[], object]]) -> list[float]:
+    """Returns milliseconds. The runs take turns, so that a slow spell hits all alike."""
+    rounds: list[list[float]] = []
+    deadline = time.perf_counter() + _SECONDS
+    while len(rounds) < (_MOST_ROUNDS if time.perf_counter() < deadline else _FEWEST_ROUNDS):
+        rounds.append([1e3 * timeit.timeit(run, number=1) for run in runs])
+    return np.median(rounds, axis=0).tolist()

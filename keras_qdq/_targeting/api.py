@@ -108,7 +108,7 @@ def _apply_target(model: keras.Model, name: str | None) -> None:
             target = get_target(name)
             inexact = checks.check_model(model, target)
             with assuming_target(name):  # A model may have no layer that holds a target.
-                notes = [checks.describe_inexact(inexact, target), checks.check_ops(model, target)]
+                notes = [inexact, checks.check_ops(model, target)]
             for note in filter(None, notes):
                 warnings.warn(note, stacklevel=3)
     except BaseException:
@@ -118,7 +118,7 @@ def _apply_target(model: keras.Model, name: str | None) -> None:
 
 
 def _forget_traces(model: keras.Model) -> None:
-    """In each model that has run one of its layers."""
+    """Drops the traced functions of each model that has run one of the layers of `model`."""
     holders = set(target_holders(model))
     for other in known_models():
         if holders.intersection(target_holders(other)):

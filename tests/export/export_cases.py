@@ -97,8 +97,7 @@ def damage(monkeypatch, layer, change):
         data = change(node.attrs["data"])
         return dataclasses.replace(node, attrs=node.attrs | {"data": data}).output
 
-    def damaged(program, options, lowered=pipeline.lowered):
-        result = lowered(program, options)
-        return result._replace(graph=rewrite(result.graph, [change_kernel]))
+    def damaged(graph, target, lower=pipeline.lower):
+        return rewrite(lower(graph, target), [change_kernel])
 
-    monkeypatch.setattr(pipeline, "lowered", damaged)
+    monkeypatch.setattr(pipeline, "lower", damaged)

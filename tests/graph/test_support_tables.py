@@ -7,7 +7,7 @@ import pytest
 from ai_edge_litert.interpreter import Interpreter
 
 from keras_qdq._export.litert.writing import ModelWriter
-from keras_qdq._export.micro.interpreter import MicroInterpreter
+from keras_qdq._export.micro.running import MicroInterpreter
 from keras_qdq._formats import Format, Grid, IntType
 from keras_qdq._graph import OPS, Builder, Graph, Kind, Node, Origin, Type, graph_input
 from keras_qdq._targets import get_target

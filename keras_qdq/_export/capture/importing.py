@@ -2,13 +2,12 @@
 
 import dataclasses
 import itertools
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from keras_qdq._export.backend import Island
+from keras_qdq._export.backend import backend_for
 from keras_qdq._export.capture.recording import RecordedTrace, type_of
 from keras_qdq._export.capture.tensorflow_ops import IDENTITIES, IMPORTS, UnknownOp
 from keras_qdq._export.result import ExportError
@@ -21,11 +20,8 @@ _DTYPES = {"float32", "int32", "int64", "bool", *SMALL_INTEGERS}
 
 
 class Importer:
-    def __init__(
-        self, trace: RecordedTrace, target: Target, translate: Callable[..., Island]
-    ) -> None:
-        """`translate` takes a `tf.function`, the specs of its inputs, and the name of its layer."""
-        self._trace, self._target, self._translate = trace, target, translate
+    def __init__(self, trace: RecordedTrace, target: Target) -> None:
+        self._trace, self._target = trace, target
         self._values = {x.ref(): graph_input(type_of(x)) for x in trace.inputs}
         self._known = {inner.ref(): outer for outer, inner in trace.graph.captures}
         """The eager tensor behind each weight, and behind each tensor that follows from weights."""
@@ -154,6 +150,7 @@ class Importer:
             return tf_api.copy_ops(ops, given, results)
 
         specs = [tf.TensorSpec(x.shape, x.dtype, f"input_{n}") for n, x in enumerate(inputs)]
-        island = self._translate(tf.function(function, autograph=False), specs, b.origin.layer)
+        translate = backend_for(self._target).translate
+        island = translate(tf.function(function, autograph=False), specs, b.origin.layer)
         values, types = list(map(self._value, inputs)), list(map(type_of, results))
         self._bind(results, b.node("island", values, types, {"island": island}))

@@ -13,28 +13,21 @@ import numpy as np
 import tensorflow as tf
 
 from keras_qdq._export.backend import Contents
-from keras_qdq._export.capture import keras_ops, linear
-from keras_qdq._export.capture.recording import RecordedTrace, type_of
+from keras_qdq._export.capture.recording import RecordedTrace, builder_of, recording_ops, type_of
 from keras_qdq._export.program import Program, ResultNames, StockProbe
 from keras_qdq._export.result import ExportError
 from keras_qdq._formats import Format, Grid, QuantizedTensor
 from keras_qdq._graph import Builder, Graph, Value, constant, graph_input
 from keras_qdq._internals import keras_api, tf_api
+from keras_qdq.layers._activation_quantizer import ActivationQuantizer
 from keras_qdq.layers._control import layers_of
 from keras_qdq.layers._exact_linear import has_narrow_sums
 from keras_qdq.layers._exact_operations import device_call, foreign_operands
 from keras_qdq.layers._exactness import exact_kernels
 from keras_qdq.layers._links import Link, Source
 from keras_qdq.layers._loop import LoopStep
-from keras_qdq.layers._plan import Arithmetic
-from keras_qdq.layers._probe import (
-    ActivationQuantizer,
-    LinearStep,
-    OperationStep,
-    Pending,
-    WeightQuantizer,
-    WeightSlot,
-)
+from keras_qdq.layers._plan import Arithmetic, WeightSlot
+from keras_qdq.layers._probe import LinearStep, OperationStep, Pending, WeightQuantizer
 from keras_qdq.layers._storage import is_packed
 from keras_qdq.ops._library import stock_graphs
 
@@ -61,7 +54,7 @@ class CaptureProbe(StockProbe):
             self._trace = trace = RecordedTrace(graph, origins, [w.value for w in model.weights])
             specs = program.input_specs
             trace.inputs = [tf.compat.v1.placeholder(spec.dtype, spec.shape) for spec in specs]
-            with origins.following(graph) as trace.origins, keras_ops.recording(trace, model):
+            with origins.following(graph) as trace.origins, recording_ops(trace, model):
                 trace.outputs = list(map(tf.convert_to_tensor, program(self, trace.inputs)))
         if self._contents is not Contents.EVERY_LAYER:
             return trace, program.output_names
@@ -153,7 +146,7 @@ class CaptureProbe(StockProbe):
             if fmt.group_size:
                 objection = self._target.objection_to_groups(fmt, step.dynamic is not None)
                 self._refuse(objection, step.weights[0])
-        y = self._trace.record(linear.builder_of(step, kernel, bias, packed, attrs), x)
+        y = self._trace.record(builder_of(step, kernel, bias, packed, attrs), x)
         has_no_grid = step.weights and step.plan.arithmetic is not Arithmetic.INTEGER
         return Pending(self._show(y, step.path) if has_no_grid else y)
 

@@ -1,15 +1,25 @@
-"""Placeholders in a TensorFlow graph that stand for nodes of our own."""
+"""Recording nodes as placeholders in a TensorFlow graph, and building those of linear layers."""
 
+import contextlib
 import dataclasses
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+import keras
+import numpy as np
 import tensorflow as tf
 
-from keras_qdq._export.origins import Origins
+from keras_qdq._export.program import Origins
 from keras_qdq._export.result import ExportError
-from keras_qdq._graph import Builder, Origin, Type, Value, graph_input
+from keras_qdq._graph import Builder, Origin, Type, Value, constant, graph_input, shapes
 from keras_qdq._graph.graph import nodes_behind
+from keras_qdq._internals import keras_api
+from keras_qdq._targets.rules.convolutions import channels_first, channels_last
+from keras_qdq.layers._control import layers_of
+from keras_qdq.layers._linear_step import LinearStep
+from keras_qdq.layers._loop import LoopStep
+from keras_qdq.layers._probe import current_probe
 
 
 class Recording(NamedTuple):
@@ -67,3 +77,157 @@ class RecordedTrace:
             return self.recordings[op].inputs if op in self.recordings else op.inputs
 
         return set(nodes_behind(self.outputs, lambda x: x.op, inputs_of))
+
+
+@contextlib.contextmanager
+def recording_ops(trace: RecordedTrace, model: keras.Model) -> Iterator[None]:
+    """Makes the functions that stock layers call record nodes. `model` must be export's own copy.
+
+    A float convolution or loop would be hard to import, since each setting traces to other ops.
+    """
+
+    def convolution(
+        op: str,
+        inputs: Any,
+        kernel: Any,
+        strides: Any = 1,
+        padding: str = "valid",
+        data_format: str | None = None,
+        dilation_rate: Any = 1,
+        output_padding: Any = None,
+    ) -> tf.Tensor:
+        is_first = (data_format or keras.config.image_data_format()) == "channels_first"
+
+        def build(b: Builder, x: Value, kernel: Value) -> Value:
+            x = channels_last(b, x) if is_first else x
+            y = convolve_floats(b, op, x, kernel, strides, dilation_rate, padding, output_padding)
+            return channels_first(b, y) if is_first else y
+
+        return trace.record(build, inputs, kernel)
+
+    def separable_conv(inputs: Any, depthwise: Any, pointwise: Any, **options: Any) -> tf.Tensor:
+        y = convolution("depthwise", inputs, depthwise, **options)
+        return convolution("conv", y, pointwise, data_format=options.get("data_format"))
+
+    def gelu(x: Any, approximate: bool = True) -> tf.Tensor:
+        return trace.record(lambda b, x: b.gelu(x, approximate=approximate), x)
+
+    def take(x: Any, indices: Any, axis: int) -> tf.Tensor:
+        return trace.record(lambda b, *inputs: b.gather(*inputs, axis=axis, wraps=True), x, indices)
+
+    functions: dict[str, Any] = {
+        "conv": functools.partial(convolution, "conv"),
+        "depthwise_conv": functools.partial(convolution, "depthwise"),
+        "conv_transpose": functools.partial(convolution, "transposed"),
+        "separable_conv": separable_conv,
+        "gelu": gelu,
+        "hard_silu": lambda x: trace.record(lambda b, x: b.hard_silu(x), x),
+        "take": take,
+    }
+    rnns = [rnn for rnn in layers_of(model, keras.layers.RNN) if not rnn.unroll]
+    for rnn in rnns:
+        vars(rnn)["inner_loop"] = functools.partial(_loop, rnn)
+    try:
+        with keras_api.replacing_ops_in_layers(functions, trace.is_current):
+            yield
+    finally:
+        for rnn in rnns:
+            del vars(rnn)["inner_loop"]
+
+
+def _loop(
+    rnn: keras.layers.RNN, sequences: Any, initial_state: Any, mask: Any, training: bool = False
+) -> tuple[tf.Tensor, tf.Tensor, Any]:
+    """Stands in for `RNN.inner_loop`. Returns the last output, all outputs, and the states."""
+    states, mask = keras.tree.flatten(initial_state), keras.tree.flatten(mask)[0]
+    count, repeats_output = len(states), mask is not None and not rnn.zero_output_for_mask
+
+    def body(inputs: list[tf.Tensor], training: bool) -> list[tf.Tensor]:
+        given = keras.tree.pack_sequence_as(initial_state, inputs[1 : 1 + count])
+        y, updated = rnn.cell(inputs[0], given)
+        return [y, *keras.tree.flatten(updated), y]
+
+    if repeats_output:
+        states.append(tf.zeros([1, *body([sequences[:, 0], *states], False)[0].shape[1:]]))
+    step = LoopStep(
+        path=rnn.name,
+        body=body,
+        frame=None,
+        output=None,  # type: ignore[arg-type]
+        states=[None] * len(states),  # type: ignore[list-item]
+        go_backwards=rnn.go_backwards,
+        return_sequences=rnn.return_sequences,
+        repeats_output=repeats_output,
+    )
+    valid = None if mask is None else tf.cast(mask, tf.bool)
+    y, *states = current_probe().loop(step, sequences, valid, states, training)
+    return y, y, keras.tree.pack_sequence_as(initial_state, states[:count])
+
+
+def builder_of(
+    step: LinearStep, kernel: Any, bias: np.ndarray | None, is_packed: bool, attrs: dict[str, Any]
+) -> Callable[[Builder, Value], Value]:
+    """Returns a function that makes the step's node, from what `LinearStep.deployed` returns."""
+    op, layer = step.device_product(), step.layer
+    codes, grid = getattr(kernel, "codes", kernel), getattr(kernel, "grid", None)
+    if op != "scaling":
+        codes, grid = np.moveaxis(codes, -1, 0), grid and grid.along(0)
+    shape = (len(codes), -1) if op == "dense" else codes.shape
+    size = codes.size // len(codes)
+    missing = -size % ((grid and grid.format.group_size) or 1)
+    if grid and grid.format.group_size:  # LiteRT has no short last group.
+        codes = codes.reshape(len(codes), size)
+        codes = np.hstack([codes, grid.zero_point[:, [-1] * missing]]) if missing else codes
+    else:
+        codes = codes.reshape(shape)
+    weights = constant(codes, grid, role="kernel", is_packed=is_packed)
+    offsets = constant(np.float32(np.zeros(step.channels) if bias is None else bias), role="bias")
+
+    def build(b: Builder, x: Value) -> Value:
+        if op in ("dense", "scaling"):
+            return b.op(op, x, weights, offsets, **attrs)
+        own = weights
+        if own.shape != shape:  # Neither format has groups in a convolution.
+            own = b.reshape(b.index(b.dequantize(own), 1, np.s_[:size]), shape)
+        extra = getattr(layer, "output_padding", None)
+        geometry = layer.strides, layer.dilation_rate, layer.padding, extra
+        return _convolve(b, op, [x, own, offsets], geometry, **attrs)
+
+    return build
+
+
+def convolve_floats(b: Builder, op: str, x: Value, kernel: Value, *geometry: Any) -> Value:
+    """Takes a kernel as Keras holds it, and the strides, dilations, padding and output padding."""
+    if op == "depthwise":
+        kernel = b.reshape(kernel, [*kernel.shape[:-2], -1])
+    outputs = kernel.rank - (2 if op == "transposed" else 1)
+    kernel = b.transpose(kernel, axes=(outputs, *(n for n in range(kernel.rank) if n != outputs)))
+    bias = constant(np.zeros(kernel.shape[:1], np.float32), role="bias")
+    return _convolve(b, op, [x, kernel, bias], geometry)
+
+
+def _convolve(b: Builder, op: str, inputs: list[Value], geometry: Any, **attrs: Any) -> Value:
+    """Takes an image with its channels last, and a kernel with its outputs first."""
+    (x, kernel, bias), (strides, dilations, padding, output_padding) = inputs, geometry
+    rank = x.rank - 2
+    strides, dilations = (tuple(np.broadcast_to(v, rank).tolist()) for v in (strides, dilations))
+    attrs |= {"window": kernel.shape[1 : 1 + rank], "strides": strides, "dilations": dilations}
+    attrs["padding"] = "same" if padding == "same" else ((0, 0),) * rank
+    if op == "depthwise":
+        columns = b.transpose(b.reshape(kernel, [kernel.shape[0], -1]), axes=(1, 0))
+        kernel = b.rearranged(b.reshape(columns, [1, *attrs["window"], -1]))
+    if op == "transposed":
+        extras = np.broadcast_to(output_padding, rank).tolist()
+        rows = zip(shapes.reaches(**attrs), strides, extras, strict=True)
+        attrs["crops"] = tuple(_crops(*row, padding == "same") for row in rows)
+    return b.op(op, x, kernel, bias, **attrs)
+
+
+def _crops(reach: int, stride: int, extra: int | None, is_same: bool) -> Sequence[int]:
+    """Returns what each end of the full product loses, so that the result has Keras's size."""
+    if extra is None:
+        size_from_one = stride if is_same else max(reach, stride)
+    else:
+        size_from_one = (reach % 2 if is_same else reach) + extra
+    before = max(reach - size_from_one, 0) // 2 * is_same
+    return before, reach - size_from_one - before

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from keras_qdq._export.capture.linear import convolve_floats
+from keras_qdq._export.capture.recording import convolve_floats
 from keras_qdq._formats import SMALL_INTEGERS
 from keras_qdq._graph import Builder, Value, constant, shapes
 

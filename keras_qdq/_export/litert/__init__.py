@@ -1,8 +1,6 @@
 """LiteRT files."""
 
-from keras_qdq._export.litert.islands import translate
-from keras_qdq._export.litert.running import describe, load
-from keras_qdq._export.litert.timing import one_inference, slow_ops
-from keras_qdq._export.litert.writing import write
+from keras_qdq._export.litert.running import RUNTIME, load, one_inference, slow_ops
+from keras_qdq._export.litert.writing import translate, write
 
-__all__ = ["describe", "load", "one_inference", "slow_ops", "translate", "write"]
+__all__ = ["RUNTIME", "load", "one_inference", "slow_ops", "translate", "write"]

@@ -10,8 +10,8 @@ from keras_qdq._export.litert.flatbuffer import TYPES
 from keras_qdq._graph import Node, Value, constant, shapes
 
 _ACTIVATIONS = {None: "NONE", (0, np.inf): "RELU", (0, 6): "RELU6"}
-_ONLY_OPTION = {"GELU": "approximate", "LEAKY_RELU": "slope"}
-_ONLY_OPTION |= {"DEPTH_TO_SPACE": "size", "SPACE_TO_DEPTH": "size"}
+_ONLY_OPTION = {"GELU": "approximate", "LEAKY_RELU": "slope", "GATHER": "axis"}
+_ONLY_OPTION |= {"DEPTH_TO_SPACE": "size", "SPACE_TO_DEPTH": "size", "CONCATENATION": "axis"}
 
 
 def _indices(values: Any) -> Value:
@@ -29,8 +29,6 @@ def arguments(name: str, node: Node) -> tuple[list[Value], Any]:
             return inputs, options(list(attrs["axes"]))
         case "TRANSPOSE":
             return [x, _indices(attrs["axes"])], None
-        case "CONCATENATION" | "GATHER":
-            return inputs, options(axis)
         case "PACK" | "UNPACK":
             return inputs, options(max(len(inputs), count), axis)
         case "SPLIT":

@@ -1,39 +1,45 @@
-"""Running a file in the LiteRT interpreter, with floats in and out."""
+"""Running and timing a file in the LiteRT interpreter, with floats in and out."""
 
 import contextlib
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
+from ai_edge_litert import schema_py_generated as schema
 from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
-from keras_qdq._export.backend import Draft, Runner
+from keras_qdq._export.backend import Draft, Runner, without_native_logs
 from keras_qdq._export.litert.flatbuffer import File
-from keras_qdq._export.quiet import without_native_logs
 from keras_qdq._export.result import ConversionError, Port
+from keras_qdq._internals.litert_api import delegated_ends
 from keras_qdq.layers._control import layers_of
 from keras_qdq.layers._fake_quant import FakeQuant
 
+RUNTIME = "LiteRT"
 _CURE = "Keep the layer in float with Rule(name, None), or export with format='saved_model'."
+# Each takes several times as long as in XNNPACK. The other built-in ops are cheap or vectorized.
+_SLOW = """ADD BATCH_MATMUL CONV_2D CONV_3D DEPTHWISE_CONV_2D FULLY_CONNECTED MEAN MUL QUANTIZE RELU
+    RELU6 SOFTMAX SUB SUM TRANSPOSE_CONV WHILE"""
+_UNPACKING = ("DEQUANTIZE", "EMBEDDING_LOOKUP")
 
 
 def load(draft: Draft, **options: Any) -> Runner:
     """If only weights are integers, the check spares the float copies that XNNPACK makes."""
     is_lean = "DEQUANTIZE" in draft.ops and not layers_of(draft.program.model, FakeQuant)
     lean = {"experimental_op_resolver_type": OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES}
-    with _as_conversion_errors(draft):
-        allocate(draft, **lean if is_lean else options)
+    with as_conversion_errors(draft):
+        _allocate(draft, **lean if is_lean else options)
     interpreters: dict[Any, Interpreter] = {}
 
     def run(inputs: list[np.ndarray]) -> list[np.ndarray]:
         shapes = tuple(x.shape for x in inputs)
-        with _as_conversion_errors(draft):
+        with as_conversion_errors(draft):
             if shapes not in interpreters:
                 interpreters.clear()
-                interpreters[shapes] = allocate(draft, shapes, **options)
+                interpreters[shapes] = _allocate(draft, shapes, **options)
             interpreter = interpreters[shapes]
-            for number, x in encoded_inputs(draft, interpreter, inputs).items():
+            for number, x in _encoded_inputs(draft, interpreter, inputs).items():
                 interpreter.set_tensor(number, x)
             interpreter.invoke()
         outputs = (interpreter.get_tensor(y["index"]) for y in interpreter.get_output_details())
@@ -42,11 +48,7 @@ def load(draft: Draft, **options: Any) -> Runner:
     return run
 
 
-def describe(draft: Draft) -> dict[str, Any]:
-    return {"runtime": "LiteRT"}
-
-
-def allocate(draft: Draft, shapes: Any = (), **options: Any) -> Interpreter:
+def _allocate(draft: Draft, shapes: Any = (), **options: Any) -> Interpreter:
     with without_native_logs():  # LiteRT announces XNNPACK, and has no switch for that.
         interpreter = Interpreter(str(draft.path), **options)
         for details, shape in zip(interpreter.get_input_details(), shapes, strict=False):
@@ -55,24 +57,57 @@ def allocate(draft: Draft, shapes: Any = (), **options: Any) -> Interpreter:
     return interpreter
 
 
-def encoded_inputs(draft: Draft, interpreter: Interpreter, inputs: list[Any]) -> dict[int, Any]:
+def _encoded_inputs(draft: Draft, interpreter: Interpreter, inputs: list[Any]) -> dict[int, Any]:
     """Returns the inputs as the file takes them, by the numbers of their tensors."""
     numbers = (details["index"] for details in interpreter.get_input_details())
     return dict(zip(numbers, map(Port.encode, draft.inputs, inputs), strict=True))
 
 
 @contextlib.contextmanager
-def _as_conversion_errors(draft: Draft) -> Iterator[None]:
+def as_conversion_errors(
+    draft: Draft, runtime: str = RUNTIME, cure: str = _CURE, kind: Any = (RuntimeError, ValueError)
+) -> Iterator[None]:
+    """The new error names the layer of the op whose number the runtime's message has."""
     try:
         yield
-    except (RuntimeError, ValueError) as error:
-        cause = f"{culprit(draft, str(error))} does not run in LiteRT: {error}"
-        raise ConversionError(cause, _CURE) from error
+    except kind as error:
+        file = File.read(draft.path)
+        ops = file.graph.operators or []
+        numbers = [n for n in map(int, re.findall(r"number (\d+)", str(error))) if n < len(ops)]
+        subject = draft.subject(file.name(ops[numbers[-1]].outputs[0]) if numbers else "")
+        raise ConversionError(f"{subject} does not run in {runtime}: {error}", cure) from error
 
 
-def culprit(draft: Draft, message: str) -> str:
-    """Returns the start of a sentence about the layer whose op a runtime's message numbers."""
+def one_inference(draft: Draft, inputs: list[np.ndarray]) -> Callable[[], object]:
+    interpreter = _allocate(draft, [x.shape for x in inputs], num_threads=1)
+    encoded = _encoded_inputs(draft, interpreter, inputs)
+
+    def run() -> None:
+        for number, x in encoded.items():  # The interpreter may reuse their memory.
+            interpreter.set_tensor(number, x)
+        interpreter.invoke()
+
+    return run
+
+
+def slow_ops(draft: Draft, inputs: list[np.ndarray]) -> list[str]:
     file = File.read(draft.path)
-    ops = file.graph.operators or []
-    numbers = [n for n in map(int, re.findall(r"number (\d+)", message)) if n < len(ops)]
-    return draft.subject(file.name(ops[numbers[-1]].outputs[0]) if numbers else "")
+    makers = {tensor: op for op in file.graph.operators or () for tensor in op.outputs}
+    taken: set[int] = set()
+    for starts, ends in delegated_ends(_allocate(draft, [x.shape for x in inputs])):
+        pending = list(ends)
+        for tensor in pending:
+            if tensor in makers and tensor not in starts and id(makers[tensor]) not in taken:
+                taken.add(id(makers[tensor]))
+                pending += list(makers[tensor].inputs)
+    varying = {*makers, *file.graph.inputs}
+
+    def is_slow(op: schema.OperatorT) -> bool:
+        if (kind := file.kind(op)) in _UNPACKING:
+            return varying.isdisjoint(op.inputs)  # Of a weight, on each run.
+        is_on_indices = kind != "WHILE" and file.dtype(op.outputs[0]) in ("int32", "int64")
+        return kind in _SLOW.split() and not is_on_indices
+
+    left = (op for op in file.graph.operators or () if id(op) not in taken)
+    slow = [(file.name(op.outputs[0]), file.kind(op)) for op in filter(is_slow, left)]
+    return [f"{draft.layers[name]}: {kind}" for name, kind in slow]

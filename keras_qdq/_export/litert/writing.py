@@ -1,4 +1,4 @@
-"""Writing a lowered graph as a LiteRT file."""
+"""Writing a lowered graph as a LiteRT file. TensorFlow's converter translates its islands."""
 
 import collections
 import copy
@@ -9,13 +9,16 @@ from typing import Any
 
 import flatbuffers
 import numpy as np
+import tensorflow as tf
 from ai_edge_litert import schema_py_generated as schema
 
-from keras_qdq._export.backend import Draft, Options
+from keras_qdq._export import backend
+from keras_qdq._export.backend import Draft, Island, Options
 from keras_qdq._export.litert.flatbuffer import NOT_FOR_MICRO, RUNTIME_VERSION, TYPES, File
 from keras_qdq._export.litert.operators import arguments
-from keras_qdq._export.pipeline import finished
+from keras_qdq._export.pipeline import lowered
 from keras_qdq._export.program import Program
+from keras_qdq._export.result import ConversionError, ExportError
 from keras_qdq._formats import pack_nibbles
 from keras_qdq._graph import Graph, Node, Value, constant
 from keras_qdq._graph.passes.example_shapes import example_shapes
@@ -30,7 +33,7 @@ _EXAMPLE_SIZES = (1, 32, 64, 256, 8)
 
 
 def write(program: Program, path: Path, options: Options) -> Draft:
-    graph, output_names, float_ops = finished(program, options)
+    graph, output_names, float_ops = lowered(program, options)
     writer = ModelWriter(graph, program)
     file, main = writer.file, writer.file.graph
     writer.add_signature(program.input_names, output_names)
@@ -241,3 +244,22 @@ class _GraphWriter:
                 self._tensors.update(zip(node.outputs, outputs, strict=True))
             else:
                 writer.subgraph.inputs, writer.subgraph.outputs = inputs, outputs
+
+
+def translate(function: Any, specs: list[tf.TensorSpec], layer: str) -> Island:
+    try:
+        with backend.without_python_logs(), backend.without_native_logs():
+            concrete = function.get_concrete_function(*specs)
+            converter = tf.lite.TFLiteConverter.from_concrete_functions([concrete])
+            converter.allow_custom_ops = True  # Then the message below can name the op.
+            file = File.read(converter.convert())
+    except Exception as error:  # The converter's errors have no public class.
+        raise ConversionError(
+            f"Layer {layer!r} is more than TensorFlow's converter can take: {str(error)[:300]}."
+        ) from error
+    for code in (code for code in file.model.operatorCodes or () if code.customCode):
+        cause = f"Layer {layer!r} needs the TensorFlow op {code.customCode.decode()}"
+        if code.customCode.startswith(b"TensorList") and specs[0].shape[0] is None:
+            raise ExportError(f"{cause} while its batch is free. Export with `batch_size=1`.")
+        raise ConversionError(f"{cause}, which LiteRT does not have, not even in float.")
+    return Island(file, list(file.count_ops()), file.float_ops())

@@ -2,6 +2,6 @@
 
 from keras_qdq._export.litert import translate, write
 from keras_qdq._export.micro.firmware import write_firmware
-from keras_qdq._export.micro.running import describe, load
+from keras_qdq._export.micro.running import RUNTIME, describe, load
 
-__all__ = ["describe", "load", "translate", "write", "write_firmware"]
+__all__ = ["RUNTIME", "describe", "load", "translate", "write", "write_firmware"]

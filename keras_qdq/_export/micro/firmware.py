@@ -12,8 +12,7 @@ import numpy as np
 
 from keras_qdq._export.backend import Draft
 from keras_qdq._export.litert.flatbuffer import File
-from keras_qdq._export.micro.interpreter import MicroInterpreter
-from keras_qdq._export.micro.running import INSTALL
+from keras_qdq._export.micro.running import INSTALL, MicroInterpreter
 from keras_qdq._export.micro.vela import INSTALL_VELA, compiled_path
 from keras_qdq._export.result import ExportError, ExportReport, Port
 from keras_qdq._targets.target import Target
@@ -104,10 +103,8 @@ def write_firmware(checked: Draft, report: ExportReport, has_golden_runs: bool) 
         content = compiled_path(draft).read_bytes()
         # The CPU's records are those of the file with all ops on it, which has more of them.
         arena_bytes = report.npu.sram_bytes + interpreter.arena_use("tail")
-        ops = File.read(content).count_ops()
-        report = dataclasses.replace(
-            report, size_bytes=len(content), arena_bytes=arena_bytes, ops=ops
-        )
+        size, ops = len(content), File.read(content).count_ops()
+        report = dataclasses.replace(report, size_bytes=size, arena_bytes=arena_bytes, ops=ops)
     name = _identifier(report.path.stem)
     methods = sorted(str(target.method_for(op)) for op in report.ops)
     golden = _golden_runs(interpreter, report) if has_golden_runs else {}
@@ -169,7 +166,7 @@ def _is_ours(path: Path) -> bool:
 
 
 def _golden_runs(interpreter: MicroInterpreter, report: ExportReport) -> dict[str, np.ndarray]:
-    """By the end of their names in C. The inputs are random, since firmware is handed to others."""
+    """Keys are the ends of names in C. Inputs are random, since firmware is handed to others."""
     generator, count = np.random.default_rng(0), len(report.states)
     ports = interpreter.inputs[: len(interpreter.inputs) - count]
     states, runs = [state.initial for state in report.states], []

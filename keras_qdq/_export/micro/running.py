@@ -1,23 +1,108 @@
-"""Running and describing a file for a microcontroller."""
+"""TFLite Micro in a process of its own, since its kernels abort on what they can't compute."""
 
-import contextlib
+import bisect
 import functools
 import importlib.util
+import pickle
+import re
+import subprocess
+import sys
+import tempfile
 import warnings
-from collections.abc import Iterator
-from typing import Any
+import weakref
+from pathlib import Path
+from typing import IO, Any
 
 import numpy as np
 from ai_edge_litert.interpreter import OpResolverType
 
 from keras_qdq._export import litert
 from keras_qdq._export.backend import STANDS_IN, Draft, Runner
-from keras_qdq._export.litert.running import culprit
-from keras_qdq._export.micro.interpreter import MicroError, MicroInterpreter, arena_bytes
+from keras_qdq._export.litert.flatbuffer import File
+from keras_qdq._export.litert.running import as_conversion_errors
 from keras_qdq._export.micro.vela import compile_file
-from keras_qdq._export.result import ConversionError, Port
+from keras_qdq._export.result import Port
 
+_ALIGNMENT = 16
+_OUR_OWN_LINES = re.compile(r"\[Recording|Traceback|\s|\w+Error")
 INSTALL = "Run: pip install tflite-micro (or install keras-qdq with the extra `micro`)"
+RUNTIME = "TFLite Micro"
+_CURE = "Replace the layer, or keep it in float with Rule(name, None)."
+
+
+class MicroError(RuntimeError):
+    """Its message is what TFLite Micro has logged."""
+
+
+class MicroInterpreter:
+    def __init__(self, content: bytes, arena_bytes: int | None = None) -> None:
+        """By default the arena has room for all tensors at once."""
+        file = File.read(content)
+        self.inputs, self.outputs = file.ports(file.graph.inputs), file.ports(file.graph.outputs)
+        tensors = (tensor for graph in file.model.subgraphs for tensor in graph.tensors)
+        sizes = (int(np.prod(() if tensor.shape is None else tensor.shape)) for tensor in tensors)
+        arena_bytes = arena_bytes or 2**20 + sum(16 * size + 1024 for size in sizes)
+        self._log = tempfile.TemporaryFile("a+", errors="replace")  # noqa: SIM115
+        command = [sys.executable, "-P", str(Path(__file__).with_name("worker.py"))]
+        pipe = subprocess.PIPE
+        self._process = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=self._log)
+        weakref.finalize(self, _stop, self._process, self._log)
+        self._ask((content, arena_bytes, len(self.outputs)))
+
+    def run(self, inputs: list[np.ndarray]) -> list[np.ndarray]:
+        """Takes and returns the file's own types."""
+        return self._ask([np.ascontiguousarray(x) for x in inputs])
+
+    def arena_use(self, part: str = "total") -> int:
+        """Returns bytes. The `"tail"` holds what outlasts an inference."""
+        return int(re.findall(rf"Arena allocation {part} (\d+) bytes", self._logged())[0])
+
+    def _ask(self, request: Any) -> Any:
+        assert self._process.stdin and self._process.stdout
+        try:
+            pickle.dump(request, self._process.stdin)
+            self._process.stdin.flush()
+            return pickle.load(self._process.stdout)
+        except (EOFError, BrokenPipeError):
+            self._process.wait()
+        lines = [line for line in self._logged().splitlines() if not _OUR_OWN_LINES.match(line)]
+        raise MicroError((" ".join(filter(None, lines))[:400].rstrip(".") or "it aborts") + ".")
+
+    def _logged(self) -> str:
+        self._log.seek(0)
+        return self._log.read()
+
+
+def _tried(content: bytes, arena_bytes: int | None = None) -> MicroInterpreter:
+    """Returns an interpreter that has run once, since some kernels check their types only then."""
+    interpreter = MicroInterpreter(content, arena_bytes)
+    interpreter.run([np.zeros([n or 1 for n in p.shape], p.dtype) for p in interpreter.inputs])
+    return interpreter
+
+
+def _works(content: bytes, arena_bytes: int | None = None) -> bool:
+    try:
+        _tried(content, arena_bytes)
+    except MicroError:
+        return False
+    return True
+
+
+def arena_bytes(content: bytes) -> int:
+    """Returns what the file uses, or more where planning that memory takes more."""
+    size, extra = _tried(content).arena_use(), _ALIGNMENT
+    size += -size % _ALIGNMENT
+    too_little = 0
+    while not _works(content, size + extra):
+        too_little, extra = extra, max(2 * extra, 256)
+    sizes = range(size + too_little + _ALIGNMENT, size + extra, _ALIGNMENT)
+    return sizes.start + sizes.step * bisect.bisect(sizes, False, key=lambda n: _works(content, n))
+
+
+def _stop(process: subprocess.Popen[bytes], log: IO[str]) -> None:
+    process.kill()
+    process.communicate()
+    log.close()
 
 
 def _is_missing() -> bool:
@@ -32,7 +117,7 @@ def load(draft: Draft) -> Runner:
     start = functools.cache(lambda: MicroInterpreter(draft.path.read_bytes()))
 
     def run(inputs: list[np.ndarray]) -> list[np.ndarray]:
-        with _as_conversion_errors(draft):
+        with as_conversion_errors(draft, RUNTIME, _CURE, MicroError):
             outputs = start().run(list(map(Port.encode, draft.inputs, inputs)))
         return list(map(Port.decode, draft.outputs, outputs))
 
@@ -40,7 +125,7 @@ def load(draft: Draft) -> Runner:
 
 
 def describe(draft: Draft) -> dict[str, Any]:
-    facts: dict[str, Any] = {"runtime": "TFLite Micro"}
+    facts: dict[str, Any] = {}
     if _is_missing():
         warnings.warn(
             "TFLite Micro is not installed, so LiteRT's reference kernels stand in for it. They "
@@ -49,19 +134,8 @@ def describe(draft: Draft) -> dict[str, Any]:
         )
         facts["runtime"] = f"LiteRT's reference kernels{STANDS_IN}TFLite Micro"
     else:
-        with _as_conversion_errors(draft):
+        with as_conversion_errors(draft, RUNTIME, _CURE, MicroError):
             facts["arena_bytes"] = arena_bytes(draft.path.read_bytes())
     if npu := draft.program.target.npu:
         facts["npu"] = compile_file(draft, draft.options.accelerator or npu)
     return facts
-
-
-@contextlib.contextmanager
-def _as_conversion_errors(draft: Draft) -> Iterator[None]:
-    try:
-        yield
-    except MicroError as error:
-        raise ConversionError(
-            f"{culprit(draft, str(error))} does not run in TFLite Micro: {error}.",
-            "Replace the layer, or keep it in float with Rule(name, None).",
-        ) from error

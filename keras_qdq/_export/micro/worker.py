@@ -1,4 +1,4 @@
-"""A script that runs TFLite Micro, for `interpreter.py`. It imports nothing of ours.
+"""A script that runs TFLite Micro, for `running.py`. It imports nothing of ours.
 
 It answers each pickle on standard input with one on standard output. The first is a file, and each
 later one is a list of inputs.

@@ -14,6 +14,7 @@ import onnxruntime
 from keras_qdq._export.backend import Draft, Runner
 from keras_qdq._export.result import ConversionError
 
+RUNTIME = "ONNX Runtime"
 _FLOAT_PRODUCTS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 
 
@@ -30,10 +31,6 @@ def load(draft: Draft) -> Runner:
     return run
 
 
-def describe(draft: Draft) -> dict[str, Any]:
-    return {"runtime": "ONNX Runtime"}
-
-
 def one_inference(draft: Draft, inputs: list[np.ndarray]) -> Callable[[], object]:
     settings, names = onnxruntime.SessionOptions(), [port.name for port in draft.inputs]
     settings.intra_op_num_threads = 1
@@ -48,9 +45,8 @@ def slow_ops(draft: Draft, inputs: list[np.ndarray]) -> list[str]:
     with tempfile.TemporaryDirectory(dir=draft.path.parent) as folder:
         settings = onnxruntime.SessionOptions()
         settings.optimized_model_filepath = optimized = str(Path(folder, "optimized.onnx"))
-        settings.add_session_config_entry(
-            "session.optimized_model_external_initializers_file_name", "weights"
-        )
+        key = "session.optimized_model_external_initializers_file_name"
+        settings.add_session_config_entry(key, "weights")
         settings.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
         _session(draft, settings)
         nodes = onnx.load(optimized, load_external_data=False).graph.node
@@ -78,5 +74,5 @@ def _as_conversion_errors(draft: Draft) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # The runtime's errors have no common class.
-        cause = f"{draft.subject(str(error))} does not run in ONNX Runtime: {error}"
+        cause = f"{draft.subject(str(error))} does not run in {RUNTIME}: {error}"
         raise ConversionError(cause) from error

@@ -13,11 +13,9 @@ import onnx
 from onnx import TensorProto, helper
 
 from keras_qdq._export.backend import Draft, Options
-from keras_qdq._export.onnx import dynamic
-from keras_qdq._export.onnx.building import OnnxBuilder, element_type, nested
-from keras_qdq._export.onnx.islands import splice
-from keras_qdq._export.onnx.operators import arguments, window_attributes
-from keras_qdq._export.pipeline import finished
+from keras_qdq._export.onnx import operators
+from keras_qdq._export.onnx.building import OnnxBuilder, element_type, nested, splice
+from keras_qdq._export.pipeline import lowered
 from keras_qdq._export.program import Program
 from keras_qdq._export.result import Port
 from keras_qdq._formats import Grid
@@ -28,7 +26,7 @@ _FEWEST_TABLE_ENTRIES = 256
 
 
 def write(program: Program, path: Path, options: Options) -> Draft:
-    graph, names, float_ops = finished(program, options)
+    graph, names, float_ops = lowered(program, options)
     # Inputs and outputs share one namespace.
     names = [f"{name}_output" if name in program.input_names else name for name in names]
     writer = _Writer(program.target, options.int8_weights)
@@ -67,7 +65,7 @@ class _Writer(OnnxBuilder):
             elif node.op in ("loop", "table"):
                 results = self._loop(node) if node.op == "loop" else [self._table(*node.inputs)]
             elif node.grid and is_around_loop:  # A loop carries plain codes.
-                inputs, attrs = arguments(self, node, self.stored(x))
+                inputs, attrs = operators.arguments(self, node, self.stored(x))
                 results = [self.emit(OPERATORS[node.op], *inputs, **attrs)]
             else:
                 results = [self._quantized(y, node.grid) for y in self._compute(node)]
@@ -147,7 +145,7 @@ class _Writer(OnnxBuilder):
             return [self.emit("Cast", self.signed_codes(x), to=element_type(node.output.dtype))]
         if node.op == "gather" and x.data is not None and x.rank == 1 and not x.grid:
             return [self._look_up(x.data, self.real(x), self.real(node.inputs[1]))]
-        inputs, attrs = arguments(self, node, self.real(x))
+        inputs, attrs = operators.arguments(self, node, self.real(x))
         may_saturate = node.grid and self.target.signed and not self.int8_weights
         if node.op == "matmul" and node.inputs[1].data is not None and may_saturate:
             inputs[1] = self.emit("Max", inputs[1])  # This copy keeps ONNX Runtime from fusing.
@@ -165,8 +163,9 @@ class _Writer(OnnxBuilder):
     def _linear(self, node: Node) -> str:
         (x, kernel, bias), operator = node.inputs, OPERATORS[node.op]
         if "dynamic" in node.attrs:
-            return dynamic.write_dense(self, self.real(x), kernel, self.real(bias))
-        attrs = {"transB": 1} if node.op == "dense" else window_attributes(node)
+            dense = operators.dense_in_groups if kernel.is_grouped else operators.dense_by_rows
+            return dense(self, self.real(x), kernel, self.real(bias))
+        attrs = {"transB": 1} if node.op == "dense" else operators.window_attributes(node)
         if node.op in ("conv", "depthwise") and x.shape[1] != kernel.shape[1]:
             attrs["group"] = (x.shape[1] or 0) // (kernel.shape[1] or 1)
         inputs = [self.real(x)]

@@ -1,4 +1,8 @@
-"""Following time through a model, to choose each call's form for one frame, and its state."""
+"""Following time through a model, to choose each call's form for one frame, and its state.
+
+No table says whether a layer can do without the rest of the sequence. Each layer is tried: on a
+random sequence, and on a few single steps of it.
+"""
 
 import itertools
 import math
@@ -9,11 +13,10 @@ import numpy as np
 import tensorflow as tf
 
 from keras_qdq._catalog.registry import operation_name
-from keras_qdq._export.origins import path_of
+from keras_qdq._export.program import path_of
 from keras_qdq._export.result import ExportError
 from keras_qdq._export.streaming import steps
-from keras_qdq._export.streaming.steps import FrameCall, Slot
-from keras_qdq._export.streaming.timing import Sample, Timing, agree, cut, each_sample
+from keras_qdq._export.streaming.steps import FrameCall, Sample, Slot, Timing, agree, cut
 from keras_qdq._internals import keras_api
 from keras_qdq._internals.keras_api import Call
 from keras_qdq._rewrite.graph import Values
@@ -45,7 +48,7 @@ class Planner:
     """It runs the layers, so it needs a probe that does not round."""
 
     def __init__(self, length: int) -> None:
-        """If no input has a `Timing`, a frame is a whole call, and only stateful layers recall."""
+        """If no input has a `Timing`, a frame is a whole call. Only stateful layers get slots."""
         self.slots: list[Slot] = []
         self._length = length
         self._rng = np.random.default_rng(0)
@@ -70,12 +73,12 @@ class Planner:
             raise CannotStream(name, "it reads a summary of a whole sequence at each of its steps")
         if isinstance(layer, Recurrence):
             return self._recurrent(call, given[0])
-        arguments = each_sample(arguments, Sample.scrambled, self._rng)
+        arguments = steps.each_sample(arguments, Sample.scrambled, self._rng)
         timed = [x for x in keras.tree.flatten(arguments) if isinstance(x, Sample) and x.timing]
         is_float_rnn = isinstance(layer, keras.layers.RNN) and given[0].timing == Timing(1)
         if is_float_rnn or getattr(layer, "stateful", False):
             raise CannotStream(name, _IN_FLOAT)
-        args, kwargs = each_sample(arguments, lambda x: x.value)
+        args, kwargs = steps.each_sample(arguments, lambda x: x.value)
         wholes = keras.tree.flatten(operation(*args, **kwargs))
         if not timed:
             return steps.unchanged(operation), [Sample(y, None, is_summary) for y in wholes]
@@ -93,7 +96,7 @@ class Planner:
     def _candidate(
         self, operation: Any, layer: Any, args: Any, first: Sample, whole: tf.Tensor
     ) -> FrameCall:
-        """The call, without the length of the sequence in it."""
+        """Returns a form of the call that does not depend on the length of the sequence."""
         assert first.timing is not None
         axis, before, after = first.timing.axis, list(first.value.shape), list(whole.shape)
         if (operation_name(layer) or type(layer).__name__) in _RESHAPES:
@@ -113,10 +116,10 @@ class Planner:
     def _tried(
         self, call: Call, frame_call: FrameCall, arguments: Any, first: Sample, wholes: list[Any]
     ) -> Planned | None:
-        """The plan, if single frames give what the whole sequence gave."""
+        """Returns the plan, if single frames give what the whole sequence gave."""
         last, frames = self._length - 1, {}
         for time in set(np.linspace(0, last, _STEPS_TRIED, dtype=int).tolist()):
-            args, kwargs = each_sample(arguments, Sample.at, time)
+            args, kwargs = steps.each_sample(arguments, Sample.at, time)
             try:
                 frames[time] = keras.tree.flatten(frame_call(args, kwargs, {}))
             except (ValueError, IndexError, tf.errors.OpError):  # One frame is too short for it.
@@ -131,7 +134,7 @@ class Planner:
             """An output with no time axis may depend on the last step alone."""
             if outputs[number].timing:
                 return outputs[number].at(time)
-            args, kwargs = each_sample(arguments, Sample.ending_at, time)
+            args, kwargs = steps.each_sample(arguments, Sample.ending_at, time)
             return keras.tree.flatten(call.operation(*args, **kwargs))[number]
 
         if all(agree(expected(n, t), y) for t in frames for n, y in enumerate(frames[t])):

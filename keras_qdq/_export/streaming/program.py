@@ -1,4 +1,4 @@
-"""The program of one time step, and running it over whole sequences."""
+"""The program of one time step, and running its file over whole sequences as firmware would."""
 
 import itertools
 import re
@@ -12,12 +12,11 @@ import tensorflow as tf
 
 from keras_qdq._catalog.moving import RepeatBatch
 from keras_qdq._catalog.tables import TiedWeight, Weight
-from keras_qdq._export.backend import Runner
+from keras_qdq._export.backend import Draft, Runner
 from keras_qdq._export.program import Output, Program
-from keras_qdq._export.result import ExportError
+from keras_qdq._export.result import ExportError, State
 from keras_qdq._export.streaming.planning import CannotStream, Planner
-from keras_qdq._export.streaming.steps import Slot
-from keras_qdq._export.streaming.timing import Sample, Timing
+from keras_qdq._export.streaming.steps import Sample, Slot, Timing
 from keras_qdq._internals import keras_api
 from keras_qdq._rewrite.graph import Values, calls_behind
 from keras_qdq.layers._control import effective_row, reset_states, stateful_layers
@@ -142,7 +141,7 @@ class StreamingProgram(Program):
 
 
 def stateful_program(model: keras.Model, sample: Any, batch_size: int | None) -> StreamingProgram:
-    """One time step if that can be, and else one call."""
+    """Returns the program of one time step if there is one, and else that of one call."""
     try:
         return StreamingProgram(model, sample, batch_size)
     except CannotStream as error:
@@ -159,12 +158,6 @@ def stateful_program(model: keras.Model, sample: Any, batch_size: int | None) ->
         stacklevel=3,
     )
     return program
-
-
-def forgetful_layers(slots: list[Slot]) -> list[str]:
-    """Those of a stateful model whose state Keras drops between batches."""
-    lasting = {slot.layer for slot in slots if slot.lasts}
-    return list(dict.fromkeys(s.layer for s in slots if lasting and s.layer not in lasting))
 
 
 def _timed_inputs(model: keras.Model) -> list[keras.KerasTensor]:
@@ -211,3 +204,45 @@ def _input_behind(slot: Slot) -> keras.KerasTensor | None:
             "and export what computes it as a model of its own",
         )
     return next(iter(inputs), None)
+
+
+def sequence_runner(program: StreamingProgram, runner: Runner) -> Runner:
+    """Streams whole sequences. Between two batches it keeps the states that Keras keeps."""
+    kept: dict[Slot, np.ndarray] = {}
+
+    def step(inputs: list[np.ndarray]) -> list[np.ndarray]:  # The file may take another batch size.
+        results = [[y[:count] for y in runner(part)] for part, count in program.parts(inputs)]
+        return list(map(np.concatenate, zip(*results, strict=True)))
+
+    def run(sequences: list[np.ndarray]) -> list[np.ndarray]:
+        starts = zip(program.slots, program.first_states(sequences), strict=True)
+        states = [kept.get(slot, start) for slot, start in starts]
+        steps = [outputs for _, outputs in program.stream(step, sequences, states)]
+        ends = zip(program.slots, steps[-1][len(steps[-1]) - len(states) :], strict=True)
+        kept.update((slot, state) for slot, state in ends if slot.lasts)
+        return program.joined(steps)
+
+    return run
+
+
+def describe_states(program: StreamingProgram, draft: Draft) -> list[State]:
+    count, states = len(program.slots), []
+    ports = (own[len(own) - count :] for own in (draft.inputs, draft.outputs))
+    starts = program.first_states()
+    for slot, start, before, after in zip(program.slots, starts, *ports, strict=True):
+        if len({(port.dtype, port.scale, port.zero_point) for port in (before, after)}) > 1:
+            raise ExportError(
+                f"A state of layer {slot.layer!r} enters the file as {before} and leaves it as "
+                f"{after}. Drop the state if the cell does not read it, or pass integer_io=False."
+            )
+        shape = [before.shape[0] or 1, *slot.shape]
+        states.append(State(before.name, after.name, np.broadcast_to(before.encode(start), shape)))
+    lasting = {slot.layer for slot in program.slots if slot.lasts}
+    layers = list(dict.fromkeys(s.layer for s in program.slots if s.layer not in lasting))
+    if lasting and layers:
+        warnings.warn(
+            f"The model is stateful, but in Keras these layers start afresh with each batch: "
+            f"{layers}. In the file they keep their state, as they do within one long sequence.",
+            stacklevel=3,
+        )
+    return states
