@@ -34,6 +34,9 @@ def check_node(node):
         for x in operands:
             assert x.dtype == node.output.dtype and bool(x.grid) == bool(node.grid), node.op
             assert not x.grid or x.grid.scale.ndim or x.grid.equals(node.grid), node.op
+    elif op.kind is Kind.INSPECTION and len(operands) == 2:
+        first, second = operands
+        assert not second.grid and (second.is_zero or not first.grid), node.op
     elif op.kind is Kind.PLAIN:
         assert not any(x.grid for x in (*node.inputs, *node.outputs)), node.op
     elif op.kind in (Kind.KERNEL, Kind.INTERPOLATION, Kind.LINEAR):

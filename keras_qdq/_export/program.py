@@ -322,5 +322,9 @@ def _names(structure: Any, role: str, layer_names: list[str]) -> list[str]:
     for number, (path, _) in enumerate(keras.tree.flatten_with_path(structure)):
         name = path[0] if len(path) == 1 and isinstance(path[0], str) else None
         name = name or (layer_names[number] if layer_names else None) or f"{role}_{number}"
-        names.append(f"{name}_{number}" if name in names else name)
+        names.append(unused(name, f"_{number}", names))
     return names
+
+
+def unused(name: str, suffix: str, taken: list[str]) -> str:
+    return unused(name + suffix, suffix, taken) if name in taken else name

@@ -67,7 +67,7 @@ class Builder:
     def inline(self, graph: Graph, inputs: Sequence[Value]) -> list[Value]:
         """Copies the nodes of `graph`, and returns its outputs for these inputs."""
         values = dict(zip(graph.inputs, inputs, strict=True))
-        for node in (node for node in graph.nodes if node.inputs):
+        for node in graph.operations:
             copy = dataclasses.replace(node, inputs=tuple(values.get(x, x) for x in node.inputs))
             values.update(zip(node.outputs, self.finish(copy), strict=True))
         return [values.get(y, y) for y in graph.outputs]

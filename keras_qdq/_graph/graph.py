@@ -157,17 +157,22 @@ class Graph:
 
         return nodes_behind(self.outputs, lambda value: value.node, deepest_first)
 
-    def all_nodes(self) -> Iterator[Node]:
-        """Yields its nodes, and also those inside its loops."""
-        for node in self.nodes:
+    @property
+    def operations(self) -> list[Node]:
+        """The nodes that are neither inputs nor constants."""
+        return [node for node in self.nodes if node.op not in ("input", "constant")]
+
+    def all_operations(self) -> Iterator[Node]:
+        """Yields its operations, and also those inside its loops."""
+        for node in self.operations:
             for graph in (value for value in node.attrs.values() if isinstance(value, Graph)):
-                yield from graph.all_nodes()
+                yield from graph.all_operations()
             yield node
 
     def __str__(self) -> str:
         names = {x: f"%{number}" for number, x in enumerate(self.inputs)}
         lines = [f"graph({', '.join(_declared(x, names) for x in self.inputs)}):"]
-        for node in (node for node in self.nodes if node.inputs):
+        for node in self.operations:
             arguments = [names.get(x) or _attribute(x.data, x.grid) for x in node.inputs]
             arguments += [f"{name}={_attribute(value)}" for name, value in node.attrs.items()]
             names |= {y: f"%{len(names) + n}" for n, y in enumerate(node.outputs)}

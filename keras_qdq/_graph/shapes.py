@@ -182,7 +182,7 @@ def same_padding(node: Node) -> tuple[tuple[int, int], ...] | None:
     attrs, widths = node.attrs, []
     sizes = image_sizes(node.inputs[0], **attrs)
     for size, reach, stride in zip(sizes, reaches(**attrs), attrs["strides"], strict=True):
-        if size is None and min(reach, stride) > 1:
+        if size is None and reach > 2 and stride > 1:  # Else the widths for size 1 fit all sizes.
             return None
         total = max(reach - 1 - ((size or 1) - 1) % stride, 0)
         widths.append((total // 2, total - total // 2))

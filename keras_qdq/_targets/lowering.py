@@ -23,7 +23,7 @@ def lower(graph: Graph, target: Target) -> Graph:
         _check_sums(graph)
     graph = rewrite(rewrite(graph, target.early_rules, target), [_follow_recipe], target)
     graph = simplify(rewrite(graph, [*target.rules, _fall_back_to_float], target))
-    for node in graph.all_nodes():
+    for node in graph.all_operations():
         if lack := target.lacks(node):
             cure = "Replace the layer."
             if any(x.dtype in SMALL_INTEGERS and not x.grid for x in node.inputs):
@@ -66,7 +66,7 @@ class FloatOp(NamedTuple):
 def float_ops(graph: Graph, target: Target) -> list[FloatOp]:
     """Lists the ops of a lowered graph that compute in float."""
     computing, moving = list[FloatOp](), list[FloatOp]()
-    for node in (node for node in graph.all_nodes() if not node.origin.is_exact):
+    for node in (node for node in graph.all_operations() if not node.origin.is_exact):
         kind, tensors = OPS[node.op].kind, (*node.inputs, node.output)
         has_floats = not node.grid and any(x.dtype == "float32" for x in tensors)
         if node.op == "island":
@@ -80,7 +80,7 @@ def float_ops(graph: Graph, target: Target) -> list[FloatOp]:
 
 def _check_sums(graph: Graph) -> None:
     """Refuses the sums that would wrap around in a runtime's 32 bits, for some input."""
-    for node in graph.all_nodes():
+    for node in graph.all_operations():
         if OPS[node.op].kind is Kind.LINEAR:
             _check_linear_op(node)
         elif node.grid and node.op == "einsum":

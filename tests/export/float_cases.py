@@ -96,6 +96,14 @@ STOCK = {
         SEQUENCE,
         lambda: lambda x: ops.tensordot(x, np.ones((6, 12), "f"), ((1, 2), (1, 0))),
     ),
+    "compared_from_the_left": (VECTOR, lambda: lambda x: ops.where(ops.less(0.5, x), x, 0.0)),
+    "stacked_flags": (VECTOR, lambda: lambda x: ops.any(ops.stack([x > 0, x < -1]), 0)),
+    "squared_index": (VECTOR, lambda: lambda x: ops.square(ops.argmax(x, -1))),
+    "rolled": (SEQUENCE, lambda: lambda x: ops.roll(x, (2, -7), (-1, 1))),
+    "empty_part": (SEQUENCE, lambda: lambda x: ops.concatenate([x[:, :0], x], 1)),
+    "empty_slice": (SEQUENCE, lambda: lambda x: x[:, -2:0]),
+    "conv3d_groups": ((4, 4, 4, 4), lambda: L.Conv3D(4, 2, groups=2)),
+    "skipping_any_size": (ANY_IMAGE, lambda: L.AveragePooling2D(2, 7, "same")),
     **{name: (VECTOR, lambda name=name: L.Activation(name)) for name in _FUNCTIONS.split()},
 }
 
@@ -136,6 +144,8 @@ FOREIGN = {
     "own_gelu": _lambda(lambda x: x * 0.5 * (tf.math.erf(x * 0.7071067811865476) + 1)),
     "in_float64": _lambda(lambda x: tf.cast(tf.cast(x, "float64"), "float32")),
     "scattered": _lambda(lambda x: tf.tensor_scatter_nd_add(x, [[0, 1]], [1.0])),
+    "huge_bound": _lambda(lambda x: x[:, tf.constant(1, "int64") : tf.constant(2**62, "int64")], 9),
+    "island_without_inputs": _lambda(lambda x: x + tf.random.uniform([10], 1, 1 + 1e-6)),
     "unknown_rank": _lambda(lambda x: tf.squeeze(x[:, None])),
     "dilated": (
         IMAGE,

@@ -160,3 +160,29 @@ def test_the_same_model_gives_the_same_bytes_in_every_format_and_process(tmp_pat
     """
     assert first == second == checks.run_python(code, cwd=tmp_path).splitlines()
     assert len(first) == 7
+
+
+@pytest.mark.parametrize("target", ["micro", "litert", "onnxruntime"])
+def test_floats_are_compared_with_the_values_of_codes(target, tmp_path):
+    inputs, x = keras.Input((6,)), checks.normal(64, 6)
+    y = L.Dense(6)(inputs)
+    model = keras.Model(inputs, [keras.ops.less(0.5, y), keras.ops.less(0, y), y > 0, y >= inputs])
+    rules = [qdq.Rule("less*", None), qdq.Rule("greater*", None)]
+    assert_exact(targeted(model, x, target, rules=rules), x, target, tmp_path)
+
+
+def test_what_onnx_runtime_would_compute_wrongly_is_refused():
+    skipping = keras.Sequential([keras.Input((None, 2)), L.Conv1D(2, 3, 5, "same", name="odd")])
+    pool = L.Lambda(lambda x: tf.nn.max_pool2d(x, (1, 1, 1, 2), (1, 1, 1, 2), "VALID"), name="odd")
+    for model in (skipping, keras.Sequential([keras.Input((2, 2, 4)), L.Dense(4), pool])):
+        with pytest.raises(ValueError, match="Layer 'odd'"):
+            qdq.quantize_model(model, target="onnxruntime")
+
+
+def test_no_two_ports_get_one_name(tmp_path):
+    inputs = keras.Input((3,), name="x")
+    first, second = L.Dense(2, name="a_2")(inputs), L.Dense(2, name="a")(inputs)
+    for outputs in ([first, second, second], {"x": first, "x_output": second}):
+        q = qdq.quantize_model(keras.Model(inputs, outputs), "weights-int8")
+        report = qdq.export(q, tmp_path / "m.onnx")
+        assert len({port.name for port in report.inputs + report.outputs}) == 1 + len(outputs)

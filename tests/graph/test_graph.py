@@ -29,7 +29,7 @@ def ops_in(graph):
 
 def evaluated(graph, *inputs):
     values = dict(zip(graph.inputs, inputs, strict=True))
-    for node in (node for node in graph.nodes if node.inputs):
+    for node in graph.operations:
         arguments = (values.get(x, x.data) for x in node.inputs)
         values[node.output] = OPS[node.op].evaluate(*arguments, **node.attrs)
     return [values[y] for y in graph.outputs]

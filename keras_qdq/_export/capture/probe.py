@@ -96,7 +96,8 @@ class CaptureProbe(StockProbe):
     def _rounded(self, x: tf.Tensor, source: Source | None) -> tf.Tensor:
         if (grid := self._grid(source)) is None:
             return x
-        y = self._trace.record(lambda b, x: b.dequantize(b.quantize(x, grid=grid)), x, like=x)
+        real = tf.cast(x, tf.float32)
+        y = self._trace.record(lambda b, x: b.dequantize(b.quantize(x, grid=grid)), real, like=real)
         keras_api.set_mask(y, keras_api.get_mask(x))
         return y
 

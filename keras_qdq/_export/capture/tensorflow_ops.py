@@ -25,7 +25,7 @@ def _axis(axis: Value, rank: int) -> int:
     return np.ravel(_known(axis)).item() % rank
 
 
-def _require(condition: object) -> None:
+def _require(condition: object) -> Any:
     if not condition:
         raise UnknownOp
 
@@ -37,6 +37,8 @@ def _cast(b: Builder, op: tf.Operation, x: Value) -> Value:
 
 
 def _indices(b: Builder, x: Value) -> Value:
+    if x.dtype == "int64" and x.data is not None:  # A huge bound stands for an open end.
+        x = constant(x.data.clip(shapes.FIRST, shapes.LAST))
     return x if x.dtype == "int32" else b.cast(x, dtype="int32")
 
 
@@ -71,7 +73,7 @@ def _pool(name: str, b: Builder, op: tf.Operation, x: Value) -> Value:
 
 def _convolve(b: Builder, op: tf.Operation, x: Value, kernel: Value) -> Value:
     padding = op.get_attr("padding").decode().lower()
-    _require(padding != "explicit" and op.get_attr("data_format") == b"NHWC")
+    _require(padding != "explicit" and op.get_attr("data_format") == b"NHWC" and all(kernel.shape))
     strides, dilations = (op.get_attr(name)[1:-1] for name in ("strides", "dilations"))
     return convolve_floats(b, "conv", x, kernel, strides, dilations, padding, None)
 
@@ -135,6 +137,19 @@ def _split(b: Builder, op: tf.Operation, x: Value, axis: Value) -> list[Value]:
     return b.split(x, axis=own, sizes=sizes)
 
 
+def _unstack(b: Builder, op: tf.Operation, x: Value) -> list[Value]:
+    _require(x.shape[axis := op.get_attr("axis") % x.rank])
+    return b.unstack(x, axis=axis)
+
+
+def _roll(b: Builder, op: tf.Operation, x: Value, shifts: Value, axes: Value) -> Value:
+    for shift, axis in np.broadcast(_known(shifts), np.mod(_known(axes), x.rank)):
+        _require(size := x.shape[axis])
+        parts = np.s_[-shift % size : size], np.s_[: -shift % size]
+        x = b.concatenate(*(b.index(x, axis, part) for part in parts), axis=int(axis))
+    return x
+
+
 def _squeeze(b: Builder, op: tf.Operation, x: Value) -> Value:
     named = [axis % x.rank for axis in op.get_attr("squeeze_dims")]
     axes = tuple(sorted(named or (axis for axis, size in enumerate(x.shape) if size == 1)))
@@ -147,7 +162,7 @@ def _reverse(b: Builder, op: tf.Operation, x: Value, axes: Value) -> Value:
 
 def _gather(b: Builder, op: tf.Operation, x: Value, ids: Value, axis: Value) -> Value:
     _require(not op.get_attr("batch_dims"))
-    ids = ids if ids.dtype == "int64" else _indices(b, ids)
+    ids = ids if ids.dtype == "int64" and ids.data is None else _indices(b, ids)
     return b.gather(x, ids, axis=_axis(axis, x.rank))
 
 
@@ -202,7 +217,7 @@ def _bias_add(b: Builder, op: tf.Operation, x: Value, bias: Value) -> Value:
 
 _FORMULAS: dict[str, Callable[..., Any]] = {
     "Relu": lambda b, x: b.maximum(x, 0),
-    "Relu6": lambda b, x: b.clamp(x, clamp=(0.0, 6.0)),
+    "Relu6": lambda b, x: _require(x.dtype == "float32") or b.clamp(x, clamp=(0.0, 6.0)),
     "Softmax": lambda b, x: b.softmax(x, axis=x.rank - 1),
     "LogSoftmax": lambda b, x: b.log_softmax(x, axis=x.rank - 1),
     "Erf": _erf,
@@ -256,7 +271,8 @@ IMPORTS: dict[str, Callable[..., Any]] = {
     "Size": lambda b, op, x: _cast(b, op, b.prod(b.shape(x), axes=(0,), keepdims=False)),
     "LeakyRelu": lambda b, op, x: b.leaky_relu(x, slope=op.get_attr("alpha")),
     "Pack": lambda b, op, *parts: b.stack(*parts, axis=op.get_attr("axis") % (parts[0].rank + 1)),
-    "Unpack": lambda b, op, x: b.unstack(x, axis=op.get_attr("axis") % x.rank),
+    "Roll": _roll,
+    "Unpack": _unstack,
     "Split": lambda b, op, axis, x: _split(b, op, x, axis),
     "SplitV": lambda b, op, x, _, axis: _split(b, op, x, axis),
     "MatMul": functools.partial(_matmul, ("transpose_a", "transpose_b")),

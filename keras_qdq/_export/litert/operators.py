@@ -116,4 +116,7 @@ def _strided_slice(node: Node) -> tuple[list[Value], Any]:
         masks.append(sum(1 << axis for axis in np.flatnonzero(is_open).tolist()))
         bounds[n] = bound if bound.data is None else _indices(np.where(is_open, 0, bound.data))
     options = schema.StridedSliceOptionsT(*masks, shrinkAxisMask=sum(1 << axis for axis in dropped))
+    # XNNPACK would take an end of 0 as open. A stride of 2 makes it decline the empty slice.
+    ends = zip(shapes.entries(node.inputs[2]), strides, strict=True)
+    strides = [2 if own == (0, 1) and a not in dropped else own[1] for a, own in enumerate(ends)]
     return [x, *bounds, _indices(strides)], options

@@ -28,7 +28,7 @@ from keras_qdq._targets.litert.versions import RELEASE_WITH_GROUPS, oldest_runti
 
 _ALIGNMENT = 16
 """Microcontrollers read weights in place, so each buffer starts at a multiple of this."""
-_EXAMPLE_SIZES = (1, 32, 64, 256, 8)
+_EXAMPLE_SIZES = (1, 32, 64, 256, 8, 1024, 16384)
 """The sizes that are tried, in this order, for a free axis other than the batch."""
 
 
@@ -150,7 +150,7 @@ class _GraphWriter:
 
     def write(self, graph: Graph) -> int:
         readers = collections.Counter([*graph.outputs, *(x for n in graph.nodes for x in n.inputs)])
-        nodes = [node for node in graph.nodes if node.inputs]
+        nodes = graph.operations
         for node in [node for node in nodes if node.op == "as_codes"]:
             (x,) = node.inputs
             if x.op == "input" and x.dtype != "uint8" and readers[x] == 1:  # No byte changes.
@@ -259,7 +259,7 @@ def translate(function: Any, specs: list[tf.TensorSpec], layer: str) -> Island:
         ) from error
     for code in (code for code in file.model.operatorCodes or () if code.customCode):
         cause = f"Layer {layer!r} needs the TensorFlow op {code.customCode.decode()}"
-        if code.customCode.startswith(b"TensorList") and specs[0].shape[0] is None:
+        if code.customCode.startswith(b"TensorList") and [None] in (x.shape[:1] for x in specs):
             raise ExportError(f"{cause} while its batch is free. Export with `batch_size=1`.")
         raise ConversionError(f"{cause}, which LiteRT does not have, not even in float.")
     return Island(file, list(file.count_ops()), file.float_ops())

@@ -138,14 +138,16 @@ def translate(function: Any, specs: list[tf.TensorSpec], layer: str) -> Island:
 
     try:
         with without_python_logs(), without_native_logs():
-            graph = tf2onnx.convert.from_function(function, specs, opset=OPSET)[0].graph
+            model = tf2onnx.convert.from_function(function, specs, opset=OPSET)[0]
+        ops = [inner.op_type for node in model.graph.node for inner in nested(node)]
+        if not (unknown := [op for op in ops if not onnx.defs.has(op)]):
+            onnx.checker.check_model(model, full_check=True)  # It finds a result of a wrong shape.
     except Exception as error:  # Its errors have no common class.
         cause = f"Layer {layer!r} is more than tf2onnx can take: {str(error)[-300:]}."
         raise ConversionError(cause) from error
-    ops = [inner.op_type for node in graph.node for inner in nested(node)]
-    for op in (op for op in ops if not onnx.defs.has(op)):
+    for op in unknown:
         raise ConversionError(f"Layer {layer!r} needs the op {op}, which tf2onnx cannot convert.")
-    ends = [*graph.input, *graph.output]
+    ends = [*(graph := model.graph).input, *graph.output]
     has_floats = any(end.type.tensor_type.elem_type == onnx.TensorProto.FLOAT for end in ends)
     floats = [n.op_type for n in graph.node if has_floats and n.op_type not in _COMPUTE_NOTHING]
     return Island((graph, [spec.name for spec in specs]), ops, floats)

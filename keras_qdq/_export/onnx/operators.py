@@ -19,7 +19,8 @@ def arguments(writer: Any, node: Node, first: str) -> tuple[list[Any], dict[str,
         case "cast":
             return [first], {"to": element_type(node.output.dtype)}
         case "reshape" | "tile" | "broadcast":
-            return [first, writer.sizes(others[0])], {}
+            is_empty = node.op == "reshape" and 0 in node.output.shape
+            return [first, writer.sizes(others[0])], {"allowzero": 1} if is_empty else {}
         case "expand_dims":
             return [first, [attrs["axis"]]], {}
         case "squeeze":

@@ -16,7 +16,7 @@ from keras_qdq._export.backend import Draft, Options
 from keras_qdq._export.onnx import operators
 from keras_qdq._export.onnx.building import OnnxBuilder, element_type, nested, splice
 from keras_qdq._export.pipeline import lowered
-from keras_qdq._export.program import Program
+from keras_qdq._export.program import Program, unused
 from keras_qdq._export.result import Port
 from keras_qdq._formats import Grid
 from keras_qdq._graph import OPS, Graph, Kind, Node, Value
@@ -28,7 +28,8 @@ _FEWEST_TABLE_ENTRIES = 256
 def write(program: Program, path: Path, options: Options) -> Draft:
     graph, names, float_ops = lowered(program, options)
     # Inputs and outputs share one namespace.
-    names = [f"{name}_output" if name in program.input_names else name for name in names]
+    taken = [*program.input_names, *names]
+    names = [unused(n, "_output", taken) if n in program.input_names else n for n in names]
     writer = _Writer(program.target, options.int8_weights)
     writer.write(graph, program.input_names)
     for y, name in zip(graph.outputs, names, strict=True):
@@ -57,8 +58,8 @@ class _Writer(OnnxBuilder):
 
     def write(self, graph: Graph, input_names: list[str]) -> None:
         self._stored.update(zip(graph.inputs, input_names, strict=True))
-        for node in (node for node in graph.nodes if node.inputs and node.op != "as_codes"):
-            self.layer, x = node.origin.layer, node.inputs[0]
+        for node in (node for node in graph.operations if node.op != "as_codes"):
+            self.layer, x = node.origin.layer, (*node.inputs, node.output)[0]
             is_around_loop = node.op == "broadcast" or (node.op, x.op) == ("gather", "loop")
             if node.op == "island":
                 results = splice(self, node.attrs["island"], list(map(self.real, node.inputs)))

@@ -21,7 +21,7 @@ def example_shapes(graph: Graph, trials: Iterable[Sequence[Shape]]) -> dict[Valu
 def _with_shapes(graph: Graph, input_shapes: Sequence[Shape]) -> dict[Value, Value]:
     pairs = zip(graph.inputs, input_shapes, strict=True)
     values = {x: graph_input(x.type._replace(shape=shape)) for x, shape in pairs}
-    for node in (node for node in graph.nodes if node.inputs):
+    for node in graph.operations:
         inputs, results = [values.get(x, x) for x in node.inputs], node.outputs
         if node.op == "while":  # It returns tensors like those that it takes.
             for name in ("condition", "body"):

@@ -62,8 +62,11 @@ def move_codes(b: Builder, node: Node) -> list[Value] | None:
 
 @rule(*ops_of(Kind.INSPECTION))
 def inspect_codes(b: Builder, node: Node) -> list[Value] | None:
-    inputs = [codes_behind(x) or x for x in node.inputs]
-    return None if inputs == list(node.inputs) else b.node(node.op, inputs, node.types, node.attrs)
+    """Codes can be compared only with 0, which every grid has."""
+    codes, others = codes_behind(node.inputs[0]), node.inputs[1:]
+    if codes and all(other.is_zero and not other.rank for other in others):
+        return b.node(node.op, [codes, *others], node.types, node.attrs)
+    return None
 
 
 @rule("quantize")

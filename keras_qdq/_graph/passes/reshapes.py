@@ -64,6 +64,12 @@ def drop_idle_node(b: Builder, node: Node) -> Value | None:
     return x if is_idle else None
 
 
+@rule("concatenate")
+def drop_empty_parts(b: Builder, node: Node) -> Value | None:
+    parts = [x for x in node.inputs if x.shape[node.attrs["axis"]] != 0]
+    return b.redo(node, *parts) if 0 < len(parts) < len(node.inputs) else None
+
+
 @rule("mean", "sum")
 def drop_idle_reduction(b: Builder, node: Node) -> Value | None:
     (x,), axes = node.inputs, node.attrs["axes"]

@@ -3,7 +3,7 @@
 import numpy as np
 
 from keras_qdq._formats import Format, Grid, IntType
-from keras_qdq._graph import Builder, Graph, Node, Value, constant, graph_input, rule, shapes
+from keras_qdq._graph import OPS, Builder, Graph, Node, Value, constant, graph_input, rule, shapes
 from keras_qdq._targets.litert.kernels.activations import COARSEST_WIDE_SCALE
 from keras_qdq._targets.litert.kernels.reference import finer_by
 from keras_qdq._targets.rules import convolutions
@@ -117,10 +117,18 @@ def dequantize_groups(b: Builder, node: Node) -> Value | None:
 @rule("equal", "not_equal", "less", "less_equal", "greater", "greater_equal")
 def compare_codes_with_zero(b: Builder, node: Node) -> Value | None:
     """The 8-bit kernel rescales first, and so takes small values for 0."""
-    x, other = node.inputs
-    if not (x.grid and other.is_zero and not other.rank):
+    x, _ = node.inputs
+    return b.redo(node, b.cast(x, dtype="int32"), int(x.grid.zero_point)) if x.grid else None
+
+
+@rule("stack", "split", "unstack", "transpose", "pad", "select")
+def move_flags_as_integers(b: Builder, node: Node) -> list[Value] | None:
+    if node.output.dtype != "bool" or not b.target.lacks(node):
         return None
-    return b.redo(node, b.cast(x, dtype="int32"), int(x.grid.zero_point))
+    inputs, data = list(node.inputs), OPS[node.op].data
+    inputs[data] = [b.cast(x, dtype="int8") for x in inputs[data]]
+    types = [type._replace(dtype="int8") for type in node.types]
+    return [b.cast(y, dtype="bool") for y in b.node(node.op, inputs, types, node.attrs)]
 
 
 @rule("arg_max", "arg_min")

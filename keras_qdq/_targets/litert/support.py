@@ -92,7 +92,7 @@ _FEWEST_DYNAMIC_TERMS = 64
 
 def built_in_op(node: Node) -> str | None:
     """Returns LiteRT's name for the op of `node`."""
-    x, attrs = next(iter(node.inputs), node.output), node.attrs
+    x, attrs = node.inputs[0], node.attrs
     match node.op:
         case "as_codes" if x.dtype == "uint8":
             return "QUANTIZE"
@@ -135,7 +135,7 @@ class LiteRTTarget(Target):
         return built_in_op(node) or node.op
 
     def lacks(self, node: Node) -> str | None:
-        if not node.inputs or node.op == "island":
+        if node.op == "island":
             return None
         name, dtype = self.name_of(node), operand_type(node)
         if name not in self.types:

@@ -70,7 +70,7 @@ class MicroTarget(litert.LiteRTTarget):
 
     def would_misread(self, graph: Graph) -> bool:
         """Returns whether it would load a file for LiteRT, and then compute it wrongly."""
-        nodes = [node for node in graph.all_nodes() if node.inputs]
+        nodes = list(graph.all_operations())
         islands = [node.attrs["island"] for node in nodes if node.op == "island"]
         ops = [self.name_of(node) for node in nodes if node.op != "island"]
         ops += [op for island in islands for op in island.ops]

@@ -4,6 +4,16 @@ import numpy as np
 
 from keras_qdq._graph import Builder, Node, Value, rule, shapes
 from keras_qdq._targets.rules.expansions import table_entries
+from keras_qdq._targets.target import Unsupported
+
+
+@rule("conv", "depthwise", "max_pool", "average_pool")
+def check_padding(b: Builder, node: Node) -> None:
+    """The runtime's own "same" padding would be negative where a stride skips positions."""
+    skips = np.less(shapes.reaches(**node.attrs), node.attrs["strides"]).any()
+    if skips and node.attrs["padding"] == "same" and shapes.same_padding(node) is None:
+        what = "has a free size, 'same' padding, and a stride that is longer than its window"
+        raise Unsupported(node, f"{what}. Use 'valid' padding, or give the input a fixed size.")
 
 
 @rule("table")

@@ -45,8 +45,7 @@ class OnnxTarget(Target):
         return OPERATORS.get(node.op, node.op)
 
     def lacks(self, node: Node) -> str | None:
-        is_known = node.op in OPERATORS or node.op == "island" or not node.inputs
-        return None if is_known else f"the op {node.op}"
+        return None if node.op in (*OPERATORS, "island") else f"the op {node.op}"
 
     def why_not_exact(self, op: str, element: IntType, factors: Sequence[float] = ()) -> str | None:
         if element.num_bits > 8 and op not in _EXACT_AT_16_BITS:

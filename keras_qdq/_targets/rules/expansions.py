@@ -38,8 +38,15 @@ def _floor_divide(b: Builder, x: Value, y: Value) -> Value:
     return b.divide(b.subtract(x, b.modulo(x, y)), y)
 
 
+def _power(b: Builder, x: Value, exponent: Value) -> Value | None:
+    forms = {0.5: b.sqrt, 2: b.square, 3: lambda x: b.multiply(b.square(x), x)}
+    form = None if exponent.data is None or exponent.rank else forms.get(exponent.data.item())
+    return form(x) if form else None
+
+
 _EXPANSIONS: dict[str, Callable[..., Any]] = {
     "gelu": _gelu,
+    "power": _power,
     "selu": _selu,
     "softplus": _softplus,
     "softsign": lambda b, x: b.divide(x, b.add(b.abs(x), 1.0)),
@@ -54,7 +61,7 @@ _EXPANSIONS: dict[str, Callable[..., Any]] = {
 
 @rule(*_EXPANSIONS)
 def expand_missing_op(b: Builder, node: Node) -> Value | None:
-    is_missing = not node.grid and not b.target.has(node.op)
+    is_missing = not node.grid and b.target.lacks(node)
     return _EXPANSIONS[node.op](b, *node.inputs, **node.attrs) if is_missing else None
 
 
