@@ -67,13 +67,8 @@ class QuantSpec:
     def __post_init__(self) -> None:
         check_num_bits(self.num_bits)
         check_choice("observer", self.observer, (*OBSERVERS, "dynamic"))
-        check_flags(
-            symmetric=self.symmetric,
-            narrow_range=self.narrow_range,
-            per_channel=self.per_channel,
-            learn_range=self.learn_range,
-            power_of_two=self.power_of_two,
-        )
+        flags = "symmetric", "narrow_range", "per_channel", "learn_range", "power_of_two"
+        check_flags(**{name: getattr(self, name) for name in flags})
         size = self.group_size
         if size is not None and (type(size) is not int or size < 2):
             raise ValueError(
@@ -132,12 +127,8 @@ def spec_from_config(config: dict[str, Any]) -> QuantSpec:
 
 def spec_format(spec: QuantSpec, channel_axis: int | None = -1) -> Format:
     """The format that `spec` asks for, of a tensor that has its channels on `channel_axis`."""
-    element = IntType.of_width(
-        spec.num_bits,
-        symmetric=spec.symmetric,
-        narrow_range=spec.narrow_range,
-        power_of_two=spec.power_of_two,
-    )
+    flags = {name: getattr(spec, name) for name in ("symmetric", "narrow_range", "power_of_two")}
+    element = IntType.of_width(spec.num_bits, **flags)
     axis = channel_axis if spec.per_channel or spec.group_size else None
     return Format(element, axis, spec.group_size)
 

@@ -3,16 +3,6 @@
 A family enters its rows and expansions in the `registry` when it is imported, which happens here.
 """
 
-from keras_qdq._catalog import (  # noqa: F401
-    attention,
-    cells,
-    elementwise,
-    inert,
-    linear,
-    moving,
-    norm,
-    pooling,
-    recurrent,
-    sizes,
-    tables,
-)
+# ruff: noqa: F401, I001
+from keras_qdq._catalog import attention, cells, elementwise, inert, linear, moving, norm
+from keras_qdq._catalog import pooling, recurrent, sizes, tables

@@ -133,11 +133,8 @@ def _attention(
     config = layer.get_config()
     if isinstance(layer, layers.MultiHeadAttention):
         query_mask = keras_api.get_mask(query)  # It ignores the argument.
-    masks = [
-        ops.expand_dims(_as_bool(mask), axis)
-        for mask, axis in ((query_mask, -1), (value_mask, -2), (key_mask, -2))
-        if mask is not None
-    ]
+    given = (query_mask, -1), (value_mask, -2), (key_mask, -2)
+    masks = [ops.expand_dims(_as_bool(mask), axis) for mask, axis in given if mask is not None]
     masks += [] if attention_mask is None else [_as_bool(attention_mask)]
     if use_causal_mask or config.get("sliding_window"):
         window = Window(causal=use_causal_mask, width=config.get("sliding_window"))
@@ -149,24 +146,19 @@ def _attention(
         raise CannotOpen("it attends over several axes")
 
     def in_one_row(x: Tensor) -> Tensor:
-        return (
-            x if len(grid) == 1 else ops.reshape(x, (-1, math.prod(x.shape[1:-2]), *x.shape[-2:]))
-        )
+        length = math.prod(x.shape[1:-2]) if len(grid) != 1 else None
+        return ops.reshape(x, (-1, length, *x.shape[-2:])) if length else x
 
     projections = keras_api.attention_projections(layer)
     queries = _project(parts, projections[0], query)
     keys = _project(parts, projections[1], value if key is None else key)
     values = _project(parts, projections[2], value)
     drop = parts.make("dropout", layers.Dropout, query, rate=layer.dropout, seed=layer.seed)
-    y, attention = _attend(
-        in_one_row(queries * (1 / math.sqrt(queries.shape[-1]))),
-        in_one_row(keys),
-        in_one_row(values),
-        masks,
-        functools.partial(parts.call, "softmax", layers.Softmax),
-        drop if layer.dropout else None,
-        return_attention_scores,
-    )
+    queries *= 1 / math.sqrt(queries.shape[-1])
+    queries, keys, values = map(in_one_row, (queries, keys, values))
+    softmax = functools.partial(parts.call, "softmax", layers.Softmax)
+    dropout = drop if layer.dropout else None
+    y, attention = _attend(queries, keys, values, masks, softmax, dropout, return_attention_scores)
     if len(grid) != 1:
         y = ops.reshape(y, (-1, *grid, *y.shape[-2:]))
     if (gate := keras_api.attention_gate(layer)) is not None:

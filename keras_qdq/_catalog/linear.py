@@ -163,30 +163,13 @@ add_layers(linear_row(ConvTranspose), "Conv1DTranspose Conv2DTranspose Conv3DTra
 def _separable(parts: Parts, x: Tensor) -> Tensor:
     layer = parts.source
     is_1d = layer.rank == 1
-    x = parts.call(
-        "depthwise",
-        layers.DepthwiseConv1D if is_1d else layers.DepthwiseConv2D,
-        x,
-        (layer.depthwise_kernel,),
-        kernel_size=layer.kernel_size,
-        strides=layer.strides,
-        padding=layer.padding,
-        dilation_rate=layer.dilation_rate,
-        depth_multiplier=layer.depth_multiplier,
-        data_format=layer.data_format,
-        use_bias=False,
-    )
-    return parts.call(
-        "pointwise",
-        layers.Conv1D if is_1d else layers.Conv2D,
-        x,
-        (layer.pointwise_kernel, layer.bias),
-        filters=layer.filters,
-        kernel_size=1,
-        data_format=layer.data_format,
-        use_bias=layer.use_bias,
-        activation=layer.activation,
-    )
+    shared = "kernel_size", "strides", "padding", "dilation_rate", "depth_multiplier", "data_format"
+    cls = layers.DepthwiseConv1D if is_1d else layers.DepthwiseConv2D
+    config = {name: getattr(layer, name) for name in shared}
+    x = parts.call("depthwise", cls, x, (layer.depthwise_kernel,), use_bias=False, **config)
+    cls, weights = layers.Conv1D if is_1d else layers.Conv2D, (layer.pointwise_kernel, layer.bias)
+    config = {n: getattr(layer, n) for n in ("filters", "data_format", "use_bias", "activation")}
+    return parts.call("pointwise", cls, x, weights, kernel_size=1, **config)
 
 
 def _dilated(kernel: tf.Tensor, rates: Sequence[int]) -> tf.Tensor:

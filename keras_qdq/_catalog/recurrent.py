@@ -76,10 +76,8 @@ def _time_distributed(parts: Parts, x: Tensor, mask: Any = None) -> Tensor:
 def _bidirectional(parts: Parts, x: Tensor, initial_state: Any = None, mask: Any = None) -> Any:
     layer, half = parts.source, len(initial_state or ()) // 2
     halves = (initial_state[:half], initial_state[half:]) if half else (None, None)
-    results = [
-        keras.tree.flatten(rnn(x, initial_state=own, mask=mask))
-        for rnn, own in zip((layer.forward_layer, layer.backward_layer), halves, strict=True)
-    ]
+    pairs = zip((layer.forward_layer, layer.backward_layer), halves, strict=True)
+    results = [keras.tree.flatten(rnn(x, initial_state=own, mask=mask)) for rnn, own in pairs]
     (forward, *first_states), (backward, *second_states) = results
     backward = ops.flip(backward, axis=1) if layer.return_sequences else backward
     merged = _MERGES[layer.merge_mode](forward, backward)

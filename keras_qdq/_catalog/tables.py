@@ -125,9 +125,8 @@ def _reversible(parts: Parts, x: Tensor, reverse: bool = False) -> Tensor:
     return y if cap is None else ops.tanh(y * (1 / cap)) * cap
 
 
-add_layers(
-    Row(Range.WEIGHT, weights={"embeddings": 0}, reads_ids=True), "Embedding ReversibleEmbedding"
-)
+_LOOKUP = Row(Range.WEIGHT, weights={"embeddings": 0}, reads_ids=True)
+add_layers(_LOOKUP, "Embedding ReversibleEmbedding")
 add_classes(linear_row(Table), TableHead)
 add_classes(Row(Range.WEIGHT, weights={"value": -1}, is_operand=True), Weight)
 add_classes(Row(Range.WEIGHT, weights={"variable": -1}, is_operand=True), TiedWeight)

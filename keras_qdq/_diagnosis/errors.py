@@ -104,13 +104,10 @@ class Gap:
 
     def errors(self, outputs: Outputs, centered: bool = False) -> list[float]:
         """That of each output, relative to its size or, if `centered`, to its variation."""
+        rows = zip(self.exact, outputs, self.has_outliers, self._floors, strict=True)
         return [
-            _typical_error(exact, other)
-            if hidden
-            else error_between(_joined(exact), _joined(other), centered, floor)
-            for exact, other, hidden, floor in zip(
-                self.exact, outputs, self.has_outliers, self._floors, strict=True
-            )
+            _typical_error(a, b) if hidden else error_between(_joined(a), _joined(b), centered, low)
+            for a, b, hidden, low in rows
         ]
 
     def worst_error(self, outputs: Outputs) -> float:

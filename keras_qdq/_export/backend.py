@@ -1,15 +1,9 @@
-"""What `export` needs from a file format, and filters for the logs of the formats' tools."""
+"""What `export` needs from a file format."""
 
-import contextlib
 import dataclasses
 import enum
 import importlib
-import logging
-import os
-import re
-import tempfile
-import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
@@ -24,16 +18,6 @@ Runner = Callable[[list[np.ndarray]], list[np.ndarray]]
 """Runs a batch in the real runtime. It takes and returns values as the Keras model does."""
 STANDS_IN = ", standing in for "
 """Joins two runtimes in a report, if the second is not installed."""
-_LOGGERS = ("absl", "tensorflow", "tf2onnx")
-_NATIVE_LOG = re.compile(
-    rb"""^(
-        [IWE]\d{4}\ [\d:.]+\ +\d+\ \S+:\d+\].* | \d{4}-\d\d-\d\d\ [\d:.]+:\ [IWE]\ \S+:\d+\].*
-        | WARNING:\ All\ log\ messages\ before\ absl.* | INFO:\ Created\ TensorFlow\ Lite.*
-        | (Custom|Flex)\ ops:\ .* | Details: | \ttf\..* | See\ instructions:\ .*tensorflow.*
-        | loc\(.* | error:\ .*'tfl?\..*
-    )\n""",
-    re.MULTILINE | re.VERBOSE,
-)
 
 
 class Contents(enum.Enum):
@@ -113,39 +97,3 @@ class Backend(Protocol):
 def backend_for(target: Target | None) -> Any:
     """Only a SavedModel is written for no target."""
     return importlib.import_module(f"{__package__}.{target.backend if target else 'saved_model'}")
-
-
-@contextlib.contextmanager
-def without_python_logs() -> Iterator[None]:
-    """Drops what the converters log from this thread."""
-    thread, had_handlers = threading.get_ident(), bool(logging.root.handlers)
-
-    def is_from_elsewhere(_: logging.LogRecord) -> bool:
-        return threading.get_ident() != thread
-
-    names = [name for name in list(logging.root.manager.loggerDict) if name.startswith(_LOGGERS)]
-    loggers = [logging.getLogger(name) for name in names]
-    for logger in loggers:
-        logger.addFilter(is_from_elsewhere)
-    try:
-        yield
-    finally:
-        for logger in loggers:
-            logger.removeFilter(is_from_elsewhere)
-        # absl calls `basicConfig`, after which the user's own call of it would do nothing.
-        for handler in [] if had_handlers else logging.root.handlers[:1]:
-            if type(handler) is logging.StreamHandler:
-                logging.root.removeHandler(handler)
-
-
-@contextlib.contextmanager
-def without_native_logs() -> Iterator[None]:
-    """Holds back standard error, and then passes on all but TensorFlow's and LiteRT's lines."""
-    with tempfile.TemporaryFile() as held, open(os.dup(2), "wb") as stderr:
-        os.dup2(held.fileno(), 2)
-        try:
-            yield
-        finally:
-            os.dup2(stderr.fileno(), 2)
-            held.seek(0)
-            stderr.write(_NATIVE_LOG.sub(b"", held.read()))

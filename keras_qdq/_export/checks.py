@@ -66,9 +66,8 @@ def check_model(model: keras.Model, target: Target) -> str | None:
             is_float_by_scheme = step.plan.scheme == FLOAT and not placement.float_reason
             if placement.float_reason:
                 reason = f"{reason}, since {placement.float_reason}"
-            (wanted if placement.float_by_rule or is_float_by_scheme else unwanted)[step.path] = (
-                reason
-            )
+            is_wanted = placement.float_by_rule or is_float_by_scheme
+            (wanted if is_wanted else unwanted)[step.path] = reason
     if unwanted and target.needs_integers:
         reason = next(iter(unwanted.values()))
         cure = _CURES.get(reason, f"Replace each, or {KEEP_FLOAT}")

@@ -13,8 +13,9 @@ import tensorflow as tf
 from google.protobuf import text_format
 from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 
-from keras_qdq._export.backend import Draft, Options, Runner, without_python_logs
+from keras_qdq._export.backend import Draft, Options, Runner
 from keras_qdq._export.program import Program, StockProbe
+from keras_qdq._export.quiet import without_python_logs
 from keras_qdq._export.result import ExportError, Port
 from keras_qdq._formats import Grid, QuantizedTensor
 from keras_qdq._graph.graph import nodes_behind
@@ -149,7 +150,7 @@ class _FreezingProbe(StockProbe):
     def loop(self, step: LoopStep, *args: Any, **kwargs: Any) -> list[tf.Tensor]:
         return super().loop(dataclasses.replace(step, reads_variables=False), *args, **kwargs)
 
-    def _stored(self, weight: QuantizedTensor[Grid]) -> tf.Tensor:
+    def _stored(self, weight: QuantizedTensor) -> tf.Tensor:
         """Stores integers, which TensorFlow turns back into floats when it loads the graph."""
         self._program.on_weights(weight.codes.size)
         with tf.name_scope(_GRID_SCOPE):

@@ -5,7 +5,7 @@ import functools
 import hashlib
 import math
 from collections.abc import Sequence
-from typing import Any, Generic, Self, TypeVar
+from typing import Any, Self
 
 import numpy as np
 
@@ -65,11 +65,8 @@ class IntType:
         return dataclasses.replace(self, quant_min=low, quant_max=high)
 
 
-SMALL_INTEGERS = {
-    "uint8": IntType.of_width(8, signed=False),
-    "int8": IntType.of_width(8),
-    "int16": IntType.of_width(16),
-}
+SMALL_INTEGERS = {f"int{bits}": IntType.of_width(bits) for bits in (8, 16)}
+SMALL_INTEGERS["uint8"] = IntType.of_width(8, signed=False)
 """The dtypes of inputs, such as pixels, whose values are codes already."""
 
 
@@ -195,7 +192,7 @@ class Grid:
         ends = [self.element.quant_min, self.element.quant_max]
         return self.quantize(clamp).codes.tolist() == ends
 
-    def quantize(self, values: Any) -> "QuantizedTensor[Self]":
+    def quantize(self, values: Any) -> "QuantizedTensor":
         """`clip(round(values / scale) + zero_point)`, with ties to even."""
         codes = np.zeros_like(values := np.asarray(values), self.dtype)
         if self.is_blank:
@@ -209,7 +206,7 @@ class Grid:
             codes[rows] = np.clip(nearest, self.element.quant_min, self.element.quant_max)
         return QuantizedTensor(codes, self)
 
-    def from_steps(self, steps: np.ndarray) -> "QuantizedTensor[Self]":
+    def from_steps(self, steps: np.ndarray) -> "QuantizedTensor":
         """The inverse of `QuantizedTensor.steps`."""
         codes = np.empty_like(steps, self.dtype)
         np.add(steps, self.broadcast(steps.shape)[1], out=codes, casting="unsafe")
@@ -222,15 +219,12 @@ class Grid:
             return np.rint(values / scale) + zero_point.astype(values.dtype)
 
 
-_Grid = TypeVar("_Grid", bound=Grid, covariant=True)
-
-
 @dataclasses.dataclass(frozen=True, eq=False)
-class QuantizedTensor(Generic[_Grid]):
+class QuantizedTensor:
     """Integer codes, with the grid that gives them their values."""
 
     codes: np.ndarray
-    grid: _Grid
+    grid: Grid
 
     def __post_init__(self) -> None:
         expected = self.grid.format.scale_shape(self.codes.shape)

@@ -136,9 +136,8 @@ def run_eagerly(op: tf.Operation, inputs: list[tf.Tensor]) -> list[tf.Tensor]:
     if op.type == "Const":
         return [tf.constant(tf.get_static_value(op.outputs[0]), op.outputs[0].dtype)]
     attrs = [part for attr in op.op_def.attr for part in (attr.name, op.get_attr(attr.name))]
-    return execute.execute(
-        op.type.encode(), len(op.outputs), inputs, tuple(attrs), context.context()
-    )
+    count = len(op.outputs)
+    return execute.execute(op.type.encode(), count, inputs, tuple(attrs), context.context())
 
 
 def branch_of(op: tf.Operation, condition: bool) -> Any:

@@ -118,9 +118,8 @@ def _by_path(flat: keras.Model, model: keras.Layer) -> list[Pair] | None:
                 (path,) = difflib.get_close_matches(path, namesakes, 1, 0) or ["?"]
             # A step of an opened layer, such as `depthwise`, has weights of the layer around it.
             parent, _, step = path.rpartition("/")
-            owner = by_path.get(path) or (
-                by_path.get(parent) if parent or isinstance(part, Weight) else None
-            )
+            has_parent = parent or isinstance(part, Weight)
+            owner = by_path.get(path) or (by_path.get(parent) if has_parent else None)
             free = list(owner.weights) if owner else []
             for weight in part.weights:
                 alike = [n for n, other in enumerate(free) if other.shape == weight.shape]

@@ -92,12 +92,8 @@ class _ClipCounter(Probe):
 
 def _counter() -> tf.Variable:
     """Holds the values clipped and the values seen. Replicas count alone, and add up when read."""
-    return tf.Variable(
-        [0.0, 0.0],
-        trainable=False,
-        synchronization=tf.VariableSynchronization.ON_READ,
-        aggregation=tf.VariableAggregation.SUM,
-    )
+    on_read, total = tf.VariableSynchronization.ON_READ, tf.VariableAggregation.SUM
+    return tf.Variable([0.0, 0.0], trainable=False, synchronization=on_read, aggregation=total)
 
 
 def _drift(old: tf.Tensor, new: tf.Tensor) -> tf.Tensor:

@@ -11,6 +11,7 @@ from typing import Any
 import keras
 import numpy as np
 
+from keras_qdq import _schemes
 from keras_qdq._catalog.attention import masks_out
 from keras_qdq._catalog.registry import operation_name, row_of
 from keras_qdq._catalog.rows import INERT, Range, Row, is_float
@@ -27,16 +28,7 @@ from keras_qdq._rewrite.moves import FOR_FLOAT, Moves
 from keras_qdq._rewrite.naming import LayerNames
 from keras_qdq._rewrite.origin import CallOrigin
 from keras_qdq._rewrite.unrounded import RAW, find_unrounded
-from keras_qdq._schemes import (
-    FLOAT,
-    QuantSpec,
-    Scheme,
-    role_of,
-    spec_format,
-    stored_activations,
-    widened,
-    with_role,
-)
+from keras_qdq._schemes import FLOAT, QuantSpec, Scheme, stored_activations, widened, with_role
 from keras_qdq.layers import _links
 from keras_qdq.layers._block import QuantizedBlock
 from keras_qdq.layers._fake_quant import FakeQuant
@@ -219,7 +211,7 @@ class _Assembler:
         ids = {id(self.values[call.inputs[n]]) for n in self._unrounded.id_operands.get(call, ())}
         if operation_name(layer) or row.takes_constants:
             args = self._with_tensor_operands(row, args, call.outputs[0].dtype, origin)
-        elif row.makes_values and _is_small_integer(args[0]):
+        elif row.makes_values and getattr(args[0], "dtype", None) in SMALL_INTEGERS:
             args = (keras.ops.cast(args[0], call.outputs[0].dtype), *args[1:])
         operands = [x for x in row.operands(args, kwargs) if id(x) not in ids]
         reader = _SHARES if masks_out(row, args, kwargs) else row
@@ -393,12 +385,12 @@ def _keeping_cell_bits(spec: QuantSpec, operands: list[keras.KerasTensor]) -> Qu
     """A 16-bit state keeps its bits when it is packed together with 8-bit ones."""
     roles = [source.last.role for source in map(_links.source_of, operands) if source]
     wider = [with_role(widened(spec), r) for r in roles if r and r.kind in ("cell", "state")]
-    return spec if role_of(spec) else loops.widest([spec, *wider])
+    return spec if _schemes.role_of(spec) else loops.widest([spec, *wider])
 
 
 def _fixed_range(whole: IntType, spec: QuantSpec) -> dict[str, Any]:
     """The options for a quantizer in `spec` that keeps each of these integers, if one can."""
-    element = spec_format(spec).element
+    element = _schemes.spec_format(spec).element
     if spec.learn_range or spec.per_channel or spec.narrow_range or whole.num_bits > spec.num_bits:
         return {}
     low, high = float(whole.quant_min), float(whole.quant_max)
@@ -414,10 +406,6 @@ def _fixed_range(whole: IntType, spec: QuantSpec) -> dict[str, Any]:
 
 def _tables_of(layer: keras.Operation) -> list[keras.Variable]:
     return layer.weights if isinstance(layer, keras.layers.Embedding) else []
-
-
-def _is_small_integer(x: Any) -> bool:
-    return getattr(x, "dtype", None) in SMALL_INTEGERS
 
 
 def _makes_floats(call: Call) -> bool:

@@ -7,21 +7,14 @@ from typing import Any
 import keras
 import numpy as np
 
+from keras_qdq import _schemes
 from keras_qdq._catalog import registry
 from keras_qdq._catalog.parts import Primitive
 from keras_qdq._catalog.rows import COMPUTES
 from keras_qdq._internals.keras_api import Call
 from keras_qdq._rewrite.graph import calls_behind
 from keras_qdq._rewrite.origin import CallOrigin
-from keras_qdq._schemes import (
-    QuantSpec,
-    Role,
-    Scheme,
-    role_of,
-    stored_activations,
-    widened,
-    with_role,
-)
+from keras_qdq._schemes import QuantSpec, Role, Scheme, stored_activations, widened, with_role
 from keras_qdq.layers._recurrence import LoopOptions
 
 _PLAIN_LOOPS = (keras.layers.RNN, keras.layers.SimpleRNN, keras.layers.LSTM, keras.layers.GRU)
@@ -135,7 +128,9 @@ def state_spec(body: Any, state: keras.KerasTensor, default: QuantSpec) -> Quant
 
 def widest(specs: list[QuantSpec]) -> QuantSpec:
     """The first with the most bits, and of those one with room for a state."""
-    return max(specs, key=lambda spec: (spec.num_bits, getattr(role_of(spec), "room", 1.0)))
+    return max(
+        specs, key=lambda spec: (spec.num_bits, getattr(_schemes.role_of(spec), "room", 1.0))
+    )
 
 
 def input_specs(body: Any, frame: QuantSpec) -> list[QuantSpec]:

@@ -81,15 +81,13 @@ class Rules:
             names.add(getattr(operation, "path", None) or path)
         kind = type(operation).__name__
         self._names_seen |= {path, kind}
-        matches = {
-            number
-            for number, rule in enumerate(self._rules)
-            if (
-                any(fnmatch.fnmatchcase(known, rule.match) for known in names)
-                if isinstance(rule.match, str)
-                else isinstance(operation, rule.match)
-            )
-        }
+
+        def is_match(match: Any) -> bool:
+            if isinstance(match, str):
+                return any(fnmatch.fnmatchcase(known, match) for known in names)
+            return isinstance(operation, match)
+
+        matches = {number for number, rule in enumerate(self._rules) if is_match(rule.match)}
         self._unused -= matches
         rule = min(matches if parent.rule is None else {*matches, parent.rule}, default=None)
         scheme = self._default if rule is None else get_scheme(self._rules[rule].scheme)

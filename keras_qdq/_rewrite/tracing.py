@@ -22,14 +22,8 @@ from keras_qdq._catalog.inert import AddLoss
 from keras_qdq._catalog.parts import CannotOpen, first_line
 from keras_qdq._catalog.registry import row_of
 from keras_qdq._internals import keras_api, tf_api
-from keras_qdq._rewrite import batch_size, branches
-from keras_qdq._rewrite.graph import (
-    CallGraph,
-    calls_behind,
-    substitute,
-    tensors_and_masks,
-    tensors_in,
-)
+from keras_qdq._rewrite import batch_size, branches, graph
+from keras_qdq._rewrite.graph import CallGraph, calls_behind, tensors_and_masks, tensors_in
 from keras_qdq._rewrite.rehearsal import ReadDetector
 from keras_qdq._rewrite.sizes import SizeTracer
 
@@ -170,7 +164,7 @@ def _call(layer: keras.Layer, args: Any, kwargs: dict[str, Any], sizes: SizeTrac
     first = y = next(iter(tensors_in(outputs)), None)
     for loss in losses:
         y = AddLoss(autocast=False)(y, loss)
-    return substitute(outputs, lambda x: y if x is first else x)
+    return graph.substitute(outputs, lambda x: y if x is first else x)
 
 
 def _describe(error: Exception) -> str:
@@ -244,4 +238,4 @@ def _on_placeholders(
     for x in actual:
         if (mask := by_id.get(id(keras_api.get_mask(x)))) is not None:
             keras_api.set_mask(by_id[id(x)], mask)
-    return list(by_id.values()), substitute((args, kwargs), lambda x: by_id[id(x)])
+    return list(by_id.values()), graph.substitute((args, kwargs), lambda x: by_id[id(x)])

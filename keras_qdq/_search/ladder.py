@@ -2,14 +2,8 @@
 
 import dataclasses
 
-from keras_qdq._schemes import (
-    NAMED_SCHEMES,
-    QuantSpec,
-    Scheme,
-    stored_activations,
-    widened,
-    without_groups,
-)
+from keras_qdq import _schemes
+from keras_qdq._schemes import NAMED_SCHEMES, QuantSpec, Scheme, stored_activations, without_groups
 
 
 def wider_schemes(scheme: Scheme) -> list[Scheme]:
@@ -48,5 +42,5 @@ def _widened_weights(spec: QuantSpec, bits: int) -> QuantSpec:
 
 def _widened_activations(spec: QuantSpec, bits: int) -> QuantSpec:
     if bits > 8:
-        return widened(spec)
+        return _schemes.widened(spec)
     return dataclasses.replace(spec, num_bits=bits, learn_range=spec.learn_range and bits < 8)

@@ -117,11 +117,8 @@ class Bench:
     def _quantized(self, rules: list[Rule]) -> keras.Model:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # The user's own call will give those that matter.
-            options: dict[str, Any] = {
-                "rules": rules,
-                "sample_input": self._sample,
-                "target": self._target,
-            }
+            options: dict[str, Any] = {"sample_input": self._sample, "target": self._target}
+            options["rules"] = rules
             return quantize_model(self._source, self._scheme, **options)
 
     def _written(self, model: keras.Model) -> tuple[int, str | None]:

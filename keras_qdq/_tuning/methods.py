@@ -90,10 +90,8 @@ def _search(cost: Callable[[float, int, int], float], widest: Bounds, element: I
     def cheapest(lows: Any, highs: Any) -> Bounds:
         candidates = np.stack(np.broadcast_arrays(lows, highs))
         scales, zeros = (v.numpy().tolist() for v in ops.grid(np.float32(candidates), element))
-        costs = [
-            cost(scale, element.quant_min - int(zero), element.quant_max - int(zero))
-            for scale, zero in zip(scales, zeros, strict=True)
-        ]
+        ends, pairs = (element.quant_min, element.quant_max), zip(scales, zeros, strict=True)
+        costs = [cost(scale, *(end - int(zero) for end in ends)) for scale, zero in pairs]
         return tuple(candidates[:, np.argmin(costs)])
 
     low, high = widest

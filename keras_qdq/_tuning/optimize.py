@@ -16,15 +16,10 @@ from keras_qdq._tuning.equalization import equalize
 from keras_qdq._tuning.histogram import Histogram
 from keras_qdq._tuning.rounding import round_kernels
 from keras_qdq._tuning.samples import Reference, held_out, small_batches
+from keras_qdq.layers import _float_weights
 from keras_qdq.layers._control import fit_weight_ranges, layers_of, quantizers_of
 from keras_qdq.layers._fake_quant import FakeQuant
-from keras_qdq.layers._float_weights import (
-    forget_shifts,
-    has_trained,
-    note_shifts,
-    note_untrained,
-    shifts_of,
-)
+from keras_qdq.layers._float_weights import has_trained, note_shifts, note_untrained, shifts_of
 from keras_qdq.layers._weight_quantizer import WeightQuantizer
 
 _FEWEST_SAMPLES = 64
@@ -127,7 +122,7 @@ class _Tuner:
             self._restore(self._start.values)
             self._tell("Left as it was, which is better", self._start)
         else:
-            forget_shifts(self._model)
+            _float_weights.forget_shifts(self._model)
             note_shifts(self._model, floats)
 
     def _calibrate(self) -> str | None:

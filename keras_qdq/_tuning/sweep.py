@@ -45,12 +45,8 @@ def graph_calls(model: keras.Layer, batch: Any) -> tuple[list[keras.KerasTensor]
 
 def stages_of(calls: list[Call], wrappers: Container[Quantized]) -> list[Stage]:
     """The first may have nothing to tune. What follows the last of `wrappers` is left out."""
-    inside = [
-        [w for w in layers_of(c.operation, Quantized) if w in wrappers]
-        if isinstance(c.operation, keras.Layer)
-        else []
-        for c in calls
-    ]
+    layers = [c.operation if isinstance(c.operation, keras.Layer) else None for c in calls]
+    inside = [[w for w in layers_of(x, Quantized) if w in wrappers] if x else [] for x in layers]
     last_call = {wrapper: n for n, own in enumerate(inside) for wrapper in own}
     starts, end = [0], 0
     for n, own in enumerate(inside):

@@ -86,10 +86,8 @@ class QuantizedBlock(Quantized):
 
     def get_config(self) -> dict[str, Any]:
         configs = [wrapper.get_config() for wrapper in self.inner_wrappers]
-        inner = [
-            own._asdict() | {"scheme": c["scheme"], "plan": c["plan"]}
-            for own, c in zip(self.inner, configs, strict=True)
-        ]
+        pairs = zip(self.inner, configs, strict=True)
+        inner = [own._asdict() | {"scheme": c["scheme"], "plan": c["plan"]} for own, c in pairs]
         return {**super().get_config(), "inner": inner}
 
     @classmethod

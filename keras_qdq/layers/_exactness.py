@@ -42,9 +42,7 @@ def why_inexact(step: Step) -> str | None:
     if element.num_bits > 8 and op.name in target.missing_at_16_bits:
         return f"{target.runtime} has no integer kernel for it at 16 bits"
     old = link.shapes[0][2:] if op.attrs.get("channels_first") else link.shapes[0][1:]
-    factors = [
-        new / (size or 1) for own in op.constants for new, size in zip(own, old, strict=False)
-    ]
+    factors = [new / (n or 1) for own in op.constants for new, n in zip(own, old, strict=False)]
     if reason := target.why_not_exact(op.name, sources[0].format.element, factors):
         return f"{target.runtime} {reason}"
     return _why_inexact_linear(step) if isinstance(step, LinearStep) else None

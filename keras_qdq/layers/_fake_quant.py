@@ -8,18 +8,11 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from keras_qdq import _schemes
 from keras_qdq._catalog.rows import Range
 from keras_qdq._formats import Format, IntType
 from keras_qdq._saving import serializable
-from keras_qdq._schemes import (
-    OBSERVERS,
-    QuantSpec,
-    Role,
-    check_choice,
-    check_flags,
-    check_num_bits,
-    role_of,
-)
+from keras_qdq._schemes import OBSERVERS, QuantSpec, Role, check_choice, check_num_bits, role_of
 from keras_qdq.layers import _links
 from keras_qdq.layers._activation_quantizer import ActivationQuantizer, Pending
 from keras_qdq.layers._enclosing import note_enclosing_models
@@ -81,13 +74,9 @@ class FakeQuant(ActivationQuantizer):
             observer = "peak" if momentum is None else "ema"
         momentum = 0.95 if momentum is None else momentum
         check_num_bits(num_bits)
-        check_flags(
-            symmetric=symmetric,
-            signed=signed,
-            narrow_range=narrow_range,
-            learn_range=learn_range,
-            power_of_two=power_of_two,
-        )
+        flags: dict[str, Any] = {"symmetric": symmetric, "signed": signed}
+        flags |= {"narrow_range": narrow_range, "power_of_two": power_of_two}
+        _schemes.check_flags(**flags, learn_range=learn_range)
         check_choice("round_mode", round_mode, ("HALF_TO_EVEN", "HALF_UP"))
         check_choice("observer", observer, OBSERVERS)
         if isinstance(axis, bool) or not isinstance(axis, numbers.Integral | None):
@@ -96,14 +85,7 @@ class FakeQuant(ActivationQuantizer):
             raise ValueError(
                 f"`momentum` must be at least 0 and under 1. Received: momentum={momentum!r}"
             )
-        element = IntType.of_width(
-            num_bits,
-            symmetric=symmetric,
-            narrow_range=narrow_range,
-            signed=signed,
-            round_mode=round_mode,
-            power_of_two=power_of_two,
-        )
+        element = IntType.of_width(num_bits, round_mode=round_mode, **flags)
         fmt = Format(element, None if axis is None else int(axis))
         super().__init__(fmt, learn_range, observer, momentum, **kwargs)
         self.symmetric: bool = symmetric
@@ -122,17 +104,10 @@ class FakeQuant(ActivationQuantizer):
 
     @classmethod
     def from_spec(cls, spec: QuantSpec, **kwargs: Any) -> "FakeQuant":
-        return cls(
-            spec.num_bits,
-            symmetric=spec.symmetric,
-            narrow_range=spec.narrow_range,
-            axis=-1 if spec.per_channel else None,
-            observer=spec.observer,
-            learn_range=spec.learn_range,
-            power_of_two=spec.power_of_two,
-            role=role_of(spec),
-            **kwargs,
-        )
+        same = "symmetric", "narrow_range", "observer", "learn_range", "power_of_two"
+        options = {name: getattr(spec, name) for name in same}
+        axis = -1 if spec.per_channel else None
+        return cls(spec.num_bits, axis=axis, role=role_of(spec), **options, **kwargs)
 
     def build(self, input_shape: tuple[int | None, ...] | None) -> None:
         if self.built:

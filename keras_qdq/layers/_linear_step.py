@@ -72,12 +72,9 @@ class LinearStep(Step):
         if not (self.view.is_pointwise() and self.weights):
             return self.view.product
         (weights,), x = self.weights, self.outputs[0].format.element if self.outputs else None
-        is_dense = self.dynamic or (  # XNNPACK gives each pixel a range in either form.
-            x
-            and (self.target or DEFAULT).multiplies_pointwise(
-                weights.weight_shape, weights.format.element, x
-            )
-        )
+        target, form = self.target or DEFAULT, (weights.weight_shape, weights.format.element)
+        # With a dynamic input, XNNPACK gives each pixel a range in either form.
+        is_dense = self.dynamic or (x and target.multiplies_pointwise(*form, x))
         return "dense" if is_dense else self.view.product
 
     def kernel_format(self) -> Format | None:
@@ -114,7 +111,7 @@ class LinearStep(Step):
         affine = None if folded.bias is None else ops.Affine(folded.bias)
         return Pending(self.multiply(x, folded.rounded_kernel()), affine, self.plan.clamp)
 
-    def deployed(self) -> tuple[QuantizedTensor[Grid] | np.ndarray, np.ndarray | None]:
+    def deployed(self) -> tuple[QuantizedTensor | np.ndarray, np.ndarray | None]:
         """The device's kernel, and its bias in float, as a kernel that is not integer adds it."""
         is_plain = self.placement.input_gain == 1 and all(own is None for own in self._fold())
         if self.view.is_table and self.weights and is_plain:

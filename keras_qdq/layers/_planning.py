@@ -5,17 +5,11 @@ from collections.abc import Iterator
 
 import keras
 
+from keras_qdq import _schemes
 from keras_qdq._catalog.registry import SETTINGS, function_row, row_of
 from keras_qdq._catalog.rows import COMPUTES, INERT, Range, Row
 from keras_qdq._internals import keras_api
-from keras_qdq._schemes import (
-    QuantSpec,
-    Scheme,
-    can_read,
-    spec_format,
-    stored_activations,
-    without_groups,
-)
+from keras_qdq._schemes import QuantSpec, Scheme, spec_format, stored_activations, without_groups
 from keras_qdq._targets import DEFAULT
 from keras_qdq.layers._plan import Arithmetic, Placement, Plan, WeightPlan, settings_of
 
@@ -89,7 +83,7 @@ def _output(row: Row, scheme: Scheme, weights: tuple[WeightPlan, ...]) -> QuantS
     if spec is None or row.is_inert:
         return None
     has_grid = row.range is Range.WEIGHT and any(
-        can_read(spec_format(spec), spec_format(weight.spec)) for weight in weights
+        _schemes.can_read(spec_format(spec), spec_format(weight.spec)) for weight in weights
     )
     return None if has_grid else spec
 

@@ -192,9 +192,8 @@ class Quantized(Wrapper, Linked):
 
     def _activation_stage(self) -> "Quantized":
         assert self.plan.activation is not None
-        function = keras.layers.Activation(
-            self.layer.activation, dtype=self.layer.dtype_policy, name="activation"
-        )
+        activation, policy = self.layer.activation, self.layer.dtype_policy
+        function = keras.layers.Activation(activation, dtype=policy, name="activation")
         row, usage = self.plan.activation.row, Usage(function, [self._output_shapes[0]])
         stage = Quantized(
             function,

@@ -68,16 +68,10 @@ class Recurrence(keras_api.DeeplyTrainable, BaseLayer, Linked):
         frame, *states = map(source_of, body.outputs[count:])
         for entry, source in zip(states, updated, strict=True):
             _unite(entry, source)
-        self._step = LoopStep(
-            path=source_path,
-            body=body,
-            frame=frame,
-            output=output,  # type: ignore[arg-type]
-            states=states,  # type: ignore[arg-type]
-            go_backwards=options.go_backwards,
-            return_sequences=options.return_sequences,
-            repeats_output=options.repeats_output,
-        )
+        grids: dict[str, Any] = {"frame": frame, "output": output, "states": states}
+        same = "go_backwards", "return_sequences", "repeats_output"
+        settings = {name: getattr(options, name) for name in same}
+        self._step = LoopStep(path=source_path, body=body, **grids, **settings)
         variables = [
             keras.Variable(tf.zeros((size, *x.shape[1:])), trainable=False, name="rnn_state")
             for x in body.inputs[1 : count - options.repeats_output]

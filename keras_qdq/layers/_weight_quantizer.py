@@ -60,7 +60,7 @@ class WeightQuantizer(tf_api.GrowsOnRestore, Quantizer):
             self.bounds.assign(tf.where(starts, result.bounds, self.bounds))
         return result
 
-    def deployed(self, weight: Any) -> QuantizedTensor[Grid]:
+    def deployed(self, weight: Any) -> QuantizedTensor:
         """Returns the integers behind `apply(weight).y`, with no float copy of a large table."""
         extremes = values = np.asarray(weight)
         if not self.format.group_size and values.ndim == 2 and self.axis is not None:

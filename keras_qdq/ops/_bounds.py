@@ -10,14 +10,8 @@ import tensorflow as tf
 
 from keras_qdq._formats import IntType
 from keras_qdq._internals.tf_api import without_autograph
-from keras_qdq.ops._arithmetic import (
-    choose,
-    clip,
-    divide,
-    next_power_of_two,
-    round_straight_through,
-    tangent,
-)
+from keras_qdq.ops import _arithmetic
+from keras_qdq.ops._arithmetic import clip, divide, round_straight_through, tangent
 
 ZEROS_ONLY = 1e-30
 _FLOAT32 = np.finfo(np.float32)
@@ -98,7 +92,7 @@ def grid(bounds: tf.Tensor, element: IntType) -> tuple[tf.Tensor, tf.Tensor]:
     too_narrow = is_blank(bounds) | (scale < _FLOAT32.tiny)
     scale = tf.where(too_narrow, 1 / _steps(element), tf.minimum(scale, _FLOAT32.max))
     if element.power_of_two:
-        scale = tf.minimum(next_power_of_two(scale), 2.0**127) + tangent(scale)
+        scale = tf.minimum(_arithmetic.next_power_of_two(scale), 2.0**127) + tangent(scale)
 
     unseen = is_unseen(bounds)
     if element.symmetric:
@@ -119,5 +113,5 @@ def grid_in_use(
     """The grid of the old bounds; while observing, of the new ones where the old are blank."""
     if isinstance(observe, tf.Tensor) or observe:
         filled = tf.where(is_blank(bounds), tf.stop_gradient(new_bounds), bounds)
-        bounds = choose(observe, filled, bounds)
+        bounds = _arithmetic.choose(observe, filled, bounds)
     return grid(bounds if shared is None else unite(bounds, shared), element)

@@ -139,7 +139,5 @@ def _snap_grad(op: tf.Operation, *upstream: tf.Tensor | None) -> Gradients:
 def _grid_attrs(op: tf.Operation, *more: str) -> dict[str, Any]:
     names = ("quant_min", "quant_max", "axis", "round_mode", "gradient", *more)
     values = map(op.get_attr, names)
-    return {
-        name: value.decode() if isinstance(value, bytes) else value
-        for name, value in zip(names, values, strict=True)
-    }
+    pairs = zip(names, values, strict=True)
+    return {name: value.decode() if isinstance(value, bytes) else value for name, value in pairs}

@@ -13,22 +13,6 @@ from keras_qdq.ops._arithmetic import as_tensor
 from keras_qdq.ops._bounds import ZEROS_ONLY, grid, is_blank, unite, update_bounds, widest
 from keras_qdq.ops._types import GRADIENTS, NO_CLAMP, Affine, Clamp, Quantization, compute_dtype
 
-__all__ = [
-    "ZEROS_ONLY",
-    "Affine",
-    "IntType",
-    "Quantization",
-    "channel_moments",
-    "finite_bounds",
-    "grid",
-    "is_blank",
-    "quantize",
-    "snap",
-    "unite",
-    "update_bounds",
-    "widest",
-]
-
 
 @without_autograph
 def finite_bounds(x: tf.Tensor, axis: int | None = None) -> tf.Tensor:

@@ -9,17 +9,8 @@ import math
 import tensorflow as tf
 
 from keras_qdq._formats import IntType
-from keras_qdq.ops import _bounds
-from keras_qdq.ops._arithmetic import (
-    along,
-    choose,
-    clip,
-    divide,
-    other_axes,
-    round_straight_through,
-    round_to_integer,
-    tangent,
-)
+from keras_qdq.ops import _arithmetic, _bounds
+from keras_qdq.ops._arithmetic import along, choose, clip, other_axes, round_to_integer, tangent
 from keras_qdq.ops._types import Affine, Quantization, compute_dtype
 
 
@@ -31,10 +22,8 @@ def finite_extremes(x: tf.Tensor, axis: int | None) -> tuple[tf.Tensor, tf.Tenso
     """The least and greatest finite value; `(inf, -inf)` where there is none."""
     x = tf.stop_gradient(widen(x))
     finite, axes, inf = tf.math.is_finite(x), other_axes(x, axis), tf.constant(math.inf, x.dtype)
-    return (
-        tf.reduce_min(tf.where(finite, x, inf), axes),
-        tf.reduce_max(tf.where(finite, x, -inf), axes),
-    )
+    low = tf.reduce_min(tf.where(finite, x, inf), axes)
+    return low, tf.reduce_max(tf.where(finite, x, -inf), axes)
 
 
 def finite_bounds(x: tf.Tensor, axis: int | None) -> tf.Tensor:
@@ -89,12 +78,12 @@ def snap(
 ) -> tf.Tensor:
     t = widen(x)
     free_scale = along(scale, t, axis)
-    free_zero_point = along(round_straight_through(zero_point), t, axis)
+    free_zero_point = along(_arithmetic.round_straight_through(zero_point), t, axis)
     scale, zero_point = tf.stop_gradient(free_scale), tf.stop_gradient(free_zero_point)
     low, high = float(element.quant_min) - zero_point, float(element.quant_max) - zero_point
     zero = tf.zeros([], t.dtype)
 
-    exact = divide(tf.stop_gradient(t), scale)
+    exact = _arithmetic.divide(tf.stop_gradient(t), scale)
     steps = tf.stop_gradient(clip(round_to_integer(exact, element.round_mode), low, high))
     y = steps * scale
     if gradient == "identity":

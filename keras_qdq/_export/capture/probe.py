@@ -210,7 +210,7 @@ class CaptureProbe(StockProbe):
         return [self._show(y, step.path) if step.output else y for y in results]
 
 
-def _blank(fmt: Format, shape: tuple[int, ...]) -> QuantizedTensor[Grid]:
+def _blank(fmt: Format, shape: tuple[int, ...]) -> QuantizedTensor:
     """Returns a stand-in for a weight, which takes no memory."""
     grid = Grid.of(fmt, np.zeros(fmt.scale_shape(shape), np.float32))
     return QuantizedTensor(np.broadcast_to(grid.dtype(0), shape), grid)

@@ -149,16 +149,9 @@ def _loop(
 
     if repeats_output:
         states.append(tf.zeros([1, *body([sequences[:, 0], *states], False)[0].shape[1:]]))
-    step = LoopStep(
-        path=rnn.name,
-        body=body,
-        frame=None,
-        output=None,  # type: ignore[arg-type]
-        states=[None] * len(states),  # type: ignore[list-item]
-        go_backwards=rnn.go_backwards,
-        return_sequences=rnn.return_sequences,
-        repeats_output=repeats_output,
-    )
+    grids: dict[str, Any] = {"frame": None, "output": None, "states": [None] * len(states)}
+    options = {name: getattr(rnn, name) for name in ("go_backwards", "return_sequences")}
+    step = LoopStep(path=rnn.name, body=body, repeats_output=repeats_output, **grids, **options)
     valid = None if mask is None else tf.cast(mask, tf.bool)
     y, *states = current_probe().loop(step, sequences, valid, states, training)
     return y, y, keras.tree.pack_sequence_as(initial_state, states[:count])

@@ -9,8 +9,9 @@ import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
-from keras_qdq._export.backend import Draft, Runner, without_native_logs
+from keras_qdq._export.backend import Draft, Runner
 from keras_qdq._export.litert.flatbuffer import File
+from keras_qdq._export.quiet import without_native_logs
 from keras_qdq._export.result import ConversionError, Port
 from keras_qdq._internals.litert_api import delegated_ends
 from keras_qdq.layers._control import layers_of

@@ -12,7 +12,7 @@ import numpy as np
 import tensorflow as tf
 from ai_edge_litert import schema_py_generated as schema
 
-from keras_qdq._export import backend
+from keras_qdq._export import quiet
 from keras_qdq._export.backend import Draft, Island, Options
 from keras_qdq._export.litert.flatbuffer import NOT_FOR_MICRO, RUNTIME_VERSION, TYPES, File
 from keras_qdq._export.litert.operators import arguments
@@ -248,7 +248,7 @@ class _GraphWriter:
 
 def translate(function: Any, specs: list[tf.TensorSpec], layer: str) -> Island:
     try:
-        with backend.without_python_logs(), backend.without_native_logs():
+        with quiet.without_python_logs(), quiet.without_native_logs():
             concrete = function.get_concrete_function(*specs)
             converter = tf.lite.TFLiteConverter.from_concrete_functions([concrete])
             converter.allow_custom_ops = True  # Then the message below can name the op.

@@ -30,9 +30,8 @@ def compile_file(draft: Draft, accelerator: str) -> NpuReport | None:
         return None
     path = draft.path
     options = [f"--accelerator-config={accelerator}", f"--output-dir={path.parent}", str(path)]
-    result = subprocess.run(
-        [sys.executable, "-m", "ethosu.vela", *options], capture_output=True, text=True
-    )
+    command = [sys.executable, "-m", "ethosu.vela", *options]
+    result = subprocess.run(command, capture_output=True, text=True)
     if result.returncode:
         said = re.split("(?i)error: ", result.stdout + result.stderr)[-1].split() or ["it crashed"]
         raise ExportError(

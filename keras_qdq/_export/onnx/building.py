@@ -13,7 +13,8 @@ import onnx
 import tensorflow as tf
 from onnx import TensorProto, helper
 
-from keras_qdq._export.backend import Island, without_native_logs, without_python_logs
+from keras_qdq._export.backend import Island
+from keras_qdq._export.quiet import without_native_logs, without_python_logs
 from keras_qdq._export.result import ConversionError, require_packages
 from keras_qdq._formats import Grid, pack_nibbles
 

@@ -134,10 +134,8 @@ class StreamingProgram(Program):
 
     def joined(self, steps: list[list[np.ndarray]]) -> list[np.ndarray]:
         """The outputs of the whole model, from those of all steps."""
-        return [
-            np.concatenate(parts, timing.axis) if timing else parts[-1]
-            for timing, parts in zip(self._timings, zip(*steps, strict=True), strict=False)
-        ]
+        pairs = zip(self._timings, zip(*steps, strict=True), strict=False)
+        return [np.concatenate(parts, own.axis) if own else parts[-1] for own, parts in pairs]
 
 
 def stateful_program(model: keras.Model, sample: Any, batch_size: int | None) -> StreamingProgram:
@@ -162,11 +160,8 @@ def stateful_program(model: keras.Model, sample: Any, batch_size: int | None) ->
 
 def _timed_inputs(model: keras.Model) -> list[keras.KerasTensor]:
     """The inputs with time on axis 1: as a rule those with features or ids after it."""
-    starts = [
-        call.kwargs.get("initial_state")
-        for call in keras_api.calls_of(model)
-        if isinstance(call.operation, Recurrence)
-    ]
+    loops = [call for call in keras_api.calls_of(model) if isinstance(call.operation, Recurrence)]
+    starts = [call.kwargs.get("initial_state") for call in loops]
     read = _inputs_read(model, keras.tree.flatten(starts))
     candidates = [x for x in model.inputs if len(x.shape) > 1 and id(x) in read]
     likely = [x for x in candidates if len(x.shape) > 2 or "float" not in x.dtype] or candidates

@@ -9,13 +9,8 @@ from keras_qdq._targets.target import FEW_KEYS
 from keras_qdq.layers._control import layers_of
 from keras_qdq.layers._quantized import Quantized
 
-_OPENED_SINCE = (
-    keras.layers.SimpleRNN,
-    keras.layers.LSTM,
-    keras.layers.GRU,
-    keras.layers.Bidirectional,
-    keras.layers.GroupQueryAttention,
-)
+_RECURRENT = keras.layers.SimpleRNN, keras.layers.LSTM, keras.layers.GRU
+_OPENED_SINCE = (*_RECURRENT, keras.layers.Bidirectional, keras.layers.GroupQueryAttention)
 
 
 def check_takes_target(model: keras.Model) -> None:

@@ -31,10 +31,8 @@ _MISSING = {
 _FOR_ANY_TYPE = """BROADCAST_TO EQUAL GREATER GREATER_EQUAL LESS LESS_EQUAL NOT_EQUAL RESHAPE
     REVERSE_V2 SHAPE SQUEEZE"""
 """These are all of its ops that we use on int64 and uint8."""
-LARGEST_RANKS = {
-    **dict.fromkeys(("STRIDED_SLICE", "MAX_POOL_2D", "AVERAGE_POOL_2D"), 4),
-    **dict.fromkeys(("SLICE", "PAD", "PADV2", "TRANSPOSE", "BROADCAST_TO"), 5),
-}
+LARGEST_RANKS = dict.fromkeys(("STRIDED_SLICE", "MAX_POOL_2D", "AVERAGE_POOL_2D"), 4)
+LARGEST_RANKS |= dict.fromkeys(("SLICE", "PAD", "PADV2", "TRANSPOSE", "BROADCAST_TO"), 5)
 MOST_CONCATENATED = 10
 MOST_CLASSES = 4095
 """The longest softmax of 8-bit values. The kernel sums their exps in 12 whole bits."""

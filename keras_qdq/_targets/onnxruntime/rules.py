@@ -10,8 +10,10 @@ from keras_qdq._targets.target import Unsupported
 @rule("conv", "depthwise", "max_pool", "average_pool")
 def check_padding(b: Builder, node: Node) -> None:
     """The runtime's own "same" padding would be negative where a stride skips positions."""
-    skips = np.less(shapes.reaches(**node.attrs), node.attrs["strides"]).any()
-    if skips and node.attrs["padding"] == "same" and shapes.same_padding(node) is None:
+    sizes, attrs = shapes.image_sizes(node.inputs[0]), node.attrs
+    rows = zip(sizes, shapes.reaches(**attrs), attrs["strides"], strict=True)
+    skips = any(reach < stride and size != 1 for size, reach, stride in rows)
+    if skips and attrs["padding"] == "same" and shapes.same_padding(node) is None:
         what = "has a free size, 'same' padding, and a stride that is longer than its window"
         raise Unsupported(node, f"{what}. Use 'valid' padding, or give the input a fixed size.")
 

@@ -59,7 +59,7 @@ def sequence_as_image(b: Builder, node: Node) -> Value | None:
 def volume_as_images(b: Builder, node: Node) -> Value | None:
     """Moves the depth into the batch, and the window's depth into the channels."""
     (x, kernel, bias), attrs = node.inputs, node.attrs
-    is_grouped = kernel.shape[-1] != x.shape[-1]
+    is_grouped = kernel.shape[-1] != x.shape[-1] and "has_window_first" not in attrs
     is_needed = node.grid or "dynamic" in attrs or is_grouped or b.target.lacks(node)
     if x.rank != 5 or None in x.shape[1:] or not is_needed:
         return None
