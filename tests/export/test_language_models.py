@@ -185,7 +185,7 @@ def test_two_layers_with_equal_kernels_stay_integer(name, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", FILES)
-def test_export_adds_at_most_twice_the_float_weights_to_memory(name, tmp_path):
+def test_export_adds_less_than_the_float_weights_to_memory(name, tmp_path):
     code = """
         import re, sys, keras, keras_qdq as qdq
         def memory(field):
@@ -199,12 +199,12 @@ def test_export_adds_at_most_twice_the_float_weights_to_memory(name, tmp_path):
             before = memory("VmRSS")
             qdq.export(q, sys.argv[1])
             return (memory("VmHWM") - before) / (4 * model.count_params())
-        export(4)  # Loads the converters.
+        export(4)  # Loads the runtime.
         print(export(1536))
     """
     *progress, added = run_python(code, tmp_path / name).splitlines()
     print(added)
-    assert float(added) < 2
+    assert float(added) < 1
     assert "in millions of weights" in progress[0]
 
 
@@ -276,3 +276,9 @@ def test_a_mask_enters_no_range_in_attention_of_mixed_formats(
     assert snr(q, model, x) > snr(targeted(model, x, target, "int8"), model, x) - 1
     if target == "litert":  # ONNX Runtime has no 16-bit products to be exact with.
         assert_exact(q, x, target, tmp_path)
+
+
+def test_a_dynamic_head_that_only_xnnpack_runs_loads_beside_dequantized_weights(tmp_path):
+    model = keras.Sequential([keras.Input((32,)), L.Dense(32, name="first"), L.Dense(2)])
+    q = qdq.quantize_model(model, "dynamic-int4-g32", rules=[qdq.Rule("first", "weights-int8")])
+    assert qdq.export(q, tmp_path / "m.tflite", verify=normal(8, 32)).first_mismatch is None

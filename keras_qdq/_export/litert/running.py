@@ -14,8 +14,7 @@ from keras_qdq._export.litert.flatbuffer import File
 from keras_qdq._export.quiet import without_native_logs
 from keras_qdq._export.result import ConversionError, Port
 from keras_qdq._internals.litert_api import delegated_ends
-from keras_qdq.layers._control import layers_of
-from keras_qdq.layers._fake_quant import FakeQuant
+from keras_qdq.layers._plan import Arithmetic
 
 RUNTIME = "LiteRT"
 _CURE = "Keep the layer in float with Rule(name, None), or export with format='saved_model'."
@@ -27,7 +26,8 @@ _UNPACKING = ("DEQUANTIZE", "EMBEDDING_LOOKUP")
 
 def load(draft: Draft, **options: Any) -> Runner:
     """If only weights are integers, the check spares the float copies that XNNPACK makes."""
-    is_lean = "DEQUANTIZE" in draft.ops and not layers_of(draft.program.model, FakeQuant)
+    kinds = {wrapper.plan.arithmetic for wrapper in draft.program.wrappers}
+    is_lean = "DEQUANTIZE" in draft.ops and not kinds & {Arithmetic.INTEGER, Arithmetic.DYNAMIC}
     lean = {"experimental_op_resolver_type": OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES}
     with as_conversion_errors(draft):
         _allocate(draft, **lean if is_lean else options)
