@@ -1,14 +1,14 @@
 """How long `quantize_model` takes: on DenseNet121, on chains of layers, and with a target."""
 
-import functools
 import sys
 import time
 
 import keras
 import networks
-from timing import interleaved_medians
 
 import keras_qdq as qdq
+
+_ROUNDS = 12
 
 
 def chain(length: int) -> keras.Model:
@@ -41,11 +41,14 @@ def with_a_target() -> None:
     targets = ("micro", "litert", "onnxruntime")
     print(f"| Model | Seconds | {' | '.join(targets)} |\n|---|" + "--:|" * 4)
     for name, model in models.items():
-        quantize = functools.partial(qdq.quantize_model, model)
-        rivals = {t: functools.partial(quantize, target=t) for t in targets} | {"none": quantize}
-        times = interleaved_medians(rivals, min_rounds=7, warmup=1)
-        ratios = " | ".join(f"{times[target] / times['none']:.2f}" for target in targets)
-        print(f"| {name} | {times['none']:.2f} | {ratios} |", flush=True)
+        times = dict.fromkeys((None, *targets), 0.0)
+        # These are means, since a median would leave out Python's rare, long garbage collections.
+        for target in list(times) * _ROUNDS:
+            start = time.perf_counter()
+            qdq.quantize_model(model, target=target)
+            times[target] += (time.perf_counter() - start) / _ROUNDS
+        ratios = " | ".join(f"{times[target] / times[None]:.2f}" for target in targets)
+        print(f"| {name} | {times[None]:.2f} | {ratios} |", flush=True)
 
 
 if __name__ == "__main__":

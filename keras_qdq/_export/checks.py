@@ -1,6 +1,7 @@
 """Whether a target can run a model. These checks need no data, and they write no file."""
 
 import dataclasses
+import gc
 from collections.abc import Iterator
 from typing import Any
 
@@ -95,6 +96,8 @@ def check_size(model: keras.Model, format: str) -> None:
 
 def check_ops(model: keras.Model, target: Target) -> str | None:
     """Lowers the model's graph, and raises if the target lacks an op. May return a warning."""
+    was_collecting = gc.isenabled()
+    gc.disable()  # The many short-lived objects would set off a collection of all of TensorFlow's.
     try:
         check_size(model, target.format)
         with exporting():
@@ -107,6 +110,9 @@ def check_ops(model: keras.Model, target: Target) -> str | None:
         raise ValueError(f"{error.cause} Replace the layer.") from error
     except ExportError as error:
         raise ValueError(f"The target {target.name!r} can't run this model. {error}") from error
+    finally:
+        if was_collecting:
+            gc.enable()
 
 
 def check_float_ops(ops: list[FloatOp], target: Target) -> str | None:
