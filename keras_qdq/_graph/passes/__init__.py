@@ -9,7 +9,7 @@ from keras_qdq._graph.passes import epilogues, integer_ops, reshapes
 
 def find_integer_ops(graph: Graph, target: Any) -> Graph:
     """Turns the float ops between `dequantize` and `quantize` nodes into ops on codes."""
-    graph = rewrite(graph, [reshapes.relu_as_clamp, integer_ops])
+    graph = rewrite(graph, [reshapes.drop_idle_node, reshapes.relu_as_clamp, integer_ops])
     graph = rewrite(graph, integer_ops.KERNEL_RULES, target)
     return simplify(rewrite(graph, [reshapes, epilogues]))
 
