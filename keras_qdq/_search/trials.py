@@ -145,7 +145,7 @@ def _like_those_named(message: str, members: list[Member]) -> Iterator[str]:
 
     def kind(layer: Any) -> Any:
         if isinstance(layer, Quantized):
-            return type(layer.layer), layer.plan.row.function, layer.links[0].kernel
+            return type(layer.layer), layer.plan.row.function, (op := layer.links[0].op) and op.name
         return layer
 
     def names(member: Member) -> list[str]:

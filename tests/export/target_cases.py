@@ -136,8 +136,10 @@ def at_random_scales(q, seed, samples=8):
 
 def scales_in(path):
     if path.suffix == ".onnx":
-        constants = onnx.load(path).graph.initializer
-        scales = [onnx.numpy_helper.to_array(c) for c in constants if c.name.endswith("/scale")]
+        graph = onnx.load(path).graph
+        constants = {c.name: onnx.numpy_helper.to_array(c) for c in graph.initializer}
+        names = [name for node in graph.node for name in node.input]  # Equal scales are shared.
+        scales = [constants[name] for name in names if name.endswith("/scale")]
     else:
         tensors = Interpreter(str(path)).get_tensor_details()
         scales = [tensor["quantization_parameters"]["scales"] for tensor in tensors]

@@ -74,9 +74,10 @@ def test_other_schemes_and_an_unrolled_loop(target, scheme, tmp_path):
 
 
 @slow
-def test_tokens_with_a_free_length_stream_through_micro(tmp_path):
+@pytest.mark.parametrize("scheme", ["int8", "w4a8"])
+def test_tokens_with_a_free_length_stream_through_micro(scheme, tmp_path):
     ids = np.random.default_rng(0).integers(0, 4, (4, 30), "int32")
-    q = targeted(zoo.randomize(cases.token_model()), ids, "micro")
+    q = targeted(zoo.randomize(cases.token_model()), ids, "micro", scheme)
     assert_streams_exactly(q, ids, export_step(q, "micro", tmp_path))
     with pytest.raises(qdq.ExportError, match=r"fixed sizes.*`streaming=True`"):
         qdq.export(q, tmp_path / "whole.tflite")

@@ -73,12 +73,13 @@ class CaptureProbe(StockProbe):
         if source is None or self._contents is Contents.FLOAT_MODEL:
             return None
         quantizer, fmt = source.quantizer, source.format
-        is_shared = isinstance(quantizer, ActivationQuantizer)
-        key = id(quantizer.sharing.group if is_shared else quantizer), fmt
+        is_table = isinstance(quantizer, WeightQuantizer)
+        key = id(quantizer.live if is_table else quantizer.sharing.group), fmt
         if key not in self._grids:
-            self._refuse(self._target.objection_to_activations(fmt), quantizer)
+            if not is_table:  # The rows of an embedding table keep the format of its weights.
+                self._refuse(self._target.objection_to_activations(fmt), quantizer)
             self._grids[key] = Grid.of(fmt, 0)
-            if not is_shared or quantizer.has_range():
+            if self._contents is not Contents.STRUCTURE if is_table else quantizer.has_range():
                 with tf.init_scope(), keras_api.Substituting([(quantizer.enabled, 1.0)]):
                     grid = Grid.of(fmt, *source.scale_and_zero_point())
                 self._grids[key] = self._checked(grid, quantizer)
@@ -125,7 +126,8 @@ class CaptureProbe(StockProbe):
             with tf.init_scope():
                 weight = quantizer.deployed(slot.value())
             self._program.on_weights(weight.codes.size)
-        grid, shape = self._checked(weight.grid, quantizer), weight.codes.shape
+        grid = self._grids.setdefault((id(quantizer.live), quantizer.format), weight.grid)
+        grid, shape = self._checked(grid, quantizer), weight.codes.shape
         packed = is_packed(self._step, grid.format, shape, self._target)
         codes = constant(weight.codes, grid, role="weight", is_packed=packed)
         return self._trace.record(lambda b: b.dequantize(codes))
