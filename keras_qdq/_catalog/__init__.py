@@ -4,5 +4,6 @@ A family enters its rows and expansions in the `registry` when it is imported, w
 """
 
 # ruff: noqa: F401, I001
-from keras_qdq._catalog import attention, cells, elementwise, inert, linear, moving, norm
-from keras_qdq._catalog import pooling, recurrent, sizes, tables
+from keras_qdq._catalog import attention, cells, convolutions, elementwise, functions, inert
+from keras_qdq._catalog import linear, moving, norm, pooling, products, recurrent, resizing
+from keras_qdq._catalog import scaling, selecting, sizes, softmax, statistics, tables

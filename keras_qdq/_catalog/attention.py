@@ -1,4 +1,4 @@
-"""Attention, and what it is made of: softmax and products of two activations."""
+"""Attention, written out as its projections, its products and its softmax."""
 
 import functools
 import math
@@ -7,19 +7,18 @@ from collections.abc import Callable
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 from keras import layers, ops
 
 from keras_qdq._catalog import registry
 from keras_qdq._catalog.parts import CannotOpen, Parts, Primitive, Tensor
-from keras_qdq._catalog.registry import DeviceOp, Usage
-from keras_qdq._catalog.rows import COMPUTES, Range, Row, is_float
+from keras_qdq._catalog.rows import COMPUTES
+from keras_qdq._catalog.sizes import SizeOf, reshaped
+from keras_qdq._catalog.softmax import mask_out
+from keras_qdq._graph.shapes import product
 from keras_qdq._internals import keras_api
 from keras_qdq._saving import serializable
-
-MASKED_OUT = -1e4
-"""A number this negative stands for "masked out"."""
-_MASKED_SCORE = -1e9
 
 
 @serializable
@@ -40,80 +39,8 @@ class Window(Primitive):
         return keras.KerasTensor((1, inputs.shape[1], keys.shape[1]), "bool")
 
 
-registry.add_function(Row(Range.UNIT), "softmax")
-registry.add_layers(Row(Range.UNIT), "Softmax")
-registry.add_layers(COMPUTES, "MultiHeadAttention GroupQueryAttention Dot")
-registry.add_operations(COMPUTES, "Matmul Einsum Tensordot")
+registry.add_layers(COMPUTES, "MultiHeadAttention GroupQueryAttention")
 registry.MASK_READERS.append(layers.MultiHeadAttention)
-
-
-@registry.runs_as("Matmul")
-def _matmul_op(usage: Usage) -> DeviceOp | None:
-    if len(usage.shapes) != 2:
-        return None
-    rows, columns = (label * (len(own) > 1) for label, own in zip("ik", usage.shapes, strict=True))
-    first, second = ("..." * bool(own) for own in (rows, columns))
-    equation = f"{first}{rows}j,{second}j{columns}->...{rows}{columns}"
-    return DeviceOp("einsum", {"equation": equation})
-
-
-@registry.runs_as("Tensordot")
-def _tensordot_op(usage: Usage) -> DeviceOp | None:
-    axes = usage.layer.axes
-    pairs = ([*range(-axes, 0)], [*range(axes)]) if isinstance(axes, int) else axes
-    return _contraction(usage.shapes, *pairs) if len(usage.shapes) == 2 else None
-
-
-@registry.runs_as("Dot")
-def _dot_op(usage: Usage) -> DeviceOp | None:
-    if len(usage.shapes) != 2 or usage.layer.normalize:
-        return None
-    if len(usage.shapes[0]) == len(usage.shapes[1]) == 2:
-        return rowwise_product(lambda a, b: [a, tf.expand_dims(b, -2)])
-    first, second = (keras.tree.flatten(usage.layer.axes) * 2)[:2]
-    return _contraction(usage.shapes, first, second, has_batch=True)
-
-
-def _contraction(shapes: Any, axes: Any, other_axes: Any, has_batch: bool = False) -> DeviceOp:
-    """Returns the product that sums over these pairs of axes, and keeps all others in order."""
-    letters, flatten, batch = iter(string.ascii_letters), keras.tree.flatten, [0] * has_batch
-    first, second = ([next(letters) for _ in shape] for shape in shapes)
-    for own, other in zip(flatten([axes, batch]), flatten([other_axes, batch]), strict=True):
-        second[other] = first[own]
-    kept = first[:has_batch] + [a for a in first + second if (first + second).count(a) == 1]
-    return DeviceOp("einsum", {"equation": f"{''.join(first)},{''.join(second)}->{''.join(kept)}"})
-
-
-def rowwise_product(arrange: Callable[..., Any]) -> DeviceOp:
-    """Returns the dot product along the last axis, which leaves that axis with a size of 1."""
-    return DeviceOp("einsum", {"equation": "...i,...ji->...j"}, arrange=arrange)
-
-
-@registry.runs_as("Einsum")
-def _einsum_op(usage: Usage) -> DeviceOp | None:
-    """It is a matrix product if it sums over an axis of both operands, and over no other."""
-    equation = usage.layer.subscripts.replace(" ", "")
-    operands, arrow, result = equation.replace(".", "").partition("->")
-    if not (arrow and len(labels := operands.split(",")) == len(usage.shapes) == 2):
-        return None
-    a, b = (set(axes) - set(result) for axes in labels)
-    has_diagonal = any(len(set(axes)) < len(axes) for axes in labels)
-    return DeviceOp("einsum", {"equation": equation}) if a and a == b and not has_diagonal else None
-
-
-@registry.runs_as("Softmax Activation")
-def _softmax_op(usage: Usage) -> DeviceOp | None:
-    is_softmax = registry.row_of(usage.layer) == registry.FUNCTIONS["softmax"]
-    is_masked = usage.is_masked and isinstance(usage.layer, layers.Softmax)
-    if not is_softmax or is_masked or (axis := softmax_axis(usage.layer)) is None:
-        return None
-    return DeviceOp("softmax", {"axis": axis % len(usage.shapes[0])})
-
-
-def softmax_axis(layer: keras.Operation) -> int | None:
-    """Returns None if the softmax runs over several axes."""
-    first, *others = keras.tree.flatten(getattr(layer, "axis", -1))
-    return None if others else first
 
 
 @registry.expands(layers.MultiHeadAttention, layers.GroupQueryAttention, holds_kernels=True)
@@ -139,15 +66,22 @@ def _attention(
     if use_causal_mask or config.get("sliding_window"):
         window = Window(causal=use_causal_mask, width=config.get("sliding_window"))
         masks.append(window(query, value))
-    grid = query.shape[1:-1]
-    spans_grid = sorted(config.get("attention_axes") or ()) in ([], list(range(1, len(grid) + 1)))
-    is_plain = not (masks or return_attention_scores or None in grid + value.shape[1:])
-    if not spans_grid or (len(grid) != 1 and not is_plain):
-        raise CannotOpen("it attends over several axes")
+    positions = list(range(1, len(query.shape) - 1))
+    axes = sorted(axis % len(query.shape) for axis in config.get("attention_axes") or positions)
+    if len(positions) != 1 and (masks or return_attention_scores):
+        raise CannotOpen("it attends within an image, and has a mask or returns its scores")
+    others = [axis for axis in positions if axis not in axes]
+    order = [0, *others, *axes, len(positions) + 1, len(positions) + 2]
 
-    def in_one_row(x: Tensor) -> Tensor:
-        length = math.prod(x.shape[1:-2]) if len(grid) != 1 else None
-        return ops.reshape(x, (-1, length, *x.shape[-2:])) if length else x
+    def in_rows(x: Tensor) -> Tensor:
+        """The axes that it attends over become one, and the others join the batch."""
+        if len(positions) == 1:
+            return x
+        length = product([x.shape[axis] for axis in axes])
+        if others and len(axes) > 1 and not length:
+            raise CannotOpen("it attends over only some axes, which have free sizes")
+        rows = [-1, length or SizeOf(x, axes[0])] if others or length else [SizeOf(x, 0), -1]
+        return reshaped(ops.transpose(x, order) if others else x, [*rows, *x.shape[-2:]])
 
     projections = keras_api.attention_projections(layer)
     queries = _project(parts, projections[0], query)
@@ -155,12 +89,13 @@ def _attention(
     values = _project(parts, projections[2], value)
     drop = parts.make("dropout", layers.Dropout, query, rate=layer.dropout, seed=layer.seed)
     queries *= 1 / math.sqrt(queries.shape[-1])
-    queries, keys, values = map(in_one_row, (queries, keys, values))
+    queries, keys, values = map(in_rows, (queries, keys, values))
     softmax = functools.partial(parts.call, "softmax", layers.Softmax)
     dropout = drop if layer.dropout else None
     y, attention = _attend(queries, keys, values, masks, softmax, dropout, return_attention_scores)
-    if len(grid) != 1:
-        y = ops.reshape(y, (-1, *grid, *y.shape[-2:]))
+    if len(positions) != 1:
+        y = reshaped(y, [*(SizeOf(query, axis) for axis in order[:-2]), *y.shape[-2:]])
+        y = ops.transpose(y, np.argsort(order).tolist()) if others else y
     if (gate := keras_api.attention_gate(layer)) is not None:
         y = y * _project(parts, gate, query)
     y = _project(parts, projections[3], y, summed=2)
@@ -216,6 +151,53 @@ def _dot_product_attention(
     return _attend(query, key, value, masks, ops.softmax, bias=bias)[0]
 
 
+@registry.expands(layers.Attention)
+def _plain_attention(
+    parts: Parts,
+    inputs: list[Tensor],
+    mask: Any = None,
+    return_attention_scores: bool = False,
+    use_causal_mask: bool = False,
+) -> Any:
+    """Luong's attention, and Bahdanau's, which is `AdditiveAttention`."""
+    layer, (query, value, key) = parts.source, [*inputs, inputs[1]][:3]
+    query_mask, allowed = (
+        own if own is None else _as_bool(own) for own in (mask or [None] * 2)[:2]
+    )
+    if allowed is not None and (use_causal_mask or len(allowed.shape) == 2):
+        allowed = ops.expand_dims(allowed, -2)
+    if use_causal_mask and len(query.shape) != 3:
+        raise CannotOpen("its causal mask is not over axis 1")
+    if use_causal_mask:
+        window = Window(causal=True, width=None)(query, key)
+        allowed = window if allowed is None else ops.logical_and(allowed, window)
+    scores = _plain_scores(layer, query, key)
+    scores = scores if allowed is None else mask_out(allowed, scores)
+    weights = parts.call("softmax", layers.Softmax, scores)
+    weights = weights if allowed is None else ops.where(allowed, weights, 0.0)
+    if layer.dropout:
+        weights = parts.call(
+            "dropout", layers.Dropout, weights, rate=layer.dropout, seed=layer.seed
+        )
+    y = ops.matmul(weights, value)
+    y = y if query_mask is None else ops.where(ops.expand_dims(query_mask, -1), y, 0.0)
+    return (y, weights) if return_attention_scores else y
+
+
+def _plain_scores(layer: layers.Attention, query: Tensor, key: Tensor) -> Tensor:
+    def scaled(x: Tensor) -> Tensor:
+        return x if layer.scale is None else ops.multiply(x, layer.scale)
+
+    is_additive = isinstance(layer, layers.AdditiveAttention)
+    if layer.score_mode == "dot" and not is_additive:
+        return ops.matmul(scaled(query), ops.swapaxes(key, -2, -1))
+    pairs = ops.expand_dims(query, -2) + ops.expand_dims(key, -3)
+    if not is_additive:
+        return ops.multiply(ops.sum(ops.tanh(scaled(pairs)), -1), layer.concat_score_weight)
+    energies = ops.tanh(pairs)
+    return ops.sum(energies, -1) if layer.scale is None else ops.matmul(energies, layer.scale)
+
+
 def between_projections(
     layer: layers.MultiHeadAttention,
     query: Tensor,
@@ -256,23 +238,5 @@ def _project(parts: Parts, dense: layers.EinsumDense, x: Tensor, summed: int = 1
     )
 
 
-@registry.expands(layers.Softmax)
-def _softmax(parts: Parts, x: Tensor, mask: Tensor | None = None) -> Tensor:
-    if mask is None:
-        raise CannotOpen("it is one step already")
-    mask = mask if mask.dtype == "bool" else mask > (0.5 if is_float(mask) else 0)
-    y = parts.call("softmax", layers.Softmax, mask_out(mask, x), axis=parts.source.axis)
-    return ops.where(mask, y, 0.0)
-
-
 def _as_bool(mask: Any) -> Any:
     return mask if keras.backend.standardize_dtype(mask.dtype) == "bool" else ops.cast(mask, "bool")
-
-
-def masks_out(row: Row, args: Any, kwargs: Any) -> bool:
-    """Whether a call writes a number that stands for "masked out", and so belongs in no range."""
-    return any(value <= MASKED_OUT for value in row.fill_values(args, kwargs))
-
-
-def mask_out(mask: Tensor, scores: Tensor) -> Tensor:
-    return ops.where(mask, scores, -3e4 if scores.dtype == "float16" else _MASKED_SCORE)

@@ -1,4 +1,4 @@
-"""One time step of each of Keras's recurrent cells, as dense layers and arithmetic."""
+"""One time step of each of Keras's recurrent cells, as linear layers and arithmetic."""
 
 from typing import Any
 
@@ -6,11 +6,15 @@ import keras
 import tensorflow as tf
 from keras import layers, ops
 
+from keras_qdq._catalog.convolutions import Conv, Convolution, geometry_of
 from keras_qdq._catalog.linear import Dense
 from keras_qdq._catalog.parts import Holder, Parts, Tensor
 from keras_qdq._catalog.registry import add_classes, add_layers, expands, linear_row
 from keras_qdq._catalog.rows import Row
+from keras_qdq._internals import keras_api
 from keras_qdq._saving import serializable
+
+_KEEPS_SIZE = {"strides": 1, "padding": "same", "dilation_rate": 1}
 
 
 @serializable
@@ -44,12 +48,33 @@ class Columns(Dense):
 
 
 @serializable
+class ConvProjection(Convolution):
+    """A convolution with some `columns` of a cell's kernel and bias."""
+
+    fields = (*Convolution.fields, "columns", "bias_shape", "bias_row")
+
+    def build(self, input_shape: Any) -> None:
+        super().build(input_shape)
+        self.bias = self.bias_shape and self.hold("bias", self.bias_shape, initializer="zeros")
+
+    def compute_output_shape(self, input_shape: Any) -> Any:
+        return self.shape_with(input_shape, (*self.shape[:-1], len(range(*self.columns))))
+
+
+class ConvColumns(Columns, Conv):
+    pass
+
+
+@serializable
 class SteadyDropout(layers.Dropout):
     """In a loop over time it keeps its seed, and so drops the same units at every step."""
 
 
-add_layers(Row(weights={"kernel": -1, "recurrent_kernel": -1}), "SimpleRNNCell LSTMCell GRUCell")
+_CELL = Row(weights={"kernel": -1, "recurrent_kernel": -1})
+add_layers(_CELL, "SimpleRNNCell LSTMCell GRUCell")
 add_classes(linear_row(Columns), Projection)
+add_classes(linear_row(ConvColumns), ConvProjection)
+add_classes(_CELL, keras_api.ConvLSTMCell)
 
 
 def is_cell(operation: keras.Operation) -> bool:
@@ -62,7 +87,9 @@ class _Gates:
     def __init__(self, parts: Parts, *names: str) -> None:
         self._parts, self._cell, self._names = parts, parts.source, names
         rates = self._cell.dropout, self._cell.recurrent_dropout
-        self._are_apart = getattr(self._cell, "implementation", 2) == 1 and any(rates)
+        self._convolves = isinstance(self._cell, keras_api.ConvLSTMCell)
+        has_own_masks = self._convolves or getattr(self._cell, "implementation", 2) == 1
+        self._are_apart = has_own_masks and any(rates)
 
     def of_input(self, x: Tensor, count: int) -> list[Tensor]:
         """For the first `count` gates."""
@@ -75,7 +102,8 @@ class _Gates:
 
     def each(self, products: list[Tensor], count: int) -> list[Tensor]:
         """One tensor for each of `count` gates."""
-        return products if len(products) == count else ops.split(products[0], count, axis=-1)
+        axis = 1 if getattr(self._cell, "data_format", None) == "channels_first" else -1
+        return products if len(products) == count else ops.split(products[0], count, axis=axis)
 
     def open(self, gate: int, x: Tensor) -> Tensor:
         is_candidate = self._names[gate] == "candidate"
@@ -87,6 +115,11 @@ class _Gates:
     ) -> list[Tensor]:
         cell, products = self._cell, []
         kernel, bias = getattr(cell, role), None if bias_row is None else cell.bias
+        width, geometry = kernel.shape[-1] // len(self._names), {}
+        if self._convolves:
+            changes = {} if role == "kernel" else _KEEPS_SIZE
+            geometry = geometry_of(cell, cell.rank, **changes)
+        cls = ConvProjection if self._convolves else Projection
         for run in [range(gate, gate + 1) for gate in gates] if self._are_apart else [gates]:
             is_one_of_several = len(run) == 1 < len(self._names)
             name = f"{self._names[run[0]]}_{role}" if is_one_of_several else role
@@ -99,15 +132,16 @@ class _Gates:
                 )
             config: dict[str, Any] = {
                 "shape": tuple(kernel.shape),
-                "columns": (run.start * cell.units, run.stop * cell.units),
+                "columns": (run.start * width, run.stop * width),
                 "bias_shape": None if bias is None else tuple(bias.shape),
                 "bias_row": bias_row,
+                **geometry,
             }
-            products.append(self._parts.call(name, Projection, dropped, (kernel, bias), **config))
+            products.append(self._parts.call(name, cls, dropped, (kernel, bias), **config))
         return products
 
 
-@expands(layers.LSTMCell)
+@expands(layers.LSTMCell, keras_api.ConvLSTMCell)
 def _lstm(parts: Parts, x: Tensor, states: Any) -> tuple[Tensor, Any]:
     gates, (h, c) = _Gates(parts, "input_gate", "forget_gate", "candidate", "output_gate"), states
     sums = list(map(ops.add, gates.of_input(x, 4), gates.of_state(h, range(4))))

@@ -1,16 +1,17 @@
-"""Dense layers and convolutions."""
+"""Dense layers, and spectral normalization."""
 
 import math
-from collections.abc import Sequence
+from typing import Any
 
 import keras
-import numpy as np
 import tensorflow as tf
 from keras import layers, ops
 
-from keras_qdq._catalog.parts import Parts, Tensor
-from keras_qdq._catalog.registry import add_layers, expands, linear_row
+from keras_qdq._catalog.parts import CannotOpen, Holder, Parts, Tensor
+from keras_qdq._catalog.registry import add_classes, add_layers, expands, linear_row
+from keras_qdq._catalog.rows import INERT, is_float
 from keras_qdq._catalog.views import View, reshape_tail
+from keras_qdq._saving import serializable
 
 
 class Dense(View):
@@ -35,14 +36,14 @@ class EinsumDense(Dense):
         x, kernel, _ = self._labels()
         return "".join(axis for axis in x if axis not in kernel)
 
+    def is_matrix_product(self) -> bool:
+        (_, kernel, y), (summed, kept) = self._labels(), self._kernel_axes()
+        has_all_axes = sorted(y) == sorted([*self._free_axes(), *kept])
+        return has_all_axes and sorted(kernel) == sorted([*summed, *kept])
+
     def fits(self) -> bool:
-        _, kernel, y = self._labels()
-        summed, kept = self._kernel_axes()
-        return (
-            sorted(kernel) == sorted([*summed, *kept])
-            and sorted(y) == sorted([*self._free_axes(), *kept])
-            and set(self.layer.bias_axes or "") <= set(kept)
-        )
+        kept = self._kernel_axes()[1]
+        return self.is_matrix_product() and set(self.layer.bias_axes or "") <= set(kept)
 
     def arrange(self, kernel: tf.Tensor) -> tf.Tensor:
         summed, kept = self._kernel_axes()
@@ -90,96 +91,57 @@ def keeping_sizes(layer: layers.EinsumDense) -> dict[str, object]:
     return {"equation": equation, "output_shape": layer.partial_output_shape[count - 1 :]}
 
 
-class Conv(View):
-    product = "conv"
+@serializable
+class PowerIteration(Holder):
+    """Returns its input. In training, it first divides a kernel by its largest singular value."""
 
-    def is_pointwise(self) -> bool:
-        sizes = {*self.layer.kernel_size, *self.layer.strides}
-        return self.product == "conv" and sizes == {1} and self.layer.groups == 1
+    fields = ("shape", "iterations")
 
-    def channel_axis(self, rank: int) -> int:
-        return rank - 1 if self.layer.data_format == "channels_last" else 1
+    def build(self, input_shape: Any) -> None:
+        self.kernel = self.hold("kernel", initializer="zeros", autocast=False)
+        options = {"initializer": "zeros", "trainable": False, "autocast": False}
+        self.vector_u = self.hold("vector_u", (1, self.shape[-1]), **options)
 
-    def prepare(self, x: tf.Tensor) -> tf.Tensor:
-        x = super().prepare(x)
-        if self.layer.padding == "causal":
-            past = self.layer.dilation_rate[0] * (self.layer.kernel_size[0] - 1)
-            x = tf.pad(x, [[0, 0], [past, 0], [0, 0]])
-        return x
-
-    def options(self) -> dict[str, object]:
-        return {
-            "strides": list(self.layer.strides),
-            "padding": "same" if self.layer.padding == "same" else "valid",
-            "dilation_rate": tuple(self.layer.dilation_rate),
-            "data_format": "channels_last",
-        }
-
-    def multiply(self, x: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
-        return ops.conv(x, kernel, **self.options())
-
-    def taps(self, sizes: tuple[int, ...]) -> np.ndarray:
-        # A kernel with one channel for each tap copies the numbers of the positions that it meets.
-        positions = np.arange(1.0, math.prod(sizes) + 1).reshape(1, *sizes, 1)
-        count = math.prod(self.layer.kernel_size)
-        one_hot = np.eye(count).reshape(*self.layer.kernel_size, 1, count)
-        convolve = self.multiply if self.product != "depthwise" else Conv(self.layer).multiply
-        return np.int32(convolve(tf.constant(positions), tf.constant(one_hot))).reshape(-1, count)
-
-
-class DepthwiseConv(Conv):
-    product = "depthwise"
-
-    def arrange(self, kernel: tf.Tensor) -> tf.Tensor:
-        return tf.reshape(kernel, [*self.layer.kernel_size, -1])
-
-    def multiply(self, x: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
-        options = {**self.options(), "strides": tuple(self.layer.strides)}
-        return ops.depthwise_conv(x, tf.reshape(kernel, self.layer.kernel.shape), **options)
-
-
-class ConvTranspose(Conv):
-    product = "transposed"
-    kernel_axis = -2
-
-    def arrange(self, kernel: tf.Tensor) -> tf.Tensor:
-        return tf.linalg.matrix_transpose(kernel)
-
-    def multiply(self, x: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
-        # Without oneDNN, TensorFlow has no dilated transposed convolution on a CPU.
-        kernel = tf.linalg.matrix_transpose(_dilated(kernel, self.layer.dilation_rate))
-        options = {**self.options(), "dilation_rate": 1}
-        return ops.conv_transpose(x, kernel, output_padding=self.layer.output_padding, **options)
+    def call(self, inputs: tf.Tensor, training: bool = False) -> tf.Tensor:
+        if training:
+            matrix, u = tf.reshape(self.kernel, [-1, self.shape[-1]]), self.vector_u.value
+            for _ in range(self.iterations):
+                v = ops.normalize(tf.matmul(u, matrix, transpose_b=True))
+                u = ops.normalize(v @ matrix)
+            largest, is_zero = tf.reduce_sum(v @ matrix * u), tf.reduce_all(tf.equal(matrix, 0))
+            self.vector_u.assign(tf.where(is_zero, self.vector_u.value, u))
+            self.kernel.assign(tf.math.divide_no_nan(self.kernel.value, largest))
+        return tf.identity(inputs)
 
 
 add_layers(linear_row(Dense), "Dense")
 add_layers(linear_row(EinsumDense), "EinsumDense")
-add_layers(linear_row(Conv), "Conv1D Conv2D Conv3D")
-add_layers(linear_row(DepthwiseConv), "DepthwiseConv1D DepthwiseConv2D")
-add_layers(linear_row(ConvTranspose), "Conv1DTranspose Conv2DTranspose Conv3DTranspose")
+add_classes(INERT, PowerIteration)
 
 
-@expands(layers.SeparableConv1D, layers.SeparableConv2D, holds_kernels=True)
-def _separable(parts: Parts, x: Tensor) -> Tensor:
+@expands(layers.SpectralNormalization, holds_kernels=True)
+def _spectral_norm(parts: Parts, x: Tensor) -> Tensor:
     layer = parts.source
-    is_1d = layer.rank == 1
-    shared = "kernel_size", "strides", "padding", "dilation_rate", "depth_multiplier", "data_format"
-    cls = layers.DepthwiseConv1D if is_1d else layers.DepthwiseConv2D
-    config = {name: getattr(layer, name) for name in shared}
-    x = parts.call("depthwise", cls, x, (layer.depthwise_kernel,), use_bias=False, **config)
-    cls, weights = layers.Conv1D if is_1d else layers.Conv2D, (layer.pointwise_kernel, layer.bias)
-    config = {n: getattr(layer, n) for n in ("filters", "data_format", "use_bias", "activation")}
-    return parts.call("pointwise", cls, x, weights, kernel_size=1, **config)
+    if not is_float(x) or not isinstance(layer.kernel, keras.Variable):
+        raise CannotOpen("it normalizes an embedding, or a kernel with LoRA factors")
+    config = {"shape": tuple(layer.kernel.shape), "iterations": layer.power_iterations}
+    weights = layer.kernel, layer.vector_u
+    return layer.layer(parts.call("power_iteration", PowerIteration, x, weights, **config))
 
 
-def _dilated(kernel: tf.Tensor, rates: Sequence[int]) -> tf.Tensor:
-    """The kernel with zeros between its taps, for an op that has no dilation."""
-    for axis, rate in enumerate(rates):
-        if rate > 1:
-            taps = tf.unstack(kernel, axis=axis)
-            gap = [tf.zeros_like(taps[0])] * (rate - 1)
-            kernel = tf.stack([part for tap in taps for part in (*gap, tap)][rate - 1 :], axis)
-    return kernel
+@expands(layers.EinsumDense)
+def _any_einsum_dense(parts: Parts, x: Tensor) -> Tensor:
+    """A bias that differs between positions is added afterwards, and so is any other kernel's."""
+    layer, view = parts.source, EinsumDense(parts.source)
+    if view.fits() or layer.lora_enabled:
+        raise CannotOpen("it is one step already" if view.fits() else "it has LoRA factors")
+    if view.is_matrix_product():
+        config = {"equation": layer.equation, "output_shape": layer.partial_output_shape}
+        y = parts.call("kernel", layers.EinsumDense, x, [layer.kernel], **config)
+    else:
+        y = ops.einsum(layer.equation, x, layer.kernel)
+    y = y if layer.bias is None else ops.add(y, layer.bias)
+    return parts.call("activation", layers.Activation, y, activation=layer.activation)
 
 
 def _reorder(x: tf.Tensor, labels: str, wanted: str) -> tf.Tensor:

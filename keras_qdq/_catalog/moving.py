@@ -1,15 +1,17 @@
 """Layers that move or select values, and so keep the range of their input."""
 
+from typing import Any
+
 import keras
 import numpy as np
 import tensorflow as tf
 from keras import layers, ops
 
 from keras_qdq._catalog import registry
-from keras_qdq._catalog.parts import CannotOpen, Parts, Primitive, Tensor
-from keras_qdq._catalog.registry import DeviceOp, Usage, add_classes, add_layers, add_operations
+from keras_qdq._catalog.parts import CannotOpen, Parts, Primitive, Tensor, along
+from keras_qdq._catalog.registry import add_classes, add_layers, add_operations
 from keras_qdq._catalog.rows import MOVES, Range, Row
-from keras_qdq._catalog.views import dimensions
+from keras_qdq._catalog.sizes import flags_like
 from keras_qdq._saving import serializable
 
 
@@ -24,8 +26,12 @@ class RepeatBatch(Primitive):
         return keras.KerasTensor((like.shape[0], *inputs.shape[1:]), inputs.dtype)
 
 
-def _resizing(layer: keras.Operation) -> Row:
-    return Row(Range.OPERANDS, makes_values=layer.interpolation != "nearest")
+@serializable
+class Rounded(Primitive):
+    """Returns its input, which the rewrite puts on a grid for it."""
+
+    def call(self, inputs: tf.Tensor) -> tf.Tensor:
+        return tf.identity(inputs)
 
 
 add_layers(
@@ -35,57 +41,67 @@ add_layers(
     UpSampling1D UpSampling3D""",
 )
 add_layers(Row(Range.OPERANDS, takes_constants=True), "Concatenate")
-add_layers(_resizing, "UpSampling2D Resizing")
 add_operations(
     MOVES,
     """Reshape Ravel Transpose Moveaxis Swapaxes ExpandDims Squeeze Split Unstack Concatenate Stack
-    Hstack Vstack Repeat Tile BroadcastTo Flip Roll Take TakeAlongAxis DepthToSpace SpaceToDepth""",
+    Hstack Vstack Dstack Append ArraySplit Hsplit Vsplit Dsplit Repeat Tile BroadcastTo Flip Fliplr
+    Flipud Rot90 Roll Rearrange Take Tril Triu DepthToSpace SpaceToDepth CropImages PadImages
+    ExtractSequences""",
 )
 add_operations(Row(Range.OPERANDS, slices=True), "GetItem Slice")
 add_operations(Row(Range.OPERANDS, fills=True), "Where Pad Maximum Minimum")
-add_operations(_resizing, "Resize")
+add_classes(MOVES, Rounded)
 add_classes(Row(Range.OPERANDS, reads_first_only=True, takes_constants=True), RepeatBatch)
 registry.MASK_READERS.extend([layers.Maximum, layers.Minimum])
 
 
-@registry.runs_as("UpSampling2D Resizing Resize")
-def _resize_op(usage: Usage) -> DeviceOp | None:
-    layer, shape = usage.layer, usage.shapes[0]
-    is_first = layer.data_format == "channels_first"
-    extras = "antialias", "crop_to_aspect_ratio", "pad_to_aspect_ratio"
-    is_plain = layer.interpolation == "bilinear" and not any(getattr(layer, n, 0) for n in extras)
-    if not is_plain or len(shape) != 4 or None in shape[1 + is_first :][:2]:
-        return None
-    sizes = tuple(layer.compute_output_spec(keras.KerasTensor(shape)).shape[1 + is_first :][:2])
-    return DeviceOp("resize_bilinear", {"half_pixel": True, "channels_first": is_first}, (sizes,))
-
-
-def _upsample_by_resizing(layer: layers.UpSampling2D) -> None:
-    """Keras's own repeats each axis with a TILE and two reshapes."""
-
-    def call(inputs: tf.Tensor) -> tf.Tensor:
-        sizes = [n * factor for n, factor in zip(dimensions(inputs)[1:3], layer.size, strict=True)]
-        # Only powers of two have exact reciprocals. For others, the centres are the safe places.
-        is_centred = any(factor & (factor - 1) for factor in layer.size)
-        resize = tf.raw_ops.ResizeNearestNeighbor
-        return resize(images=inputs, size=sizes, half_pixel_centers=is_centred)
-
-    is_plain = layer.interpolation == "nearest" and layer.data_format == "channels_last"
-    if is_plain and registry.known_class(layer, [layers.UpSampling2D]):
-        layer.call = call
-
-
-registry.EXPORT_CHANGES[layers.UpSampling2D] = _upsample_by_resizing
-
-
 @registry.expands("ExtractPatches")
 def _patches(parts: Parts, x: Tensor) -> Tensor:
+    """Patches that tile the image are a transposition. Others take one slice for each tap."""
     op = parts.source
-    size, strides = ((keras.tree.flatten(v or op.size) * 2)[:2] for v in (op.size, op.strides))
-    is_image = len(x.shape) == 4 and None not in x.shape[1:] and op.data_format == "channels_last"
-    is_dense = strides == size and np.max(op.dilation_rate) == 1 and np.size(op.size) < 3
-    if not (is_image and is_dense) or np.mod(x.shape[1:3], size).any():
-        raise CannotOpen("only patches that tile an image of known size have an integer form")
-    rows, columns = x.shape[1] // size[0], x.shape[2] // size[1]
-    x = ops.reshape(x, (-1, rows, size[0], columns, size[1] * x.shape[3]))
-    return ops.reshape(ops.transpose(x, (0, 1, 3, 2, 4)), (-1, rows, columns, size[0] * x.shape[4]))
+    size, strides, rates = (
+        (keras.tree.flatten(v or op.size) * 2)[:2] for v in (op.size, op.strides, op.dilation_rate)
+    )
+    if len(x.shape) != 4 or op.data_format != "channels_last" or np.size(op.size) > 2:
+        raise CannotOpen("only patches of images with their channels last have an integer form")
+    is_known = None not in x.shape[1:]
+    if is_known and strides == size and rates == [1, 1] and not np.mod(x.shape[1:3], size).any():
+        return _tiles(x, *size)
+    if op.padding.lower() == "same" and not is_known:
+        raise CannotOpen("it pads an image of a free size")
+    x = parts.call("rounded", Rounded, x)
+    for axis in (2, 1):
+        stride, rate = strides[axis - 1], rates[axis - 1]
+        reach = (size[axis - 1] - 1) * rate + 1
+        if op.padding.lower() == "same":
+            total = max(reach - 1 - (x.shape[axis] - 1) % stride, 0)
+            x = ops.pad(
+                x, [(total // 2, total - total // 2) if n == axis else (0, 0) for n in range(4)]
+            )
+        keys = [np.s_[n : (n + 1 - reach) or None : stride] for n in range(0, reach, rate)]
+        x = ops.concatenate([along(x, axis, key) for key in keys], -1)
+    return x
+
+
+def _tiles(x: Tensor, height: int, width: int) -> Tensor:
+    rows, columns = x.shape[1] // height, x.shape[2] // width
+    x = ops.reshape(x, (-1, rows, height, columns, width * x.shape[3]))
+    return ops.reshape(ops.transpose(x, (0, 1, 3, 2, 4)), (-1, rows, columns, height * x.shape[4]))
+
+
+@registry.expands("ZerosLike", "OnesLike", "FullLike")
+def _filled_like(parts: Parts, x: Tensor, fill_value: Any = None) -> Tensor:
+    """Zeros take the grid of `x`, since they have no range. Other numbers get one of their own."""
+    dtype = keras.backend.standardize_dtype(parts.source.dtype or x.dtype)
+    number = {"ZerosLike": 0, "OnesLike": 1}.get(type(parts.source).__name__, fill_value)
+    if not isinstance(number, int | float) or not keras.backend.is_float_dtype(dtype):
+        raise CannotOpen("it fills with something else than a real number")
+    if number == 0 and dtype == x.dtype:
+        return ops.where(False, x, 0.0)
+    return ops.cast(ops.where(flags_like(x), float(number), 0.0), dtype)
+
+
+@registry.expands("Fmax", "Fmin")
+def _without_nan(parts: Parts, a: Any, b: Any) -> Tensor:
+    """No code stands for NaN."""
+    return (ops.maximum if type(parts.source).__name__ == "Fmax" else ops.minimum)(a, b)

@@ -1,143 +1,19 @@
-"""Normalization: a gain and a bias for each channel, and layer norm and RMS norm."""
+"""Normalizing by the input's own statistics: layer, RMS, group, instance and unit norm."""
 
-import math
+import functools
 from typing import Any
 
 import keras
-import numpy as np
 import tensorflow as tf
 from keras import layers, ops
 
-from keras_qdq._catalog.attention import rowwise_product
-from keras_qdq._catalog.parts import CannotOpen, Holder, Parts, Primitive, Tensor
-from keras_qdq._catalog.registry import add_classes, add_layers, expands, linear_row, runs_as
-from keras_qdq._catalog.rows import COMPUTES, Row
-from keras_qdq._catalog.views import View
+from keras_qdq._catalog.parts import CannotOpen, Parts, Primitive, Tensor, axes_of, require_floats
+from keras_qdq._catalog.registry import add_classes, expands
+from keras_qdq._catalog.rows import Row
+from keras_qdq._catalog.scaling import ChannelScale
+from keras_qdq._catalog.sizes import with_merged_axes
+from keras_qdq._catalog.statistics import squares, vector_norm
 from keras_qdq._saving import serializable
-
-
-class Scaling(View):
-    """A gain and a bias for each channel. Devices run it as a 1x1 depthwise convolution."""
-
-    product = "scaling"
-
-    def kernel(self) -> None:
-        return None
-
-    def gain(self) -> tf.Tensor | None:
-        gain = self.layer.gain
-        return None if gain is None else tf.convert_to_tensor(gain)
-
-    def multiply(self, x: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
-        return x * kernel
-
-
-class BatchNorm(Scaling):
-    """Batch norm with no layer to fold into. It is folded into the identity."""
-
-    is_batch_norm = True
-
-    def fits(self) -> bool:
-        return not getattr(self.layer, "renorm", False)
-
-    def gain(self) -> None:
-        return None
-
-    def bias(self) -> None:
-        return None
-
-    def channel_axis(self, rank: int) -> int:
-        return self.layer.axis % rank
-
-
-class Rescaling(Scaling):
-    def fits(self) -> bool:
-        ranks = {np.ndim(self.layer.scale), np.ndim(self.layer.offset)}
-        last = keras.config.image_data_format() == "channels_last"
-        return ranks <= ({0, 1} if last else {0})
-
-    def gain(self) -> tf.Tensor:
-        return tf.cast(self.layer.scale, self.layer.variable_dtype)
-
-    def bias(self) -> tf.Tensor:
-        return tf.cast(self.layer.offset, self.layer.variable_dtype)
-
-
-def pure_gain(layer: keras.Operation) -> float | None:
-    """The factor of a layer that only multiplies by a positive number."""
-    if type(layer) is not layers.Rescaling or layer.activity_regularizer:
-        return None
-    is_pure = np.ndim(layer.scale) == 0 and layer.scale > 0 and not np.any(layer.offset)
-    return float(layer.scale) if is_pure else None
-
-
-class Normalization(Scaling):
-    def fits(self) -> bool:
-        return len(self.layer.axis) <= 1
-
-    def _statistics(self) -> tuple[tf.Tensor, tf.Tensor]:
-        layer = self.layer
-        given = layer.input_mean is not None
-        pair = (layer.mean, layer.variance) if given else (layer.adapt_mean, layer.adapt_variance)
-        mean, variance = (tf.reshape(tf.cast(v, layer.variable_dtype), [-1]) for v in pair)
-        return mean, tf.maximum(tf.sqrt(variance), keras.config.epsilon())
-
-    def gain(self) -> tf.Tensor:
-        _, deviation = self._statistics()
-        return deviation if self.layer.invert else 1 / deviation
-
-    def bias(self) -> tf.Tensor:
-        mean, deviation = self._statistics()
-        return mean if self.layer.invert else -mean / deviation
-
-    def channel_axis(self, rank: int) -> int:
-        return (*self.layer.axis, -1)[0] % rank
-
-
-@serializable
-class ChannelScale(Holder):
-    """`x * gain + bias` along the last axis: the trained half of a layer norm."""
-
-    fields = ("shape", "use_gain", "use_bias")
-
-    def build(self, input_shape: Any) -> None:
-        self.gamma = self.hold("gamma") if self.use_gain else None
-        self.beta = self.hold("beta") if self.use_bias else None
-
-    @property
-    def gain(self) -> tf.Tensor:
-        if self.gamma is None:
-            return tf.ones([], self.variable_dtype)
-        return tf.reshape(self.gamma, [-1])
-
-    @property
-    def bias(self) -> tf.Tensor | None:
-        return None if self.beta is None else tf.reshape(self.beta, [-1])
-
-    def call(self, inputs: tf.Tensor) -> tf.Tensor:
-        scaled = inputs * tf.cast(self.gain, inputs.dtype)
-        return scaled if self.beta is None else scaled + self.bias
-
-
-def _sum_of_squares(x: tf.Tensor) -> tf.Tensor:
-    return tf.reduce_sum(tf.square(x), axis=-1, keepdims=True)
-
-
-@tf.custom_gradient
-def _with_quick_gradient(x: tf.Tensor) -> tuple[tf.Tensor, Any]:
-    """One pass over `x`, where TensorFlow's takes three."""
-    return _sum_of_squares(x), lambda dy: x * (2 * dy)
-
-
-@serializable
-class SumOfSquares(Primitive):
-    """Over the last axis. Devices run it as a matrix product, so no square is ever rounded."""
-
-    def call(self, inputs: tf.Tensor, training: bool = False) -> tf.Tensor:
-        return _with_quick_gradient(inputs) if training else _sum_of_squares(inputs)
-
-    def compute_output_shape(self, input_shape: Any) -> tuple[int | None, ...]:
-        return (*input_shape[:-1], 1)
 
 
 @serializable
@@ -150,41 +26,126 @@ class InverseNorm(Primitive):
         return tf.math.rsqrt(inputs / self.size + self.epsilon)
 
 
-add_layers(linear_row(BatchNorm), "BatchNormalization")
-add_layers(linear_row(Rescaling), "Rescaling")
-add_layers(linear_row(Normalization), "Normalization")
-add_classes(linear_row(Scaling), ChannelScale)
-add_classes(COMPUTES, SumOfSquares)
-runs_as("SumOfSquares")(lambda _: rowwise_product(lambda x: [x, tf.expand_dims(x, -2)]))
-add_classes(Row(function="inverse_norm", has_pole=True), InverseNorm)
+@serializable
+class InverseLength(Primitive):
+    """`1 / max(x ** exponent, epsilon)`, which brings a vector to a length of 1.
+
+    Any factor will do for a vector of zeros. It gets 0, since `1 / epsilon` would ruin the range.
+    """
+
+    fields = ("exponent", "epsilon")
+
+    def call(self, inputs: tf.Tensor) -> tf.Tensor:
+        x = tf.maximum(inputs, self.epsilon ** (1 / self.exponent))
+        inverse = tf.math.rsqrt(x) if self.exponent == 0.5 else 1 / x
+        return tf.where(inputs > 0, inverse, tf.zeros_like(inverse))
+
+
+add_classes(Row(function="inverse_norm", has_pole=True), InverseNorm, InverseLength)
+
+
+def _standardized(
+    parts: Parts, x: Tensor, axes: list[int], centers: bool, keeps_mean: bool = False
+) -> Tensor:
+    """Returns `c / sqrt(mean(c ** 2) + epsilon)`, where `c` is `x - mean(x)` or just `x`."""
+    centered = x - ops.mean(x, axis=axes, keepdims=True) if centers else x
+    inverse = _inverse_deviation(parts, *squares(parts, centered, axes, is_mean=True))
+    return (x if keeps_mean else centered) * inverse
+
+
+def _inverse_deviation(parts: Parts, total: Tensor, count: int) -> Tensor:
+    epsilon = keras.config.epsilon() if parts.source.epsilon is None else parts.source.epsilon
+    return parts.call("inverse_norm", InverseNorm, total, size=count, epsilon=epsilon)
+
+
+def _scaled(parts: Parts, x: Tensor, gamma: Any, beta: Any) -> Tensor:
+    """Applies a layer's own gain and bias along the last axis."""
+    if not (given := [weight for weight in (gamma, beta) if weight is not None]):
+        return x
+    uses = {"use_gain": gamma is not None, "use_bias": beta is not None}
+    return parts.call("scale", ChannelScale, x, given, shape=tuple(given[0].shape), **uses)
 
 
 @expands(layers.LayerNormalization, layers.RMSNormalization)
-def _normalization(parts: Parts, x: Tensor) -> Tensor:
-    """`c * InverseNorm(SumOfSquares(c)) * gamma + beta`, with `c = x - mean(x)` or just `x`."""
-    layer, rank, original = parts.source, len(x.shape), x.shape
-    axes = sorted(axis % rank for axis in keras.tree.flatten(layer.axis))
-    if len(axes) == 1:
-        x = x if axes == [rank - 1] else ops.moveaxis(x, axes[0], -1)
-    elif axes == list(range(axes[0], rank)) and None not in original[1:]:
-        x = ops.reshape(x, (-1, *original[1 : axes[0]], math.prod(original[axes[0] :])))
-    else:
-        raise CannotOpen(
-            "it normalizes over several axes that are not the last, or of unknown size"
-        )
-    if isinstance(layer, layers.LayerNormalization):
-        centered = x - ops.mean(x, axis=-1, keepdims=True)
-        gamma, beta = layer.gamma, layer.beta
-        x = x if layer.rms_scaling else centered
-    else:
-        centered, gamma, beta = x, layer.scale, None
-    squares = parts.call("sum_of_squares", SumOfSquares, centered)
-    settings = {"size": x.shape[-1], "epsilon": layer.epsilon}
-    y = x * parts.call("inverse_norm", InverseNorm, squares, **settings)
-    if gamma is not None or beta is not None:
-        uses = {"use_gain": gamma is not None, "use_bias": beta is not None}
-        shape = tuple(original[axis] for axis in axes)
-        y = parts.call("scale", ChannelScale, y, (gamma, beta), shape=shape, **uses)
-    if len(axes) > 1:
-        return ops.reshape(y, (-1, *original[1:]))
-    return y if axes == [rank - 1] else ops.moveaxis(y, -1, axes[0])
+def _layer_norm(parts: Parts, x: Tensor) -> Tensor:
+    layer = parts.source
+    x, restore = with_merged_axes(x, axes_of(x, layer.axis))
+    centers = isinstance(layer, layers.LayerNormalization)
+    weights = (layer.gamma, layer.beta) if centers else (layer.scale, None)
+    y = _standardized(parts, x, [len(x.shape) - 1], centers, centers and layer.rms_scaling)
+    return restore(_scaled(parts, y, *weights))
+
+
+@expands("LayerNorm")
+def _layer_norm_op(parts: Parts, x: Tensor, gamma: Any = None, beta: Any = None) -> Tensor:
+    axes, keeps_mean = axes_of(x, parts.source.axis), parts.source.rms_scaling
+    shape = [size if axis in axes else 1 for axis, size in enumerate(x.shape)]
+
+    def spread(weight: Any) -> Any:
+        is_ready = len(weight.shape) == len(shape) or axes == [len(shape) - 1]
+        return weight if is_ready else ops.reshape(weight, shape)
+
+    y = _standardized(parts, x, axes, centers=True, keeps_mean=keeps_mean)
+    y = y if gamma is None else y * spread(gamma)
+    return y if beta is None or keeps_mean else y + spread(beta)
+
+
+@expands("RMSNorm")
+def _rms_norm_op(parts: Parts, x: Tensor, scale: Any = None) -> Tensor:
+    y = _standardized(parts, x, axes_of(x, parts.source.axis), centers=False)
+    return y if scale is None else y * scale
+
+
+@expands(layers.GroupNormalization)
+def _group_norm(parts: Parts, x: Tensor) -> Tensor:
+    """Each statistic is taken for each channel first, so that the input need not be reshaped."""
+    layer, last = parts.source, len(x.shape) - 1
+    if layer.axis < -1:
+        raise CannotOpen("Keras groups another axis than a negative `axis` names")
+    x, restore = with_merged_axes(x, [layer.axis % (last + 1)])
+    positions, width = list(range(1, last)), x.shape[-1] // layer.groups
+
+    def by_groups(statistic: Tensor) -> Tensor:
+        """Gives each channel the mean over its group."""
+        if width == 1:
+            return statistic
+        means = ops.mean(ops.reshape(statistic, (-1, layer.groups, width)), -1, keepdims=True)
+        return ops.reshape(ops.tile(means, (1, 1, width)), (-1, *statistic.shape[1:]))
+
+    if not positions:
+        y = _standardized(parts, ops.reshape(x, (-1, layer.groups, width)), [2], centers=True)
+        return _scaled(parts, ops.reshape(y, (-1, x.shape[-1])), layer.gamma, layer.beta)
+    centered = x - by_groups(ops.mean(x, positions, keepdims=True))
+    total, count = squares(parts, centered, positions, is_mean=True)
+    y = centered * _inverse_deviation(parts, by_groups(total), count)
+    return restore(_scaled(parts, y, layer.gamma, layer.beta))
+
+
+def unit_length(parts: Parts, x: Tensor, axis: Any, order: int, epsilon: float | None) -> Tensor:
+    require_floats(x)
+    axes, epsilon = axes_of(x, axis), keras.config.epsilon() if epsilon is None else epsilon
+    if order != 2 and len(axes) > 1:
+        raise CannotOpen("of the norms of a matrix, only Frobenius's has an integer form")
+    inverse = functools.partial(parts.call, "inverse_length", InverseLength, epsilon=epsilon)
+    if order == 2:
+        return x * inverse(squares(parts, x, axes, is_mean=False)[0], exponent=0.5)
+    return x * inverse(vector_norm(parts, x, order, axes), exponent=1)
+
+
+@expands(layers.UnitNormalization)
+def _unit_norm(parts: Parts, x: Tensor) -> Tensor:
+    return unit_length(parts, x, parts.source.axis, 2, 1e-12)
+
+
+@expands("Normalize")
+def _normalize(parts: Parts, x: Tensor) -> Tensor:
+    return unit_length(parts, x, parts.source.axis, parts.source.order, parts.source.epsilon)
+
+
+@expands(layers.Dot)
+def _cosine(parts: Parts, inputs: list[Tensor]) -> Tensor:
+    if not parts.source.normalize:
+        raise CannotOpen("it is one step already")
+    axes = (keras.tree.flatten(parts.source.axes) * 2)[:2]
+    units = [ops.normalize(x, axis) for x, axis in zip(inputs, axes, strict=True)]
+    return parts.call("dot", layers.Dot, units, axes=parts.source.axes)

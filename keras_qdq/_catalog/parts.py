@@ -6,11 +6,12 @@ import itertools
 import json
 import re
 import warnings
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Container, Hashable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import keras
 
+from keras_qdq._catalog.rows import is_float
 from keras_qdq._internals import keras_api
 from keras_qdq._saving import BaseLayer
 
@@ -19,6 +20,23 @@ Tensor: TypeAlias = keras.KerasTensor
 
 class CannotOpen(Exception):
     """A layer can't be turned into a graph. The message completes "it stays float because"."""
+
+
+def require_floats(*values: Any) -> None:
+    """Operations on indices and flags are integer as they are."""
+    if not all(is_float(x) for x in values if isinstance(x, keras.KerasTensor)):
+        raise CannotOpen("it computes with integers")
+
+
+def axes_of(x: Tensor, axis: Any) -> list[int]:
+    """Returns an `axis` argument as a sorted list of axes that are not negative. None means all."""
+    rank = len(x.shape)
+    return sorted(n % rank for n in (range(rank) if axis is None else keras.tree.flatten(axis)))
+
+
+def along(x: Tensor, axis: int, key: slice) -> Tensor:
+    """Returns `x[:, ..., key]`, with the key at `axis`."""
+    return x[(*[slice(None)] * axis, key)]
 
 
 def first_line(error: Exception) -> str:
@@ -46,11 +64,20 @@ def starting_from(layer: keras.Layer, weights: list[Any]) -> Iterator[None]:
         vars(layer).update(own)
 
 
+def policy_for(x: Tensor) -> str | None:
+    """Returns the dtype policy under which a layer computes in the dtype of `x`."""
+    if not is_float(x):
+        return None
+    return f"mixed_{x.dtype}" if x.dtype in ("float16", "bfloat16") else str(x.dtype)
+
+
 class Parts:
     """Makes the layers that stand in for pieces of one source layer, once for all of its calls."""
 
-    def __init__(self, source: keras.Operation) -> None:
+    def __init__(self, source: keras.Operation, learnable: Container[int] = ()) -> None:
         self.source = source
+        self.learnable = learnable
+        """The ids of the model's weights that train, or that would if their layers did."""
         self.notes: list[str] = []
         """Where the steps can't do what Keras does with the source."""
         self._made: dict[Hashable, keras.Layer] = {}
@@ -71,10 +98,12 @@ class Parts:
         """A `cls(**config)` for `x` that holds the `weights` of `owner`, by default the source."""
         if (key := key or name) not in self._made:
             source = owner or self.source
-            part = cls(name=name, dtype=source.dtype_policy, trainable=source.trainable, **config)
+            first = keras.tree.flatten(x)[0]  # An operation has no policy, and is never frozen.
+            config.setdefault("dtype", getattr(source, "dtype_policy", policy_for(first)))
+            part = cls(name=name, **{"trainable": getattr(source, "trainable", True), **config})
             given = [weight for weight in weights if weight is not None]
             with starting_from(part, given):
-                part.build(x.shape)
+                part.build(keras.tree.map_structure(lambda own: own.shape, x))
             for own, weight in zip(part.weights, given, strict=True):
                 keras_api.replace_weight(part, own, weight)
                 # Saving goes by the layer's settings, and not by those of its weights.
@@ -87,12 +116,15 @@ class Parts:
 
 
 class Primitive(BaseLayer):
-    """Has the plain arguments that `fields` names. Masks are passed explicitly between these."""
+    """A small layer of ours. Masks are passed explicitly between these.
+
+    `fields` names its arguments. An attribute of the class gives one of them a default.
+    """
 
     fields: tuple[str, ...] = ()
 
     def __init__(self, **kwargs: Any) -> None:
-        values = {name: kwargs.pop(name) for name in self.fields}
+        values = {name: kwargs.pop(name) for name in self.fields if name in kwargs}
         super().__init__(**kwargs)
         for name, value in values.items():
             setattr(self, name, value)

@@ -1,33 +1,36 @@
 """Pooling and reductions."""
 
 import functools
-from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
+from keras import layers, ops
 
 from keras_qdq._catalog import registry
-from keras_qdq._catalog.parts import Parts, Primitive, Tensor
+from keras_qdq._catalog.moving import Rounded
+from keras_qdq._catalog.parts import CannotOpen, Parts, Primitive, Tensor, along
 from keras_qdq._catalog.registry import DeviceOp, Usage
-from keras_qdq._catalog.rows import COMPUTES, INERT, MOVES, Range, Row, is_float
+from keras_qdq._catalog.rows import COMPUTES, MOVES, Range, Row
 from keras_qdq._saving import serializable
 
 
 @serializable
-class ArgExtreme(Primitive):
-    """`argmax` or `argmin` as devices have it. Keras's own ranks -0 below 0."""
+class MaskedMean(Primitive):
+    """Divides the sum along `axis` by the number of `valid` steps. The other steps must be 0."""
 
-    fields = ("largest", "axis", "keepdims")
+    fields = ("axis", "keepdims")
 
-    def call(self, inputs: tf.Tensor) -> tf.Tensor:
-        return _find_extreme(inputs, self.largest, self.axis, self.keepdims)
+    def call(self, inputs: tf.Tensor, valid: tf.Tensor) -> tf.Tensor:
+        total = functools.partial(tf.reduce_sum, axis=self.axis, keepdims=self.keepdims)
+        return total(inputs) / tf.maximum(total(tf.cast(valid, inputs.dtype)), 1)
 
-    def compute_output_spec(self, inputs: keras.KerasTensor) -> keras.KerasTensor:
-        like = keras.ops.argmax(keras.KerasTensor(inputs.shape), self.axis, self.keepdims)
-        return keras.KerasTensor(like.shape, "int32")
+    def compute_output_spec(self, inputs: Tensor, valid: Tensor) -> Tensor:
+        like = ops.sum(keras.KerasTensor(inputs.shape), self.axis, self.keepdims)
+        return keras.KerasTensor(like.shape, inputs.dtype)
 
 
+_ADAPTIVE = [getattr(layers, name) for name in dir(layers) if name.startswith("Adaptive")]
 _AVERAGES = Row(Range.OPERANDS, makes_values=True, has_ties=True)
 
 registry.add_layers(_AVERAGES, "AveragePooling1D AveragePooling2D AveragePooling3D")
@@ -38,18 +41,18 @@ registry.add_layers(MOVES, "GlobalMaxPooling1D GlobalMaxPooling2D GlobalMaxPooli
 registry.add_operations(_AVERAGES, "AveragePool")
 registry.add_operations(COMPUTES, "Mean Sum")
 registry.add_operations(MOVES, "MaxPool Max Amax Min Amin")
-registry.add_classes(INERT, ArgExtreme)
+registry.add_classes(COMPUTES, MaskedMean)
 
 
-@registry.runs_as("AveragePooling1D AveragePooling2D AveragePool")
-def _average_op(usage: Usage) -> DeviceOp | None:
+@registry.runs_as("AveragePooling1D AveragePooling2D AveragePooling3D AveragePool")
+def _average_op(usage: Usage) -> DeviceOp:
     layer, rank = usage.layer, len(usage.shapes[0]) - 2
     sizes = layer.pool_size, layer.strides or layer.pool_size
     window, strides = (tuple(np.broadcast_to(own, rank).tolist()) for own in sizes)
     padding = "same" if layer.padding.lower() == "same" else ((0, 0),) * rank
     attrs = {"window": window, "strides": strides, "padding": padding}
     attrs["channels_first"] = layer.data_format == "channels_first"
-    return DeviceOp("average_pool", attrs) if rank <= 2 else None
+    return DeviceOp("average_pool", attrs)
 
 
 @registry.runs_as("GlobalAveragePooling1D GlobalAveragePooling2D GlobalAveragePooling3D Mean Sum")
@@ -65,28 +68,37 @@ def _reduction_op(usage: Usage) -> DeviceOp | None:
     return DeviceOp("sum" if registry.operation_name(layer) == "Sum" else "mean", attrs)
 
 
-@registry.expands("Argmax", "Argmin")
-def _arg_extreme(parts: Parts, x: Tensor) -> Tensor:
-    return ArgExtreme(**_settings(parts.source), dtype=x.dtype if is_float(x) else None)(x)
+@registry.runs_as("MaskedMean")
+def _masked_mean_op(usage: Usage) -> DeviceOp:
+    return DeviceOp("masked_mean", {"axes": (usage.layer.axis,), "keepdims": usage.layer.keepdims})
 
 
-def _avoid_bit_operations(operation: keras.Operation) -> None:
-    """Keras's own use some that no runtime has."""
-    operation.call = functools.partial(_find_extreme, **_settings(operation))
+@registry.expands(layers.GlobalAveragePooling1D)
+def _masked_average(parts: Parts, x: Tensor, mask: Tensor | None = None) -> Tensor:
+    if mask is None:
+        raise CannotOpen("it is one step already")
+    axis = 1 if parts.source.data_format == "channels_last" else 2
+    valid = ops.expand_dims(mask if mask.dtype == "bool" else ops.cast(mask, "bool"), 3 - axis)
+    mean = parts.make("mean", MaskedMean, x, axis=axis, keepdims=parts.source.keepdims)
+    return mean(ops.where(valid, x, 0.0), valid)
 
 
-registry.EXPORT_CHANGES.update(Argmax=_avoid_bit_operations, Argmin=_avoid_bit_operations)
-
-
-def _settings(operation: keras.Operation) -> dict[str, Any]:
-    largest = registry.operation_name(operation) == "Argmax"
-    return {"largest": largest, "axis": operation.axis, "keepdims": operation.keepdims}
-
-
-def _find_extreme(x: tf.Tensor, largest: bool, axis: int | None, keepdims: bool) -> tf.Tensor:
-    find = tf.argmax if largest else tf.argmin
-    if axis is None:
-        index = find(tf.reshape(x, [-1]), output_type=tf.int32)
-        return tf.reshape(index, [1] * len(x.shape)) if keepdims else index
-    index = find(x, axis, output_type=tf.int32)
-    return tf.expand_dims(index, axis) if keepdims else index
+@registry.expands(*_ADAPTIVE, "AdaptiveAveragePool", "AdaptiveMaxPool")
+def _adaptive_pooling(parts: Parts, x: Tensor) -> Tensor:
+    """Windows that tile the input are a plain pooling. Others are reduced one by one."""
+    layer, rank = parts.source, len(x.shape) - 2
+    is_max, first = "Max" in type(layer).__name__, 1 + (layer.data_format == "channels_first")
+    sizes, counts = x.shape[first:][:rank], np.broadcast_to(layer.output_size, rank).tolist()
+    if None in sizes:
+        raise CannotOpen("it pools over a free size")
+    reduce = functools.partial(ops.max if is_max else ops.mean, keepdims=True)
+    if set(counts) == {1}:
+        return reduce(x, list(range(first, first + rank)))
+    x, tiles = parts.call("rounded", Rounded, x), []
+    for axis, (size, count) in enumerate(zip(sizes, counts, strict=True), first):
+        tiles.append(1 if size % count else size // count)
+        if size % count:
+            spans = [np.s_[n * size // count : -(-(n + 1) * size // count)] for n in range(count)]
+            x = ops.concatenate([reduce(along(x, axis, span), axis) for span in spans], axis)
+    pool = ops.max_pool if is_max else ops.average_pool
+    return pool(x, tiles, tiles, data_format=layer.data_format) if max(tiles) > 1 else x

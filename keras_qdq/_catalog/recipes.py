@@ -32,18 +32,21 @@ _OPS = frozenset(
 
 def operand(number: int, axis: int | None = None) -> dict[str, Any]:
     """The step that takes one of the recipe's tensors, or only its size along `axis`."""
-    return {"op": "Operand", "inputs": [], "attrs": {"number": number, "axis": axis}}
+    return step("Operand", number=number, axis=axis)
+
+
+def step(op: str, *inputs: Any, **attrs: Any) -> dict[str, Any]:
+    return {"op": op, "inputs": list(inputs), "attrs": attrs}
 
 
 def constant(value: Any) -> dict[str, Any]:
     array = np.asarray(value)
-    attrs = {"value": array.ravel().tolist(), "dtype": array.dtype.name, "shape": array.shape}
-    return {"op": "Const", "inputs": [], "attrs": attrs}
+    return step("Const", value=array.ravel().tolist(), dtype=array.dtype.name, shape=array.shape)
 
 
 def for_size(recipe: Recipe, size: int) -> Recipe:
     """One that reads only sizes, with this number for each of them."""
-    return [constant(np.int32(size)) if step["op"] == "Operand" else step for step in recipe]
+    return [constant(np.int32(size)) if own["op"] == "Operand" else own for own in recipe]
 
 
 def behind(result: tf.Tensor) -> list[tf.Operation]:
@@ -59,7 +62,7 @@ def write_down(result: tf.Tensor, given: Mapping[tf.Operation, dict[str, Any]]) 
     def reference(x: tf.Tensor) -> list[int]:
         return [numbers[x.op], x.value_index]
 
-    def step(op: tf.Operation) -> dict[str, Any]:
+    def step_for(op: tf.Operation) -> dict[str, Any]:
         if op in given:
             return given[op]
         if op.type == "Const":
@@ -74,10 +77,9 @@ def write_down(result: tf.Tensor, given: Mapping[tf.Operation, dict[str, Any]]) 
             inputs.append(references if count else references[0])
         names = [attr.name for attr in op.op_def.attr if attr.name not in implied]
         attrs = {name: _plain(op.get_attr(name)) for name in names}
-        return {"op": op.type, "inputs": inputs, "attrs": attrs}
+        return step(op.type, *inputs, **attrs)
 
-    last = {"op": "Identity", "inputs": [reference(result)], "attrs": {}}
-    return [*map(step, ops), last]
+    return [*map(step_for, ops), step("Identity", reference(result))]
 
 
 def _plain(value: Any) -> Any:
@@ -94,8 +96,8 @@ def run(recipe: Recipe, operands: Sequence[tf.Tensor] = ()) -> tf.Tensor:
             return list(map(read, reference))
         return results[reference[0]][reference[1]]
 
-    for step in recipe:
-        op, attrs = step["op"], step["attrs"]
+    for entry in recipe:
+        op, attrs = entry["op"], entry["attrs"]
         if op == "Operand":
             y = operands[attrs["number"]]
             y = y if attrs["axis"] is None else tf.convert_to_tensor(dimensions(y)[attrs["axis"]])
@@ -103,7 +105,7 @@ def run(recipe: Recipe, operands: Sequence[tf.Tensor] = ()) -> tf.Tensor:
             y = tf.constant(np.array(attrs["value"], attrs["dtype"]).reshape(attrs["shape"]))
         elif op in _OPS:
             function = getattr(tf.raw_ops, op)  # It takes only keywords, and the inputs come first.
-            inputs = zip(inspect.signature(function).parameters, step["inputs"], strict=False)
+            inputs = zip(inspect.signature(function).parameters, entry["inputs"], strict=False)
             y = function(**{name: read(reference) for name, reference in inputs}, **attrs)
         else:
             raise ValueError(f"This model has the op {op!r}, which keras_qdq does not write.")

@@ -1,5 +1,6 @@
 """Layers that run over time steps."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -9,12 +10,15 @@ import tensorflow as tf
 from keras import layers, ops
 
 from keras_qdq._catalog.inert import WithMask
+from keras_qdq._catalog.moving import Rounded
 from keras_qdq._catalog.parts import CannotOpen, Parts, Primitive, Tensor
 from keras_qdq._catalog.registry import EXPORT_CHANGES, add_classes, add_layers, expands
-from keras_qdq._catalog.rows import COMPUTES, MOVES, is_float
+from keras_qdq._catalog.rows import COMPUTES, is_float
+from keras_qdq._catalog.sizes import reshaped, sizes_of
 from keras_qdq._saving import serializable
 
 add_layers(COMPUTES, "SimpleRNN LSTM GRU RNN Bidirectional TimeDistributed")
+add_layers(COMPUTES, "ConvLSTM1D ConvLSTM2D ConvLSTM3D")
 
 _MERGES: dict[str | None, Callable[[Tensor, Tensor], Any]] = {
     "concat": lambda a, b: ops.concatenate([a, b], axis=-1),
@@ -26,14 +30,6 @@ _MERGES: dict[str | None, Callable[[Tensor, Tensor], Any]] = {
 
 
 @serializable
-class Rounded(Primitive):
-    """Returns its input, which the rewrite puts on a grid for it."""
-
-    def call(self, inputs: tf.Tensor) -> tf.Tensor:
-        return tf.identity(inputs)
-
-
-@serializable
 class NonzeroSteps(Primitive):
     def call(self, inputs: tf.Tensor) -> tf.Tensor:
         return tf.reduce_any(tf.not_equal(inputs, 0.0), axis=-1)
@@ -42,7 +38,6 @@ class NonzeroSteps(Primitive):
         return Tensor(inputs.shape[:-1], "bool")
 
 
-add_classes(MOVES, Rounded)
 add_classes(COMPUTES, NonzeroSteps)
 
 
@@ -59,8 +54,6 @@ def _masking(parts: Parts, x: Tensor) -> Tensor:
 def _time_distributed(parts: Parts, x: Tensor, mask: Any = None) -> Tensor:
     inner = parts.source.layer
     is_dense = type(inner) is layers.Dense
-    if not is_dense and (None in x.shape[1:] or mask is not None):
-        raise CannotOpen("its steps are masked, or of unknown number or size")
     if inner.activity_regularizer:
         parts.notes.append(
             "Keras ignores the activity regularizer of the layer inside it, and now it counts. "
@@ -68,8 +61,10 @@ def _time_distributed(parts: Parts, x: Tensor, mask: Any = None) -> Tensor:
         )
     if is_dense:
         return inner(x)
-    y = inner(ops.reshape(x, (-1, *x.shape[2:])))
-    return ops.reshape(y, (-1, x.shape[1], *y.shape[1:]))
+    takes_mask = mask is not None and "mask" in inspect.signature(inner.call).parameters
+    masks = {"mask": reshaped(mask, [-1, *sizes_of(mask)[2:]])} if takes_mask else {}
+    y = inner(reshaped(x, [-1, *sizes_of(x)[2:]]), **masks)
+    return reshaped(y, [*sizes_of(x)[:2], *sizes_of(y)[1:]])
 
 
 @expands(layers.Bidirectional)

@@ -20,6 +20,8 @@ class Expansion(NamedTuple):
     """Takes `Parts` and the layer's arguments. Raises `CannotOpen` for settings that it lacks."""
     holds_kernels: bool
     """Whether it is opened under any scheme, and not only where activations are integers."""
+    takes_weights: bool
+    """Whether a weight among the arguments arrives as its variable, and not as a tensor."""
 
 
 class Usage(NamedTuple):
@@ -37,8 +39,6 @@ class DeviceOp(NamedTuple):
     name: str
     """An op of `_graph/ops.py`; or "linear", or "move" for a layer that computes nothing."""
     attrs: Mapping[str, Any] = {}
-    constants: tuple[Any, ...] = ()
-    """The op's inputs after its operands."""
     arrange: Callable[..., Sequence[Any]] | None = None
     """Makes the op's operands from the layer's, by moving values."""
 
@@ -103,9 +103,11 @@ def runs_as(names: str) -> Callable[[OpRule], OpRule]:
     return enter
 
 
-def expands(*kinds: type | str, holds_kernels: bool = False) -> Callable[[Any], Any]:
+def expands(
+    *kinds: type | str, holds_kernels: bool = False, takes_weights: bool = False
+) -> Callable[[Any], Any]:
     def enter(expand: Any) -> Any:
-        EXPANSIONS.update(dict.fromkeys(kinds, Expansion(expand, holds_kernels)))
+        EXPANSIONS.update(dict.fromkeys(kinds, Expansion(expand, holds_kernels, takes_weights)))
         return expand
 
     return enter

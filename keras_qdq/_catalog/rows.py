@@ -14,6 +14,9 @@ from keras_qdq.ops._types import Clamp
 
 CLAMPS: dict[str | None, Clamp] = {"relu": (0.0, math.inf), "relu6": (0.0, 6.0)}
 """The functions that an integer kernel can apply to its own result."""
+DOMAINS = dict.fromkeys(("arcsin", "arccos", "arctanh", "erfinv"), (-1.0, 1.0))
+"""The functions whose inputs may be rounded out of their domain, since it does not end at 0."""
+DOMAINS |= {"arccosh": (1.0, math.inf), "log1p": (-1.0, math.inf)}
 
 
 class Range(enum.StrEnum):
@@ -45,13 +48,15 @@ class Row:
     has_ties: bool = False
     """Its results often lie exactly halfway, where the target's own rule decides."""
     has_pole: bool = False
-    """It is infinite at 0, so its input must not round to that."""
+    """It is infinite at 0, or at the ends of its domain, so its input must not round to there."""
+    is_discrete: bool = False
+    """It jumps, as `floor` does. Its output's grid holds whole numbers exactly."""
     is_steep_at_zero: bool = False
     """Its derivative is infinite at 0, so an input of 0 gets no gradient."""
     reads_first_only: bool = False
     """Any tensor after its first argument only lends its shape."""
     reads_sizes_only: bool = False
-    """So do all of its tensors."""
+    """It reads only the shapes of its tensors."""
     reads_ids: bool = False
     """Its input holds indices, even if they are floats."""
     takes_constants: bool = False

@@ -1,15 +1,18 @@
 """What a layer's code computes from sizes that are free: positions, causal masks, reshapes."""
 
 import json
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from keras_qdq._catalog import recipes
-from keras_qdq._catalog.parts import Primitive
+from keras_qdq._catalog.parts import Primitive, Tensor
 from keras_qdq._catalog.registry import add_classes
 from keras_qdq._catalog.rows import Range, Row
+from keras_qdq._graph.shapes import product
 from keras_qdq._saving import serializable
 
 
@@ -62,3 +65,52 @@ class WithSizes(_Recorded):
 
 add_classes(Row(reads_sizes_only=True), FromSizes)
 add_classes(Row(Range.OPERANDS, reads_first_only=True), ToSizes)
+
+
+class SizeOf(NamedTuple):
+    """The size of a tensor along an axis, whether or not that is known yet."""
+
+    tensor: Tensor
+    axis: int
+
+
+def sizes_of(x: Tensor) -> list[SizeOf]:
+    return [SizeOf(x, axis) for axis in range(len(x.shape))]
+
+
+def reshaped(x: Tensor, sizes: Sequence[int | SizeOf]) -> Tensor:
+    """Unlike `keras.ops.reshape`, this takes any number of free sizes. One size may be -1."""
+    known = [n.tensor.shape[n.axis] if isinstance(n, SizeOf) else n for n in sizes]
+    if known.count(None) + known.count(-1) <= 1:
+        return keras.ops.reshape(x, [-1 if n is None else n for n in known])
+    free = {at: n for at, n in enumerate(sizes) if isinstance(n, SizeOf) and known[at] is None}
+    numbers = {at: recipes.operand(1 + n, own.axis) for n, (at, own) in enumerate(free.items())}
+    steps = [numbers.get(at) or recipes.constant(np.int32(n)) for at, n in enumerate(known)]
+    count = len(steps)
+    steps += [recipes.step("Pack", [[n, 0] for n in range(count)]), recipes.operand(0)]
+    steps.append(recipes.step("Reshape", [count + 1, 0], [count, 0]))
+    shape = tuple(None if n == -1 else n for n in known)
+    layer = ToSizes(recipe=json.dumps(steps), shape=shape, result_type=x.dtype)
+    return layer(x, [own.tensor for own in free.values()])
+
+
+def flags_like(x: Tensor) -> Tensor:
+    """Returns True in the shape of `x`."""
+    steps = [recipes.operand(0), recipes.step("Shape", [0, 0]), recipes.constant(True)]
+    steps.append(recipes.step("Fill", [1, 0], [2, 0]))
+    return FromSizes(recipe=json.dumps(steps), shape=x.shape, result_type="bool")(x)
+
+
+def with_merged_axes(x: Tensor, axes: Sequence[int]) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
+    """Moves `axes` to the end, and makes them one. Also returns the function that undoes this."""
+    order = [axis for axis in range(len(x.shape)) if axis not in axes] + list(axes)
+    is_in_order = order == sorted(order)
+    moved = x if is_in_order else keras.ops.transpose(x, order)
+    merged = product(moved.shape[-len(axes) :]) or -1
+
+    def restore(y: Tensor) -> Tensor:
+        y = y if len(axes) == 1 else reshaped(y, sizes_of(moved))
+        return y if is_in_order else keras.ops.transpose(y, np.argsort(order).tolist())
+
+    rows = moved if len(axes) == 1 else reshaped(moved, [*sizes_of(moved)[: -len(axes)], merged])
+    return rows, restore

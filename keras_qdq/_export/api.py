@@ -21,6 +21,7 @@ from keras_qdq._export import checks
 from keras_qdq._export import verify as verification
 from keras_qdq._export.against_float import check_last_measurement
 from keras_qdq._export.backend import STANDS_IN, Draft, Options, backend_for
+from keras_qdq._export.made_up_inputs import run_once
 from keras_qdq._export.pipeline import exporting
 from keras_qdq._export.program import Program, target_of
 from keras_qdq._export.result import ExportError, ExportReport
@@ -146,9 +147,9 @@ def write_draft(program: Program, path: Path, options: Options) -> Draft:
 
 
 def _check(draft: Draft, destination: Path, batches: Any, max_error: float | None) -> ExportReport:
-    """Loads the file in its runtime, and verifies it if there are batches."""
+    """Runs the file in its runtime: on the batches if there are any, and else once on zeros."""
     program, backend = draft.program, backend_for(draft.program.target)
-    runner = backend.load(draft)
+    runner = backend.load(draft, saves_memory=not batches)
     float_error = None if batches else check_last_measurement(program.original, max_error)
     facts: dict[str, Any] = {"float_error": float_error, "runtime": backend.RUNTIME}
     facts |= backend.describe(draft) if hasattr(backend, "describe") else {}
@@ -164,6 +165,8 @@ def _check(draft: Draft, destination: Path, batches: Any, max_error: float | Non
         facts |= verification.verify(draft, runner, batches, is_exact, max_error)
         if hasattr(backend, "one_inference"):
             facts["speed"] = verification.measure_speed(draft, backend, first.inputs)
+    elif "arena_bytes" not in facts:  # Finding that has run the file already.
+        run_once(draft, runner)
     files = (file for file in (draft.path, *draft.path.rglob("*")) if file.is_file())
     floats = [f"{origin.layer}: {name}" for name, origin in draft.float_ops]
     facts |= {"inputs": draft.inputs, "outputs": draft.outputs, "ops": draft.ops}

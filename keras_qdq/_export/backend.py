@@ -3,7 +3,7 @@
 import dataclasses
 import enum
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
@@ -63,6 +63,8 @@ class Draft:
     float_ops: list[FloatOp]
     layers: dict[str, str] = dataclasses.field(default_factory=dict)
     """For each name of a tensor or a node in the file, the layer that it comes from."""
+    example_shapes: Sequence[Any] = ()
+    """For each input with a free size, a shape that the graph takes, if the writer found one."""
 
     def layer_in(self, text: str) -> str | None:
         """Returns the layer behind the name that a runtime mentions, perhaps as part of its own."""
@@ -81,8 +83,11 @@ class Backend(Protocol):
 
     def write(self, program: Program, path: Path, options: Options) -> Draft: ...
 
-    def load(self, draft: Draft) -> Runner:
-        """Loads the file in its runtime, with default settings. Raises if that fails."""
+    def load(self, draft: Draft, saves_memory: bool = False) -> Runner:
+        """Loads the file in its runtime, with default settings unless it `saves_memory`.
+
+        Then the runtime keeps as few float copies of the weights as it can, and runs slowly.
+        """
 
     def describe(self, draft: Draft) -> dict[str, Any]:
         """Returns more fields of an `ExportReport`. Only some backends have this."""

@@ -12,13 +12,16 @@ from keras_qdq._export.capture.importing import Importer
 from keras_qdq._export.capture.probe import CaptureProbe
 from keras_qdq._export.program import Program
 from keras_qdq._export.result import ExportError
-from keras_qdq._graph import Graph
+from keras_qdq._graph.graph import Graph, Shape, Value
 from keras_qdq._graph.passes import find_integer_ops
+from keras_qdq._graph.passes.example_shapes import example_shapes
 from keras_qdq._targets.lowering import FloatOp, float_ops, lower
 from keras_qdq._targets.target import Unsupported
 from keras_qdq.layers._activation_quantizer import steady_ranges
 
 _ONE_AT_A_TIME = threading.RLock()
+_EXAMPLE_SIZES = (1, 32, 64, 256, 8, 1024, 16384)
+"""The sizes that are tried, in this order, for a free axis other than the batch."""
 
 
 @contextlib.contextmanager
@@ -42,3 +45,17 @@ def lowered(program: Program, options: Options) -> tuple[Graph, list[str], list[
         integer_io = not floats if options.integer_io is None else options.integer_io
         graph = target.finish(graph, integer_io)
     return graph, names, floats
+
+
+def example_of(graph: Graph, program: Program) -> dict[Value, Shape]:
+    """Returns each tensor's shape for inputs that the graph takes, if they have a free size."""
+
+    def trials() -> Iterator[list[Any]]:
+        for size in _EXAMPLE_SIZES:
+            yield [
+                tuple(n or (size if a else 1) for a, n in enumerate(x.shape)) for x in graph.inputs
+            ]
+        samples = zip(graph.inputs, program.sample_shapes, strict=False)
+        yield [(x.shape[0] or 1, *shape[1:]) for x, shape in samples]
+
+    return example_shapes(graph, trials()) if any(None in x.shape for x in graph.inputs) else {}

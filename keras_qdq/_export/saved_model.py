@@ -99,7 +99,7 @@ def _nodes(graph: Any) -> list[Any]:
     return [*graph.node, *(node for inner in graph.library.function for node in inner.node_def)]
 
 
-def load(draft: Draft) -> Runner:
+def load(draft: Draft, saves_memory: bool = False) -> Runner:
     loaded, program = tf.saved_model.load(str(draft.path)), draft.program
 
     def run(inputs: list[np.ndarray]) -> list[np.ndarray]:

@@ -18,6 +18,7 @@ import tensorflow as tf
 from keras_qdq._data import Batch
 from keras_qdq._export.against_float import FloatTally, Share, answers
 from keras_qdq._export.backend import Backend, Contents, Draft, Options, Runner, backend_for
+from keras_qdq._export.made_up_inputs import at_other_sizes
 from keras_qdq._export.program import Output, Program, ResultNames
 from keras_qdq._export.result import ExportError, ExportReport, Speed
 from keras_qdq._export.streaming.program import StreamingProgram, sequence_runner
@@ -44,7 +45,7 @@ _ALLOWED_IN_FLOAT = 0.05
 _ALLOWED_ON_AVERAGE = 0.75  # Rounding goes both ways, so a step that all values share is a fault.
 _VALUES_FOR_AN_AVERAGE = 16
 _MOST_EAGER_BATCHES = 3  # Tracing and optimizing a graph takes as long as several eager calls.
-_RANDOM_OPS = ("Random", "TruncatedNormal", "Multinomial")
+_RANDOM_OPS = ("Random", "TruncatedNormal", "Multinomial", "StatelessRandom", "StatelessMulti")
 _MOST_WEIGHTS_IN_FLOAT = 32_000_000  # The float file and its runtime take several copies of each.
 _FEWEST_ROUNDS, _MOST_ROUNDS, _SECONDS = 3, 50, 0.5
 
@@ -94,18 +95,25 @@ def verify(
     with (in_float := Sandbox(whole.model)):
         for quantizer in layers_of(whole.model, Quantizer):
             quantizer.enabled.assign(0)
-    for part, count, labels in itertools.chain(first, parts):
-        tally.samples += count
-        with in_float:
-            results = [run(QUICK, part)]
-        results += [run(DEVICE, part), run_whole(part)]
-        kept = slice(None) if count == len(part[0]) else slice(count)
-        exact, ours, theirs = ([np.atleast_1d(y)[kept] for y in side] for side in results)
+
+    def compare(part: list[np.ndarray], kept: slice) -> list[list[np.ndarray]]:
+        """Returns the outputs of `predict` and of the file."""
+        sides = run(DEVICE, part), run_whole(part)
+        ours, theirs = ([np.atleast_1d(y)[kept] for y in side] for side in sides)
         theirs = [y.reshape(like.shape) for y, like in zip(theirs, ours, strict=True)]
-        outputs = outputs or whole.outputs()
+        outputs[:] = outputs or whole.outputs()
         for expected, found, output in zip(ours, theirs, outputs, strict=True):
             tally.add(part, expected, found, output)
-        against_float.add(whole.packed(part), labels, outputs, exact, ours, theirs)
+        return [ours, theirs]
+
+    for part, count, labels in itertools.chain(first, parts):
+        tally.samples += count
+        kept = slice(None) if count == len(part[0]) else slice(count)
+        with in_float:
+            exact = [np.atleast_1d(y)[kept] for y in run(QUICK, part)]
+        against_float.add(whole.packed(part), labels, outputs, exact, *compare(part, kept))
+    for part in at_other_sizes(whole, first[0][0]) if whole is program else ():
+        compare(part, slice(None))
 
     mismatch = None
     # Only a model with noise gives two answers, and only its graph tells in which layer.

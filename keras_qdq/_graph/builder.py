@@ -49,7 +49,9 @@ class Builder:
         assert op.shape is not None
         found = op.shape(*values, **attrs)
         types = [Type(dtype, shape) for shape in (found if isinstance(found, list) else [found])]
-        results = self.node(name, values, [t.on(grid) if grid else t for t in types], attrs)
+        types = [t.on(grid) if grid else t for t in types]
+        types[1:] = [Type("int32", types[0].shape)] if name == "top_k" else types[1:]
+        results = self.node(name, values, types, attrs)
         return results if isinstance(found, list) else results[0]
 
     def node(
@@ -95,9 +97,13 @@ class Builder:
         """Returns `x[:, ..., key]`, with the key at `axis`."""
         begin, end, strides = [0] * x.rank, [shapes.LAST] * x.rank, [1] * x.rank
         own = key if isinstance(key, slice) else slice(key, key + 1)
-        begin[axis], end[axis], strides[axis] = own.start or 0, own.stop, own.step or 1
-        dropped = () if own is key else (axis,)
-        return self.slice(x, begin, end, strides=tuple(strides), dropped=dropped)
+        begin[axis], strides[axis] = own.start or 0, own.step or 1
+        end[axis], dropped = (
+            shapes.LAST if own.stop is None else own.stop,
+            (axis,) * (own is not key),
+        )
+        bounds = (self.vector(*v) if isinstance(v[axis], Value) else v for v in (begin, end))
+        return self.slice(x, *bounds, strides=tuple(strides), dropped=dropped)
 
     def rearranged(self, kernel: Value) -> Value:
         """Works out the moves that were applied to a constant's codes. Any other value stays."""

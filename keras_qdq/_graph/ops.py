@@ -96,6 +96,7 @@ OPS: dict[str, Op] = {
     "clamp": Op(Kind.SELECTION, shapes.first),  # A ReLU, with or without a ceiling of 6.
     "max_pool": Op(Kind.SELECTION, shapes.sliding),
     **_each("reduce_max reduce_min", Op(Kind.SELECTION, shapes.reduce)),
+    "top_k": Op(Kind.SELECTION, shapes.top_k),  # It also returns the indices, as int32.
     "average_pool": Op(Kind.INTERPOLATION, shapes.sliding),
     "resize_bilinear": Op(Kind.INTERPOLATION, shapes.resize),
     # These three, and the linear ops, may have a `clamp` of their own.
@@ -104,7 +105,9 @@ OPS: dict[str, Op] = {
     "multiply": _binary(Kind.KERNEL, np.multiply),
     "einsum": Op(Kind.KERNEL, shapes.einsum, data=_ALL),
     "matmul": Op(Kind.KERNEL, shapes.matmul, data=_ALL),
-    **_each("mean sum", Op(Kind.KERNEL, shapes.reduce)),
+    **_each("mean sum mean_of_squares sum_of_squares", Op(Kind.KERNEL, shapes.reduce)),
+    # It divides a sum by the number of flags that are set in its second input.
+    "masked_mean": Op(Kind.KERNEL, lambda x, valid, **attrs: shapes.reduce(x, **attrs)),
     # A `function` is any function of each element. It becomes a runtime's own op, or a `table`.
     **_each("softmax function table", Op(Kind.KERNEL, shapes.first)),
     **_each("sigmoid tanh gelu hard_silu leaky_relu elu", Op(Kind.KERNEL, shapes.first)),
@@ -123,10 +126,11 @@ OPS: dict[str, Op] = {
     "divide": _binary(Kind.PLAIN, np.divide),
     **_each("power squared_difference logical_and logical_or", _binary(Kind.PLAIN)),
     **_each(
-        """abs negative sign round floor ceil exp log sqrt rsqrt square sin cos erf softplus
+        """abs negative sign round ceil exp log sqrt rsqrt square sin cos erf softplus
         softsign selu log_softmax cumsum logical_not""",
         Op(Kind.PLAIN, shapes.first),
     ),
+    "floor": Op(Kind.PLAIN, shapes.first, np.floor),
     "prod": Op(Kind.PLAIN, shapes.reduce, lambda x, axes, **a: x.prod(axes, **a)),
     **_each("any all", Op(Kind.PLAIN, shapes.reduce)),
     "range": Op(Kind.PLAIN, shapes.arange, np.arange, _ALL),

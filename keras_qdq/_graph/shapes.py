@@ -111,7 +111,7 @@ def crop(x: Value, begin: Value, sizes: Value) -> Shape:
 
 
 def pad(x: Value, widths: Value, *_: Value, **__: Any) -> Shape:
-    flat = [None] * 2 * x.rank if widths.data is None else entries(widths)
+    flat = entries(widths) or [None] * 2 * x.rank
     rows: Any = zip(x.shape, flat[::2], flat[1::2], strict=True)
     return tuple(None if None in own else sum(own) for own in rows)
 
@@ -122,6 +122,10 @@ def tile(x: Value, repeats: Value) -> Shape:
 
 def gather(x: Value, ids: Value, axis: int = 0, **_: Any) -> Shape:
     return (*x.shape[:axis], *ids.shape, *x.shape[axis + 1 :])
+
+
+def top_k(x: Value, k: int) -> list[Shape]:
+    return [(*x.shape[:-1], k)] * 2
 
 
 def arange(*bounds: Value) -> Shape:
@@ -205,8 +209,12 @@ def transposed(x: Value, *weights: Value, strides: Any, crops: Any, **attrs: Any
     return _image(x, sizes, weights[1].shape[0], attrs)
 
 
-def resize(x: Value, sizes: Value, **attrs: Any) -> Shape:
-    return _image(x, entries(sizes), None, attrs)
+def resize(x: Value, sizes: Value | None = None, **attrs: Any) -> Shape:
+    """In place of the input `sizes`, the attributes may have a `size`, or `factors`."""
+    if "factors" in attrs and sizes is None:
+        pairs = zip(image_sizes(x, **attrs), attrs["factors"], strict=True)
+        return _image(x, list(map(product, pairs)), None, attrs)
+    return _image(x, attrs["size"] if sizes is None else entries(sizes), None, attrs)
 
 
 def blocks(x: Value, factor: float, **attrs: Any) -> Shape:

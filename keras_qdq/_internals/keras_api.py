@@ -14,6 +14,7 @@ import keras
 import tensorflow as tf
 from keras.src.backend.common import global_state, masking, stateless_scope
 from keras.src.layers.layer import CallContext
+from keras.src.layers.rnn.conv_lstm import ConvLSTMCell as ConvLSTMCell
 from keras.src.models.functional import Functional as Functional
 from keras.src.ops.node import Node
 from keras.src.saving import object_registration
@@ -129,6 +130,23 @@ def replacing_ops_in_layers(
     """Makes Keras's own layers call these functions, in place of the `keras.ops` of those names."""
     hooks = {name: lambda _, *a, own=own, **k: own(*a, **k) for name, own in functions.items()}
     return _hooking([(keras.src.ops, name, hook) for name, hook in hooks.items()], is_active)
+
+
+def replacing_random_draws(
+    functions: dict[str, Callable[..., Any]], is_active: Callable[[], bool]
+) -> contextlib.AbstractContextManager[None]:
+    """Makes `keras.random` call these functions, with all arguments by name but for the seed.
+
+    A draw whose seed is a number gives the same values every time, and stays as it is.
+    """
+
+    def draw(own: Callable[..., Any], original: Callable[..., Any], *args: Any, **kw: Any) -> Any:
+        given = dict(inspect.signature(original).bind(*args, **kw).arguments)
+        return original(*args, **kw) if isinstance(given.pop("seed", None), int) else own(**given)
+
+    backend = keras.src.backend.random
+    places = [(backend, name, functools.partial(draw, own)) for name, own in functions.items()]
+    return _hooking(places, is_active)
 
 
 @contextlib.contextmanager

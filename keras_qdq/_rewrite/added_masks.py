@@ -15,11 +15,11 @@ import tensorflow as tf
 from keras import ops
 
 from keras_qdq._catalog import recipes
-from keras_qdq._catalog.attention import MASKED_OUT, mask_out, masks_out
 from keras_qdq._catalog.moving import RepeatBatch
 from keras_qdq._catalog.registry import is_custom, operation_name, row_of
 from keras_qdq._catalog.rows import is_float
 from keras_qdq._catalog.sizes import FromSizes
+from keras_qdq._catalog.softmax import MASKED_OUT, mask_out, masks_out
 from keras_qdq._internals.keras_api import Call, copy_operation, producer
 from keras_qdq._rewrite.graph import calls_behind, substitute
 

@@ -12,9 +12,11 @@ import keras
 import numpy as np
 
 from keras_qdq import _schemes
-from keras_qdq._catalog.attention import masks_out
+from keras_qdq._catalog.parts import Holder, policy_for
 from keras_qdq._catalog.registry import operation_name, row_of
-from keras_qdq._catalog.rows import INERT, Range, Row, is_float
+from keras_qdq._catalog.rows import INERT, MOVES, Range, Row, is_float
+from keras_qdq._catalog.selecting import COMPARISONS, ArgExtreme, OnOneGrid
+from keras_qdq._catalog.softmax import masks_out
 from keras_qdq._catalog.tables import TableHead, Weight
 from keras_qdq._formats import SMALL_INTEGERS, IntType
 from keras_qdq._internals import keras_api
@@ -33,7 +35,7 @@ from keras_qdq.layers import _links
 from keras_qdq.layers._block import QuantizedBlock
 from keras_qdq.layers._fake_quant import FakeQuant
 from keras_qdq.layers._plan import Placement
-from keras_qdq.layers._planning import has_kernels
+from keras_qdq.layers._planning import has_kernels, holding_whole_numbers
 from keras_qdq.layers._quantized import Quantized
 from keras_qdq.layers._recurrence import Entry, Recurrence
 
@@ -70,6 +72,7 @@ class _Assembler:
         self.values.bind(flat.inputs, self.inputs)
         self.masks = FlatMasks(self._compute_mask)
         self._unrounded = find_unrounded(flat)
+        self._producers = {id(y): call for call in flat.graph.calls for y in call.outputs}
         self._moves = Moves(flat, self._unrounded.calls)
         heads = [group.head.operation for group in groups]
         self._tied_tables = {id(w) for x in heads if type(x) is TableHead for w in _tables_of(x)}
@@ -102,6 +105,8 @@ class _Assembler:
             else:
                 arguments, scheme, changes = self._round_operands(call, row, scheme, *arguments)
             placement = dataclasses.replace(placement, **changes)  # type: ignore[arg-type]
+        elif spec := stored_activations(origin.scheme):
+            arguments = self._ready_to_compare(call, spec, *arguments)
         if group.batch_norm or masks.reads_masks(layer):
             only_strip = not masks.reads_attributes(layer)  # Any other mask is an argument.
             arguments = self.masks.with_masks(arguments, given_masks, only_strip=only_strip)
@@ -161,18 +166,44 @@ class _Assembler:
         return keras.Model(self.inputs, [y, *states, *entered], name="step")
 
     def output_for(self, y: keras.KerasTensor) -> keras.KerasTensor:
-        """The result of a leading `Normalization` is rounded by its reader, or else here."""
-        raw = (call for call, reason in self._unrounded.calls.items() if reason == RAW)
-        if (call := next((call for call in raw if call.outputs[0] is y), None)) is None:
+        """Rounds the two kinds of results that are left for their readers to round.
+
+        These are a leading `Normalization`'s result, and a slice of an input.
+        """
+        if (call := self._producers.get(id(y))) is None:
             return self.values[y]
-        origin, is_last = (
-            self.flat.origin(call),
-            isinstance(call.operation, keras.layers.Normalization),
-        )
-        spec = origin.scheme.activations if is_last else None
-        return (
-            self._on_grid(self.values[y], spec, Row(), origin, "output") if spec else self.values[y]
-        )
+        origin, is_raw = self.flat.origin(call), self._unrounded.calls.get(call) == RAW
+        is_normalized = is_raw and isinstance(call.operation, keras.layers.Normalization)
+        is_slice = (row_of(call.operation) or INERT).slices and self._is_from_input(y)
+        if (is_normalized or is_slice) and (spec := stored_activations(origin.scheme)):
+            return self._on_grid(self.values[y], spec, Row(), origin, "output")
+        return self.values[y]
+
+    def _is_from_input(self, x: keras.KerasTensor) -> bool:
+        """Whether a float tensor of the flat graph is an input or a slice of one, with no ids."""
+        while is_float(x) and (call := self._producers.get(id(x))):
+            row, is_integer = (
+                row_of(call.operation),
+                stored_activations(self.flat.origin(call).scheme),
+            )
+            if not (row and (row.slices or row.is_inert) and is_integer):
+                return False
+            x = call.inputs[0]
+        return is_float(x) and id(x) not in self._unrounded.ids
+
+    def _ready_to_compare(self, call: Call, spec: QuantSpec, args: Any, kwargs: Any) -> Any:
+        """A device compares codes, so the values that a call compares must share one grid."""
+        origin, tensors = self.flat.origin(call), tensors_in(args)
+        if isinstance(call.operation, ArgExtreme) and self._is_from_input(call.inputs[0]):
+            return (self._on_grid(args[0], spec, MOVES, origin),), kwargs
+        sources = set(map(_links.source_of, tensors))
+        if operation_name(call.operation) not in COMPARISONS or len(sources) < 2 or None in sources:
+            return args, kwargs
+        name = f"{origin.name}_operands"
+        placement = Placement(path=origin.path or origin.name, apart=(0, 1))
+        layer = OnOneGrid(dtype=policy_for(tensors[0]), name="operands")
+        wrapper = Quantized(layer, origin.scheme, placement=placement, name=name)
+        return tuple(self.names.propose(wrapper, name)(*tensors)), kwargs
 
     def wrappers(self) -> list[Quantized]:
         return [*self._wrappers.values(), *self._inner_wrappers]
@@ -214,6 +245,8 @@ class _Assembler:
         elif row.makes_values and getattr(args[0], "dtype", None) in SMALL_INTEGERS:
             args = (keras.ops.cast(args[0], call.outputs[0].dtype), *args[1:])
         operands = [x for x in row.operands(args, kwargs) if id(x) not in ids]
+        if row.fills and not operands:
+            scheme = dataclasses.replace(scheme, activations=holding_whole_numbers(spec))
         reader = _SHARES if masks_out(row, args, kwargs) else row
         rounded = {id(x): self._on_grid(x, origin.reads or spec, reader, origin) for x in operands}
         args, kwargs = substitute((args, kwargs), lambda x: rounded.get(id(x), x))
@@ -367,7 +400,7 @@ class _Assembler:
         return keras.tree.map_structure(convert, args)
 
     def _constant(self, value: np.ndarray, dtype: str, reader: CallOrigin) -> keras.KerasTensor:
-        policy = f"mixed_{dtype}" if dtype in ("float16", "bfloat16") else dtype
+        policy = policy_for(keras.KerasTensor((), dtype))
         weight = Weight(shape=value.shape, learns=False, dtype=policy, name="constant")
         placement, name = Placement(path=f"{reader.path}/constant"), f"{reader.name}_constant"
         wrapper = Quantized(weight, reader.scheme, placement=placement, name=name)
@@ -422,7 +455,7 @@ def _needs_wrapper(group: Group, row: Row | None, scheme: Scheme, placement: Pla
     if group.absorbed or placement.float_reason or placement.is_identity:
         return True
     # A wrapper also freezes batch norm, restores a tie, and gives a name to a layer not ours.
-    is_special = row is None or row.view or row.range is Range.WEIGHT
+    is_special = row is None or row.view or row.range is Range.WEIGHT or isinstance(layer, Holder)
     if isinstance(layer, keras.Layer) and (is_special or placement.training is not None):
         return True
     return scheme != FLOAT and row != INERT

@@ -5,9 +5,9 @@ from typing import Any
 
 import keras
 
-from keras_qdq._catalog.attention import masks_out, softmax_axis
 from keras_qdq._catalog.registry import operation_name, row_of
 from keras_qdq._catalog.rows import COMPUTES, INERT, MOVES, Range, Row
+from keras_qdq._catalog.softmax import masks_out, softmax_axis
 from keras_qdq._internals.keras_api import Call, producer
 from keras_qdq._rewrite.graph import calls_behind, tensors_in
 from keras_qdq._rewrite.origin import CallOrigin

@@ -23,7 +23,14 @@ from keras_qdq._rewrite import loops, masks, tracing
 from keras_qdq._rewrite.added_masks import without_added_masks
 from keras_qdq._rewrite.attention import adapt_attention
 from keras_qdq._rewrite.copying import Copier
-from keras_qdq._rewrite.graph import CallGraph, Values, calls_behind, in_source_order, tensors_in
+from keras_qdq._rewrite.graph import (
+    CallGraph,
+    Values,
+    calls_behind,
+    in_source_order,
+    substitute,
+    tensors_in,
+)
 from keras_qdq._rewrite.in_place import inner_layers
 from keras_qdq._rewrite.naming import steady_names
 from keras_qdq._rewrite.origin import CallOrigin, Rules
@@ -90,6 +97,8 @@ class _Flattener:
         self.anchor = anchor
         self._weight_tensors: dict[int, dict[Scheme, Any]] = collections.defaultdict(dict)
         self._weight_owners: dict[int, tuple[keras.KerasTensor, int]] = {}
+        self._weights: dict[int, keras.Variable] = {}
+        """The source's weight that each of the `_weight_tensors` stands for."""
 
     def finished(self, inputs: Any, outputs: Any) -> FlatModel:
         output_masks = masks.masks_in(outputs)
@@ -184,7 +193,9 @@ class _Flattener:
         is_integer = stored_activations(origin.scheme) is not None
         expansion = registry.expansion_of(operation)
         if expansion and (is_integer or expansion.holds_kernels):
-            parts = self._parts.setdefault(id(operation), Parts(operation))
+            parts = self._parts.setdefault(id(operation), Parts(operation, self._learnable))
+            if expansion.takes_weights:
+                args, kwargs = substitute((args, kwargs), lambda x: self._weights.get(id(x), x))
             trace = tracing.trace_function(functools.partial(expansion.expand, parts), args, kwargs)
             self.notes += [f"{origin.path}: {note}" for note in parts.notes]
             return trace
@@ -396,7 +407,7 @@ class _Flattener:
             home = dataclasses.replace(reader, path=reader.path.rpartition("/")[0])
             path = f"{home.path}/{weight.name}".lstrip("/")
             self._note(tensor, dataclasses.replace(home, path=path, name=path.replace("/", "_")))
-            by_scheme[reader.scheme] = tensor
+            by_scheme[reader.scheme], self._weights[id(tensor)] = tensor, weight
         return by_scheme[reader.scheme]
 
 

@@ -7,9 +7,9 @@ import numbers
 
 import keras
 
-from keras_qdq._catalog.norm import pure_gain
 from keras_qdq._catalog.registry import is_layer, operation_name, row_of
 from keras_qdq._catalog.rows import MOVES, is_float
+from keras_qdq._catalog.scaling import pure_gain
 from keras_qdq._internals.keras_api import Call
 from keras_qdq._rewrite.flatten import FlatModel
 from keras_qdq._rewrite.graph import tensors_in

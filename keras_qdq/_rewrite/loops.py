@@ -17,7 +17,7 @@ from keras_qdq._rewrite.origin import CallOrigin
 from keras_qdq._schemes import QuantSpec, Role, Scheme, stored_activations, widened, with_role
 from keras_qdq.layers._recurrence import LoopOptions
 
-_PLAIN_LOOPS = (keras.layers.RNN, keras.layers.SimpleRNN, keras.layers.LSTM, keras.layers.GRU)
+_PLAIN_LOOPS = [getattr(keras.layers, n) for n in ("RNN", "SimpleRNN", "LSTM", "GRU", "ConvLSTM2D")]
 _LONG_STREAM, _MOST_ROOM, _LARGEST_ROOMY_STATE = 2048, 16.0, 64.0
 _GATES = ("sigmoid", "hard_sigmoid", "tanh")
 
@@ -38,7 +38,7 @@ registry.add_classes(COMPUTES, FlatLoop)
 
 
 def is_plain_loop(layer: keras.Operation) -> bool:
-    """Whether all that it does is to run its cell, as `RNN` does. A `ConvLSTM2D` does more."""
+    """Whether all that it does is to run its cell, as `RNN` does."""
     steps = "call", "inner_loop", "get_initial_state"
     return isinstance(layer, keras.layers.RNN) and all(
         any(getattr(type(layer), name) is getattr(cls, name) for cls in _PLAIN_LOOPS)

@@ -49,6 +49,8 @@ RAW = "it comes no later than a leading Normalization, where features still diff
 class Unrounded:
     calls: dict[Call, str] = dataclasses.field(default_factory=dict)
     """The calls that stay in float, and why."""
+    ids: set[int] = dataclasses.field(default_factory=set)
+    """The tensors that hold ids, in some of their places."""
     id_operands: dict[Call, set[int]] = dataclasses.field(default_factory=dict)
     """For a call that reads ids, their positions among its tensors."""
     divisors: dict[Call, tuple[int, ...]] = dataclasses.field(default_factory=dict)
@@ -74,6 +76,8 @@ def _find_ids(flat: FlatModel, found: Unrounded) -> None:
         floats = _keys(filter(is_float, call.inputs))
         if positions := _read_as_ids(call, unlearned):
             found.id_operands[call] = positions
+            if (row := row_of(call.operation)) and row.is_discrete:
+                found.calls[call] = IDS
             read_as_ids |= _keys(call.inputs[n] for n in positions)
         if (row := row_of(call.operation)) and row.inherits_range:
             has_fill = row.fill_values(call.args, call.kwargs)
@@ -92,7 +96,8 @@ def _find_ids(flat: FlatModel, found: Unrounded) -> None:
                 found.calls[call] = IDS
         elif _moves(call) and call not in found.id_operands:
             known |= outputs if inputs & known & unlearned else set()
-            if inputs & from_integers or not any(map(is_float, call.inputs)):
+            makes_ids = not any(map(is_float, call.inputs)) and not _fills_small_numbers(call)
+            if inputs & from_integers or makes_ids:
                 from_integers |= _keys(filter(is_float, call.outputs))
     needed |= (known | from_integers) & _keys(tensors_in(flat.graph.outputs))
 
@@ -101,6 +106,13 @@ def _find_ids(flat: FlatModel, found: Unrounded) -> None:
         if call in found.calls or (outputs & needed and (_moves(call) or outputs <= unlearned)):
             found.calls[call] = IDS
             needed |= _keys(call.inputs)
+    found.ids = needed
+
+
+def _fills_small_numbers(call: Call) -> bool:
+    """Whether it chooses among numbers, as `where(flags, 1.0, -1.0)` does, which codes can hold."""
+    row = row_of(call.operation)
+    return bool(row and 0 < max(map(abs, row.fill_values(call.args, call.kwargs)), default=0) < 128)
 
 
 def _read_as_ids(call: Call, unlearned: set[int]) -> set[int]:
@@ -110,6 +122,8 @@ def _read_as_ids(call: Call, unlearned: set[int]) -> set[int]:
     if is_cast or (row is not None and row.reads_ids):
         return set(floats)
     suspects = {n: x for n, x in floats.items() if id(x) in unlearned}
+    if row is not None and row.is_discrete:
+        return set(suspects)
     computes = row is not None and (row.view or row.function or row.absorbs_clamp)
     if not suspects or computes or isinstance(layer, Primitive):
         return set()

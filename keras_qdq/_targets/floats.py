@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import Any
 
 import keras
-import numpy as np
 import tensorflow as tf
 
 from keras_qdq.ops._arithmetic import divide
@@ -43,15 +42,29 @@ def window_means(x: tf.Tensor, window: Any, strides: Any, padding: Any, **attrs:
     """Computes an `average_pool` node without rounding."""
     layout = "channels_first" if attrs.get("channels_first") else "channels_last"
     padding = "same" if padding == "same" else "valid"
-    return keras.ops.average_pool(x, window, strides, padding, layout)
+    if len(window) < 3:
+        return keras.ops.average_pool(x, window, strides, padding, layout)
+    for axis, own in enumerate(zip(window, strides, strict=True), _first_image_axis(attrs)):
+        rows = keras.ops.swapaxes(x, axis, -1)  # TensorFlow pools no volume in float64.
+        *others, size = keras.ops.shape(rows)
+        means = keras.ops.average_pool(
+            tf.reshape(rows, (-1, size, 1)), *own, padding, "channels_last"
+        )
+        x = keras.ops.swapaxes(tf.reshape(means, (*others, keras.ops.shape(means)[1])), axis, -1)
+    return x
 
 
-def resize(x: tf.Tensor, sizes: Any, positions: Callable[..., Any], **attrs: Any) -> tf.Tensor:
+def _first_image_axis(attrs: Any) -> int:
+    return 2 if attrs.get("channels_first") else 1
+
+
+def resize(x: tf.Tensor, positions: Callable[..., Any], **attrs: Any) -> tf.Tensor:
     """Interpolates an image linearly. `positions(old, new)` says where each result is read."""
-    for axis, size in enumerate(sizes, 2 if attrs.get("channels_first") else 1):
-        old = attrs["shapes"][0][axis]
-        at = np.clip(positions(old, size), 0, old - 1).astype(np.float64)
-        before = at.astype(np.int32)
-        left, right = (tf.gather(x, np.minimum(before + n, old - 1), axis=axis) for n in (0, 1))
-        x = left + (right - left) * (at - before).reshape(-1, *[1] * (3 - axis))
+    for n, axis in enumerate(range(first := _first_image_axis(attrs), first + 2)):
+        old = as_float64(keras.ops.shape(x)[axis])
+        new = as_float64(attrs["size"][n]) if "size" in attrs else old * attrs["factors"][n]
+        at = tf.clip_by_value(positions(old, new), 0, old - 1)
+        neighbours = tf.floor(at), tf.minimum(tf.floor(at) + 1, old - 1)
+        left, right = (tf.gather(x, tf.cast(own, tf.int32), axis=axis) for own in neighbours)
+        x = left + (right - left) * tf.reshape(at - neighbours[0], [-1] + [1] * (3 - axis))
     return x

@@ -54,7 +54,8 @@ def in_float(b: Builder, node: Node) -> list[Value]:
     b.origin = b.origin._replace(is_exact=False)
     types = [type.on(None) if type.grid else type for type in node.types]
     results = b.node(node.op, list(map(b.floats, node.inputs)), types, node.attrs)
-    return [b.quantize(y, grid=node.grid) if node.grid else y for y in results]
+    pairs = zip(results, node.types, strict=True)
+    return [b.quantize(y, grid=type.grid) if type.grid else y for y, type in pairs]
 
 
 class FloatOp(NamedTuple):

@@ -16,7 +16,7 @@ import tensorflow as tf
 from keras_qdq._formats import Format, Grid, IntType
 from keras_qdq._graph import Builder, Value, constant
 from keras_qdq._targets import floats
-from keras_qdq._targets.floats import as_float64, ratio, ratio32, round_to_float32
+from keras_qdq._targets.floats import as_float64, product_ratio, ratio, ratio32, round_to_float32
 from keras_qdq._targets.kernels import LiveGrid, Operand, entries_at
 from keras_qdq.ops._arithmetic import clip
 
@@ -62,8 +62,12 @@ class Plain(NamedTuple):
     dtype: str = "float32"
 
 
-def _centres(old: int, new: int) -> np.ndarray:
-    return (np.arange(new) + 0.5) * old / new - 0.5
+def _centres(old: tf.Tensor, new: tf.Tensor) -> tf.Tensor:
+    return ratio((tf.range(new) + 0.5) * old, new) - 0.5
+
+
+def _gather(x: tf.Tensor, ids: tf.Tensor, axis: int) -> tf.Tensor:
+    return tf.gather(x, tf.cast(ids, tf.int32), axis=axis) if axis else entries_at(x, ids)
 
 
 _PLAIN_OPS: dict[str, Callable[..., tf.Tensor]] = {
@@ -72,15 +76,20 @@ _PLAIN_OPS: dict[str, Callable[..., tf.Tensor]] = {
     "multiply": lambda a, b, **_: a * b,
     "divide": ratio,
     "round": tf.math.rint,
+    "floor": tf.floor,
     "sign": tf.sign,
+    "minimum": lambda a, b: tf.minimum(a, b),
+    "maximum": lambda a, b: tf.maximum(a, b),
+    "range": lambda *bounds: tf.range(*map(as_float64, bounds)),
+    "reshape": tf.reshape,
     "cast": lambda x: x,  # Recipes cast only whole numbers.
     "barrier": lambda x: x,
     "sum": lambda x, axes, keepdims: tf.reduce_sum(x, axes, keepdims),
     "reduce_max": lambda x, axes, keepdims: tf.reduce_max(x, axes, keepdims),
-    "gather": lambda x, ids, axis: entries_at(x, ids),
+    "gather": _gather,
     "einsum": lambda a, b, equation, **_: tf.einsum(equation, a, b),
     "average_pool": floats.window_means,
-    "resize_bilinear": lambda x, sizes, **attrs: floats.resize(x, sizes, _centres, **attrs),
+    "resize_bilinear": lambda x, **attrs: floats.resize(x, _centres, **attrs),
 }
 
 
@@ -106,8 +115,14 @@ class Executor:
             return Operand(clip(steps, *grid.limits(clamp)) if clamp else steps, grid, True)
         if name == "quantize":
             return Operand(tf.math.rint(ratio32(inputs[0].values, grid.scale)), grid, True)
+        if name == "as_codes":
+            return Operand(inputs[0].values - grid.zero_point, grid)
+        if isinstance(inputs[0], Operand):  # A cast reads codes as plain integers.
+            return Plain(inputs[0].saturated().codes(), attrs["dtype"])
         dtype = attrs.pop("dtype", None) or next(x.dtype for x in inputs if isinstance(x, Plain))
         y = _PLAIN_OPS[name](*(x.values if isinstance(x, Plain) else x for x in inputs), **attrs)
+        if name == "divide" and dtype != "float32":
+            y = tf.sign(y) * tf.floor(tf.abs(y))
         return Plain(round_to_float32(y) if dtype == "float32" else y, dtype)
 
     grid = staticmethod(LiveGrid.of)
@@ -142,7 +157,29 @@ def reduce_in_64_bits(op: str, b: Any, x: Any, *, grid: Any, shapes: Any, **attr
     """A sum over a free size could overflow a kernel's 32 bits, so the file spells it out."""
     if None not in [shapes[0][axis] for axis in attrs["axes"]]:
         return None
-    sums = b.sum(b.cast(b.steps(x), dtype="int64"), **attrs)
     factor = ratio32(x.grid.scale, grid.scale)
     factor = b.divide(factor, b.count(x, attrs["axes"])) if op == "mean" else factor
+    return _scaled_sum(b, b.steps(x), factor, grid, attrs)
+
+
+def squares_in_64_bits(op: str, b: Any, x: Any, *, grid: Any, shapes: Any, **attrs: Any) -> Any:
+    steps = b.cast(b.steps(x), dtype="int32")
+    factor = product_ratio(x.grid.scale, x.grid.scale, grid.scale)
+    factor = b.divide(factor, b.count(x, attrs["axes"])) if op == "mean_of_squares" else factor
+    return _scaled_sum(b, b.multiply(steps, steps), factor, grid, attrs)
+
+
+def masked_mean_in_64_bits(
+    b: Any, x: Any, valid: Any, *, grid: Any, shapes: Any, **attrs: Any
+) -> Any:
+    counts = b.maximum(b.sum(b.cast(valid, dtype="float32"), **attrs), 1.0)
+    factor = b.divide(ratio32(x.grid.scale, grid.scale), counts)
+    return _scaled_sum(b, b.steps(x), factor, grid, attrs)
+
+
+def _scaled_sum(b: Any, whole_numbers: Any, factor: Any, grid: Any, attrs: Any) -> Any:
+    sums = b.sum(b.cast(whole_numbers, dtype="int64"), **attrs)
     return b.from_steps(b.multiply(b.cast(sums, dtype="float32"), factor), grid)
+
+
+LONG_SQUARES = for_ops(squares_in_64_bits, "mean_of_squares", "sum_of_squares")

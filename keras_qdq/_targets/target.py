@@ -109,11 +109,8 @@ class Target(abc.ABC):
     def lacks(self, node: Node) -> str | None:
         """Names what the runtime would need for `node` and does not have, as in "the op TILE"."""
 
-    def why_not_exact(self, op: str, element: IntType, factors: Sequence[float] = ()) -> str | None:
-        """Completes "The runtime", if an op's results are not known to the bit.
-
-        `factors` are those by which the op resizes its input.
-        """
+    def why_not_exact(self, op: str, element: IntType) -> str | None:
+        """Completes "The runtime", if an op's results are not known to the bit."""
         return None
 
     def element_for(self, asked: IntType, role: Role | None) -> IntType:

@@ -11,8 +11,9 @@ import tensorflow as tf
 
 from keras_qdq._catalog.rows import Range
 from keras_qdq._internals import keras_api
+from keras_qdq._targets.floats import as_float64
 from keras_qdq._targets.kernels import Kernels, LiveGrid, Steps, look_up
-from keras_qdq._targets.recipes import Executor
+from keras_qdq._targets.recipes import Executor, Plain
 from keras_qdq.layers._links import Source
 from keras_qdq.layers._steps import OperationStep
 from keras_qdq.ops._arithmetic import clip, tangent
@@ -40,7 +41,7 @@ def with_operands_on_grid(kernels: Kernels, step: OperationStep, args: Any) -> A
 
 
 def device_call(step: OperationStep, args: Any) -> tuple[list[tf.Tensor], dict[str, Any]]:
-    """Returns the operands and the attributes of the step's integer op."""
+    """Returns the operands, then any masks, and the attributes of the step's integer op."""
     op, flat = step.link.op, keras.tree.flatten(args)
     assert op is not None
     operands, attrs = [flat[n] for n in step.link.sources], dict(op.attrs)
@@ -49,7 +50,8 @@ def device_call(step: OperationStep, args: Any) -> tuple[list[tf.Tensor], dict[s
         attrs["function"] = step.function
     if op.name == "softmax":
         attrs["has_unit_range"] = step.outputs[0].has_unit_range
-    return list(op.arrange(*operands)) if op.arrange else operands, attrs
+    masks = [x for x in flat if tf.is_tensor(x) and x.dtype == tf.bool]
+    return [*(op.arrange(*operands) if op.arrange else operands), *masks], attrs
 
 
 def exact_result(kernels: Kernels, step: OperationStep, args: Any, simulated: Any) -> Any:
@@ -63,10 +65,13 @@ def exact_result(kernels: Kernels, step: OperationStep, args: Any, simulated: An
     is_shared = step.plan.row.range is Range.OPERANDS
     grids = [y if is_shared else source.grid() for source in step.link.sources.values() if source]
     tensors, attrs = device_call(step, args)
-    operands = list(map(LiveGrid.read, grids * 2, tensors))  # One tensor may serve as two operands.
+    operands: list[Any] = [  # One tensor may serve as two operands.
+        Plain(as_float64(x), "bool") if x.dtype == tf.bool else grid.read(x)
+        for grid, x in zip(grids * 2, tensors, strict=False)
+    ]
 
     def run(*inputs: Any) -> Steps:
-        return Executor(step.target).run(op.name, *inputs, *op.constants, grid=y, **attrs).steps
+        return Executor(step.target).run(op.name, *inputs, grid=y, **attrs).steps
 
     if op.name != "function":
         return _moved_to(simulated, run(*operands), y, grids)

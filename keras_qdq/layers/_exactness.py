@@ -29,6 +29,8 @@ def why_inexact(step: Step) -> str | None:
         return None
     if not is_integer or step.plan.is_opaque or (step.weights and not row.view):
         return IN_FLOAT
+    if link.op and not link.op.computes and not link.sources:
+        return None
     sources = [s for s in link.sources.values() if s and not s.format.per_channel]
     if not sources or len(sources) < len(link.sources):
         return NO_GRID
@@ -41,9 +43,7 @@ def why_inexact(step: Step) -> str | None:
         return "its inputs and its output differ in width"
     if element.num_bits > 8 and op.name in target.missing_at_16_bits:
         return f"{target.runtime} has no integer kernel for it at 16 bits"
-    old = link.shapes[0][2:] if op.attrs.get("channels_first") else link.shapes[0][1:]
-    factors = [new / (n or 1) for own in op.constants for new, n in zip(own, old, strict=False)]
-    if reason := target.why_not_exact(op.name, sources[0].format.element, factors):
+    if reason := target.why_not_exact(op.name, sources[0].format.element):
         return f"{target.runtime} {reason}"
     return _why_inexact_linear(step) if isinstance(step, LinearStep) else None
 
@@ -51,8 +51,6 @@ def why_inexact(step: Step) -> str | None:
 def _why_inexact_linear(step: LinearStep) -> str | None:
     if step.always_trains:
         return "its batch norm gets `training=True`"
-    if step.view.product == "transposed" and step.layer.rank == 3:
-        return IN_FLOAT
     for fmt in (quantizer.format for quantizer in step.weights):
         if fmt.element.num_bits > 8 or (fmt.per_channel and not fmt.element.symmetric):
             return "its weights have more than 8 bits, or a zero point for each channel"

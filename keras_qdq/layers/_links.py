@@ -13,8 +13,9 @@ import numpy as np
 import tensorflow as tf
 
 from keras_qdq._catalog import registry
-from keras_qdq._catalog.attention import masks_out
 from keras_qdq._catalog.rows import MOVES, Range, Row, is_float
+from keras_qdq._catalog.selecting import OnOneGrid
+from keras_qdq._catalog.softmax import masks_out
 from keras_qdq._formats import SMALL_INTEGERS, Format
 from keras_qdq._graph.graph import Shape
 from keras_qdq._internals import keras_api
@@ -133,6 +134,8 @@ class Link:
         """Finds the sources of a `Step`'s operands, and unites the ranges that must be equal."""
         plan, outputs = step.plan, step.outputs
         operands = plan.row.operands(args, kwargs)
+        if plan.row.fills and not operands:  # It chooses among numbers.
+            self.op = registry.DeviceOp("move")
         if not operands or self.source is not None:
             return  # Calling the layer in a second graph must not change the first.
         known = self.routes if len(self.routes) == len(operands) else [[]] * len(operands)
@@ -169,6 +172,8 @@ class Link:
                 output.sharing.observes, output.sharing.headroom = False, _MASK_HEADROOM
         for quantizer in [*shared[1:], *outputs] if shared else []:
             shared[0].share_with(quantizer)
+        for output in outputs[1:] if isinstance(step.layer, OnOneGrid) else ():
+            outputs[0].share_with(output)
 
 
 def source_of(tensor: keras.KerasTensor) -> Source | None:

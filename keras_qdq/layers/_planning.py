@@ -24,6 +24,8 @@ def make_plan(layer: keras.Operation, scheme: Scheme, placement: Placement) -> P
     row = INERT if placement.is_identity else known or COMPUTES
     weights = _weights(layer, row, scheme)
     output = _output(row, scheme, weights) if placement.rounds_output else None
+    if output and row.is_discrete:
+        output = holding_whole_numbers(output)
     output_range = None
     if output and row.range in (Range.UNIT, Range.SIGNED_UNIT):
         output = dataclasses.replace(output, per_channel=False, learn_range=False)
@@ -42,6 +44,11 @@ def make_plan(layer: keras.Operation, scheme: Scheme, placement: Placement) -> P
     arithmetic = _arithmetic(row, scheme, weights)
     facts = scheme, settings_of(layer, SETTINGS), row, known is None
     return Plan(*facts, arithmetic, weights, output, output_range, relu, activation)
+
+
+def holding_whole_numbers(spec: QuantSpec) -> QuantSpec:
+    """On a grid whose scale is a power of two, a whole number stays whole."""
+    return dataclasses.replace(spec, power_of_two=True)
 
 
 def _arithmetic(row: Row, scheme: Scheme, weights: tuple[WeightPlan, ...]) -> Arithmetic:
@@ -66,7 +73,7 @@ def _weights(layer: keras.Operation, row: Row, scheme: Scheme) -> tuple[WeightPl
     if (row.range is Range.WEIGHT or is_table) and stored:  # Its values flow on as activations.
         spec = dataclasses.replace(stored, learn_range=False) if row.is_operand else spec
         spec = spec and dataclasses.replace(spec, per_channel=False)
-    if spec is None:
+    if spec is None or (row.is_inert and row_of(layer) == INERT):
         return ()
     if row.view:
         return (WeightPlan(spec),) if row.view.has_kernel() else ()

@@ -8,12 +8,14 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from keras_qdq._catalog.rows import DOMAINS
 from keras_qdq._internals import keras_api
 from keras_qdq._targets.target import Target
 from keras_qdq.layers._activation_quantizer import ActivationQuantizer
 from keras_qdq.layers._links import Link
 from keras_qdq.layers._plan import Placement, Plan, WeightSlot
 from keras_qdq.layers._weight_quantizer import WeightQuantizer
+from keras_qdq.ops._arithmetic import clip
 from keras_qdq.ops._tables import points_of, tabulated
 
 prepared_weights = contextvars.ContextVar[dict[Any, Any] | None]("prepared_weights", default=None)
@@ -82,6 +84,8 @@ class OperationStep(Step):
 
     def _off_poles(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
         """Keeps a value that was rounded to 0 from giving an infinite result or gradient."""
+        if domain := DOMAINS.get(self.plan.row.function or ""):
+            return (self._within(args[0], *domain),)
         if self.plan.row.is_steep_at_zero:
             return (tf.where(tf.equal(args[0], 0), tf.stop_gradient(args[0]), args[0]),)
         sources = {0: self.link.source} if self.plan.row.has_pole else self.link.divisors
@@ -92,6 +96,14 @@ class OperationStep(Step):
             return x if source is None else keras_api.carry_attributes(x, source.off_zero(x))
 
         return keras.tree.map_structure(guard, args) if sources else args
+
+    def _within(self, x: tf.Tensor, low: float, high: float) -> tf.Tensor:
+        """Brings back the values that were rounded to the end of a domain, or beyond it."""
+        if (scale := self.input_scale()) is None:
+            return x
+        margin = tf.cast(scale, x.dtype) * (0.25 if self.plan.row.has_pole else 0)
+        inside = tf.stop_gradient(clip(x, low + margin, high - margin))
+        return tf.where(((x <= low) | (x >= high)) & (scale > 0), inside, x)
 
     def _break_ties(self, mean: tf.Tensor) -> tf.Tensor:
         """Nudges each mean, so that one halfway between two grid points goes away from code 0."""

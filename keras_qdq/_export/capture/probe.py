@@ -173,8 +173,7 @@ class CaptureProbe(StockProbe):
         op = step.link.op
         if op and op.computes and step.outputs and (exact_kernels(step) or op.name == "softmax"):
             operands, attrs = device_call(step, args)
-            record = self._trace.record
-            return record(lambda b, *x: b.op(op.name, *x, *op.constants, **attrs), *operands)
+            return self._trace.record(lambda b, *x: b.op(op.name, *x, **attrs), *operands)
         if step.plan.row.has_ties and self._target.has_integer_moves:  # Its kernel breaks ties.
             return step.layer(*args, **kwargs)
         return super().operation(step, args, kwargs, training)

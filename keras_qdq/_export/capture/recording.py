@@ -22,6 +22,26 @@ from keras_qdq.layers._loop import LoopStep
 from keras_qdq.layers._probe import current_probe
 
 
+def _uniform(shape: Any, minval: Any = 0.0, maxval: Any = 1.0, dtype: Any = None) -> tf.Tensor:
+    return tf.random.uniform(shape, minval, maxval, dtype or "float32")
+
+
+def _normal(shape: Any, mean: Any = 0.0, stddev: Any = 1.0, dtype: Any = None) -> tf.Tensor:
+    return tf.random.normal(shape, mean, stddev, dtype or "float32")
+
+
+def _randint(shape: Any, minval: Any, maxval: Any, dtype: Any = "int32") -> tf.Tensor:
+    return tf.cast(tf.floor(_uniform(shape, float(minval), float(maxval))), dtype)
+
+
+def _categorical(logits: Any, num_samples: int, dtype: Any = "int64") -> tf.Tensor:
+    return tf.cast(tf.random.categorical(logits, num_samples), dtype)
+
+
+_DRAWS = {own.__name__[1:]: own for own in (_uniform, _normal, _randint, _categorical)}
+"""Keras keeps a generator's state in a variable. In a file, the runtime's own op keeps one."""
+
+
 class Recording(NamedTuple):
     build: Callable[..., Any]
     """Takes a builder and a value for each of the `inputs`. Returns one for each of the results."""
@@ -115,6 +135,9 @@ def recording_ops(trace: RecordedTrace, model: keras.Model) -> Iterator[None]:
     def take(x: Any, indices: Any, axis: int) -> tf.Tensor:
         return trace.record(lambda b, *inputs: b.gather(*inputs, axis=axis, wraps=True), x, indices)
 
+    def is_in_float_layer() -> bool:
+        return trace.is_current() and not trace.watcher.current.may_be_integer
+
     functions: dict[str, Any] = {
         "conv": functools.partial(convolution, "conv"),
         "depthwise_conv": functools.partial(convolution, "depthwise"),
@@ -128,7 +151,10 @@ def recording_ops(trace: RecordedTrace, model: keras.Model) -> Iterator[None]:
     for rnn in rnns:
         vars(rnn)["inner_loop"] = functools.partial(_loop, rnn)
     try:
-        with keras_api.replacing_ops_in_layers(functions, trace.is_current):
+        with (
+            keras_api.replacing_ops_in_layers(functions, trace.is_current),
+            keras_api.replacing_random_draws(_DRAWS, is_in_float_layer),
+        ):
             yield
     finally:
         for rnn in rnns:

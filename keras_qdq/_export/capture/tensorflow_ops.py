@@ -144,10 +144,14 @@ def _unstack(b: Builder, op: tf.Operation, x: Value) -> list[Value]:
 
 def _roll(b: Builder, op: tf.Operation, x: Value, shifts: Value, axes: Value) -> Value:
     for shift, axis in np.broadcast(_known(shifts), np.mod(_known(axes), x.rank)):
-        _require(size := x.shape[axis])
-        parts = np.s_[-shift % size : size], np.s_[: -shift % size]
-        x = b.concatenate(*(b.index(x, axis, part) for part in parts), axis=int(axis))
+        cut = b.modulo(-shift, b.sizes(x)[axis])
+        x = b.concatenate(*(b.index(x, axis, own) for own in np.s_[cut:, :cut]), axis=int(axis))
     return x
+
+
+def _top_k(b: Builder, op: tf.Operation, x: Value, k: Value) -> list[Value]:
+    _require(op.get_attr("sorted") and op.outputs[1].dtype == tf.int32)
+    return b.top_k(x, k=_known(k))
 
 
 def _squeeze(b: Builder, op: tf.Operation, x: Value) -> Value:
@@ -167,8 +171,13 @@ def _gather(b: Builder, op: tf.Operation, x: Value, ids: Value, axis: Value) -> 
 
 
 def _reflect(b: Builder, op: tf.Operation, x: Value, widths: Value) -> Value:
-    _require(op.get_attr("mode") == b"REFLECT")
-    return b.reflect(x, _indices(b, widths))
+    if op.get_attr("mode") == b"REFLECT":
+        return b.reflect(x, _indices(b, widths))
+    for axis, (before, after) in enumerate(_known(widths)):  # "SYMMETRIC" repeats the edge too.
+        head = [b.reverse(b.index(x, axis, np.s_[:before]), axis=axis)] if before else []
+        tail = [b.reverse(b.index(x, axis, np.s_[-after:]), axis=axis)] if after else []
+        x = b.concatenate(*head, x, *tail, axis=axis)
+    return x
 
 
 def _cumsum(b: Builder, op: tf.Operation, x: Value, axis: Value) -> Value:
@@ -291,5 +300,6 @@ IMPORTS: dict[str, Callable[..., Any]] = {
     "Select": _select_rows,
     "Squeeze": _squeeze,
     "StridedSlice": _strided_slice,
+    "TopKV2": _top_k,
 }
 """Each takes a builder, TensorFlow's op, and the values of its inputs."""

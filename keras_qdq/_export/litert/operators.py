@@ -51,6 +51,8 @@ def arguments(name: str, node: Node) -> tuple[list[Value], Any]:
             return [x, _indices(attrs["axes"][0])], options(TYPES["int32"])
         case "SHAPE":
             return inputs, options(TYPES["int32"])
+        case "TOPK_V2":
+            return [x, _indices(attrs["k"])], None
         case "CUMSUM":
             return [x, _indices(axis)], options()
         case "ADD" | "SUB":

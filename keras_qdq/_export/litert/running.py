@@ -24,13 +24,11 @@ _SLOW = """ADD BATCH_MATMUL CONV_2D CONV_3D DEPTHWISE_CONV_2D FULLY_CONNECTED ME
 _UNPACKING = ("DEQUANTIZE", "EMBEDDING_LOOKUP")
 
 
-def load(draft: Draft, **options: Any) -> Runner:
-    """If only weights are integers, the check spares the float copies that XNNPACK makes."""
+def load(draft: Draft, saves_memory: bool = False, **options: Any) -> Runner:
+    """If only weights are integers, XNNPACK would make a second float copy of each."""
     kinds = {wrapper.plan.arithmetic for wrapper in draft.program.wrappers}
-    is_lean = "DEQUANTIZE" in draft.ops and not kinds & {Arithmetic.INTEGER, Arithmetic.DYNAMIC}
-    lean = {"experimental_op_resolver_type": OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES}
-    with as_conversion_errors(draft):
-        _allocate(draft, **lean if is_lean else options)
+    if saves_memory and not options and not kinds & {Arithmetic.INTEGER, Arithmetic.DYNAMIC}:
+        options["experimental_op_resolver_type"] = OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
     interpreters: dict[Any, Interpreter] = {}
 
     def run(inputs: list[np.ndarray]) -> list[np.ndarray]:

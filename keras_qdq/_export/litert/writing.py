@@ -3,7 +3,6 @@
 import collections
 import copy
 import hashlib
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -16,20 +15,17 @@ from keras_qdq._export import quiet
 from keras_qdq._export.backend import Draft, Island, Options
 from keras_qdq._export.litert.flatbuffer import NOT_FOR_MICRO, RUNTIME_VERSION, TYPES, File
 from keras_qdq._export.litert.operators import arguments
-from keras_qdq._export.pipeline import lowered
+from keras_qdq._export.pipeline import example_of, lowered
 from keras_qdq._export.program import Program
 from keras_qdq._export.result import ConversionError, ExportError
 from keras_qdq._formats import pack_nibbles
 from keras_qdq._graph import Graph, Node, Value, constant
-from keras_qdq._graph.passes.example_shapes import example_shapes
 from keras_qdq._targets import is_misread_elsewhere
 from keras_qdq._targets.litert.support import built_in_op
 from keras_qdq._targets.litert.versions import RELEASE_WITH_GROUPS, oldest_runtime, op_version
 
 _ALIGNMENT = 16
 """Microcontrollers read weights in place, so each buffer starts at a multiple of this."""
-_EXAMPLE_SIZES = (1, 32, 64, 256, 8, 1024, 16384)
-"""The sizes that are tried, in this order, for a free axis other than the batch."""
 
 
 def write(program: Program, path: Path, options: Options) -> Draft:
@@ -41,14 +37,8 @@ def write(program: Program, path: Path, options: Options) -> Draft:
         writer.lock_out_micro()
     writer.save(path)
     ports = file.ports(main.inputs, program.input_names), file.ports(main.outputs, output_names)
-    return Draft(path, program, options, *ports, file.count_ops(), float_ops, writer.layers)
-
-
-def _trial_shapes(graph: Graph, program: Program) -> Iterator[list[Any]]:
-    for size in _EXAMPLE_SIZES:
-        yield [tuple(n or (size if a else 1) for a, n in enumerate(x.shape)) for x in graph.inputs]
-    samples = zip(graph.inputs, program.sample_shapes, strict=True)
-    yield [(x.shape[0] or 1, *shape[1:]) for x, shape in samples] if program.sample_shapes else []
+    ops, example = file.count_ops(), list(map(writer.example.get, graph.inputs))
+    return Draft(path, program, options, *ports, ops, float_ops, writer.layers, example)
 
 
 class _TrailingBuffer(schema.BufferT):
@@ -73,8 +63,7 @@ class ModelWriter:
         self.releases: list[str] = []
         """Releases that the file needs, whatever the versions of its ops are."""
         # Interpreters work shapes out again, but microcontrollers and compilers trust the file.
-        is_free = any(None in x.shape for x in graph.inputs)
-        self.example = example_shapes(graph, _trial_shapes(graph, program)) if is_free else {}
+        self.example = example_of(graph, program)
         self._buffers: dict[Any, int] = {}
         self._op_codes: dict[tuple[str, int], int] = {}
         self._names: collections.Counter[str] = collections.Counter()
@@ -153,7 +142,8 @@ class _GraphWriter:
         nodes = graph.operations
         for node in [node for node in nodes if node.op == "as_codes"]:
             (x,) = node.inputs
-            if x.op == "input" and x.dtype != "uint8" and readers[x] == 1:  # No byte changes.
+            is_alike = x.dtype.replace("bool", "int8") == node.output.dtype
+            if x.op == "input" and is_alike and readers[x] == 1:  # No byte changes.
                 self._tensors[x] = self.tensor(node.output, node.origin.layer)
                 nodes.remove(node)
         # TFLite Micro plans the first tensors last, which suits the inputs and the outputs.

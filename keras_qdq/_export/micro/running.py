@@ -110,7 +110,7 @@ def _is_missing() -> bool:
     return importlib.util.find_spec("tflite_micro") is None
 
 
-def load(draft: Draft) -> Runner:
+def load(draft: Draft, saves_memory: bool = False) -> Runner:
     """The process starts with the first batch. `describe` finds out whether the file loads."""
     if _is_missing():
         return litert.load(draft, experimental_op_resolver_type=OpResolverType.BUILTIN_REF)

@@ -56,6 +56,8 @@ def arguments(writer: Any, node: Node, first: str) -> tuple[list[Any], dict[str,
             return [first, np.int64(attrs["axes"])], {"keepdims": int(attrs["keepdims"])}
         case "arg_max" | "arg_min":
             return [first], {"axis": attrs["axes"][0], "keepdims": 0}
+        case "top_k":
+            return [first, [attrs["k"]]], {}
         case "cumsum":
             return [first, np.int64(attrs["axis"])], {}
         case "maximum" | "minimum" if others[0].is_zero and x.grid and not others[0].rank:

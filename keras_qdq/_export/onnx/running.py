@@ -18,13 +18,12 @@ RUNTIME = "ONNX Runtime"
 _FLOAT_PRODUCTS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 
 
-def load(draft: Draft) -> Runner:
-    """The check folds no weights, which would take the memory of the float model."""
-    _session(draft, disabled_optimizers=["ConstantFolding"])
-    start, names = functools.cache(lambda: _session(draft)), [port.name for port in draft.inputs]
+def load(draft: Draft, saves_memory: bool = False) -> Runner:
+    settings, names = onnxruntime.SessionOptions(), [port.name for port in draft.inputs]
+    settings.enable_cpu_mem_arena = not saves_memory
+    session = _session(draft, settings, disabled_optimizers=["ConstantFolding"] * saves_memory)
 
     def run(inputs: list[np.ndarray]) -> list[np.ndarray]:
-        session = start()
         with _as_conversion_errors(draft):
             return list(session.run(None, dict(zip(names, inputs, strict=True))))
 

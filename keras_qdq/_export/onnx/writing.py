@@ -15,7 +15,7 @@ from onnx import TensorProto, helper
 from keras_qdq._export.backend import Draft, Options
 from keras_qdq._export.onnx import operators
 from keras_qdq._export.onnx.building import OnnxBuilder, element_type, nested, splice
-from keras_qdq._export.pipeline import lowered
+from keras_qdq._export.pipeline import example_of, lowered
 from keras_qdq._export.program import Program, unused
 from keras_qdq._export.result import Port
 from keras_qdq._formats import Grid
@@ -41,7 +41,10 @@ def write(program: Program, path: Path, options: Options) -> Draft:
     results = [_declared(y.name, y.dtype, y.shape) for y in outputs]
     writer.save(path, program.model.name, batched, results)
     ops = collections.Counter(inner.op_type for node in writer.nodes for inner in nested(node))
-    return Draft(path, program, options, inputs, outputs, dict(ops), float_ops, writer.layers)
+    example = list(map(example_of(graph, program).get, graph.inputs))
+    return Draft(
+        path, program, options, inputs, outputs, dict(ops), float_ops, writer.layers, example
+    )
 
 
 def _declared(name: str, dtype: str | int, shape: Any) -> onnx.ValueInfoProto:
@@ -69,7 +72,8 @@ class _Writer(OnnxBuilder):
                 inputs, attrs = operators.arguments(self, node, self.stored(x))
                 results = [self.emit(OPERATORS[node.op], *inputs, **attrs)]
             else:
-                results = [self._quantized(y, node.grid) for y in self._compute(node)]
+                grids = [type.grid for type in node.types]
+                results = list(map(self._quantized, self._compute(node), grids))
             self._stored.update(zip(node.outputs, results, strict=True))
 
     def real(self, x: Value) -> str:
@@ -151,8 +155,8 @@ class _Writer(OnnxBuilder):
         if node.op == "matmul" and node.inputs[1].data is not None and may_saturate:
             inputs[1] = self.emit("Max", inputs[1])  # This copy keeps ONNX Runtime from fusing.
         results = self.emit(operator, *inputs, count=len(node.types), **attrs)
-        if operator in ("Shape", "ArgMax", "ArgMin"):  # They return int64.
-            return [self.emit("Cast", *results, to=TensorProto.INT32)]
+        if operator in ("Shape", "ArgMax", "ArgMin", "TopK"):  # Their last result is int64.
+            return [*results[:-1], self.emit("Cast", results[-1], to=TensorProto.INT32)]
         return [self._clamped(y, node) for y in results]
 
     def _clamped(self, name: str, node: Node) -> str:

@@ -46,7 +46,7 @@ def look_up_rows(b: Builder, node: Node) -> Value | None:
 def move_codes(b: Builder, node: Node) -> list[Value] | None:
     """The operands must all be on one grid, or be zeros, which every grid has."""
     data = OPS[node.op].data
-    sources: list[Any] = [codes_behind(x) for x in node.inputs[data] if not x.is_zero]
+    sources: list[Any] = [codes_behind(x) for x in node.inputs[data] if not _is_zeros(x)]
     if not (sources and all(sources) and all(x.grid.equals(sources[0].grid) for x in sources)):
         return None
     grid = sources[0].grid
@@ -56,8 +56,12 @@ def move_codes(b: Builder, node: Node) -> list[Value] | None:
         return None  # The ceiling may fall between two codes.
     inputs = list(node.inputs)
     inputs[data] = [codes_behind(x) or b.quantize(x, grid=grid) for x in inputs[data]]
-    results = b.node(node.op, inputs, [type.on(grid) for type in node.types], node.attrs)
-    return list(map(b.dequantize, results))
+    types = [type.on(grid) if type.dtype == "float32" else type for type in node.types]
+    return list(map(b.floats, b.node(node.op, inputs, types, node.attrs)))
+
+
+def _is_zeros(x: Value) -> bool:
+    return (x.node.inputs[0] if x.op == "broadcast" else x).is_zero
 
 
 @rule(*ops_of(Kind.INSPECTION))

@@ -2,7 +2,7 @@
 
 import keras
 
-from keras_qdq._catalog.attention import softmax_axis
+from keras_qdq._catalog.softmax import softmax_axis
 from keras_qdq._internals import keras_api
 from keras_qdq._internals.keras_api import Call
 from keras_qdq._targets.target import FEW_KEYS

@@ -6,7 +6,6 @@ import numpy as np
 
 from keras_qdq._formats import Format, Grid, IntType
 from keras_qdq._graph import Builder, Kind, Node, Value, constant, ops_of, rule
-from keras_qdq._targets.lowering import in_float
 from keras_qdq._targets.rules import convolutions
 from keras_qdq._targets.target import Unsupported
 
@@ -41,13 +40,11 @@ def check_formats(b: Builder, node: Node) -> None:
 
 
 @rule("conv", "transposed")
-def volume_in_float(b: Builder, node: Node) -> Value | list[Value] | None:
-    """The 3-D ops have only float kernels, and take their weights with the window first."""
+def put_window_first(b: Builder, node: Node) -> Value | None:
+    """The 3-D ops, which have only float kernels, take their weights with the window first."""
     x, kernel, *others = node.inputs
     if x.rank != 5 or node.attrs.get("has_window_first"):
         return None
-    if node.grid:
-        return in_float(b, node)
     codes = kernel.node.inputs[0] if kernel.op == "dequantize" else kernel
     axes = (1, 2, 3, 4, 0) if node.op == "conv" else (1, 2, 3, 0, 4)
     kernel = b.floats(b.rearranged(b.transpose(codes, axes=axes)))

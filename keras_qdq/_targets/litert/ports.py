@@ -39,7 +39,8 @@ def _round_as_predict_does(b: Builder, node: Node) -> Value | None:
     while OPS[source.op].keeps_values:
         source = source.node.inputs[OPS[source.op].data][0]
     is_rounded = x.op == "multiply" and x.node.inputs[0].op == "round"
-    if x.grid or is_rounded or not (source.op == "input" or source.node.origin.is_exact):
+    is_known = source.op in ("input", "cast") or source.node.origin.is_exact
+    if x.grid or is_rounded or not is_known:
         return None
     exactly, scale = b.exactly(), node.output.grid.scale.reshape(1)
     return b.redo(node, exactly.multiply(exactly.round(exactly.divide(x, scale)), scale))

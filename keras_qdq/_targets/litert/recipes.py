@@ -7,12 +7,20 @@ from typing import Any
 import numpy as np
 
 from keras_qdq._formats import IntType
-from keras_qdq._targets.recipes import Recipe, for_ops, reduce_in_64_bits
+from keras_qdq._targets.recipes import (
+    LONG_SQUARES,
+    Recipe,
+    for_ops,
+    masked_mean_in_64_bits,
+    reduce_in_64_bits,
+)
 
 _VECTOR_LENGTH = 16
 _FIXED_OUTPUTS = {"sigmoid": (2.0**-8, -128), "tanh": (2.0**-7, 0)}
 """The scale and the zero point that a kernel writes at 8 bits. At 16, they are 2^-15 and 0."""
 _MOST_CLASSES_AT_8_BITS = 511
+_LONGEST_MASKED_MEAN = 1024
+"""By way of 16 bits, a mean of `count` values is at most `length / (256 * count)` steps off."""
 
 
 def function(b: Any, x: Any, *, grid: Any, name: str, **attrs: Any) -> Any:
@@ -58,5 +66,30 @@ def add(b: Any, x: Any, y: Any, *, grid: Any, shapes: Any, **attrs: Any) -> Any:
     return b.subtract(x, negated, grid=grid, **attrs)
 
 
-RECIPES: dict[str, Recipe] = {"function": function, "softmax": softmax, "add": add}
+def average_pool(b: Any, x: Any, *, window: Any, strides: Any, **attrs: Any) -> Any:
+    """There is no kernel for a volume, so the file pools each plane, and then across the planes."""
+    if len(window) < 3:
+        return None
+    y = b.average_pool(x, window=(1, *window[1:]), strides=(1, *strides[1:]), **attrs)
+    return b.average_pool(y, window=(window[0], 1, 1), strides=(strides[0], 1, 1), **attrs)
+
+
+def masked_mean(b: Any, x: Any, valid: Any, *, grid: Any, shapes: Any, **attrs: Any) -> Any:
+    """Takes the mean of all steps at 16 bits, and multiplies it by `length / count` in 32."""
+    length = shapes[0][attrs["axes"][0]]
+    if length is None or length > _LONGEST_MASKED_MEAN:
+        return masked_mean_in_64_bits(b, x, valid, grid=grid, shapes=shapes, **attrs)
+    wide = IntType.of_width(16, symmetric=True)
+    unit = b.grid(wide, 1.0)
+    x = x if x.grid.is_wide else b.quantize(x, grid=b.grid(wide, x.grid.scale / 128))
+    means = b.cast(b.mean(x, grid=x.grid, **attrs), dtype="int32")
+    counts = b.cast(b.sum(b.as_codes(valid, grid=unit), grid=unit, **attrs), dtype="int32")
+    quotients = b.divide(b.multiply(means, length), b.maximum(counts, 1))
+    codes = b.as_codes(quotients, grid=b.grid(IntType.of_width(32), x.grid.scale))
+    return b.quantize(codes, grid=grid)
+
+
+FAMILY_RECIPES: dict[str, Recipe] = {"softmax": softmax, "masked_mean": masked_mean}
+FAMILY_RECIPES["average_pool"] = average_pool
+RECIPES: dict[str, Recipe] = {**FAMILY_RECIPES, **LONG_SQUARES, "function": function, "add": add}
 RECIPES |= for_ops(reduce_in_64_bits, "mean", "sum")

@@ -1,9 +1,12 @@
 """The rules for runtimes that read LiteRT files. None of them changes a code."""
 
+from typing import Any
+
 import numpy as np
 
 from keras_qdq._formats import Format, Grid, IntType
 from keras_qdq._graph import OPS, Builder, Graph, Node, Value, constant, graph_input, rule, shapes
+from keras_qdq._graph.passes.integer_ops import codes_behind
 from keras_qdq._targets.litert.kernels.activations import COARSEST_WIDE_SCALE
 from keras_qdq._targets.litert.kernels.reference import finer_by
 from keras_qdq._targets.rules import convolutions
@@ -12,6 +15,10 @@ from keras_qdq._targets.target import NARROW, Unsupported
 
 _NEAR_A_TIE = 2.0**-13
 """A table that a kernel fills in float32 is less than this many steps off."""
+_MOST_WHOLE_NUMBERS = 4096
+_MIRRORED = {"less": "greater", "less_equal": "greater_equal", "equal": "equal"}
+_MIRRORED |= {new: old for old, new in _MIRRORED.items()} | {"not_equal": "not_equal"}
+"""For each comparison, the one that gives the same result if the operands are swapped."""
 
 
 @rule("softmax", "log_softmax")
@@ -114,11 +121,59 @@ def dequantize_groups(b: Builder, node: Node) -> Value | None:
     return b.exactly().float_rows(x, np.arange(len(x.data))) if x.is_grouped else None
 
 
-@rule("equal", "not_equal", "less", "less_equal", "greater", "greater_equal")
-def compare_codes_with_zero(b: Builder, node: Node) -> Value | None:
-    """The 8-bit kernel rescales first, and so takes small values for 0."""
-    x, _ = node.inputs
-    return b.redo(node, b.cast(x, dtype="int32"), int(x.grid.zero_point)) if x.grid else None
+@rule(*_MIRRORED)
+def compare_codes(b: Builder, node: Node) -> Value | None:
+    """Compares in int32, since the 8-bit kernel rescales first and takes small values for 0."""
+    op, (x, y) = node.op, (codes_behind(own) or own for own in node.inputs)
+    if x.grid and y.grid:
+        operands = (b.cast(own, dtype="int32") for own in (x, y))
+        return b.op(op, *operands) if x.grid.equals(y.grid) else None
+    op, x, y = (_MIRRORED[op], y, x) if y.grid else (op, x, y)
+    if not x.grid or y.data is None:
+        return None
+    codes = np.arange(np.iinfo(x.dtype).min, np.iinfo(x.dtype).max + 1)
+    values = np.float32(codes - x.grid.zero_point) * x.grid.scale
+    first, past = (codes[0] + values.searchsorted(y.data, side) for side in ("left", "right"))
+    bounds = {"less": first, "greater_equal": first, "greater": past - 1, "less_equal": past - 1}
+    bound = bounds.get(op, np.where(past > first, first, codes[-1] + 1))
+    return b.op(op, b.cast(x, dtype="int32"), bound)
+
+
+@rule("quantize")
+def look_up_whole_numbers(b: Builder, node: Node) -> Value | None:
+    """Flags and indices that were cast to float get their codes with no float in between."""
+    (x,), grid = node.inputs, node.output.grid
+    if x.op != "cast" or x.grid or (whole := x.node.inputs[0]).grid:
+        return None
+    if whole.dtype == "bool":
+        return b.select(whole, *(b.quantize(number, grid=grid) for number in (1.0, 0.0)))
+    ends = np.array([grid.element.quant_min, grid.element.quant_max]) - grid.zero_point
+    low, high = np.floor(ends[0] * grid.scale), np.ceil(ends[1] * grid.scale)
+    fits = high - low < _MOST_WHOLE_NUMBERS and b.target.has("gather", node.output.dtype)
+    if whole.dtype != "int32" or not fits:
+        return None
+    index = b.subtract(b.minimum(b.maximum(whole, low), high), low)
+    return b.gather(b.quantize(np.arange(low, high + 1), grid=grid), index, axis=0)
+
+
+@rule("max_pool", "average_pool")
+def pool_volume_as_images(b: Builder, node: Node) -> Value | None:
+    """Pools each plane, and then across the planes, as an image with a row for each plane."""
+    (x,) = node.inputs
+    if x.rank != 5:
+        return None
+    padding = "same" if node.attrs["padding"] == "same" else ((0, 0), (0, 0))
+
+    def pooled(image: Value, window: Any, strides: Any) -> Value:
+        own = {"window": window, "strides": strides, "padding": padding}
+        return image if {*window, *strides} == {1} else b.redo(node, image, **own)
+
+    (_, depth, *plane), window, strides = b.sizes(x), node.attrs["window"], node.attrs["strides"]
+    y = pooled(b.reshape(x, b.vector(-1, *plane)), window[1:], strides[1:])
+    _, height, width, channels = b.sizes(y)
+    y = b.reshape(y, b.vector(-1, depth, b.multiply(height, width), channels))
+    y = pooled(y, (window[0], 1), (strides[0], 1))
+    return b.reshape(y, b.vector(-1, b.sizes(y)[1], height, width, channels))
 
 
 @rule("stack", "split", "unstack", "transpose", "pad", "select")

@@ -42,6 +42,7 @@ _TABLE = """
     1       2    3     -     -     -    1     MAX_POOL_2D
     1       2    3     1     1     -    -     MEAN
     1       2    3     1     1     -    1     PACK MIRROR_PAD REDUCE_MAX REDUCE_MIN
+    1       2    3     1     1     -    1     TOPK_V2
     1       2    3     1     1     1    1     CONCATENATION PAD PADV2
     1       2    3     1     4     -    -     ADD
     1       2    4     -     -     -    -     RESIZE_BILINEAR
@@ -79,6 +80,7 @@ _RENAMED = """
     sigmoid:LOGISTIC hard_silu:HARD_SWISH dense:FULLY_CONNECTED conv:CONV_2D
     depthwise:DEPTHWISE_CONV_2D transposed:TRANSPOSE_CONV divide:DIV floor_divide:FLOOR_DIV
     modulo:FLOOR_MOD power:POW negative:NEG prod:REDUCE_PROD any:REDUCE_ANY all:REDUCE_ALL
+    top_k:TOPK_V2
 """
 _BUILT_INS = {op: op.upper() for op in OPS if op.upper() in VERSIONS}
 _BUILT_INS |= dict(pair.split(":") for pair in _RENAMED.split())

@@ -2,11 +2,14 @@
 
 from typing import Any
 
-from keras_qdq._graph import Builder, Node, Value, rule, shapes
+import numpy as np
+
+from keras_qdq._graph import Builder, Node, Value, constant, rule, shapes
 from keras_qdq._targets.floats import as_float64, ratio, round_to_float32
 from keras_qdq._targets.litert import recipes as litert
 from keras_qdq._targets.micro.support import MOST_CONCATENATED
 from keras_qdq._targets.recipes import Recipe
+from keras_qdq._targets.rules import convolutions
 from keras_qdq._targets.rules.convolutions import POINTWISE, clamp_apart
 
 
@@ -34,6 +37,30 @@ def dense_flattens(b: Builder, node: Node) -> Value | None:
 def clamp_behind_transposed(b: Builder, node: Node) -> Value | None:
     """CMSIS-NN would ignore the ReLU of a transposed convolution."""
     return clamp_apart(b, node) if node.grid else None
+
+
+@rule("transposed")
+def transposed_volume_by_phases(b: Builder, node: Node) -> Value | None:
+    is_ready = node.inputs[0].rank == 5 and max(node.attrs["dilations"]) == 1
+    return convolutions.transposed_by_phases.apply(b, node) if is_ready else None
+
+
+@rule("top_k")
+def top_k_by_arg_max(b: Builder, node: Node) -> list[Value] | None:
+    """Takes out the largest value `k` times. Of equal values, ARG_MAX finds the first."""
+    (x,), axis = node.inputs, node.inputs[0].rank - 1
+    if x.dtype != "int8":
+        return None
+    values, indices, is_left = [], [], None
+    for _ in range(node.attrs["k"]):
+        values.append(b.reduce_max(x, axes=(axis,), keepdims=True))
+        hits = b.equal(b.cast(x, dtype="int32"), b.cast(values[-1], dtype="int32"))
+        hits = b.cast(b.logical_and(hits, is_left) if is_left else hits, dtype="int8")
+        indices.append(b.reshape(b.arg_max(hits, axes=(axis,)), values[-1].shape))
+        is_other = b.not_equal(indices[-1], np.arange(x.shape[axis] or 0))
+        is_left = b.logical_and(is_left, is_other) if is_left else is_other
+        x = b.select(is_other, x, constant(-128, x.grid))
+    return [b.concatenate(*parts, axis=axis) for parts in (values, indices)]
 
 
 @rule("concatenate")
@@ -110,4 +137,4 @@ def _hard_sigmoid(b: Any, x: Any, sixfold_scale: Any, grid: Any) -> Any:
     return b.multiply(raised, b.constant([1], b.grid(element, 1 / 6)), grid=grid)
 
 
-RECIPES: dict[str, Recipe] = {"function": function, "softmax": litert.softmax}
+RECIPES: dict[str, Recipe] = {**litert.FAMILY_RECIPES, "function": function}

@@ -9,10 +9,17 @@ from typing import Any
 import tensorflow as tf
 
 from keras_qdq._targets.floats import as_float64, product_ratio
-from keras_qdq._targets.recipes import Recipe, for_ops, reduce_in_64_bits
+from keras_qdq._targets.recipes import (
+    LONG_SQUARES,
+    Recipe,
+    for_ops,
+    masked_mean_in_64_bits,
+    reduce_in_64_bits,
+)
 
 _TIE_NUDGE = 2.0**-10
 """This share of a step takes a mean that is halfway away from code 0, as LiteRT's kernel does."""
+_EXACT_FACTORS = {0.25, 0.5, 1, 2, 4, 8}
 
 
 def function(b: Any, x: Any, *, name: str, **attrs: Any) -> Any:
@@ -57,6 +64,28 @@ def interpolate(op: str, b: Any, x: Any, *others: Any, grid: Any, **attrs: Any) 
     return b.from_steps(b.add(means, nudge), grid)
 
 
+def resize(b: Any, x: Any, *sizes: Any, grid: Any, **attrs: Any) -> Any:
+    """Resize is exact only by a few factors. For others, the file spells out each float step."""
+    first = 2 if attrs.get("channels_first") else 1
+    pairs = zip(attrs.get("size", ()), attrs["shapes"][0][first:], strict=False)
+    factors = attrs.get("factors") or [old and new / old for new, old in pairs]
+    if grid.is_wide or set(factors) <= _EXACT_FACTORS:
+        return interpolate("resize_bilinear", b, x, *sizes, grid=grid, **attrs)
+    y = b.steps(x)
+    for n, axis in enumerate((first, first + 1)):
+        old = b.count(x, (axis,))
+        new = b.multiply(old, factors[n]) if "factors" in attrs else None
+        new = new or b.constant(attrs["size"][n], dtype="float32")
+        centres = b.multiply(b.add(b.range(0.0, new, 1.0), 0.5), b.divide(old, new))
+        last = b.subtract(old, 1.0)
+        at = b.minimum(b.maximum(b.subtract(centres, 0.5), 0.0), last)
+        neighbours = b.floor(at), b.minimum(b.add(b.floor(at), 1.0), last)
+        left, right = (b.gather(y, b.cast(own, dtype="int32"), axis=axis) for own in neighbours)
+        share = b.reshape(b.subtract(at, neighbours[0]), [-1] + [1] * (3 - axis))
+        y = b.add(left, b.multiply(b.subtract(right, left), share))
+    return b.from_steps(y, grid)
+
+
 def softmax(b: Any, x: Any, *, grid: Any, axis: int, **_: Any) -> Any:
     """QLinearSoftmax has changed between releases, so the file has a table of exps of its own."""
     if x.grid.is_wide:
@@ -72,4 +101,5 @@ def softmax(b: Any, x: Any, *, grid: Any, axis: int, **_: Any) -> Any:
 
 RECIPES: dict[str, Recipe] = {"function": function, "add": add, "softmax": softmax}
 RECIPES |= for_ops(reduce, "mean", "sum") | for_ops(product, "multiply", "einsum")
-RECIPES |= for_ops(interpolate, "average_pool", "resize_bilinear")
+RECIPES |= for_ops(interpolate, "average_pool") | LONG_SQUARES
+RECIPES |= {"resize_bilinear": resize, "masked_mean": masked_mean_in_64_bits}

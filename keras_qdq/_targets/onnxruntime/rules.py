@@ -3,19 +3,27 @@
 import numpy as np
 
 from keras_qdq._graph import Builder, Node, Value, rule, shapes
+from keras_qdq._targets.rules.convolutions import same_widths
 from keras_qdq._targets.rules.expansions import table_entries
-from keras_qdq._targets.target import Unsupported
 
 
 @rule("conv", "depthwise", "max_pool", "average_pool")
-def check_padding(b: Builder, node: Node) -> None:
-    """The runtime's own "same" padding would be negative where a stride skips positions."""
-    sizes, attrs = shapes.image_sizes(node.inputs[0]), node.attrs
-    rows = zip(sizes, shapes.reaches(**attrs), attrs["strides"], strict=True)
-    skips = any(reach < stride and size != 1 for size, reach, stride in rows)
-    if skips and attrs["padding"] == "same" and shapes.same_padding(node) is None:
-        what = "has a free size, 'same' padding, and a stride that is longer than its window"
-        raise Unsupported(node, f"{what}. Use 'valid' padding, or give the input a fixed size.")
+def skip_by_slicing(b: Builder, node: Node) -> Value | None:
+    """The runtime's own "same" padding would be negative where a stride skips positions.
+
+    At a free size, the file then computes every position, and picks those that Keras would.
+    """
+    (x, *_), attrs, reaches = node.inputs, node.attrs, shapes.reaches(**node.attrs)
+    skips = any(reach < stride for reach, stride in zip(reaches, attrs["strides"], strict=True))
+    if not skips or attrs["padding"] != "same" or shapes.same_padding(node) is not None:
+        return None
+    widths = tuple(((reach - 1) // 2, reach - 1) for reach in reaches)
+    y = b.redo(node, strides=(1,) * len(reaches), padding=widths)
+    for n, (reach, stride) in enumerate(zip(reaches, attrs["strides"], strict=True)):
+        size = b.sizes(x)[n + 1]
+        start = b.subtract(widths[n][0], same_widths(b, size, reach, stride)[0])
+        y = b.index(y, n + 1, slice(start, b.add(start, size), stride))
+    return y
 
 
 @rule("table")
@@ -89,13 +97,19 @@ def modulo_of_floats(b: Builder, node: Node) -> Value | None:
 def resize_by_gathering(b: Builder, node: Node) -> Value | None:
     """With a factor that is not whole, Resize may round to another row than TensorFlow does."""
     (x, sizes), old = node.inputs, shapes.image_sizes(node.inputs[0], **node.attrs)
-    if sizes.data is None or None in old or not node.attrs.get("half_pixel"):
+    pairs = zip(old, shapes.entries(sizes), strict=True)
+    is_whole = all(before and after and after % before == 0 for before, after in pairs)
+    if is_whole or not node.attrs.get("half_pixel"):
         return None
-    if not np.mod(sizes.data, np.array(old)).any():
-        return None
-    for axis, (before, after) in enumerate(zip(old, sizes.data, strict=True), 1):
-        centres = np.arange(after, dtype=np.float32) + 0.5
-        x = b.gather(x, np.int32(centres * (np.float32(before) / np.float32(after))), axis=axis)
+    b = b.exactly()
+    for axis in (1, 2):
+        before, after = (
+            b.cast(n, dtype="float32") for n in (b.sizes(x)[axis], b.index(sizes, 0, axis - 1))
+        )
+        centres = b.multiply(b.add(b.range(0.0, after, 1.0), 0.5), b.divide(before, after))
+        x = b.gather(
+            x, b.cast(b.minimum(centres, b.subtract(before, 1.0)), dtype="int32"), axis=axis
+        )
     return x
 
 

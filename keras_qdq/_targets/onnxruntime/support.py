@@ -1,7 +1,6 @@
 """What a runtime that reads ONNX files supports."""
 
 import dataclasses
-from collections.abc import Sequence
 
 from keras_qdq._formats import Format, IntType
 from keras_qdq._graph import Node
@@ -21,12 +20,13 @@ _OPERATORS = """
     divide:Div power:Pow logical_and:And logical_or:Or logical_not:Not abs:Abs negative:Neg
     sign:Sign round:Round floor:Floor ceil:Ceil exp:Exp log:Log sqrt:Sqrt sin:Sin cos:Cos erf:Erf
     softplus:Softplus softsign:Softsign selu:Selu
-    log_softmax:LogSoftmax cumsum:CumSum prod:ReduceProd range:Range loop:Scan
+    log_softmax:LogSoftmax cumsum:CumSum prod:ReduceProd range:Range loop:Scan top_k:TopK
 """
 OPERATORS = dict(pair.split(":") for pair in _OPERATORS.split())
 """The ONNX operator for each op of the graph."""
 _FUSED_GROUP_SIZES = (16, 32, 64, 128, 256)
-_EXACT_AT_16_BITS = ("move", "function", "add", "subtract", "multiply", "einsum")
+_EXACT_AT_16_BITS = """move function add subtract multiply einsum masked_mean mean_of_squares
+    sum_of_squares"""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -47,11 +47,9 @@ class OnnxTarget(Target):
     def lacks(self, node: Node) -> str | None:
         return None if node.op in (*OPERATORS, "island") else f"the op {node.op}"
 
-    def why_not_exact(self, op: str, element: IntType, factors: Sequence[float] = ()) -> str | None:
-        if element.num_bits > 8 and op not in _EXACT_AT_16_BITS:
+    def why_not_exact(self, op: str, element: IntType) -> str | None:
+        if element.num_bits > 8 and op not in _EXACT_AT_16_BITS.split():
             return "computes it in float at 16 bits"
-        if not set(factors) <= {0.25, 0.5, 1, 2, 4, 8}:
-            return "resizes by that factor in float"
         return None
 
     def packs(self, product: str | None, shape: Sizes, weights: IntType, x: IntType) -> bool:

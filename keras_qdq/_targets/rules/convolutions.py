@@ -1,5 +1,6 @@
 """Rules that turn every linear op into one of the few that runtimes have integer kernels for."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -61,21 +62,41 @@ def volume_as_images(b: Builder, node: Node) -> Value | None:
     (x, kernel, bias), attrs = node.inputs, node.attrs
     is_grouped = kernel.shape[-1] != x.shape[-1] and "has_window_first" not in attrs
     is_needed = node.grid or "dynamic" in attrs or is_grouped or b.target.lacks(node)
-    if x.rank != 5 or None in x.shape[1:] or not is_needed:
+    if x.rank != 5 or not is_needed:
         return None
-    _, depth, height, width, channels = x.shape
-    padding: Any = shapes.same_padding(node) if attrs["padding"] == "same" else attrs["padding"]
+    _, depth, height, width, channels = b.sizes(x)
     taps, stride, dilation = (attrs[name][0] for name in ("window", "strides", "dilations"))
-    planes = node.output.shape[1] or 0
-    x = padded(b, b.reshape(x, [-1, depth, shapes.product(x.shape[2:])]), {1: padding[0]})
-    span, starts = (planes - 1) * stride + 1, range(0, taps * dilation, dilation)
-    x = b.stack(*(b.index(x, 1, np.s_[n : n + span : stride]) for n in starts), axis=3)
+    reach, padding = (taps - 1) * dilation + 1, attrs["padding"]
+    x = b.reshape(x, b.vector(-1, depth, b.multiply(b.multiply(height, width), channels)))
+    x = padded(b, x, {1: same_widths(b, depth, reach, stride) if padding == "same" else padding[0]})
+    keys = [np.s_[n : (n + 1 - reach) or None : stride] for n in range(0, reach, dilation)]
+    x = b.stack(*(b.index(x, 1, key) for key in keys), axis=3)
     kernel = b.transpose(kernel, axes=(0, 2, 3, 4, 1))
     kernel = b.rearranged(b.reshape(kernel, [*kernel.shape[:3], -1]))
     flat = {name: attrs[name][1:] for name in ("window", "strides", "dilations")}
-    images = b.reshape(x, [-1, height, width, (channels or 0) * taps])
-    y = b.redo(node, images, kernel, bias, padding=padding[1:], **flat)
-    return b.reshape(y, [-1, planes, *y.shape[1:]])
+    images = b.reshape(x, b.vector(-1, height, width, channels * taps))
+    y = b.redo(
+        node, images, kernel, bias, padding=padding if padding == "same" else padding[1:], **flat
+    )
+    return b.reshape(y, b.vector(-1, b.sizes(x)[1], *b.sizes(y)[1:]))
+
+
+def same_widths(b: Builder, size: Any, reach: int, stride: int) -> tuple[Value, Value]:
+    """Returns what "same" padding adds before and after an axis, whose size may be free."""
+    past_last_start = b.modulo(b.subtract(size, 1), stride) if stride > 1 else 0
+    total = b.maximum(b.subtract(reach - 1, past_last_start), 0)
+    before = b.floor_divide(total, 2)
+    return before, b.subtract(total, before)
+
+
+@rule("resize_bilinear")
+def state_new_size(b: Builder, node: Node) -> Value | None:
+    (x, *given), attrs = node.inputs, node.attrs
+    if given:
+        return None
+    old = b.sizes(x)[2 if attrs.get("channels_first") else 1 :][:2]
+    sizes = attrs.get("size") or map(b.multiply, old, attrs["factors"])
+    return b.redo(node, x, b.vector(*sizes), size=None, factors=None)
 
 
 @rule("transposed")
@@ -93,9 +114,10 @@ def dilate_kernel(b: Builder, node: Node) -> Value | None:
     return b.redo(node, x, b.rearranged(kernel), bias, **flat)
 
 
-def padded(b: Builder, x: Value, widths: dict[int, Sequence[int]]) -> Value:
+def padded(b: Builder, x: Value, widths: dict[int, Sequence[Any]]) -> Value:
     """Pads some axes with zeros."""
-    return b.pad(x, [widths.get(axis, (0, 0)) for axis in range(x.rank)], 0)
+    flat = [width for axis in range(x.rank) for width in widths.get(axis, (0, 0))]
+    return b.pad(x, b.reshape(b.vector(*flat), [x.rank, 2]), 0)
 
 
 @rule("transposed")
@@ -105,7 +127,7 @@ def transposed_by_phases(b: Builder, node: Node) -> Value | None:
     Output `q * stride + r` is the sum over `j` of `x[q - j] * kernel[j * stride + r]`.
     """
     (x, kernel, bias, *_), attrs = node.inputs, node.attrs
-    if not node.grid or x.rank != 4 or b.target.why_not_exact("transposed", x.grid.element):
+    if not node.grid or x.rank < 4 or b.target.why_not_exact("transposed", x.grid.element):
         return None
     strides, reach, crops = (np.array(attrs[name]) for name in ("strides", "window", "crops"))
     lead = -crops[:, 0] % strides  # These zeros make the crop a whole number of strides.
@@ -114,20 +136,26 @@ def transposed_by_phases(b: Builder, node: Node) -> Value | None:
     groups, phases, channels = -(-first // strides), int(strides.prod()), len(bias.data)
     widths = [(0, 0), *zip(lead, taps * strides - reach - lead, strict=True), (0, 0)]
     steps = np.pad(QuantizedTensor(kernel.data, kernel.grid).steps(), widths)
-    steps = steps.reshape(channels, taps[0], strides[0], taps[1], strides[1], -1)[:, ::-1, :, ::-1]
-    steps = steps.transpose(2, 4, 0, 1, 3, 5).reshape(phases * channels, *taps, -1)
+    rank = x.rank - 2
+    tap_axes, phase_axes = tuple(range(1, 2 * rank, 2)), range(2, 2 * rank + 1, 2)
+    steps = np.flip(steps.reshape(channels, *np.ravel([taps, strides], "F"), -1), tap_axes)
+    steps = steps.transpose(*phase_axes, 0, *tap_axes, -1).reshape(phases * channels, *taps, -1)
     grid = kernel.grid.tiled(phases)
     codes = constant(grid.from_steps(steps).codes, grid, role="kernel", is_packed=kernel.is_packed)
     padding = tuple(map(tuple, np.stack([taps - 1 - skipped, groups + skipped - 1], 1).tolist()))
     own: dict[str, Any] = {key: attrs.get(key) for key in ("clamp", "has_narrow_sums")}
-    own |= {"window": tuple(taps.tolist()), "strides": (1, 1), "padding": padding}
+    own |= {"window": tuple(taps.tolist()), "padding": padding}
+    own |= dict.fromkeys(("strides", "dilations"), (1,) * rank)
     y = b.conv(x, codes, constant(np.tile(bias.data, phases), role="bias"), grid=node.grid, **own)
-    (_, height, width, _), (down, across) = b.sizes(y), strides.tolist()
-    y = b.transpose(b.reshape(y, b.vector(-1, width, down, across * channels)), axes=(0, 2, 1, 3))
-    y = b.reshape(y, b.vector(-1, b.multiply(height, down), b.multiply(width, across), channels))
+    sizes = b.sizes(y)[1:-1]
+    for axis, stride in enumerate(strides[:-1]):  # The phases of the last axis are in place.
+        later, tail = functools.reduce(b.multiply, sizes[axis + 1 :]), strides[axis + 1 :].prod()
+        y = b.reshape(y, b.vector(-1, later, stride, tail * channels))
+        y = b.transpose(y, axes=(0, 2, 1, 3))
+    y = b.reshape(y, b.vector(-1, *map(b.multiply, sizes, strides), channels))
     if (excess := groups * strides - first).any():
         ends = [-n or shapes.LAST for n in (0, *excess, 0)]
-        y = b.slice(y, [0] * 4, ends, strides=(1,) * 4, dropped=())
+        y = b.slice(y, [0] * x.rank, ends, strides=(1,) * x.rank, dropped=())
     return y
 
 
@@ -166,4 +194,4 @@ def integer_bias(b: Builder, node: Node) -> Value:
     return constant(grid.quantize(bias.data).codes, grid, role="bias")
 
 
-RULES = scaling_as_depthwise, sequence_as_image, volume_as_images, dilate_kernel
+RULES = state_new_size, scaling_as_depthwise, sequence_as_image, volume_as_images, dilate_kernel

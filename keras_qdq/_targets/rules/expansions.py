@@ -38,6 +38,15 @@ def _floor_divide(b: Builder, x: Value, y: Value) -> Value:
     return b.divide(b.subtract(x, b.modulo(x, y)), y)
 
 
+def _modulo(b: Builder, x: Value, y: Value) -> Value | None:
+    """Dividing integers rounds toward zero, so the rest may have the wrong sign."""
+    if x.dtype != "int32":
+        return None
+    rest = b.subtract(x, b.multiply(b.divide(x, y), y))
+    is_wrong = b.logical_and(b.not_equal(rest, 0), b.not_equal(b.less(rest, 0), b.less(y, 0)))
+    return b.add(rest, b.multiply(b.cast(is_wrong, dtype="int32"), y))
+
+
 def _power(b: Builder, x: Value, exponent: Value) -> Value | None:
     forms = {0.5: b.sqrt, 2: b.square, 3: lambda x: b.multiply(b.square(x), x)}
     form = None if exponent.data is None or exponent.rank else forms.get(exponent.data.item())
@@ -51,6 +60,7 @@ _EXPANSIONS: dict[str, Callable[..., Any]] = {
     "softplus": _softplus,
     "softsign": lambda b, x: b.divide(x, b.add(b.abs(x), 1.0)),
     "floor_divide": _floor_divide,
+    "modulo": _modulo,
     "square": lambda b, x: b.multiply(x, x),
     "squared_difference": lambda b, x, y: b.square(b.subtract(x, y)),
     "rsqrt": lambda b, x: b.divide(1.0, b.sqrt(x)),

@@ -97,14 +97,14 @@ class ReferenceKernels(Kernels):
         # The factor keeps a tie that float64 has just missed on its way.
         return round_away(means * (1 + 2.0**-40)) - y.zero_point
 
-    def resize_bilinear(self, x: Operand, sizes: Any, y: LiveGrid, **attrs: Any) -> Steps:
+    def resize_bilinear(self, x: Operand, y: LiveGrid, **attrs: Any) -> Steps:
         """Follows `ResizeBilinearInteger` in `internal/reference/resize_bilinear.h`."""
 
-        def positions(old: int, new: int) -> np.ndarray:
-            stride = (1024 * old + new // 2) // new
-            return (np.arange(new) * stride + stride // 2 - 512) / 1024
+        def positions(old: tf.Tensor, new: tf.Tensor) -> tf.Tensor:
+            stride = tf.floor(ratio(1024 * old + tf.floor(new / 2), new))
+            return (tf.range(new) * stride + tf.floor(stride / 2) - 512) / 1024
 
-        return round_away(resize(x.codes(), sizes, positions, **attrs)) - y.zero_point
+        return round_away(resize(x.codes(), positions, **attrs)) - y.zero_point
 
     def softmax(self, x: Operand, y: LiveGrid, axis: int, **_: Any) -> Steps:
         rows = Operand(keras.ops.swapaxes(x.steps, axis, -1), x.grid)

@@ -83,17 +83,17 @@ class XnnpackKernels(ReferenceKernels):
         scaled = round_to_float32(round_to_float32(sums.steps + zeros) * factor)
         return tf.math.rint(round_to_float32(scaled + offset)) - y.zero_point
 
-    def resize_bilinear(self, x: Operand, sizes: Any, y: LiveGrid, **attrs: Any) -> Steps:
+    def resize_bilinear(self, x: Operand, y: LiveGrid, **attrs: Any) -> Steps:
         """Follows `src/indirection.c` for the weights, and `src/s8-ibilinear/` for their sum."""
 
-        def positions(old: int, new: int) -> np.ndarray:
-            stride = np.float32(old) / np.float32(new)
-            exact = np.arange(new, dtype=np.float32) * stride + (stride / 2 - np.float32(0.5))
-            return np.rint(exact * 2048) / 2048
+        def positions(old: tf.Tensor, new: tf.Tensor) -> tf.Tensor:
+            stride = ratio32(old, new)
+            terms = map(round_to_float32, (tf.range(new) * stride, stride / 2 - 0.5))
+            return tf.math.rint(round_to_float32(sum(terms)) * 2048) / 2048
 
-        if y.is_wide:
-            return super().resize_bilinear(x, sizes, y, **attrs)
-        return round_up(resize(x.steps, sizes, positions, **attrs))
+        if y.is_wide or "factors" in attrs:  # XNNPACK takes only a size that is a constant.
+            return super().resize_bilinear(x, y, **attrs)
+        return round_up(resize(x.steps, positions, **attrs))
 
     # At 8 bits these three fill a table, with `LUTPopulate` in `internal/common.h` or its like.
 

@@ -1,0 +1,136 @@
+"""Resizing images."""
+
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+from keras import layers, ops
+
+from keras_qdq._catalog import registry
+from keras_qdq._catalog.parts import CannotOpen, Parts, Primitive, Tensor, require_floats
+from keras_qdq._catalog.products import times_matrix
+from keras_qdq._catalog.registry import DeviceOp, Usage
+from keras_qdq._catalog.rows import Range, Row
+from keras_qdq._catalog.views import dimensions
+from keras_qdq._saving import serializable
+
+
+@serializable
+class ToAspectRatio(Primitive):
+    """Crops an image to the proportions of `size`, as `Resizing` does. With a `fill`, it pads."""
+
+    fields = ("size", "first_axis")
+
+    def call(self, inputs: tf.Tensor, fill: float | None = None) -> tf.Tensor:
+        margins = self._margins(dimensions(inputs), fill)
+        if fill is not None:
+            return tf.pad(inputs, margins, constant_values=tf.cast(fill, inputs.dtype))
+        ends = zip(margins, dimensions(inputs), strict=True)
+        keys = [slice(before, size - after) for (before, after), size in ends]
+        return inputs[(*[slice(None)] * self.first_axis, *keys[self.first_axis :][:2])]
+
+    def _margins(self, shape: list[Any], fill: float | None) -> list[Any]:
+        """Returns how many positions each end of each axis loses or gains."""
+        margins, sizes = [[0, 0]] * len(shape), shape[self.first_axis :][:2]
+        for n in (0, 1):
+            size, fitting = sizes[n], sizes[1 - n] * self.size[n] // self.size[1 - n]
+            larger = max if isinstance(size + fitting, int) else tf.maximum
+            total = larger(size - larger(fitting, 1) if fill is None else fitting - size, 0)
+            margins[self.first_axis + n] = [total // 2, total // 2 + total % 2 * (fill is None)]
+        return margins
+
+    def compute_output_spec(self, inputs: Tensor, fill: float | None = None) -> Tensor:
+        shape, axes = list(inputs.shape), slice(self.first_axis, self.first_axis + 2)
+        if None in shape[axes]:
+            shape[axes] = None, None
+        else:
+            changes = np.sum(self._margins(shape, fill)[axes], 1) * (-1 if fill is None else 1)
+            shape[axes] = (changes + shape[axes]).tolist()
+        return keras.KerasTensor(shape, inputs.dtype)
+
+
+def _resizing(layer: keras.Operation) -> Row:
+    return Row(Range.OPERANDS, makes_values=layer.interpolation != "nearest")
+
+
+registry.add_layers(_resizing, "UpSampling2D Resizing")
+registry.add_operations(_resizing, "Resize")
+registry.add_classes(Row(Range.OPERANDS, fills=True), ToAspectRatio)
+
+
+def _changes_aspect(layer: keras.Operation) -> bool:
+    return any(getattr(layer, f"{way}_to_aspect_ratio", False) for way in ("crop", "pad"))
+
+
+def _is_bilinear(layer: keras.Operation) -> bool:
+    return layer.interpolation == "bilinear" and not getattr(layer, "antialias", False)
+
+
+@registry.runs_as("UpSampling2D Resizing Resize")
+def _resize_op(usage: Usage) -> DeviceOp | None:
+    layer, shape = usage.layer, usage.shapes[0]
+    if not _is_bilinear(layer) or _changes_aspect(layer) or len(shape) != 4:
+        return None
+    is_first = layer.data_format == "channels_first"
+    sizes = tuple(layer.compute_output_spec(keras.KerasTensor(shape)).shape[1 + is_first :][:2])
+    attrs = {"size": sizes} if None not in sizes else {"factors": tuple(layer.size)}
+    return DeviceOp("resize_bilinear", attrs | {"half_pixel": True, "channels_first": is_first})
+
+
+@registry.expands(layers.UpSampling2D, layers.Resizing, "Resize")
+def _resize(parts: Parts, x: Any) -> Tensor:
+    """Crops or pads first. A filter that devices lack becomes a matrix for each axis."""
+    layer = parts.source
+    if not _changes_aspect(layer) and (_is_bilinear(layer) or layer.interpolation == "nearest"):
+        raise CannotOpen("it is one step already")
+    if not isinstance(x, keras.KerasTensor):
+        raise CannotOpen("it takes a dict of images and labels")
+    require_floats(result := layer.compute_output_spec(x))
+    x = x if x.dtype == result.dtype else ops.cast(x, result.dtype)
+    first = len(x.shape) - (2 if layer.data_format == "channels_first" else 3)
+    size, antialias = tuple(result.shape[first:][:2]), getattr(layer, "antialias", False)
+    if _changes_aspect(layer):
+        fill = float(layer.fill_value) if layer.pad_to_aspect_ratio else None
+        x = parts.make("aspect", ToAspectRatio, x, size=size, first_axis=first)(x, fill=fill)
+        return ops.image.resize(
+            x, size, layer.interpolation, antialias, data_format=layer.data_format
+        )
+    if None in x.shape[first:][:2]:
+        raise CannotOpen(f"a {layer.interpolation} filter needs an image of a fixed size")
+    for axis, new in enumerate(size, first):
+        identity = np.eye(old := x.shape[axis], dtype=np.float32)[:, None]
+        with tf.init_scope():
+            matrix = tf.image.resize(identity, (new, 1), layer.interpolation, antialias=antialias)
+        x = times_matrix(x, np.reshape(matrix, (new, old)), axis)
+    return x
+
+
+@registry.expands(layers.CenterCrop)
+def _center_crop(parts: Parts, x: Any) -> Tensor:
+    """Keras enlarges an image that is too small to crop."""
+    layer = parts.source
+    size, first = (layer.height, layer.width), -2 if layer.data_format == "channels_first" else -3
+    pairs = zip(x.shape[first:], size, strict=False) if isinstance(x, keras.KerasTensor) else ()
+    if all((old or new) >= new for old, new in pairs):
+        raise CannotOpen("it is one step already")
+    x = ops.cast(x, layer.compute_dtype)
+    return ops.image.resize(x, size, crop_to_aspect_ratio=True, data_format=layer.data_format)
+
+
+def _upsample_by_resizing(layer: layers.UpSampling2D) -> None:
+    """Keras's own repeats each axis with a TILE and two reshapes."""
+
+    def call(inputs: tf.Tensor) -> tf.Tensor:
+        sizes = [n * factor for n, factor in zip(dimensions(inputs)[1:3], layer.size, strict=True)]
+        # Only powers of two have exact reciprocals. For others, the centres are the safe places.
+        is_centred = any(factor & (factor - 1) for factor in layer.size)
+        resize = tf.raw_ops.ResizeNearestNeighbor
+        return resize(images=inputs, size=sizes, half_pixel_centers=is_centred)
+
+    is_plain = layer.interpolation == "nearest" and layer.data_format == "channels_last"
+    if is_plain and registry.known_class(layer, [layers.UpSampling2D]):
+        layer.call = call
+
+
+registry.EXPORT_CHANGES[layers.UpSampling2D] = _upsample_by_resizing
