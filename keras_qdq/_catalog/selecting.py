@@ -15,7 +15,11 @@ from keras_qdq._catalog.rows import INERT, MOVES, is_float
 from keras_qdq._catalog.views import dimensions
 from keras_qdq._saving import serializable
 
-COMPARISONS = ("Equal", "NotEqual", "Less", "LessEqual", "Greater", "GreaterEqual")
+_COMPARISONS = ("Equal", "NotEqual", "Less", "LessEqual", "Greater", "GreaterEqual")
+
+
+def is_comparison(operation: keras.Operation) -> bool:
+    return registry.operation_name(operation) in _COMPARISONS
 
 
 @serializable

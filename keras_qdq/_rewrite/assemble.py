@@ -15,7 +15,7 @@ from keras_qdq import _schemes
 from keras_qdq._catalog.parts import Holder, policy_for
 from keras_qdq._catalog.registry import operation_name, row_of
 from keras_qdq._catalog.rows import INERT, MOVES, Range, Row, is_float
-from keras_qdq._catalog.selecting import COMPARISONS, ArgExtreme, OnOneGrid
+from keras_qdq._catalog.selecting import ArgExtreme, OnOneGrid, is_comparison
 from keras_qdq._catalog.softmax import masks_out
 from keras_qdq._catalog.tables import TableHead, Weight
 from keras_qdq._formats import SMALL_INTEGERS, IntType
@@ -196,9 +196,13 @@ class _Assembler:
         origin, tensors = self.flat.origin(call), tensors_in(args)
         if isinstance(call.operation, ArgExtreme) and self._is_from_input(call.inputs[0]):
             return (self._on_grid(args[0], spec, MOVES, origin),), kwargs
-        sources = set(map(_links.source_of, tensors))
-        if operation_name(call.operation) not in COMPARISONS or len(sources) < 2 or None in sources:
+        if not (is_comparison(call.operation) and len(tensors) == 2 and all(map(is_float, tensors))):
             return args, kwargs
+        if any(id(x) in self._unrounded.ids for x in call.inputs):
+            return args, kwargs
+        tensors = [self._on_grid(x, spec, MOVES, origin) for x in tensors]
+        if _is_on_one_grid(tensors):
+            return tuple(tensors), kwargs
         name = f"{origin.name}_operands"
         placement = Placement(path=origin.path or origin.name, apart=(0, 1))
         layer = OnOneGrid(dtype=policy_for(tensors[0]), name="operands")

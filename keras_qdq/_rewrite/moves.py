@@ -12,6 +12,7 @@ import keras
 
 from keras_qdq._catalog.registry import row_of
 from keras_qdq._catalog.rows import is_float
+from keras_qdq._catalog.selecting import is_comparison
 from keras_qdq._internals.keras_api import Call
 from keras_qdq._rewrite import loops
 from keras_qdq._rewrite.flatten import FlatModel
@@ -81,7 +82,8 @@ class Moves:
 
     def _is_float(self, call: Call) -> bool:
         has_format = stored_activations(self._flat.origin(call).scheme) is not None
-        return not has_format or row_of(call.operation) is None or call in self._unrounded
+        is_known = row_of(call.operation) is not None or is_comparison(call.operation)
+        return not (has_format and is_known) or call in self._unrounded
 
     def _float_outputs(self) -> list[keras.KerasTensor]:
         """The model's outputs that hold only what float layers have made."""

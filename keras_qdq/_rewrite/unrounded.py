@@ -14,6 +14,7 @@ import tensorflow as tf
 from keras_qdq._catalog.parts import Primitive
 from keras_qdq._catalog.registry import operation_name, row_of
 from keras_qdq._catalog.rows import is_float
+from keras_qdq._catalog.selecting import is_comparison
 from keras_qdq._catalog.sizes import FromSizes
 from keras_qdq._catalog.tables import Weight
 from keras_qdq._internals import keras_api
@@ -124,6 +125,8 @@ def _read_as_ids(call: Call, unlearned: set[int]) -> set[int]:
     suspects = {n: x for n, x in floats.items() if id(x) in unlearned}
     if row is not None and row.is_discrete:
         return set(suspects)
+    if is_comparison(layer) and len(suspects) < len(floats):  # No id equals a learned value.
+        return set()
     computes = row is not None and (row.view or row.function or row.absorbs_clamp)
     if not suspects or computes or isinstance(layer, Primitive):
         return set()

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from keras_qdq._graph import Builder, Node, Value, constant, rule, shapes
+from keras_qdq._graph.passes import reshapes
 from keras_qdq._targets.floats import as_float64, ratio, round_to_float32
 from keras_qdq._targets.litert import recipes as litert
 from keras_qdq._targets.micro.support import MOST_CONCATENATED
@@ -61,6 +62,12 @@ def top_k_by_arg_max(b: Builder, node: Node) -> list[Value] | None:
         is_left = b.logical_and(is_left, is_other) if is_left else is_other
         x = b.select(is_other, x, constant(-128, x.grid))
     return [b.concatenate(*parts, axis=axis) for parts in (values, indices)]
+
+
+@rule("transpose")
+def move_unit_axes_by_reshaping(b: Builder, node: Node) -> Value | None:
+    """RESHAPE takes more axes and more types than TRANSPOSE does."""
+    return reshapes.merge_reshapes.apply(b, node) if b.target.lacks(node) else None
 
 
 @rule("concatenate")
