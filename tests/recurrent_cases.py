@@ -228,4 +228,5 @@ def assert_streams_exactly(q, x, report, expected=None):
     data = dict(zip((v.name for v in q.inputs), keras.tree.flatten(x), strict=True))
     expected = keras.tree.flatten(q.predict_on_batch(x) if expected is None else expected)
     for ours, steps in zip(expected, streamed(report, data), strict=True):
-        np.testing.assert_array_equal(steps if ours.ndim == 3 else steps[:, -1], ours)
+        steps = steps if ours.ndim >= 3 else steps[:, -1]
+        np.testing.assert_array_equal(steps.reshape(ours.shape), ours)

@@ -71,6 +71,7 @@ KINDS = {
     "separable2d": (IMAGE, lambda: L.SeparableConv2D(5, 3, activation="relu")),
     "transposed1d": (SEQUENCE, lambda: L.Conv1DTranspose(5, 3, strides=2)),
     "transposed2d": (IMAGE, lambda: L.Conv2DTranspose(5, 3, 2, "same", activation="relu")),
+    "transposed3d": (VOLUME, lambda: L.Conv3DTranspose(3, 2)),
     "batch_norm": (IMAGE, L.BatchNormalization),
     "batch_norm_axis1": (SEQUENCE, lambda: L.BatchNormalization(axis=1, scale=False)),
     "layer_norm": (SEQUENCE, L.LayerNormalization),
@@ -121,13 +122,10 @@ KINDS = {
     **{name: (VECTOR, lambda name=name: L.Activation(name)) for name in ACTIVATIONS},
 }
 
-# These get quantized weights, inputs and outputs, and compute in float in between. With a target,
-# the recurrent ones are integer.
-FLOAT_INSIDE = {
+RECURRENT = {
     "lstm": (SEQUENCE, lambda: L.LSTM(5, return_sequences=True, dropout=0.1)),
     "gru": (SEQUENCE, lambda: L.GRU(5)),
     "bidirectional": (SEQUENCE, lambda: L.Bidirectional(L.LSTM(3))),
-    "transposed3d": (VOLUME, lambda: L.Conv3DTranspose(3, 2)),
 }
 
 # name: (input shape, its type, a function that makes the layer)
@@ -158,7 +156,7 @@ def randomize(model, seed=0):
 
 def single(kind, samples=64):
     """A model of one kind of layer, and data for it."""
-    shape, *dtype, make = {**KINDS, **FLOAT_INSIDE, **WITH_INTEGERS}[kind]
+    shape, *dtype, make = {**KINDS, **RECURRENT, **WITH_INTEGERS}[kind]
     inputs, rng = (
         keras.Input(shape, dtype=dtype[0] if dtype else None, name="x"),
         np.random.default_rng(1),

@@ -86,7 +86,7 @@ add_layers(
     INERT,
     """Identity Masking ActivityRegularization Dropout SpatialDropout1D SpatialDropout2D
     SpatialDropout3D AlphaDropout GaussianDropout GaussianNoise
-    AugMix CutMix MixUp RandAugment RandomBrightness RandomColorDegeneration
+    AugMix CutMix MixUp Mosaic Solarization RandAugment RandomBrightness RandomColorDegeneration
     RandomColorJitter RandomContrast RandomElasticTransform RandomErasing RandomFlip
     RandomGaussianBlur RandomGrayscale RandomHue RandomInvert RandomPerspective
     RandomPosterization RandomRotation RandomSaturation RandomSharpness RandomShear

@@ -41,7 +41,12 @@ class InverseLength(Primitive):
         return tf.where(inputs > 0, inverse, tf.zeros_like(inverse))
 
 
-add_classes(Row(function="inverse_norm", has_pole=True), InverseNorm, InverseLength)
+def _inverse_row(layer: Primitive) -> Row:
+    """A sum of squares rounds to 0 long before its vector does. A plain length does not."""
+    return Row(function="inverse_norm", has_pole=getattr(layer, "exponent", 0.5) == 0.5)
+
+
+add_classes(_inverse_row, InverseNorm, InverseLength)
 
 
 def _standardized(

@@ -196,7 +196,9 @@ class _Assembler:
         origin, tensors = self.flat.origin(call), tensors_in(args)
         if isinstance(call.operation, ArgExtreme) and self._is_from_input(call.inputs[0]):
             return (self._on_grid(args[0], spec, MOVES, origin),), kwargs
-        if not (is_comparison(call.operation) and len(tensors) == 2 and all(map(is_float, tensors))):
+        if not (
+            is_comparison(call.operation) and len(tensors) == 2 and all(map(is_float, tensors))
+        ):
             return args, kwargs
         if any(id(x) in self._unrounded.ids for x in call.inputs):
             return args, kwargs

@@ -12,6 +12,7 @@ import keras
 
 from keras_qdq._catalog import registry
 from keras_qdq._catalog.cells import is_cell
+from keras_qdq._catalog.in_float import IN_FLOAT
 from keras_qdq._catalog.inert import Penalty, WithMask
 from keras_qdq._catalog.linear import keeping_sizes
 from keras_qdq._catalog.parts import CannotOpen, Parts, Primitive, first_line
@@ -208,7 +209,8 @@ class _Flattener:
         is_builtin = type(operation).__module__.startswith("keras.src.layers")
         is_foreign_function = isinstance(operation, keras.layers.Activation)
         if is_builtin and not (is_foreign_function or keras_api.sublayers(operation)):
-            raise CannotOpen(f"this {type(operation).__name__} has no integer form")
+            kind = type(operation).__name__
+            raise CannotOpen(IN_FLOAT.get(kind, f"this {kind} has no integer form"))
         trace = tracing.trace_layer(operation, args, kwargs)
         parts = self._parts.setdefault(id(operation), Parts(operation))
         return as_dense_layers(trace, parts)

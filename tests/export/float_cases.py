@@ -164,7 +164,7 @@ FOREIGN = {
 
 def behind_a_dense_layer(kind, samples=8):
     """A model that has a weight to round, and data for it. An axis of a free size gets 7."""
-    shape, make = {**zoo.KINDS, **zoo.FLOAT_INSIDE, **STOCK, **FOREIGN}[kind]
+    shape, make = {**zoo.KINDS, **zoo.RECURRENT, **STOCK, **FOREIGN}[kind]
     inputs = keras.Input(shape, name="x")
     model = zoo.randomize(keras.Model(inputs, make()(L.Dense(shape[-1], name="first")(inputs))))
     size = (samples, *(n or 7 for n in shape))

@@ -73,9 +73,9 @@ def differences(q, report, x, predict=None):
     return {port.name: int(n) for port, a, b in triples if (n := np.sum(a != b.reshape(a.shape)))}
 
 
-def assert_exact(q, x, target, folder, **options):
+def assert_exact(q, x, target, folder, predict=None, **options):
     report = qdq.export(q, file_for(target, folder), **options)
-    assert differences(q, report, x) == {}
+    assert differences(q, report, x, predict) == {}
     return report
 
 

@@ -5,12 +5,12 @@ import re
 import zoo
 from checks import TESTS
 
-KINDS = [*zoo.KINDS, *zoo.WITH_INTEGERS, *zoo.FLOAT_INSIDE]
+KINDS = [*zoo.KINDS, *zoo.WITH_INTEGERS, *zoo.RECURRENT]
 COLUMNS = ["micro", "micro at 16 bits", "ethos-u", "litert", "onnxruntime"]
 # By the first name in each row.
 _KINDS_OF_ROWS = {
     "Dense": "dense.*|einsum(_transposed|_ellipsis)?|time_distributed|dropout",
-    "Conv1D": "conv.*|depthwise.*|separable.*|transposed[12]d",
+    "Conv1D": "conv.*|depthwise.*|separable.*|transposed.d",
     "BatchNormalization": "batch_norm.*|rescaling|.*pixels|samples",
     "Normalization": "normalization",
     "Add": "add.*|subtract|multiply|average|maximum|concatenate.*|dot|matmul|einsum_op|operators",
@@ -24,7 +24,6 @@ _KINDS_OF_ROWS = {
     "MultiHeadAttention": "attention(_over_image)?",
     "Embedding": "embedding|attention_causal|masked_attention",
     "LSTM": "lstm|gru|bidirectional",
-    "Conv3DTranspose": "transposed3d",
 }
 
 

@@ -25,56 +25,50 @@ TABLES = ["gelu", "elu", "selu", "mish", "softplus", "softsign"]
 
 @pytest.mark.parametrize("column", target_table.COLUMNS)
 def test_the_table_has_every_kind_once(column):
-    cells = ["exact", "NPU", "CPU", "refused", "float"]
+    cells = ["exact", "NPU", "CPU", "refused"]
     listed = [kind for cell in cells for kind in kinds_that_are(cell, column)]
     assert sorted(listed) == sorted(target_table.KINDS)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("target", "scheme"),
-    [*((target, "int8") for target in EXACT_TARGETS), ("micro", "w4a8"), ("micro", "w8a16")],
+    ("targets", "scheme"),
+    [
+        (EXACT_TARGETS, "int8"),
+        (["litert"], "int8-symmetric"),
+        (["litert", "micro"], "w4a8"),
+        (["litert"], "w8a16"),
+        (["micro"], "w8a16"),
+    ],
 )
-def test_the_kinds_that_are_exact(target, scheme, tmp_path):
-    kinds = kinds_that_are("exact", "micro at 16 bits" if scheme == "w8a16" else target)
-    assert len(kinds) >= (80 if scheme == "w8a16" else 85)
+def test_the_kinds_that_are_exact(targets, scheme, tmp_path):
+    """An eager call spares tracing. The test at random scales covers the traced kernels."""
+    columns = ["micro at 16 bits"] if (targets, scheme) == (["micro"], "w8a16") else targets
+    (kinds,) = {tuple(kinds_that_are("exact", column)) for column in columns}
+    assert len(kinds) >= 80
     model, x = zoo.side_by_side(kinds, samples=32)
-    assert assert_exact(targeted(model, x, target, scheme), x, target, tmp_path).float_ops == []
+    q = targeted(model, x, None, scheme)
+    for target in targets:
+        qdq.set_target(q, target)
+        assert assert_exact(q, x, target, tmp_path, predict=q).float_ops == []
 
 
 @pytest.mark.slow
 def test_the_kinds_on_the_npu_and_beside_it(tmp_path):
     def cpu_ops(model, x):
-        return assert_exact(targeted(model, x, "ethos-u"), x, "ethos-u", tmp_path).npu.cpu_ops
+        q = targeted(model, x, "ethos-u")
+        return assert_exact(q, x, "ethos-u", tmp_path, predict=q).npu.cpu_ops
 
     assert cpu_ops(*zoo.side_by_side(kinds_that_are("NPU", "ethos-u"), samples=32)) == []
     assert all(cpu_ops(*zoo.single(kind)) for kind in kinds_that_are("CPU", "ethos-u"))
 
 
-@pytest.mark.parametrize(
-    ("target", "scheme", "column"),
-    [
-        ("micro", "int8", "micro"),
-        ("micro", "w4a8", "micro"),
-        ("micro", "w8a16", "micro at 16 bits"),
-        ("ethos-u", "int8", "ethos-u"),
-    ],
-)
-def test_the_kinds_that_are_refused(target, scheme, column):
-    for kind in kinds_that_are("refused", column):
-        cure = "None" if kind in zoo.FLOAT_INSIDE else "'int8'"
-        with pytest.raises(ValueError, match=rf"(?s)(Layer |\n  )'\w.*Rule\(name, {cure}\)"):
-            qdq.quantize_model(zoo.single(kind)[0], scheme, target=target)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("target", ["litert", "onnxruntime"])
-def test_the_kinds_in_float_are_named(target):
-    model, _ = zoo.side_by_side(kinds := kinds_that_are("float", target))
-    with pytest.warns(UserWarning, match="`predict` may differ") as caught:
-        qdq.quantize_model(model, target=target)
-    (message,) = (str(entry.message) for entry in caught if "may differ" in str(entry.message))
-    assert all(f"'kind_{kind}/" in message for kind in kinds)
+def test_the_kinds_that_are_refused_name_the_cure():
+    kinds = kinds_that_are("refused", "micro at 16 bits")
+    assert len(kinds) >= 10
+    for kind in kinds:
+        with pytest.raises(ValueError, match=r"(?s)(Layer |\n  )'\w.*Rule\(name, 'int8'\)"):
+            qdq.quantize_model(zoo.single(kind)[0], "w8a16", target="micro")
 
 
 @pytest.mark.slow
@@ -87,8 +81,8 @@ def test_the_kinds_in_float_are_named(target):
         ("litert", "int8", []),
         ("litert", "w4a8", []),
         ("litert", "w8a16", []),
-        ("onnxruntime", "w4a8", ["bilinear_odd"]),
-        ("onnxruntime", "int8-symmetric", ["bilinear_odd"]),
+        ("onnxruntime", "w4a8", []),
+        ("onnxruntime", "int8-symmetric", []),
     ],
 )
 def test_each_kernel_at_random_scales(target, scheme, skipped, tmp_path, monkeypatch):

@@ -17,6 +17,7 @@ from target_cases import run_file
 
 import keras_qdq as qdq
 from keras_qdq._export import litert
+from keras_qdq._graph import shapes
 from keras_qdq.layers._control import layers_of
 
 X = np.random.default_rng(0).normal(size=(40, 8, 8, 1)).astype("float32")
@@ -83,7 +84,7 @@ def test_a_single_unit_agrees_by_its_threshold_or_not_at_all(
     model = keras.Sequential([keras.Input((8, 8, 1)), L.Flatten(), L.Dense(1, activation)])
     q, load = checks.quantized(model, X, "weights-int8"), litert.load
     x = X[np.abs(q(X)[:, 0] - 0.5) > 0.01]
-    monkeypatch.setattr(litert, "load", lambda *args: lambda inputs: [1 - load(*args)(inputs)[0]])
+    monkeypatch.setattr(litert, "load", lambda draft, **_: lambda x: [1 - load(draft)(x)[0]])
     with pytest.warns(UserWarning, match="steps off"):
         report = qdq.export(q, tmp_path / "m.tflite", verify=x, max_error=np.inf)
     assert report.top1_agreement == agreement and ("answers" in str(report)) == bool(activation)
@@ -120,7 +121,7 @@ def test_a_batch_norm_pinned_to_training_is_refused_until_it_is_frozen(format, t
 )
 def test_state_that_a_file_would_lose_is_refused_and_a_saved_model_keeps_it(apply, tmp_path):
     inputs, x = keras.Input(batch_shape=(2, 8, 8)), X[..., 0]
-    q = checks.quantized(keras.Model(inputs, apply(L.Dense(4)(inputs))), x)
+    q = checks.quantized(keras.Model(inputs, apply(L.Dense(4)(inputs))), x, "weights-int8")
     for name in ("m.tflite", "m.onnx"):
         with pytest.raises(qdq.ExportError, match="'odd' keeps state"):
             qdq.export(q, tmp_path / name, allow_float=True)
@@ -311,3 +312,30 @@ def test_layers_are_found_in_sets_keys_closures_and_partials(format, tmp_path):
     else:
         (y,) = run_file(report, [x])
     assert np.abs(y - model(x)).max() < 3 * float(model.rnn.output_quantizers[0].scale)
+
+
+def test_a_file_that_loads_and_does_not_run_is_refused_without_verify(tmp_path, monkeypatch):
+    """ONNX Runtime's own "same" padding fails on a dilated window, and only when it runs."""
+    model = checks.chain((None, 2), L.Conv1D(2, 3, padding="same", dilation_rate=2, name="odd"))
+    q = checks.quantized(model, checks.normal(4, 9, 2), "weights-int8")
+    monkeypatch.setattr(shapes, "same_padding", lambda node: None)
+    with pytest.raises(qdq.ExportError, match="'odd' does not run"):
+        qdq.export(q, tmp_path / "m.onnx")
+
+
+def test_verify_finds_a_fault_at_a_size_that_its_data_does_not_have(tmp_path, monkeypatch):
+    model, x = (
+        checks.chain((None, 2), L.Conv1D(2, 3, 2, "same", name="odd")),
+        checks.normal(4, 9, 2),
+    )
+    q = checks.quantized(model, x, target="onnxruntime")
+    monkeypatch.setattr(shapes, "same_padding", lambda node: ((0, 0), (1, 1)))
+    with pytest.raises(qdq.ExportError, match="first layer that differs is 'odd'"):
+        qdq.export(q, tmp_path / "m.onnx", verify=x)
+
+
+def test_verify_tries_only_sizes_that_the_model_takes(tmp_path):
+    inputs, x = keras.Input((None, 2)), checks.normal(4, 8, 2)
+    model = keras.Model(inputs, L.UpSampling1D(4)(L.Conv1D(2, 4, 4)(inputs)) + inputs)
+    report = qdq.export(checks.quantized(model, x), tmp_path / "m.tflite", verify=x)
+    assert (report.samples, report.mismatch_fraction) == (4, 0)

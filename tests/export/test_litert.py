@@ -199,7 +199,7 @@ def test_a_bare_concatenation_of_unequal_scales_is_not_merged_in_silence(path):
 @pytest.mark.parametrize(
     "make",
     [
-        lambda: L.GroupNormalization(2, name="odd"),
+        lambda: L.TernaryDense(2, name="odd"),
         lambda: L.Lambda(lambda x: ops.tanh(x), name="odd"),
         lambda: custom_models.RawTensorFlow(name="odd"),
     ],

@@ -6,9 +6,8 @@ import zoo
 
 import keras_qdq as qdq
 
-INTEGER_SCHEMES = ["int8-symmetric", "w4a8", "w8a16"]
 FLOAT_SCHEMES = ["weights-int8", "weights-int4", "dynamic-int8"]
-ALL_KINDS = [*zoo.KINDS, *zoo.FLOAT_INSIDE]
+ALL_KINDS = [*zoo.KINDS, *zoo.RECURRENT]
 
 
 def has_kernel(kind):
@@ -21,24 +20,21 @@ def check(kind, scheme, folder):
     model, x = zoo.single(kind)
     q = qdq.quantize_model(model, scheme)
     q(x, training=True)
-    report = qdq.export(q, folder / "m.tflite", verify=x, allow_float=kind in zoo.FLOAT_INSIDE)
-    assert scheme in FLOAT_SCHEMES or kind in zoo.FLOAT_INSIDE or report.float_ops == []
-    assert report.first_mismatch is None or kind in zoo.FLOAT_INSIDE
+    report = qdq.export(q, folder / "m.tflite", verify=x)
+    assert scheme in FLOAT_SCHEMES or report.float_ops == []
+    assert report.first_mismatch is None or (scheme in FLOAT_SCHEMES and kind in zoo.RECURRENT)
     return report.max_error_steps
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("scheme", INTEGER_SCHEMES + FLOAT_SCHEMES)
-def test_each_kind_is_exact_or_within_a_step(scheme, tmp_path):
-    """test_exactness.py has every kind under "int8"."""
-    has_own_activations = scheme in INTEGER_SCHEMES and scheme != "w4a8"
-    kinds = ALL_KINDS if has_own_activations else list(filter(has_kernel, ALL_KINDS))
+@pytest.mark.parametrize("scheme", FLOAT_SCHEMES)
+def test_each_kernel_with_float_activations_is_within_a_step(scheme, tmp_path):
+    """test_exactness.py has every kind under the schemes with integer activations."""
+    kinds = list(filter(has_kernel, ALL_KINDS))
     assert len(kinds) >= 43
     errors = {kind: check(kind, scheme, tmp_path) for kind in kinds}
-    # A float sum may round a dynamic activation, or the output of a float layer, the other way.
-    most = 0 if scheme in INTEGER_SCHEMES else 0.01 if scheme.startswith("weights") else 1
-    allowed = dict.fromkeys(zoo.FLOAT_INSIDE, 1) if scheme in INTEGER_SCHEMES else {}
-    allowed |= dict.fromkeys(["separable1d", "separable2d"], 2.1) if "dynamic" in scheme else {}
+    most = 0.01 if scheme.startswith("weights") else 1  # A dynamic input may round the other way.
+    allowed = dict.fromkeys(["separable1d", "separable2d"], 2.1) if "dynamic" in scheme else {}
     assert {kind: error for kind, error in errors.items() if error > allowed.get(kind, most)} == {}
 
 

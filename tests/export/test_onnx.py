@@ -85,7 +85,7 @@ def sweep():
     """Schemes that differ from another only in their weights run only on the kinds with some."""
     pairs = [
         (kind, scheme)
-        for kind in {**zoo.KINDS, **zoo.FLOAT_INSIDE}
+        for kind in {**zoo.KINDS, **zoo.RECURRENT}
         for scheme in INTEGER_SCHEMES + FLOAT_SCHEMES
         # test_exactness.py has every kind under "int8".
         if scheme != "int8" and (has_kernel(kind) or scheme in ("int8-symmetric", "w8a16"))
@@ -102,7 +102,7 @@ def test_each_kind_is_within_a_step(kind, scheme, path):
     share = 0.03 if kind == "upsampling_bilinear" else 0.01 if scheme == "w8a16" else 0.005
     # On some CPUs, two of attention's 16-bit steps round the other way for one value.
     steps = 2 if kind.startswith("attention") and scheme == "w8a16" else 1
-    check(quantized(model, x, scheme), path, x, share, steps, allow_float=kind in zoo.FLOAT_INSIDE)
+    check(quantized(model, x, scheme), path, x, share, steps, allow_float=kind in zoo.RECURRENT)
 
 
 @pytest.mark.parametrize(

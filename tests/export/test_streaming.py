@@ -35,7 +35,8 @@ def export_step(q, target, folder, **options):
 @slow
 @pytest.mark.parametrize("kind", cases.KINDS)
 def test_each_kind_is_exact_in_micro_and_its_step_is_on_the_npu(kind, tmp_path):
-    length = 1000 if kind in cases.STREAMING else 9
+    length = 1000 if kind in ON_EVERY_RUNTIME else 100
+    length = length if kind in cases.STREAMING else 9
     model, x = single(kind, length, samples=2)
     q = qdq.quantize_model(model, target="micro")
     tf.function(q, autograph=False)(x, training=True)
@@ -236,3 +237,12 @@ def test_a_16_bit_sum_of_any_size_is_exact_in_litert(size, tmp_path):
     q = targeted(keras.Model([a, b], [a + b, L.ReLU()(b + a)]), x, "litert", "w8a16")
     report = assert_exact(q, [2 * x[0], 2 * x[1]], "litert", tmp_path)
     assert target_cases.differences(q, report, x) == {} and ("SUB" in report.ops) == (size == 7)
+
+
+@slow
+@pytest.mark.parametrize("target", ["micro", "litert", "onnxruntime"])
+def test_a_conv_lstm_streams_frames(target, tmp_path):
+    rnn = L.ConvLSTM2D(2, 3, padding="same", return_sequences=True)
+    model = checks.chain((None, 5, 5, 1), rnn, L.TimeDistributed(L.Conv2D(1, 3, padding="same")))
+    q = targeted(model, x := checks.normal(2, 20, 5, 5, 1), target)
+    assert_streams_exactly(q, x, export_step(q, target, tmp_path))

@@ -45,7 +45,12 @@ def pool():
         (lambda: [one(L.Embedding(9, 2), dtype="int64")], "int8", "micro", "'x' .* int64"),
         (lambda: [one(L.Dense(2, dtype="mixed_float16"))], "int8", "litert", "copy_weights"),
         (lambda: [one(L.Softmax(name="s"), (5000,))], "int8", "micro", "'s' has a softmax of 5000"),
-        (lambda: [one(L.MaxPooling3D(name="p"), (2, 2, 2, 1))], "int8", "litert", "'p' needs"),
+        (
+            lambda: [one(L.Resizing(2, 2, "bicubic", name="r"), (None, None, 1))],
+            "int8",
+            "litert",
+            "'r' needs",
+        ),
         (lambda: [pool()], "w8a16", "litert", "'pool' adds up 76,800 values.* two steps"),
         (lambda: [one(L.ZeroPadding1D(name="p"), (2, 2), "uint8")], "int8", "micro", "reads uint8"),
     ],
@@ -70,11 +75,14 @@ def test_a_layer_that_a_rule_keeps_in_float_is_named_and_runs(tmp_path):
 
 def test_a_float_op_is_foretold_and_a_rule_allows_it(tmp_path):
     inputs, x = keras.Input((4,)), checks.normal(64, 4)
-    model = keras.Model(inputs, keras.ops.cast(L.Dense(1, "sigmoid")(inputs) > 0.5, "int32"))
-    with pytest.warns(UserWarning, match=r"(?s)'greater': GREATER.*will need `allow_float=True`"):
+    model = keras.Model(inputs, L.Dense(1)(inputs) / L.Dense(1, "sigmoid")(inputs))
+    with pytest.warns(
+        UserWarning, match=r"(?s)'true_divide': [A-Z_2, ]*DIV.*will need `allow_float=True`"
+    ):
         qdq.quantize_model(model, target="litert")
-    q = targeted(model, x, "micro", rules=[qdq.Rule("greater", None)])
-    assert assert_exact(q, x, "micro", tmp_path).float_ops == ["greater: GREATER"]
+    with pytest.warns(UserWarning, match="may differ"):
+        q = targeted(model, x, "micro", rules=[qdq.Rule("true_divide", None)])
+    assert "true_divide: DIV" in assert_exact(q, x, "micro", tmp_path).float_ops
 
 
 def test_ranges_that_overflow_a_kernel_are_named(tmp_path):

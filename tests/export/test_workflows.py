@@ -56,7 +56,9 @@ def trained_detector():
     for filters, size, stride in [(16, 4, 2), (32, 4, 2), (48, 3, 1)]:
         x = L.ReLU()(L.GroupNormalization(4)(L.Conv2D(filters, size, stride, "same")(x)))
     rare = keras.initializers.Constant(-5)
-    model = keras.Model(image, [L.Dense(CLASSES, "sigmoid", bias_initializer=rare)(x), L.Dense(2)(x)])
+    model = keras.Model(
+        image, [L.Dense(CLASSES, "sigmoid", bias_initializer=rare)(x), L.Dense(2)(x)]
+    )
     rate = keras.optimizers.schedules.CosineDecay(0.01, 64 * 8)
     model.compile(keras.optimizers.Adam(rate), ["binary_crossentropy", "mse"], [CLASSES * 4, 4])
     weights = [np.ones(heat.shape[:-1]), heat.max(-1)]

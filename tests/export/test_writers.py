@@ -20,7 +20,7 @@ import keras_qdq as qdq
 pytestmark = pytest.mark.filterwarnings("ignore:These layers", "ignore:`predict` may differ")
 
 FILES = ["m.tflite", "m.onnx"]
-NOT_IN_LITERT = ["max_pool3d", "average_pool3d", "resizing_bicubic"]
+NOT_IN_LITERT = ["resizing_bicubic"]
 
 
 @pytest.fixture
@@ -56,7 +56,7 @@ def test_stock_layers_in_float_need_no_converter(name, tmp_path):
 @pytest.mark.usefixtures("without_converters")
 @pytest.mark.parametrize("name", FILES)
 def test_stock_layers_without_wrappers_need_no_converter(name, tmp_path):
-    model, x = zoo.side_by_side([*zoo.KINDS, *zoo.FLOAT_INSIDE], samples=4)
+    model, x = zoo.side_by_side([*zoo.KINDS, *zoo.RECURRENT], samples=4)
     rounded = [qdq.layers.FakeQuant()(port) for port in model.inputs]
     q = keras.Model(model.inputs, model(rounded))
     q(x, training=True)
@@ -148,7 +148,7 @@ def test_the_same_model_gives_the_same_bytes_in_every_format_and_process(tmp_pat
     inputs = keras.Input((6, 4))
     y = L.LayerNormalization()(L.Conv1D(4, 3, activation="gelu")(inputs))
     y = L.GRU(3)(L.MultiHeadAttention(2, 2)(y, y))
-    model = keras.Model(inputs, [y, keras.ops.top_k(y, 2)[0]])
+    model = keras.Model(inputs, [y, keras.ops.argsort(y)])
     checks.quantized(model, checks.normal(8, 6, 4)).save(saved := tmp_path / "m.keras")
     first, second = (digests_of_all_formats(saved, tmp_path / name) for name in "ab")
     code = f"""
@@ -172,11 +172,9 @@ def test_floats_are_compared_with_the_values_of_codes(target, tmp_path):
 
 
 def test_what_onnx_runtime_would_compute_wrongly_is_refused():
-    skipping = keras.Sequential([keras.Input((None, 2)), L.Conv1D(2, 3, 5, "same", name="odd")])
     pool = L.Lambda(lambda x: tf.nn.max_pool2d(x, (1, 1, 1, 2), (1, 1, 1, 2), "VALID"), name="odd")
-    for model in (skipping, keras.Sequential([keras.Input((2, 2, 4)), L.Dense(4), pool])):
-        with pytest.raises(ValueError, match="Layer 'odd'"):
-            qdq.quantize_model(model, target="onnxruntime")
+    with pytest.raises(ValueError, match="Layer 'odd'"):
+        qdq.quantize_model(checks.chain((2, 2, 4), L.Dense(4), pool), target="onnxruntime")
 
 
 def test_no_two_ports_get_one_name(tmp_path):

@@ -53,6 +53,7 @@ def uses_of_each_op(b, x, mask):
     yield b.matmul(x, x, transpose_b=True, **own)
     yield b.gelu(x, approximate=False, **own)
     yield b.leaky_relu(x, slope=0.5, **own)
+    yield b.top_k(x, k=2)[0]
     yield b.cumsum(x, axis=1)
     yield b.range(0, b.reduce_max(x, axes=(0, 1, 2, 3), keepdims=False), 1)
     yield Node("shape", (x,), (Type("int32", (4,)),), {}, b.origin).output  # It is not folded.

@@ -33,7 +33,7 @@ def train(q, x, steps=2, optimizer="sgd"):
     return [q.train_on_batch(x, target) for _ in range(steps)]
 
 
-@pytest.mark.parametrize("kind", [*zoo.KINDS, *zoo.FLOAT_INSIDE])
+@pytest.mark.parametrize("kind", [*zoo.KINDS, *zoo.RECURRENT])
 def test_each_kind_of_layer_matches_its_source_trains_and_reloads(kind, tmp_path):
     model, x = zoo.single(kind, samples=16)
     q = qdq.quantize_model(model)
@@ -294,7 +294,7 @@ class Penalized(keras.Layer):
     [
         (lambda: custom_models.RawTensorFlow(name="odd"), (6,), "TensorFlow directly"),
         (lambda: L.Lambda(lambda x: tf.sin(x), name="odd"), (6,), "Lambda"),
-        (lambda: L.GroupNormalization(2, name="odd"), (6,), "no integer form"),
+        (lambda: L.Activation("sparsemax", name="odd"), (6,), "no integer form"),
         (lambda: Penalized(name="odd"), (6,), "adds a loss"),
     ],
 )

@@ -119,6 +119,16 @@ def float_cells():
     return keras.Model(frames, L.Dense(2)(y)), "int8", normal(16, 5, 3)
 
 
+def float_layers():
+    """Version 2 kept each of these in float."""
+    video = keras.Input((3, 4, 2))
+    x = L.GroupNormalization(2)(L.ConvLSTM1D(4, 2)(video))
+    x = L.SpectralNormalization(L.Dense(4))(L.AdditiveAttention()([x, x]))
+    x = L.EinsumDense("abc,cd->abd", (3, 4), bias_axes="bd")(L.Attention(True)([x, x]))
+    x = L.UnitNormalization()(L.Flatten()(x))
+    return keras.Model(video, L.Dense(3, "log_softmax")(x**3)), "int8", normal(16, 3, 4, 2)
+
+
 SAME_GRAPH = [recurrent, grouped_query, custom, shared]
 TARGETS = {integer_cells: "micro", free_length: "litert"}
 

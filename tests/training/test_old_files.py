@@ -68,7 +68,7 @@ def assert_has_slots(q, stem):
 
 SAME_GRAPH = ["v1_shared", "v2_convnet", "v2_free_length", "v2_integer_cells"]
 OTHER_RANGES = ["v1_custom", "v1_masked", "v1_float_ids", "v2_masked", "v2_tabular"]
-INTEGER_SINCE = ["v1_recurrent", "v1_grouped_query", "v2_float_cells"]
+INTEGER_SINCE = ["v1_recurrent", "v1_grouped_query", "v2_float_cells", "v2_float_layers"]
 
 
 @pytest.mark.filterwarnings("ignore:These weights have no ranges", "ignore:Rounding ruins")

@@ -52,15 +52,15 @@ def top_k_by_arg_max(b: Builder, node: Node) -> list[Value] | None:
     (x,), axis = node.inputs, node.inputs[0].rank - 1
     if x.dtype != "int8":
         return None
-    values, indices, is_left = [], [], None
+    values, indices, taken = [], [], constant(np.int32(0))
     for _ in range(node.attrs["k"]):
         values.append(b.reduce_max(x, axes=(axis,), keepdims=True))
-        hits = b.equal(b.cast(x, dtype="int32"), b.cast(values[-1], dtype="int32"))
-        hits = b.cast(b.logical_and(hits, is_left) if is_left else hits, dtype="int8")
+        codes = b.subtract(b.cast(x, dtype="int32"), taken)  # A taken one lies below every code.
+        hits = b.cast(b.equal(codes, b.cast(values[-1], dtype="int32")), dtype="int8")
         indices.append(b.reshape(b.arg_max(hits, axes=(axis,)), values[-1].shape))
-        is_other = b.not_equal(indices[-1], np.arange(x.shape[axis] or 0))
-        is_left = b.logical_and(is_left, is_other) if is_left else is_other
-        x = b.select(is_other, x, constant(-128, x.grid))
+        is_taken = b.equal(indices[-1], np.arange(x.shape[axis] or 0))
+        taken = b.add(taken, b.cast(is_taken, dtype="int32"))
+        x = b.select(is_taken, constant(-128, x.grid), x)
     return [b.concatenate(*parts, axis=axis) for parts in (values, indices)]
 
 

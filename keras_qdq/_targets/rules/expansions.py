@@ -43,7 +43,8 @@ def _modulo(b: Builder, x: Value, y: Value) -> Value | None:
     if x.dtype != "int32":
         return None
     rest = b.subtract(x, b.multiply(b.divide(x, y), y))
-    is_wrong = b.logical_and(b.not_equal(rest, 0), b.not_equal(b.less(rest, 0), b.less(y, 0)))
+    sign = b.subtract(1, b.multiply(b.cast(b.less(y, 0), dtype="int32"), 2))
+    is_wrong = b.less(b.multiply(rest, sign), 0)
     return b.add(rest, b.multiply(b.cast(is_wrong, dtype="int32"), y))
 
 

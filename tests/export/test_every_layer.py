@@ -1,0 +1,156 @@
+"""Every layer of Keras is integer, or stays in float for a reason that the docs give."""
+
+import re
+
+import checks
+import keras
+import numpy as np
+import pytest
+import zoo
+from keras import layers as L
+from keras import ops
+from target_cases import assert_exact, run_file, targeted
+
+import keras_qdq as qdq
+from keras_qdq._catalog import registry
+from keras_qdq._catalog.in_float import IN_FLOAT
+
+BASES = L.Layer, L.InputLayer, L.Wrapper
+CLASSES = {own for own in vars(L).values() if isinstance(own, type) and issubclass(own, L.Layer)}
+CLASSES = sorted(CLASSES.difference(BASES), key=lambda cls: cls.__name__)
+SHAPES = {"1D": (4, 3), "2D": (4, 4, 3), "3D": (4, 4, 4, 3)}
+# By a part of the class name: its arguments, and how it is called. The first match holds.
+USES = {
+    "ConvLSTM": lambda cls, x: cls(2, 2)(ops.stack([x, x], 1)),
+    "DepthwiseConv|Cropping|ZeroPadding|UpSampling|^(Max|Average)Pool": lambda cls, x: cls(1)(x),
+    "Conv|Crop$|Resizing": lambda cls, x: cls(2, 2)(x),
+    "StackedRNN|^RNN": lambda _, x: L.RNN([L.SimpleRNNCell(2)])(x[:, 0]),
+    "Cell": lambda cls, x: L.RNN(cls(2))(x[:, 0]),
+    "LSTM|GRU|SimpleRNN": lambda cls, x: cls(2)(x[:, 0]),
+    "Bidirectional": lambda cls, x: cls(L.SimpleRNN(2))(x[:, 0]),
+    "TimeDistributed|SpectralNorm": lambda cls, x: cls(L.Dense(2))(x),
+    "Pipeline": lambda cls, x: cls([L.Rescaling(2), L.RandomFlip()])(x),
+    "MultiHead": lambda cls, x: cls(2, 2)(x, x),
+    "Query": lambda cls, x: cls(2, 2, 1)(x[:, 0], x[:, 1]),
+    "Attention|^Add$|Subtract|Multiply|^Average$|imum|Concat": lambda cls, x: cls()([x, x * 2]),
+    "Dot": lambda cls, x: cls(1)([x[:, 0], x[:, 1]]),
+    "Embedding": lambda cls, x: cls(3, 2)(ops.argmax(x, -1)),
+    "CategoryEncoding": lambda cls, x: cls(3)(ops.argmax(x[:, 0], -1)),
+    "EinsumDense": lambda cls, x: cls("...c,cd->...d", 2)(x),
+    "^Dense|GroupNorm|Rescaling|Adaptive": lambda cls, x: cls(3)(x),
+    "RepeatVector": lambda cls, x: cls(2)(x[:, 0, 0]),
+    "Reshape": lambda cls, x: cls((-1,))(x),
+    "Permute": lambda cls, x: cls((2, 1, 3))(x),
+    "^Activation$": lambda cls, x: cls("tanh")(x),
+    "RandomPosterization": lambda cls, x: cls(4)(x),
+    "Translation": lambda cls, x: cls(0.1, 0.1)(x),
+    "Dropout|Noise|Random(Bright|Contrast|Hue|Rot|Sat|Sharp|Zoom|ColorDeg)": lambda cls, x: cls(
+        0.1
+    )(x),
+    "": lambda cls, x: cls()(x),
+}
+
+
+def model_with(cls):
+    shape = next((shape for rank, shape in SHAPES.items() if rank in cls.__name__), SHAPES["2D"])
+    use = next(use for pattern, use in USES.items() if re.search(pattern, cls.__name__))
+    inputs = keras.Input(shape)
+    return keras.Model(inputs, use(cls, L.Dense(3)(inputs))), checks.normal(4, *shape)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("error:.*(in float|may differ)")
+@pytest.mark.parametrize("cls", CLASSES, ids=lambda cls: cls.__name__)
+def test_a_layer_is_integer_or_on_the_short_list(cls):
+    if cls.__name__ in IN_FLOAT:
+        assert cls not in registry.EXPANSIONS and cls.__name__ not in registry.LAYERS
+        return
+    model, x = model_with(cls)
+    q = qdq.quantize_model(model, target="litert")  # It would warn of any float op.
+    with checks.switched_off(q):
+        ours, theirs = (own(x, training=False) for own in (q, model))
+    np.testing.assert_allclose(ours, theirs, atol=1e-4 * np.abs(theirs).max())
+
+
+def test_the_warning_gives_the_reason_for_which_a_layer_stays_in_float():
+    model = checks.chain((64, 1), L.Dense(1), L.STFTSpectrogram("log", 16, 8, name="odd"))
+    with pytest.warns(UserWarning, match=f"odd: {IN_FLOAT['STFTSpectrogram']}"):
+        qdq.quantize_model(model)
+
+
+@pytest.mark.parametrize("target", ["micro", "litert"])
+def test_slices_and_argmax_straight_on_an_input_take_integers(target, tmp_path):
+    inputs, x = keras.Input((6,)), checks.normal(16, 6)
+    for output in (inputs[:, 2:], ops.argmax(inputs[:, 1:], -1)):
+        q = targeted(keras.Model(inputs, output), x, target)
+        report = assert_exact(q, x, target, tmp_path)
+        assert (report.inputs[0].dtype, report.float_ops) == ("int8", [])
+
+
+def test_a_column_of_ids_stays_whole_beside_a_slice():
+    inputs, x = keras.Input((3,)), np.float32(np.random.default_rng(0).integers(0, 999, (16, 3)))
+    model = keras.Model(inputs, [L.Embedding(999, 2)(inputs[:, 0]), inputs[:, 1]])
+    np.testing.assert_array_equal(targeted(model, x, None)(x)[1], x[:, 1])
+
+
+def test_whole_numbers_stay_whole():
+    inputs, x = keras.Input((4,)), 5 * checks.normal(64, 4)
+    y = L.Dense(4)(inputs)
+    model = keras.Model(inputs, [ops.round(y), ops.where(y > 0, 7.0, -3.0)])
+    for output in checks.outputs(checks.quantized(model, x), x):
+        assert np.array_equal(output, np.round(output)) and np.ptp(output) >= 10
+
+
+def test_a_value_that_is_rounded_out_of_a_domain_gives_no_nan():
+    inputs, x = keras.Input((4,)), 9 * checks.normal(64, 4)
+    y = ops.clip(L.Dense(4)(inputs), -1, 1)
+    model = keras.Model(inputs, [ops.arccos(y), ops.arctanh(y * 0.999), ops.arccosh(y + 2)])
+    assert all(np.isfinite(own).all() for own in checks.outputs(checks.quantized(model, x), x))
+
+
+def test_a_vector_of_zeros_does_not_ruin_the_range_of_a_unit_norm():
+    model, x = checks.chain((16,), L.UnitNormalization()), checks.normal(64, 16)
+    x[::4] = 0
+    assert checks.snr(checks.quantized(model, x), model, x) > 30
+
+
+def test_spectral_normalization_goes_on_normalizing_as_it_trains():
+    model, x = checks.chain((4,), L.SpectralNormalization(L.Dense(3))), checks.normal(8, 4)
+    q = qdq.quantize_model(zoo.randomize(model))
+    for network in (model, q):
+        for _ in range(3):
+            network(x, training=True)
+    expected = model.get_weights()
+    qdq.copy_weights(q, model)
+    for ours, theirs in zip(model.get_weights(), expected, strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=1e-6)
+    assert np.linalg.norm(model.layers[0].kernel, 2) == pytest.approx(1, abs=0.05)
+
+
+def test_a_rule_names_an_operation_whose_results_are_named_outputs(tmp_path):
+    inputs, x = keras.Input((8,)), checks.normal(32, 8)
+    real, imaginary = ops.rfft(L.Dense(8)(inputs))
+    model = keras.Model(inputs, {"a": real, "b": imaginary})
+    q = checks.quantized(model, x, rules=[qdq.Rule("rfft*", None)])
+    report = qdq.export(q, tmp_path / "m.tflite")
+    assert report.float_ops and all(op.startswith("rfft") for op in report.float_ops)
+
+
+class Dither(keras.Layer):
+    def __init__(self, draw, **kwargs):
+        super().__init__(**kwargs)
+        self.draw, self.seed = draw, keras.random.SeedGenerator(0)
+
+    def call(self, x):
+        return x + getattr(keras.random, self.draw)(ops.shape(x), seed=self.seed)
+
+
+@pytest.mark.filterwarnings("ignore:These layers stay in float")
+@pytest.mark.parametrize("name", ["m.tflite", "m.onnx"])
+@pytest.mark.parametrize(("draw", "deviation"), [("uniform", 12**-0.5), ("normal", 1)])
+def test_a_draw_from_keras_random_exports_as_noise(draw, deviation, name, tmp_path):
+    model, x = checks.chain((4,), L.Dense(4), Dither(draw, name="odd")), np.zeros((999, 4), "f")
+    q = checks.quantized(model, checks.normal(64, 4))
+    report = qdq.export(q, tmp_path / name, allow_float=True)
+    assert {op.partition(":")[0] for op in report.float_ops} == {"odd"}
+    assert run_file(report, [x])[0].std() == pytest.approx(deviation, rel=0.05)
