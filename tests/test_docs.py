@@ -14,6 +14,7 @@ import tensorflow as tf
 from checks import SOURCES, module_name
 
 import keras_qdq as qdq
+from keras_qdq._catalog.in_float import IN_FLOAT
 from keras_qdq._catalog.registry import EXPANSIONS, FUNCTIONS, LAYERS, OPERATIONS
 
 ROOT = checks.TESTS.parent
@@ -68,11 +69,15 @@ def test_the_tables_of_supported_layers_are_those_of_the_code():
         return {name.lower().replace("_", "") for name in names}
 
     opened = {kind.__name__ for kind in EXPANSIONS if isinstance(kind, type)}
-    opened.discard("GroupedQueryAttention")  # The class behind `GroupQueryAttention`.
-    assert listed("Layers") == {*LAYERS, *opened, "Sequential"}
+    opened -= {"GroupedQueryAttention", "ConvLSTMCell"}  # Keras does not export these names.
+    assert listed("Layers") == {*LAYERS, *opened, "AdditiveAttention", "Pipeline", "Sequential"}
+    page = (ROOT / "docs/models.md").read_text()
+    assert listed("Layers in float") == set(IN_FLOAT)
+    assert all(re.search(rf"(?i)`{name}`.* \| {why} \|", page) for name, why in IN_FLOAT.items())
     assert listed("Functions") == set(FUNCTIONS)
     operations = plain([*OPERATIONS, *(kind for kind in EXPANSIONS if isinstance(kind, str))])
-    assert plain(listed("Operations")) == operations - plain(FUNCTIONS)
+    documented = {name.replace("normalization", "norm") for name in plain(listed("Operations"))}
+    assert documented == operations - plain(FUNCTIONS)
 
 
 def test_the_reference_has_every_public_name_with_its_arguments():

@@ -40,14 +40,14 @@ def compile_file(draft: Draft, accelerator: str) -> NpuReport | None:
         )
     (summary,) = csv.DictReader(next(path.parent.glob("*_summary_*.csv")).read_text().splitlines())
     file = File.read(compiled_path(path))
-    on_cpu = [(file.name(op.outputs[0]), file.kind(op)) for op in file.graph.operators or ()]
+    on_cpu = [op for op in file.graph.operators or () if file.kind(op) != _NPU_OP]
 
     def size(*memories: str) -> int:
         return round(1024 * sum(float(summary[f"{name}_memory_used"]) for name in memories))
 
     return NpuReport(
         accelerator,
-        [f"{draft.layer_in(name)}: {kind}" for name, kind in on_cpu if kind != _NPU_OP],
+        [f"{draft.layer_in(file.name(op.outputs[0]))}: {file.kind(op)}" for op in on_cpu],
         size("sram"),
         size("off_chip_flash", "on_chip_flash", "dram"),
         round(float(summary["cycles_total"])),

@@ -11,6 +11,7 @@ TARGET = dataclasses.replace(
     runtime="Ethos-U",
     early_rules=(rules.unroll, rules.select_by_products),
     rules=(rules.table_as_staircase, *micro.TARGET.rules),
+    finish=rules.with_ports,
     packed_products=(),  # Vela takes no int4, and compresses weights by itself.
     # A 16-bit product leaves the NPU, so it waits until 30 dB are at stake.
     most_keys_at_fixed_steps=64,

@@ -5,7 +5,8 @@ import math
 import numpy as np
 
 from keras_qdq._formats import Format, Grid, IntType
-from keras_qdq._graph import Builder, Node, Value, constant, rule
+from keras_qdq._graph import Builder, Graph, Node, Value, constant, rule
+from keras_qdq._targets.litert import ports
 from keras_qdq._targets.rules.expansions import table_entries
 
 _LARGEST_STAIRCASE = 2**16
@@ -71,6 +72,15 @@ def select_by_products(b: Builder, node: Node) -> Value | None:
         factor = b.quantize(factor, grid=_unit(x)) if x.grid.is_wide else factor
         terms.append(b.multiply(x, factor, grid=node.grid))
     return b.add(*terms, grid=node.grid)
+
+
+def with_ports(graph: Graph, integer_io: bool) -> Graph:
+    """Vela fails on a bool output, so such an output is an int8 of 0 or 1."""
+    outputs = [
+        Builder(y.node.origin).cast(y, dtype="int8") if y.dtype == "bool" else y
+        for y in graph.outputs
+    ]
+    return ports.with_ports(Graph(graph.inputs, outputs), integer_io)
 
 
 def _flag(b: Builder, mask: Value) -> Value | None:
