@@ -48,7 +48,7 @@ class _TracingLoops(Probe):
     ) -> list[tf.Tensor]:
         if not tf.executing_eagerly():
             return super().loop(step, x, valid, states, training)
-        return step.traced_inference(x)(x, valid, states)
+        return step.traced_inference(x, self)(x, valid, states)
 
 
 QUICK = _TracingLoops()

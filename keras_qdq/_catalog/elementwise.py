@@ -56,7 +56,9 @@ def _pairwise(parts: Parts, inputs: list[Tensor]) -> Tensor:
 @registry.expands("Divide", "TrueDivide")
 def _divide(parts: Parts, x: Any, divisor: Any) -> Tensor:
     if isinstance(divisor, keras.KerasTensor):
-        raise CannotOpen("integer devices do not divide by a tensor")
+        raise CannotOpen(
+            "integer devices do not divide by a tensor; multiply by its `rsqrt` or `reciprocal`"
+        )
     reciprocal = 1 / np.asarray(divisor, np.float64)
     return x * (float(reciprocal) if reciprocal.ndim == 0 else reciprocal.astype(np.float32))
 

@@ -129,7 +129,7 @@ def _spectral_norm(parts: Parts, x: Tensor) -> Tensor:
     return layer.layer(parts.call("power_iteration", PowerIteration, x, weights, **config))
 
 
-@expands(layers.EinsumDense)
+@expands(layers.EinsumDense, holds_kernels=True)
 def _any_einsum_dense(parts: Parts, x: Tensor) -> Tensor:
     """A bias that differs between positions is added afterwards, and so is any other kernel's."""
     layer, view = parts.source, EinsumDense(parts.source)

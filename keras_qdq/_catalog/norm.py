@@ -1,6 +1,5 @@
 """Normalizing by the input's own statistics: layer, RMS, group, instance and unit norm."""
 
-import functools
 from typing import Any
 
 import keras
@@ -12,7 +11,7 @@ from keras_qdq._catalog.registry import add_classes, expands
 from keras_qdq._catalog.rows import Row
 from keras_qdq._catalog.scaling import ChannelScale
 from keras_qdq._catalog.sizes import with_merged_axes
-from keras_qdq._catalog.statistics import squares, vector_norm
+from keras_qdq._catalog.statistics import like, squares, vector_norm, without_float16
 from keras_qdq._saving import serializable
 
 
@@ -54,13 +53,14 @@ def _standardized(
 ) -> Tensor:
     """Returns `c / sqrt(mean(c ** 2) + epsilon)`, where `c` is `x - mean(x)` or just `x`."""
     centered = x - ops.mean(x, axis=axes, keepdims=True) if centers else x
-    inverse = _inverse_deviation(parts, *squares(parts, centered, axes, is_mean=True))
+    inverse = _inverse_deviation(parts, x, *squares(parts, centered, axes, is_mean=True))
     return (x if keeps_mean else centered) * inverse
 
 
-def _inverse_deviation(parts: Parts, total: Tensor, count: int) -> Tensor:
+def _inverse_deviation(parts: Parts, x: Tensor, total: Tensor, count: int) -> Tensor:
     epsilon = keras.config.epsilon() if parts.source.epsilon is None else parts.source.epsilon
-    return parts.call("inverse_norm", InverseNorm, total, size=count, epsilon=epsilon)
+    settings = {"size": count, "epsilon": epsilon, **without_float16(parts, x)}
+    return like(parts.call("inverse_norm", InverseNorm, total, **settings), x)
 
 
 def _scaled(parts: Parts, x: Tensor, gamma: Any, beta: Any) -> Tensor:
@@ -122,7 +122,7 @@ def _group_norm(parts: Parts, x: Tensor) -> Tensor:
         return _scaled(parts, ops.reshape(y, (-1, x.shape[-1])), layer.gamma, layer.beta)
     centered = x - by_groups(ops.mean(x, positions, keepdims=True))
     total, count = squares(parts, centered, positions, is_mean=True)
-    y = centered * _inverse_deviation(parts, by_groups(total), count)
+    y = centered * _inverse_deviation(parts, x, by_groups(total), count)
     return restore(_scaled(parts, y, layer.gamma, layer.beta))
 
 
@@ -131,10 +131,12 @@ def unit_length(parts: Parts, x: Tensor, axis: Any, order: int, epsilon: float |
     axes, epsilon = axes_of(x, axis), keras.config.epsilon() if epsilon is None else epsilon
     if order != 2 and len(axes) > 1:
         raise CannotOpen("of the norms of a matrix, only Frobenius's has an integer form")
-    inverse = functools.partial(parts.call, "inverse_length", InverseLength, epsilon=epsilon)
     if order == 2:
-        return x * inverse(squares(parts, x, axes, is_mean=False)[0], exponent=0.5)
-    return x * inverse(vector_norm(parts, x, order, axes), exponent=1)
+        total, exponent = squares(parts, x, axes, is_mean=False)[0], 0.5
+    else:
+        total, exponent = vector_norm(parts, x, order, axes), 1
+    settings = {"exponent": exponent, "epsilon": epsilon, **without_float16(parts, x)}
+    return x * like(parts.call("inverse_length", InverseLength, total, **settings), x)
 
 
 @expands(layers.UnitNormalization)

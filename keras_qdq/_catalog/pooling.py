@@ -89,11 +89,11 @@ def _adaptive_pooling(parts: Parts, x: Tensor) -> Tensor:
     layer, rank = parts.source, len(x.shape) - 2
     is_max, first = "Max" in type(layer).__name__, 1 + (layer.data_format == "channels_first")
     sizes, counts = x.shape[first:][:rank], np.broadcast_to(layer.output_size, rank).tolist()
-    if None in sizes:
-        raise CannotOpen("it pools over a free size")
     reduce = functools.partial(ops.max if is_max else ops.mean, keepdims=True)
     if set(counts) == {1}:
         return reduce(x, list(range(first, first + rank)))
+    if None in sizes:
+        raise CannotOpen("its windows depend on a free size; give the input a fixed one")
     x, tiles = parts.call("rounded", Rounded, x), []
     for axis, (size, count) in enumerate(zip(sizes, counts, strict=True), first):
         tiles.append(1 if size % count else size // count)

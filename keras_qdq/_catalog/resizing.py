@@ -11,7 +11,7 @@ from keras_qdq._catalog import registry
 from keras_qdq._catalog.parts import CannotOpen, Parts, Primitive, Tensor, require_floats
 from keras_qdq._catalog.products import times_matrix
 from keras_qdq._catalog.registry import DeviceOp, Usage
-from keras_qdq._catalog.rows import Range, Row
+from keras_qdq._catalog.rows import Range, Row, is_float
 from keras_qdq._catalog.views import dimensions
 from keras_qdq._saving import serializable
 
@@ -87,6 +87,7 @@ def _resize(parts: Parts, x: Any) -> Tensor:
     if not isinstance(x, keras.KerasTensor):
         raise CannotOpen("it takes a dict of images and labels")
     require_floats(result := layer.compute_output_spec(x))
+    limits = None if is_float(x) else np.iinfo(x.dtype)  # Keras keeps pixels within their type.
     x = x if x.dtype == result.dtype else ops.cast(x, result.dtype)
     first = len(x.shape) - (2 if layer.data_format == "channels_first" else 3)
     size, antialias = tuple(result.shape[first:][:2]), getattr(layer, "antialias", False)
@@ -103,7 +104,7 @@ def _resize(parts: Parts, x: Any) -> Tensor:
         with tf.init_scope():
             matrix = tf.image.resize(identity, (new, 1), layer.interpolation, antialias=antialias)
         x = times_matrix(x, np.reshape(matrix, (new, old)), axis)
-    return x
+    return x if limits is None else ops.clip(x, limits.min, limits.max)
 
 
 @registry.expands(layers.CenterCrop)

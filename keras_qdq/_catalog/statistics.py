@@ -64,16 +64,27 @@ def _long_sum_op(usage: Usage) -> DeviceOp:
     return DeviceOp(name, {"axes": tuple(usage.layer.axes), "keepdims": True})
 
 
+def without_float16(parts: Parts, x: Tensor) -> dict[str, Any]:
+    """Returns the options of a step that sums the squares of `x`, which float16 can't hold."""
+    dtypes = x.dtype, getattr(parts.source, "compute_dtype", None)
+    return {"dtype": "float32"} if "float16" in dtypes else {}
+
+
+def like(y: Tensor, x: Tensor) -> Tensor:
+    """Gives `y` the dtype of `x`."""
+    return y if y.dtype == x.dtype else ops.cast(y, x.dtype)
+
+
 def squares(parts: Parts, x: Tensor, axes: list[int], *, is_mean: bool) -> tuple[Tensor, int]:
     """Returns the sum or the mean of the squares, as a tensor and a number to divide it by.
 
     A matrix product takes as many of the last axes as fit it, and a plain reduction the others.
     """
-    sizes = [x.shape[axis] for axis in axes]
+    sizes, wide = [x.shape[axis] for axis in axes], without_float16(parts, x)
     if None in sizes or sizes[-1] > _MOST_SQUARES:
-        return parts.call("squares", LongSumOfSquares, x, axes=axes, is_mean=is_mean), 1
+        return parts.call("squares", LongSumOfSquares, x, axes=axes, is_mean=is_mean, **wide), 1
     first = next(n for n in range(len(axes)) if np.prod(sizes[n:]) <= _MOST_SQUARES)
-    y = parts.call("sum_of_squares", SumOfSquares, with_merged_axes(x, axes[first:])[0])
+    y = parts.call("sum_of_squares", SumOfSquares, with_merged_axes(x, axes[first:])[0], **wide)
     if axes[first:] != [len(x.shape) - 1]:
         y = reshaped(y, [1 if size.axis in axes[first:] else size for size in sizes_of(x)])
     y = (ops.mean if is_mean else ops.sum)(y, axes[:first], keepdims=True) if first else y
@@ -89,7 +100,7 @@ def _mean_and_variance(parts: Parts, x: Tensor, axis: Any) -> list[Tensor]:
     axes = axes_of(x, axis)
     mean = ops.mean(x, axes, keepdims=True)
     total, count = squares(parts, x - mean, axes, is_mean=True)
-    variance = total if count == 1 else total * (1 / count)
+    variance = like(total if count == 1 else total * (1 / count), x)
     return [_kept_or_dropped(y, axes, parts.source.keepdims) for y in (mean, variance)]
 
 
@@ -113,7 +124,7 @@ def _deviation(parts: Parts, x: Tensor) -> Tensor:
 def vector_norm(parts: Parts, x: Tensor, order: Any, axes: list[int]) -> Tensor:
     """The result keeps its `axes`."""
     if order == 2:
-        return ops.sqrt(squares(parts, x, axes, is_mean=False)[0])
+        return like(ops.sqrt(squares(parts, x, axes, is_mean=False)[0]), x)
     reduce = {1: ops.sum, np.inf: ops.max, -np.inf: ops.min}.get(order)
     if reduce is None:
         raise CannotOpen("only the norms of order 1, 2 and infinity have an integer form")

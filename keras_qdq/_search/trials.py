@@ -136,7 +136,9 @@ class Bench:
         if quantizers := layers_of(model, FakeQuant):
             is_coarse = any(quantizer.num_bits < 8 for quantizer in quantizers)
             summary = Histogram if is_coarse else Extremes
-            ranges.set_ranges(ranges.observe(model, Tap(model), self.batches, summary), "mse")
+            ranges.set_ranges(
+                model, ranges.observe(model, Tap(model), self.batches, summary), "mse"
+            )
         return self.reference.error_of(model, traced(model, DEVICE))
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import keras
 import numpy as np
+import tensorflow as tf
 
 from keras_qdq._data import EvenSample, count_batches, input_batches, whole_batches
 from keras_qdq._diagnosis.findings import diagnose, warn_of
@@ -19,6 +20,7 @@ from keras_qdq._tuning.histogram import Extremes, Histogram
 from keras_qdq.layers._control import fit_weight_ranges, layers_of, quantizers_of
 from keras_qdq.layers._fake_quant import FakeQuant
 from keras_qdq.layers._float_weights import note_untrained
+from keras_qdq.layers._quantized import Quantized
 from keras_qdq.ops._layer_ops import ZEROS_ONLY
 
 METHODS = ("minmax", "percentile", "mse", "entropy")
@@ -92,7 +94,7 @@ def calibrate(
                 fit_weight_ranges(model)
         batches = with_progress(map(sample.offer, batches), total, verbose)
         summaries = observe(model, tap, batches, Extremes if method == "minmax" else Histogram)
-        set_ranges({q: summaries[q] for q in missing or summaries}, method, percentile)
+        set_ranges(model, {q: summaries[q] for q in missing or summaries}, method, percentile)
         diagnosis = diagnose(model, sample.batches(), tap)
     remember(model, diagnosis)
     warn_of(diagnosis.findings)
@@ -119,7 +121,9 @@ def observe(
     return {q: summaries[q] for q in quantizers if q in summaries}
 
 
-def set_ranges(summaries: Summaries, method: str, percentile: float = 99.99) -> None:
+def set_ranges(
+    model: keras.Layer, summaries: Summaries, method: str, percentile: float = 99.99
+) -> None:
     for quantizer, channels in summaries.items():
         bounds = [_choose(quantizer, summary, method, percentile) for summary in channels]
         chosen, widest = (
@@ -129,6 +133,22 @@ def set_ranges(summaries: Summaries, method: str, percentile: float = 99.99) -> 
         is_clipped = np.abs(chosen) < np.abs(widest)
         shares = np.divide(chosen, widest, np.ones_like(chosen), where=is_clipped)
         quantizer.set_range(chosen, shares)
+    _limit_inverse_norms(model, summaries)
+
+
+def _limit_inverse_norms(model: keras.Layer, summaries: Summaries) -> None:
+    """A blank sample has a huge inverse norm, which would round those of all others to 0.
+
+    So the range ends where the inverse of the largest norm still has half of the bits.
+    """
+    wrappers = [w for w in layers_of(model, Quantized) if w.plan.row.function == "inverse_norm"]
+    for step in (w.step(site) for w in wrappers for site in range(w.placement.sites)):
+        if step.link.source and step.outputs and (output := step.outputs[0]) in summaries:
+            largest_norm = np.max(step.link.source.quantizer.bounds.numpy(), keepdims=True)
+            least = np.asarray(step.layer.call(tf.constant(largest_norm))).item() or np.inf
+            limit = np.float32(least * 2 ** (output.num_bits / 2))
+            if output.bounds.numpy().max() > limit:
+                output.set_range(np.minimum(output.bounds.numpy(), limit))
 
 
 def _choose(

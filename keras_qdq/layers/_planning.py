@@ -13,7 +13,7 @@ from keras_qdq._schemes import QuantSpec, Scheme, spec_format, stored_activation
 from keras_qdq._targets import DEFAULT
 from keras_qdq.layers._plan import Arithmetic, Placement, Plan, WeightPlan, settings_of
 
-NO_KERNELS = ("bias", "gamma", "beta")
+NO_KERNELS = ("bias", "gamma", "beta", "vector_u")
 """Rank alone does not identify a kernel: some biases are matrices."""
 _DYNAMIC_PRODUCTS = ("dense", "conv", "depthwise")  # A target may leave some of these out.
 

@@ -113,7 +113,7 @@ class DeviceProbe(Probe):
         if training or not tf.executing_eagerly():
             return super().loop(step, x, valid, states, training)
         with probing(DEVICE):
-            return step.traced_inference(x)(x, valid, states)
+            return step.traced_inference(x, DEVICE)(x, valid, states)
 
     def activation(self, quantizer: ActivationQuantizer, x: Pending, training: bool) -> tf.Tensor:
         if not training and tf_api.is_recording_gradients():

@@ -154,3 +154,37 @@ def test_a_draw_from_keras_random_exports_as_noise(draw, deviation, name, tmp_pa
     report = qdq.export(q, tmp_path / name, allow_float=True)
     assert {op.partition(":")[0] for op in report.float_ops} == {"odd"}
     assert run_file(report, [x])[0].std() == pytest.approx(deviation, rel=0.05)
+
+
+@pytest.mark.parametrize("make", [L.LayerNormalization, lambda: L.GroupNormalization(-1)])
+def test_a_blank_sample_does_not_ruin_the_range_of_a_norm(make):
+    model, x = checks.chain((8, 8, 16), make()), 50 * checks.normal(64, 8, 8, 16)
+    x[0] = 0
+    assert checks.snr(checks.quantized(model, x), model, x) > 30
+
+
+@pytest.mark.parametrize("shape", [(None, None, 2), (180, 180, 2)])
+def test_a_sum_of_squares_does_not_overflow_float16(shape):
+    model = checks.chain(shape, L.GroupNormalization(-1, dtype="mixed_float16"))
+    q, x = qdq.quantize_model(model), 3 * checks.normal(1, 180, 180, 2)
+    qdq.set_quantization(q, False)
+    assert q(x).dtype == "float16"
+    np.testing.assert_allclose(np.float32(q(x)), np.float32(model(x)), atol=0.02)
+
+
+def test_verify_accepts_a_recurrence_at_other_lengths(tmp_path):
+    model = checks.chain(
+        (None,), L.Embedding(12, 6), L.GRU(6, return_sequences=True), dtype="int32"
+    )
+    x = np.random.default_rng(0).integers(0, 12, (32, 6), "int32")
+    assert (
+        qdq.export(targeted(model, x, "litert"), tmp_path / "m.tflite", verify=x).identical_fraction
+        == 1
+    )
+
+
+def test_a_bias_for_each_position_needs_no_integer_activations(tmp_path):
+    model = checks.chain((9, 4), L.EinsumDense("abc,cd->abd", (9, 6), bias_axes="bd"))
+    q = qdq.quantize_model(zoo.randomize(model), "weights-int8")
+    report = qdq.export(q, tmp_path / "m.tflite", verify=checks.normal(4, 9, 4))
+    assert report.first_mismatch is None and report.float_error < 0.01

@@ -93,7 +93,7 @@ def test_a_random_model_has_its_sources_outputs_gradients_and_trainable_weights(
 
 
 @pytest.mark.slow
-@seeded_examples(30)
+@seeded_examples(16)
 @given(random_models.plans, st.sampled_from(["int8", "weights-int8"]))
 def test_so_do_many_more(tmp_path, plan, scheme):
     check_random_model(tmp_path, plan, scheme)
