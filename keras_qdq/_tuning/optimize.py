@@ -134,10 +134,10 @@ class _Tuner:
             summaries = ranges.observe(self._model, self.tap, batches, Histogram)
 
             def error_by(method: str) -> float:
-                ranges.set_ranges(model, summaries, method)
+                ranges.set_ranges(self._model, summaries, method)
                 return self._reference.error_of(self._model, self.tap.infer)
 
-            ranges.set_ranges(model, summaries, method := min(ranges.METHODS, key=error_by))
+            ranges.set_ranges(self._model, summaries, method := min(ranges.METHODS, key=error_by))
         return method
 
     def _better(self, before: _State, step: str) -> _State:
