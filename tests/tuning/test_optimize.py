@@ -196,7 +196,7 @@ STRUCTURES = {
     "block": ((16,), lambda x: Unopened()(x)),
     "attention": ((4, 16), lambda x: custom_models.encoder_block(x, 16)),
     "recurrence": ((4, 16), lambda x: L.GRU(8)(x)),
-    "input_gain": ((16,), zoo.chain(L.Rescaling(0.01), L.Dense(8, use_bias=False))),
+    "input_gain": ((16,), lambda x: L.Dense(8, use_bias=False)(L.Rescaling(0.01)(x))),
 }
 
 

@@ -35,13 +35,13 @@ class MicroError(RuntimeError):
 
 
 class MicroInterpreter:
-    def __init__(self, content: bytes, arena_bytes: int | None = None) -> None:
-        """By default the arena has room for all tensors at once."""
+    def __init__(self, content: bytes) -> None:
+        """The arena has room for all tensors at once."""
         file = File.read(content)
         self.inputs, self.outputs = file.ports(file.graph.inputs), file.ports(file.graph.outputs)
         tensors = (tensor for graph in file.model.subgraphs for tensor in graph.tensors)
         sizes = (int(np.prod(() if tensor.shape is None else tensor.shape)) for tensor in tensors)
-        arena_bytes = arena_bytes or 2**20 + sum(16 * size + 1024 for size in sizes)
+        arena_bytes = 2**20 + sum(16 * size + 1024 for size in sizes)
         self._log = tempfile.TemporaryFile("a+", errors="replace")  # noqa: SIM115
         command = [sys.executable, "-P", str(Path(__file__).with_name("worker.py"))]
         pipe = subprocess.PIPE
@@ -52,6 +52,10 @@ class MicroInterpreter:
     def run(self, inputs: list[np.ndarray]) -> list[np.ndarray]:
         """Takes and returns the file's own types."""
         return self._ask([np.ascontiguousarray(x) for x in inputs])
+
+    def fits(self, arena_bytes: int) -> bool:
+        """Returns whether the file would also have run its last inputs in an arena of this size."""
+        return self._ask(arena_bytes)
 
     def arena_use(self, part: str = "total") -> int:
         """Returns bytes. The `"tail"` holds what outlasts an inference."""
@@ -73,30 +77,18 @@ class MicroInterpreter:
         return self._log.read()
 
 
-def _tried(content: bytes, arena_bytes: int | None = None) -> MicroInterpreter:
-    """Returns an interpreter that has run once, since some kernels check their types only then."""
-    interpreter = MicroInterpreter(content, arena_bytes)
-    interpreter.run([np.zeros([n or 1 for n in p.shape], p.dtype) for p in interpreter.inputs])
-    return interpreter
-
-
-def _works(content: bytes, arena_bytes: int | None = None) -> bool:
-    try:
-        _tried(content, arena_bytes)
-    except MicroError:
-        return False
-    return True
-
-
 def arena_bytes(content: bytes) -> int:
     """Returns what the file uses, or more where planning that memory takes more."""
-    size, extra = _tried(content).arena_use(), _ALIGNMENT
+    interpreter = MicroInterpreter(content)
+    # Some kernels check their types only when they run.
+    interpreter.run([np.zeros([n or 1 for n in p.shape], p.dtype) for p in interpreter.inputs])
+    size, extra = interpreter.arena_use(), _ALIGNMENT
     size += -size % _ALIGNMENT
     too_little = 0
-    while not _works(content, size + extra):
+    while not interpreter.fits(size + extra):
         too_little, extra = extra, max(2 * extra, 256)
     sizes = range(size + too_little + _ALIGNMENT, size + extra, _ALIGNMENT)
-    return sizes.start + sizes.step * bisect.bisect(sizes, False, key=lambda n: _works(content, n))
+    return sizes.start + sizes.step * bisect.bisect(sizes, False, key=interpreter.fits)
 
 
 def _stop(process: subprocess.Popen[bytes], log: IO[str]) -> None:

@@ -1,14 +1,33 @@
 """A script that runs TFLite Micro, for `running.py`. It imports nothing of ours.
 
-It answers each pickle on standard input with one on standard output. The first is a file, and each
-later one is a list of inputs.
+It answers each pickle on standard input with one on standard output. The first is a file. Each
+later one is a list of inputs to run, or a number of bytes to try as the arena.
 """
 
 import os
 import pickle
 import sys
+from typing import Any
 
 from tflite_micro.python.tflite_micro import runtime
+
+
+def run(interpreter: Any, inputs: list[Any], output_count: int) -> list[Any]:
+    for number, x in enumerate(inputs):
+        interpreter.set_input(x, number)
+    interpreter.invoke()
+    return [interpreter.get_output(number) for number in range(output_count)]
+
+
+def fits(content: bytes, arena_bytes: int, inputs: list[Any]) -> bool:
+    """Tries the arena in a child process, since too small a one may abort or corrupt it."""
+    if child := os.fork():
+        return os.waitpid(child, 0)[1] == 0
+    try:
+        run(runtime.Interpreter.from_bytes(content, arena_size=arena_bytes), inputs, 0)
+        os._exit(0)
+    finally:
+        os._exit(1)
 
 
 def serve() -> None:
@@ -17,14 +36,15 @@ def serve() -> None:
     content, arena_bytes, output_count = pickle.load(sys.stdin.buffer)
     interpreter = runtime.Interpreter.from_bytes(content, arena_size=arena_bytes)
     interpreter.print_allocations()
-    outputs: list[object] = []
+    answer: object = []
+    inputs: list[Any] = []
     while True:
-        pickle.dump(outputs, answers)
+        pickle.dump(answer, answers)
         answers.flush()
-        for number, x in enumerate(pickle.load(sys.stdin.buffer)):
-            interpreter.set_input(x, number)
-        interpreter.invoke()
-        outputs = [interpreter.get_output(number) for number in range(output_count)]
+        if isinstance(request := pickle.load(sys.stdin.buffer), int):
+            answer = fits(content, request, inputs)
+        else:
+            answer = run(interpreter, inputs := request, output_count)
 
 
 if __name__ == "__main__":
