@@ -1,6 +1,7 @@
 """Inputs that the user has not given: zeros to run each file once, and data at other sizes."""
 
 import itertools
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -16,10 +17,14 @@ _USUAL_SIZE = 32
 _CHANGES_OF_SIZE = (lambda n: n + 1, lambda n: n - 2, lambda n: n // 2, lambda n: 2 * n)
 """Padding and pooling depend on a size's remainder. Some models take only multiples of a stride."""
 _OTHER_SIZES = 2
+_MOST_WEIGHTS = 100_000_000
+"""A run takes up to the float weights' memory, which is more than all the rest of an export."""
 
 
 def run_once(draft: Draft, runner: Runner) -> None:
     """Raises if the file fails on zeros, unless the model fails on them too."""
+    if sum(math.prod(w.shape) for w in draft.program.model.weights) > _MOST_WEIGHTS:
+        return
     specs, inputs = draft.program.input_specs, []
     for spec, example in itertools.zip_longest(specs, draft.example_shapes):
         shape = example or [n or (_USUAL_SIZE if axis else 1) for axis, n in enumerate(spec.shape)]

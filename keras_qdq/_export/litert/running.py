@@ -29,6 +29,8 @@ def load(draft: Draft, saves_memory: bool = False, **options: Any) -> Runner:
     kinds = {wrapper.plan.arithmetic for wrapper in draft.program.wrappers}
     if saves_memory and not options and not kinds & {Arithmetic.INTEGER, Arithmetic.DYNAMIC}:
         options["experimental_op_resolver_type"] = OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
+    with as_conversion_errors(draft):
+        _allocate(draft, **options)
     interpreters: dict[Any, Interpreter] = {}
 
     def run(inputs: list[np.ndarray]) -> list[np.ndarray]:
