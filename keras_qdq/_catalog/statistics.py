@@ -7,7 +7,16 @@ import numpy as np
 import tensorflow as tf
 from keras import ops
 
-from keras_qdq._catalog.parts import CannotOpen, Parts, Primitive, Tensor, axes_of, require_floats
+from keras_qdq._catalog.moving import Rounded
+from keras_qdq._catalog.parts import (
+    CannotOpen,
+    Parts,
+    Primitive,
+    Tensor,
+    axes_of,
+    policy_for,
+    require_floats,
+)
 from keras_qdq._catalog.products import rowwise_product
 from keras_qdq._catalog.registry import DeviceOp, Usage, add_classes, expands, runs_as
 from keras_qdq._catalog.rows import COMPUTES
@@ -71,8 +80,8 @@ def without_float16(parts: Parts, x: Tensor) -> dict[str, Any]:
 
 
 def like(y: Tensor, x: Tensor) -> Tensor:
-    """Gives `y` the dtype of `x`."""
-    return y if y.dtype == x.dtype else ops.cast(y, x.dtype)
+    """Gives `y` the dtype of `x`. It takes a layer's policy, which export sets to float32."""
+    return y if y.dtype == x.dtype else Rounded(dtype=policy_for(x))(y)
 
 
 def squares(parts: Parts, x: Tensor, axes: list[int], *, is_mean: bool) -> tuple[Tensor, int]:

@@ -172,6 +172,7 @@ def test_a_sum_of_squares_does_not_overflow_float16(shape):
     np.testing.assert_allclose(np.float32(q(x)), np.float32(model(x)), atol=0.02)
 
 
+@pytest.mark.slow
 def test_verify_accepts_a_recurrence_at_other_lengths(tmp_path):
     model = checks.chain(
         (None,), L.Embedding(12, 6), L.GRU(6, return_sequences=True), dtype="int32"

@@ -294,7 +294,7 @@ class Penalized(keras.Layer):
     [
         (lambda: custom_models.RawTensorFlow(name="odd"), (6,), "TensorFlow directly"),
         (lambda: L.Lambda(lambda x: tf.sin(x), name="odd"), (6,), "Lambda"),
-        (lambda: L.Activation("sparsemax", name="odd"), (6,), "no integer form"),
+        (lambda: L.TernaryDense(6, name="odd"), (6,), "a way of its own"),
         (lambda: Penalized(name="odd"), (6,), "adds a loss"),
     ],
 )
