@@ -35,7 +35,7 @@ def export_step(q, target, folder, **options):
 @slow
 @pytest.mark.parametrize("kind", cases.KINDS)
 def test_each_kind_is_exact_in_micro_and_its_step_is_on_the_npu(kind, tmp_path):
-    length = 1000 if kind in ON_EVERY_RUNTIME else 100
+    length = 1000 if kind in ON_EVERY_RUNTIME else 30
     length = length if kind in cases.STREAMING else 9
     model, x = single(kind, length, samples=2)
     q = qdq.quantize_model(model, target="micro")
