@@ -171,6 +171,8 @@ AT_FREE_SIZES = {
     "group_norm": (ANY_IMAGE, layer(L.GroupNormalization, 2)),
     "norm": (ANY_LENGTH, lambda x: ops.norm(x, axis=1)),
     "average_pool3d": (ANY_VOLUME, layer(L.AveragePooling3D, 2, padding="same")),
+    "adaptive_average": (ANY_IMAGE, layer(L.AdaptiveAveragePooling2D, (2, 3))),
+    "adaptive_max": (ANY_LENGTH, layer(L.AdaptiveMaxPooling1D, 3)),
     "masked_average": (ANY_LENGTH, lambda x: L.GlobalAveragePooling1D()(x, mask=x[..., 0] > -1)),
     "bahdanau": (
         ANY_LENGTH,

@@ -1,6 +1,7 @@
 """Pooling and reductions."""
 
 import functools
+from typing import Any
 
 import keras
 import numpy as np
@@ -12,6 +13,7 @@ from keras_qdq._catalog.moving import Rounded
 from keras_qdq._catalog.parts import CannotOpen, Parts, Primitive, Tensor, along
 from keras_qdq._catalog.registry import DeviceOp, Usage
 from keras_qdq._catalog.rows import COMPUTES, MOVES, Range, Row
+from keras_qdq._catalog.views import dimensions
 from keras_qdq._saving import serializable
 
 
@@ -30,6 +32,25 @@ class MaskedMean(Primitive):
         return keras.KerasTensor(like.shape, inputs.dtype)
 
 
+def _span(size: Any, number: int, count: int) -> slice:
+    """Returns the positions that one of `count` adaptive windows covers."""
+    return slice(number * size // count, ((number + 1) * size + count - 1) // count)
+
+
+@serializable
+class AdaptiveWindow(Primitive):
+    """Cuts one of `count` windows out of an axis whose size is free."""
+
+    fields = ("axis", "number", "count")
+
+    def call(self, inputs: tf.Tensor) -> tf.Tensor:
+        size = dimensions(inputs)[self.axis]
+        return along(inputs, self.axis, _span(size, self.number, self.count))
+
+    def compute_output_shape(self, input_shape: Any) -> tuple[int | None, ...]:
+        return tuple(None if axis == self.axis else size for axis, size in enumerate(input_shape))
+
+
 _ADAPTIVE = [getattr(layers, name) for name in dir(layers) if name.startswith("Adaptive")]
 _AVERAGES = Row(Range.OPERANDS, makes_values=True, has_ties=True)
 
@@ -42,6 +63,7 @@ registry.add_operations(_AVERAGES, "AveragePool")
 registry.add_operations(COMPUTES, "Mean Sum")
 registry.add_operations(MOVES, "MaxPool Max Amax Min Amin")
 registry.add_classes(COMPUTES, MaskedMean)
+registry.add_classes(MOVES, AdaptiveWindow)
 
 
 @registry.runs_as("AveragePooling1D AveragePooling2D AveragePooling3D AveragePool")
@@ -92,13 +114,19 @@ def _adaptive_pooling(parts: Parts, x: Tensor) -> Tensor:
     reduce = functools.partial(ops.max if is_max else ops.mean, keepdims=True)
     if set(counts) == {1}:
         return reduce(x, list(range(first, first + rank)))
-    if None in sizes:
-        raise CannotOpen("its windows depend on a free size; give the input a fixed one")
+
+    def window(x: Tensor, axis: int, number: int, count: int) -> Tensor:
+        if x.shape[axis]:
+            return along(x, axis, _span(x.shape[axis], number, count))
+        place = {"axis": axis, "number": number, "count": count}
+        return parts.call(f"window_{axis}_{number}", AdaptiveWindow, x, **place)
+
     x, tiles = parts.call("rounded", Rounded, x), []
     for axis, (size, count) in enumerate(zip(sizes, counts, strict=True), first):
-        tiles.append(1 if size % count else size // count)
-        if size % count:
-            spans = [np.s_[n * size // count : -(-(n + 1) * size // count)] for n in range(count)]
-            x = ops.concatenate([reduce(along(x, axis, span), axis) for span in spans], axis)
+        is_tiled = None not in sizes and size % count == 0
+        tiles.append(size // count if is_tiled else 1)
+        if not is_tiled:
+            windows = (window(x, axis, number, count) for number in range(count))
+            x = ops.concatenate([reduce(own, axis) for own in windows], axis)
     pool = ops.max_pool if is_max else ops.average_pool
     return pool(x, tiles, tiles, data_format=layer.data_format) if max(tiles) > 1 else x

@@ -137,9 +137,9 @@ def test_a_rule_names_an_operation_whose_results_are_named_outputs(tmp_path):
 
 
 class Dither(keras.Layer):
-    def __init__(self, draw, **kwargs):
+    def __init__(self, draw, seed=None, **kwargs):
         super().__init__(**kwargs)
-        self.draw, self.seed = draw, keras.random.SeedGenerator(0)
+        self.draw, self.seed = draw, seed or keras.random.SeedGenerator(0)
 
     def call(self, x):
         return x + getattr(keras.random, self.draw)(ops.shape(x), seed=self.seed)
@@ -154,6 +154,17 @@ def test_a_draw_from_keras_random_exports_as_noise(draw, deviation, name, tmp_pa
     report = qdq.export(q, tmp_path / name, allow_float=True)
     assert {op.partition(":")[0] for op in report.float_ops} == {"odd"}
     assert run_file(report, [x])[0].std() == pytest.approx(deviation, rel=0.05)
+
+
+@pytest.mark.filterwarnings("ignore:These layers stay in float")
+@pytest.mark.parametrize("name", ["m.tflite", "m.onnx"])
+def test_a_draw_from_a_fixed_seed_is_a_constant(name, tmp_path):
+    model, x = checks.chain((4,), L.Dense(4), Dither("normal", 3, name="odd")), checks.normal(2, 4)
+    q = checks.quantized(model, x)
+    with pytest.raises(qdq.ExportError, match=r"'odd' draws.*SeedGenerator.*batch_size"):
+        qdq.export(q, tmp_path / name, allow_float=True)
+    report = qdq.export(q, tmp_path / name, allow_float=True, batch_size=2)
+    np.testing.assert_array_equal(run_file(report, [x])[0], q(x))
 
 
 @pytest.mark.parametrize("make", [L.LayerNormalization, lambda: L.GroupNormalization(-1)])

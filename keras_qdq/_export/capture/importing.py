@@ -134,6 +134,12 @@ class Importer:
 
     def _make_island(self, b: Builder, ops: list[tf.Operation]) -> None:
         trace, inside = self._trace, set(ops)
+        if any(op.type.startswith("StatelessRandom") for op in ops):
+            raise ExportError(
+                f"Layer {b.origin.layer!r} draws numbers from a fixed seed in a shape that varies, "
+                "and no runtime can repeat those. For new noise in each call, give the draw a "
+                "`keras.random.SeedGenerator`. For the same noise, export with a `batch_size`."
+            )
         edge = {x.ref(): x for op in ops for x in op.inputs if x.op not in inside}.values()
         known = {x.name: eager for x in edge if (eager := self._eager(x)) is not None}
         inputs = [x for x in edge if x.name not in known]
