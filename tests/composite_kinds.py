@@ -187,6 +187,7 @@ AT_FREE_SIZES = {
     "skipping_pool": (ANY_IMAGE, layer(L.AveragePooling2D, 3, (5, 2), "same")),
     "dilated": (ANY_LENGTH, layer(L.Conv1D, 3, 3, padding="same", dilation_rate=2)),
     "take_along_axis": (ANY_LENGTH, lambda x: ops.take_along_axis(x, ops.argmax(x, 1, True), 1)),
+    "center_crop": (ANY_IMAGE, layer(L.CenterCrop, 6, 7)),
     "roll": (ANY_LENGTH, lambda x: ops.roll(x, -3, 1)),
     "full_like": (ANY_LENGTH, lambda x: x * ops.full_like(x, 2.5)),
     "bilinear": (ANY_IMAGE, layer(L.UpSampling2D, 2, interpolation="bilinear")),

@@ -55,6 +55,14 @@ add_classes(Row(Range.OPERANDS, reads_first_only=True, takes_constants=True), Re
 registry.MASK_READERS.extend([layers.Maximum, layers.Minimum])
 
 
+def _skip_choosing_a_crop(layer: layers.RandomCrop) -> None:
+    """In inference Keras crops nothing, but it still chooses a place, which needs fixed sizes."""
+    layer.get_random_transformation = lambda *args, **kwargs: None
+
+
+registry.EXPORT_CHANGES[layers.RandomCrop] = _skip_choosing_a_crop
+
+
 @registry.expands("ExtractPatches")
 def _patches(parts: Parts, x: Tensor) -> Tensor:
     """Patches that tile the image are a transposition. Others take one slice for each tap."""

@@ -50,13 +50,27 @@ class ToAspectRatio(Primitive):
         return keras.KerasTensor(shape, inputs.dtype)
 
 
+@serializable
+class ToCentre(ToAspectRatio):
+    """Crops an image of a free size to `size`. If it is too small, it only gets the proportions."""
+
+    def _margins(self, shape: list[Any], fill: float | None) -> list[Any]:
+        margins = super()._margins(shape, fill)
+        excess = [old - new for old, new in zip(shape[self.first_axis :], self.size, strict=False)]
+        is_large = tf.cast(tf.minimum(*excess) >= 0, "int32")
+        for axis, total in enumerate(excess, self.first_axis):
+            total = is_large * total + (1 - is_large) * sum(margins[axis])
+            margins[axis] = [total // 2, total - total // 2]
+        return margins
+
+
 def _resizing(layer: keras.Operation) -> Row:
     return Row(Range.OPERANDS, makes_values=layer.interpolation != "nearest")
 
 
 registry.add_layers(_resizing, "UpSampling2D Resizing")
 registry.add_operations(_resizing, "Resize")
-registry.add_classes(Row(Range.OPERANDS, fills=True), ToAspectRatio)
+registry.add_classes(Row(Range.OPERANDS, fills=True), ToAspectRatio, ToCentre)
 
 
 def _changes_aspect(layer: keras.Operation) -> bool:
@@ -111,12 +125,16 @@ def _resize(parts: Parts, x: Any) -> Tensor:
 def _center_crop(parts: Parts, x: Any) -> Tensor:
     """Keras enlarges an image that is too small to crop."""
     layer = parts.source
-    size, first = (layer.height, layer.width), -2 if layer.data_format == "channels_first" else -3
-    pairs = zip(x.shape[first:], size, strict=False) if isinstance(x, keras.KerasTensor) else ()
-    if all((old or new) >= new for old, new in pairs):
+    if not isinstance(x, keras.KerasTensor):
+        raise CannotOpen("it takes a dict of images and labels")
+    size = layer.height, layer.width
+    first = len(x.shape) - (2 if layer.data_format == "channels_first" else 3)
+    is_free = None in (old := x.shape[first:][:2])
+    if not is_free and np.all(np.subtract(old, size) >= 0):
         raise CannotOpen("it is one step already")
     x = ops.cast(x, layer.compute_dtype)
-    return ops.image.resize(x, size, crop_to_aspect_ratio=True, data_format=layer.data_format)
+    x = parts.call("crop", ToCentre if is_free else ToAspectRatio, x, size=size, first_axis=first)
+    return ops.image.resize(x, size, data_format=layer.data_format)
 
 
 def _upsample_by_resizing(layer: layers.UpSampling2D) -> None:

@@ -81,7 +81,7 @@ OPS: dict[str, Op] = {
     "crop": Op(Kind.MOVE, shapes.crop),  # Unlike a slice, it keeps its sizes wherever it begins.
     "update": Op(Kind.MOVE, shapes.first, data=slice(2)),
     "pad": Op(Kind.MOVE, shapes.pad, lambda x, w, c: np.pad(x, w, constant_values=c), np.s_[::2]),
-    "reflect": Op(Kind.MOVE, shapes.pad),
+    "reflect": Op(Kind.MOVE, shapes.reflect),
     "tile": Op(Kind.MOVE, shapes.tile, np.tile),
     "broadcast": Op(Kind.MOVE, lambda _, sizes: tuple(shapes.entries(sizes)), np.broadcast_to),
     "reverse": Op(Kind.MOVE, shapes.first, np.flip),

@@ -62,6 +62,11 @@ def _agreed(sizes: Sequence[int | None]) -> int | None:
     return next(iter(known), None)
 
 
+def _require(size: int | None, least: int | None) -> None:
+    if size is not None and least is not None and size < least:
+        raise ValueError(f"The size {size} must be at least {least}.")
+
+
 def reshape(x: Value, sizes: Value) -> Shape:
     shape, total = entries(sizes), product(x.shape)
     if total is None or not (rest := product([n for n in shape if n != -1])):
@@ -97,7 +102,9 @@ def unstack(x: Value, axis: int) -> list[Shape]:
 
 
 def sliced(x: Value, begin: Value, end: Value, strides: Any, dropped: Any) -> Shape:
-    keys = zip(x.shape, index_of(entries(begin), entries(end), strides, dropped), strict=True)
+    keys = list(zip(x.shape, index_of(entries(begin), entries(end), strides, dropped), strict=True))
+    for size, index in (pair for pair in keys if isinstance(pair[1], int)):
+        _require(size, max(index + 1, -index))
     return tuple(
         None if None in (size, key.start, key.stop) else len(range(size or 0)[key])
         for size, key in keys
@@ -116,15 +123,24 @@ def pad(x: Value, widths: Value, *_: Value, **__: Any) -> Shape:
     return tuple(None if None in own else sum(own) for own in rows)
 
 
+def reflect(x: Value, widths: Value) -> Shape:
+    for number, width in enumerate(entries(widths)):
+        _require(x.shape[number // 2], width and width + 1)
+    return pad(x, widths)
+
+
 def tile(x: Value, repeats: Value) -> Shape:
     return tuple(map(product, zip(x.shape, entries(repeats), strict=True)))
 
 
 def gather(x: Value, ids: Value, axis: int = 0, **_: Any) -> Shape:
+    if ids.data is not None:
+        _require(x.shape[axis], int(ids.data.max(initial=-1)) + 1)
     return (*x.shape[:axis], *ids.shape, *x.shape[axis + 1 :])
 
 
 def top_k(x: Value, k: int) -> list[Shape]:
+    _require(x.shape[-1], k)
     return [(*x.shape[:-1], k)] * 2
 
 

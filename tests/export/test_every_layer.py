@@ -7,9 +7,10 @@ import keras
 import numpy as np
 import pytest
 import zoo
+from ai_edge_litert.interpreter import Interpreter
 from keras import layers as L
 from keras import ops
-from target_cases import assert_exact, run_file, targeted
+from target_cases import assert_exact, differences, run_file, targeted
 
 import keras_qdq as qdq
 from keras_qdq._catalog import registry
@@ -91,6 +92,38 @@ def test_a_column_of_ids_stays_whole_beside_a_slice():
     inputs, x = keras.Input((3,)), np.float32(np.random.default_rng(0).integers(0, 999, (16, 3)))
     model = keras.Model(inputs, [L.Embedding(999, 2)(inputs[:, 0]), inputs[:, 1]])
     np.testing.assert_array_equal(targeted(model, x, None)(x)[1], x[:, 1])
+
+
+WITH_A_LEAST_SIZE = {
+    "reflection": lambda x: ops.pad(x, [(0, 0), (2, 2), (3, 0), (0, 0)], "reflect"),
+    "index": lambda x: x[:, -3],
+    "take": lambda x: ops.take(x, [3, 1], 1),
+    "top_k": lambda x: ops.top_k(x[..., 0], 3)[0],
+    "random_crop": lambda x: L.GlobalMaxPooling2D()(L.RandomCrop(3, 3)(x, training=False)),
+}
+
+
+@pytest.mark.parametrize("kind", WITH_A_LEAST_SIZE)
+def test_a_file_with_free_sizes_is_stored_with_sizes_that_it_takes(kind, tmp_path):
+    inputs, x = keras.Input((None, None, 1)), checks.normal(4, 5, 6, 1)
+    model = keras.Model(inputs, WITH_A_LEAST_SIZE[kind](L.Dense(2)(inputs)))
+    q = targeted(model, x, "litert")
+    report = qdq.export(q, tmp_path / "m.tflite")
+    interpreter = Interpreter(str(report.path))
+    interpreter.allocate_tensors()
+    interpreter.invoke()
+    assert interpreter.get_input_details()[0]["shape"][1] > 3 or kind == "random_crop"
+    assert differences(q, report, x, predict=q) == {}
+
+
+@pytest.mark.filterwarnings("ignore:.*(in float|may differ)")
+@pytest.mark.parametrize("sizes", [(None, None), (12, 5)])
+def test_bicubic_resizing_in_onnx_shrinks_and_enlarges(sizes, tmp_path):
+    model = checks.chain((*sizes, 1), L.Dense(2), L.Resizing(6, 6, "bicubic"))
+    q = qdq.quantize_model(model, "weights-int8")
+    report = qdq.export(q, tmp_path / "m.onnx")
+    x = checks.normal(2, 12, 5, 1)
+    np.testing.assert_allclose(run_file(report, [x])[0], q(x), atol=0.01)
 
 
 def test_whole_numbers_stay_whole():

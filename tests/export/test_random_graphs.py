@@ -72,6 +72,9 @@ ANY_RANK = {
 RESIZING = {
     "conv": convolution,
     "transposed": lambda x, pick: of_rank(x, "Conv{}DTranspose")(2, pick([2, 3]), pick([1, 2]))(x),
+    "adaptive": lambda x, pick: of_rank(
+        x, pick(["AdaptiveMaxPooling{}D", "AdaptiveAveragePooling{}D"])
+    )([min(n or 2, 2) for n in x.shape[1:-1]])(x),
     "max_pool": pooling("MaxPooling{}D"),
     "average_pool": pooling("AveragePooling{}D"),
 }
@@ -84,6 +87,7 @@ BY_RANK = {
     },
     4: {
         "depthwise": function(lambda x: L.DepthwiseConv2D(3, padding="same")(x)),
+        "center_crop": lambda x, pick: L.CenterCrop(pick([1, 3]), 4)(x),
         "upsampling": lambda x, pick: L.UpSampling2D((pick([1, 3]), 2), None, "bilinear")(x),
         "resizing": lambda x, pick: L.Resizing(
             3, pick([1, 5]), pick(["bilinear", "nearest"]), True
@@ -96,11 +100,6 @@ WITH_FIXED_FRAMES = {
         2, 2, padding="same", return_sequences=True
     )(x)
 }
-WITH_FIXED_SIZES = {
-    "adaptive": lambda x, pick: of_rank(
-        x, pick(["AdaptiveMaxPooling{}D", "AdaptiveAveragePooling{}D"])
-    )([min(n, 2) for n in x.shape[1:-1]])(x)
-}
 MERGES = {
     "add": ops.add,
     "multiply": ops.multiply,
@@ -108,7 +107,7 @@ MERGES = {
     "concatenate": lambda x, y: L.Concatenate()([x, y])[..., 1 : 1 + x.shape[-1]],
     "larger": lambda x, y: ops.where(x > y, x, y),
 }
-CHANGE_SIZES = {*RESIZING, "upsampling", "resizing", "adaptive"}
+CHANGE_SIZES = {*RESIZING, "upsampling", "resizing", "center_crop"}
 
 
 def random_case(seed):
@@ -126,7 +125,6 @@ def random_case(seed):
     for _ in range(rng.integers(2, 6)):
         steps = ANY_RANK | RESIZING | BY_RANK[len(x.shape)]
         steps |= WITH_FIXED_FRAMES if len(x.shape) > 3 and None not in x.shape[2:] else {}
-        steps |= WITH_FIXED_SIZES if None not in x.shape[1:] else {}
         partners = [y for y in alike[:-1] if y.shape == x.shape]
         is_merge = partners and rng.random() < 0.4
         names.append(name := pick(sorted(MERGES if is_merge else steps)))

@@ -45,6 +45,10 @@ def arguments(writer: Any, node: Node, first: str) -> tuple[list[Any], dict[str,
             factors = [new / old for new, old in list(pairs)[2:] if new and old and not new % old]
             if len(factors) == 2:
                 return [first, "", np.array([1, 1, *factors], np.float32)], options
+            if node.op == "resize_bicubic":
+                # ONNX Runtime would move the channels last, where its kernel can't shrink an image.
+                # It moves no Transpose across this Reshape, which keeps every size.
+                first = writer.emit("Reshape", first, np.zeros(4, np.int64))
             kept = writer.emit("Shape", first, end=2)
             sizes = writer.emit("Concat", kept, writer.sizes(others[0]), axis=0)
             return [first, "", "", sizes], options
