@@ -105,7 +105,7 @@ def _masked_average(parts: Parts, x: Tensor, mask: Tensor | None = None) -> Tens
     return mean(ops.where(valid, x, 0.0), valid)
 
 
-@registry.expands(*_ADAPTIVE, "AdaptiveAveragePool", "AdaptiveMaxPool")
+@registry.expands(*_ADAPTIVE, "AdaptiveAveragePool", "AdaptiveMaxPool", needs_fixed_sizes=True)
 def _adaptive_pooling(parts: Parts, x: Tensor) -> Tensor:
     """Windows that tile the input are a plain pooling. Others are reduced one by one."""
     layer, rank = parts.source, len(x.shape) - 2

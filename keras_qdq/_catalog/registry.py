@@ -18,10 +18,16 @@ class Expansion(NamedTuple):
 
     expand: Callable[..., Any]
     """Takes `Parts` and the layer's arguments. Raises `CannotOpen` for settings that it lacks."""
-    holds_kernels: bool
+    holds_kernels: bool = False
     """Whether it is opened under any scheme, and not only where activations are integers."""
-    takes_weights: bool
+    takes_weights: bool = False
     """Whether a weight among the arguments arrives as its variable, and not as a tensor."""
+    needs_fixed_sizes: bool = False
+    """Whether Keras's own layer fails, or is wrong, in a trace where its input has a free size."""
+
+    def applies_in_float(self, args: Sequence[Any]) -> bool:
+        is_free = any(None in x.shape[1:] for x in args if isinstance(x, keras.KerasTensor))
+        return self.holds_kernels or (self.needs_fixed_sizes and is_free)
 
 
 class Usage(NamedTuple):
@@ -103,11 +109,11 @@ def runs_as(names: str) -> Callable[[OpRule], OpRule]:
     return enter
 
 
-def expands(
-    *kinds: type | str, holds_kernels: bool = False, takes_weights: bool = False
-) -> Callable[[Any], Any]:
+def expands(*kinds: type | str, **facts: bool) -> Callable[[Any], Any]:
+    """The `facts` are fields of `Expansion`."""
+
     def enter(expand: Any) -> Any:
-        EXPANSIONS.update(dict.fromkeys(kinds, Expansion(expand, holds_kernels, takes_weights)))
+        EXPANSIONS.update(dict.fromkeys(kinds, Expansion(expand, **facts)))
         return expand
 
     return enter

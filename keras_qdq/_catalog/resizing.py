@@ -121,7 +121,7 @@ def _resize(parts: Parts, x: Any) -> Tensor:
     return x if limits is None else ops.clip(x, limits.min, limits.max)
 
 
-@registry.expands(layers.CenterCrop)
+@registry.expands(layers.CenterCrop, needs_fixed_sizes=True)
 def _center_crop(parts: Parts, x: Any) -> Tensor:
     """Keras enlarges an image that is too small to crop."""
     layer = parts.source

@@ -193,7 +193,7 @@ class _Flattener:
         """The graph inside `operation`, or None if the catalog knows it as it is."""
         is_integer = stored_activations(origin.scheme) is not None
         expansion = registry.expansion_of(operation)
-        if expansion and (is_integer or expansion.holds_kernels):
+        if expansion and (is_integer or expansion.applies_in_float(args)):
             parts = self._parts.setdefault(id(operation), Parts(operation, self._learnable))
             if expansion.takes_weights:
                 args, kwargs = substitute((args, kwargs), lambda x: self._weights.get(id(x), x))

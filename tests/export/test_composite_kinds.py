@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from composite_kinds import data_for, side_by_side
-from target_cases import differences, file_for, targeted
+from target_cases import differences, file_for, run_file, targeted
 
 import keras_qdq as qdq
 
@@ -80,6 +80,16 @@ def test_free_sizes_are_exact_at_every_size(tmp_path):
     batches = [data_for(model, 2, size) for size in (1, 4, 11)]
     for target in ("litert", "onnxruntime"):
         assert_exact_in_integers(q, target, batches, tmp_path)
+
+
+@pytest.mark.parametrize("target", ["litert", "onnxruntime"])
+def test_free_sizes_are_right_with_float_activations(target, tmp_path):
+    model = side_by_side(kinds.AT_FREE_SIZES)
+    q = qdq.quantize_model(model, "weights-int8", target=target)
+    report = qdq.export(q, file_for(target, tmp_path))
+    for x in (data_for(model, 2, size) for size in (4, 11)):
+        for ours, theirs in zip(keras.tree.flatten(q(x)), run_file(report, x), strict=True):
+            np.testing.assert_allclose(theirs, ours, atol=0.02 * np.abs(ours).max())
 
 
 @pytest.mark.parametrize("target", ["micro", "litert"])
