@@ -10,9 +10,12 @@ import keras
 import numpy as np
 
 from keras_qdq._catalog.rows import Range, Row, is_float
+from keras_qdq._catalog.softmax import MASKED_OUT
 from keras_qdq._internals import keras_api
 from keras_qdq._running import restoring, running_state, switched
-from keras_qdq.layers._control import effective_row, quantizers_of, set_quantization
+from keras_qdq.layers._control import effective_row, layers_of, quantizers_of, set_quantization
+from keras_qdq.layers._fake_quant import FakeQuant
+from keras_qdq.layers._quantized import Quantized
 from keras_qdq.layers._quantizer import Quantizer
 
 MOSTLY_NOISE = 0.5
@@ -85,8 +88,10 @@ class Gap:
     """The distance between a model's unrounded outputs and its rounded ones."""
 
     def __init__(self, model: keras.Layer, exact: Outputs, rounded: Outputs) -> None:
-        self.exact, self.rounded = exact, rounded
         self._symbols = getattr(model, "outputs", None) or [None] * len(exact)
+        pairs = zip(self._symbols, exact, strict=True)
+        exact = [[without_masked(symbol, y) for y in batches] for symbol, batches in pairs]
+        self.exact, self.rounded = exact, rounded
         self._floors = list(map(least_size, self._symbols))
         self.has_outliers = [
             _typical_error(a, b) > MOSTLY_NOISE >= error_between(_joined(a), _joined(b))
@@ -217,6 +222,16 @@ class Comparison(Gap):
 def least_size(output: keras.KerasTensor | None) -> float:
     """The least size against which the error of a model's output is measured."""
     return _LEAST_PROBABILITY if _maker(output)[0].function == "sigmoid" else 0.0
+
+
+def without_masked(output: keras.KerasTensor | None, exact: np.ndarray) -> np.ndarray:
+    """Turns the masked scores in an output into NaN, since they are meant to be clipped."""
+    while (call := keras_api.producer(output)) and not effective_row(call.operation).view:
+        own = layers_of(call.operation, FakeQuant) if isinstance(call.operation, Quantized) else []
+        if exact.dtype.kind == "f" and any(quantizer.sharing.headroom for quantizer in own):
+            return np.where(exact <= MASKED_OUT, np.nan, exact)
+        output = next(filter(is_float, call.inputs), None)
+    return exact
 
 
 def _maker(output: keras.KerasTensor | None) -> tuple[Row, bool]:

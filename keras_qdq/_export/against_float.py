@@ -7,7 +7,7 @@ import keras
 import numpy as np
 
 from keras_qdq._diagnosis import verdict
-from keras_qdq._diagnosis.errors import Gap, Noise, least_size
+from keras_qdq._diagnosis.errors import Gap, Noise, least_size, without_masked
 from keras_qdq._diagnosis.findings import Diagnosis, adapted_quantizers, diagnose, listed
 from keras_qdq._diagnosis.tap import Tap
 from keras_qdq._export.program import Output
@@ -63,6 +63,7 @@ class FloatTally:
 
     def __init__(self, model: keras.Model) -> None:
         self._model = model
+        self._symbols = getattr(model, "outputs", None) or []
         self._model_noise: list[Noise] = []
         self._file_noise: list[Noise] = []
         self._agreement, self._accuracy, self._float_accuracy = Share(), Share(), Share()
@@ -80,8 +81,9 @@ class FloatTally:
         for n, (exact, ours, theirs, output) in enumerate(zip(*results, outputs, strict=True)):
             if not exact.shape == ours.shape == theirs.shape:  # As behind a threshold.
                 continue
-            self._model_noise[n].add(exact, ours)
-            self._file_noise[n].add(exact, theirs)
+            counted = without_masked(self._symbols[n], exact) if self._symbols else exact
+            self._model_noise[n].add(counted, ours)
+            self._file_noise[n].add(counted, theirs)
             if (chosen := answers(exact, output.is_probability)) is not None:
                 self._agreement.add(chosen == answers(theirs, output.is_probability))
             if len(given) == len(outputs) and given[n] is not None:
@@ -110,7 +112,7 @@ class FloatTally:
         }
 
     def _error(self, noises: list[Noise]) -> float:
-        symbols = getattr(self._model, "outputs", None) or [None] * len(noises)
+        symbols = self._symbols or [None] * len(noises)
         return max(map(Noise.relative_error, noises, map(least_size, symbols)))
 
     def check(self, max_error: float | None, first_mismatch: str | None) -> None:

@@ -250,6 +250,8 @@ class _Assembler:
             args = self._with_tensor_operands(row, args, call.outputs[0].dtype, origin)
         elif row.makes_values and getattr(args[0], "dtype", None) in SMALL_INTEGERS:
             args = (keras.ops.cast(args[0], call.outputs[0].dtype), *args[1:])
+        if operation_name(layer) == "Where" and masks_out(row, args, kwargs):
+            args = self._without_sentinels(call, args)
         operands = [x for x in row.operands(args, kwargs) if id(x) not in ids]
         if row.fills and not operands:
             scheme = dataclasses.replace(scheme, activations=holding_whole_numbers(spec))
@@ -271,6 +273,15 @@ class _Assembler:
             scheme,
             {"rounds_output": not (only_moves and is_shared), "apart": apart},
         )
+
+    def _without_sentinels(self, call: Call, args: Any) -> Any:
+        """Sets what a `where` masks out to 0 in float first, if it may be a sentinel like -999."""
+        if self._unrounded.ids.isdisjoint(map(id, call.inputs)):
+            return args
+        condition, *choices = args
+        zeroed = (x if isinstance(x, keras.KerasTensor) else 0.0 for x in choices)
+        y = keras.ops.where(condition, *zeroed)
+        return condition, *(y if isinstance(x, keras.KerasTensor) else x for x in choices)
 
     def _operands_apart(
         self, call: Call, operands: list[Any], rounded: dict[int, Any]

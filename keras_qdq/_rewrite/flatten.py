@@ -129,7 +129,8 @@ class _Flattener:
         inside = [own for _, own in self.rules.inside(origin, operation)]
         is_asked_for = [own.scheme != FLOAT for own in (origin, *inside)]
         row = registry.row_of(operation)
-        if row and row.is_softmax and stored_activations(origin.scheme):
+        is_log_softmax = registry.operation_name(operation) in ("LogSoftmax", "Logsumexp")
+        if (is_log_softmax or (row and row.is_softmax)) and stored_activations(origin.scheme):
             args = (self._without_added_masks(args[0], origin), *args[1:])
         if origin.widens:
             origin = dataclasses.replace(

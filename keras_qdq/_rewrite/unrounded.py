@@ -16,6 +16,7 @@ from keras_qdq._catalog.registry import operation_name, row_of
 from keras_qdq._catalog.rows import is_float
 from keras_qdq._catalog.selecting import is_comparison
 from keras_qdq._catalog.sizes import FromSizes
+from keras_qdq._catalog.softmax import masks_out
 from keras_qdq._catalog.tables import Weight
 from keras_qdq._internals import keras_api
 from keras_qdq._internals.keras_api import Call
@@ -93,7 +94,9 @@ def _find_ids(flat: FlatModel, found: Unrounded) -> None:
     for call in calls:
         inputs, outputs = _keys(call.inputs), _keys(call.outputs)
         if type(call.operation).__name__ in ("Where", "Multiply") and inputs & known:
-            if _keys(filter(is_float, call.inputs)) <= unlearned:
+            if _masks_out(call):
+                needed |= inputs & known & unlearned
+            elif _keys(filter(is_float, call.inputs)) <= unlearned:
                 found.calls[call] = IDS
         elif _moves(call) and call not in found.id_operands:
             known |= outputs if inputs & known & unlearned else set()
@@ -108,6 +111,12 @@ def _find_ids(flat: FlatModel, found: Unrounded) -> None:
             found.calls[call] = IDS
             needed |= _keys(call.inputs)
     found.ids = needed
+
+
+def _masks_out(call: Call) -> bool:
+    """Such a call is integer, since the number that it writes would ruin its reader's range."""
+    row = row_of(call.operation)
+    return row is not None and masks_out(row, call.args, call.kwargs)
 
 
 def _fills_small_numbers(call: Call) -> bool:

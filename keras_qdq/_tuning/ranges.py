@@ -115,7 +115,8 @@ def observe(
                 own.add(values)
         return False
 
-    with switched(quantizers, False), restoring(running_state(model)), tap.visiting(note):
+    visiting = tap.visiting(note, raises_masks=True)
+    with switched(quantizers, False), restoring(running_state(model)), visiting:
         for batch in batches:
             tap.infer(batch)
     return {q: summaries[q] for q in quantizers if q in summaries}

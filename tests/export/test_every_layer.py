@@ -126,6 +126,27 @@ def test_bicubic_resizing_in_onnx_shrinks_and_enlarges(sizes, tmp_path):
     np.testing.assert_allclose(run_file(report, [x])[0], q(x), atol=0.01)
 
 
+@pytest.mark.filterwarnings("error::RuntimeWarning", "error::UserWarning")
+@pytest.mark.parametrize(
+    "masked",
+    [
+        lambda y, valid: ops.where(valid, y, -1e9),
+        lambda y, valid: ops.log_softmax(ops.where(valid, y, -1e9)),
+        lambda y, valid: L.Activation("log_softmax")(y + (1 - ops.cast(valid, "float32")) * -1e9),
+    ],
+)
+def test_masked_scores_in_an_output_stay_far_below_the_others(masked, tmp_path):
+    inputs, x = [keras.Input((6,)), keras.Input((6,), dtype="bool")], checks.normal(64, 6)
+    model = keras.Model(inputs, masked(L.Dense(6)(inputs[0]), inputs[1]))
+    data = [x, valid := (x[::-1] > 0) | (np.arange(6) == 0)]
+    q = checks.quantized(model, data)
+    ours, theirs = np.array(q(data)), np.array(model(data))
+    np.testing.assert_allclose(ours[valid], theirs[valid], atol=0.2)
+    assert ours[~valid].max() < -10
+    report = qdq.export(q, tmp_path / "m.tflite", verify=data)
+    assert (report.float_ops, report.identical_fraction) == ([], 1) and report.float_error < 0.05
+
+
 def test_whole_numbers_stay_whole():
     inputs, x = keras.Input((4,)), 5 * checks.normal(64, 4)
     y = L.Dense(4)(inputs)

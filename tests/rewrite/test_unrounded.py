@@ -94,6 +94,22 @@ def test_a_sentinel_is_recognized_and_stretches_no_range(clean):
     assert checks.snr(checks.quantized(model, x), model, x) > 35
 
 
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda x: L.Softmax()(x, mask=x != -999),
+        lambda x: ops.softmax(x + ops.cast(ops.equal(x, -999), "float32") * -1e9),
+        lambda x: ops.max(ops.where(ops.flip(x != -999, 1), ops.flip(x, 1), -1e9), 1),
+    ],
+)
+def test_a_mask_of_sentinels_stretches_no_range(read, tmp_path):
+    inputs, x = keras.Input((8,)), normal(64, 8)
+    x[::2, 6:] = -999
+    q = checks.quantized(model := keras.Model(inputs, read(inputs)), x)
+    assert checks.snr(q, model, x) > 33
+    assert qdq.export(q, tmp_path / "m.tflite", verify=x, allow_float=True).float_error < 0.025
+
+
 def test_a_class_beside_its_score_stays_whole():
     x = keras.Input((4,))
     scores = L.Dense(300)(x)
