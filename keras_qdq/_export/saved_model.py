@@ -60,8 +60,9 @@ def write(program: Program, path: Path, options: Options) -> Draft:
                 "Write the layer with TensorFlow's or Keras's own ops."
             )
     # Only what the graph still reads is saved, and not the float weights behind the rounded ones.
-    root, read = tf.Module(), set(map(id, function.captured_inputs))
-    root.weights = [variable for variable in function.variables if id(variable.handle) in read]
+    # They go in the order of reading, since `function.variables` is ordered by memory address.
+    root, variables = tf.Module(), {id(own.handle): own for own in function.variables}
+    root.weights = [variables[id(x)] for x in function.captured_inputs if id(x) in variables]
     layers = layers_of(program.model, keras.Layer)
     root.tables = [layer.lookup_table for layer in layers if hasattr(layer, "lookup_table")]
     tf.saved_model.save(root, str(path), signatures={_SIGNATURE: function})

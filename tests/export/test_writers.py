@@ -148,8 +148,10 @@ def test_the_same_model_gives_the_same_bytes_in_every_format_and_process(tmp_pat
     inputs = keras.Input((6, 4))
     y = L.LayerNormalization()(L.Conv1D(4, 3, activation="gelu")(inputs))
     y = L.GRU(3)(L.MultiHeadAttention(2, 2)(y, y))
-    model = keras.Model(inputs, [y, keras.ops.argsort(y)])
-    checks.quantized(model, checks.normal(8, 6, 4)).save(saved := tmp_path / "m.keras")
+    in_float = keras.Sequential([L.Dense(3) for _ in range(4)], name="in_float")
+    model = keras.Model(inputs, [y, keras.ops.argsort(y), in_float(y)])
+    q = checks.quantized(model, checks.normal(8, 6, 4), rules=[qdq.Rule("in_float", None)])
+    q.save(saved := tmp_path / "m.keras")
     first, second = (digests_of_all_formats(saved, tmp_path / name) for name in "ab")
     code = f"""
         import pathlib, sys, warnings
