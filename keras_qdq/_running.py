@@ -131,7 +131,7 @@ def switched(quantizers: Iterable[Quantizer], enabled: bool) -> Iterator[None]:
 @contextlib.contextmanager
 def restoring(variables: list[keras.Variable], *, only_on_error: bool = False) -> Iterator[None]:
     """Gives `variables` their present values back on the way out."""
-    values = [np.array(variable) for variable in variables]
+    values = [np.asarray(variable).copy() for variable in variables]
     keep = False
     try:
         yield

@@ -3,6 +3,7 @@ import gc
 import graph_invariants
 import keras
 import pytest
+from tensorflow.python.util import tf_stack
 
 from keras_qdq._export import verify
 from keras_qdq._graph.graph import Graph
@@ -28,6 +29,13 @@ def with_short_collections():
     yield
     gc.collect()
     gc.freeze()
+
+
+@pytest.fixture(autouse=True)
+def without_stacks_of_ops(monkeypatch):
+    """TensorFlow records Python's stack with each op that it traces, and pytest's stack is deep."""
+    stack = tf_stack.extract_stack()
+    monkeypatch.setattr(tf_stack, "extract_stack", lambda stacklevel=1: stack)
 
 
 @pytest.fixture(autouse=True)

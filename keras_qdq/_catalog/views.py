@@ -59,7 +59,7 @@ class View:
 
     def put_back(self, kernel: Any, stored: Any) -> np.ndarray:
         """The inverse of `arrange`. `stored` fills what the view leaves out, as other gates."""
-        values = np.array(stored)
+        values = np.asarray(stored).copy()
         values.put(self.arrange(tf.reshape(tf.range(values.size), values.shape)), kernel)
         return values
 

@@ -100,7 +100,7 @@ def check_ops(model: keras.Model, target: Target) -> str | None:
     gc.disable()  # The many short-lived objects would set off a collection of all of TensorFlow's.
     try:
         check_size(model, target.format)
-        with exporting():
+        with exporting(), np.errstate(all="ignore"):  # A scale is 0 until its range has seen data.
             program = program_to_check(model, target)
             _, _, ops = lowered(program, Options(contents=Contents.STRUCTURE))
         return check_float_ops(ops, target)

@@ -87,9 +87,10 @@ def test_a_model_that_has_trained_at_2_bits_is_not_ruined(path):
     spec = qdq.QuantSpec(2, symmetric=True, narrow_range=True, per_channel=True, learn_range=True)
     q = qdq.quantize_model(mlp(), qdq.Scheme(spec, qdq.QuantSpec(2, learn_range=True)))
     x = normal(2048, 16)
-    q.compile(keras.optimizers.Adam(0.01), "mse")
-    q.fit(x, np.sign(x[:, :8]), epochs=20, verbose=0)
-    assert q.evaluate(x, np.sign(x[:, :8]), verbose=0) < 0.4
+    y = np.float32(x[:, :8] > 0)
+    q.compile(keras.optimizers.Adam(keras.optimizers.schedules.CosineDecay(0.01, 20 * 64)), "mse")
+    q.fit(x, y, epochs=20, verbose=0)
+    assert q.evaluate(x, y, verbose=0) < 0.2 * y.var()
     for data in (x, None):
         assert qdq.export(q, path.parent / "m", format="saved_model", verify=data).float_error > 0.3
 

@@ -1,5 +1,7 @@
 """Groups, tied tables, LoRA, long sequences and large weights, from training to the file."""
 
+import os
+
 import keras
 import numpy as np
 import onnx
@@ -202,9 +204,10 @@ def test_export_adds_less_than_the_float_weights_to_memory(name, tmp_path):
         export(4)  # Loads the runtime.
         print(export(1536))
     """
-    *progress, added = run_python(code, tmp_path / name).splitlines()
-    print(added)
-    assert float(added) < 1
+    # With its own moving threshold, malloc keeps a share of the freed arrays that varies by run.
+    environment = os.environ | {"MALLOC_MMAP_THRESHOLD_": "131072"}
+    *progress, added = run_python(code, tmp_path / name, env=environment).splitlines()
+    assert float(added) < 0.6
     assert "in millions of weights" in progress[0]
 
 

@@ -35,7 +35,7 @@ def export_step(q, target, folder, **options):
 @slow
 @pytest.mark.parametrize("kind", cases.KINDS)
 def test_each_kind_is_exact_in_micro_and_its_step_is_on_the_npu(kind, tmp_path):
-    length = 1000 if kind in ON_EVERY_RUNTIME else 30
+    length = 300 if kind in ON_EVERY_RUNTIME else 30  # More steps than an 8-bit counter holds.
     length = length if kind in cases.STREAMING else 9
     model, x = single(kind, length, samples=2)
     q = qdq.quantize_model(model, target="micro")
@@ -63,6 +63,7 @@ def test_other_runtimes_are_exact_at_any_length(kind, target, tmp_path):
 
 
 @slow
+@pytest.mark.filterwarnings("error::RuntimeWarning")
 @pytest.mark.parametrize(
     ("target", "scheme"),
     [("micro", "w4a8"), ("micro", "w8a16"), ("ethos-u", "int8"), ("litert", "w8a16")],

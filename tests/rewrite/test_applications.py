@@ -62,10 +62,10 @@ def test_it_matches_trains_reloads_and_exports_bit_for_bit(name, tmp_path):
     assert (report.float_ops, report.identical_fraction) == ([], 1)
 
 
-def test_a_graph_of_5000_layers_needs_no_deep_stack():
+def test_a_graph_of_2000_layers_needs_no_deep_stack():
     limit = sys.getrecursionlimit()
     inputs = x = keras.Input((2,))
-    for _ in range(1000):
+    for _ in range(400):
         x = keras.layers.BatchNormalization()(keras.layers.Dense(2)(x))
         x = keras.layers.Flatten()(keras.layers.Dropout(0.1)(keras.layers.ReLU()(x)))
     sys.setrecursionlimit(20_000)  # Keras needs this to build the source.
@@ -73,5 +73,5 @@ def test_a_graph_of_5000_layers_needs_no_deep_stack():
         model = keras.Model(inputs, x)
     finally:
         sys.setrecursionlimit(limit)
-    assert len(qdq.quantize_model(model).layers) == 3002
+    assert len(qdq.quantize_model(model).layers) == 1202 > limit
     assert sys.getrecursionlimit() == limit

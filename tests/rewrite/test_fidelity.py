@@ -74,28 +74,17 @@ def check_random_model(folder, plan, scheme):
         assert len(q.trainable_weights) == len(model.trainable_weights)
 
 
-def seeded_examples(count):
-    return settings(
-        max_examples=count,
-        deadline=None,
-        derandomize=True,
-        database=None,
-        phases=[Phase.generate],
-        suppress_health_check=[HealthCheck.function_scoped_fixture],
-    )
-
-
 @pytest.mark.slow
-@seeded_examples(4)
-@given(random_models.plans)
-def test_a_random_model_has_its_sources_outputs_gradients_and_trainable_weights(tmp_path, plan):
-    check_random_model(tmp_path, plan, "int8")
-
-
-@pytest.mark.slow
-@seeded_examples(16)
+@settings(
+    max_examples=16,
+    deadline=None,
+    derandomize=True,
+    database=None,
+    phases=[Phase.generate],
+    suppress_health_check=[HealthCheck.function_scoped_fixture],
+)
 @given(random_models.plans, st.sampled_from(["int8", "weights-int8"]))
-def test_so_do_many_more(tmp_path, plan, scheme):
+def test_a_random_model_has_its_sources_outputs_gradients_and_weights(tmp_path, plan, scheme):
     check_random_model(tmp_path, plan, scheme)
 
 
