@@ -43,7 +43,7 @@ registry.add_layers(COMPUTES, "MultiHeadAttention GroupQueryAttention")
 registry.MASK_READERS.append(layers.MultiHeadAttention)
 
 
-@registry.expands(layers.MultiHeadAttention, layers.GroupQueryAttention, holds_kernels=True)
+@registry.expands(layers.MultiHeadAttention, layers.GroupQueryAttention, in_any_scheme=True)
 def _attention(
     parts: Parts,
     query: Tensor,
@@ -134,7 +134,7 @@ def _attend(
     return ops.transpose(y, (0, 2, 1, 3)), weights
 
 
-@registry.expands("DotProductAttention", holds_kernels=True)
+@registry.expands("DotProductAttention", in_any_scheme=True)
 def _dot_product_attention(
     parts: Parts,
     query: Tensor,

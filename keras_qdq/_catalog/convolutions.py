@@ -11,7 +11,7 @@ from keras import layers, ops
 
 from keras_qdq._catalog.parts import CannotOpen, Holder, Parts, Tensor
 from keras_qdq._catalog.registry import add_classes, add_layers, expands, linear_row, row_of
-from keras_qdq._catalog.views import View
+from keras_qdq._catalog.views import View, up_to_last_window
 from keras_qdq._saving import serializable
 
 _FUNCTIONS = {"conv": ops.conv, "depthwise": ops.depthwise_conv, "transposed": ops.conv_transpose}
@@ -44,6 +44,8 @@ class Conv(View):
         }
 
     def multiply(self, x: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
+        if self.layer.padding == "same":
+            x = up_to_last_window(x, self.layer.kernel_size, self.layer.strides)
         return ops.conv(x, kernel, **self.options())
 
     def taps(self, sizes: tuple[int, ...]) -> np.ndarray:
@@ -142,7 +144,7 @@ def _convolve(parts: Parts, product: str, x: Tensor, kernel: Any, **changes: Any
     return parts.call(product, Convolution, x, [kernel], **config)
 
 
-@expands("Conv", "DepthwiseConv", "ConvTranspose", holds_kernels=True, takes_weights=True)
+@expands("Conv", "DepthwiseConv", "ConvTranspose", in_any_scheme=True, takes_weights=True)
 def _operation(parts: Parts, x: Tensor, kernel: Any) -> Tensor:
     if (name := type(parts.source).__name__) == "ConvTranspose":
         extra = parts.source.output_padding
@@ -151,13 +153,13 @@ def _operation(parts: Parts, x: Tensor, kernel: Any) -> Tensor:
     return _convolve(parts, "conv" if name == "Conv" else "depthwise", x, kernel)
 
 
-@expands("SeparableConv", holds_kernels=True, takes_weights=True)
+@expands("SeparableConv", in_any_scheme=True, takes_weights=True)
 def _separable_operation(parts: Parts, x: Tensor, depthwise: Any, pointwise: Any) -> Tensor:
     x = _convolve(parts, "depthwise", x, depthwise)
     return _convolve(parts, "conv", x, pointwise, strides=1, dilation_rate=1)
 
 
-@expands(layers.SeparableConv1D, layers.SeparableConv2D, holds_kernels=True)
+@expands(layers.SeparableConv1D, layers.SeparableConv2D, in_any_scheme=True)
 def _separable(parts: Parts, x: Tensor) -> Tensor:
     layer = parts.source
     is_1d = layer.rank == 1

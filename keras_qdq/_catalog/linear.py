@@ -119,7 +119,7 @@ add_layers(linear_row(EinsumDense), "EinsumDense")
 add_classes(INERT, PowerIteration)
 
 
-@expands(layers.SpectralNormalization, holds_kernels=True)
+@expands(layers.SpectralNormalization, in_any_scheme=True)
 def _spectral_norm(parts: Parts, x: Tensor) -> Tensor:
     layer = parts.source
     if not is_float(x) or not isinstance(layer.kernel, keras.Variable):
@@ -129,7 +129,7 @@ def _spectral_norm(parts: Parts, x: Tensor) -> Tensor:
     return layer.layer(parts.call("power_iteration", PowerIteration, x, weights, **config))
 
 
-@expands(layers.EinsumDense, holds_kernels=True)
+@expands(layers.EinsumDense, in_any_scheme=True)
 def _any_einsum_dense(parts: Parts, x: Tensor) -> Tensor:
     """A bias that differs between positions is added afterwards, and so is any other kernel's."""
     layer, view = parts.source, EinsumDense(parts.source)

@@ -13,7 +13,7 @@ from keras_qdq._catalog.moving import Rounded
 from keras_qdq._catalog.parts import CannotOpen, Parts, Primitive, Tensor, along
 from keras_qdq._catalog.registry import DeviceOp, Usage
 from keras_qdq._catalog.rows import COMPUTES, MOVES, Range, Row
-from keras_qdq._catalog.views import dimensions
+from keras_qdq._catalog.views import dimensions, up_to_last_window
 from keras_qdq._saving import serializable
 
 
@@ -51,6 +51,29 @@ class AdaptiveWindow(Primitive):
         return tuple(None if axis == self.axis else size for axis, size in enumerate(input_shape))
 
 
+@serializable
+class SkippingMaxPool(Primitive):
+    """Pools a volume with "same" padding, and with strides that leave gaps between the windows."""
+
+    fields = ("pool_size", "strides", "data_format")
+    padding, pool = "same", staticmethod(ops.max_pool)
+
+    def call(self, inputs: tf.Tensor) -> tf.Tensor:
+        first_axis = 1 + (self.data_format == "channels_first")
+        return self._pooled(up_to_last_window(inputs, self.pool_size, self.strides, first_axis))
+
+    def compute_output_shape(self, input_shape: Any) -> Any:
+        return self._pooled(keras.KerasTensor(input_shape)).shape
+
+    def _pooled(self, x: Any) -> Any:
+        return self.pool(x, tuple(self.pool_size), tuple(self.strides), "same", self.data_format)
+
+
+@serializable
+class SkippingAveragePool(SkippingMaxPool):
+    pool = staticmethod(ops.average_pool)
+
+
 _ADAPTIVE = [getattr(layers, name) for name in dir(layers) if name.startswith("Adaptive")]
 _AVERAGES = Row(Range.OPERANDS, makes_values=True, has_ties=True)
 
@@ -63,10 +86,12 @@ registry.add_operations(_AVERAGES, "AveragePool")
 registry.add_operations(COMPUTES, "Mean Sum")
 registry.add_operations(MOVES, "MaxPool Max Amax Min Amin")
 registry.add_classes(COMPUTES, MaskedMean)
-registry.add_classes(MOVES, AdaptiveWindow)
+registry.add_classes(MOVES, AdaptiveWindow, SkippingMaxPool)
+registry.add_classes(_AVERAGES, SkippingAveragePool)
 
 
 @registry.runs_as("AveragePooling1D AveragePooling2D AveragePooling3D AveragePool")
+@registry.runs_as("SkippingAveragePool")
 def _average_op(usage: Usage) -> DeviceOp:
     layer, rank = usage.layer, len(usage.shapes[0]) - 2
     sizes = layer.pool_size, layer.strides or layer.pool_size
@@ -103,6 +128,22 @@ def _masked_average(parts: Parts, x: Tensor, mask: Tensor | None = None) -> Tens
     valid = ops.expand_dims(mask if mask.dtype == "bool" else ops.cast(mask, "bool"), 3 - axis)
     mean = parts.make("mean", MaskedMean, x, axis=axis, keepdims=parts.source.keepdims)
     return mean(ops.where(valid, x, 0.0), valid)
+
+
+@registry.expands(layers.MaxPooling3D, layers.AveragePooling3D, in_any_scheme=True)
+@registry.expands("MaxPool", "AveragePool", in_any_scheme=True)
+def _skipping_pooling(parts: Parts, x: Tensor) -> Tensor:
+    layer = parts.source
+    if len(x.shape) != 5 or layer.padding.lower() != "same":
+        raise CannotOpen("it is one step already")
+    sizes = layer.pool_size, layer.strides or layer.pool_size
+    window, strides = (np.broadcast_to(own, 3).tolist() for own in sizes)
+    if max(np.subtract(strides, window)) < 2:
+        raise CannotOpen("it is one step already")
+    is_max = isinstance(layer, layers.MaxPooling3D) or registry.operation_name(layer) == "MaxPool"
+    cls = SkippingMaxPool if is_max else SkippingAveragePool
+    order = layer.data_format or keras.config.image_data_format()
+    return parts.call("pool", cls, x, pool_size=window, strides=strides, data_format=order)
 
 
 @registry.expands(*_ADAPTIVE, "AdaptiveAveragePool", "AdaptiveMaxPool", needs_fixed_sizes=True)

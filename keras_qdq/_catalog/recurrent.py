@@ -50,7 +50,7 @@ def _masking(parts: Parts, x: Tensor) -> Tensor:
     return WithMask()(x, parts.call("mask", NonzeroSteps, x))
 
 
-@expands(layers.TimeDistributed, holds_kernels=True)
+@expands(layers.TimeDistributed, in_any_scheme=True)
 def _time_distributed(parts: Parts, x: Tensor, mask: Any = None) -> Tensor:
     inner = parts.source.layer
     is_dense = type(inner) is layers.Dense

@@ -18,7 +18,7 @@ class Expansion(NamedTuple):
 
     expand: Callable[..., Any]
     """Takes `Parts` and the layer's arguments. Raises `CannotOpen` for settings that it lacks."""
-    holds_kernels: bool = False
+    in_any_scheme: bool = False
     """Whether it is opened under any scheme, and not only where activations are integers."""
     takes_weights: bool = False
     """Whether a weight among the arguments arrives as its variable, and not as a tensor."""
@@ -27,7 +27,7 @@ class Expansion(NamedTuple):
 
     def applies_in_float(self, args: Sequence[Any]) -> bool:
         is_free = any(None in x.shape[1:] for x in args if isinstance(x, keras.KerasTensor))
-        return self.holds_kernels or (self.needs_fixed_sizes and is_free)
+        return self.in_any_scheme or (self.needs_fixed_sizes and is_free)
 
 
 class Usage(NamedTuple):

@@ -108,7 +108,7 @@ def _table_part(
     return parts.make(name, cls, x, weights, **options)
 
 
-@expands(keras.layers.ReversibleEmbedding, holds_kernels=True)
+@expands(keras.layers.ReversibleEmbedding, in_any_scheme=True)
 def _reversible(parts: Parts, x: Tensor, reverse: bool = False) -> Tensor:
     layer = parts.source
     weights = list(keras_api.lora_weights(layer)) or [layer.embeddings]

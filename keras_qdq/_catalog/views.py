@@ -109,6 +109,24 @@ def dimensions(x: tf.Tensor) -> list[int | tf.Tensor]:
     return [tf.shape(x)[axis] if size is None else size for axis, size in enumerate(x.shape)]
 
 
+def up_to_last_window(x: tf.Tensor, window: Any, strides: Any, first_axis: int = 1) -> tf.Tensor:
+    """Cuts off the end of a volume that no window reaches under "same" padding.
+
+    Without oneDNN, TensorFlow's 3-D kernels for the CPU shift each window by half of that end,
+    which their own gradients, XLA and all runtimes do not.
+    """
+    if len(x.shape) != 5:
+        return x
+    pairs = zip(
+        np.broadcast_to(window, 3).tolist(), np.broadcast_to(strides, 3).tolist(), strict=True
+    )
+    for axis, (width, stride) in enumerate(pairs, first_axis):
+        if stride > width + 1:
+            end = (dimensions(x)[axis] - 1) // stride * stride + width
+            x = x[(*[slice(None)] * axis, slice(end))]
+    return x
+
+
 def reshape_tail(x: tf.Tensor, count: int, sizes: list[int]) -> tf.Tensor:
     """Reshapes the last `count` axes to `sizes`, by a constant shape if that is possible."""
     head = list(x.shape)[: len(x.shape) - count]

@@ -6,6 +6,7 @@ import checks
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 import zoo
 from ai_edge_litert.interpreter import Interpreter
 from keras import layers as L
@@ -254,3 +255,23 @@ def test_a_bias_for_each_position_needs_no_integer_activations(tmp_path):
     q = qdq.quantize_model(zoo.randomize(model), "weights-int8")
     report = qdq.export(q, tmp_path / "m.tflite", verify=checks.normal(4, 9, 4))
     assert report.first_mismatch is None and report.float_error < 0.01
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("length", [8, None])
+def test_windows_that_skip_positions_of_a_volume_lie_where_xla_has_them(length, tmp_path):
+    """TensorFlow's own kernels shift them on a CPU without oneDNN."""
+    inputs, x = keras.Input((length, 7, 4, 2)), checks.normal(8, 8, 7, 4, 2)
+    y, geometry = L.Dense(2)(inputs), {"strides": (4, 4, 3), "padding": "same"}
+    layers = [L.Conv3D(2, (2, 1, 1), **geometry), L.MaxPooling3D(2, **geometry)]
+    layers += [L.AveragePooling3D(2, **geometry), lambda y: ops.max_pool(y, 1, **geometry)]
+    model = keras.Model(inputs, [layer(y) for layer in layers])
+    q, expected = checks.quantized(model, x), tf.function(model, jit_compile=True)(x)
+    with checks.switched_off(q):
+        for ours, theirs in zip(q(x), expected, strict=True):
+            np.testing.assert_allclose(ours, theirs, atol=1e-5)
+    q = checks.reloaded(q, tmp_path)
+    for target in ["litert", "onnxruntime", "micro"][: 3 if length else 2]:
+        qdq.set_target(q, target)
+        for batch in [x] if length else [x, x[:, :5], x[:, :3]]:
+            assert assert_exact(q, batch, target, tmp_path, predict=q).float_ops == []
