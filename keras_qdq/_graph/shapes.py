@@ -27,6 +27,8 @@ def entries(vector: Value) -> list[Any]:
             return [entry for x in inputs for entry in entries(x)]
         if vector.op in ("cast", "reshape", "expand_dims", "squeeze"):
             return entries(inputs[0])
+        if vector.op == "gather" and None not in (places := entries(inputs[1])):
+            return [entries(inputs[0])[place] for place in places]
         if vector.op == "slice" and None not in (*entries(inputs[1]), *entries(inputs[2])):
             found = entries(inputs[0])[index_of(*map(entries, inputs[1:]), **vector.node.attrs)[0]]
             return found if vector.rank else [found]

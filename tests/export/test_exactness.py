@@ -10,6 +10,7 @@ import target_cases
 import target_table
 import zoo
 from keras import layers as L
+from keras import ops
 from target_cases import assert_exact, file_for, targeted
 from target_table import kinds_that_are
 
@@ -177,3 +178,26 @@ def test_scales_are_powers_of_two_after_training(target, tmp_path):
     report = assert_exact(q, x, target, tmp_path)
     scales = target_cases.scales_in(report.path)
     assert len(scales) > 100 and set(np.frexp(scales)[0]) == {0.5}
+
+
+@pytest.mark.parametrize(("target", "scheme"), [("micro", "int8-symmetric"), ("litert", "w8a16")])
+def test_a_product_of_tensors_multiplies_its_scales_in_float64(target, scheme, tmp_path):
+    """The range of a square puts the multiplier at a tie, which float32 would tip."""
+    inputs, x = keras.Input((8, 1)), checks.normal(64, 8, 1)
+    squares = [ops.einsum("bti,bsi->bts", y, y) for y in (L.Dense(1)(inputs) for _ in range(16))]
+    q = targeted(keras.Model(inputs, squares), x, target, scheme)
+    assert_exact(q, x, target, tmp_path, predict=q)
+
+
+def test_a_dense_layer_with_one_scale_multiplies_its_scales_in_float64(tmp_path):
+    x, model = checks.normal(256, 1), checks.chain((1,), L.Dense(1, kernel_initializer="ones"))
+    q = targeted(model, x, "micro", "w8a16")
+    source, output = (np.float32(own.scale) for own in checks.fake_quants(q))
+    weights = np.linspace(0.5, 0.9, 100_000, dtype="float32")
+    scales = weights / np.float32(127)
+    narrow, wide = (  # The kernel keeps 15 bits of the multiplier.
+        np.floor(np.frexp(np.float64(unit) / output)[0] * 2**15 + 0.5)
+        for unit in (source * scales, np.float64(source) * scales)
+    )
+    q.layers[-1].layer.kernel.assign(weights[narrow != wide][:1, None])
+    assert_exact(q, x, "micro", tmp_path, predict=q)

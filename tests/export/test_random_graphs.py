@@ -158,7 +158,7 @@ def try_seed(seed, folder):
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("error:`predict` may differ")
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", [*range(24), 812])  # That one transposes a slice at a free size.
 def test_every_output_is_equal(seed, tmp_path):
     assert try_seed(seed, tmp_path) == "exact"
 

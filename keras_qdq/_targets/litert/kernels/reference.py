@@ -8,7 +8,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_qdq._targets.floats import as_float64, ratio, resize, round_to_float32, window_means
+from keras_qdq._targets.floats import as_float64, ratio, resize, window_means
 from keras_qdq._targets.kernels import Kernels, LiveGrid, Operand, Steps, Weights
 from keras_qdq._targets.litert.kernels import activations
 from keras_qdq._targets.litert.kernels.fixed_point import QuantizedMultiplier, multiply_quantized
@@ -41,12 +41,9 @@ class ReferenceKernels(Kernels):
     def linear(self, x: LiveGrid, weights: Weights, y: LiveGrid) -> Multiplier:
         """Follows `PopulateConvolutionQuantizationParams` in `kernel_util.cc`.
 
-        For a dense layer with one scale, it follows `GetQuantizedConvolutionMultipler` there.
+        `GetQuantizedConvolutionMultipler` there, for one scale, also multiplies in float64.
         """
-        unit = x.scale * weights.scale
-        if weights.product == "dense" and weights.scale.shape.num_elements() == 1:
-            unit = round_to_float32(unit)
-        multiplier = QuantizedMultiplier.of(ratio(unit, y.scale))
+        multiplier = QuantizedMultiplier.of(ratio(x.scale * weights.scale, y.scale))
         return multiplier.rounding_once() if x.is_wide else multiplier.rounding_twice()
 
     def quantize(self, x: Operand, y: LiveGrid) -> Steps:
@@ -69,7 +66,7 @@ class ReferenceKernels(Kernels):
 
     def _rescale_products(self, sums: Steps, a: LiveGrid, b: LiveGrid, y: LiveGrid) -> Steps:
         """Follows `BatchMatMul` in `internal/reference/batch_matmul.h`."""
-        found = QuantizedMultiplier.of(ratio(round_to_float32(a.scale * b.scale), y.scale))
+        found = QuantizedMultiplier.of(ratio(a.scale * b.scale, y.scale))
         return rescale(sums, found.rounding_once() if y.is_wide else found.rounding_twice())
 
     def mean(self, x: Operand, y: LiveGrid, **attrs: Any) -> Steps:
