@@ -221,11 +221,12 @@ def set_trainable(layer: keras.Layer, value: bool) -> None:
 
 
 class DeeplyTrainable:
-    """For a layer whose `trainable` always reaches its sublayers."""
+    """For a layer whose `trainable` always reaches its sublayers, at any depth."""
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "trainable":
-            set_trainable(self, value)
+            for part in with_sublayers(self):
+                set_trainable(part, value)
         else:
             super().__setattr__(name, value)
 

@@ -66,7 +66,10 @@ def check_random_model(folder, plan, scheme):
             return
         assert_twins(q, model, x)
         if "lora" in str(plan):  # Keras merges the factors when it saves.
+            flags = [layer.trainable for layer in checks.layers_of(model, keras.Layer)]
             model = checks.reloaded(model, folder)
+            for layer, flag in zip(checks.layers_of(model, keras.Layer), flags, strict=True):
+                layer.trainable = flag  # Keras's loading unfreezes the inside of a custom layer.
         q = checks.reloaded(q, folder)
         assert_twins(q, model, x)
         for layer in (*q.layers, *checks.layers_of(model, keras.Layer)):

@@ -221,3 +221,12 @@ def test_fit_learns_to_remember(options):
     qdq.copy_weights(q, model, rounded=True)
     qdq.copy_weights(model, q)
     assert qdq.report(q, x, samples=16).output_error < 0.2
+
+
+def test_a_recurrence_that_was_frozen_in_the_source_can_be_unfrozen():
+    model = checks.chain((4, 2), L.LSTM(2))
+    model.trainable = False
+    q = qdq.quantize_model(model)
+    assert not q.trainable_weights
+    q.trainable = model.trainable = True
+    assert len(q.trainable_weights) == len(model.trainable_weights) == 3
