@@ -225,8 +225,9 @@ class DeeplyTrainable:
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "trainable":
-            for part in with_sublayers(self):
-                set_trainable(part, value)
+            set_trainable(self, value)
+            for part in sublayers(self):  # A loop's body may have that value, and its layers not.
+                part.trainable = value
         else:
             super().__setattr__(name, value)
 
