@@ -2,12 +2,14 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 HUB := build/hub
+ARM := build/aarch64
 packages = $$($(1)/bin/python -c "import site; print(site.getsitepackages()[0])")
 NATIVE_SOURCES := CMakeLists.txt $(shell find custom_ops -type f)
 
 export TF_CPP_MIN_LOG_LEVEL ?= 2
 
-.PHONY: install demo test test-slow test-hub lint wheel pretrained language-model post-training latency
+.PHONY: install demo test test-slow test-hub test-arm lint wheel
+.PHONY: pretrained language-model post-training latency
 
 install: $(VENV)/.installed
 
@@ -50,6 +52,14 @@ $(HUB)/.installed: $(VENV)/.installed
 
 test-hub: $(HUB)/.installed
 	$(HUB)/bin/python -m pytest -q -n 2 tests/hub/test_*.py
+
+# LiteRT and ONNX Runtime for 64-bit ARM, which run under QEMU.
+$(ARM)/.installed: $(VENV)/.installed
+	PYTHON=$(BIN)/python tools/install_aarch64.sh $(ARM)
+	touch $@
+
+test-arm: $(ARM)/.installed
+	$(BIN)/python -m pytest -q -n 2 tests/arm/test_*.py
 
 pretrained: $(HUB)/.installed
 	$(HUB)/bin/python benchmarks/pretrained.py

@@ -21,6 +21,7 @@ from keras_qdq._export import checks
 from keras_qdq._export import verify as verification
 from keras_qdq._export.against_float import check_last_measurement
 from keras_qdq._export.backend import STANDS_IN, Draft, Options, backend_for
+from keras_qdq._export.golden import write_json
 from keras_qdq._export.made_up_inputs import run_once
 from keras_qdq._export.pipeline import exporting
 from keras_qdq._export.program import Program, target_of
@@ -28,7 +29,7 @@ from keras_qdq._export.result import ExportError, ExportReport
 from keras_qdq._export.streaming.program import StreamingProgram, describe_states, stateful_program
 from keras_qdq._progress import weights_progress
 from keras_qdq._schemes import check_choice, check_flags
-from keras_qdq._targets import BY_FORMAT, assuming_target
+from keras_qdq._targets import BY_FORMAT, assuming_target, on_this_machine
 from keras_qdq._targets.target import Target
 from keras_qdq.layers._control import layers_of, stateful_layers
 from keras_qdq.layers._exactness import why_inexact
@@ -60,6 +61,7 @@ def export(
     int8_weights: bool = False,
     accelerator: str | None = None,
     streaming: bool = False,
+    golden: bool = False,
 ) -> ExportReport:
     """Writes a quantized model with exactly its trained scales, and checks the written file.
 
@@ -72,7 +74,8 @@ def export(
             microcontroller, `.cc` writes the file as C source, with a `.h` beside it.
         verify: Data, in any form that `predict` or `evaluate` takes, to run in the real runtime.
             The report compares the file with `predict`, where any difference in integer kernels is
-            an error, and with the float model. The file is also timed.
+            an error, and with the float model. For that, `predict` has the arithmetic of this
+            machine's CPU, so each target verifies on x86 and on ARM. The file is also timed.
         max_error: The largest relative RMS error against float to accept, such as 0.05. By default
             only a ruined model is refused, and `float("inf")` writes any. The error is that on the
             `verify` data, or else the one that `calibrate`, `optimize_weights` or `fit` measured.
@@ -87,6 +90,9 @@ def export(
             `"ethos-u55-128"`.
         streaming: Whether to write one time step, with each state as an input and an output. A
             stateful model is always written so.
+        golden: Whether to write random inputs with their right outputs, so that a device can test
+            itself. They go into `<path>.golden.json`. C source holds them itself, along with the
+            result of each layer.
 
     Raises:
         ExportError: If the file would not compute what was trained, or if the model is ruined.
@@ -99,13 +105,16 @@ def export(
     format = _format_of(destination, format)
     options = Options(integer_io, int8_weights, accelerator)
     _check_arguments(model, format, batch_size, options)
-    check_flags(allow_float=allow_float, streaming=streaming)
+    check_flags(allow_float=allow_float, streaming=streaming, golden=golden)
+    if golden and format == "saved_model":
+        raise ValueError("`golden` is an option of LiteRT and ONNX files, and of C source.")
     if max_error is not None and not (isinstance(max_error, numbers.Real) and max_error >= 0):
         raise ValueError(
             f"`max_error` must be a share such as 0.05, or None. Received: max_error={max_error!r}"
         )
     is_source, has_target = destination.suffix.lower() in _C_SUFFIXES, bool(target_of(model))
-    with assuming_target(BY_FORMAT.get("firmware" if is_source else format)):
+    assumed = None if has_target else BY_FORMAT.get("firmware" if is_source else format)
+    with assuming_target(assumed):
         _check_target(target := target_of(model), format, is_source, options)
         if is_source and not has_target:
             checks.check_model(model, target)
@@ -125,12 +134,14 @@ def export(
                     raise ExportError(complaint)
                 data = first and itertools.chain([first], batches)
                 report = _check(draft, destination, data, max_error)
-            if is_source:
-                report = backend_for(target).write_firmware(draft, report, bool(first))
-            else:
+                report = dataclasses.replace(report, assumed_target=assumed)
+                if is_source:
+                    write_firmware = backend_for(target).write_firmware
+                    report = write_firmware(draft, report, golden or bool(first), golden)
+                elif golden:
+                    report = write_json(draft, report)
+            if not is_source:
                 _move_into_place(file, destination)
-    if target and not has_target:
-        report = dataclasses.replace(report, assumed_target=target.name)
     if report.first_mismatch is not None:
         warnings.warn(verification.describe_mismatch(report, target), stacklevel=2)
     return report
@@ -152,6 +163,7 @@ def _check(draft: Draft, destination: Path, batches: Any, max_error: float | Non
     runner = backend.load(draft, saves_memory=not batches)
     float_error = None if batches else check_last_measurement(program.original, max_error)
     facts: dict[str, Any] = {"float_error": float_error, "runtime": backend.RUNTIME}
+    facts["target"] = program.target and program.target.name
     facts |= backend.describe(draft) if hasattr(backend, "describe") else {}
     reason = _why_no_layer_is_exact(program, facts["runtime"])
     steps = (w.step(site) for w in program.wrappers for site in range(w.placement.sites))
@@ -162,7 +174,10 @@ def _check(draft: Draft, destination: Path, batches: Any, max_error: float | Non
     if batches:
         first, is_exact = next(batches), not reason
         batches = itertools.chain([first], batches)
-        facts |= verification.verify(draft, runner, batches, is_exact, max_error)
+        local = on_this_machine(program.target)
+        facts |= {"verified_target": local.name, "cpu": local.cpu} if local else {}
+        with assuming_target(local and local.name):
+            facts |= verification.verify(draft, runner, batches, is_exact, max_error)
         if hasattr(backend, "one_inference"):
             facts["speed"] = verification.measure_speed(draft, backend, first.inputs)
     elif "arena_bytes" not in facts:  # Finding that has run the file already.

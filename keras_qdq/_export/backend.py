@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from keras_qdq._export.program import Program
-from keras_qdq._export.result import Port
+from keras_qdq._export.result import Packing, Port
 from keras_qdq._targets.lowering import FloatOp
 from keras_qdq._targets.target import Target
 
@@ -65,6 +65,9 @@ class Draft:
     """For each name of a tensor or a node in the file, the layer that it comes from."""
     example_shapes: Sequence[Any] = ()
     """For each input with a free size, a shape that the graph takes, if the writer found one."""
+    input_ranges: Sequence[Any] = ()
+    """For each input, the two ends of the real values that it is meant to take, if known."""
+    packing: Packing | None = None
 
     def layer_in(self, text: str) -> str | None:
         """Returns the layer behind the name that a runtime mentions, perhaps as part of its own."""

@@ -11,7 +11,7 @@ import numpy as np
 from keras_qdq._catalog.inert import TrainingSwitch
 from keras_qdq._catalog.rows import is_float
 from keras_qdq._export.backend import Contents, Options
-from keras_qdq._export.pipeline import exporting, lowered
+from keras_qdq._export.pipeline import captured, exporting, lowered
 from keras_qdq._export.program import Program
 from keras_qdq._export.result import ConversionError, ExportError, MissingPackage
 from keras_qdq._export.streaming.program import StreamingProgram, stateful_program
@@ -102,7 +102,8 @@ def check_ops(model: keras.Model, target: Target) -> str | None:
         check_size(model, target.format)
         with exporting(), np.errstate(all="ignore"):  # A scale is 0 until its range has seen data.
             program = program_to_check(model, target)
-            _, _, ops = lowered(program, Options(contents=Contents.STRUCTURE))
+            graph, _ = captured(program, options := Options(contents=Contents.STRUCTURE))
+            _, ops = lowered(graph, program, options)
         return check_float_ops(ops, target)
     except MissingPackage as error:
         return f"Whether {target.runtime} runs this model was not checked. {error}"

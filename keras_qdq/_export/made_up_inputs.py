@@ -1,8 +1,8 @@
-"""Inputs that the user has not given: zeros to run each file once, and data at other sizes."""
+"""Inputs that the user has not given: zeros, random values, and data at other sizes."""
 
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -25,17 +25,41 @@ def run_once(draft: Draft, runner: Runner) -> None:
     """Raises if the file fails on zeros, unless the model fails on them too."""
     if sum(math.prod(w.shape) for w in draft.program.model.weights) > _MOST_WEIGHTS:
         return
-    specs, inputs = draft.program.input_specs, []
-    for spec, example in itertools.zip_longest(specs, draft.example_shapes):
-        shape = example or [n or (_USUAL_SIZE if axis else 1) for axis, n in enumerate(spec.shape)]
-        inputs.append(
-            np.full(shape, "0" if spec.dtype == tf.string else 0, spec.dtype.as_numpy_dtype)
-        )
+    inputs = _zeros(draft.program, draft.example_shapes)
     try:
         runner(inputs)
     except (ExportError, tf.errors.OpError):
         if _takes(draft.program, inputs):
             raise
+
+
+def _zeros(program: Program, shapes: Sequence[Any]) -> list[np.ndarray]:
+    """An input without a shape in `shapes` gets one sample of a usual size."""
+    inputs = []
+    for spec, given in itertools.zip_longest(program.input_specs, shapes):
+        shape = given or [n or (_USUAL_SIZE if axis else 1) for axis, n in enumerate(spec.shape)]
+        zero = "0" if spec.dtype == tf.string else 0
+        inputs.append(np.full(shape, zero, spec.dtype.as_numpy_dtype))
+    return inputs
+
+
+def random_inputs(draft: Draft, generator: np.random.Generator) -> list[np.ndarray]:
+    """Returns inputs in the file's own types, which span the range that each is meant to take."""
+    program, inputs = draft.program, []
+    blanks = _zeros(program, ())
+    if any(None in port.shape[1:] for port in draft.inputs) and not _takes(program, blanks):
+        blanks = _zeros(program, draft.example_shapes)
+    for port, blank, ends in zip(draft.inputs, blanks, draft.input_ranges, strict=True):
+        if port.scale:
+            ends = np.iinfo(port.dtype).min, np.iinfo(port.dtype).max
+        low, high = ends or ((-2, 2) if port.dtype == "float32" else (0, 1))
+        values = low + np.subtract(high, low) * generator.random(blank.shape)
+        if port.dtype == "bool":
+            values = values > 0.25  # Most positions of a mask are valid.
+        elif np.dtype(port.dtype).kind in "iu":
+            values = np.rint(values).clip(np.iinfo(port.dtype).min, np.iinfo(port.dtype).max)
+        inputs.append(values.astype(port.dtype))
+    return inputs
 
 
 def at_other_sizes(program: Program, inputs: list[np.ndarray]) -> Iterator[list[np.ndarray]]:

@@ -31,20 +31,25 @@ def exporting() -> Iterator[None]:
         yield
 
 
-def lowered(program: Program, options: Options) -> tuple[Graph, list[str], list[FloatOp]]:
-    """Returns the graph, its outputs' names and its float ops, if the target can run it."""
+def captured(program: Program, options: Options) -> tuple[Graph, list[str]]:
+    """Returns the graph with its integer ops, and the names of its outputs."""
     target: Any = program.target
     trace, names = CaptureProbe(program, options.contents).trace()
-    graph = Importer(trace, target).run()
+    return find_integer_ops(Importer(trace, target).run(), target), names
+
+
+def lowered(graph: Graph, program: Program, options: Options) -> tuple[Graph, list[FloatOp]]:
+    """Returns the graph in the target's ops, and its float ops, if the target can run it."""
+    target: Any = program.target
     try:
-        graph = lower(find_integer_ops(graph, target), target)
+        graph = lower(graph, target)
     except Unsupported as error:
         raise ExportError(str(error)) from None
     floats = float_ops(graph, target)
     if options.contents is not Contents.STRUCTURE:  # Only a file needs the target's last step.
         integer_io = not floats if options.integer_io is None else options.integer_io
         graph = target.finish(graph, integer_io)
-    return graph, names, floats
+    return graph, floats
 
 
 def example_of(graph: Graph, program: Program) -> dict[Value, Shape]:

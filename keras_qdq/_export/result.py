@@ -84,10 +84,28 @@ class NpuReport:
     sram_bytes: int
     flash_bytes: int
     cycles: int
+    cache_bytes: int = 0
+    """The fast memory that the driver of an Ethos-U65 or U85 must get, beside the arena."""
 
     def __str__(self) -> str:
-        memory = f"{self.sram_bytes:,} bytes of SRAM and {self.flash_bytes:,} of flash"
+        memory = f"{self.sram_bytes:,} bytes of SRAM{' as a cache' * bool(self.cache_bytes)}"
+        memory += f" and {self.flash_bytes:,} of flash"
         return f"{self.accelerator}, {self.cycles:,} cycles, {memory}"
+
+
+@dataclasses.dataclass(frozen=True)
+class Packing:
+    """What two 4-bit weights in a byte change on a microcontroller, against one in a byte."""
+
+    saved_flash_bytes: int
+    added_ram_bytes: dict[str, int]
+    """It has the keys of `ExportReport.board_arena_bytes`."""
+
+    def __str__(self) -> str:
+        if not self.saved_flash_bytes:
+            return "stored in a byte each, since packing them would not save memory"
+        added = _by_kernels(self.added_ram_bytes, "+,")
+        return f"save {self.saved_flash_bytes:,} bytes of flash; the arena changes by {added}"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -134,7 +152,7 @@ class ExportReport:
     ops: dict[str, int] = dataclasses.field(default_factory=dict)
     """How often the file has each kind of op."""
     arena_bytes: int | None = None
-    """For a microcontroller: the memory that TFLite Micro needs."""
+    """For a microcontroller: an arena that TFLite Micro can run the file in, on any machine."""
     npu: NpuReport | None = None
     runtime: str | None = None
     """The one that has loaded the file, and that `verify` has run."""
@@ -155,6 +173,18 @@ class ExportReport:
     accuracy: float | None = None
     """The share of right answers from the file, if `verify` has classes for labels."""
     float_accuracy: float | None = None
+    board_arena_bytes: dict[str, int] = dataclasses.field(default_factory=dict)
+    """The arena on a 32-bit board, for `"reference"`, `"cmsis-nn"` and `"cmsis-nn-helium"`."""
+    packing: Packing | None = None
+    """For a microcontroller, if the model has 4-bit weights."""
+    golden_path: Path | None = None
+    """The file of golden inputs and outputs, if one was asked for beside a model's file."""
+    target: str | None = None
+    """The target that the file was written for."""
+    verified_target: str | None = None
+    """The target whose arithmetic `verify` has used, which is that of the CPU that has exported."""
+    cpu: str | None = None
+    """The kind of that CPU, `"x86-64"` or `"ARM64"`, if the runtime's arithmetic depends on it."""
 
     def _against_predict(self) -> str:
         reason = f"; it is not exact, since {self.why_not_exact}" * bool(self.why_not_exact)
@@ -182,13 +212,21 @@ class ExportReport:
         rows += [("state", str(state)) for state in self.states]
         if self.arena_bytes is not None:
             rows += [("ops", _counted(self.ops)), ("arena", f"{self.arena_bytes:,} bytes")]
+        if self.board_arena_bytes:
+            rows.append(("on a board", _by_kernels(self.board_arena_bytes, ",")))
+        if self.packing is not None:
+            rows.append(("4-bit weights", str(self.packing)))
         rows.append(("float ops", _kinds(self.float_ops)))
         if self.npu is not None:
             rows += [("NPU", str(self.npu)), ("left on the CPU", ", ".join(self.npu.cpu_ops))]
         if self.samples is not None:
             where = f", in {self.runtime}" if self.runtime else ""
+            where += f" on {self.cpu}" if self.cpu else ""
             rows.append(("verified on", f"{self.samples:,} samples{where}"))
         rows += [("against predict", self._against_predict())]
+        if self.verified_target not in (None, self.target):
+            text = f"that of {self.verified_target!r}, as this CPU has; {self.target!r} was not run"
+            rows.append(("arithmetic", text))
         if self.assumed_target:
             call = f"set_target(model, {self.assumed_target!r})"
             rows += [("target", f"from the suffix; `predict` follows the file only after `{call}`")]
@@ -200,8 +238,15 @@ class ExportReport:
             rows += [("latency", str(self.speed)), ("slow ops", _kinds(self.speed.slow_ops))]
         if self.first_mismatch is not None:
             rows.append(("first mismatch", f"layer {self.first_mismatch!r}"))
+        if self.golden_path is not None:
+            rows.append(("golden values", str(self.golden_path)))
         lines = (f"\n  {title + ':':<17}{text or 'none'}" for title, text in rows)
         return f"{self.path}: {self.size_bytes:,} bytes{''.join(lines)}"
+
+
+def _by_kernels(sizes: dict[str, int], style: str) -> str:
+    reference, plain, helium = (format(size, style) for size in sizes.values())
+    return f"{plain} bytes with CMSIS-NN, {helium} with Helium, {reference} with reference kernels"
 
 
 def _kinds(ops: list[str]) -> str:

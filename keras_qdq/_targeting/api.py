@@ -37,8 +37,9 @@ def quantize_model(
         rules: `Rule`s that give some layers another scheme. The first match wins.
         sample_input: A batch of inputs, on which the result is checked against `model`. A
             subclassed model needs it, and gets its input shapes from it.
-        target: Where the model will run: `"micro"`, `"ethos-u"`, `"litert"`, `"onnxruntime"` or
-            `"tensorrt"`. See `set_target`.
+        target: Where the model will run: `"micro"`, `"ethos-u"`, `"litert"`,
+            `"litert-arm64"`, `"onnxruntime"`, `"onnxruntime-arm64"` or `"tensorrt"`. See
+            `set_target`.
 
     Raises:
         ValueError: If the target can't run a layer.

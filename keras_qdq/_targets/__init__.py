@@ -4,13 +4,22 @@ import contextlib
 import contextvars
 import functools
 import importlib
+import platform
 from collections.abc import Iterator
 from typing import Any
 
 from keras_qdq._graph import Graph
 from keras_qdq._targets import litert
 
-NAMES = ("micro", "ethos-u", "litert", "onnxruntime", "tensorrt")
+NAMES = (
+    "micro",
+    "ethos-u",
+    "litert",
+    "litert-arm64",
+    "onnxruntime",
+    "onnxruntime-arm64",
+    "tensorrt",
+)
 DEFAULT = litert.TARGET
 """A model without a target has its formats, and all training follows its arithmetic."""
 BY_FORMAT = {"litert": "litert", "onnx": "onnxruntime", "firmware": "micro"}
@@ -25,8 +34,16 @@ def get_target(name: str) -> Any:
 
 def target_in_force(name: str | None) -> Any:
     """The target of a layer that has saved this name, or None if it has no target."""
-    name = name or _assumed.get()
+    name = _assumed.get() or name
     return get_target(name) if name else None
+
+
+def on_this_machine(target: Any) -> Any:
+    """Returns the target that has the same files, and the arithmetic of this machine's CPU."""
+    if not (target and target.cpu):
+        return target
+    is_arm = platform.machine().lower() in ("aarch64", "arm64")
+    return get_target(target.name.removesuffix("-arm64") + "-arm64" * is_arm)
 
 
 def is_misread_elsewhere(graph: Graph, target: Any) -> bool:
@@ -36,7 +53,7 @@ def is_misread_elsewhere(graph: Graph, target: Any) -> bool:
 
 @contextlib.contextmanager
 def assuming_target(name: str | None) -> Iterator[None]:
-    """Layers without a target act as if they had this one, on this thread only."""
+    """All layers act as if they had this target, on this thread only. None changes nothing."""
     token = _assumed.set(name)
     try:
         yield

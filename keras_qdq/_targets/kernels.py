@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 import tensorflow as tf
 
-from keras_qdq._formats import IntType
+from keras_qdq._formats import Grid, IntType
 from keras_qdq._internals import tf_api
 from keras_qdq._targets.floats import as_float64, ratio, ratio32, round_to_float32
 from keras_qdq.ops._arithmetic import clip
@@ -33,6 +33,10 @@ class LiveGrid(NamedTuple):
         zero_point = as_float64(zero_point) + (signed.quant_min - element.quant_min)
         scale, zero_point = map(tf.stop_gradient, (round_to_float32(scale), zero_point))
         return LiveGrid(scale, zero_point, signed)
+
+    @staticmethod
+    def like(grid: Grid) -> "LiveGrid":
+        return LiveGrid.of(grid.element, grid.scale, np.float64(grid.zero_point))
 
     @property
     def is_wide(self) -> bool:

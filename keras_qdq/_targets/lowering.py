@@ -23,6 +23,8 @@ def lower(graph: Graph, target: Target) -> Graph:
         _check_sums(graph)
     graph = rewrite(rewrite(graph, target.early_rules, target), [_follow_recipe], target)
     graph = simplify(rewrite(graph, [*target.rules, _fall_back_to_float], target))
+    if target.late_rules:
+        graph = simplify(rewrite(graph, target.late_rules, target))
     for node in graph.all_operations():
         if lack := target.lacks(node):
             cure = "Replace the layer."

@@ -40,12 +40,16 @@ class Target(abc.ABC):
 
     kernels: Kernels | None
     """Its integer arithmetic, or None if that is not known."""
+    cpu: str | None = None
+    """The kind of CPU on which the runtime has that arithmetic, if it differs on other kinds."""
     recipes: Mapping[str, Recipe]
     """For each integer op that it has no fitting kernel for, the ops that stand in."""
     early_rules: Rules = ()
     """The rules that apply before the recipes do."""
     rules: Rules
     """The rules that apply after the recipes, and write each node with ops that it has."""
+    late_rules: Rules = ()
+    """The rules that apply once the result of those has been simplified."""
     finish: Callable[[Graph, bool], Graph]
     """The last step before the writer. It also gets whether the ports are to be integers."""
     unlisted_kinds: tuple[Kind, ...] = (Kind.CONVERSION, Kind.STRUCTURE)

@@ -124,7 +124,7 @@ def test_a_file_for_litert_is_right_in_micro_or_does_not_load(scheme, loads, tmp
 def test_a_runtime_that_would_misread_the_scales_is_too_old_for_the_op(scheme, version, tmp_path):
     q = quantized(chain((32,), L.Dense(8, "relu")), x := normal(4, 32), scheme)
     file = File.read(qdq.export(q, tmp_path / "m.tflite", verify=x).path)
-    (dense,) = [op for op in file.all_ops() if file.kind(op) == "FULLY_CONNECTED"]
+    (dense,) = [op for op in file.graph.operators if file.kind(op) == "FULLY_CONNECTED"]
     assert file.version(dense) == version
     assert bool(dense.builtinOptions.fusedActivationFunction) == (scheme == "int8")
     plain = OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES

@@ -15,7 +15,7 @@ import keras_qdq as qdq
 
 
 def file_for(target, folder):
-    return folder / ("model.onnx" if target in ("onnxruntime", "tensorrt") else "model.tflite")
+    return folder / ("model.onnx" if target.startswith(("onnx", "tensorrt")) else "model.tflite")
 
 
 def targeted(model, x, target, scheme="int8", **kwargs):
@@ -25,9 +25,9 @@ def targeted(model, x, target, scheme="int8", **kwargs):
     return q
 
 
-def run_file(report, inputs):
-    """The file's outputs in its runtime, as floats."""
-    if report.path.suffix == ".onnx":
+def run_file(report, inputs, run=None):
+    """The file's outputs as floats, from its runtime on this machine or else from `run`."""
+    if report.path.suffix == ".onnx" and not run:
         onnx.checker.check_model(report.path, full_check=True)
         names = [port.name for port in report.inputs]
         session = onnxruntime.InferenceSession(report.path)
@@ -43,7 +43,7 @@ def run_file(report, inputs):
     def decode(y, port):
         return (np.float32(y) - port.zero_point) * np.float32(port.scale) if port.scale else y
 
-    run = _run_micro if report.arena_bytes else _run_litert
+    run = run or (_run_micro if report.arena_bytes else _run_litert)
     outputs = run(report, list(map(encode, inputs, report.inputs)))
     return list(map(decode, outputs, report.outputs))
 
@@ -65,10 +65,10 @@ def _run_micro(report, inputs):
     return list(map(np.concatenate, zip(*runs, strict=True)))
 
 
-def differences(q, report, x, predict=None):
+def differences(q, report, x, predict=None, run=None):
     """How many values of each output differ from `predict`. It lists only outputs that do."""
     ours = keras.tree.flatten((predict or q.predict_on_batch)(x))
-    theirs = run_file(report, keras.tree.flatten(x))
+    theirs = run_file(report, keras.tree.flatten(x), run)
     triples = zip(report.outputs, ours, theirs, strict=True)
     return {port.name: int(n) for port, a, b in triples if (n := np.sum(a != b.reshape(a.shape)))}
 

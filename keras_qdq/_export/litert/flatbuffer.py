@@ -1,6 +1,7 @@
 """A LiteRT file in the objects of its schema."""
 
 import collections
+import math
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -20,8 +21,10 @@ _OP_NAMES = {code: name for name, code in vars(schema.BuiltinOperator).items() i
 
 
 class File:
-    def __init__(self, model: schema.ModelT) -> None:
-        self.model, self.graph = model, model.subgraphs[0]
+    """Tensors are numbered within one graph, which is the main one unless another is named."""
+
+    def __init__(self, model: schema.ModelT, graph: int = 0) -> None:
+        self.model, self.graph = model, model.subgraphs[graph]
         self.tensors: list[schema.TensorT] = self.graph.tensors
 
     @classmethod
@@ -45,13 +48,28 @@ class File:
     def dtype(self, tensor: int) -> str:
         return _DTYPES[self.tensors[tensor].type]
 
-    def all_ops(self) -> list[schema.OperatorT]:
-        """Returns the ops that can run, also those in loops."""
-        graphs = (g for g in self.model.subgraphs if g.name != NOT_FOR_MICRO.encode())
-        return [op for graph in graphs for op in graph.operators or ()]
+    def shape(self, tensor: int) -> tuple[int, ...]:
+        sizes = self.tensors[tensor].shape
+        return () if sizes is None else tuple(map(int, sizes))
+
+    def size_bytes(self, tensor: int) -> int:
+        return math.prod(self.shape(tensor)) * np.dtype(self.dtype(tensor)).itemsize
+
+    def bytes_in_arena(self, tensor: int) -> int:
+        """A constant takes none, since it is read from the file."""
+        data = self.model.buffers[self.tensors[tensor].buffer].data
+        return self.size_bytes(tensor) if data is None or not len(data) else 0
+
+    def graphs(self) -> list["File"]:
+        return [File(self.model, number) for number in range(len(self.model.subgraphs))]
+
+    def ops_by_graph(self) -> list[tuple["File", schema.OperatorT]]:
+        """Returns the ops that can run, also those in loops, each with its graph."""
+        graphs = (own for own in self.graphs() if own.graph.name != NOT_FOR_MICRO.encode())
+        return [(own, op) for own in graphs for op in own.graph.operators or ()]
 
     def count_ops(self) -> dict[str, int]:
-        return dict(collections.Counter(map(self.kind, self.all_ops())))
+        return dict(collections.Counter(self.kind(op) for _, op in self.ops_by_graph()))
 
     def float_ops(self) -> list[str]:
         """Returns the main graph's ops that read or write floats, and that do not just convert."""
@@ -62,9 +80,15 @@ class File:
 
     def runtime_version(self) -> str:
         """Returns the oldest runtime that the file claims to work with."""
-        entries = [entry for entry in self.model.metadata or [] if entry.name == RUNTIME_VERSION]
-        content = bytes(self.model.buffers[entries[0].buffer].data) if entries else b""
-        return content.rstrip(b"\0").decode()
+        return self._metadata(RUNTIME_VERSION).rstrip(b"\0").decode()
+
+    def planned_offsets(self) -> list[int]:
+        """Returns where Vela has put each tensor in the arena, or -1; or nothing if it has not."""
+        return np.frombuffer(self._metadata(b"OfflineMemoryAllocation"), np.int32)[3:].tolist()
+
+    def _metadata(self, name: bytes) -> bytes:
+        entries = [entry for entry in self.model.metadata or [] if entry.name == name]
+        return bytes(self.model.buffers[entries[0].buffer].data) if entries else b""
 
     def ports(self, numbers: Any, names: Iterable[str] | None = None) -> list[Port]:
         def port(number: int, name: str) -> Port:

@@ -15,11 +15,12 @@ from keras_qdq._export import quiet
 from keras_qdq._export.backend import Draft, Island, Options
 from keras_qdq._export.litert.flatbuffer import NOT_FOR_MICRO, RUNTIME_VERSION, TYPES, File
 from keras_qdq._export.litert.operators import arguments
-from keras_qdq._export.pipeline import example_of, lowered
+from keras_qdq._export.pipeline import captured, example_of, lowered
 from keras_qdq._export.program import Program
 from keras_qdq._export.result import ConversionError, ExportError
 from keras_qdq._formats import pack_nibbles
 from keras_qdq._graph import Graph, Node, Value, constant
+from keras_qdq._graph.passes.input_ranges import input_ranges
 from keras_qdq._targets import is_misread_elsewhere
 from keras_qdq._targets.litert.support import built_in_op
 from keras_qdq._targets.litert.versions import RELEASE_WITH_GROUPS, oldest_runtime, op_version
@@ -29,7 +30,14 @@ _ALIGNMENT = 16
 
 
 def write(program: Program, path: Path, options: Options) -> Draft:
-    graph, output_names, float_ops = lowered(program, options)
+    graph, output_names = captured(program, options)
+    return write_graph(graph, output_names, program, path, options)
+
+
+def write_graph(
+    graph: Graph, output_names: list[str], program: Program, path: Path, options: Options
+) -> Draft:
+    graph, float_ops = lowered(graph, program, options)
     writer = ModelWriter(graph, program)
     file, main = writer.file, writer.file.graph
     writer.add_signature(program.input_names, output_names)
@@ -38,7 +46,8 @@ def write(program: Program, path: Path, options: Options) -> Draft:
     writer.save(path)
     ports = file.ports(main.inputs, program.input_names), file.ports(main.outputs, output_names)
     ops, example = file.count_ops(), list(map(writer.example.get, graph.inputs))
-    return Draft(path, program, options, *ports, ops, float_ops, writer.layers, example)
+    ranges = input_ranges(graph)
+    return Draft(path, program, options, *ports, ops, float_ops, writer.layers, example, ranges)
 
 
 class _TrailingBuffer(schema.BufferT):

@@ -20,6 +20,7 @@ from keras_qdq._export import litert
 from keras_qdq._export.backend import STANDS_IN, Draft, Runner
 from keras_qdq._export.litert.flatbuffer import File
 from keras_qdq._export.litert.running import as_conversion_errors
+from keras_qdq._export.micro.arena import arenas
 from keras_qdq._export.micro.vela import compile_file
 from keras_qdq._export.result import Port
 
@@ -57,9 +58,8 @@ class MicroInterpreter:
         """Returns whether the file would also have run its last inputs in an arena of this size."""
         return self._ask(arena_bytes)
 
-    def arena_use(self, part: str = "total") -> int:
-        """Returns bytes. The `"tail"` holds what outlasts an inference."""
-        return int(re.findall(rf"Arena allocation {part} (\d+) bytes", self._logged())[0])
+    def used_bytes(self) -> int:
+        return int(re.findall(r"Arena allocation total (\d+) bytes", self._logged())[0])
 
     def _ask(self, request: Any) -> Any:
         assert self._process.stdin and self._process.stdout
@@ -78,11 +78,11 @@ class MicroInterpreter:
 
 
 def arena_bytes(content: bytes) -> int:
-    """Returns what the file uses, or more where planning that memory takes more."""
+    """Returns what the file uses on this computer, or more if planning that memory takes more."""
     interpreter = MicroInterpreter(content)
     # Some kernels check their types only when they run.
     interpreter.run([np.zeros([n or 1 for n in p.shape], p.dtype) for p in interpreter.inputs])
-    size, extra = interpreter.arena_use(), _ALIGNMENT
+    size, extra = interpreter.used_bytes(), _ALIGNMENT
     size += -size % _ALIGNMENT
     too_little = 0
     while not interpreter.fits(size + extra):
@@ -117,17 +117,18 @@ def load(draft: Draft, saves_memory: bool = False) -> Runner:
 
 
 def describe(draft: Draft) -> dict[str, Any]:
-    facts: dict[str, Any] = {}
+    on_boards = arenas(File.read(draft.path))
+    facts: dict[str, Any] = {"board_arena_bytes": on_boards, "packing": draft.packing}
     if _is_missing():
         warnings.warn(
             "TFLite Micro is not installed, so LiteRT's reference kernels stand in for it. They "
-            f"may be a step off, and the arena is unknown. {INSTALL}",
+            f"may be a step off. {INSTALL}",
             stacklevel=3,
         )
         facts["runtime"] = f"LiteRT's reference kernels{STANDS_IN}TFLite Micro"
     else:
         with as_conversion_errors(draft, RUNTIME, _CURE, MicroError):
-            facts["arena_bytes"] = arena_bytes(draft.path.read_bytes())
+            facts["arena_bytes"] = max(arena_bytes(draft.path.read_bytes()), *on_boards.values())
     if npu := draft.program.target.npu:
         facts["npu"] = compile_file(draft, draft.options.accelerator or npu)
     return facts

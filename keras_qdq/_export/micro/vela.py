@@ -42,13 +42,13 @@ def compile_file(draft: Draft, accelerator: str) -> NpuReport | None:
     file = File.read(compiled_path(path))
     on_cpu = [op for op in file.graph.operators or () if file.kind(op) != _NPU_OP]
 
-    def size(*memories: str) -> int:
-        return round(1024 * sum(float(summary[f"{name}_memory_used"]) for name in memories))
-
+    # After its commands, each op of the NPU reads the weights, the arena and the cache.
+    memories = [op.inputs[1:4] for op in file.graph.operators or () if op not in on_cpu]
     return NpuReport(
         accelerator,
         [f"{draft.layer_in(file.name(op.outputs[0]))}: {file.kind(op)}" for op in on_cpu],
-        size("sram"),
-        size("off_chip_flash", "on_chip_flash", "dram"),
+        round(1024 * float(summary["sram_memory_used"])),
+        sum(map(file.size_bytes, {weights for weights, _, _ in memories})),
         round(float(summary["cycles_total"])),
+        max((file.size_bytes(cache) for _, arena, cache in memories if cache != arena), default=0),
     )

@@ -15,18 +15,20 @@ from onnx import TensorProto, helper
 from keras_qdq._export.backend import Draft, Options
 from keras_qdq._export.onnx import operators
 from keras_qdq._export.onnx.building import OnnxBuilder, element_type, nested, splice
-from keras_qdq._export.pipeline import example_of, lowered
+from keras_qdq._export.pipeline import captured, example_of, lowered
 from keras_qdq._export.program import Program, unused
 from keras_qdq._export.result import Port
 from keras_qdq._formats import Grid
 from keras_qdq._graph import OPS, Graph, Kind, Node, Value
+from keras_qdq._graph.passes.input_ranges import input_ranges
 from keras_qdq._targets.onnxruntime.support import OPERATORS
 
 _FEWEST_TABLE_ENTRIES = 256
 
 
 def write(program: Program, path: Path, options: Options) -> Draft:
-    graph, names, float_ops = lowered(program, options)
+    graph, names = captured(program, options)
+    graph, float_ops = lowered(graph, program, options)
     # Inputs and outputs share one namespace.
     taken = [*program.input_names, *names]
     names = [unused(n, "_output", taken) if n in program.input_names else n for n in names]
@@ -42,9 +44,8 @@ def write(program: Program, path: Path, options: Options) -> Draft:
     writer.save(path, program.model.name, batched, results)
     ops = collections.Counter(inner.op_type for node in writer.nodes for inner in nested(node))
     example = list(map(example_of(graph, program).get, graph.inputs))
-    return Draft(
-        path, program, options, inputs, outputs, dict(ops), float_ops, writer.layers, example
-    )
+    facts = dict(ops), float_ops, writer.layers, example, input_ranges(graph)
+    return Draft(path, program, options, inputs, outputs, *facts)
 
 
 def _declared(name: str, dtype: str | int, shape: Any) -> onnx.ValueInfoProto:

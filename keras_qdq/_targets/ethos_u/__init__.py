@@ -10,7 +10,7 @@ TARGET = dataclasses.replace(
     name="ethos-u",
     runtime="Ethos-U",
     early_rules=(rules.unroll, rules.select_by_products),
-    rules=(rules.table_as_staircase, *micro.TARGET.rules),
+    rules=(rules.table_as_staircase, rules.stride_into_channels, *micro.TARGET.rules),
     finish=rules.with_ports,
     packed_products=(),  # Vela takes no int4, and compresses weights by itself.
     # A 16-bit product leaves the NPU, so it waits until 30 dB are at stake.

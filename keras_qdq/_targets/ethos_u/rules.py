@@ -1,14 +1,18 @@
 """The rules that keep loops, tables and masks on the NPU."""
 
 import math
+from typing import Any
 
 import numpy as np
 
 from keras_qdq._formats import Format, Grid, IntType
-from keras_qdq._graph import Builder, Graph, Node, Value, constant, rule
+from keras_qdq._graph import Builder, Graph, Node, Value, constant, rule, shapes
 from keras_qdq._targets.litert import ports
+from keras_qdq._targets.micro.cmsis_nn import is_one_row
+from keras_qdq._targets.rules.convolutions import POINTWISE, padded
 from keras_qdq._targets.rules.expansions import table_entries
 
+_LONGEST_STRIDE = 3
 _LARGEST_STAIRCASE = 2**16
 """The most bytes of SRAM to spend on keeping a function's table on the NPU."""
 _ON_FLAGS = {"all": "reduce_min", "any": "reduce_max"}
@@ -56,6 +60,34 @@ def table_as_staircase(b: Builder, node: Node) -> Value | None:
     at_most_one, ones = Grid.of(y.format, 1.0, 126), np.ones((len(heights), 1))
     is_above = dense(b.reshape(x, [-1, 1]), ones, -below, at_most_one, clamp=(0.0, np.inf))
     return b.reshape(dense(is_above, heights[None], steps[:1], y), x.shape)
+
+
+@rule("conv")
+def stride_into_channels(b: Builder, node: Node) -> Value | None:
+    """An Ethos-U55 takes long strides only along a row, where CMSIS-NN gets them wrong.
+
+    So each stride's worth of positions becomes one position, with their channels side by side.
+    """
+    (x, kernel, bias, *_), attrs = node.inputs, node.attrs
+    if (
+        x.rank != 4
+        or attrs.get("channels_first")
+        or (stride := attrs["strides"][1]) <= _LONGEST_STRIDE
+    ):
+        return None
+    if x.dtype != "int8" or not is_one_row(
+        x.shape, kernel.shape, attrs["strides"], attrs["dilations"]
+    ):
+        return None
+    widths: Any = shapes.same_padding(node) if attrs["padding"] == "same" else attrs["padding"]
+    window, left = attrs["window"][1], widths[1][0]
+    taps = -(-window // stride)
+    length = ((node.output.shape[2] or 0) + taps - 1) * stride
+    x = padded(b, x, {2: (left, max(length - left - (x.shape[2] or 0), 0))})
+    x = b.index(x, 2, np.s_[:length]) if x.shape[2] != length else x
+    kernel = padded(b, kernel, {2: (0, taps * stride - window)})
+    x, kernel = (b.reshape(v, [v.shape[0], 1, -1, stride * (v.shape[3] or 0)]) for v in (x, kernel))
+    return b.redo(node, x, b.rearranged(kernel), bias, **POINTWISE | {"window": (1, taps)})
 
 
 @rule("select")

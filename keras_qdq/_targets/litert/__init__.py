@@ -1,7 +1,7 @@
-"""LiteRT on a CPU."""
+"""LiteRT on an x86-64 CPU."""
 
 from keras_qdq._formats import IntType
-from keras_qdq._targets.litert import linear, recipes, rules
+from keras_qdq._targets.litert import cpu_rules, linear, recipes, rules
 from keras_qdq._targets.litert.kernels.xnnpack import XnnpackKernels
 from keras_qdq._targets.litert.ports import with_ports
 from keras_qdq._targets.litert.support import TYPES, LiteRTTarget
@@ -16,8 +16,9 @@ TARGET = LiteRTTarget(
     types=TYPES,
     largest_ranks={"MAX_POOL_2D": 4, "AVERAGE_POOL_2D": 4},
     kernels=XnnpackKernels(),
+    cpu="x86-64",
     recipes=recipes.RECIPES,
-    rules=(*FAMILY_RULES, *rules.OWN_RULES, linear),
+    rules=(*FAMILY_RULES, cpu_rules, linear),
     finish=with_ports,
     zero_point_bits=(8,),
     widest_kernel=IntType(-127, 127, symmetric=True),

@@ -10,11 +10,9 @@ from keras_qdq._graph.passes.integer_ops import codes_behind
 from keras_qdq._targets.litert.kernels.activations import COARSEST_WIDE_SCALE
 from keras_qdq._targets.litert.kernels.reference import finer_by
 from keras_qdq._targets.rules import convolutions
-from keras_qdq._targets.rules.expansions import table_entries, unrounded_table
+from keras_qdq._targets.rules.expansions import table_entries
 from keras_qdq._targets.target import NARROW, Unsupported
 
-_NEAR_A_TIE = 2.0**-13
-"""A table that a kernel fills in float32 is less than this many steps off."""
 _MOST_WHOLE_NUMBERS = 4096
 _MIRRORED = {"less": "greater", "less_equal": "greater_equal", "equal": "equal"}
 _MIRRORED |= {new: old for old, new in _MIRRORED.items()} | {"not_equal": "not_equal"}
@@ -230,26 +228,3 @@ def loop_as_while(b: Builder, node: Node) -> list[Value]:
     condition = Graph(inside, [b.less_equal(time, last)])
     body = Graph(inside, [b.add(time, 1), last, *sequences, output, *states])
     return b.node("while", entering, types, {"condition": condition, "body": body})[2 + count :]
-
-
-@rule("sigmoid", "tanh", "gelu")
-def _table_near_ties(b: Builder, node: Node) -> Value | None:
-    """These 8-bit kernels fill a table with the C library's functions, which differ near ties."""
-    if not node.grid or node.grid.is_wide or node.inputs[0].grid.is_blank:
-        return None
-    is_near = np.abs(unrounded_table(node) % 1 - 0.5) < _NEAR_A_TIE
-    return b.table(*node.inputs, grid=node.grid, **node.attrs) if is_near.any() else None
-
-
-@rule("gather", "float_rows")
-def _count_from_the_end(b: Builder, node: Node) -> Value | None:
-    x, ids = node.inputs
-    if not node.attrs.get("wraps"):
-        return None
-    ids = b.select(b.less(ids, 0), b.add(ids, b.sizes(x)[node.attrs["axis"]]), ids)
-    return b.redo(node, x, ids, wraps=None)
-
-
-# TFLite Micro does not use these rules.
-# With a free batch XNNPACK declines a transposed convolution, and then the results change.
-OWN_RULES = convolutions.transposed_by_phases, _table_near_ties, _count_from_the_end

@@ -4,7 +4,7 @@ import dataclasses
 
 from keras_qdq._targets import litert
 from keras_qdq._targets.litert.kernels.reference import ReferenceKernels
-from keras_qdq._targets.micro import rules, support
+from keras_qdq._targets.micro import cmsis_nn, rules, support
 
 TARGET = dataclasses.replace(
     support.MicroTarget(**vars(litert.TARGET)),
@@ -16,8 +16,10 @@ TARGET = dataclasses.replace(
     one_scale_products=("dense",),
     reads_op_versions=False,
     kernels=ReferenceKernels(),
+    cpu=None,
     recipes=rules.RECIPES,
-    rules=(rules, *litert.FAMILY_RULES, litert.linear),
+    rules=(rules, *litert.FAMILY_RULES, cmsis_nn.LINEAR_RULE, litert.linear),
+    late_rules=(cmsis_nn.LATE_RULE,),
     has_fixed_shapes=True,
     needs_integers=True,
     has_firmware=True,

@@ -6,6 +6,7 @@ import functools
 from keras_qdq._formats import IntType
 from keras_qdq._graph import OPS, Graph, Kind, Node
 from keras_qdq._targets.litert import support as litert
+from keras_qdq._targets.micro.cmsis_nn import fault_met_by
 from keras_qdq._targets.target import Sizes
 
 _METHODS = """Abs Add AddN ArgMax ArgMin AveragePool2D BatchMatMul BatchToSpaceNd BroadcastArgs
@@ -55,8 +56,7 @@ TYPES = {
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class MicroTarget(litert.LiteRTTarget):
-    packed_products: tuple[str, ...] = ("dense", "conv", "depthwise")
-    method_for = staticmethod(method_for)
+    packed_products: tuple[str, ...] = ("dense", "conv")
 
     def lacks(self, node: Node) -> str | None:
         if node.op == "island":
@@ -75,6 +75,8 @@ class MicroTarget(litert.LiteRTTarget):
         return all(map(method_for, ops)) and any(map(self._misreads, nodes))
 
     def _misreads(self, node: Node) -> bool:
+        if node.grid and fault_met_by(node):
+            return True
         if OPS[node.op].kind is Kind.LINEAR:
             x, kernel, *_ = node.inputs
             has_scales = node.op == "dense" and kernel.grid and kernel.grid.format.per_channel

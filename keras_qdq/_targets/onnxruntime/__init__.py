@@ -1,4 +1,4 @@
-"""ONNX Runtime's CPU provider."""
+"""ONNX Runtime's CPU provider on x86-64."""
 
 from keras_qdq._graph import Kind
 from keras_qdq._targets.onnxruntime import linear, passes, recipes, rules
@@ -13,9 +13,10 @@ TARGET = OnnxTarget(
     format="onnx",
     backend="onnx",
     kernels=MlasKernels(),
+    cpu="x86-64",
     recipes=recipes.RECIPES,
     early_rules=(passes.accept_single_step,),
-    rules=(*linear.OWN_RULES, *FAMILY_RULES),
+    rules=(*convolutions.RULES, *linear.OWN_RULES, *FAMILY_RULES),
     finish=passes.with_channels_first,
     unlisted_kinds=(Kind.CONVERSION, Kind.STRUCTURE, Kind.MOVE, Kind.INSPECTION),
     has_integer_moves=False,

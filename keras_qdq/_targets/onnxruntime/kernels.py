@@ -8,7 +8,7 @@ from keras_qdq._targets.floats import product_ratio, ratio32, round_to_float32
 from keras_qdq._targets.kernels import Kernels, LiveGrid, Operand, Steps, Weights
 from keras_qdq.ops._rescaling import Multiplier, rescale
 
-_UNSIGNED_OFFSET = 128
+UNSIGNED_OFFSET = 128
 """The file stores 8-bit codes as uint8, and some kernels round with that zero point inside."""
 
 
@@ -39,14 +39,14 @@ class MlasKernels(Kernels):
         if y.is_wide:
             return _quantize_linear(a.real() + b.real(), y)
         first, second = (ratio32(x.grid.scale, y.scale) for x in (a, b))
-        zero_a, zero_b, zero_y = (g.zero_point + _UNSIGNED_OFFSET for g in (a.grid, b.grid, y))
+        zero_a, zero_b, zero_y = (g.zero_point + UNSIGNED_OFFSET for g in (a.grid, b.grid, y))
         zeros = round_to_float32(first * zero_a + round_to_float32(second * zero_b))
         partial = round_to_float32((b.steps + zero_b) * second + round_to_float32(zero_y - zeros))
         return tf.math.rint(round_to_float32((a.steps + zero_a) * first + partial)) - zero_y
 
     def multiply(self, a: Operand, b: Operand, y: LiveGrid, **_: Any) -> Steps:
         """Follows `MlasQLinearMulKernel` in `mlas/lib/qlmul.cpp`."""
-        zero = y.zero_point + _UNSIGNED_OFFSET
+        zero = y.zero_point + UNSIGNED_OFFSET
         factor = product_ratio(a.grid.scale, b.grid.scale, y.scale)
         scaled = round_to_float32(a.steps * b.steps * factor)
         return tf.math.rint(round_to_float32(scaled + zero)) - zero

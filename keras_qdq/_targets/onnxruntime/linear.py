@@ -4,7 +4,10 @@ import numpy as np
 
 from keras_qdq._formats import IntType
 from keras_qdq._graph import Builder, Kind, Node, Value, constant, ops_of, rule
+from keras_qdq._targets.floats import product_ratio
 from keras_qdq._targets.lowering import in_float
+from keras_qdq._targets.onnxruntime.kernels import UNSIGNED_OFFSET
+from keras_qdq._targets.recipes import Recorder
 from keras_qdq._targets.rules import convolutions
 
 _LINEAR = ops_of(Kind.LINEAR)
@@ -75,6 +78,31 @@ def _clamp_behind_codes(b: Builder, node: Node) -> Value | None:
     return convolutions.clamp_apart(b, node) if node.grid else None
 
 
+@rule("multiply")
+def _multiply_in_single_steps(b: Builder, node: Node) -> Value | None:
+    """QLinearMul scales a product and adds the zero point. On ARM, GCC fuses those two steps.
+
+    With a few scales in a hundred that tips some result. The file then has one op for each step.
+    """
+    if not node.grid or any(x.grid.is_blank for x in (*node.inputs, node.output)):
+        return None
+    first, second = (x.grid.scale for x in node.inputs)
+    factor = float(product_ratio(first, second, node.grid.scale))
+    zero = int(node.grid.zero_point) + UNSIGNED_OFFSET
+    steps = (np.arange(-128, 128) - x.grid.zero_point for x in node.inputs)
+    scaled = np.multiply.outer(*steps) * factor
+    fused, apart = (
+        np.rint(np.float32(y + zero)).clip(0, 255) for y in (scaled, np.float32(scaled))
+    )
+    if np.array_equal(fused, apart):
+        return None
+    r = Recorder(b.exactly().origin, b.finish, b.readers, b.target)
+    # The rounding keeps optimizers from moving the factor into an operand.
+    products = r.round(r.multiply(*map(r.steps, node.inputs)))
+    codes = r.round(r.add(r.multiply(products, factor), zero))
+    return r.from_steps(r.subtract(codes, zero), node.grid)
+
+
 def fold_weight(b: Builder, codes: Value, ids: Value | None = None) -> Value:
     """Returns `(codes - zero_point) * scale`, which the runtime works out as it loads the file.
 
@@ -103,5 +131,5 @@ def look_up_rows(b: Builder, node: Node) -> Value:
 
 
 dequantize_kernel = convolutions.dequantize_kernel
-# TensorRT does not use the last two of these rules.
-OWN_RULES = (*convolutions.RULES, convolutions.transposed_by_phases, _clamp_behind_codes)
+OWN_RULES = convolutions.transposed_by_phases, _clamp_behind_codes, _multiply_in_single_steps
+"""TensorRT does not use these rules."""

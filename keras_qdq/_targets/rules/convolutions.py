@@ -1,5 +1,6 @@
 """Rules that turn every linear op into one of the few that runtimes have integer kernels for."""
 
+import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -173,6 +174,37 @@ def dequantize_kernel(b: Builder, node: Node) -> Value | None:
     if not kernel.grid or node.grid or "dynamic" in node.attrs:
         return None
     return b.redo(node, x, b.dequantize(kernel), *others)
+
+
+def row_as_column(b: Builder, node: Node) -> Value:
+    """Turns an image of one row, and the window on it, by a quarter. No value moves in memory."""
+    (x, kernel, bias), attrs = node.inputs, dict(node.attrs)
+    for name in attrs.keys() & {"window", "strides", "dilations", "padding"}:
+        attrs[name] = attrs[name] if attrs[name] == "same" else attrs[name][::-1]
+    x, kernel = (b.reshape(v, [v.shape[0] or -1, v.shape[2], 1, v.shape[3]]) for v in (x, kernel))
+    y = b.redo(node, x, b.rearranged(kernel), bias, **attrs)
+    return b.reshape(y, [size or -1 for size in node.output.shape])
+
+
+def unpacked(b: Builder, node: Node) -> Value:
+    """Stores the 4-bit codes of a linear op's kernel in a byte each."""
+    x, kernel, *others = node.inputs
+    return b.redo(node, x, constant(kernel.data, kernel.grid, role="kernel"), *others)
+
+
+def by_channels(b: Builder, node: Node, inputs: Sequence[Value]) -> Value:
+    """Computes a share of the output channels from each of the `inputs`, and joins the shares."""
+    _, kernel, bias = node.inputs
+    results = []
+    for x, rows in zip(inputs, np.array_split(range(len(bias.data)), len(inputs)), strict=True):
+        grid = kernel.grid
+        if grid.format.per_channel:
+            grid = dataclasses.replace(
+                grid, scale=grid.scale[rows], zero_point=grid.zero_point[rows]
+            )
+        share = constant(kernel.data[rows], grid, role="kernel", is_packed=kernel.is_packed)
+        results.append(b.redo(node, x, share, constant(bias.data[rows], role="bias")))
+    return b.concatenate(*results, axis=node.output.rank - 1)
 
 
 def clamp_apart(b: Builder, node: Node) -> Value | None:

@@ -116,8 +116,8 @@ def unrounded_table(node: Node) -> np.ndarray:
     x, y = node.inputs[0].grid, node.output.grid
     if x.is_blank or y.is_blank:
         return np.zeros(2**16 if x.is_wide else 2**8)
-    x, y = (LiveGrid.of(grid.element, grid.scale, np.float64(grid.zero_point)) for grid in (x, y))
-    return np.asarray(true_results(x.points(), y, node.attrs["function"]))
+    points = LiveGrid.like(x).points()
+    return np.asarray(true_results(points, LiveGrid.like(y), node.attrs["function"]))
 
 
 def table_entries(node: Node) -> Value:

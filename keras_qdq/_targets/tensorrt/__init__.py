@@ -12,6 +12,7 @@ TARGET = dataclasses.replace(
     name="tensorrt",
     runtime="TensorRT",
     kernels=None,
+    cpu=None,
     recipes={},
     rules=onnxruntime.FAMILY_RULES,
     finish=functools.partial(onnxruntime.passes.with_channels_first, folds_weights=False),

@@ -108,7 +108,7 @@ def _below_largest(x: Operand) -> Steps:
     return tf.reduce_max(x.steps, -1, keepdims=True) - x.steps
 
 
-def _exps(x: Operand, exp_of: Callable[[Steps], tf.Tensor]) -> tf.Tensor:
+def exps_by_table(x: Operand, exp_of: Callable[[Steps], tf.Tensor]) -> tf.Tensor:
     """Looks each exp up in a table of the 256 distances from the largest value."""
     return look_up(lambda: exp_of(tf.range(256, dtype=tf.float64)), _below_largest(x), x.grid)
 
@@ -122,7 +122,7 @@ def softmax_in_fixed_point(x: Operand, bits: int) -> Steps:
         argument = as_int64(rescale(-tf.minimum(distance, radius), multiplier.rounding_twice()))
         return fixed_point.exp_on_negative_values(argument, 5) * as_int64(distance <= radius)
 
-    exps = _exps(x, exp_of)
+    exps = exps_by_table(x, exp_of)
     terms = fixed_point.rounding_divide_by_pot(exps, 12)
     power = binade(total := as_float64(tf.reduce_sum(terms, -1, keepdims=True)))  # It is Q12.19.
     reciprocal = fixed_point.one_over_one_plus(as_int64((ratio(total, power) - 1) * 2**31))
@@ -170,7 +170,9 @@ def _softmax_tables(dtype: Any) -> tuple[np.ndarray, np.ndarray]:
 
 def softmax_in_float32(x: Operand, bits: int) -> Steps:
     """Follows the 8-bit `Softmax` in `internal/optimized/optimized_ops.h`. Steps are `2^-bits`."""
-    exps = _exps(x, lambda steps: round_to_float32(tf.exp(round_to_float32(-steps * x.grid.scale))))
+    exps = exps_by_table(
+        x, lambda steps: round_to_float32(tf.exp(round_to_float32(-steps * x.grid.scale)))
+    )
     reciprocal = round_to_float32(ratio(2**bits, _sum_in_order(exps)))
     return round_away(round_to_float32(exps * reciprocal))
 

@@ -35,7 +35,7 @@ def on_common_scale(
 
 
 class ReferenceKernels(Kernels):
-    _narrow_softmax = staticmethod(activations.softmax_in_fixed_point)
+    narrow_softmax = staticmethod(activations.softmax_in_fixed_point)
     _table_type: type[np.floating] = np.float32
 
     def linear(self, x: LiveGrid, weights: Weights, y: LiveGrid) -> Multiplier:
@@ -108,7 +108,7 @@ class ReferenceKernels(Kernels):
         if x.grid.is_wide:
             shares = activations.softmax_by_interpolation(rows, self._table_type)
         else:
-            shares = self._narrow_softmax(rows, y.element.num_bits)
+            shares = self.narrow_softmax(rows, y.element.num_bits)
         return keras.ops.swapaxes(shares, axis, -1)
 
     sigmoid = staticmethod(activations.logistic)

@@ -10,7 +10,14 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from keras_qdq._targets.floats import product_ratio, ratio, ratio32, resize, round_to_float32
+from keras_qdq._targets.floats import (
+    as_float64,
+    product_ratio,
+    ratio,
+    ratio32,
+    resize,
+    round_to_float32,
+)
 from keras_qdq._targets.kernels import LiveGrid, Operand, Steps, Weights
 from keras_qdq._targets.litert.kernels import activations
 from keras_qdq._targets.litert.kernels.fixed_point import QuantizedMultiplier
@@ -18,23 +25,30 @@ from keras_qdq._targets.litert.kernels.reference import ReferenceKernels, on_com
 from keras_qdq.ops._arithmetic import binade
 from keras_qdq.ops._rescaling import Multiplier, rescale, round_away, round_up
 
+LARGEST_FACTOR = 256
+"""XNNPACK declines an op whose output's steps are this many times finer than its input's."""
+
 
 class XnnpackKernels(ReferenceKernels):
-    _narrow_softmax = staticmethod(activations.softmax_in_float32)
+    narrow_softmax = staticmethod(activations.softmax_in_float32)
     _table_type = np.float64
 
     def linear(self, x: LiveGrid, weights: Weights, y: LiveGrid) -> Multiplier:
         """At 8 bits it follows `xnn_qs8_requantize_fp32` in `src/xnnpack/requantization.h`."""
         real = ratio(x.scale * weights.scale, y.scale)
         if weights.has_narrow_sums:
-            return QuantizedMultiplier.of(real).rounding_twice(ties="up")
+            return self._ruy_multiplier(real)
         if x.is_wide and weights.product == "dense":  # See `integer_ops/fully_connected.h`.
             return Multiplier("twice_away", 1.0, real)
         if x.is_wide or (weights.is_packed and weights.is_grouped):
             return super().linear(x, weights, y)
         if weights.is_packed and weights.product != "dense":
-            return QuantizedMultiplier.of(real).rounding_twice(ties="up")
+            return self._ruy_multiplier(real)
         return Multiplier("float", product_ratio(x.scale, weights.scale, y.scale))
+
+    def _ruy_multiplier(self, real: tf.Tensor) -> Multiplier:
+        """The built-in kernels multiply matrices with ruy. This follows `kernel_avx2_fma.cc`."""
+        return QuantizedMultiplier.of(real).rounding_twice(ties="up")
 
     def quantize(self, x: Operand, y: LiveGrid) -> Steps:
         """Follows the kernels in `src/qs8-vcvt/`."""
@@ -54,13 +68,17 @@ class XnnpackKernels(ReferenceKernels):
         return _add_or_subtract(a, b, y, tf.subtract)
 
     def multiply(self, a: Operand, b: Operand, y: LiveGrid, **_: Any) -> Steps:
-        """Follows the fp32 kernels in `src/qs8-vmul/`."""
         built_in = super().multiply(a, b, y)
         if y.is_wide:
             return built_in
         factor = product_ratio(a.grid.scale, b.grid.scale, y.scale)
-        is_taken = (factor >= 2.0**-16) & (factor < 256)
-        return tf.where(is_taken, rescale(a.steps * b.steps, Multiplier("float", factor)), built_in)
+        is_taken = (factor >= 2.0**-16) & (factor < LARGEST_FACTOR)
+        steps = rescale(a.steps * b.steps, self._product_multiplier(factor))
+        return tf.where(is_taken, steps, built_in)
+
+    def _product_multiplier(self, factor: tf.Tensor) -> Multiplier:
+        """Follows the fp32 kernels in `src/qs8-vmul/`."""
+        return Multiplier("float", factor)
 
     def _rescale_products(self, sums: Steps, a: LiveGrid, b: LiveGrid, y: LiveGrid) -> Steps:
         """XNNPACK takes a product whose second operand has no zero point, as a linear layer."""
@@ -118,13 +136,16 @@ class XnnpackKernels(ReferenceKernels):
 
 def _add_or_subtract(a: Operand, b: Operand, y: LiveGrid, combine: Callable[..., Steps]) -> Steps:
     """Follows `xnn_init_qs8_add_minmax_scalar_params` in `src/microparams-init.c`."""
-    built_in = on_common_scale(a, b, y, combine)
     if y.is_wide:
-        return built_in
+        return on_common_scale(a, b, y, combine)
     factors = [ratio32(x.grid.scale, y.scale) for x in (a, b)]
+    # Past the largest factor, the file has `a - (-b)` in place of `a + b`.
+    sign = 1 - 2 * as_float64((tf.maximum(*factors) >= LARGEST_FACTOR) & (combine is tf.add))
+    negated = b._replace(steps=sign * b.steps)
+    built_in = on_common_scale(a, negated, y, lambda first, second: combine(first, sign * second))
     unit = binade(tf.maximum(*factors)) * 2.0**-20
     first, second = (tf.math.rint(ratio(factor, unit)) * unit for factor in factors)
-    is_taken = (tf.minimum(*factors) >= 2.0**-10) & (tf.maximum(*factors) < 256)
+    is_taken = (tf.minimum(*factors) >= 2.0**-10) & (tf.maximum(*factors) < LARGEST_FACTOR)
     return tf.where(is_taken, round_up(combine(a.steps * first, b.steps * second)), built_in)
 
 

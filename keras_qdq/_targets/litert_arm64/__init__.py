@@ -1,0 +1,8 @@
+"""LiteRT on a 64-bit ARM CPU. Its files are those of `"litert"`."""
+
+import dataclasses
+
+from keras_qdq._targets import litert
+from keras_qdq._targets.litert_arm64.kernels import NeonKernels
+
+TARGET = dataclasses.replace(litert.TARGET, name="litert-arm64", cpu="ARM64", kernels=NeonKernels())

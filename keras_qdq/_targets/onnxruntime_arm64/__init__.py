@@ -1,0 +1,10 @@
+"""ONNX Runtime's CPU provider on a 64-bit ARM CPU. Its files are those of `"onnxruntime"`."""
+
+import dataclasses
+
+from keras_qdq._targets import onnxruntime
+from keras_qdq._targets.onnxruntime_arm64.kernels import NeonKernels
+
+TARGET = dataclasses.replace(
+    onnxruntime.TARGET, name="onnxruntime-arm64", cpu="ARM64", kernels=NeonKernels()
+)
