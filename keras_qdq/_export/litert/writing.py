@@ -23,7 +23,7 @@ from keras_qdq._graph import Graph, Node, Value, constant
 from keras_qdq._graph.passes.input_ranges import input_ranges
 from keras_qdq._targets import is_misread_elsewhere
 from keras_qdq._targets.litert.support import built_in_op
-from keras_qdq._targets.litert.versions import RELEASE_WITH_GROUPS, oldest_runtime, op_version
+from keras_qdq._targets.litert.versions import late_features, oldest_runtime, op_version
 
 _ALIGNMENT = 16
 """Microcontrollers read weights in place, so each buffer starts at a multiple of this."""
@@ -77,6 +77,10 @@ class ModelWriter:
         self._op_codes: dict[tuple[str, int], int] = {}
         self._names: collections.Counter[str] = collections.Counter()
         _GraphWriter(self, "main").write(graph)
+        for feature in late_features(graph):
+            self.releases.append(feature.release)
+            if feature.guard and self.target.reads_op_versions:
+                self.op_code(*feature.guard)
         self.file = File(self.model)
 
     def name(self, layer: str, role: str) -> bytes:
@@ -210,7 +214,6 @@ class _GraphWriter:
             blocks = schema.BlockwiseQuantizationT(scales, -1, grid.format.group_size)
             kind = schema.QuantizationDetails.BlockwiseQuantization
             tensor.quantization = schema.QuantizationParametersT(detailsType=kind, details=blocks)
-            parent.releases.append(RELEASE_WITH_GROUPS)
         elif grid:
             axis = grid.format.axis % value.rank if grid.format.per_channel else 0
             scales, zeros = grid.scale.ravel(), grid.zero_point.ravel()

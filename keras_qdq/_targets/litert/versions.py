@@ -1,12 +1,15 @@
-"""The version of each op in a file, and the oldest release of LiteRT that has them all."""
+"""The version of each op in a file, and the oldest release of LiteRT that computes the file.
 
-from collections.abc import Iterable
+Releases have TensorFlow's numbers, as `min_runtime_version` does. Those from 2.7 on were tried.
+"""
 
-from keras_qdq._graph import OPS, Kind, Node
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+from keras_qdq._graph import OPS, Graph, Kind, Node
 from keras_qdq._targets.litert.support import VERSIONS, built_in_op, operand_type
 
 _OLDEST_RELEASE = "1.14.0"
-RELEASE_WITH_GROUPS = "2.20.0"
 # The releases that have added the op versions that we write.
 _RELEASES = {
     "1.15.0": "DEQUANTIZE:3 HARD_SWISH:1 MUL:3 QUANTIZE:2 SUM:2 WHILE:1 DEPTH_TO_SPACE:1",
@@ -25,9 +28,9 @@ _RELEASES = {
     "2.7.0": "DEQUANTIZE:5",
     "2.8.0": "CAST:3 TILE:3",
     "2.9.0": "ARG_MAX:3 ARG_MIN:3 CONV_2D:6 DYNAMIC_UPDATE_SLICE:1 GELU:1 GELU:2",
-    "2.11.0": "CONV_2D:7 DEPTHWISE_CONV_2D:7 FULLY_CONNECTED:10 SIGN:1",
-    "2.12.0": "ABS:5 MIRROR_PAD:3 SIGN:2",
-    "2.13.0": "TOPK_V2:3 TRANSPOSE_CONV:4",
+    "2.11.0": "SIGN:1",
+    "2.12.0": "ABS:5 CONV_2D:7 SIGN:2 TRANSPOSE_CONV:4",
+    "2.13.0": "DEPTHWISE_CONV_2D:7 FULLY_CONNECTED:10 MIRROR_PAD:3 TOPK_V2:3",
     "2.14.0": "RANGE:2",
     "2.15.0": "CONV_2D:8 FULLY_CONNECTED:11",
     "2.17.0": "FULLY_CONNECTED:12",
@@ -39,6 +42,48 @@ _FOR_FIVE_AXES = {"TRANSPOSE": 4, "STRIDED_SLICE": 4, "SLICE": 5, "PAD": 4, "PAD
 _DYNAMIC = {"dense": 12, "conv": 5, "depthwise": 6}
 _PACKED = {"dense": 10, "conv": 7, "depthwise": 7}
 _NARROW_SUMS = {"dense": 11, "conv": 8}
+
+
+class LateFeature(NamedTuple):
+    """A use of an op that has come later than the op's version says."""
+
+    release: str
+    is_used_by: Callable[[Node], Any]
+    guard: tuple[str, int] | None = None
+    """If earlier releases compute it wrongly, an op and a version of it that none of them has.
+
+    The file lists that among its op codes, and never uses it. A runtime ignores
+    `min_runtime_version`, but it refuses a file with an op code that it does not know.
+    """
+
+
+def _is_packed_dense(node: Node) -> bool:
+    return node.op == "dense" and node.inputs[1].is_packed
+
+
+def _has_second_zero_point(node: Node) -> bool:
+    """From ai-edge-litert 2.0 to 2.1.2, XNNPACK takes such a product and ignores the zero point."""
+    return node.op == "matmul" and node.output.dtype == "int8" and node.inputs[1].grid.zero_point
+
+
+def _widens(node: Node) -> bool:
+    return node.op == "quantize" and (node.inputs[0].dtype, node.output.dtype) == ("int8", "int16")
+
+
+_LATE_FEATURES = [
+    LateFeature("2.19.0", _is_packed_dense),
+    LateFeature("2.20.0", lambda node: node.op == "sum" and node.output.dtype == "int16"),
+    LateFeature(
+        "2.20.0", lambda node: any(x.is_grouped for x in node.inputs), ("DYNAMIC_UPDATE_SLICE", 4)
+    ),
+    LateFeature("2.22.0", _has_second_zero_point, ("UNPACK", 5)),
+    LateFeature("2.22.0", _widens),
+    LateFeature("2.22.0", lambda node: node.op == "tile" and node.output.dtype == "int16"),
+]
+
+
+def late_features(graph: Graph) -> list[LateFeature]:
+    return [own for own in _LATE_FEATURES if any(map(own.is_used_by, graph.all_operations()))]
 
 
 def op_version(node: Node, marks_scales: bool) -> int:
