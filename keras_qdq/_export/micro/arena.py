@@ -27,8 +27,8 @@ _OP_DATA = {
 }
 """The most that the options and the state of these ops take. Any other op takes up to 80 bytes."""
 _OP_BYTES = {op: size for size, ops in _OP_DATA.items() for op in ops.split()}
-_ALLOWANCE = 128
-"""For other releases of Micro, whose records differ a little."""
+_ALLOWANCE = 256
+"""For other releases of Micro, and for its recording interpreter, whose records are larger."""
 
 
 @dataclasses.dataclass
