@@ -18,7 +18,9 @@ import tensorflow as tf
 from keras import layers
 
 import keras_qdq as qdq
-from keras_qdq._export.micro.running import MicroInterpreter, arena_bytes
+from keras_qdq._export.litert.flatbuffer import File
+from keras_qdq._export.micro.arena import arenas
+from keras_qdq._export.micro.running import MicroInterpreter
 
 CALIBRATED_ON, VERIFIED_ON = 500, 1000
 
@@ -74,7 +76,7 @@ def compare(name: str, model: keras.Model, x: np.ndarray, scheme: str, folder: P
     print(
         f'| {name} | `"{scheme}"` | {report.mismatch_fraction:g} | {len(npu.cpu_ops)} '
         f"| {report.size_bytes:,} | {len(theirs):,} "
-        f"| {report.arena_bytes:,} | {arena_bytes(theirs):,} |",
+        f"| {report.board_arena_bytes['cmsis-nn']:,} | {arenas(File.read(theirs))['cmsis-nn']:,} |",
         flush=True,
     )
 
