@@ -134,6 +134,38 @@ def at_random_scales(q, seed, samples=8):
     return x
 
 
+def _with_ranges(target, merge, *ranges):
+    """Returns a model of one op on two inputs, with these ranges, and each pair of their codes."""
+    inputs = [keras.Input((255,)) for _ in range(2)]
+    model = keras.Model(inputs, merge(*inputs))
+    q = targeted(model, [np.ones((1, 255), "float32")] * 2, target)
+    for quantizer, bounds in zip(fake_quants(q), ranges, strict=True):
+        quantizer.bounds.assign(bounds)
+    x = np.meshgrid(*(np.linspace(*bounds, 255, dtype="float32") for bounds in ranges[:2]))
+    return target, q, list(x)
+
+
+def _narrow_sum():
+    return *_with_ranges("litert", ops.add, (-1, 1), (-1, 1.3), (-0.001, 0.002)), "SUB"
+
+
+def _coarser_grid():
+    """The steps of the tanh are 1/128, and those of the result a little over 2."""
+    inputs, x = [keras.Input((255,)) for _ in range(2)], np.linspace(-3, 3, 255, dtype="float32")
+    model = keras.Model(inputs, ops.concatenate([ops.tanh(inputs[0]), inputs[1]], -1))
+    data = [np.repeat(x[:, None], 255, 1), np.float32(np.eye(255) * 510.3 - 255.15)]
+    return "litert", targeted(model, data, "litert"), data, "GATHER"
+
+
+def _tipped_product():
+    """For these ranges, fusing the product with the sum of the zero point changes a result."""
+    return *_with_ranges("onnxruntime", ops.multiply, (-1, 1), (-1, TIP), (-1.1, 1.4)), "Round"
+
+
+# Each returns a target, a model, its inputs, and an op that only the safe form has.
+AT_EXTREME_SCALES = {"sum": _narrow_sum, "grid": _coarser_grid, "product": _tipped_product}
+
+
 def scales_in(path):
     if path.suffix == ".onnx":
         graph = onnx.load(path).graph

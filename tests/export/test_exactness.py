@@ -93,6 +93,23 @@ def test_each_kernel_at_random_scales(target, scheme, skipped, tmp_path, monkeyp
         assert_exact(q, target_cases.at_random_scales(q, seed), target, tmp_path)
 
 
+@pytest.mark.parametrize("case", target_cases.AT_EXTREME_SCALES)
+def test_kernels_that_depend_on_the_build_are_avoided(case, tmp_path):
+    target, q, x, op = target_cases.AT_EXTREME_SCALES[case]()
+    report = assert_exact(q, x, target, tmp_path, predict=q)
+    assert op in report.ops and report.float_ops == []
+
+
+@pytest.mark.parametrize(("target", "scheme"), [("litert", "w8a16"), ("onnxruntime", "int8")])
+def test_a_target_for_arm_verifies_in_the_arithmetic_of_x86(target, scheme, tmp_path):
+    model, x = export_cases.stack((5, 5, 8), L.Conv2D(16, 3))
+    q = targeted(model, x, f"{target}-arm64", scheme)
+    before, report = q(x), qdq.export(q, file_for(target, tmp_path), verify=x)
+    assert (report.identical_fraction, report.verified_target, report.cpu) == (1, target, "x86-64")
+    assert report.target == f"{target}-arm64" and f"'{target}-arm64' was not run" in str(report)
+    checks.assert_same_bits(checks.reloaded(q, tmp_path)(x), before)
+
+
 def unet():
     return zoo.randomize(custom_models.unet((16, 16, 3))), checks.normal(16, 16, 16, 3)
 

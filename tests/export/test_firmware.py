@@ -1,5 +1,6 @@
 """C source for a microcontroller, compiled and read back."""
 
+import re
 import subprocess
 
 import keras
@@ -7,11 +8,14 @@ import numpy as np
 import pytest
 import recurrent_cases
 import zoo
+from checks import fake_quants
+from export_cases import stack
 from keras import layers as L
 from target_cases import targeted
 from tflite_micro.python.tflite_micro import runtime
 
 import keras_qdq as qdq
+from keras_qdq._export.litert.flatbuffer import File
 
 STRICT = ["-Wall", "-Wextra", "-Wpedantic", "-Werror"]
 NAME = 'a "name" ??= \\ *\N{DIVISION SLASH} größe'
@@ -138,3 +142,146 @@ def test_a_stream_starts_from_the_initial_states_and_keeps_the_next(tmp_path):
     assert (h.initial.dtype, c.initial.dtype, c.initial.any()) == ("int8", "int16", False)
     zero = int(h.initial[0, 3])
     assert lines == [f"{zero} 0", f"{zero + 1} 257", f"{zero} 0"]
+
+
+def preprocessed(folder, *macros):
+    """Returns the arena and the calls in `net.h`, as a compiler for a 32-bit board sees them."""
+    for name in ("stdint.h", "string.h", "tensorflow/lite/micro/micro_mutable_op_resolver.h"):
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).touch()
+    command = ["g++", "-E", "-xc++", "-undef", "-I.", "-DUINTPTR_MAX=0xFFFFFFFFu"]
+    command += [*(f"-D{macro}" for macro in macros), "-include", "net.h", "-"]
+    text = subprocess.check_output(command, cwd=folder, input="NET_ARENA_BYTES", text=True)
+    return int(text.split()[-1]), re.findall(r"resolver\.(\w+\(.*\)) == 0", text)
+
+
+def test_the_header_suits_the_core_and_the_kernels(tmp_path):
+    model, x = stack(
+        (24, 8), L.Conv1D(64, 9), L.DepthwiseConv1D(9), L.Flatten(), L.Dense(64, "softmax")
+    )
+    report = qdq.export(targeted(model, x, "micro", "w4a8"), tmp_path / "net.cc")
+    reference, plain, helium = report.board_arena_bytes.values()
+    assert len({reference, plain, helium}) == 3
+    for macros, size in [
+        ([], max(plain, reference)),
+        (["CMSIS_NN"], plain),
+        (["__ARM_FEATURE_MVE=3"], max(helium, reference)),
+        (["__ARM_FEATURE_MVE=3", "CMSIS_NN"], helium),
+    ]:
+        assert preprocessed(tmp_path, *macros)[0] == size
+    assert all(call.endswith("()") for call in preprocessed(tmp_path)[1])
+    kernels = re.findall(r"Register_(\w+)", str(preprocessed(tmp_path, "CMSIS_NN")[1]))
+    assert kernels == ["CONV_2D_INT4", "DEPTHWISE_CONV_2D_INT8", "SOFTMAX_INT8"]
+
+
+def test_an_op_of_two_types_gets_the_kernel_for_all_types(tmp_path):
+    model, x = stack((6, 4), L.Conv1D(4, 3), L.Conv1D(4, 3, name="wide"))
+    qdq.export(targeted(model, x, "micro", rules=[qdq.Rule("wide", "w8a16")]), tmp_path / "net.cc")
+    assert "AddConv2D()" in preprocessed(tmp_path, "CMSIS_NN")[1]
+
+
+@pytest.mark.parametrize(("classes", "is_replaced"), [(8, False), (9, True)])
+def test_a_long_16_bit_softmax_gets_the_reference_kernel(classes, is_replaced, tmp_path):
+    qdq.export(targeted(*stack((classes,), L.Softmax()), "micro", "w8a16"), tmp_path / "net.cc")
+    assert ("AddSoftmax(net_softmax())" in (tmp_path / "net.h").read_text()) == is_replaced
+
+
+def test_the_model_goes_into_the_section_that_is_named(tmp_path):
+    qdq.export(classifier("micro")[0], tmp_path / "net.c")
+    for compiler in ("gcc", "g++"):
+        command = [compiler, *STRICT, '-DNET_SECTION=".model"', "-c", "net.c"]
+        subprocess.run(command, cwd=tmp_path, check=True)
+        symbols = subprocess.check_output(["objdump", "-t", "net.o"], cwd=tmp_path, text=True)
+        assert re.search(r"\.model\s+\w+ net_data\n", symbols)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("accelerator", ["ethos-u55-128", "ethos-u65-256", "ethos-u85-256"])
+def test_the_arena_of_each_npu_holds_its_tensors(accelerator, tmp_path):
+    model, x = stack((96, 96, 3), L.Conv2D(8, 3, 2), L.Conv2D(8, 3, 2), L.MaxPooling2D(8))
+    q = targeted(model, x[:2], "ethos-u")
+    report = qdq.export(q, tmp_path / "net.cc", accelerator=accelerator)
+    numbers = re.search(r"net_data\[\d+\] = \{(.*?)\}", report.path.read_text(), re.DOTALL)[1]
+    file = File.read(bytes(map(int, numbers.split(","))))
+    (op,) = file.graph.operators
+    weights, scratch, fast = map(file.size_bytes, op.inputs[1:4])
+    assert 96 * 96 * 3 < max(scratch, fast) < preprocessed(tmp_path)[0] < max(scratch, fast) + 1024
+    cache = 0 if "u55" in accelerator else fast
+    assert (report.npu.flash_bytes, report.npu.cache_bytes) == (weights, cache)
+    assert f"#define NET_NPU_CACHE_BYTES {cache}\n" in (tmp_path / "net.h").read_text()
+
+
+# Stands in for TFLite Micro. Each op leaves its golden values, but the one that `broken` names.
+MICRO = r"""
+#pragma once
+#define TF_LITE_REMOVE_VIRTUAL_DELETE
+enum { kTfLiteOk };
+struct Tensor { struct { void* data; } data; };
+inline int broken;
+inline uint8_t memory[256];
+inline Tensor tensor = {{memory}};
+struct Context { Tensor* GetEvalTensor(const Context*, int) const { return &tensor; } };
+namespace tflite {
+struct MicroOpResolver {};
+inline const void* GetModel(const void* data) { return data; }
+struct MicroProfilerInterface {
+  virtual uint32_t BeginEvent(const char*) = 0;
+  virtual void EndEvent(uint32_t) = 0;
+};
+struct MicroInterpreter {
+  MicroInterpreter(const void*, const MicroOpResolver&, uint8_t*, size_t, void*,
+                   MicroProfilerInterface* own) : profiler(own) {}
+  int AllocateTensors() { return kTfLiteOk; }
+  Tensor* input(int) { return &tensor; }
+  const Context& context() { return own_context; }
+  int Invoke() {
+    for (int op = 0; op < NET_LAYER_COUNT; ++op) {
+      profiler->BeginEvent("");
+      profiler->EndEvent(profiler->BeginEvent("an op inside a loop"));
+      const int start = net_layer_starts[op], end = net_layer_starts[op + 1];
+      memcpy(memory, net_layer_values + start, end - start);
+      memory[end - start - 1] ^= op >= broken;
+      profiler->EndEvent(0);
+    }
+    return kTfLiteOk;
+  }
+  MicroProfilerInterface* profiler;
+  Context own_context;
+};
+}
+"""
+LAYER_CHECK = r"""
+#include <cstdio>
+#include "net.h"
+
+int main() {
+  std::FILE* file = std::fopen("values", "wb");
+  std::fwrite(net_golden_input_0[0], sizeof net_golden_input_0[0], 1, file);
+  std::fwrite(net_layer_values, sizeof net_layer_values, 1, file);
+  for (broken = 0; broken <= NET_LAYER_COUNT; ++broken) {
+    const char* name = net_layer_check({}, nullptr, 0).FirstWrongLayer();
+    std::puts(name ? name : "none");
+  }
+  return std::fclose(file);
+}
+"""
+
+
+def test_the_values_of_each_layer_are_those_of_predict_and_find_a_wrong_one(tmp_path):
+    model, x = stack((10,), L.Dense(8, "relu", name=NAME), L.Dense(5, name="head"))
+    report = qdq.export(q := targeted(model, x, "micro"), tmp_path / "net.cc", golden=True)
+    (micro := tmp_path / "tensorflow/lite/micro").mkdir(parents=True)
+    (micro / "micro_interpreter.h").write_text(MICRO)
+    (micro / "micro_profiler_interface.h").touch()
+    (tmp_path / "main.cc").write_text(LAYER_CHECK)
+    subprocess.run(["g++", *STRICT, "-I.", "main.cc", "net.cc"], cwd=tmp_path, check=True)
+    subprocess.run(
+        ["gcc", *STRICT, "-xc", "-include", "net.h", "-c", "net.cc"], cwd=tmp_path, check=True
+    )
+    names = subprocess.check_output("./a.out", cwd=tmp_path, text=True).splitlines()
+    assert names == [f"{NAME}: FULLY_CONNECTED", "head: FULLY_CONNECTED", "none"]
+    given, *layers = np.split(np.fromfile(tmp_path / "values", "int8"), [10, 18])
+    each = keras.Model(q.input, [layer.output for layer in q.layers[-2:]])
+    results = each(report.inputs[0].decode(given[None]))
+    for codes, y, quantizer in zip(layers, results, fake_quants(q)[1:], strict=True):
+        assert np.array_equal(codes, np.rint(y[0] / quantizer.scale) + quantizer.zero_point)

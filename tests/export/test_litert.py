@@ -284,7 +284,30 @@ def test_the_file_names_the_oldest_runtime_that_has_its_ops(path):
     for scheme in ("int8", "w4a8"):
         qdq.export(checks.quantized(model, x, scheme), path)
         versions.append(File.read(path).runtime_version())
-    assert versions == [File.read(converter.convert()).runtime_version(), "2.11.0"]
+    assert versions == [File.read(converter.convert()).runtime_version(), "2.12.0"]
+
+
+@pytest.mark.parametrize(
+    ("kind", "scheme", "release", "unused"),
+    [
+        ("dense", "int8", "2.13.0", []),
+        ("dense", "w4a8", "2.19.0", []),
+        ("reductions", "w8a16", "2.20.0", []),
+        ("dense", "weights-int4-g32", "2.20.0", [("DYNAMIC_UPDATE_SLICE", 4)]),
+        ("repeat_vector", "w8a16", "2.22.0", []),
+        ("pixels", "w8a16", "2.22.0", []),
+        ("matmul", "int8", "2.22.0", [("UNPACK", 5)]),
+        ("matmul", "int8-symmetric", "2.3.0", []),
+    ],
+)
+def test_the_oldest_runtime_is_the_first_that_ran_the_file(kind, scheme, release, unused, path):
+    """An unused op code keeps out the releases that loaded such a file and computed it wrongly."""
+    qdq.export(checks.quantized(*zoo.single(kind), scheme), path)
+    file = File.read(path)
+    used = {op.opcodeIndex for op in file.graph.operators}
+    spare = [schema.OperatorT(n) for n in range(len(file.model.operatorCodes)) if n not in used]
+    codes = [(file.kind(op), file.version(op)) for op in spare if file.kind(op) != "RANK"]
+    assert (file.runtime_version(), codes) == (release, unused)
 
 
 @pytest.mark.parametrize("kind", ["layer_norm", "time_distributed", "conv3d", "transposed2d"])
