@@ -48,7 +48,8 @@ def write_json(draft: Draft, report: ExportReport) -> ExportReport:
         results = zip(
             draft.outputs, draft.program(DEVICE, list(map(tf.constant, reals))), strict=True
         )
-        return [np.asarray(port.encode(np.asarray(y)), port.dtype) for port, y in results]
+        # Adding 0 turns -0.0 into the 0.0 that a runtime dequantizes.
+        return [np.asarray(port.encode(np.asarray(y)) + 0, port.dtype) for port, y in results]
 
     runs = [
         {

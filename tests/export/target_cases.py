@@ -159,7 +159,7 @@ def _coarser_grid():
 
 def _tipped_product():
     """For these ranges, fusing the product with the sum of the zero point changes a result."""
-    return *_with_ranges("onnxruntime", ops.multiply, (-1, 1), (-1, TIP), (-1.1, 1.4)), "Round"
+    return *_with_ranges("onnxruntime", ops.multiply, (-1, 1), (-1, 1.81327), (-1.1, 1.4)), "Round"
 
 
 # Each returns a target, a model, its inputs, and an op that only the safe form has.

@@ -49,7 +49,7 @@ CASES = {
     "wide matrix": ("transpose_s8", "int8", (1, 8, 9400), lambda: L.Permute((1, 3, 2))),
     "permuted": ("transpose.cc", "int8", VOLUME, lambda: L.Permute((4, 2, 1, 3))),
     "padded volume": ("pad.cc", "int8", VOLUME, lambda: L.ZeroPadding3D(((1, 0), (0, 2), (1, 1)))),
-    "maximum": ("maximum", "w8a16", VOLUME, lambda: lambda x: ops.maximum(x, x[:, :1, :, ::-1])),
+    "maximum": ("maximum", "w8a16", VOLUME, lambda: lambda x: ops.maximum(x, x[:, :1, :, :1])),
     "product": ("matmul", "int8", (*VOLUME[:3], 4), lambda: lambda x: ops.matmul(x, x[:, :1])),
 }
 

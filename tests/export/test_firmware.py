@@ -268,7 +268,7 @@ int main() {
 
 
 def test_the_values_of_each_layer_are_those_of_predict_and_find_a_wrong_one(tmp_path):
-    model, x = stack((10,), L.Dense(8, "relu", name=NAME), L.Dense(5, name="head"))
+    model, x = stack((10,), L.Dense(8, "relu", name="hidden"), L.Dense(5, name="head"))
     report = qdq.export(q := targeted(model, x, "micro"), tmp_path / "net.cc", golden=True)
     (micro := tmp_path / "tensorflow/lite/micro").mkdir(parents=True)
     (micro / "micro_interpreter.h").write_text(MICRO)
@@ -279,7 +279,7 @@ def test_the_values_of_each_layer_are_those_of_predict_and_find_a_wrong_one(tmp_
         ["gcc", *STRICT, "-xc", "-include", "net.h", "-c", "net.cc"], cwd=tmp_path, check=True
     )
     names = subprocess.check_output("./a.out", cwd=tmp_path, text=True).splitlines()
-    assert names == [f"{NAME}: FULLY_CONNECTED", "head: FULLY_CONNECTED", "none"]
+    assert names == ["hidden: FULLY_CONNECTED", "head: FULLY_CONNECTED", "none"]
     given, *layers = np.split(np.fromfile(tmp_path / "values", "int8"), [10, 18])
     each = keras.Model(q.input, [layer.output for layer in q.layers[-2:]])
     results = each(report.inputs[0].decode(given[None]))

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from keras_qdq._graph import OPS, Graph, Value
+from keras_qdq._graph import OPS, Graph, Node, Value
 
 _INVERSES = {"add": np.subtract, "subtract": np.add, "multiply": np.divide, "divide": np.multiply}
 
@@ -17,21 +17,26 @@ def input_ranges(graph: Graph) -> list[tuple[Any, Any] | None]:
     """
     ranges: dict[Value, Any] = {}
     for node in reversed(graph.operations):  # So the first reader of a value has the last word.
-        x, ends = node.inputs[0], ranges.get(node.output)
-        if node.op in ("quantize", "as_codes") and not x.grid:
-            grid, element = node.output.grid, node.output.grid.element
-            ends = (np.array([element.quant_min, element.quant_max]) - grid.zero_point) * grid.scale
-        elif node.op in ("gather", "float_rows") and x.data is not None and not ends:
-            x, ends = node.inputs[1], (0, x.data.shape[node.attrs.get("axis", 0)] - 1)
-        elif ends and node.op in _INVERSES and (operand := node.inputs[1].data) is not None:
-            fits = np.all(operand) or node.op in ("add", "subtract")
-            fits = fits and x.shape == node.output.shape
-            ends = [_INVERSES[node.op](end, operand) for end in ends] if fits else None
-        elif ends and (OPS[node.op].keeps_values or node.op in ("cast", "round", "barrier")):
-            if x.shape != node.output.shape or node.op == "transpose":
-                ends = min(map(np.min, ends)), max(map(np.max, ends))
-        else:
-            continue
-        if ends is not None:
-            ranges[x] = tuple(ends)
+        ranges |= _ranges_of_operands(node, ranges.get(node.output))
     return [ranges.get(x) for x in graph.inputs]
+
+
+def _ranges_of_operands(node: Node, ends: Any) -> dict[Value, Any]:
+    """Takes the ends of the node's result, or None."""
+    (x, *others), op = node.inputs, OPS[node.op]
+    if node.op in ("quantize", "as_codes") and not x.grid:
+        grid = node.output.grid
+        codes = np.array([grid.element.quant_min, grid.element.quant_max])
+        return {x: tuple((codes - grid.zero_point) * grid.scale)}
+    if node.op in ("gather", "float_rows") and x.data is not None:
+        return {others[0]: (0, x.data.shape[node.attrs.get("axis", 0)] - 1)}
+    if ends is None:
+        return {}
+    is_in_place = x.dtype == "float32" and x.shape == node.output.shape
+    if node.op in _INVERSES and is_in_place and others[0].data is not None:
+        has_inverse = node.op in ("add", "subtract") or others[0].data.all()
+        return {x: [_INVERSES[node.op](end, others[0].data) for end in ends]} if has_inverse else {}
+    if node.op in ("cast", "round", "barrier"):
+        return {x: ends}
+    widest = min(map(np.min, ends)), max(map(np.max, ends))
+    return dict.fromkeys(node.inputs[op.data], widest) if op.keeps_values else {}

@@ -44,3 +44,7 @@ class NeonKernels(XnnpackKernels):
     def _product_multiplier(self, factor: tf.Tensor) -> Multiplier:
         """Follows the rndnu kernels in `src/qs8-vmul/`, which round once, with ties up."""
         return Multiplier("twice_up", factor)
+
+    def _multiply_add(self, a: tf.Tensor, b: tf.Tensor, c: tf.Tensor) -> tf.Tensor:
+        """Every such CPU has a fused instruction, so both clang and GCC round only once."""
+        return round_to_float32(a * b + c)

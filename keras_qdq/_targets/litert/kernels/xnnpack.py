@@ -97,17 +97,21 @@ class XnnpackKernels(ReferenceKernels):
             return round_away(round_to_float32(round_to_float32(sums.steps) * factor))
         factor = round_to_float32(factor * ratio32(1, count)) if is_mean else factor
         zeros = count * sums.grid.zero_point  # It sums the codes, and takes these out in float32.
-        offset = round_to_float32(y.zero_point - round_to_float32(round_to_float32(zeros) * factor))
-        scaled = round_to_float32(round_to_float32(sums.steps + zeros) * factor)
-        return tf.math.rint(round_to_float32(scaled + offset)) - y.zero_point
+        offset = self._multiply_add(-round_to_float32(zeros), factor, y.zero_point)
+        codes = self._multiply_add(round_to_float32(sums.steps + zeros), factor, offset)
+        return tf.math.rint(codes) - y.zero_point
+
+    def _multiply_add(self, a: tf.Tensor, b: tf.Tensor, c: tf.Tensor) -> tf.Tensor:
+        """Returns what a compiler for this CPU makes of `a * b + c` in float32."""
+        return round_to_float32(round_to_float32(a * b) + c)
 
     def resize_bilinear(self, x: Operand, y: LiveGrid, **attrs: Any) -> Steps:
         """Follows `src/indirection.c` for the weights, and `src/s8-ibilinear/` for their sum."""
 
         def positions(old: tf.Tensor, new: tf.Tensor) -> tf.Tensor:
             stride = ratio32(old, new)
-            terms = map(round_to_float32, (tf.range(new) * stride, stride / 2 - 0.5))
-            return tf.math.rint(round_to_float32(sum(terms)) * 2048) / 2048
+            at = self._multiply_add(tf.range(new), stride, round_to_float32(stride / 2 - 0.5))
+            return tf.math.rint(at * 2048) / 2048
 
         if y.is_wide or "factors" in attrs:  # XNNPACK takes only a size that is a constant.
             return super().resize_bilinear(x, y, **attrs)
