@@ -1,5 +1,6 @@
 """Inputs that the user has not given: zeros, random values, and data at other sizes."""
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -10,10 +11,13 @@ import tensorflow as tf
 
 from keras_qdq._export.backend import Draft, Runner
 from keras_qdq._export.program import Program
-from keras_qdq._export.result import ExportError
+from keras_qdq._export.result import ExportError, Port
+from keras_qdq._graph.passes.input_ranges import Ids
 from keras_qdq._running import QUICK
 
 _USUAL_SIZE = 32
+_GOLDEN_SIZES = (32, 16, 8, 64, 256)
+"""The sizes that are tried for the free axes of random inputs, in this order."""
 _CHANGES_OF_SIZE = (lambda n: n + 1, lambda n: n - 2, lambda n: n // 2, lambda n: 2 * n)
 """Padding and pooling depend on a size's remainder. Some models take only multiples of a stride."""
 _OTHER_SIZES = 2
@@ -37,29 +41,51 @@ def _zeros(program: Program, shapes: Sequence[Any]) -> list[np.ndarray]:
     """An input without a shape in `shapes` gets one sample of a usual size."""
     inputs = []
     for spec, given in itertools.zip_longest(program.input_specs, shapes):
-        shape = given or [n or (_USUAL_SIZE if axis else 1) for axis, n in enumerate(spec.shape)]
         zero = "0" if spec.dtype == tf.string else 0
-        inputs.append(np.full(shape, zero, spec.dtype.as_numpy_dtype))
+        inputs.append(np.full(given or _sized(spec, _USUAL_SIZE), zero, spec.dtype.as_numpy_dtype))
     return inputs
+
+
+def _sized(spec: tf.TensorSpec, size: int) -> list[int]:
+    return [n or (size if axis else 1) for axis, n in enumerate(spec.shape)]
 
 
 def random_inputs(draft: Draft, generator: np.random.Generator) -> list[np.ndarray]:
     """Returns inputs in the file's own types, which span the range that each is meant to take."""
-    program, inputs = draft.program, []
-    blanks = _zeros(program, ())
-    if any(None in port.shape[1:] for port in draft.inputs) and not _takes(program, blanks):
-        blanks = _zeros(program, draft.example_shapes)
-    for port, blank, ends in zip(draft.inputs, blanks, draft.input_ranges, strict=True):
-        if port.scale:
-            ends = np.iinfo(port.dtype).min, np.iinfo(port.dtype).max
-        low, high = ends or ((-2, 2) if port.dtype == "float32" else (0, 1))
-        values = low + np.subtract(high, low) * generator.random(blank.shape)
-        if port.dtype == "bool":
-            values = values > 0.25  # Most positions of a mask are valid.
-        elif np.dtype(port.dtype).kind in "iu":
-            values = np.rint(values).clip(np.iinfo(port.dtype).min, np.iinfo(port.dtype).max)
-        inputs.append(values.astype(port.dtype))
+    program = draft.program
+    trials = [[_sized(spec, size) for spec in program.input_specs] for size in _GOLDEN_SIZES]
+    shapes = trials[0]
+    if trials[0] != trials[1]:
+        taken = (own for own in trials if _takes(program, _zeros(program, own)))
+        shapes = next(taken, [list(x.shape) for x in _zeros(program, draft.example_shapes)])
+
+    def draw(ranges: Sequence[Any]) -> list[np.ndarray]:
+        return list(map(functools.partial(_random, generator), draft.inputs, shapes, ranges))
+
+    inputs = draw(draft.input_ranges)
+    has_ids = any(isinstance(ends, Ids) for ends in draft.input_ranges)
+    if has_ids and not _takes(
+        program, program.as_inputs(list(map(Port.decode, draft.inputs, inputs)))
+    ):
+        # The model computes other ids from these. Any table has the first two.
+        return draw([Ids(0, 1) if isinstance(ends, Ids) else ends for ends in draft.input_ranges])
     return inputs
+
+
+def _random(generator: np.random.Generator, port: Port, shape: Any, ends: Any) -> np.ndarray:
+    if port.dtype == "bool":
+        return generator.random(shape) > 0.25  # Most positions of a mask are valid.
+    if np.dtype(port.dtype).kind == "f":
+        low, high = ends or (-2, 2)
+        values = low + np.subtract(high, low) * generator.random(shape)
+        return np.asarray(np.rint(values) if isinstance(ends, Ids) else values, port.dtype)
+    limits = np.iinfo(port.dtype)
+    if port.scale and not isinstance(ends, Ids):
+        ends = limits.min, limits.max
+    low, high = (np.clip(end, limits.min, limits.max).astype(np.int64) for end in ends or (0, 1))
+    return generator.integers(np.minimum(low, high), np.maximum(low, high) + 1, shape).astype(
+        port.dtype
+    )
 
 
 def at_other_sizes(program: Program, inputs: list[np.ndarray]) -> Iterator[list[np.ndarray]]:

@@ -211,8 +211,9 @@ class ExportReport:
         rows += [("output", str(port)) for port in self.outputs]
         rows += [("state", str(state)) for state in self.states]
         if self.arena_bytes is not None:
-            rows += [("ops", _counted(self.ops)), ("arena", f"{self.arena_bytes:,} bytes")]
-        if self.board_arena_bytes:
+            alone = ", without the NPU" * bool(self.npu and self.path.suffix.lower() == ".tflite")
+            rows += [("ops", _counted(self.ops)), ("arena", f"{self.arena_bytes:,} bytes{alone}")]
+        if self.board_arena_bytes and not self.npu:
             rows.append(("on a board", _by_kernels(self.board_arena_bytes, ",")))
         if self.packing is not None:
             rows.append(("4-bit weights", str(self.packing)))

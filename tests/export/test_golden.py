@@ -62,6 +62,30 @@ def test_inputs_span_the_range_that_the_model_was_made_for(target, tmp_path):
     assert 0 <= tokens.min() < 50 and 450 < tokens.max() < 500
 
 
+@pytest.mark.parametrize("name", ["m.tflite", "m.onnx", "m.cc"])
+@pytest.mark.parametrize(("shift", "last"), [(0, 6), (3, 1)])
+def test_ids_fit_each_table_that_reads_them(shift, last, name, tmp_path):
+    ids = keras.Input((2, 20), dtype="int32")
+    rows = [
+        L.Embedding(100, 4)(ids[:, 0]),
+        L.Embedding(7, 4)(ids[:, 1] + shift if shift else ids[:, 1]),
+    ]
+    q = targeted(keras.Model(ids, L.Add()(rows)), x := np.ones((4, 2, 20), "int32"), None)
+    report = qdq.export(q, tmp_path / name, verify=x, golden=True, allow_float=True)
+    if report.golden_path:
+        assert max(inputs[0].max() for inputs, _ in assert_runtime_agrees(report)) == last
+    else:
+        assert "M_GOLDEN_COUNT 3" in (tmp_path / "m.h").read_text()
+
+
+def test_a_free_size_is_the_first_usual_one_that_the_model_takes(tmp_path):
+    x = keras.Input((None, 4))
+    positions = L.Embedding(16, 4)(keras.ops.cumsum(keras.ops.ones_like(x[..., 0], "int32"), 1) - 1)
+    q = targeted(keras.Model(x, x + positions), checks.normal(4, 10, 4), None)
+    report = qdq.export(q, tmp_path / "m.tflite", golden=True, allow_float=True)
+    assert json.loads(report.golden_path.read_text())["runs"][0]["inputs"][0]["shape"] == [1, 16, 4]
+
+
 @pytest.mark.slow
 def test_the_runs_of_a_stream_are_steps_in_a_row(tmp_path):
     q = targeted(*recurrent_cases.single("lstm"), "litert")

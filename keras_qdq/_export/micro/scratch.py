@@ -10,6 +10,7 @@ import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
 from keras_qdq._export.litert.flatbuffer import File
+from keras_qdq._export.micro import vela
 from keras_qdq._targets.micro import cmsis_nn
 
 KERNEL_SETS = {
@@ -55,7 +56,7 @@ def buffers_of(file: File, op: schema.OperatorT, variant: str) -> Buffers:
             return Buffers([], [4 * len(x)] * 2)
         case "ADD_N":
             return Buffers([], [4 * len(op.inputs)])
-        case "ethos-u":
+        case vela.NPU_OP:
             return Buffers([], [size * (len(op.inputs) + len(op.outputs)) for size in (8, 4)])
     return Buffers([], [])
 

@@ -13,7 +13,7 @@ from keras_qdq._export.litert.flatbuffer import File
 from keras_qdq._export.result import ExportError, NpuReport
 
 INSTALL_VELA = "Run: pip install ethos-u-vela (or install keras-qdq with the extra `ethos-u`)"
-_NPU_OP = "ethos-u"
+NPU_OP = "ethos-u"
 
 
 def compiled_path(path: Path) -> Path:
@@ -40,7 +40,7 @@ def compile_file(draft: Draft, accelerator: str) -> NpuReport | None:
         )
     (summary,) = csv.DictReader(next(path.parent.glob("*_summary_*.csv")).read_text().splitlines())
     file = File.read(compiled_path(path))
-    on_cpu = [op for op in file.graph.operators or () if file.kind(op) != _NPU_OP]
+    on_cpu = [op for op in file.graph.operators or () if file.kind(op) != NPU_OP]
 
     # After its commands, each op of the NPU reads the weights, the arena and the cache.
     memories = [op.inputs[1:4] for op in file.graph.operators or () if op not in on_cpu]

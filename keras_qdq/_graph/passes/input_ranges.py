@@ -1,6 +1,6 @@
 """Finding the values that each input of a graph is meant to take."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -9,15 +9,24 @@ from keras_qdq._graph import OPS, Graph, Node, Value
 _INVERSES = {"add": np.subtract, "subtract": np.add, "multiply": np.divide, "divide": np.multiply}
 
 
+class Ids(NamedTuple):
+    """The ids that every table has for which an input holds them."""
+
+    first: int
+    last: int
+
+
 def input_ranges(graph: Graph) -> list[tuple[Any, Any] | None]:
     """Returns the two ends for each input, as numbers or as arrays that broadcast to its shape.
 
-    They are those of its first quantizer, taken back through a normalization; or the first and the
-    last row of the table that it indexes. An input that meets neither has None.
+    They are `Ids` if it indexes a table, and else those of its first quantizer, taken back through
+    a normalization. An input that meets neither has None.
     """
     ranges: dict[Value, Any] = {}
     for node in reversed(graph.operations):  # So the first reader of a value has the last word.
-        ranges |= _ranges_of_operands(node, ranges.get(node.output))
+        for x, ends in _ranges_of_operands(node, ranges.get(node.output)).items():
+            ids = [own for own in (ends, ranges.get(x)) if isinstance(own, Ids)]
+            ranges[x] = min(ids, default=ends)
     return [ranges.get(x) for x in graph.inputs]
 
 
@@ -29,7 +38,7 @@ def _ranges_of_operands(node: Node, ends: Any) -> dict[Value, Any]:
         codes = np.array([grid.element.quant_min, grid.element.quant_max])
         return {x: tuple((codes - grid.zero_point) * grid.scale)}
     if node.op in ("gather", "float_rows") and x.data is not None:
-        return {others[0]: (0, x.data.shape[node.attrs.get("axis", 0)] - 1)}
+        return {others[0]: Ids(0, x.data.shape[node.attrs.get("axis", 0)] - 1)}
     if ends is None:
         return {}
     is_in_place = x.dtype == "float32" and x.shape == node.output.shape
@@ -38,5 +47,5 @@ def _ranges_of_operands(node: Node, ends: Any) -> dict[Value, Any]:
         return {x: [_INVERSES[node.op](end, others[0].data) for end in ends]} if has_inverse else {}
     if node.op in ("cast", "round", "barrier"):
         return {x: ends}
-    widest = min(map(np.min, ends)), max(map(np.max, ends))
+    widest = ends if isinstance(ends, Ids) else (min(map(np.min, ends)), max(map(np.max, ends)))
     return dict.fromkeys(node.inputs[op.data], widest) if op.keeps_values else {}

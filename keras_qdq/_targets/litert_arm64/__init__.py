@@ -3,6 +3,8 @@
 import dataclasses
 
 from keras_qdq._targets import litert
-from keras_qdq._targets.litert_arm64.kernels import NeonKernels
+from keras_qdq._targets.litert_arm64.kernels import XnnpackNeonKernels
 
-TARGET = dataclasses.replace(litert.TARGET, name="litert-arm64", cpu="ARM64", kernels=NeonKernels())
+TARGET = dataclasses.replace(
+    litert.TARGET, name="litert-arm64", cpu="ARM64", kernels=XnnpackNeonKernels()
+)

@@ -33,7 +33,7 @@ def _softmax_by_16_bit_table(x: Operand, bits: int) -> Steps:
     return round_away(round_up(exps * fraction) * power)  # The product has only 40 bits.
 
 
-class NeonKernels(XnnpackKernels):
+class XnnpackNeonKernels(XnnpackKernels):
     narrow_softmax = staticmethod(_softmax_by_16_bit_table)
 
     def _ruy_multiplier(self, real: tf.Tensor) -> Multiplier:

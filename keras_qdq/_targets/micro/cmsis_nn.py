@@ -147,7 +147,8 @@ def _whole_product_and_crop(b: Builder, node: Node) -> Value:
 
 
 def _dense_on_a_matrix(b: Builder, node: Node) -> Value:
-    return b.reshape(b.redo(node, flattens=True), node.output.shape)
+    x, *weights = node.inputs
+    return b.reshape(b.redo(node, b.reshape(x, [-1, x.shape[-1]]), *weights), node.output.shape)
 
 
 def _transpose_three_axes(b: Builder, node: Node) -> Value:

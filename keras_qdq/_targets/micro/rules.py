@@ -31,7 +31,8 @@ def dense_flattens(b: Builder, node: Node) -> Value | None:
     x, *weights = node.inputs
     if x.op != "reshape" or x.rank != 2 or x.node.inputs[0].shape[-1:] != x.shape[-1:]:
         return None
-    return b.redo(node, x.node.inputs[0], *weights, flattens=True)
+    source = x.node.inputs[0]
+    return b.redo(node, source, *weights, flattens=True) if source.rank <= 4 else None
 
 
 @rule("transposed")

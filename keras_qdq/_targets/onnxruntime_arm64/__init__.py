@@ -3,8 +3,8 @@
 import dataclasses
 
 from keras_qdq._targets import onnxruntime
-from keras_qdq._targets.onnxruntime_arm64.kernels import NeonKernels
+from keras_qdq._targets.onnxruntime_arm64.kernels import MlasNeonKernels
 
 TARGET = dataclasses.replace(
-    onnxruntime.TARGET, name="onnxruntime-arm64", cpu="ARM64", kernels=NeonKernels()
+    onnxruntime.TARGET, name="onnxruntime-arm64", cpu="ARM64", kernels=MlasNeonKernels()
 )

@@ -14,7 +14,7 @@ from keras_qdq.ops._arithmetic import binade
 from keras_qdq.ops._rescaling import round_away
 
 
-class NeonKernels(MlasKernels):
+class MlasNeonKernels(MlasKernels):
     def add(self, a: Operand, b: Operand, y: LiveGrid, **attrs: Any) -> Steps:
         """Follows the NEON `MlasQLinearAddKernelHelper` in `mlas/lib/qladd.cpp`.
 
