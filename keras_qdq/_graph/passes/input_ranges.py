@@ -23,7 +23,8 @@ def input_ranges(graph: Graph) -> list[tuple[Any, Any] | None]:
     a normalization. An input that meets neither has None.
     """
     ranges: dict[Value, Any] = {}
-    for node in reversed(graph.operations):  # So the first reader of a value has the last word.
+    readers = [node for node in graph.operations if node.inputs]
+    for node in reversed(readers):  # So the first reader of a value has the last word.
         for x, ends in _ranges_of_operands(node, ranges.get(node.output)).items():
             ids = [own for own in (ends, ranges.get(x)) if isinstance(own, Ids)]
             ranges[x] = min(ids, default=ends)
@@ -41,7 +42,7 @@ def _ranges_of_operands(node: Node, ends: Any) -> dict[Value, Any]:
         return {others[0]: Ids(0, x.data.shape[node.attrs.get("axis", 0)] - 1)}
     if ends is None:
         return {}
-    is_in_place = x.dtype == "float32" and x.shape == node.output.shape
+    is_in_place = x.dtype == "float32" and x.shape == node.output.shape and 0 not in x.shape
     if node.op in _INVERSES and is_in_place and others[0].data is not None:
         has_inverse = node.op in ("add", "subtract") or others[0].data.all()
         return {x: [_INVERSES[node.op](end, others[0].data) for end in ends]} if has_inverse else {}
