@@ -117,7 +117,8 @@ class _Search:
         is_bound_by_size = rungs[-1].trial.size_bytes > self._max_bytes
         if len(rungs) > 1 and could_fit and (could_meet or is_bound_by_size):
             other_bytes = base.trial.size_bytes - costs.bytes[:, costs.base].sum()
-            tried += self._mixes(Proposer(self._bench, rungs, costs), other_bytes)
+            least_bytes = np.where(costs.is_allowed, costs.bytes, np.inf).min(axis=1).sum()
+            tried += self._mixes(Proposer(self._bench, rungs, costs), other_bytes, least_bytes)
         return self._best(tried)
 
     def _climb(self, schemes: list[Scheme]) -> list[Rung]:
@@ -128,8 +129,13 @@ class _Search:
                 rungs.append(rung)
         return rungs[1:]
 
-    def _mixes(self, proposer: Proposer, other_bytes: float) -> Iterator[tuple[Trial, float]]:
-        """Each real trial corrects the budgets of the next proposal."""
+    def _mixes(
+        self, proposer: Proposer, other_bytes: float, least_bytes: float
+    ) -> Iterator[tuple[Trial, float]]:
+        """Each real trial corrects the budgets of the next proposal.
+
+        The bytes are those beside the weights, and those of the weights in their narrowest formats.
+        """
         goal, room = self._max_error, self._max_bytes - other_bytes
         proposed: list[list[Rule]] = []
         while len(proposed) < _MOST_TRIALS:
@@ -139,6 +145,8 @@ class _Search:
             yield (trial := self._tried(proposal.rules)), proposal.cost
             if (excess := trial.size_bytes - self._max_bytes) > 0:
                 room = proposal.weight_bytes - excess
+                if room < least_bytes:  # Some narrow weights save nothing alone, and much together.
+                    room = (proposal.weight_bytes + least_bytes) / 2
             elif goal and self._max_error and trial.error:
                 corrected = proposal.error * max(self._max_error / trial.error, 0.5) * _MARGIN
                 if trial.error <= self._max_error and corrected < goal / _MARGIN**2:
