@@ -39,7 +39,8 @@ from keras_qdq.layers._quantizer import Quantizer
 from keras_qdq.layers._weight_quantizer import WeightQuantizer
 
 _C_SUFFIXES = (".cc", ".cpp", ".c")
-_SUFFIXES = {".tflite": "litert", ".onnx": "onnx", **dict.fromkeys(_C_SUFFIXES, "litert")}
+_SUFFIXES = {".tflite": "litert", ".onnx": "onnx", ".c": "c", ".cc": "litert", ".cpp": "litert"}
+"""The format that each suffix names, unless it is C source and the model's target has such."""
 _MANY_WEIGHTS = 10**7
 _STALE = ("variables.data-", "fingerprint.pb")
 _ALLOW_FLOAT = (
@@ -102,7 +103,8 @@ def export(
     >>> print(export(q, "model.tflite", verify=x_test))  # doctest: +SKIP
     """
     destination = Path(path).expanduser()
-    format = _format_of(destination, format)
+    _check_model(model)
+    format = _format_of(destination, format, target_of(model))
     options = Options(integer_io, int8_weights, accelerator)
     _check_arguments(model, format, batch_size, options)
     check_flags(allow_float=allow_float, streaming=streaming, golden=golden)
@@ -113,7 +115,9 @@ def export(
             f"`max_error` must be a share such as 0.05, or None. Received: max_error={max_error!r}"
         )
     is_source, has_target = destination.suffix.lower() in _C_SUFFIXES, bool(target_of(model))
-    assumed = None if has_target else BY_FORMAT.get("firmware" if is_source else format)
+    assumed = (
+        None if has_target else BY_FORMAT.get("firmware" if is_source and format != "c" else format)
+    )
     with assuming_target(assumed):
         _check_target(target := target_of(model), format, is_source, options)
         if is_source and not has_target:
@@ -126,7 +130,9 @@ def export(
         program.check_trained()
         destination.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=destination.parent, prefix=".qdq-") as folder:
-            file = Path(folder, "draft").with_suffix(".tflite" if is_source else destination.suffix)
+            file = Path(folder, "draft").with_suffix(
+                _suffix_of(format) if is_source else destination.suffix
+            )
             with exporting():
                 draft = write_draft(program, file, options)
                 complaint = checks.complaint_about(draft.float_ops, _ALLOW_FLOAT)
@@ -212,17 +218,16 @@ def _program_for(model: keras.Model, format: str, streaming: bool) -> Callable[.
 
 
 def _check_target(target: Target | None, format: str, is_source: bool, options: Options) -> None:
-    if target and format != target.format:
-        suffix = next(suffix for suffix, name in _SUFFIXES.items() if name == target.format)
-        raise ExportError(
-            f"The model has the target {target.name!r}, and no other runtime computes what it "
-            f"predicts. Export to a {suffix} file, or first call `keras_qdq.set_target` with "
-            f"another target or with None. Received: format={format!r}"
-        )
     if is_source and not (target and target.has_firmware):
         raise ExportError(
-            "C source is for the targets 'micro' and 'ethos-u'. Call "
-            "`keras_qdq.set_target(model, 'micro')` first, or export to a .tflite file."
+            "C source is for the targets 'c', 'micro' and 'ethos-u'. Call "
+            "`keras_qdq.set_target(model, 'c')` first, or export to a .tflite file."
+        )
+    if target and format != target.format:
+        raise ExportError(
+            f"The model has the target {target.name!r}, and no other runtime computes what it "
+            f"predicts. Export to a {_suffix_of(target.format)} file, or first call "
+            f"`keras_qdq.set_target` with another target or with None. Received: format={format!r}"
         )
     if (accelerator := options.accelerator) is not None and not (target and target.npu):
         raise ValueError(
@@ -230,14 +235,23 @@ def _check_target(target: Target | None, format: str, is_source: bool, options: 
         )
 
 
-def _format_of(destination: Path, format: str | None) -> str:
-    if format is None and destination.suffix.lower() not in _SUFFIXES:
+def _suffix_of(format: str) -> str:
+    return next(suffix for suffix, name in _SUFFIXES.items() if name == format)
+
+
+def _format_of(destination: Path, format: str | None, target: Target | None) -> str:
+    suffix = destination.suffix.lower()
+    if suffix in _C_SUFFIXES and target and target.has_firmware:
+        format = format or target.format
+    if (format is None and suffix not in _SUFFIXES) or (
+        format == "c" and suffix not in _C_SUFFIXES
+    ):
         raise ExportError(
-            "`path` must end in .tflite, .onnx or .cc. For a SavedModel folder, pass "
+            "`path` must end in .tflite, .onnx, .c or .cc. For a SavedModel folder, pass "
             f"format='saved_model'. Received: path={str(destination)!r}"
         )
-    format = format or _SUFFIXES[destination.suffix.lower()]
-    check_choice("format", format, ("litert", "onnx", "saved_model"))
+    format = format or _SUFFIXES[suffix]
+    check_choice("format", format, ("litert", "onnx", "c", "saved_model"))
     is_foreign = destination.is_dir() and any(destination.iterdir())
     is_foreign &= not (destination / "saved_model.pb").is_file()
     if (is_foreign or destination.is_file()) if format == "saved_model" else destination.is_dir():
@@ -248,7 +262,7 @@ def _format_of(destination: Path, format: str | None) -> str:
     return format
 
 
-def _check_arguments(model: Any, format: str, batch_size: Any, options: Options) -> None:
+def _check_model(model: Any) -> None:
     if not isinstance(model, keras.Model):
         raise TypeError(f"`model` must be a keras.Model. Received: model={model!r}")
     if not (layers_of(model, Quantizer) or layers_of(model, Quantized)):
@@ -256,12 +270,17 @@ def _check_arguments(model: Any, format: str, batch_size: Any, options: Options)
             f"Model {model.name!r} has no quantizers. Export the model that `quantize_model` "
             "returned, after training or calibrating it."
         )
+
+
+def _check_arguments(model: keras.Model, format: str, batch_size: Any, options: Options) -> None:
     if batch_size is not None and not (isinstance(batch_size, int | np.integer) and batch_size > 0):
         raise ValueError(f"`batch_size` must be positive or None. Received: {batch_size!r}")
     check_choice("integer_io", options.integer_io, (None, False, True))
     check_flags(int8_weights=options.int8_weights)
-    if options.integer_io and format != "litert":
-        raise ValueError(f"`integer_io` is an option of LiteRT files. Received: format={format!r}")
+    if options.integer_io and format not in ("litert", "c"):
+        raise ValueError(
+            f"`integer_io` is an option of LiteRT files and of C. Received: format={format!r}"
+        )
     if options.int8_weights and format != "onnx":
         raise ValueError(f"`int8_weights` is an option of ONNX files. Received: format={format!r}")
     dtypes = {layer.variable_dtype for layer in layers_of(model, keras.Layer) if layer.weights}

@@ -68,6 +68,8 @@ class Draft:
     input_ranges: Sequence[Any] = ()
     """For each input, the two ends of the real values that it is meant to take, if known."""
     packing: Packing | None = None
+    content: Any = None
+    """What the file holds, in its backend's own types, if that can't be read back from it."""
 
     def layer_in(self, text: str) -> str | None:
         """Returns the layer behind the name that a runtime mentions, perhaps as part of its own."""

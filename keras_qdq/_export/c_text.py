@@ -3,10 +3,12 @@
 import math
 import re
 import textwrap
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
+_LINE_LENGTH = 96
 _C_TYPES = {"float32": "float", "bool": "uint8_t", "object": "char* const"}
 
 
@@ -48,3 +50,23 @@ def initializer(values: np.ndarray) -> str:
     numbers = list(map(literal, values.tolist()))
     rows = (", ".join(numbers[start : start + 16]) for start in range(0, len(numbers), 16))
     return "{\n  " + ",\n  ".join(rows) + "\n}"
+
+
+def braced(entries: Iterable[str]) -> str:
+    """Returns an initializer, on one line if it is short, and else with a line for each entry."""
+    line = ", ".join(entries := list(entries))
+    if len(line) <= _LINE_LENGTH - 24 and "\n" not in line:
+        return f"{{{line}}}"
+    return "{\n" + textwrap.indent(",\n".join(entries), "  ") + "\n}"
+
+
+def wrapped(code: str) -> str:
+    """Breaks a long statement behind its commas."""
+    unbroken = code.replace(" ", "\0").replace(",\0", ", ")
+    lines = textwrap.wrap(unbroken, _LINE_LENGTH, subsequent_indent="    ", break_long_words=False)
+    return "\n".join(lines).replace("\0", " ")
+
+
+def mentions(code: str, name: str) -> bool:
+    """Returns whether `code` has this identifier outside of its comments."""
+    return name in re.findall(r"\w+", re.sub(r"/\*.*?\*/", "", code, flags=re.DOTALL))

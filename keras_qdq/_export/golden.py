@@ -38,25 +38,30 @@ def golden_runs(draft: Draft, report: ExportReport, run: Runner) -> list[Run]:
     return runs
 
 
+def predicting(draft: Draft) -> Runner:
+    """Returns `predict`, as a function that takes and returns the file's own types."""
+
+    def predict(inputs: list[np.ndarray]) -> list[np.ndarray]:
+        reals = draft.program.as_inputs(list(map(Port.decode, draft.inputs, inputs)))
+        results = draft.program(DEVICE, list(map(tf.constant, reals)))
+        # Adding 0 turns -0.0 into the 0.0 that a runtime dequantizes.
+        pairs = zip(draft.outputs, results, strict=True)
+        return [np.asarray(port.encode(np.asarray(y)) + 0, port.dtype) for port, y in pairs]
+
+    return predict
+
+
 def write_json(draft: Draft, report: ExportReport) -> ExportReport:
     """Writes beside `report.path`. The outputs are those of `predict`, whatever CPU this is."""
     if texts := [port.name for port in (*draft.inputs, *draft.outputs) if port.dtype == "object"]:
         raise ExportError(f"Golden values are numbers, and {texts[0]!r} is text. Drop `golden`.")
-
-    def predict(inputs: list[np.ndarray]) -> list[np.ndarray]:
-        reals = draft.program.as_inputs(list(map(Port.decode, draft.inputs, inputs)))
-        results = zip(
-            draft.outputs, draft.program(DEVICE, list(map(tf.constant, reals))), strict=True
-        )
-        # Adding 0 turns -0.0 into the 0.0 that a runtime dequantizes.
-        return [np.asarray(port.encode(np.asarray(y)) + 0, port.dtype) for port, y in results]
 
     runs = [
         {
             "inputs": list(map(_described, draft.inputs, inputs)),
             "outputs": list(map(_described, draft.outputs, outputs)),
         }
-        for inputs, outputs in golden_runs(draft, report, predict)
+        for inputs, outputs in golden_runs(draft, report, predicting(draft))
     ]
     with draft.path.open("rb") as file:
         digest = hashlib.file_digest(file, "sha256").hexdigest()

@@ -79,10 +79,9 @@ def _random(generator: np.random.Generator, port: Port, shape: Any, ends: Any) -
         low, high = ends or (-2, 2)
         values = low + np.subtract(high, low) * generator.random(shape)
         return np.asarray(np.rint(values) if isinstance(ends, Ids) else values, port.dtype)
-    limits = np.iinfo(port.dtype)
     if port.scale and not isinstance(ends, Ids):
-        ends = limits.min, limits.max
-    low, high = (np.clip(end, limits.min, limits.max).astype(np.int64) for end in ends or (0, 1))
+        ends = port.limits
+    low, high = (np.clip(end, *port.limits).astype(np.int64) for end in ends or (0, 1))
     return generator.integers(np.minimum(low, high), np.maximum(low, high) + 1, shape).astype(
         port.dtype
     )

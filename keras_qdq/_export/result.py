@@ -40,14 +40,22 @@ class Port:
     dtype: str
     scale: float | None = None
     zero_point: int | None = None
+    num_bits: int | None = None
+    """Set if the integers have fewer bits than `dtype` has."""
+
+    @property
+    def limits(self) -> tuple[int, int]:
+        """The lowest and the highest integer."""
+        if self.num_bits:
+            return -(2 ** (self.num_bits - 1)), 2 ** (self.num_bits - 1) - 1
+        return np.iinfo(self.dtype).min, np.iinfo(self.dtype).max
 
     def encode(self, x: np.ndarray) -> np.ndarray:
         """The port's integers for real values, rounded as `predict` does."""
         if not self.scale:
             return x
-        limits = np.iinfo(self.dtype)
         rounded = np.rint(np.asarray(x, np.float32) / np.float32(self.scale)) + self.zero_point
-        return np.clip(rounded, limits.min, limits.max).astype(self.dtype)
+        return np.clip(rounded, *self.limits).astype(self.dtype)
 
     def decode(self, y: np.ndarray) -> np.ndarray:
         if not self.scale:
@@ -56,7 +64,8 @@ class Port:
 
     def __str__(self) -> str:
         grid = f", scale {self.scale:.6g}, zero point {self.zero_point}" if self.scale else ""
-        return f"{self.name!r}, {self.dtype}{list(self.shape)}{grid}"
+        bits = f", {self.num_bits} bits" if self.num_bits else ""
+        return f"{self.name!r}, {self.dtype}{list(self.shape)}{bits}{grid}"
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -109,6 +118,17 @@ class Packing:
 
 
 @dataclasses.dataclass(frozen=True)
+class LayerMemory:
+    """What one layer takes in plain C."""
+
+    name: str
+    flash_bytes: int
+    """Its weights, tables and settings. An array that layers share counts for the first."""
+    arena_bytes: int
+    """The most of the arena that is in use while it runs."""
+
+
+@dataclasses.dataclass(frozen=True)
 class Speed:
     """Of one inference on one thread of the CPU that has exported the file."""
 
@@ -152,7 +172,7 @@ class ExportReport:
     ops: dict[str, int] = dataclasses.field(default_factory=dict)
     """How often the file has each kind of op."""
     arena_bytes: int | None = None
-    """For a microcontroller: an arena that TFLite Micro can run the file in, on any machine."""
+    """For a microcontroller: an arena that the model can run in, on any machine."""
     npu: NpuReport | None = None
     runtime: str | None = None
     """The one that has loaded the file, and that `verify` has run."""
@@ -185,6 +205,21 @@ class ExportReport:
     """The target whose arithmetic `verify` has used, which is that of the CPU that has exported."""
     cpu: str | None = None
     """The kind of that CPU, `"x86-64"` or `"ARM64"`, if the runtime's arithmetic depends on it."""
+    flash_bytes: int | None = None
+    """For plain C: the constants of all layers, and an estimate of the code on a Cortex-M4."""
+    layers: list[LayerMemory] = dataclasses.field(default_factory=list)
+    """For plain C: the memory of each layer, in the order in which they run."""
+
+    def _flash(self) -> str:
+        constants = sum(layer.flash_bytes for layer in self.layers)
+        code = (self.flash_bytes or 0) - constants
+        return f"{constants:,} bytes of constants, and about {code:,} of code on a Cortex-M4"
+
+    def _layer_table(self) -> str:
+        width = max(len("layer"), *(len(layer.name) for layer in self.layers))
+        rows = [(own.name, f"{own.flash_bytes:,}", f"{own.arena_bytes:,}") for own in self.layers]
+        rows.insert(0, ("layer", "flash", "arena"))
+        return "".join(f"\n  {name:<{width}}{flash:>11}{arena:>11}" for name, flash, arena in rows)
 
     def _against_predict(self) -> str:
         reason = f"; it is not exact, since {self.why_not_exact}" * bool(self.why_not_exact)
@@ -213,6 +248,8 @@ class ExportReport:
         if self.arena_bytes is not None:
             alone = ", without the NPU" * bool(self.npu and self.path.suffix.lower() == ".tflite")
             rows += [("ops", _counted(self.ops)), ("arena", f"{self.arena_bytes:,} bytes{alone}")]
+        if self.flash_bytes is not None:
+            rows.append(("flash", self._flash()))
         if self.board_arena_bytes and not self.npu:
             rows.append(("on a board", _by_kernels(self.board_arena_bytes, ",")))
         if self.packing is not None:
@@ -242,11 +279,14 @@ class ExportReport:
         if self.golden_path is not None:
             rows.append(("golden values", str(self.golden_path)))
         lines = (f"\n  {title + ':':<17}{text or 'none'}" for title, text in rows)
-        return f"{self.path}: {self.size_bytes:,} bytes{''.join(lines)}"
+        table = f"\n{self._layer_table()}" if self.layers else ""
+        return f"{self.path}: {self.size_bytes:,} bytes{''.join(lines)}{table}"
 
 
 def _by_kernels(sizes: dict[str, int], style: str) -> str:
-    reference, plain, helium = (format(size, style) for size in sizes.values())
+    reference, plain, helium = (
+        format(sizes[kernels], style) for kernels in ("reference", "cmsis-nn", "cmsis-nn-helium")
+    )
     return f"{plain} bytes with CMSIS-NN, {helium} with Helium, {reference} with reference kernels"
 
 

@@ -155,7 +155,8 @@ class Grid:
         if self.is_blank:
             return (id(self),)
         numbers = self.scale.tobytes() + self.zero_point.astype(self.dtype).tobytes()
-        return self.dtype, self.format.axis, self.format.group_size, hashlib.sha1(numbers).digest()
+        granularity = self.format.axis, self.format.group_size
+        return self.element.num_bits, *granularity, hashlib.sha1(numbers).digest()
 
     def equals(self, other: Any) -> bool:
         return bool(self.key == other.key)
@@ -244,7 +245,21 @@ class QuantizedTensor:
         return np.asarray(np.multiply(self.steps(), scale, dtype=np.float32))
 
 
-def pack_nibbles(codes: np.ndarray) -> bytes:
-    """Returns 4-bit codes with two in each byte. The first takes the lower bits."""
-    nibbles = np.pad(codes.ravel().view(np.uint8) & 0x0F, (0, codes.size % 2))
-    return (nibbles[::2] | nibbles[1::2] << 4).tobytes()
+def pack_codes(codes: np.ndarray, bits: int = 4) -> bytes:
+    """Returns int8 codes with `bits` bits each and no gaps. The first takes the lowest bits."""
+    flat = np.pad(codes.ravel().view(np.uint8), (0, -codes.size % 8))
+    flat &= 2**bits - 1
+    for size in (1, 2, 4):  # Each pass closes the gap within pairs of words of this many bytes.
+        pairs = flat.view(f"<u{2 * size}")
+        upper = pairs >> 8 * size << bits * size
+        pairs &= 2 ** (8 * size) - 1
+        pairs |= upper
+    return flat.reshape(-1, 8)[:, :bits].tobytes()[: math.ceil(codes.size * bits / 8)]
+
+
+def unpack_codes(packed: np.ndarray, bits: int, count: int) -> np.ndarray:
+    """The inverse of `pack_codes`, for an array of bytes."""
+    digits = np.unpackbits(packed, count=count * bits, bitorder="little").reshape(count, bits)
+    return (
+        np.packbits(digits, axis=1, bitorder="little").ravel().view(np.int8) << 8 - bits >> 8 - bits
+    )

@@ -12,6 +12,7 @@ from keras_qdq._graph import Graph
 from keras_qdq._targets import litert
 
 NAMES = (
+    "c",
     "micro",
     "ethos-u",
     "litert",
@@ -22,7 +23,7 @@ NAMES = (
 )
 DEFAULT = litert.TARGET
 """A model without a target has its formats, and all training follows its arithmetic."""
-BY_FORMAT = {"litert": "litert", "onnx": "onnxruntime", "firmware": "micro"}
+BY_FORMAT = {"litert": "litert", "onnx": "onnxruntime", "firmware": "micro", "c": "c"}
 """The targets for which a model without one is exported."""
 _assumed: contextvars.ContextVar[str | None] = contextvars.ContextVar("target", default=None)
 

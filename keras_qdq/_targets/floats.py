@@ -58,6 +58,11 @@ def _first_image_axis(attrs: Any) -> int:
     return 2 if attrs.get("channels_first") else 1
 
 
+def half_pixel_centres(old: tf.Tensor, new: tf.Tensor) -> tf.Tensor:
+    """Returns where the centre of each new pixel lies among the old ones."""
+    return ratio((tf.range(new) + 0.5) * old, new) - 0.5
+
+
 def resize(x: tf.Tensor, positions: Callable[..., Any], **attrs: Any) -> tf.Tensor:
     """Interpolates an image linearly. `positions(old, new)` says where each result is read."""
     for n, axis in enumerate(range(first := _first_image_axis(attrs), first + 2)):

@@ -62,10 +62,6 @@ class Plain(NamedTuple):
     dtype: str = "float32"
 
 
-def _centres(old: tf.Tensor, new: tf.Tensor) -> tf.Tensor:
-    return ratio((tf.range(new) + 0.5) * old, new) - 0.5
-
-
 def _gather(x: tf.Tensor, ids: tf.Tensor, axis: int) -> tf.Tensor:
     return tf.gather(x, tf.cast(ids, tf.int32), axis=axis) if axis else entries_at(x, ids)
 
@@ -89,7 +85,7 @@ _PLAIN_OPS: dict[str, Callable[..., tf.Tensor]] = {
     "gather": _gather,
     "einsum": lambda a, b, equation, **_: tf.einsum(equation, a, b),
     "average_pool": floats.window_means,
-    "resize_bilinear": lambda x, **attrs: floats.resize(x, _centres, **attrs),
+    "resize_bilinear": lambda x, **attrs: floats.resize(x, floats.half_pixel_centres, **attrs),
 }
 
 

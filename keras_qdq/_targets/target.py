@@ -63,6 +63,8 @@ class Target(abc.ABC):
     """Whether each layer must be integer throughout, unless a rule keeps it float throughout."""
     has_firmware: bool = False
     """Whether its files can be written as C source."""
+    has_float_layers: bool = True
+    """Whether a rule may keep a layer in float."""
     npu: str | None = None
     """The accelerator for which its files are compiled, unless the user names another."""
     input_types: tuple[str, ...] | None = None

@@ -18,7 +18,7 @@ from keras_qdq._export.litert.operators import arguments
 from keras_qdq._export.pipeline import captured, example_of, lowered
 from keras_qdq._export.program import Program
 from keras_qdq._export.result import ConversionError, ExportError
-from keras_qdq._formats import pack_nibbles
+from keras_qdq._formats import pack_codes
 from keras_qdq._graph import Graph, Node, Value, constant
 from keras_qdq._graph.passes.input_ranges import input_ranges
 from keras_qdq._targets import is_misread_elsewhere
@@ -138,7 +138,7 @@ class ModelWriter:
             for buffer in buffers:
                 gap, values = head + buffer.start - file.tell(), buffer.values
                 file.write(buffer.length.to_bytes(4, "little").rjust(gap, b"\0"))
-                file.write(pack_nibbles(values) if buffer.is_packed else values.ravel().data)
+                file.write(pack_codes(values) if buffer.is_packed else values.ravel().data)
 
 
 class _GraphWriter:

@@ -1,16 +1,12 @@
 """A file as C source, with a header of all that firmware needs to run and to test it."""
 
 import dataclasses
-import math
-import os
-import zlib
-from pathlib import Path
 from typing import Any
 
 import flatbuffers
 import numpy as np
 
-from keras_qdq._export import c_text
+from keras_qdq._export import c_files, c_text
 from keras_qdq._export.backend import Draft
 from keras_qdq._export.golden import Run, golden_runs
 from keras_qdq._export.litert.flatbuffer import File
@@ -18,11 +14,10 @@ from keras_qdq._export.micro import templates
 from keras_qdq._export.micro.arena import arenas
 from keras_qdq._export.micro.running import INSTALL, MicroInterpreter
 from keras_qdq._export.micro.vela import INSTALL_VELA, compiled_path
-from keras_qdq._export.result import ExportError, ExportReport, Port
+from keras_qdq._export.result import ExportError, ExportReport
 from keras_qdq._targets.micro.support import method_for
 from keras_qdq._targets.target import Target
 
-_BANNER = "/* Written by keras_qdq. The next export replaces this file. */"
 _TYPED_KERNELS = """ADD_INT8 ADD_INT16 AVERAGE_POOL_2D_INT8 AVERAGE_POOL_2D_INT16 CONV_2D_INT4
     CONV_2D_INT8 CONV_2D_INT16 DEPTHWISE_CONV_2D_INT8 DEPTHWISE_CONV_2D_INT16 FULLY_CONNECTED_INT4
     FULLY_CONNECTED_INT8 FULLY_CONNECTED_INT16 MAX_POOL_2D_INT8 MAX_POOL_2D_INT16 MUL_INT8
@@ -39,8 +34,9 @@ def write_firmware(
 
     The flags say whether it gets golden runs, and whether also each layer's golden values.
     """
-    header, name = report.path.with_suffix(".h"), c_text.identifier(report.path.stem)
-    _check_writable(header, report, draft.program.target)
+    name = c_text.identifier(report.path.stem)
+    _check_tools(report, draft.program.target)
+    c_files.check_replaceable(report.path)
     content = (compiled_path(draft.path) if report.npu else draft.path).read_bytes()
     file = File.read(content)
     if report.npu:
@@ -54,25 +50,19 @@ def write_firmware(
         else []
     )
     layers = _layer_arrays(draft, file, runs[0]) if has_layers else {}
-    arrays = {"data": np.frombuffer(content, np.uint8), **_run_arrays(runs), **layers}
+    arrays = {"data": np.frombuffer(content, np.uint8), **c_files.golden_arrays(runs), **layers}
     arrays |= {f"state_{n}_initial": state.initial.ravel() for n, state in enumerate(report.states)}
     facts = {
         "DATA_BYTES": len(content),
         "OP_COUNT": len(report.ops),
         "GOLDEN_COUNT": len(runs),
         "LAYER_COUNT": len(layers.get("layer_names", ())),
-        **_port_facts("INPUT", report.inputs),
-        **_port_facts("OUTPUT", report.outputs),
         **_state_facts(report),
     }
     heads = [c_text.declaration(f"{name}_{key}", values) for key, values in arrays.items()]
     definitions = map("{} = {};".format, heads, map(c_text.initializer, arrays.values()))
     fields = {
-        "banner": _BANNER,
-        "name": name,
-        "file_number": f"{zlib.crc32(report.path.stem.encode())}u",
-        "MACRO": name.upper(),
-        "macros": "\n".join(f"#define {name.upper()}_{key} {v}" for key, v in facts.items()),
+        **c_files.header_fields(report.path, facts, report.inputs, report.outputs),
         "arena": _arena_macros(name, report),
         "declarations": "\n".join(f"extern {head};" for head in heads),
         "definitions": "\n\n".join(definitions),
@@ -80,46 +70,26 @@ def write_firmware(
         "stream": _stream_class(name, report),
         "layer_check": _layer_check(name, report) if layers else "",
     }
-    texts = {header: templates.HEADER, report.path: templates.SOURCE}
-    for path, text in texts.items():
-        draft.path.with_suffix(path.suffix).write_text(text.format(**fields))
-    for path in texts:
-        os.replace(draft.path.with_suffix(path.suffix), path)
+    texts = {report.path.with_suffix(".h"): templates.HEADER, report.path: templates.SOURCE}
+    c_files.replace(
+        {path: text.format(**fields) for path, text in texts.items()}, draft.path.parent
+    )
     return report
 
 
-def _check_writable(header: Path, report: ExportReport, target: Target) -> None:
+def _check_tools(report: ExportReport, target: Target) -> None:
     if report.arena_bytes is None:
         raise ExportError(f"C source needs TFLite Micro, which checks it. {INSTALL}")
     if target.npu and report.npu is None:
         raise ExportError(f"C source for an NPU holds what Vela compiles. {INSTALL_VELA}")
-    for path in (header, report.path):
-        if path.exists() and not _is_ours(path):
-            raise ExportError(
-                f"{str(path)!r} exists and is not an earlier export, so it is not replaced. "
-                "Choose another path."
-            )
-    name = c_text.identifier(header.stem)
-    for other in header.parent.glob("*.h"):
-        is_alike = (
-            c_text.identifier(other.stem).upper() == name.upper() and other.name != header.name
-        )
-        if is_alike and _is_ours(other):
-            raise ExportError(
-                f"{other.name!r} beside it has the same C identifiers, which start with {name!r}. "
-                "Choose a name that differs in a letter or a digit."
-            )
-
-
-def _is_ours(path: Path) -> bool:
-    return path.is_file() and path.read_bytes().startswith(_BANNER.encode())
 
 
 def _arena_macros(name: str, report: ExportReport) -> str:
     if report.npu:
         sizes = {"arena": report.arena_bytes, "cache": report.npu.cache_bytes}
         return templates.ARENA_FOR_NPU.format(MACRO=name.upper(), **sizes)
-    reference, cmsis_nn, helium = report.board_arena_bytes.values()
+    sizes = report.board_arena_bytes
+    reference, cmsis_nn, helium = sizes["reference"], sizes["cmsis-nn"], sizes["cmsis-nn-helium"]
     return templates.ARENA_BY_BUILD.format(
         MACRO=name.upper(),
         anywhere=report.arena_bytes,
@@ -156,15 +126,6 @@ def _registration(name: str, file: File) -> dict[str, str]:
     }
 
 
-def _run_arrays(runs: list[Run]) -> dict[str, np.ndarray]:
-    """The keys of this and of `_layer_arrays` are the ends of names in C."""
-    arrays = {}
-    for role, sides in zip(("input", "output"), zip(*runs, strict=True), strict=False):
-        for n, values in enumerate(zip(*sides, strict=True)):
-            arrays[f"golden_{role}_{n}"] = np.stack(list(map(np.ravel, values)))
-    return arrays
-
-
 def _layer_arrays(draft: Draft, file: File, run: Run) -> dict[str, np.ndarray]:
     """Returns what each op of `file` makes of one run. Vela keeps the names of tensors."""
     whole = File.read(draft.path)
@@ -196,21 +157,6 @@ def _layer_check(name: str, report: ExportReport) -> str:
     arrays = enumerate(f"{name}_golden_input_{n}[0]" for n in range(len(report.inputs)))
     loads = (f"memcpy(input({n})->data.data, {array}, sizeof {array});" for n, array in arrays)
     return templates.LAYER_CHECK.format(name=name, MACRO=name.upper(), loads="\n    ".join(loads))
-
-
-def _port_facts(role: str, ports: list[Port]) -> dict[str, object]:
-    facts: dict[str, object] = {f"{role}_COUNT": len(ports)}
-    for n, port in enumerate(ports):
-        own = {
-            "NAME": c_text.string(port.name),
-            "TYPE": c_text.type_name(port.dtype),
-            "SHAPE": "{" + ", ".join(map(str, port.shape or (1,))) + "}",
-            "SIZE": math.prod(size or 1 for size in port.shape),
-        }
-        if port.scale:
-            own |= {"SCALE": c_text.literal(port.scale), "ZERO_POINT": f"({port.zero_point})"}
-        facts |= {f"{role}_{n}_{key}": value for key, value in own.items()}
-    return facts
 
 
 def _state_facts(report: ExportReport) -> dict[str, int]:

@@ -1,11 +1,7 @@
 """The text of the C source and of its header, with fields that `firmware.py` fills."""
 
 HEADER = """{banner}
-#if defined({MACRO}_H_) && {MACRO}_H_ != {file_number}
-#error "Another model has the same C identifiers. Export one of them under another name."
-#endif
-#ifndef {MACRO}_H_
-#define {MACRO}_H_ {file_number}
+{guard}
 
 #include <stdint.h>
 #include <string.h>

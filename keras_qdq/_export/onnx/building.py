@@ -16,7 +16,7 @@ from onnx import TensorProto, helper
 from keras_qdq._export.backend import Island
 from keras_qdq._export.quiet import without_native_logs, without_python_logs
 from keras_qdq._export.result import ConversionError, require_packages
-from keras_qdq._formats import Grid, pack_nibbles
+from keras_qdq._formats import Grid, pack_codes
 
 OPSET, _OPSET_OF_NEWER_TYPES = 18, 21
 UNSIGNED_OFFSET = 128
@@ -130,7 +130,7 @@ def _write_tensor(file: BinaryIO, name: str, values: np.ndarray, storage: int) -
     if storage == TensorProto.UINT8 and values.dtype == np.int8:
         values = values.view(np.uint8) ^ UNSIGNED_OFFSET
     with _field(file, TensorProto.RAW_DATA_FIELD_NUMBER):
-        file.write(pack_nibbles(values) if storage == TensorProto.INT4 else values.ravel().data)
+        file.write(pack_codes(values) if storage == TensorProto.INT4 else values.ravel().data)
 
 
 def translate(function: Any, specs: list[tf.TensorSpec], layer: str) -> Island:

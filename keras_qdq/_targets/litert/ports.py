@@ -5,11 +5,15 @@ from keras_qdq._graph.passes.integer_ops import codes_behind
 
 
 def with_ports(graph: Graph, integer_io: bool) -> Graph:
+    return rewrite(with_integer_ports(graph, integer_io), [_round_as_predict_does])
+
+
+def with_integer_ports(graph: Graph, integer_io: bool) -> Graph:
     """With `integer_io`, the application quantizes the inputs and dequantizes the outputs."""
-    if integer_io:
-        outputs = [codes_behind(y) or y for y in graph.outputs]
-        graph = _with_integer_inputs(Graph(graph.inputs, outputs))
-    return rewrite(graph, [_round_as_predict_does])
+    if not integer_io:
+        return graph
+    outputs = [codes_behind(y) or y for y in graph.outputs]
+    return _with_integer_inputs(Graph(graph.inputs, outputs))
 
 
 def _with_integer_inputs(graph: Graph) -> Graph:

@@ -1,0 +1,135 @@
+"""A model as a list of calls of C kernels, on buffers that have no addresses yet."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from keras_qdq._graph import Type
+
+Reach = Callable[[int, int], tuple[int, int]]
+"""For the results from a first up to an end, it returns the like range of the values they read."""
+
+
+@dataclasses.dataclass(eq=False)
+class Buffer:
+    """Memory for the values of a tensor. Unless it is a port or a constant, it is in the arena."""
+
+    size: int
+    bits: int
+    port: str | None = None
+    """The argument of the `run` function that holds it."""
+    data: np.ndarray | None = None
+    """The values of a constant."""
+    role: str = "values"
+    """What a constant is, for its name in the source."""
+    is_state: bool = False
+    """Whether it lasts from one run to the next."""
+
+    @property
+    def is_in_arena(self) -> bool:
+        return self.port is None and self.data is None
+
+    def bytes_for(self, count: int) -> int:
+        return math.ceil(count * self.bits / 8)
+
+
+def constant_buffer(values: Any, bits: int, role: str = "values") -> Buffer:
+    return Buffer(np.size(values), bits, data=np.ravel(values), role=role)
+
+
+def stored_bits(type: Type) -> int:
+    """Returns what each value takes inside the model. Indices of 64 bits are held in 32."""
+    if type.grid and not type.grid.is_wide:
+        return type.grid.element.num_bits
+    return min(8 * np.dtype(type.dtype).itemsize, 32)
+
+
+class Tensor(NamedTuple):
+    """Values in a buffer, perhaps transposed, sliced or broadcast."""
+
+    buffer: Buffer
+    places: np.ndarray
+    """The index of each value in the buffer. It is a NumPy view, whose strides a kernel follows."""
+    zero_point: int = 0
+
+    @staticmethod
+    def filling(buffer: Buffer, shape: Any, zero_point: int = 0) -> "Tensor":
+        return Tensor(buffer, np.arange(buffer.size, dtype=np.int32).reshape(shape), zero_point)
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether it has all values of its buffer, in their order."""
+        return self.places.size == self.buffer.size and self.places.flags.c_contiguous
+
+    def seen_as(self, places: np.ndarray) -> "Tensor":
+        return self._replace(places=places)
+
+
+class Struct(NamedTuple):
+    """A constant of one of the kernels' types.
+
+    A field is a number, a list, a `Struct`, or the name of a C function. A `Buffer` stands for a
+    pointer to that constant, and a `Tensor` for its `Layout`.
+    """
+
+    type: str
+    fields: dict[str, Any]
+
+
+class Access(NamedTuple):
+    """How a call reads or writes one buffer."""
+
+    buffer: Buffer
+    reach: Reach | None = None
+    """None if the kernel may touch any value at any time, and so needs the buffer in one piece."""
+    grain: int = 1
+    """The buffer may be split into pieces only at multiples of this many values."""
+
+
+def in_step(first: int, end: int) -> tuple[int, int]:
+    """The `Reach` of an access that goes through its buffer as the results do."""
+    return first, end
+
+
+@dataclasses.dataclass(eq=False)
+class KernelCall:
+    """A kernel that runs over the positions from 0 up to `size`, at once or in strips."""
+
+    layer: str
+    op: str
+    kernel: str
+    settings: Struct
+    result: Access
+    operands: list[Access]
+    size: int
+    scratch_bytes: int = 0
+    frame: int | None = None
+    """If set, each turn of the loop around it runs over only this many positions."""
+
+    @property
+    def accesses(self) -> list[Access]:
+        return [self.result, *self.operands]
+
+    @property
+    def can_run_in_strips(self) -> bool:
+        return self.result.reach is not None and self.frame is None
+
+
+class Repeat(NamedTuple):
+    """A loop over time."""
+
+    layer: str
+    count: int
+    body: list["KernelCall | Repeat"]
+
+
+Statement = KernelCall | Repeat
+
+
+def calls_in(statements: list[Statement]) -> list[KernelCall]:
+    """Returns all calls, also those inside loops."""
+    nested = (calls_in(own.body) if isinstance(own, Repeat) else [own] for own in statements)
+    return [call for calls in nested for call in calls]

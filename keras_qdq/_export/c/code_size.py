@@ -1,0 +1,5 @@
+from typing import Any
+
+
+def estimate(writer: Any, calls: int) -> int:
+    return 0

@@ -1,0 +1,43 @@
+/* The layers that read their input at positions which another tensor gives. */
+#include "lines.h"
+
+typedef struct {
+  int32_t size;   /* Of the axis that the ids choose from. */
+  int32_t stride; /* Of that axis. */
+} Choices;
+
+/* A negative id counts from the end. An id beyond the table takes the nearest row. */
+static void Gather(const Line* line) {
+  const Choices* choices = (const Choices*)line->settings;
+  Cursor ids = line->x[1];
+  const int32_t id = Take(&ids);
+  Line row = *line;
+  row.x[0].index += Clamp(id < 0 ? id + choices->size : id, 0, choices->size - 1) * choices->stride;
+  Copy(&row);
+}
+
+typedef struct {
+  int32_t row_stride;
+  int32_t column_stride;
+} Image;
+
+/* Computes the channels of one pixel, whose row and column have 11 bits below the point. */
+static void ResizeBilinear(const Line* line) {
+  const Image* image = (const Image*)line->settings;
+  Cursor x = line->x[0], rows = line->x[1], columns = line->x[2], y = line->y;
+  const int32_t row = Take(&rows), column = Take(&columns);
+  const int32_t down = row & 2047, right = column & 2047;
+  /* A neighbour with no weight may lie outside the image, so it is not read. */
+  const int32_t below = down ? image->row_stride : 0, beside = right ? image->column_stride : 0;
+  x.index += (row >> 11) * image->row_stride + (column >> 11) * image->column_stride;
+  for (int32_t n = line->count; n > 0; --n, x.index += x.step) {
+    int64_t sum = 0;
+    for (int corner = 0; corner < 4; ++corner) {
+      const int32_t index = x.index + (corner & 1 ? beside : 0) + (corner & 2 ? below : 0);
+      const int32_t weight =
+          (corner & 1 ? right : 2048 - right) * (corner & 2 ? down : 2048 - down);
+      sum += (int64_t)weight * (Load(x.bytes, index, x.bits) - x.zero_point);
+    }
+    Put(&y, (int32_t)((sum + (1 << 21)) >> 22));
+  }
+}

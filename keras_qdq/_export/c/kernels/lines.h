@@ -1,0 +1,72 @@
+/* Walking over tensors of any shape. All layers without a window are a function of one line. */
+#pragma once
+
+#include "tensors.h"
+
+/* A tensor as a walk sees it. Strides let it be transposed, sliced or broadcast without a copy. */
+typedef struct {
+  Layout layout;
+  int32_t start;
+  int32_t strides[MOST_AXES];
+} View;
+
+/* A run of values along the last axis of a walk. */
+typedef struct {
+  const void* settings; /* Each function of a line has its own type for these. */
+  int32_t count;
+  Cursor y;
+  Cursor x[3];
+} Line;
+
+typedef struct {
+  void (*function)(const Line* line);
+  const void* settings;
+  int32_t rank;
+  int32_t sizes[MOST_AXES];
+  int32_t view_count;
+  const View* views; /* The result, and then each operand. */
+} Walk;
+
+/* Visits the positions from `first` up to `end`. It splits a line where a piece of a tensor ends.
+ */
+static void Traverse(const Walk* walk, void* y, const void* a, const void* b, const void* c,
+                     int32_t first, int32_t end) {
+  const void* const tensors[4] = {y, a, b, c};
+  const int32_t last = walk->rank - 1;
+  int32_t position[MOST_AXES];
+  Line line;
+  line.settings = walk->settings;
+  for (; first < end; first += line.count) {
+    int32_t rest = first;
+    for (int32_t axis = last; axis >= 0; rest /= walk->sizes[axis--]) {
+      position[axis] = rest % walk->sizes[axis];
+    }
+    if (rest) return; /* The last strip may reach beyond the tensor. */
+    line.count = Min(walk->sizes[last] - position[last], end - first);
+    for (int32_t n = 0; n < walk->view_count; ++n) {
+      const View* view = &walk->views[n];
+      Cursor* cursor = n ? &line.x[n - 1] : &line.y;
+      int32_t index = view->start;
+      for (int32_t axis = 0; axis <= last; ++axis) index += position[axis] * view->strides[axis];
+      *cursor = CursorAt(tensors[n], &view->layout, index);
+      cursor->step = view->strides[last];
+      line.count = Min(line.count, cursor->room);
+    }
+    walk->function(&line);
+  }
+}
+
+/* Returns the address of a cursor's values if they lie in a row with a byte each, and else null. */
+static inline int8_t* BytesOf(const Cursor* cursor) {
+  return cursor->bits == 8 && cursor->step == 1 ? (int8_t*)cursor->bytes + cursor->index : NULL;
+}
+
+/* For indices, flags and codes on one grid, which need no rescaling. */
+typedef struct {
+  int32_t (*function)(int32_t a, int32_t b);
+} Operator;
+
+static void Copy(const Line* line) {
+  Cursor x = line->x[0], y = line->y;
+  for (int32_t n = line->count; n > 0; --n) Put(&y, Take(&x));
+}

@@ -1,0 +1,124 @@
+/* Copying runs of codes between tensors and plain bytes, on which the inner loops work. */
+#pragma once
+
+#include "tensors.h"
+
+/* The memcpy of small C libraries moves one byte at a time. */
+static void CopyBytes(int8_t* to, const uint8_t* from, int32_t count) {
+#if defined(USES_HELIUM)
+  for (; count >= 16; count -= 16, to += 16, from += 16)
+    vst1q_s8(to, vld1q_s8((const int8_t*)from));
+  vstrbq_p_s8(to, vldrbq_z_s8((const int8_t*)from, vctp8q((uint32_t)count)),
+              vctp8q((uint32_t)count));
+#else
+  for (; count >= 16; count -= 16, to += 16, from += 16) memcpy(to, from, 16);
+  if (count & 8) memcpy(to, from, 8), to += 8, from += 8;
+  if (count & 4) memcpy(to, from, 4), to += 4, from += 4;
+  if (count & 2) memcpy(to, from, 2), to += 2, from += 2;
+  if (count & 1) memcpy(to, from, 1);
+#endif
+}
+
+static void FillBytes(int8_t* to, int32_t code, int32_t count) {
+  const uint32_t word = (uint8_t)code * 0x01010101u;
+  for (; count >= 8; count -= 8, to += 8) memcpy(to, &word, 4), memcpy(to + 4, &word, 4);
+  if (count & 4) memcpy(to, &word, 4), to += 4;
+  if (count & 2) memcpy(to, &word, 2), to += 2;
+  if (count & 1) memcpy(to, &word, 1);
+}
+
+#ifndef USES_HELIUM
+/* Gives each of the four codes in the low bits of `packed` a byte, and extends their signs. */
+static inline void UnpackFour(int8_t* to, uint32_t packed, int32_t bits) {
+  const uint32_t pair = (1u << 2 * bits) - 1, single = ((1u << bits) - 1) * 0x00010001u;
+  uint32_t word = (packed & pair) | (packed >> 2 * bits & pair) << 16;
+  word = (word & single) | (word >> bits & single) << 8;
+  word += (word & 0x01010101u << (bits - 1)) * ((512u >> bits) - 2);
+  to[0] = (int8_t)word;
+  to[1] = (int8_t)(word >> 8);
+  to[2] = (int8_t)(word >> 16);
+  to[3] = (int8_t)(word >> 24);
+}
+#endif
+
+#ifndef USES_HELIUM
+static inline uint32_t LittleEndianWord(const uint8_t* bytes) {
+  return bytes[0] | (uint32_t)bytes[1] << 8 | (uint32_t)bytes[2] << 16 | (uint32_t)bytes[3] << 24;
+}
+#endif
+
+/* Unpacks groups of eight codes. A group takes `bits` whole bytes. */
+static void UnpackGroups(int8_t* to, const uint8_t* from, int32_t bits, int32_t groups) {
+#if defined(USES_HELIUM)
+  /* Each lane fetches the two bytes that hold its code, and shifts the code to its top. */
+  const uint16x8_t starts = vmulq_n_u16(vidupq_n_u16(0, 1), (uint16_t)bits);
+  const uint16x8_t places = vshrq_n_u16(starts, 3);
+  const int16x8_t skipped = vreinterpretq_s16_u16(vandq_u16(starts, vdupq_n_u16(7)));
+  const int16x8_t down = vdupq_n_s16((int16_t)(bits - 16)),
+                  up = vnegq_s16(vaddq_s16(down, skipped));
+  for (; groups > 0; --groups, to += 8, from += bits) {
+    const uint16x8_t low = vldrbq_gather_offset_u16(from, places);
+    const uint16x8_t pairs = vsliq_n_u16(low, vldrbq_gather_offset_u16(from + 1, places), 8);
+    vstrbq_s16(to, vshlq_s16(vreinterpretq_s16_u16(vshlq_u16(pairs, up)), down));
+  }
+#else
+  if (bits == 4) { /* With a known width, the masks and the shifts are constants. */
+    for (; groups > 0; --groups, to += 8, from += 4) {
+      const uint32_t word = LittleEndianWord(from);
+      UnpackFour(to, word, 4);
+      UnpackFour(to + 4, word >> 16, 4);
+    }
+  }
+  for (; groups > 0; --groups, to += 8, from += bits) {
+    UnpackFour(to, LittleEndianWord(from), bits);
+    UnpackFour(to + 4, LittleEndianWord(from + bits / 2) >> bits % 2 * 4, bits);
+  }
+#endif
+}
+
+static void Unpack(int8_t* to, const uint8_t* from, int32_t index, int32_t bits, int32_t count) {
+  const int32_t end = index + count;
+  while (index < end) {
+    const int32_t groups = index % 8 ? 0 : (end - index) / 8;
+    if (groups) {
+      UnpackGroups(to, from + index / 8 * bits, bits, groups);
+      to += 8 * groups, index += 8 * groups;
+    } else {
+      *to++ = (int8_t)LoadPacked(from, index++, bits);
+    }
+  }
+}
+
+/* Keeps the bits of the values before the run and behind it. */
+static void Pack(uint8_t* to, int32_t index, int32_t bits, const int8_t* codes, int32_t count) {
+  const uint32_t bit = (uint32_t)index * (uint32_t)bits, mask = (1u << bits) - 1;
+  const int8_t* const end = codes + count;
+  uint32_t held = bit % 8, pending;
+  to += bit / 8;
+  if (bits == 4 && !held) {
+    for (; end - codes >= 2; codes += 2) *to++ = (uint8_t)((codes[0] & 15) | codes[1] * 16);
+  }
+  pending = *to & ((1u << held) - 1);
+  while (codes < end) {
+    pending |= ((uint32_t)*codes++ & mask) << held;
+    held += (uint32_t)bits;
+    if (held >= 8) *to++ = (uint8_t)pending, pending >>= 8, held -= 8;
+  }
+  if (held) *to = (uint8_t)(*to >> held << held | pending);
+}
+
+/* Copies `count` codes of a tensor. Each gets one byte, or two if the tensor has 16 bits. */
+static void ReadCodes(int8_t* to, const void* x, const Layout* layout, int32_t index,
+                      int32_t count) {
+  const int32_t width = layout->bits > 8 ? 2 : 1;
+  while (count > 0) {
+    const Cursor from = CursorAt(x, layout, index);
+    const int32_t run = Min(count, from.room);
+    if (IsPacked(from.bits)) {
+      Unpack(to, from.bytes, from.index, from.bits, run);
+    } else {
+      CopyBytes(to, from.bytes + from.index * width, run * width);
+    }
+    to += run * width, index += run, count -= run;
+  }
+}

@@ -1,0 +1,165 @@
+"""The static memory plan: which layers run in strips, and where each buffer lies in the arena."""
+
+import dataclasses
+import functools
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from keras_qdq._export.c.calls import Buffer, KernelCall, Statement, calls_in
+from keras_qdq._export.c.timeline import Pieces, Stage, Strips, Timeline
+
+_MOST_CALLS_IN_STRIPS = 12
+_WORTHWHILE_BYTES = 256
+"""Strips cost tables in flash, so they have to save at least this much RAM."""
+_NEARLY_AS_SMALL = 1.02
+_ALIGNMENT = 16
+"""Of the arena and of scratch memory. A tensor starts at a multiple of 4."""
+_OVERREAD_BYTES = 3
+"""How far behind a packed tensor a kernel may read."""
+
+
+@dataclasses.dataclass(frozen=True)
+class MemoryPlan:
+    stages: list[Stage]
+    pieces: Pieces
+    timeline: Timeline
+    offsets: dict[Buffer, np.ndarray]
+    """Where each buffer starts; or where each of its pieces does, if they are scattered."""
+    arena_bytes: int
+
+
+def plan_memory(statements: list[Statement], states: list[Buffer]) -> MemoryPlan:
+    pieces = Pieces(statements)
+    plain = _place(list(statements), states, pieces)
+    stages = _with_strips(statements, pieces)
+    if len(stages) == len(statements) and not any(isinstance(own, Strips) for own in stages):
+        return plain
+    lean = _place(stages, states, pieces)
+    return lean if lean.arena_bytes + _WORTHWHILE_BYTES <= plain.arena_bytes else plain
+
+
+def _with_strips(statements: list[Statement], pieces: Pieces) -> list[Stage]:
+    """Finds the least peak that any choice of strips has, and then the fewest strips near it."""
+    spans: dict[Buffer, tuple[int, int]] = {}
+    for number, statement in enumerate(statements):
+        for access in (access for call in calls_in([statement]) for access in call.accesses):
+            if access.buffer.is_in_arena:
+                spans[access.buffer] = spans.get(access.buffer, (number,))[0], number
+    spans |= {buffer: (-1, len(statements)) for buffer in spans if buffer.is_state}
+
+    def peak_of(stage: Stage, start: int, end: int) -> int:
+        before = [buffer for buffer, (first, last) in spans.items() if first < start <= last]
+        after = [buffer for buffer, (first, last) in spans.items() if first < end <= last]
+        return int(pieces.bytes_in_use(pieces.timeline([stage], before, after)).max(initial=0))
+
+    whole = [peak_of(statement, n, n + 1) for n, statement in enumerate(statements)]
+
+    @functools.cache
+    def in_strips(start: int, end: int) -> tuple[Strips, int]:
+        strips = pieces.strips(calls_in(statements[start:end]))
+        return strips, peak_of(strips, start, end)
+
+    def starts_before(end: int) -> list[int]:
+        starts = range(max(end - _MOST_CALLS_IN_STRIPS, 0), end)
+        return [start for start in starts if _can_take_turns(statements[start:end])]
+
+    rigid = (
+        peak for peak, own in zip(whole, statements, strict=True) if not _can_take_turns([own])
+    )
+    least = [max(rigid, default=0)]  # For the first `n` statements.
+    for end in range(1, len(statements) + 1):
+        best = max(least[-1], whole[end - 1])
+        for start in reversed(starts_before(end)):
+            if least[start] < best:
+                best = min(best, max(least[start], in_strips(start, end)[1]))
+        least.append(best)
+
+    limit = least[-1] * _NEARLY_AS_SMALL
+    cheapest: list[tuple[float, list[Stage]]] = [(0, [])]
+    for end in range(1, len(statements) + 1):
+        cost, stages = cheapest[-1]
+        options = [(cost if whole[end - 1] <= limit else math.inf, [*stages, statements[end - 1]])]
+        for start in starts_before(end):
+            cost, stages = cheapest[start]
+            if cost < options[0][0] and (found := in_strips(start, end))[1] <= limit:
+                options.append((cost + found[0].progress.size, [*stages, found[0]]))
+        cheapest.append(min(options, key=lambda option: option[0]))
+    return cheapest[-1][1]
+
+
+def _can_take_turns(statements: list[Statement]) -> bool:
+    """No call may overwrite what an earlier one has yet to read, as the update of a state would."""
+    read: set[Buffer] = set()
+    for call in statements:
+        if not (isinstance(call, KernelCall) and call.can_run_in_strips):
+            return False
+        if call.result.buffer in read:
+            return False
+        read |= {access.buffer for access in call.operands} - {call.result.buffer}
+    return True
+
+
+class _Block(NamedTuple):
+    """Pieces that must lie in a row. Each has its own lifetime, so blocks may interlock."""
+
+    buffer: Buffer
+    alignment: int
+    rows: np.ndarray
+    """For each piece: its start in the block, its end, and its first and its last moment."""
+
+
+def _place(stages: list[Stage], states: list[Buffer], pieces: Pieces) -> MemoryPlan:
+    timeline = pieces.timeline(stages, after=states)
+    in_strips = [call for stage in stages if isinstance(stage, Strips) for call in stage.calls]
+    scattered = {access.buffer for call in in_strips for access in call.accesses} - set(states)
+    scattered -= {x.buffer for call in timeline.moments for x in call.accesses if not x.reach}
+    blocks = []
+    for buffer, lifetime in timeline.lifetimes.items():
+        sizes = pieces.bytes(buffer)
+        alignment = _ALIGNMENT if buffer in timeline.scratch.values() else 4
+        if buffer in scattered:
+            rows = np.stack([0 * sizes, sizes, *lifetime], axis=1)
+            blocks += [_Block(buffer, alignment, row[None]) for row in rows]
+        else:
+            rows = np.stack([sizes.cumsum() - sizes, sizes.cumsum(), *lifetime], axis=1)
+            blocks.append(_Block(buffer, alignment, rows))
+    starts, size = min((_first_fit(blocks, order) for order in _ORDERS), key=lambda fit: fit[1])
+    offsets: dict[Buffer, list[int]] = {}
+    for block, start in zip(blocks, starts, strict=True):
+        offsets.setdefault(block.buffer, []).append(start)
+    size += _OVERREAD_BYTES * any(buffer.bits < 8 for buffer in offsets)
+    arena_bytes = max(math.ceil(size / _ALIGNMENT), 1) * _ALIGNMENT
+    placed = {buffer: np.array(own) for buffer, own in offsets.items()}
+    return MemoryPlan(stages, pieces, timeline, placed, arena_bytes)
+
+
+_ORDERS = (
+    lambda size, first, last: (-size, first),
+    lambda size, first, last: (-size, -last),
+    lambda size, first, last: (first, -size),
+    lambda size, first, last: (-last, -size),
+    lambda size, first, last: (-size * (last - first + 1), first),
+)
+"""No order of placing the blocks is best for all models, so each of these is tried."""
+
+
+def _first_fit(blocks: list[_Block], order: object) -> tuple[list[int], int]:
+    """Puts each block at the lowest address where it meets no other. Returns these, and the end."""
+    assert callable(order)
+    keys = [order(rows[-1, 1], rows[:, 2].min(), rows[:, 3].max()) for *_, rows in blocks]
+    starts, placed = [0] * len(blocks), np.zeros((0, 4), int)
+    for number in sorted(range(len(blocks)), key=keys.__getitem__):
+        _, alignment, rows = blocks[number]
+        meets = (rows[:, None, 2] <= placed[:, 3]) & (placed[:, 2] <= rows[:, None, 3])
+        ours, theirs = (
+            own[index] for own, index in zip((rows, placed), meets.nonzero(), strict=True)
+        )
+        # The block may not start between a `low` and its `high`.
+        lows, highs = theirs[:, 0] - ours[:, 1], theirs[:, 1] - ours[:, 0]
+        by_low = lows.argsort()
+        candidates = np.maximum.accumulate([0, *-(-highs[by_low] // alignment) * alignment])
+        starts[number] = int(candidates[np.argmax(candidates <= [*lows[by_low], math.inf])])
+        placed = np.vstack([placed, rows + np.array([starts[number], starts[number], 0, 0])])
+    return starts, int(placed[:, 1].max(initial=0))

@@ -1,0 +1,68 @@
+"""Calls of `Traverse` in `kernels/lines.h`, which applies a function to each line of some tensors."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from keras_qdq._export.c.calls import Access, KernelCall, Struct, Tensor, in_step
+
+_LARGEST_BYTE_WEIGHT = 2**21
+"""Two codes of 8 bits times such weights, and their zero points, fit 32 bits."""
+
+
+def walk(
+    layer: str,
+    op: str,
+    function: str,
+    tensors: list[Tensor],
+    settings: Struct | None = None,
+    *,
+    whole_lines: bool = False,
+    shape: Any = None,
+) -> KernelCall:
+    """`tensors` are the result and then the operands, which broadcast to `shape` or to the result.
+
+    With `whole_lines`, the function gets exactly the last axis. Else a line is as long as can be.
+    """
+    shape = tensors[0].places.shape if shape is None else shape
+    views = [_stretched(tensor.places, shape, whole_lines) for tensor in tensors]
+    sizes, strides = _merged_axes(shape, views, whole_lines)
+    are_bytes = all(tensor.buffer.bits == 8 for tensor in tensors)
+    if function == "Add" and are_bytes and all(own[-1] == 1 for own in strides):
+        weights = (abs(settings.fields[name]) for name in ("first", "second") if settings)
+        function += "Bytes" * (max(weights) <= _LARGEST_BYTE_WEIGHT)
+    accesses, described = [], []
+    for tensor, view, own in zip(tensors, views, strides, strict=True):
+        is_in_step = tensor.is_whole and view.size == tensor.buffer.size and not whole_lines
+        accesses.append(Access(tensor.buffer, in_step if is_in_step else None))
+        described.append(Struct("View", {"layout": tensor, "start": view.flat[0], "strides": own}))
+    fields = {"function": function, "settings": settings, "rank": len(sizes), "sizes": sizes}
+    fields |= {"view_count": len(described), "views": described}
+    size = math.prod(shape)
+    return KernelCall(
+        layer, op, "Traverse", Struct("Walk", fields), accesses[0], accesses[1:], size
+    )
+
+
+def _stretched(places: np.ndarray, shape: Any, whole_lines: bool) -> np.ndarray:
+    """A function of whole lines may write a line of another length than it reads."""
+    if whole_lines and places.shape[-1] not in (1, shape[-1]):
+        return np.broadcast_to(places, (*shape[:-1], places.shape[-1]))
+    return np.broadcast_to(places, shape)
+
+
+def _merged_axes(
+    shape: Any, views: list[np.ndarray], whole_lines: bool
+) -> tuple[list[int], list[list[int]]]:
+    """Returns the fewest axes that visit the same values, and each view's strides along them."""
+    axes: list[tuple[int, list[int]]] = []
+    for axis, size in enumerate(shape):
+        strides = [view.strides[axis] // view.itemsize for view in views]
+        is_line = whole_lines and axis == len(shape) - 1
+        if axes and not is_line and axes[-1][1] == [stride * size for stride in strides]:
+            axes[-1] = axes[-1][0] * size, strides
+        elif size > 1 or is_line:
+            axes.append((size, strides))
+    sizes, rows = zip(*axes or [(1, [1] * len(views))], strict=True)
+    return list(sizes), [list(own) for own in zip(*rows, strict=True)]

@@ -1,0 +1,145 @@
+"""Writing a network as one C source and one header."""
+
+import collections
+import dataclasses
+import itertools
+import textwrap
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from keras_qdq._export import c_files, c_text
+from keras_qdq._export.backend import Draft, Options
+from keras_qdq._export.c import code_size, library, templates
+from keras_qdq._export.c.building import Network, build
+from keras_qdq._export.c.source import SourceWriter, stored_form
+from keras_qdq._export.golden import Run, golden_runs, predicting
+from keras_qdq._export.program import Program
+from keras_qdq._export.result import ExportReport, LayerMemory, Port
+from keras_qdq._graph.passes.input_ranges import input_ranges
+
+
+def write(program: Program, path: Path, options: Options) -> Draft:
+    """The draft lacks only the names, the first states and the self-test of the user's files."""
+    network = build(program, options)
+    for file, text in _texts(network, path, [], []).items():
+        file.write_text(text)
+    ops = collections.Counter(call.op for call in dict.fromkeys(network.plan.timeline.moments))
+    facts = network.inputs, network.outputs, dict(ops), network.float_ops
+    return Draft(
+        path, program, options, *facts, input_ranges=input_ranges(network.graph), content=network
+    )
+
+
+def describe(draft: Draft) -> dict[str, Any]:
+    plan = draft.content.plan
+    writer, in_use = SourceWriter(plan), plan.pieces.bytes_in_use(plan.timeline)
+    peaks: dict[str, int] = {}
+    for call, size in zip(plan.timeline.moments, in_use.tolist(), strict=True):
+        peaks[call.layer] = max(peaks.get(call.layer, 0), size)
+    layers = [LayerMemory(name, writer.flash_bytes[name], peak) for name, peak in peaks.items()]
+    code = code_size.estimate(writer, len(set(plan.timeline.moments)))
+    flash = sum(layer.flash_bytes for layer in layers) + code
+    return {"arena_bytes": plan.arena_bytes, "flash_bytes": flash, "layers": layers}
+
+
+def write_firmware(draft: Draft, report: ExportReport, has_runs: bool, _: bool) -> ExportReport:
+    """Writes to `report.path` and beside it. Its report has only the ports that `run` takes."""
+    network: Network = draft.content
+    c_files.check_replaceable(report.path)
+    runs = golden_runs(draft, report, predicting(draft)) if has_runs else []
+    texts = _texts(network, report.path, [state.initial for state in report.states], runs)
+    c_files.replace(texts, draft.path.parent)
+    inputs, outputs = _ports(network)
+    own: dict[str, Any] = {"inputs": inputs, "outputs": outputs, "states": []}
+    return dataclasses.replace(report, size_bytes=report.flash_bytes or 0, **own)
+
+
+def _ports(network: Network) -> list[list[Port]]:
+    arguments = network.arguments().items()
+    return [[port for name, port in arguments if name.startswith(role)] for role in ("in", "out")]
+
+
+def _texts(
+    network: Network, path: Path, first_states: list[np.ndarray], runs: list[Run]
+) -> dict[Path, str]:
+    name, writer, ports = (
+        c_text.identifier(path.stem),
+        SourceWriter(network.plan),
+        network.arguments(),
+    )
+    inputs, outputs = _ports(network)
+    parameters = {
+        argument: f"{'const ' * argument.startswith('in')}{c_text.type_name(port.dtype)}* {argument}"
+        for argument, port in ports.items()
+    }
+    facts = {"ARENA_BYTES": network.plan.arena_bytes, "GOLDEN_COUNT": len(runs)}
+    facts |= {"STATE_COUNT": len(network.states)}
+    fields = c_files.header_fields(path, facts, inputs, outputs)
+    kernels = (library.definitions()[own].text for own in library.used_by(writer.used))
+    unused = (own for own in ("memory", *ports) if not c_text.mentions(writer.body, own))
+    fields |= {
+        "run": c_text.wrapped(
+            f"void {name}_run({', '.join(['void* arena', *parameters.values()])})"
+        ),
+        "has_packed_values": int(writer.has_packed_values),
+        "most_axes": writer.most_axes,
+        "choice_of_loops": library.choice_of_loops(),
+        "kernels": "\n\n".join(kernels),
+        "constants": "\n".join(writer.constants).replace("\n/* Layer", "\n\n/* Layer"),
+        "body": _indented([*(f"(void){own};" for own in unused), writer.body]),
+    }
+    extras = [_reset(network, name, first_states)] if first_states else []
+    extras += [_self_test(name, parameters, runs, bool(first_states))] if runs else []
+    fields["declarations"], fields["functions"] = (
+        "".join(own[n] for own in extras) for n in (0, 1)
+    )
+    files = {path.with_suffix(".h"): templates.HEADER, path: templates.SOURCE}
+    return {file: template.format(**fields) for file, template in files.items()}
+
+
+def _indented(lines: Any, depth: int = 1) -> str:
+    return textwrap.indent("\n".join(lines), "  " * depth)
+
+
+def _reset(network: Network, name: str, first_states: list[np.ndarray]) -> tuple[str, str]:
+    """This and `_self_test` return a text for the header, and one for the source."""
+    lines = []
+    for n, (state, values) in enumerate(zip(network.states, first_states, strict=True)):
+        stored = stored_form(values.ravel(), state.buffer.bits)
+        address = f"(uint8_t*)arena + {network.plan.offsets[state.buffer][0]}"
+        if len(set(stored.tobytes())) == 1:
+            lines.append(f"memset({address}, {stored.tobytes()[0]}, {stored.nbytes});")
+        else:
+            array = f"{c_text.declaration(f'state_{n}', stored)} = {c_text.initializer(stored)};"
+            lines += [f"static {array}", f"memcpy({address}, state_{n}, {stored.nbytes});"]
+    fields = {"name": name, "body": _indented(lines)}
+    return templates.RESET_DECLARATION.format(**fields), templates.RESET.format(**fields)
+
+
+def _self_test(
+    name: str, parameters: dict[str, str], runs: list[Run], has_states: bool
+) -> tuple[str, str]:
+    arrays = {
+        f"{name}_{key}": values
+        for key, values in c_files.golden_arrays(runs).items()
+        if key.removeprefix("golden_") in parameters
+    }
+    heads = list(itertools.starmap(c_text.declaration, arrays.items()))
+    outputs = [argument for argument in parameters if argument.startswith("out")]
+    arguments = (own if own in outputs else f"{name}_golden_{own}[run]" for own in parameters)
+    checks = (templates.CHECK.format(y=y, golden=f"{name}_golden_{y}[run]") for y in outputs)
+    definitions = map("{} = {};".format, heads, map(c_text.initializer, arrays.values()))
+    signature = ", ".join(["void* arena", *map(parameters.__getitem__, outputs)])
+    fields = {
+        "self_test": c_text.wrapped(f"int {name}_self_test({signature})"),
+        "declarations": "\n".join(f"extern {head};" for head in heads),
+        "definitions": "\n\n".join(definitions),
+        "reset": f"  {name}_reset(arena);\n" * has_states,
+        "count": len(runs),
+        "body": _indented(
+            [c_text.wrapped(f"{name}_run(arena, {', '.join(arguments)});"), *checks], 2
+        ),
+    }
+    return templates.SELF_TEST_DECLARATION.format(**fields), templates.SELF_TEST.format(**fields)

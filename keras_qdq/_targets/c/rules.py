@@ -1,0 +1,136 @@
+"""The rules that write each op with those that the C kernels have. None of them changes a code."""
+
+import itertools
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from keras_qdq._formats import IntType
+from keras_qdq._graph import Builder, Kind, Node, Value, constant, ops_of, rule, shapes
+from keras_qdq._targets.target import Unsupported
+
+
+def function(b: Any, x: Any, *, grid: Any, **attrs: Any) -> Any:
+    """Every function of one value is looked up. A curve may be a step off, so it gets 16 bits."""
+    if grid.is_wide or not x.grid.is_wide:
+        return b.table(x, grid=grid, **attrs)
+    fine = b.grid(IntType.of_width(16, symmetric=True), grid.scale / 128)
+    return b.quantize(b.table(x, grid=fine, **attrs), grid=grid)
+
+
+@rule(*ops_of(Kind.LINEAR))
+def check_kernel(b: Builder, node: Node) -> None:
+    kernel = node.inputs[1]
+    if node.grid and kernel.grid.zero_point.any():
+        raise Unsupported(node, "has weights with a zero point. Use symmetric, signed weights.")
+
+
+@rule("scaling")
+def scale_floats(b: Builder, node: Node) -> Value | None:
+    x, gain, bias = node.inputs
+    if node.grid:
+        return None
+    return b.add(b.multiply(x, b.floats(gain)), bias, clamp=node.attrs.get("clamp"))
+
+
+@rule("add", "subtract", "multiply")
+def clamp_floats_apart(b: Builder, node: Node) -> Value | None:
+    clamp = None if node.grid else node.attrs.get("clamp")
+    return b.clamp(b.redo(node, clamp=None), clamp=clamp) if clamp else None
+
+
+@rule("depthwise")
+def depth_multiplier_as_groups(b: Builder, node: Node) -> Value | None:
+    x, kernel, bias = node.inputs
+    if node.attrs.get("channels_first") or x.rank != 4 or x.shape[-1] == bias.shape[0]:
+        return None
+    kernel = b.rearranged(b.transpose(kernel, axes=(3, 1, 2, 0)))
+    return b.conv(x, kernel, bias, grid=node.grid, **node.attrs)
+
+
+@rule("tile")
+def tile_by_broadcasting(b: Builder, node: Node) -> Value | None:
+    x, repeats = node.inputs
+    if repeats.data is None:
+        return None
+    spread = b.reshape(x, [n for size in x.shape for n in (1, size)])
+    pairs = zip(repeats.data.tolist(), x.shape, strict=True)
+    return b.reshape(b.broadcast(spread, [n for pair in pairs for n in pair]), node.output.shape)
+
+
+@rule("depth_to_space", "space_to_depth")
+def move_blocks_by_transposing(b: Builder, node: Node) -> Value | None:
+    (x,), size = node.inputs, node.attrs["size"]
+    if node.attrs.get("channels_first"):
+        return None
+    batch, rows, columns, _ = (x if node.op == "depth_to_space" else node.output).shape
+    middle = (columns, size) if node.op == "depth_to_space" else (size, columns)
+    blocks = b.reshape(x, [batch, rows, *middle, size, -1])
+    return b.reshape(b.transpose(blocks, axes=(0, 1, 3, 2, 4, 5)), node.output.shape)
+
+
+@rule("reflect")
+def reflect_by_gathering(b: Builder, node: Node) -> Value | None:
+    x, widths = node.inputs
+    if widths.data is None:
+        return None
+    for axis, own in enumerate(widths.data):
+        if own.any():
+            x = b.gather(x, np.pad(np.arange(x.shape[axis] or 0), own, "reflect"), axis=axis)
+    return x
+
+
+@rule("resize_nearest")
+def resize_by_gathering(b: Builder, node: Node) -> Value | None:
+    """TensorFlow's own op tells which rows and columns it takes."""
+    x, attrs = node.inputs[0], node.attrs
+    if attrs.get("channels_first") or None in node.output.shape:
+        return None
+    modes = {"align_corners": attrs["align"], "half_pixel_centers": attrs["half_pixel"]}
+    for axis in (1, 2):
+        places = np.arange(x.shape[axis] or 0, dtype=np.int32).reshape(1, -1, 1, 1)
+        size = [node.output.shape[axis], 1]
+        taken = tf.raw_ops.ResizeNearestNeighbor(images=places, size=size, **modes)
+        x = b.gather(x, np.ravel(taken), axis=axis)
+    return x
+
+
+@rule("crop")
+def crop_by_slicing(b: Builder, node: Node) -> Value | None:
+    x, begin, _ = node.inputs
+    if begin.data is None or None in node.output.shape:
+        return None
+    return b.slice(x, begin, begin.data + node.output.shape, strides=(1,) * x.rank, dropped=())
+
+
+@rule("split", "unstack")
+def split_by_slicing(b: Builder, node: Node) -> list[Value]:
+    (x,), axis = node.inputs, node.attrs["axis"]
+    if node.op == "unstack":
+        return [b.index(x, axis, n) for n in range(len(node.types))]
+    ends = np.cumsum([0, *node.attrs["sizes"]]).tolist()
+    return [b.index(x, axis, slice(*pair)) for pair in itertools.pairwise(ends)]
+
+
+@rule("conv", "depthwise", "max_pool", "average_pool")
+def state_padding(b: Builder, node: Node) -> Value | None:
+    is_ready = node.inputs[0].rank == 4 and node.attrs["padding"] == "same"
+    return b.redo(node, padding=shapes.same_padding(node)) if is_ready else None
+
+
+@rule("logical_not", "negative", "abs", "sign", "cast")
+def one_operand_as_two(b: Builder, node: Node) -> Value | None:
+    (x,) = node.inputs
+    if x.dtype == "float32" or x.grid:
+        return None
+    match node.op:
+        case "logical_not":
+            return b.equal(x, constant(False))
+        case "negative":
+            return b.subtract(0, x)
+        case "abs":
+            return b.maximum(x, b.negative(x))
+        case "sign":
+            return b.maximum(b.minimum(x, 1), -1)
+    return b.not_equal(b.cast(x, dtype="int32"), 0) if node.output.dtype == "bool" else None
