@@ -59,6 +59,22 @@ def keyword_spotter(saved_model: Path) -> keras.Model:
     return model
 
 
+def find(tiny: Path, name: str) -> Path:
+    return next(tiny.glob(f"benchmark/training/*/trained_models/{name}"))
+
+
+def networks(tiny: Path) -> dict[str, keras.Model]:
+    def load(name: str) -> keras.Model:
+        return keras.saving.load_model(find(tiny, name), {"DepthwiseConv2D": OldDepthwise}, False)
+
+    return {
+        "Keyword spotting": keyword_spotter(find(tiny, "kws_ref_model")),
+        "ResNet-8": load("pretrainedResnet.h5"),
+        "Visual wake words": load("vww_96.h5"),
+        "Anomaly detection": load("ad01.h5"),
+    }
+
+
 def run_in_micro(content: bytes, images: np.ndarray) -> np.ndarray:
     micro = MicroInterpreter(content)
     return np.concatenate([micro.run([micro.inputs[0].encode(x[None])])[0] for x in images])
@@ -125,39 +141,29 @@ def main() -> None:
     options = parser.parse_args()
     keras.utils.set_random_seed(0)
 
-    def find(name: str) -> Path:
-        return next(options.tiny.glob(f"benchmark/training/*/trained_models/{name}"))
-
-    def load(name: str) -> keras.Model:
-        return keras.saving.load_model(find(name), {"DepthwiseConv2D": OldDepthwise}, False)
-
     def noise(mean: float, deviation: float, *shape: int) -> np.ndarray:
         size = (CALIBRATED_ON + VERIFIED_ON, *shape)
         return np.float32(np.random.default_rng(0).normal(mean, deviation, size))
 
     train, test = (pictures(options.cifar / split) for split in ("train", "test"))
     enlarged = np.asarray(tf.image.resize(train[0][: CALIBRATED_ON + VERIFIED_ON] / 255, (96, 96)))
-    resnet, autoencoder = load("pretrainedResnet.h5"), load("ad01.h5")
+    models = networks(options.tiny)
     cases = [
-        ("ResNet-8", resnet, train[0], "int8"),
-        (
-            "Keyword spotting",
-            keyword_spotter(find("kws_ref_model")),
-            noise(0, 8, 49, 10, 1),
-            "int8",
-        ),
-        ("Visual wake words", load("vww_96.h5"), enlarged, "int8"),
-        ("Anomaly detection", autoencoder, noise(-30, 8, 640), "int8"),
-        ("Anomaly detection", autoencoder, noise(-30, 8, 640), "int8-per-tensor"),
+        ("ResNet-8", train[0], "int8"),
+        ("Keyword spotting", noise(0, 8, 49, 10, 1), "int8"),
+        ("Visual wake words", enlarged, "int8"),
+        ("Anomaly detection", noise(-30, 8, 640), "int8"),
+        ("Anomaly detection", noise(-30, 8, 640), "int8-per-tensor"),
     ]
     print(
         "| Network | Scheme | Outputs that differ | Ops off the NPU | File | Converter's "
         "| Arena | Converter's |\n|---|---|--:|--:|--:|--:|--:|--:|"
     )
     with tempfile.TemporaryDirectory() as folder:
-        for case in cases:
-            compare(*case, Path(folder))
-        accuracy(resnet, find("pretrainedResnet_quant.tflite"), train, test, Path(folder))
+        for name, x, scheme in cases:
+            compare(name, models[name], x, scheme, Path(folder))
+        reference = find(options.tiny, "pretrainedResnet_quant.tflite")
+        accuracy(models["ResNet-8"], reference, train, test, Path(folder))
 
 
 if __name__ == "__main__":
