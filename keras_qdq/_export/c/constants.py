@@ -49,7 +49,7 @@ def weighting(node: Node) -> Struct:
 def exponentials(node: Node) -> Struct:
     to_exponent, to_result = kernels.softmax_factors(*live_grids(node))
     fields = {"to_exponent": rescaling(to_exponent, {"low": 0, "high": kernels.LARGEST_EXPONENT})}
-    fields["to_result"] = rescaling(to_result, limits(node.output.grid), is_long=True)
+    fields["to_result"] = rescaling(to_result, limits(node.output.grid))
     return Struct("Exponentials", fields)
 
 

@@ -13,6 +13,8 @@ from keras_qdq._export.c.timeline import Pieces, Stage, Strips, Timeline
 _MOST_CALLS_IN_STRIPS = 12
 _WORTHWHILE_BYTES = 256
 """Strips cost tables in flash, so they have to save at least this much RAM."""
+_PIECE_BYTES = (128, 256, 512, 1024)
+"""The least sizes of pieces to try. Small ones are freed sooner, and equal ones leave no gaps."""
 _NEARLY_AS_SMALL = 1.02
 _ALIGNMENT = 16
 """Of the arena and of scratch memory. A tensor starts at a multiple of 4."""
@@ -31,13 +33,19 @@ class MemoryPlan:
 
 
 def plan_memory(statements: list[Statement], states: list[Buffer]) -> MemoryPlan:
-    pieces = Pieces(statements)
-    plain = _place(list(statements), states, pieces)
-    stages = _with_strips(statements, pieces)
-    if len(stages) == len(statements) and not any(isinstance(own, Strips) for own in stages):
-        return plain
-    lean = _place(stages, states, pieces)
-    return lean if lean.arena_bytes + _WORTHWHILE_BYTES <= plain.arena_bytes else plain
+    best = _place(list(statements), states, Pieces(statements, _PIECE_BYTES[0]))
+    plain_bytes = best.arena_bytes
+    for least_bytes in _PIECE_BYTES:
+        pieces = Pieces(statements, least_bytes)
+        stages = _with_strips(statements, pieces)
+        if not any(isinstance(stage, Strips) for stage in stages):
+            break
+        plan = _place(stages, states, pieces)
+        if plan.arena_bytes < min(best.arena_bytes, plain_bytes - _WORTHWHILE_BYTES):
+            best = plan
+        if best.arena_bytes <= pieces.bytes_in_use(plan.timeline).max() * _NEARLY_AS_SMALL:
+            break
+    return best
 
 
 def _with_strips(statements: list[Statement], pieces: Pieces) -> list[Stage]:

@@ -13,8 +13,8 @@ from keras_qdq._export.c.memory import MemoryPlan
 from keras_qdq._export.c.timeline import Stage, Strips, calls_of
 from keras_qdq._formats import pack_codes
 
-_OVERREAD_BYTES = 16
-"""How far behind the weights, or behind any packed constant, a kernel may read."""
+_OVERREAD = {"weights": 15, "biases": 7, "multipliers": 3, "shifts": 3}
+"""How many entries behind each array a tuned loop may read. Behind any packed one, it is three."""
 _LAYOUT_BYTES = 12
 _LONGEST_NAME = 40
 
@@ -103,9 +103,8 @@ class SourceWriter:
 
     def _address(self, buffer: Buffer) -> str:
         if buffer.data is not None:
-            is_overread = buffer.role == "weights" or buffer.bits < 8
-            values = stored_form(buffer.data, buffer.bits)
-            return self._array(values, buffer.role, _OVERREAD_BYTES * is_overread)
+            padding = _OVERREAD.get(buffer.role, 3 * (buffer.bits < 8))
+            return self._array(stored_form(buffer.data, buffer.bits), buffer.role, padding)
         if buffer.port:
             return buffer.port
         start, *others = self._plan.offsets[buffer]
@@ -123,7 +122,7 @@ class SourceWriter:
             head = f"{c_text.type_name(values.dtype.name)} {name}[{values.size}"
             head += f" + {padding}]" if padding else "]"
             self.constants.append(f"static const {head} = {c_text.initializer(values)};")
-            self.flash_bytes[self._layer] += values.nbytes + padding
+            self.flash_bytes[self._layer] += (values.size + padding) * values.itemsize
         return self._arrays[key]
 
     def _define(self, value: Struct | list[Struct], role: str) -> str:

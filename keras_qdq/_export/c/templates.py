@@ -47,7 +47,8 @@ SOURCE = """{banner}
 extern "C" {{
 #endif
 
-/* A kernel takes its settings, its result, its operands, any scratch memory, and a range. */
+/* Each kernel gets its settings, its result, its operands, any scratch memory, and the range of
+   values to compute. A tensor that lies scattered has its addresses among the settings. */
 {run};
 {run} {{
   uint8_t* const memory = (uint8_t*)arena;

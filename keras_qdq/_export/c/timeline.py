@@ -16,7 +16,6 @@ import numpy as np
 from keras_qdq._export.c.calls import Access, Buffer, KernelCall, Repeat, Statement, calls_in
 
 _MOST_PIECES = 96
-_SMALLEST_PIECE_BYTES = 128
 """Each piece costs an address in flash, and a call."""
 
 
@@ -52,7 +51,8 @@ def calls_of(stage: Stage) -> list[KernelCall]:
 class Pieces:
     """How the buffers of a model are divided."""
 
-    def __init__(self, statements: list[Statement]) -> None:
+    def __init__(self, statements: list[Statement], least_bytes: int) -> None:
+        self._least_bytes = least_bytes
         self._grains: dict[Buffer, int] = collections.defaultdict(lambda: 8)  # Whole bytes.
         for access in (access for call in calls_in(statements) for access in call.accesses):
             self._grains[access.buffer] = math.lcm(self._grains[access.buffer], access.grain)
@@ -60,7 +60,7 @@ class Pieces:
 
     def size(self, buffer: Buffer) -> int:
         """Returns how many values each piece has, except perhaps for the last."""
-        least = max(buffer.size / _MOST_PIECES, _SMALLEST_PIECE_BYTES * 8 / buffer.bits)
+        least = max(buffer.size / _MOST_PIECES, self._least_bytes * 8 / buffer.bits)
         return math.ceil(least / self._grains[buffer]) * self._grains[buffer]
 
     def count(self, buffer: Buffer) -> int:

@@ -29,7 +29,7 @@ def walk(
     views = [_stretched(tensor.places, shape, whole_lines) for tensor in tensors]
     sizes, strides = _merged_axes(shape, views, whole_lines)
     are_bytes = all(tensor.buffer.bits == 8 for tensor in tensors)
-    if function == "Add" and are_bytes and all(own[-1] == 1 for own in strides):
+    if function == "Add" and are_bytes and strides[0][-1] == 1:
         weights = (abs(settings.fields[name]) for name in ("first", "second") if settings)
         function += "Bytes" * (max(weights) <= _LARGEST_BYTE_WEIGHT)
     accesses, described = [], []

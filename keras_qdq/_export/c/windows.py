@@ -25,6 +25,8 @@ _BLOCK = 32
 """`BLOCK` in `kernels/linear.h`."""
 _SPARE_BYTES = 512
 """The scratch memory to spend on unpacked weights, or on more pixels that share them."""
+_DEPTHWISE_BYTES = 1408
+"""The scratch memory to spend on the patch and the weights of a depthwise convolution."""
 _OVERREAD_BYTES = 16
 
 
@@ -47,10 +49,12 @@ def linear(node: Node, x: Tensor, y: Tensor, target: Any) -> KernelCall:
     factors = linear_factor(LiveGrid.like(source.grid), scales, LiveGrid.like(node.output.grid))
     multipliers, shifts = constants.multiplier_and_shift(factors, is_wide)
     ends = constants.limits(node.output.grid, node.attrs.get("clamp"))
+    axes = [window.fields[name].fields for name in ("rows", "columns")]
+    groups = 1 if is_depthwise else (source.shape[-1] or 0) // (kernel.shape[-1] or 1)
     if is_depthwise:
-        sizes = _depthwise_sizes(filters.shape, x.buffer.bits, bits)
+        sizes = _depthwise_sizes(channels, *axes, is_wide, bits)
     else:
-        sizes = _convolution_sizes(filters.shape, is_wide, bits, y.buffer.size // channels)
+        sizes = _convolution_sizes(filters.shape, is_wide, bits, window.fields["pixels"])
     *at_once, scratch_bytes = sizes
     fields = {
         "window": window,
@@ -60,7 +64,8 @@ def linear(node: Node, x: Tensor, y: Tensor, target: Any) -> KernelCall:
         "multipliers": constant_buffer(multipliers, 32, "multipliers"),
         "shifts": constant_buffer(shifts, 8, "shifts") if (shifts != 32).any() else None,
         **{name: end + y.zero_point for name, end in ends.items()},
-        "groups": 1 if is_depthwise else (source.shape[-1] or 0) // (kernel.shape[-1] or 1),
+        "groups": groups,
+        "is_pointwise": groups == 1 and all(map(_is_one_to_one, axes)),
         **dict(zip(("pixels_at_once", "channels_at_once"), at_once, strict=True)),
     }
     name = ("Depthwise" if is_depthwise else "Convolve") + "Wide" * is_wide
@@ -78,18 +83,30 @@ def _convolution_sizes(filters: Any, is_wide: bool, bits: int, pixels: int) -> t
         tile = 8 if pixels > 4 and 8 * for_dsp <= _SPARE_BYTES else tile
         at_once = min(at_once, max(_SPARE_BYTES // length, 1))
         spare = at_once * length + _OVERREAD_BYTES
-    return tile, at_once, max(2 * tile * for_dsp + max(spare, for_dsp), tile * for_others + spare)
+        at_once -= at_once % 4 * (4 < at_once < channels)  # The tuned loops rescale four at once.
+    return tile, at_once, tile * max(2 * for_dsp, for_others) + max(spare, for_others)
 
 
-def _depthwise_sizes(filters: Any, input_bits: int, bits: int) -> tuple[int, int, int]:
-    """It needs room for a patch, and for weights that are packed or not all in use at once."""
-    channels, taps = filters
-    width = 2 if input_bits > 8 else 1
-    at_once = min(channels, max(2 * _SPARE_BYTES // (taps * width * _BLOCK), 1) * _BLOCK)
-    has_spare = width == 1 and (bits < 8 or at_once < channels)
-    if has_spare:
-        at_once = min(channels, max(at_once // (2 * _BLOCK), 1) * _BLOCK)
-    return 1, at_once, taps * at_once * (width + has_spare) + _OVERREAD_BYTES
+def _depthwise_sizes(
+    channels: int, rows: Any, columns: Any, is_wide: bool, bits: int
+) -> tuple[int, int, int]:
+    """Takes the first choice that fits: as many channels as can be, and then as many pixels."""
+    shares_patches = not is_wide and columns["dilation"] == 1
+    for at_once in (channels, *(n for n in (128, 64, 32, 16) if n < channels)):
+        for pixels in (8, 4, 2, 1)[channels > 8 :] if shares_patches else (1,):
+            width = (min(pixels, columns["results"]) - 1) * columns["stride"] + columns["taps"]
+            copies_weights = bits < 8 or at_once < channels
+            size = (
+                rows["taps"] * (width * (1 + is_wide) + columns["taps"] * copies_weights) * at_once
+            )
+            if size <= _DEPTHWISE_BYTES:
+                return pixels, at_once, size + _OVERREAD_BYTES
+    return pixels, at_once, size + _OVERREAD_BYTES
+
+
+def _is_one_to_one(axis: dict[str, int]) -> bool:
+    is_in_place = axis["size"] == axis["results"] and not axis["padding"]
+    return is_in_place and axis["taps"] == 1 and (axis["stride"] == 1 or axis["size"] == 1)
 
 
 def _window(node: Node, x: Tensor, y: Tensor) -> tuple[Struct, Reach]:

@@ -56,7 +56,7 @@ def product_factor(a: LiveGrid, b: LiveGrid, y: LiveGrid, count: Any = 1) -> tf.
 
 def softmax_factors(x: LiveGrid, y: LiveGrid) -> tuple[tf.Tensor, tf.Tensor]:
     """Returns the factor that gives an exponent of 1/2, and the one that gives a result."""
-    return x.scale * (2**16 / math.log(2)), ratio(2.0**-30, y.scale)
+    return x.scale * (2**16 / math.log(2)), ratio(2.0**-26, y.scale)
 
 
 def term_weights(a: LiveGrid, b: LiveGrid, y: LiveGrid) -> tuple[tf.Tensor, ...]:
@@ -94,7 +94,7 @@ def _power_of_half(exponent: tf.Tensor) -> tf.Tensor:
     whole = tf.floor(exponent * 2.0**-16)
     power, fraction = as_float64(_POWER_OF_HALF[0]), exponent * 2.0**-16 - whole
     for coefficient in _POWER_OF_HALF[1:]:
-        power = tf.floor(power * fraction) + coefficient
+        power = round_up(power * fraction) + coefficient
     halvings = tf.constant([2.0**-n for n in range(LARGEST_EXPONENT // 2**16 + 1)], tf.float64)
     return round_up(power * tf.gather(halvings, tf.clip_by_value(tf.cast(whole, tf.int32), 0, 24)))
 
@@ -165,8 +165,8 @@ class CKernels(Kernels):
         else:
             powers = exps_by_table(rows, exp_of)
         reciprocal = tf.floor(ratio(2.0**52, tf.reduce_sum(powers, -1, keepdims=True)))
-        shares = tf.floor(powers * reciprocal * 2.0**-22)
-        return keras.ops.swapaxes(rescale(shares, _multiplier(to_result, is_long=True)), axis, -1)
+        shares = tf.floor(powers * reciprocal * 2.0**-26)
+        return keras.ops.swapaxes(rescale(shares, _multiplier(to_result)), axis, -1)
 
     def true_table(self, x: Operand, y: LiveGrid, function: Function) -> Steps:
         """Returns the nearest code to each true result."""

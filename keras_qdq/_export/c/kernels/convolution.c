@@ -14,68 +14,101 @@ static inline int32_t PaddedLength(int32_t length) {
 #endif
 }
 
-/* Puts the patch of `pixel` into the tile, at place `n` of `count`. */
-static inline void FillTile(int8_t* tile, int32_t n, int32_t count, const Linear* layer,
-                            const void* x, int32_t pixel, int32_t group, int32_t length) {
-  const int32_t padded = PaddedLength(length), depth = layer->window.input_channels / layer->groups;
+/* Returns what a tile takes for each pixel. For the DSP extension, its codes have 16 bits. */
+static inline int32_t TileBytes(int32_t length) {
 #if defined(USES_DSP)
-  /* The codes get 16 bits, in the order 0, 2, 1, 3. Four pixels take turns, with four codes each.
-   */
-  const int32_t stride = count > 1 ? 32 : 8;
-  int8_t* patch = tile + 2 * padded * layer->pixels_at_once;
-  int8_t* to = tile + 2 * padded * (n & ~3) + 8 * (n & 3);
+  return 2 * PaddedLength(length);
 #else
-  int8_t* patch = tile + padded * n;
-  (void)count;
-#endif
-  GatherPatch(patch, &layer->window, x, pixel, group * depth, depth);
-  if (padded > length) FillBytes(patch + length, 0, padded - length);
-#if defined(USES_DSP)
-  for (const int8_t* end = patch + padded; patch < end; patch += 4, to += stride) {
-    const int32_t word = LoadWord(patch), pairs[2] = {__sxtb16(word), OddBytes(word)};
-    __builtin_memcpy(__builtin_assume_aligned(to, 8), pairs, 8);
-  }
+  return PaddedLength(length);
 #endif
 }
 
+/* Copies a patch to place `n` in a tile of `count`. For the tuned loops, the patches of four pixels
+   take turns, so that one pointer serves them all. */
+static inline void PutIntoTile(int8_t* tile, int32_t n, int32_t count, const int8_t* patch,
+                               int32_t length) {
+  const int8_t* const end = patch + PaddedLength(length);
+  tile += TileBytes(length) * (n & ~3);
+#if defined(USES_HELIUM)
+  for (tile += 16 * (n & 3); patch != end; patch += 16, tile += count > 1 ? 64 : 16) {
+    vst1q_s8(tile, vld1q_s8(patch));
+  }
+#elif defined(USES_DSP)
+  for (tile += 8 * (n & 3); patch != end; patch += 4, tile += count > 1 ? 32 : 8) {
+    const int32_t word = LoadWord(patch), pairs[2] = {__sxtb16(word), OddBytes(word)};
+    __builtin_memcpy(__builtin_assume_aligned(tile, 8), pairs, 8);
+  }
+#else
+  (void)count;
+  CopyBytes(tile + TileBytes(length) * (n & 3), (const uint8_t*)patch, (int32_t)(end - patch));
+#endif
+}
+
+/* Fills a tile with the patches of `count` pixels. The last is repeated to make a set of four. */
+static void FillTile(const Linear* layer, int8_t* tile, const void* x, int32_t pixel, int32_t count,
+                     int32_t group, int32_t length) {
+  const Window* window = &layer->window;
+  const int32_t depth = window->input_channels / layer->groups, padded = PaddedLength(length);
+  int8_t* const spare = tile + TileBytes(length) * layer->pixels_at_once;
+  if (padded > length) FillBytes(spare + length, 0, padded - length);
+  for (int32_t n = 0; n < count || (count > 1 && n & 3); ++n) {
+    const int32_t own = pixel + Min(n, count - 1);
+    const int8_t* patch = spare;
+    if (!layer->is_pointwise) {
+      GatherPatch(spare, window, x, own, window->columns.taps, window->columns.dilation,
+                  group * depth, depth);
+    } else if (IsPacked(window->input.bits) || padded > length) {
+      ReadCodes(spare, x, &window->input, own * depth, depth);
+    } else {
+      const Cursor from = CursorAt(x, &window->input, own * depth);
+      patch = (const int8_t*)from.bytes + from.index;
+    }
+    PutIntoTile(tile, n, count, patch, length);
+  }
+}
+
 #ifdef USES_DSP
-/* Adds the products of four codes in a tile with four weights. */
-static inline int32_t AddFourProducts(int32_t sum, const int8_t* codes, int32_t even, int32_t odd) {
-  int32_t pairs[2];
-  __builtin_memcpy(pairs, __builtin_assume_aligned(codes, 8), 8);
-  return __smlad(pairs[1], odd, __smlad(pairs[0], even, sum));
+/* Adds the products of the next four codes in a tile with four weights. GCC would not choose the
+   instruction that loads two words and moves the pointer on. */
+static inline int32_t AddFourProducts(int32_t sum, const int8_t** codes, int32_t even,
+                                      int32_t odd) {
+  int32_t first, second;
+  __asm__("ldrd %0, %1, [%2], #8"
+          : "=&r"(first), "=&r"(second), "+r"(*codes)
+          : "m"(*(const int8_t (*)[8]) * codes));
+  return __smlad(second, odd, __smlad(first, even, sum));
 }
 #endif
 
 /* Multiplies four patches of a tile with `count` filters. `sums` is [4, BLOCK]. */
-static void MultiplyFourPatches(const int8_t* tile, const int8_t* filters, int32_t length,
-                                int32_t count, uint32_t* sums) {
+static void MultiplyFourPatches(const int8_t* tile, const int8_t* filters, const int32_t* biases,
+                                int32_t length, int32_t count, int32_t* sums) {
   const int32_t padded = PaddedLength(length);
-  for (; count > 0; --count, filters += length, ++sums) {
-#if defined(USES_HELIUM)
-    int32_t a = 0, b = 0, c = 0, d = 0;
-    for (int32_t k = 0; k < padded; k += 16) {
-      const int8x16_t weights = vld1q_s8(filters + k);
-      a = vmladavaq_s8(a, weights, vld1q_s8(tile + k));
-      b = vmladavaq_s8(b, weights, vld1q_s8(tile + k + padded));
-      c = vmladavaq_s8(c, weights, vld1q_s8(tile + k + 2 * padded));
-      d = vmladavaq_s8(d, weights, vld1q_s8(tile + k + 3 * padded));
-    }
-#elif defined(USES_DSP)
-    int32_t a = 0, b = 0, c = 0, d = 0;
+  for (const int32_t* const last = sums + count; sums != last; filters += length, ++sums) {
+#if defined(USES_HELIUM) || defined(USES_DSP)
+    int32_t a = *biases++, b = a, c = a, d = a;
     const int8_t *codes = tile, *weights = filters, *end = filters + padded;
     do {
+#if defined(USES_HELIUM)
+      const int8x16_t sixteen = vld1q_s8(weights);
+      a = vmladavaq_s8(a, sixteen, vld1q_s8(codes));
+      b = vmladavaq_s8(b, sixteen, vld1q_s8(codes + 16));
+      c = vmladavaq_s8(c, sixteen, vld1q_s8(codes + 32));
+      d = vmladavaq_s8(d, sixteen, vld1q_s8(codes + 48));
+      weights += 16, codes += 64;
+#else
 #pragma GCC unroll 2
-      for (int half = 0; half < 2; ++half, weights += 4, codes += 32) {
+      for (int half = 0; half < 2; ++half, weights += 4) {
         const int32_t word = LoadWord(weights), even = __sxtb16(word), odd = OddBytes(word);
-        a = AddFourProducts(a, codes, even, odd);
-        b = AddFourProducts(b, codes + 8, even, odd);
-        c = AddFourProducts(c, codes + 16, even, odd);
-        d = AddFourProducts(d, codes + 24, even, odd);
+        a = AddFourProducts(a, &codes, even, odd);
+        b = AddFourProducts(b, &codes, even, odd);
+        c = AddFourProducts(c, &codes, even, odd);
+        d = AddFourProducts(d, &codes, even, odd);
       }
+#endif
     } while (weights != end);
 #else
-    uint32_t a = 0, b = 0, c = 0, d = 0;
+    uint32_t a = (uint32_t)*biases++, b = a, c = a, d = a;
     for (int32_t k = 0; k < length; ++k) {
       const int32_t weight = filters[k];
       a += (uint32_t)(weight * tile[k]);
@@ -84,61 +117,53 @@ static void MultiplyFourPatches(const int8_t* tile, const int8_t* filters, int32
       d += (uint32_t)(weight * tile[k + 3 * padded]);
     }
 #endif
-    sums[0] = (uint32_t)a;
-    sums[BLOCK] = (uint32_t)b;
-    sums[2 * BLOCK] = (uint32_t)c;
-    sums[3 * BLOCK] = (uint32_t)d;
+    sums[0] = (int32_t)a;
+    sums[BLOCK] = (int32_t)b;
+    sums[2 * BLOCK] = (int32_t)c;
+    sums[3 * BLOCK] = (int32_t)d;
   }
 }
 
 /* Multiplies the only patch of a tile with `count` filters. */
-static void MultiplyOnePatch(const int8_t* tile, const int8_t* filters, int32_t length,
-                             int32_t count, uint32_t* sums) {
-  for (; count > 0; --count, filters += length, ++sums) {
-#if defined(USES_HELIUM)
-    int32_t sum = 0;
-    for (int32_t k = 0; k < length; k += 16) {
-      sum = vmladavaq_s8(sum, vld1q_s8(filters + k), vld1q_s8(tile + k));
-    }
-#elif defined(USES_DSP)
-    int32_t sum = 0;
+static void MultiplyOnePatch(const int8_t* tile, const int8_t* filters, const int32_t* biases,
+                             int32_t length, int32_t count, int32_t* sums) {
+  for (const int32_t* const last = sums + count; sums != last; filters += length, ++sums) {
+#if defined(USES_HELIUM) || defined(USES_DSP)
+    int32_t sum = *biases++;
     const int8_t *codes = tile, *weights = filters, *end = filters + PaddedLength(length);
     do {
+#if defined(USES_HELIUM)
+      sum = vmladavaq_s8(sum, vld1q_s8(weights), vld1q_s8(codes));
+      weights += 16, codes += 16;
+#else
       const int32_t first = LoadWord(weights), second = LoadWord(weights + 4);
-      sum = AddFourProducts(sum, codes, __sxtb16(first), OddBytes(first));
-      sum = AddFourProducts(sum, codes + 8, __sxtb16(second), OddBytes(second));
-      weights += 8, codes += 16;
+      sum = AddFourProducts(sum, &codes, __sxtb16(first), OddBytes(first));
+      sum = AddFourProducts(sum, &codes, __sxtb16(second), OddBytes(second));
+      weights += 8;
+#endif
     } while (weights != end);
 #else
-    uint32_t sum = 0;
+    uint32_t sum = (uint32_t)*biases++;
     for (int32_t k = 0; k < length; ++k) sum += (uint32_t)(filters[k] * tile[k]);
 #endif
-    *sums = (uint32_t)sum;
+    *sums = (int32_t)sum;
   }
 }
 
 /* Computes the output channels of one group, for the `count` pixels in the tile. */
-static void ConvolveTile(const Linear* layer, int8_t* scratch, void* y, int32_t pixel,
-                         int32_t count, int32_t group, int32_t length) {
-#if defined(USES_DSP)
-  const int32_t patch_bytes = 2 * PaddedLength(length);
-#else
-  const int32_t patch_bytes = PaddedLength(length);
-#endif
-  int8_t* const spare = scratch + patch_bytes * layer->pixels_at_once;
-  const int32_t outputs = layer->window.output_channels / layer->groups,
-                end = (group + 1) * outputs;
-  uint32_t sums[4 * BLOCK];
+static void ConvolveTile(const Linear* layer, int8_t* tile, void* y, int32_t pixel, int32_t count,
+                         int32_t group, int32_t length) {
+  int8_t* const spare = tile + TileBytes(length) * layer->pixels_at_once;
+  const int32_t outputs = layer->window.output_channels / layer->groups;
+  const int32_t end = (group + 1) * outputs;
+  int32_t sums[4 * BLOCK];
   for (int32_t channel = end - outputs; channel < end; channel += layer->channels_at_once) {
     const int32_t channels = Min(layer->channels_at_once, end - channel);
     const int8_t* filters = WeightBytes(layer, channel * length, channels * length, spare);
-    for (int32_t n = 0; n < count; ++n) {
-      if (count == 1) {
-        MultiplyOnePatch(scratch, filters, length, channels, sums);
-      } else if (n % 4 == 0) {
-        MultiplyFourPatches(scratch + n * patch_bytes, filters, length, channels, sums);
-      }
-      WriteResults(layer, sums + n % 4 * BLOCK, y, pixel + n, channel, channels);
+    for (int32_t n = 0; n < count; n += 4) {
+      (count > 1 ? MultiplyFourPatches : MultiplyOnePatch)(
+          tile + n * TileBytes(length), filters, layer->biases + channel, length, channels, sums);
+      WriteResults(layer, sums, y, pixel + n, Min(count - n, 4), channel, channels);
     }
   }
 }
@@ -153,10 +178,7 @@ static void Convolve(const Linear* layer, void* y, const void* x, void* scratch,
   for (int32_t pixel = first / window->output_channels; pixel < end_pixel;) {
     const int32_t count = Min(layer->pixels_at_once, end_pixel - pixel);
     for (int32_t group = 0; group < layer->groups; ++group) {
-      /* The last pixel is repeated to fill a set of four. */
-      for (int32_t n = 0; n < count || (count > 1 && n % 4); ++n) {
-        FillTile((int8_t*)scratch, n, count, layer, x, pixel + Min(n, count - 1), group, length);
-      }
+      FillTile(layer, (int8_t*)scratch, x, pixel, count, group, length);
       ConvolveTile(layer, (int8_t*)scratch, y, pixel, count, group, length);
     }
     pixel += count;

@@ -1,72 +1,115 @@
 /* Depthwise convolutions with activations of up to 8 bits, and one filter for each channel. */
 #include "linear.h"
 
-/* Sums `codes[tap, c] * weights[tap, c]` over the taps. `stride` values lie between two taps.
-   It works on several channels at once, so it may read up to 7 bytes behind the last one. */
-static void MultiplyChannels(const int8_t* codes, const int8_t* weights, int32_t taps,
-                             int32_t stride, int32_t count, uint32_t* sums) {
-  const int32_t end = taps * stride;
+/* How to step through the taps of one pixel in a patch. All distances are in bytes. */
+typedef struct {
+  int32_t rows;
+  int32_t columns;
+  int32_t depth; /* From one tap to the next, in the codes and in the weights. */
+  int32_t row_step;
+} Taps;
+
+/* Sums `code * weight` over the taps, for `count` channels. The tuned loops take several channels
+   at once, also at the end. */
+static inline void SumTaps(const Taps* taps, int32_t columns, const int8_t* codes,
+                           const int8_t* weights, const int32_t* biases, int32_t count,
+                           int32_t* sums) {
+  const int32_t depth = taps->depth, row_step = taps->row_step;
+  const int32_t rows = taps->rows;
 #if defined(USES_HELIUM)
-  for (; count > 0; count -= 8, codes += 8, weights += 8, sums += 8) {
-    int32x4_t even = vdupq_n_s32(0), odd = even;
+  for (; count > 0; count -= 8, codes += 8, weights += 8, biases += 8, sums += 8) {
     const uint32x4_t places = vidupq_n_u32(0, 2);
-    for (int32_t k = 0; k != end; k += stride) {
-      const int16x8_t x = vldrbq_s16(codes + k), w = vldrbq_s16(weights + k);
-      even = vaddq_s32(even, vmullbq_int_s16(x, w));
-      odd = vaddq_s32(odd, vmulltq_int_s16(x, w));
+    int32x4_t even = vldrwq_gather_shifted_offset_s32(biases, places);
+    int32x4_t odd = vldrwq_gather_shifted_offset_s32(biases + 1, places);
+    const int8_t *row = codes, *weight = weights;
+    for (int32_t i = rows; i > 0; --i, row += row_step) {
+#pragma GCC unroll 3
+      for (int32_t j = 0; j < columns; ++j, weight += depth) {
+        const int16x8_t x = vldrbq_s16(row + j * depth), w = vldrbq_s16(weight);
+        even = vaddq_s32(even, vmullbq_int_s16(x, w));
+        odd = vaddq_s32(odd, vmulltq_int_s16(x, w));
+      }
     }
-    vstrwq_scatter_shifted_offset_u32(sums, places, vreinterpretq_u32_s32(even));
-    vstrwq_scatter_shifted_offset_u32(sums + 1, places, vreinterpretq_u32_s32(odd));
+    vstrwq_scatter_shifted_offset_s32(sums, places, even);
+    vstrwq_scatter_shifted_offset_s32(sums + 1, places, odd);
   }
 #elif defined(USES_DSP)
-  for (; count > 0; count -= 4, codes += 4, weights += 4, sums += 4) {
-    int32_t a = 0, b = 0, c = 0, d = 0;
-    for (int32_t k = 0; k != end; k += stride) {
-      const int32_t x = LoadWord(codes + k), w = LoadWord(weights + k);
-      a = __smlabb(__sxtb16(x), __sxtb16(w), a);
-      c = __smlatt(__sxtb16(x), __sxtb16(w), c);
-      b = __smlabb(OddBytes(x), OddBytes(w), b);
-      d = __smlatt(OddBytes(x), OddBytes(w), d);
+  for (; count > 0; count -= 4, codes += 4, weights += 4, biases += 4, sums += 4) {
+    int32_t a = biases[0], b = biases[1], c = biases[2], d = biases[3];
+    const int8_t *row = codes, *weight = weights;
+    for (int32_t i = rows; i > 0; --i, row += row_step) {
+#pragma GCC unroll 3
+      for (int32_t j = 0; j < columns; ++j, weight += depth) {
+        const int32_t x = LoadWord(row + j * depth), w = LoadWord(weight);
+        a = __smlabb(__sxtb16(x), __sxtb16(w), a);
+        c = __smlatt(__sxtb16(x), __sxtb16(w), c);
+        b = __smlabb(OddBytes(x), OddBytes(w), b);
+        d = __smlatt(OddBytes(x), OddBytes(w), d);
+      }
     }
-    sums[0] = (uint32_t)a, sums[1] = (uint32_t)b, sums[2] = (uint32_t)c, sums[3] = (uint32_t)d;
+    sums[0] = a, sums[1] = b, sums[2] = c, sums[3] = d;
   }
 #else
   for (int32_t c = 0; c < count; ++c) {
-    uint32_t sum = 0;
-    for (int32_t k = c; k < end; k += stride) sum += (uint32_t)(codes[k] * weights[k]);
-    sums[c] = sum;
+    uint32_t sum = (uint32_t)biases[c];
+    for (int32_t i = 0; i < rows; ++i) {
+      for (int32_t j = 0; j < columns; ++j) {
+        const int32_t code = codes[c + i * row_step + j * depth];
+        sum += (uint32_t)(code * weights[c + (i * columns + j) * depth]);
+      }
+    }
+    sums[c] = (int32_t)sum;
   }
 #endif
 }
 
-/* Returns the weights of `count` channels as [taps, count], with a byte each. */
-static const int8_t* DepthwiseWeights(const Linear* layer, int32_t taps, int32_t channel,
-                                      int32_t count, int8_t* spare) {
-  const int32_t channels = layer->window.output_channels;
-  const Layout layout = {NULL, 0, (int16_t)layer->weight_bits, 0};
-  if (count == channels) return WeightBytes(layer, 0, taps * count, spare);
-  for (int32_t tap = 0; tap < taps; ++tap) {
-    ReadCodes(spare + tap * count, layer->weights, &layout, tap * channels + channel, count);
+/* The compiler unrolls the usual width. */
+static void MultiplyChannels(const Taps* taps, const int8_t* codes, const int8_t* weights,
+                             const int32_t* biases, int32_t count, int32_t* sums) {
+  if (taps->columns == 3) {
+    SumTaps(taps, 3, codes, weights, biases, count, sums);
+  } else {
+    SumTaps(taps, taps->columns, codes, weights, biases, count, sums);
   }
-  return spare;
 }
 
+/* Neighbouring pixels of one row share a patch, so each code is copied or unpacked less often. */
+static void DepthwiseRun(const Linear* layer, void* y, const void* x, int8_t* patch,
+                         const int8_t* weights, int32_t pixel, int32_t pixels, int32_t channel,
+                         int32_t count) {
+  const Axis *rows = &layer->window.rows, *columns = &layer->window.columns;
+  const int32_t width = (pixels - 1) * columns->stride + columns->taps;
+  const Taps taps = {rows->taps, columns->taps, count, width * count};
+  int32_t sums[4 * BLOCK];
+  GatherPatch(patch, &layer->window, x, pixel, width, columns->dilation, channel, count);
+  for (int32_t c = 0; c < count; c += BLOCK) {
+    const int32_t channels = Min(BLOCK, count - c);
+    for (int32_t n = 0; n < pixels; ++n) {
+      MultiplyChannels(&taps, patch + n * columns->stride * count + c, weights + c,
+                       layer->biases + channel + c, channels, sums + (n & 3) * BLOCK);
+      if ((n & 3) == 3 || n == pixels - 1) {
+        WriteResults(layer, sums, y, pixel + (n & ~3), (n & 3) + 1, channel + c, channels);
+      }
+    }
+  }
+}
+
+/* The scratch memory holds a patch, behind any weights that can't be read in place. */
 static void Depthwise(const Linear* layer, void* y, const void* x, void* scratch, int32_t first,
                       int32_t end) {
   const Window* window = &layer->window;
   const int32_t taps = window->rows.taps * window->columns.taps, channels = window->output_channels;
-  const int32_t end_pixel = Min(end / channels, window->pixels);
-  int8_t *const patch = (int8_t*)scratch, *const spare = patch + taps * layer->channels_at_once;
-  uint32_t sums[BLOCK];
+  const int32_t end_pixel = Min(end / channels, window->pixels), at_once = layer->pixels_at_once;
+  const int32_t row_length = window->columns.results;
   for (int32_t channel = 0; first < end && channel < channels; channel += layer->channels_at_once) {
     const int32_t count = Min(layer->channels_at_once, channels - channel);
-    const int8_t* weights = DepthwiseWeights(layer, taps, channel, count, spare);
-    for (int32_t pixel = first / channels; pixel < end_pixel; ++pixel) {
-      GatherPatch(patch, window, x, pixel, channel, count);
-      for (int32_t c = 0; c < count; c += BLOCK) {
-        MultiplyChannels(patch + c, weights + c, taps, count, Min(BLOCK, count - c), sums);
-        WriteResults(layer, sums, y, pixel, channel + c, Min(BLOCK, count - c));
-      }
+    const int8_t* weights = DepthwiseWeights(layer, taps, channel, count, (int8_t*)scratch);
+    int8_t* patch = (int8_t*)scratch + (weights == scratch ? taps * count : 0);
+    for (int32_t pixel = first / channels, pixels; pixel < end_pixel; pixel += pixels) {
+      /* A run ends with its row, and where a piece of `y` may end. */
+      pixels =
+          Min(Min(at_once - pixel % at_once, row_length - pixel % row_length), end_pixel - pixel);
+      DepthwiseRun(layer, y, x, patch, weights, pixel, pixels, channel, count);
     }
   }
 }

@@ -43,7 +43,7 @@ static void Add(const Line* line) {
   }
 }
 
-/* As `Add`, for codes that lie in a row with a byte each, and whose sums fit 32 bits. */
+/* As `Add`, for codes with a byte each, whose sums fit 32 bits. */
 static void AddBytes(const Line* line) {
   const Weighting by = *(const Weighting*)line->settings;
   const int8_t *a = BytesOf(&line->x[0]), *b = BytesOf(&line->x[1]);
@@ -51,20 +51,20 @@ static void AddBytes(const Line* line) {
   const int32_t count = line->count, zero_point = line->y.zero_point;
   const int32_t offset =
       (1 << (by.shift - 1)) - line->x[0].zero_point * by.first - line->x[1].zero_point * by.second;
+  const int32_t a_step = line->x[0].step, b_step = line->x[1].step;
+  int32_t n = 0;
 #if defined(USES_HELIUM)
-  for (int32_t n = 0; n < count; n += 4) {
-    const mve_pred16_t lanes = vctp32q((uint32_t)(count - n));
-    int32x4_t sum = vmlaq_n_s32(vdupq_n_s32(offset), vldrbq_z_s32(a + n, lanes), by.first);
-    sum = vshlq_r_s32(vmlaq_n_s32(sum, vldrbq_z_s32(b + n, lanes), by.second), -by.shift);
-    sum = vminq_s32(vmaxq_s32(sum, vdupq_n_s32(by.low)), vdupq_n_s32(by.high));
-    vstrbq_p_s32(y + n, vaddq_n_s32(sum, zero_point), lanes);
-  }
-#else
-  for (int32_t n = 0; n < count; ++n) {
-    const int32_t sum = a[n] * by.first + b[n] * by.second + offset;
-    y[n] = (int8_t)(Clamp(sum >> by.shift, by.low, by.high) + zero_point);
+  for (; a_step == 1 && (b_step == 1 || b_step == 0) && n + 4 <= count; n += 4) {
+    int32x4_t sum = vmlaq_n_s32(vdupq_n_s32(offset), vldrbq_s32(a + n), by.first);
+    sum = vmlaq_n_s32(sum, b_step ? vldrbq_s32(b + n) : vdupq_n_s32(*b), by.second);
+    sum = vmaxq_s32(vshlq_r_s32(sum, -by.shift), vdupq_n_s32(by.low));
+    vstrbq_s32(y + n, vaddq_n_s32(vminq_s32(sum, vdupq_n_s32(by.high)), zero_point));
   }
 #endif
+  for (; n < count; ++n) {
+    const int32_t sum = a[n * a_step] * by.first + b[n * b_step] * by.second + offset;
+    y[n] = (int8_t)(Clamp(sum >> by.shift, by.low, by.high) + zero_point);
+  }
 }
 
 static void Multiply(const Line* line) {

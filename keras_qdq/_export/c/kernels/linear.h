@@ -7,7 +7,8 @@
 
      clamp(round((sum(code * weight) + biases[c]) * multipliers[c] / 2^shifts[c]) + zero point).
 
-   The biases make up for the zero point of the input. */
+   The biases make up for the zero point of the input. A sum may wrap around in 32 bits on its
+   way, and ends up right. Behind each array there is room for a tuned loop to read on. */
 typedef struct {
   Window window;
   const void* weights; /* [outputs, rows, columns, inputs], or depthwise [rows, columns, outputs] */
@@ -18,6 +19,7 @@ typedef struct {
   int32_t low;          /* The lowest code of a result, and the highest. */
   int32_t high;
   int32_t groups;
+  int32_t is_pointwise; /* Whether each result reads all channels of its own pixel, and no more. */
   /* These two set how much scratch memory the layer takes. */
   int32_t pixels_at_once;
   int32_t channels_at_once;
@@ -31,6 +33,18 @@ static inline const int8_t* WeightBytes(const Linear* layer, int32_t first, int3
                                         int8_t* spare) {
   if (!IsPacked(layer->weight_bits)) return (const int8_t*)layer->weights + first;
   Unpack(spare, (const uint8_t*)layer->weights, first, layer->weight_bits, count);
+  return spare;
+}
+
+/* Returns the weights of `count` channels as [taps, count], with a byte each. */
+static const int8_t* DepthwiseWeights(const Linear* layer, int32_t taps, int32_t channel,
+                                      int32_t count, int8_t* spare) {
+  const int32_t channels = layer->window.output_channels;
+  const Layout layout = {NULL, 0, (int16_t)layer->weight_bits, 0};
+  if (count == channels) return WeightBytes(layer, 0, taps * count, spare);
+  for (int32_t tap = 0; tap < taps; ++tap) {
+    ReadCodes(spare + tap * count, layer->weights, &layout, tap * channels + channel, count);
+  }
   return spare;
 }
 
@@ -50,46 +64,85 @@ static inline int32_t OddBytes(int32_t word) {
 }
 #endif
 
-/* Turns the sums of one pixel, for `count` channels from `channel`, into codes of up to 8 bits.
-   Sums wrap around in 32 bits. With its bias, each has the right value. */
-static void RescaleSums(const Linear* layer, const uint32_t* sums, int32_t channel, int32_t count,
-                        int8_t* codes) {
-  const int32_t *biases = layer->biases + channel, *multipliers = layer->multipliers + channel;
-  const int8_t* shifts = layer->shifts ? layer->shifts + channel : NULL;
-  const int32_t zero_point = layer->window.output.zero_point, low = layer->low, high = layer->high;
+#ifdef USES_DSP
+/* Returns the code for a sum, saturated to 8 bits. */
+static inline uint32_t ByteFor(int32_t sum, int32_t multiplier, int32_t zero_point) {
+  __asm__("smmlar %0, %1, %2, %3" : "=r"(sum) : "r"(sum), "r"(multiplier), "r"(zero_point));
+  return (uint32_t)__ssat(sum, 8);
+}
+#endif
+
+/* Turns the sums of up to four pixels into codes of up to 8 bits, for `count` channels from
+   `channel`. `sums` is [4, BLOCK]. The tuned loops take four channels at once, also at the end. */
+static void RescaleSums(const Linear* layer, int32_t* sums, int32_t pixels, int32_t channel,
+                        int32_t count, int8_t* codes, int32_t stride) {
+  const int32_t* const multipliers = layer->multipliers + channel;
+  const int32_t zero_point = layer->window.output.zero_point;
+  int32_t* const end = sums + pixels * BLOCK;
 #if defined(USES_HELIUM)
+  const int32x4_t low = vdupq_n_s32(layer->low), high = vdupq_n_s32(layer->high);
+  const int8_t* const shifts = layer->shifts;
   for (int32_t c = 0; c < count; c += 4) {
-    const mve_pred16_t lanes = vctp32q((uint32_t)(count - c));
-    int32x4_t y =
-        vaddq_s32(vreinterpretq_s32_u32(vld1q_u32(sums + c)), vldrwq_z_s32(biases + c, lanes));
-    if (shifts) y = vqshlq_s32(y, vsubq_s32(vdupq_n_s32(32), vldrbq_z_s32(shifts + c, lanes)));
-    y = vaddq_n_s32(vrmulhq_s32(y, vldrwq_z_s32(multipliers + c, lanes)), zero_point);
-    vstrbq_p_s32(codes + c, vminq_s32(vmaxq_s32(y, vdupq_n_s32(low)), vdupq_n_s32(high)), lanes);
+    const int32x4_t factors = vld1q_s32(multipliers + c);
+    int32x4_t lifts = vdupq_n_s32(0);
+    int8_t* to = codes + c;
+    if (shifts) lifts = vsubq_s32(vdupq_n_s32(32), vldrbq_s32(shifts + channel + c));
+    for (const int32_t* from = sums + c; from < end; from += BLOCK, to += stride) {
+      const int32x4_t y = vrmulhq_s32(vqshlq_s32(vld1q_s32(from), lifts), factors);
+      vstrbq_s32(to, vminq_s32(vmaxq_s32(vaddq_n_s32(y, zero_point), low), high));
+    }
   }
 #else
-  if (shifts) {
-    for (int32_t c = 0; c < count; ++c) {
-      const int64_t product = (int64_t)(int32_t)(sums[c] + (uint32_t)biases[c]) * multipliers[c];
-      const int32_t y = RoundAndClamp(product, shifts[c], low - zero_point, high - zero_point);
-      codes[c] = (int8_t)(y + zero_point);
-    }
-    return;
+  const int32_t low = layer->low, high = layer->high;
+  for (int32_t c = 0; layer->shifts && c < count; ++c) {
+    const int32_t shift = layer->shifts[channel + c];
+    for (int32_t* sum = sums + c; shift < 32 && sum < end; sum += BLOCK) *sum = Lifted(*sum, shift);
   }
-  for (int32_t c = 0; c < count; ++c) {
-    const int64_t product = (int64_t)(int32_t)(sums[c] + (uint32_t)biases[c]) * multipliers[c];
-    codes[c] = (int8_t)Clamp((int32_t)((product + 0x80000000) >> 32) + zero_point, low, high);
+  for (; sums < end; sums += BLOCK, codes += stride) {
+#if defined(USES_DSP)
+    const int32_t lows = (int32_t)((uint8_t)low * 0x01010101u),
+                  highs = (int32_t)((uint8_t)high * 0x01010101u);
+    for (int32_t c = 0; c < count; c += 4) {
+      uint32_t word = ByteFor(sums[c], multipliers[c], zero_point);
+      word = (word & 0xFFFF00FF) |
+             (ByteFor(sums[c + 1], multipliers[c + 1], zero_point) << 8 & 0xFF00);
+      word = (word & 0xFF00FFFF) |
+             (ByteFor(sums[c + 2], multipliers[c + 2], zero_point) << 16 & 0xFF0000);
+      word = (word & 0x00FFFFFF) | ByteFor(sums[c + 3], multipliers[c + 3], zero_point) << 24;
+      /* Each subtraction sets a flag for each byte, by which the selection then goes. */
+      __asm__("ssub8 ip, %0, %1; sel %0, %0, %1; ssub8 ip, %2, %0; sel %0, %0, %2"
+              : "+&r"(word)
+              : "r"(lows), "r"(highs)
+              : "ip", "cc");
+      __builtin_memcpy(codes + c, &word, 4);
+    }
+#else
+    for (int32_t c = 0; c < count; ++c) {
+      codes[c] = (int8_t)Clamp(HighHalf(sums[c], multipliers[c]) + zero_point, low, high);
+    }
+#endif
   }
 #endif
 }
 
-static void WriteResults(const Linear* layer, const uint32_t* sums, void* y, int32_t pixel,
+/* The pixels must lie in one piece of `y`. */
+static void WriteResults(const Linear* layer, int32_t* sums, void* y, int32_t pixel, int32_t pixels,
                          int32_t channel, int32_t count) {
-  const Window* window = &layer->window;
-  const Cursor to = CursorAt(y, &window->output, pixel * window->output_channels + channel);
-  int8_t codes[BLOCK];
-  RescaleSums(layer, sums, channel, count,
-              IsPacked(to.bits) ? codes : (int8_t*)to.bytes + to.index);
-  if (IsPacked(to.bits)) Pack(to.bytes, to.index, to.bits, codes, count);
+  const int32_t depth = layer->window.output_channels;
+  const Cursor to = CursorAt(y, &layer->window.output, pixel * depth + channel);
+  int8_t codes[4 * BLOCK];
+  if (!IsPacked(to.bits) && count % 4 == 0) {
+    RescaleSums(layer, sums, pixels, channel, count, (int8_t*)to.bytes + to.index, depth);
+    return;
+  }
+  RescaleSums(layer, sums, pixels, channel, count, codes, BLOCK);
+  for (int32_t n = 0; n < pixels; ++n) {
+    if (IsPacked(to.bits)) {
+      Pack(to.bytes, to.index + n * depth, to.bits, codes + n * BLOCK, count);
+    } else {
+      CopyBytes((int8_t*)to.bytes + to.index + n * depth, (uint8_t*)codes + n * BLOCK, count);
+    }
+  }
 }
 
 /* Returns the 16-bit code for a sum. Such codes have no zero point. */

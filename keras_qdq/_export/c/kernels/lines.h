@@ -33,8 +33,9 @@ static void Traverse(const Walk* walk, void* y, const void* a, const void* b, co
                      int32_t first, int32_t end) {
   const void* const tensors[4] = {y, a, b, c};
   const int32_t last = walk->rank - 1;
-  int32_t position[MOST_AXES];
+  int32_t position[MOST_AXES], lines;
   Line line;
+  Cursor* const cursors[4] = {&line.y, &line.x[0], &line.x[1], &line.x[2]};
   line.settings = walk->settings;
   for (; first < end; first += line.count) {
     int32_t rest = first;
@@ -43,22 +44,28 @@ static void Traverse(const Walk* walk, void* y, const void* a, const void* b, co
     }
     if (rest) return; /* The last strip may reach beyond the tensor. */
     line.count = Min(walk->sizes[last] - position[last], end - first);
+    /* Whole lines along the axis before the last need no new search for their positions. */
+    lines = last > 0 && !position[last] ? walk->sizes[last - 1] - position[last - 1] : 1;
+    lines = Min(lines, (end - first) / line.count);
     for (int32_t n = 0; n < walk->view_count; ++n) {
       const View* view = &walk->views[n];
-      Cursor* cursor = n ? &line.x[n - 1] : &line.y;
       int32_t index = view->start;
       for (int32_t axis = 0; axis <= last; ++axis) index += position[axis] * view->strides[axis];
-      *cursor = CursorAt(tensors[n], &view->layout, index);
-      cursor->step = view->strides[last];
-      line.count = Min(line.count, cursor->room);
+      *cursors[n] = CursorAt(tensors[n], &view->layout, index);
+      cursors[n]->step = view->strides[last];
+      line.count = Min(line.count, cursors[n]->room);
+      lines = Min(lines, cursors[n]->room / line.count);
     }
-    walk->function(&line);
+    for (walk->function(&line); --lines > 0; walk->function(&line), first += line.count) {
+      for (int32_t n = 0; n < walk->view_count; ++n)
+        cursors[n]->index += walk->views[n].strides[last - 1];
+    }
   }
 }
 
-/* Returns the address of a cursor's values if they lie in a row with a byte each, and else null. */
+/* For a cursor whose values take a byte each. */
 static inline int8_t* BytesOf(const Cursor* cursor) {
-  return cursor->bits == 8 && cursor->step == 1 ? (int8_t*)cursor->bytes + cursor->index : NULL;
+  return (int8_t*)cursor->bytes + cursor->index;
 }
 
 /* For indices, flags and codes on one grid, which need no rescaling. */

@@ -21,7 +21,15 @@ static void CopyBytes(int8_t* to, const uint8_t* from, int32_t count) {
 
 static void FillBytes(int8_t* to, int32_t code, int32_t count) {
   const uint32_t word = (uint8_t)code * 0x01010101u;
-  for (; count >= 8; count -= 8, to += 8) memcpy(to, &word, 4), memcpy(to + 4, &word, 4);
+#if defined(USES_HELIUM)
+  for (; count >= 16; count -= 16, to += 16) vst1q_s8(to, vdupq_n_s8((int8_t)code));
+#else
+  for (; count >= 16; count -= 16, to += 16) {
+    memcpy(to, &word, 4), memcpy(to + 4, &word, 4), memcpy(to + 8, &word, 4),
+        memcpy(to + 12, &word, 4);
+  }
+#endif
+  if (count & 8) memcpy(to, &word, 4), memcpy(to + 4, &word, 4), to += 8;
   if (count & 4) memcpy(to, &word, 4), to += 4;
   if (count & 2) memcpy(to, &word, 2), to += 2;
   if (count & 1) memcpy(to, &word, 1);
@@ -31,13 +39,20 @@ static void FillBytes(int8_t* to, int32_t code, int32_t count) {
 /* Gives each of the four codes in the low bits of `packed` a byte, and extends their signs. */
 static inline void UnpackFour(int8_t* to, uint32_t packed, int32_t bits) {
   const uint32_t pair = (1u << 2 * bits) - 1, single = ((1u << bits) - 1) * 0x00010001u;
-  uint32_t word = (packed & pair) | (packed >> 2 * bits & pair) << 16;
-  word = (word & single) | (word >> bits & single) << 8;
+  uint32_t word = packed & ((1u << 4 * bits) - 1);
+  if (bits <= 4) { /* Then a shifted copy does not overlap the codes that stay. */
+    word = (word | word << (16 - 2 * bits)) & pair * 0x00010001u;
+    word = (word | word << (8 - bits)) & single * 0x0101u;
+  } else {
+    word = (word & pair) | word >> 2 * bits << 16;
+    word = (word & single) | (word >> bits & single) << 8;
+  }
   word += (word & 0x01010101u << (bits - 1)) * ((512u >> bits) - 2);
-  to[0] = (int8_t)word;
-  to[1] = (int8_t)(word >> 8);
-  to[2] = (int8_t)(word >> 16);
-  to[3] = (int8_t)(word >> 24);
+#if defined(USES_DSP)
+  __builtin_memcpy(to, &word, 4);
+#else
+  for (int n = 0; n < 4; ++n) to[n] = (int8_t)(word >> 8 * n);
+#endif
 }
 #endif
 
@@ -50,6 +65,11 @@ static inline uint32_t LittleEndianWord(const uint8_t* bytes) {
 /* Unpacks groups of eight codes. A group takes `bits` whole bytes. */
 static void UnpackGroups(int8_t* to, const uint8_t* from, int32_t bits, int32_t groups) {
 #if defined(USES_HELIUM)
+  for (; bits == 4 && groups >= 2; groups -= 2, to += 16, from += 8) {
+    const int16x8_t pairs = vldrbq_s16((const int8_t*)from);
+    const int16x8_t first = vshrq_n_s16(vshlq_n_s16(pairs, 12), 12);
+    vst1q_s8(to, vmovntq_s16(vreinterpretq_s8_s16(first), vshrq_n_s16(pairs, 4)));
+  }
   /* Each lane fetches the two bytes that hold its code, and shifts the code to its top. */
   const uint16x8_t starts = vmulq_n_u16(vidupq_n_u16(0, 1), (uint16_t)bits);
   const uint16x8_t places = vshrq_n_u16(starts, 3);
@@ -77,16 +97,9 @@ static void UnpackGroups(int8_t* to, const uint8_t* from, int32_t bits, int32_t 
 }
 
 static void Unpack(int8_t* to, const uint8_t* from, int32_t index, int32_t bits, int32_t count) {
-  const int32_t end = index + count;
-  while (index < end) {
-    const int32_t groups = index % 8 ? 0 : (end - index) / 8;
-    if (groups) {
-      UnpackGroups(to, from + index / 8 * bits, bits, groups);
-      to += 8 * groups, index += 8 * groups;
-    } else {
-      *to++ = (int8_t)LoadPacked(from, index++, bits);
-    }
-  }
+  for (; count > 0 && index & 7; --count) *to++ = (int8_t)LoadPacked(from, index++, bits);
+  UnpackGroups(to, from + (index >> 3) * bits, bits, count >> 3);
+  for (int32_t n = count & ~7; n < count; ++n) to[n] = (int8_t)LoadPacked(from, index + n, bits);
 }
 
 /* Keeps the bits of the values before the run and behind it. */
@@ -96,6 +109,12 @@ static void Pack(uint8_t* to, int32_t index, int32_t bits, const int8_t* codes, 
   uint32_t held = bit % 8, pending;
   to += bit / 8;
   if (bits == 4 && !held) {
+#if defined(USES_HELIUM)
+    for (; end - codes >= 16; codes += 16, to += 8) {
+      const uint16x8_t pairs = vreinterpretq_u16_s8(vld1q_s8(codes));
+      vstrbq_u16(to, vsliq_n_u16(pairs, vshrq_n_u16(pairs, 8), 4));
+    }
+#endif
     for (; end - codes >= 2; codes += 2) *to++ = (uint8_t)((codes[0] & 15) | codes[1] * 16);
   }
   pending = *to & ((1u << held) - 1);

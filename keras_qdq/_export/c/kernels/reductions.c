@@ -10,7 +10,7 @@ static int64_t SumOf(Cursor x, int32_t count) {
 /* For a mean too, whose rescaling also divides by the count. */
 static void Sum(const Line* line) {
   Cursor y = line->y;
-  Put(&y, Rescale(SumOf(line->x[0], line->count), (const Rescaling*)line->settings));
+  Put(&y, Rescale((int32_t)SumOf(line->x[0], line->count), (const Rescaling*)line->settings));
 }
 
 /* Reduces a line with an `Operator`. */
@@ -38,7 +38,7 @@ static void MaskedMean(const Line* line) {
   const int64_t size =
       (int64_t)Quotient((uint64_t)(sum < 0 ? -sum : sum), valid > 0 ? (uint64_t)valid : 1);
   Cursor y = line->y;
-  Put(&y, Rescale(sum < 0 ? -size : size, (const Rescaling*)line->settings));
+  Put(&y, Rescale((int32_t)(sum < 0 ? -size : size), (const Rescaling*)line->settings));
 }
 
 /* One value of a matrix product of two activations, or a sum of squares. */
@@ -46,14 +46,13 @@ static void DotProduct(const Line* line) {
   Cursor a = line->x[0], b = line->x[1], y = line->y;
   int64_t sum = 0;
   for (int32_t n = line->count; n > 0; --n) sum += Take(&a) * Take(&b);
-  Put(&y, Rescale(sum, (const Rescaling*)line->settings));
+  Put(&y, RescaleLong(sum, (const Rescaling*)line->settings));
 }
 
 /* As `DotProduct`, for codes with a byte each, and for a sum that fits 32 bits. */
 static void DotProductOfBytes(const Line* line) {
   const Cursor *a = &line->x[0], *b = &line->x[1];
-  const int8_t *first = (const int8_t*)a->bytes + a->index,
-               *second = (const int8_t*)b->bytes + b->index;
+  const int8_t *first = BytesOf(a), *second = BytesOf(b);
   Cursor y = line->y;
   int32_t sum = 0, n = 0;
 #if defined(USES_HELIUM)
@@ -74,35 +73,41 @@ static void DotProductOfBytes(const Line* line) {
 
 typedef struct {
   Rescaling to_exponent; /* From the distance to the largest value, to 16 bits below the point. */
-  Rescaling to_result;   /* From a share with 30 bits below the point. */
+  Rescaling to_result;   /* From a share with 26 bits below the point. */
 } Exponentials;
 
 /* Returns `2^-exponent` with 22 bits below the point. A polynomial takes the exponent's fraction.
  */
 static int32_t PowerOfHalf(int32_t exponent) {
-  static const int32_t coefficients[4] = {-223760, 1004664, -2906972, 4194304};
-  int32_t power = 28924;
-  for (int n = 0; n < 4; ++n) {
-    power = (int32_t)((int64_t)power * (exponent & 0xFFFF) >> 16) + coefficients[n];
-  }
+  const int32_t fraction = (exponent & 0xFFFF) << 15;
+  int32_t power = HighHalf(2 * 28924, fraction) - 223760;
+  power = HighHalf(2 * power, fraction) + 1004664;
+  power = HighHalf(2 * power, fraction) - 2906972;
+  power = HighHalf(2 * power, fraction) + 4194304;
   return ((2 * power >> (exponent >> 16)) + 1) >> 1;
 }
 
+/* So many exponentials are kept on the stack. The others are computed twice. */
+#define KEPT_POWERS 64
+
 static void Softmax(const Line* line) {
-  const Exponentials* by = (const Exponentials*)line->settings;
+  const Exponentials by = *(const Exponentials*)line->settings;
   Cursor x = line->x[0], y = line->y;
-  int32_t largest = INT32_MIN;
-  int64_t total = 0, reciprocal = 0;
+  int32_t largest = INT32_MIN, reciprocal = 0, kept[KEPT_POWERS];
+  int64_t total = 0;
   for (int32_t n = line->count; n > 0; --n) largest = Max(largest, Take(&x));
   /* The first pass adds up the exponentials, and the second divides each by that total. */
   for (int pass = 0; pass < 2; ++pass) {
-    if (pass) reciprocal = (int64_t)Quotient((uint64_t)1 << 52, (uint64_t)total);
     x = line->x[0];
-    for (int32_t n = line->count; n > 0; --n) {
-      const int32_t power = PowerOfHalf(Rescale(largest - Take(&x), &by->to_exponent));
+    for (int32_t n = 0; n < line->count; ++n) {
+      const int32_t distance = largest - Take(&x), is_kept = n < KEPT_POWERS;
+      const int32_t power =
+          pass && is_kept ? kept[n] : PowerOfHalf(Rescale(distance, &by.to_exponent));
+      if (is_kept) kept[n] = power;
+      if (pass) Put(&y, Rescale((int32_t)((int64_t)power * reciprocal >> 26), &by.to_result));
       total += power;
-      if (pass) Put(&y, Rescale(power * reciprocal >> 22, &by->to_result));
     }
+    if (!pass) reciprocal = (int32_t)Quotient((uint64_t)1 << 52, (uint64_t)total);
   }
 }
 

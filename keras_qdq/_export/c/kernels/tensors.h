@@ -13,7 +13,8 @@
 #if defined(__ARM_FEATURE_MVE) && !defined(__ARM_BIG_ENDIAN)
 #include <arm_mve.h>
 #define USES_HELIUM
-#elif defined(__ARM_FEATURE_SIMD32) && defined(__GNUC__) && !defined(__ARM_BIG_ENDIAN)
+#elif defined(__ARM_FEATURE_SIMD32) && defined(__thumb2__) && defined(__GNUC__) && \
+    !defined(__ARM_BIG_ENDIAN)
 #include <arm_acle.h>
 #define USES_DSP
 #endif
@@ -126,6 +127,28 @@ static inline int32_t RoundAndClamp(int64_t product, int32_t shift, int32_t low,
   return rounded < low ? low : rounded > high ? high : (int32_t)rounded;
 }
 
-static inline int32_t Rescale(int64_t sum, const Rescaling* by) {
+static inline int32_t RescaleLong(int64_t sum, const Rescaling* by) {
   return RoundAndClamp(sum * by->multiplier, by->shift, by->low, by->high);
+}
+
+/* Returns `a * b / 2^32`, rounded with ties upward. */
+static inline int32_t HighHalf(int32_t a, int32_t b) {
+#if (defined(USES_DSP) || defined(USES_HELIUM)) && defined(__GNUC__)
+  __asm__("smmulr %0, %1, %2" : "=r"(a) : "r"(a), "r"(b));
+  return a;
+#else
+  return (int32_t)(((int64_t)a * b + 0x80000000) >> 32);
+#endif
+}
+
+/* Prepares a sum for `HighHalf`. A shift under 32 comes with a multiplier of at least 2^30, so a
+   sum that is clamped here still saturates its result. */
+static inline int32_t Lifted(int32_t sum, int32_t shift) {
+  const int32_t limit = 1 << (shift - 2);
+  return shift < 32 ? Clamp(sum, -limit, limit) * (1 << (32 - shift)) : sum;
+}
+
+/* As `RescaleLong`, for a sum of 32 bits and a shift of at most 32. */
+static inline int32_t Rescale(int32_t sum, const Rescaling* by) {
+  return Clamp(HighHalf(Lifted(sum, by->shift), by->multiplier), by->low, by->high);
 }

@@ -39,31 +39,27 @@ static inline Corner CornerOf(const Window* window, int32_t pixel) {
   return corner;
 }
 
-static inline int IsInside(int32_t position, int32_t size) {
-  return (uint32_t)position < (uint32_t)size;
-}
-
-/* Copies the codes under the window of one pixel, for `channels` channels from `first_channel`.
-   The patch is [rows, columns, channels], and has the zero point for each tap in the padding. */
+/* Copies the codes of `channels` channels from `first_channel`, in the rows of one window, and in
+   `width` columns that are `spacing` apart. The patch is [rows, width, channels]. It has the zero
+   point for each position in the padding. */
 static void GatherPatch(int8_t* patch, const Window* window, const void* x, int32_t pixel,
-                        int32_t first_channel, int32_t channels) {
+                        int32_t width, int32_t spacing, int32_t first_channel, int32_t channels) {
   const Axis *rows = &window->rows, *columns = &window->columns;
   const Corner corner = CornerOf(window, pixel);
-  const int32_t depth = window->input_channels, tap_bytes = channels << (window->input.bits > 8);
-  const int are_adjacent = columns->dilation == 1 && channels == depth;
-  for (int32_t i = 0; i < rows->taps; ++i) {
+  const int32_t depth = window->input_channels, bytes = channels << (window->input.bits > 8);
+  /* The columns from `left` up to `right` lie inside the image. */
+  const int32_t left = Clamp((spacing - 1 - corner.column) / spacing, 0, width);
+  const int32_t right = Clamp((spacing - 1 - corner.column + columns->size) / spacing, left, width);
+  const int32_t run = spacing == 1 && channels == depth ? right - left : 1;
+  const int32_t start = (corner.column + left * spacing) * depth + first_channel;
+  for (int32_t i = 0; i < rows->taps; ++i, patch += width * bytes) {
     const int32_t row = corner.row + i * rows->dilation;
-    int32_t run; /* The taps that are handled at once. */
-    for (int32_t j = 0; j < columns->taps; j += run, patch += run * tap_bytes) {
-      const int32_t column = corner.column + j * columns->dilation;
-      if (IsInside(row, rows->size) && IsInside(column, columns->size)) {
-        const int32_t index = ((corner.image + row) * columns->size + column) * depth;
-        run = are_adjacent ? Min(columns->taps - j, columns->size - column) : 1;
-        ReadCodes(patch, x, &window->input, index + first_channel, run * channels);
-      } else {
-        run = IsInside(row, rows->size) ? 1 : columns->taps;
-        FillBytes(patch, window->input.zero_point, run * tap_bytes);
-      }
+    const int is_inside = row >= 0 && row < rows->size;
+    int32_t index = (corner.image + row) * columns->size * depth + start;
+    if (!is_inside || right - left < width)
+      FillBytes(patch, window->input.zero_point, width * bytes);
+    for (int32_t j = left; is_inside && j < right; j += run, index += spacing * depth) {
+      ReadCodes(patch + j * bytes, x, &window->input, index, run * channels);
     }
   }
 }
