@@ -82,7 +82,7 @@ void on_reset(void) {
   for (volatile uint32_t* word = data_start; word < bss_end; ++word) {
     *word = word < data_end ? data_in_flash[word - data_start] : 0;
   }
-  for (volatile uint32_t* word = stack_start; word < stack_end - 16; ++word) *word = UNUSED_STACK;
+  for (volatile uint32_t* word = stack_start; word + 16 < stack_end; ++word) *word = UNUSED_STACK;
   TIMER->reload = LAST_TICK;
   TIMER->count = 0;
   TIMER->control = 7; /* It runs on the core's clock, and interrupts. */

@@ -8,6 +8,7 @@ from keras_qdq._catalog.rows import Range
 from keras_qdq._diagnosis.errors import Comparison
 from keras_qdq._diagnosis.units import Unit
 from keras_qdq._internals import keras_api
+from keras_qdq._targets import target_in_force
 from keras_qdq.layers._control import effective_row, layers_of
 from keras_qdq.layers._quantized import Quantized
 
@@ -16,7 +17,7 @@ def for_probabilities(unit: Unit, scheme: str | None) -> str:
     wrapper = unit.layer
     assert isinstance(wrapper, Quantized)
     suffix = "" if wrapper.activation is None else "/activation"
-    return _rules({path + suffix: scheme for path in _paths(wrapper)})
+    return _rules(wrapper, {path + suffix: scheme for path in _paths(wrapper)})
 
 
 def for_drowning(model: keras.Layer, unit: Unit) -> str:
@@ -24,7 +25,7 @@ def for_drowning(model: keras.Layer, unit: Unit) -> str:
     is_shared = any(len(quantizer.sharing.group) > 1 for quantizer in unit.activations())
     joins = effective_row(unit.layer).range is Range.OPERANDS
     own = _paths(unit.layer) if joins or not is_shared else []
-    return _rules(dict.fromkeys(own + _readers(model, unit.layer)))
+    return _rules(model, dict.fromkeys(own + _readers(model, unit.layer)))
 
 
 def for_noise(model: keras.Layer, units: list[Unit], comparison: Comparison) -> str:
@@ -40,10 +41,14 @@ def for_noise(model: keras.Layer, units: list[Unit], comparison: Comparison) -> 
         else:  # A reader with 8 bits would round the same values again.
             paths, bits = _paths(unit.layer) + _readers(model, unit.layer), outputs[0].num_bits
             schemes |= dict.fromkeys(paths, "int8" if bits < 8 else "w8a16" if bits == 8 else None)
-    return _rules(schemes)
+    return _rules(model, schemes)
 
 
-def _rules(schemes: dict[str, str | None]) -> str:
+def _rules(model: keras.Layer, schemes: dict[str, str | None]) -> str:
+    """Where the target has no float layers, 16-bit activations are the most that it offers."""
+    targets = (target_in_force(wrapper.target_name) for wrapper in layers_of(model, Quantized))
+    if any(target and not target.has_float_layers for target in targets):
+        schemes = {path: scheme or "w8a16" for path, scheme in schemes.items()}
     if not schemes:
         return "Try more bits there."
     rules = (f"Rule({glob.escape(path)!r}, {scheme!r})" for path, scheme in schemes.items())

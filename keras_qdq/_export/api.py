@@ -188,10 +188,9 @@ def _check(draft: Draft, destination: Path, batches: Any, max_error: float | Non
             facts["speed"] = verification.measure_speed(draft, backend, first.inputs)
     elif "arena_bytes" not in facts:  # Finding that has run the file already.
         run_once(draft, runner)
-    files = (file for file in (draft.path, *draft.path.rglob("*")) if file.is_file())
     floats = [f"{origin.layer}: {name}" for name, origin in draft.float_ops]
     facts |= {"inputs": draft.inputs, "outputs": draft.outputs, "ops": draft.ops}
-    return ExportReport(destination, sum(file.stat().st_size for file in files), floats, **facts)
+    return ExportReport(destination, draft.size_bytes, floats, **facts)
 
 
 def _why_no_layer_is_exact(program: Program, runtime: str) -> str | None:

@@ -30,10 +30,7 @@ from keras_qdq.layers._quantized import Quantized
 from keras_qdq.layers._steps import Step
 from keras_qdq.layers._storage import stored_bytes
 
-KEEP_FLOAT = "keep it in float with Rule(name, None)"
 _NARROW = "Give each 8 bits with Rule(name, 'int8')"
-_FLOAT_CURE = f"If one has 16 bits, try Rule(name, 'int8'). Else replace it, or {KEEP_FLOAT}."
-_ALLOW_FLOAT = f"So `export` will need `allow_float=True`, unless you replace each or {KEEP_FLOAT}."
 _LARGEST_FILE = 2**31 - 2**24  # FlatBuffers and protobuf count in 31 bits. The graph needs some.
 _LAYERS_LISTED = 8
 _UNWRAPPED = "no Quantized wraps it"
@@ -41,6 +38,13 @@ _CURES = {
     NO_GRID: "Put a FakeQuant before it, in the same Functional or Sequential model",
     _UNWRAPPED: "Wrap it, or use `quantize_model`",
 }
+
+
+def _otherwise(target: Target) -> str:
+    """Returns the way out that ends a cure."""
+    if target.has_float_layers:
+        return "or keep it in float with Rule(name, None)"
+    return "or use the target 'micro', which can keep a layer in float"
 
 
 def check_model(model: keras.Model, target: Target) -> str | None:
@@ -69,9 +73,12 @@ def check_model(model: keras.Model, target: Target) -> str | None:
                 reason = f"{reason}, since {placement.float_reason}"
             is_wanted = placement.float_by_rule or is_float_by_scheme
             (wanted if is_wanted else unwanted)[step.path] = reason
+    unwanted |= {} if target.has_float_layers else wanted
     if unwanted and target.needs_integers:
         reason = next(iter(unwanted.values()))
-        cure = _CURES.get(reason, f"Replace each, or {KEEP_FLOAT}")
+        cure = _CURES.get(reason, f"Replace each, {_otherwise(target)}")
+        if wanted and not target.has_float_layers:
+            cure = f"In place of float, try Rule(name, 'w8a16'), {_otherwise(target)}"
         raise ValueError(
             f"The target {target.name!r} can't run these layers in integers:{_listed(unwanted)}\n"
             f"{_NARROW if reason.endswith('16 bits') else cure}."
@@ -118,9 +125,11 @@ def check_ops(model: keras.Model, target: Target) -> str | None:
 
 def check_float_ops(ops: list[FloatOp], target: Target) -> str | None:
     """Returns a warning of the float ops that nothing asks for, or raises if the target says so."""
-    if target.needs_integers and (complaint := complaint_about(ops, _FLOAT_CURE)):
+    cure = f"If one has 16 bits, try Rule(name, 'int8'). Else replace it, {_otherwise(target)}."
+    if target.needs_integers and (complaint := complaint_about(ops, cure)):
         raise ExportError(complaint)
-    return complaint_about(ops, _ALLOW_FLOAT)
+    cure = f"So `export` will need `allow_float=True`, unless you replace each {_otherwise(target)}."
+    return complaint_about(ops, cure)
 
 
 def complaint_about(ops: list[FloatOp], cure: str) -> str | None:
@@ -168,7 +177,7 @@ def calls_in(model: keras.Model) -> Iterator[Call]:
 
 def _objection_to_activations(fmt: Format, target: Target) -> str | None:
     has_zero_point = not fmt.element.symmetric or fmt.element.quant_min == 0
-    return target.objection_to_activations(fmt, f"or {KEEP_FLOAT}") or (
+    return target.objection_to_activations(fmt, _otherwise(target)) or (
         target.objection_to_zero_point(fmt.element) if has_zero_point else None
     )
 
@@ -178,22 +187,22 @@ def _objections_to_step(step: Step, target: Target) -> Iterator[str | None]:
     plan, runtime = step.plan, target.runtime
     yield from (_objection_to_activations(q.format, target) for q in step.outputs)
     for element in (q.format.element for q in step.weights if plan.row.view):
-        yield target.objection_to_kernel(element, element.quant_min, f"or {KEEP_FLOAT}")
+        yield target.objection_to_kernel(element, element.quant_min, _otherwise(target))
     for fmt in (q.format for q in step.weights if q.format.group_size):
         yield target.objection_to_groups(fmt, plan.arithmetic is Arithmetic.DYNAMIC)
     if plan.arithmetic is Arithmetic.DYNAMIC and not target.dynamic_products:
         yield f"dynamic ranges, which {runtime} does not have. Use the scheme 'int8'."
     if target.needs_integers and step.weights and plan.arithmetic is not Arithmetic.INTEGER:
         yield (
-            f"integer weights and float activations, which {runtime} computes wrongly. Use "
-            f"'int8', 'w4a8' or 'w8a16', or {KEEP_FLOAT}."
+            f"integer weights and float activations, which {runtime} can't compute. Use "
+            f"'int8', 'w4a8' or 'w8a16', {_otherwise(target)}."
         )
     if (op := step.link.op) and op.name == "softmax" and step.outputs:
         classes = step.link.shapes[0][op.attrs["axis"]] or 0
         if classes > target.most_classes and step.outputs[0].num_bits <= 8:
             yield (
                 f"a softmax of {classes} values, and {runtime}'s takes {target.most_classes}. End "
-                f"the model with the logits, or {KEEP_FLOAT}."
+                f"the model with the logits, {_otherwise(target)}."
             )
 
 

@@ -129,7 +129,7 @@ class Bench:
         with assuming_target(self._target), exporting(), tempfile.TemporaryDirectory() as folder:
             program = checks.program_to_check(model, target, batch=None)
             draft = write_draft(program, Path(folder, "trial"), Options())
-            return draft.path.stat().st_size, checks.check_float_ops(draft.float_ops, target)
+            return draft.size_bytes, checks.check_float_ops(draft.float_ops, target)
 
     def _error_of(self, model: keras.Model) -> float:
         """After `calibrate`, by "mse" where activations have fewer than 8 bits."""

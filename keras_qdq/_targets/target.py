@@ -65,6 +65,8 @@ class Target(abc.ABC):
     """Whether its files can be written as C source."""
     has_float_layers: bool = True
     """Whether a rule may keep a layer in float."""
+    packs_any_width: bool = False
+    """Whether each weight takes just its own bits. Otherwise `packs` tells what shares a byte."""
     npu: str | None = None
     """The accelerator for which its files are compiled, unless the user names another."""
     input_types: tuple[str, ...] | None = None
@@ -189,6 +191,8 @@ class Target(abc.ABC):
             lack = f"{element.num_bits}-bit{' narrow-range' * element.is_narrow} activations"
             widths = " or ".join(map(str, self.activation_bits))
             cure = f"Use {widths} bits with the full range, as the scheme 'w4a8' does"
+            if element.num_bits < min(self.activation_bits) and not element.is_narrow:
+                cure = f"The target 'c' has them: export to a .c file. Else u{cure[1:]}"
         elif element.round_mode != self.round_mode:
             lack, cure = f"round_mode={element.round_mode!r}", f"Use {self.round_mode!r}"
         else:

@@ -52,6 +52,7 @@ def rounded_tensors(wrapper: Quantized) -> list[Stored]:
         fmt, shape = quantizer.format, quantizer.weight_shape
         target = step.target or DEFAULT
         bits = 4 if is_packed(step, fmt, shape, target) else 8 * fmt.element.dtype().itemsize
+        bits = fmt.element.num_bits if target.packs_any_width and bits <= 8 else bits
         scales = math.prod(fmt.scale_shape(shape))
         scale_bytes = target.group_scale_bytes if fmt.group_size else 4
         key = id(variable), getattr(step.layer, "columns", None), fmt.element, scales

@@ -1,5 +1,5 @@
 from typing import Any
 
 
-def estimate(writer: Any, calls: int) -> int:
+def estimate(writer: Any) -> int:
     return 0

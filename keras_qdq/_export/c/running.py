@@ -53,7 +53,7 @@ def compile_library(source: Path) -> ctypes.CDLL:
 
 def load(draft: Draft, saves_memory: bool = False) -> Runner:
     """The source is compiled with the first batch. The states go in and out through the arena."""
-    network: Network = draft.content
+    network: Network = draft.content.network
     compiled = functools.cache(lambda: compile_library(draft.path))
     count = len(network.inputs) - len(network.states)
 

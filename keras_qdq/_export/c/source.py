@@ -39,7 +39,7 @@ class SourceWriter:
 
     def __init__(self, plan: MemoryPlan) -> None:
         self._plan = plan
-        calls = [call for stage in plan.stages for call in calls_of(stage)]
+        self.calls = calls = [call for stage in plan.stages for call in calls_of(stage)]
         self._names = {
             call: f"step{n}_{c_text.identifier(call.layer)[-_LONGEST_NAME:].strip('_')}"
             for n, call in enumerate(calls, 1)

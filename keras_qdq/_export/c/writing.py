@@ -5,7 +5,7 @@ import dataclasses
 import itertools
 import textwrap
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,40 +20,46 @@ from keras_qdq._export.result import ExportReport, LayerMemory, Port
 from keras_qdq._graph.passes.input_ranges import input_ranges
 
 
+class Content(NamedTuple):
+    """What a draft in C holds."""
+
+    network: Network
+    source: SourceWriter
+
+    @property
+    def flash_bytes(self) -> int:
+        return self.source.flash_bytes.total() + code_size.estimate(self.source)
+
+
 def write(program: Program, path: Path, options: Options) -> Draft:
     """The draft lacks only the names, the first states and the self-test of the user's files."""
     network = build(program, options)
-    for file, text in _texts(network, path, [], []).items():
+    content = Content(network, SourceWriter(network.plan))
+    for file, text in _texts(content, path, [], []).items():
         file.write_text(text)
-    ops = collections.Counter(call.op for call in dict.fromkeys(network.plan.timeline.moments))
+    ops = collections.Counter(call.op for call in content.source.calls)
     facts = network.inputs, network.outputs, dict(ops), network.float_ops
-    return Draft(
-        path, program, options, *facts, input_ranges=input_ranges(network.graph), content=network
-    )
+    ranges = input_ranges(network.graph)
+    return Draft(path, program, options, *facts, input_ranges=ranges, content=content)
 
 
 def describe(draft: Draft) -> dict[str, Any]:
-    plan = draft.content.plan
-    writer, in_use = SourceWriter(plan), plan.pieces.bytes_in_use(plan.timeline)
-    peaks: dict[str, int] = {}
-    for call, size in zip(plan.timeline.moments, in_use.tolist(), strict=True):
+    plan, flash = draft.content.network.plan, draft.content.source.flash_bytes
+    in_use, peaks = plan.pieces.bytes_in_use(plan.timeline).tolist(), dict[str, int]()
+    for call, size in zip(plan.timeline.moments, in_use, strict=True):
         peaks[call.layer] = max(peaks.get(call.layer, 0), size)
-    layers = [LayerMemory(name, writer.flash_bytes[name], peak) for name, peak in peaks.items()]
-    code = code_size.estimate(writer, len(set(plan.timeline.moments)))
-    flash = sum(layer.flash_bytes for layer in layers) + code
-    return {"arena_bytes": plan.arena_bytes, "flash_bytes": flash, "layers": layers}
+    layers = [LayerMemory(name, flash[name], peak) for name, peak in peaks.items()]
+    return {"arena_bytes": plan.arena_bytes, "flash_bytes": draft.size_bytes, "layers": layers}
 
 
 def write_firmware(draft: Draft, report: ExportReport, has_runs: bool, _: bool) -> ExportReport:
     """Writes to `report.path` and beside it. Its report has only the ports that `run` takes."""
-    network: Network = draft.content
     c_files.check_replaceable(report.path)
     runs = golden_runs(draft, report, predicting(draft)) if has_runs else []
-    texts = _texts(network, report.path, [state.initial for state in report.states], runs)
+    texts = _texts(draft.content, report.path, [state.initial for state in report.states], runs)
     c_files.replace(texts, draft.path.parent)
-    inputs, outputs = _ports(network)
-    own: dict[str, Any] = {"inputs": inputs, "outputs": outputs, "states": []}
-    return dataclasses.replace(report, size_bytes=report.flash_bytes or 0, **own)
+    inputs, outputs = _ports(draft.content.network)
+    return dataclasses.replace(report, inputs=inputs, outputs=outputs, states=[])
 
 
 def _ports(network: Network) -> list[list[Port]]:
@@ -62,13 +68,10 @@ def _ports(network: Network) -> list[list[Port]]:
 
 
 def _texts(
-    network: Network, path: Path, first_states: list[np.ndarray], runs: list[Run]
+    content: Content, path: Path, first_states: list[np.ndarray], runs: list[Run]
 ) -> dict[Path, str]:
-    name, writer, ports = (
-        c_text.identifier(path.stem),
-        SourceWriter(network.plan),
-        network.arguments(),
-    )
+    (network, writer), name = content, c_text.identifier(path.stem)
+    ports = network.arguments()
     inputs, outputs = _ports(network)
     parameters = {
         argument: f"{'const ' * argument.startswith('in')}{c_text.type_name(port.dtype)}* {argument}"

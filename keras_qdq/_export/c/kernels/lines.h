@@ -33,7 +33,7 @@ static void Traverse(const Walk* walk, void* y, const void* a, const void* b, co
                      int32_t first, int32_t end) {
   const void* const tensors[4] = {y, a, b, c};
   const int32_t last = walk->rank - 1;
-  int32_t position[MOST_AXES], lines;
+  int32_t position[MOST_AXES] = {0}, lines;
   Line line;
   Cursor* const cursors[4] = {&line.y, &line.x[0], &line.x[1], &line.x[2]};
   line.settings = walk->settings;
