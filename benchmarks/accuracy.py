@@ -8,6 +8,7 @@ folder after changing a recipe or the library. To tune anything, use `--split va
 
 import argparse
 import contextlib
+import ctypes
 import dataclasses
 import io
 import json
@@ -44,7 +45,7 @@ def low_bit(num_bits: int) -> qdq.Scheme:
 
 
 SCHEMES = {"int8": "int8", "w4a8": "w4a8", "w4a4": "w4a4", "w3a3": low_bit(3), "w2a2": low_bit(2)}
-IN_LITERT = ("int8", "w4a8")  # LiteRT has no activations under 8 bits.
+IN_LITERT = ("int8", "w4a8")  # The others run as plain C.
 
 
 class Training(NamedTuple):
@@ -97,8 +98,7 @@ class Trial:
             return accuracy
 
         qdq.calibrate(q, self._samples(), method=max(METHODS, key=validate), verbose=False)
-        # Under 8 bits, calibration alone may well ruin the model, and the table is to show that.
-        export(q, path, max_error=None if scheme in IN_LITERT else np.inf)
+        export(q, path)
 
     def optimize(self, path: Path, scheme: str) -> None:
         q, samples = self._quantized(scheme), self._samples()
@@ -156,18 +156,38 @@ def cached(trial: Trial, name: str, make: Callable[..., None], *args: str) -> Pa
     return path
 
 
-def export(q: keras.Model, path: Path, max_error: float | None = None) -> None:
-    format = "litert" if path.suffix == ".tflite" else "saved_model"
-    qdq.export(q, path, format=format, max_error=max_error)
+def export(q: keras.Model, path: Path) -> None:
+    """A model for plain C is kept as it is, so that `predict` can be checked beside its source."""
+    if path.suffix == ".tflite":
+        qdq.export(q, path)
+    else:
+        q.save(path)
 
 
 def load(path: Path) -> Predict:
     if path.suffix == ".npz":
         return fashion.load_network(keras, path).predict_on_batch
-    if path.suffix == ".tflite":
-        return load_litert(path)
-    serve = tf.saved_model.load(str(path)).signatures["serving_default"]
-    return lambda images: serve(image=images)["head"].numpy()
+    return load_litert(path) if path.suffix == ".tflite" else load_c(path)
+
+
+def load_c(path: Path) -> Predict:
+    """Exports the model as plain C, and runs that. Each output must equal that of `predict`."""
+    qdq.set_target(q := keras.saving.load_model(path), "c")
+    # Under 8 bits, calibration alone may well ruin the model, and the table is to show that.
+    report = qdq.export(q, path.with_suffix(".c"), max_error=np.inf)
+    library, (source,), (target,) = path.with_suffix(".so"), report.inputs, report.outputs
+    subprocess.run(["cc", "-O3", "-shared", "-fPIC", report.path, "-o", library], check=True)
+    run = ctypes.CDLL(str(library.resolve()))[f"{path.stem.replace('-', '_')}_run"]
+    arena = np.zeros(report.arena_bytes, np.uint8)
+
+    def predict(images: np.ndarray) -> np.ndarray:
+        scores = np.zeros((len(images), 10), np.int8)
+        for x, y in zip(source.encode(images), scores, strict=True):
+            run(arena.ctypes, x.ctypes, y.ctypes)
+        np.testing.assert_array_equal(target.decode(scores), q.predict_on_batch(images))
+        return scores
+
+    return predict
 
 
 def load_litert(path: Path) -> Predict:
@@ -244,7 +264,7 @@ def main() -> None:
     rows = {"float": [before, [], after]}
     ladder = {}
     for scheme in options.schemes:
-        suffix = ".tflite" if scheme in IN_LITERT else ""
+        suffix = ".tflite" if scheme in IN_LITERT else ".keras"
         names = list(TRAININGS)[: 1 if scheme in IN_LITERT else None]
         trained = [results(f"{scheme}-{name}{suffix}", Trial.train, scheme, name) for name in names]
         rows[scheme] = [

@@ -40,7 +40,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tiny", type=Path)
     networks = mlperf_tiny.networks(parser.parse_args().tiny)
-    print("| Network | Scheme | Flash | RAM | Arena | Stack | M4 | M55 | M0+ |\n|---|---|", "--:|" * 7)
+    print(
+        "| Network | Scheme | Flash | RAM | Arena | Stack | M4 | M55 | M0+ |\n|---|---|", "--:|" * 7
+    )
     with tempfile.TemporaryDirectory() as folder:
         for name, model in networks.items():
             for scheme in ("int8", "w4a8", "w4a4"):

@@ -73,7 +73,9 @@ def run(
         types += [(f"y{n}", port.dtype, port.shape) for n, port in enumerate(report.outputs)]
         results = np.fromfile(Path(folder, "output"), types)
     outputs = [results[f"y{n}"] for n in range(len(report.outputs))]
-    outputs = [p.decode(y.reshape(-1, *y.shape[2:])) for p, y in zip(report.outputs, outputs, strict=True)]
+    outputs = [
+        p.decode(y.reshape(-1, *y.shape[2:])) for p, y in zip(report.outputs, outputs, strict=True)
+    ]
     flash, ram = map(int, re.findall(r"(\d+) bytes", process.stdout))
     instructions, stack = results["figures"].T
     return Result(outputs, round(instructions.mean()), flash, ram, int(stack.max()))

@@ -75,7 +75,9 @@ class Draft:
     def size_bytes(self) -> int:
         """What it takes on the device: the size of its files, unless those are source code."""
         files = (file for file in (self.path, *self.path.rglob("*")) if file.is_file())
-        return getattr(self.content, "flash_bytes", None) or sum(own.stat().st_size for own in files)
+        return getattr(self.content, "flash_bytes", None) or sum(
+            own.stat().st_size for own in files
+        )
 
     def layer_in(self, text: str) -> str | None:
         """Returns the layer behind the name that a runtime mentions, perhaps as part of its own."""

@@ -26,7 +26,7 @@ def header_fields(
 ) -> dict[str, Any]:
     """Returns the fields that every template has. Each fact, and each port, becomes macros."""
     macro = (name := c_text.identifier(path.stem)).upper()
-    facts = {**facts, **_port_facts("INPUT", inputs), **_port_facts("OUTPUT", outputs)}
+    facts = {**facts, **port_facts("INPUT", inputs), **port_facts("OUTPUT", outputs)}
     return {
         "banner": _BANNER,
         "guard": _GUARD.format(MACRO=macro, number=zlib.crc32(path.stem.encode())),
@@ -36,7 +36,7 @@ def header_fields(
     }
 
 
-def _port_facts(role: str, ports: list[Port]) -> dict[str, object]:
+def port_facts(role: str, ports: list[Port]) -> dict[str, object]:
     facts: dict[str, object] = {f"{role}_COUNT": len(ports)}
     for n, port in enumerate(ports):
         own = {

@@ -128,7 +128,9 @@ def check_float_ops(ops: list[FloatOp], target: Target) -> str | None:
     cure = f"If one has 16 bits, try Rule(name, 'int8'). Else replace it, {_otherwise(target)}."
     if target.needs_integers and (complaint := complaint_about(ops, cure)):
         raise ExportError(complaint)
-    cure = f"So `export` will need `allow_float=True`, unless you replace each {_otherwise(target)}."
+    cure = (
+        f"So `export` will need `allow_float=True`, unless you replace each {_otherwise(target)}."
+    )
     return complaint_about(ops, cure)
 
 

@@ -4,7 +4,9 @@ import runpy
 
 import keras
 import numpy as np
-from checks import TESTS
+import zoo
+from checks import TESTS, chain
+from keras import layers as L
 from target_cases import targeted
 
 import keras_qdq as qdq
@@ -19,8 +21,11 @@ ON_HOST.append(TESTS / "export/host_board.c")
 
 
 def low_bits(weights, activations=None):
-    spec = qdq.QuantSpec(weights, symmetric=True, per_channel=True, learn_range=True)
-    return qdq.Scheme(spec, qdq.QuantSpec(activations or weights, learn_range=True))
+    spec, bits = (
+        qdq.QuantSpec(weights, True, per_channel=True, learn_range=True),
+        activations or weights,
+    )
+    return qdq.Scheme(spec, qdq.QuantSpec(bits, symmetric=bits > 8, learn_range=bits < 8))
 
 
 SCHEMES = {name: name for name in ("int8", "w4a8", "w8a16", "w4a4")} | {"w2a2": low_bits(2)}
@@ -45,7 +50,27 @@ def differences(report, expected, result):
     return {name: int(count) for name, count in counts.items() if count}
 
 
-def assert_exact(q, report, x, cores=("host",)):
-    expected = q(x)
+def assert_exact(q, report, x, cores=("host",), predict=None):
+    expected = (predict or q)(x)
     for core in cores:
         assert differences(report, expected, run_on(core, report, x)) == {}, core
+
+
+def _separable_network(shape, stem, blocks, classes):
+    layers = [stem]
+    for width, stride in blocks:
+        layers += [L.DepthwiseConv2D(3, stride, "same"), L.Conv2D(width, 1)]
+    body = chain(shape, *(own for layer in layers for own in (layer, L.ReLU())))
+    head = L.AveragePooling2D(body.output_shape[1:3]), L.Flatten(), L.Dense(classes, "softmax")
+    return zoo.randomize(chain(shape, *body.layers, *head))
+
+
+def keyword_network():
+    """MLPerf Tiny's DS-CNN, untrained."""
+    return _separable_network((49, 10, 1), L.Conv2D(64, (10, 4), 2, "same"), [(64, 1)] * 4, 12)
+
+
+def wake_word_network():
+    """MLPerf Tiny's MobileNet, untrained."""
+    blocks = [(16, 1), (32, 2), (32, 1), (64, 2), (64, 1), (128, 2), *[(128, 1)] * 5, (256, 2)]
+    return _separable_network((96, 96, 3), L.Conv2D(8, 3, 2, "same"), [*blocks, (256, 1)], 2)

@@ -202,6 +202,8 @@ def _convert(t: Translator, node: Node, x: Tensor) -> Tensor:
         x = x if node.op == "dequantize" else x._replace(zero_point=0)
         settings = Struct("Scale", {"scale": float(scale), "low": 0, "high": 0})
         return t.map("Dequantize", y, x, settings=settings)
+    if node.op == "as_codes" and x.buffer.bits != stored_bits(y):
+        x = t.map("Copy", y._replace(grid=None), x)
     if node.op != "quantize":  # Every kernel reads every width, so the values stay as they are.
         is_float = source.dtype == "float32"
         return t.map("Truncate", y, x) if is_float else x._replace(zero_point=zero_point_of(y))

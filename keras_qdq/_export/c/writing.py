@@ -63,7 +63,7 @@ def write_firmware(draft: Draft, report: ExportReport, has_runs: bool, _: bool) 
 
 
 def _ports(network: Network) -> list[list[Port]]:
-    arguments = network.arguments().items()
+    arguments = network.arguments.items()
     return [[port for name, port in arguments if name.startswith(role)] for role in ("in", "out")]
 
 
@@ -71,14 +71,14 @@ def _texts(
     content: Content, path: Path, first_states: list[np.ndarray], runs: list[Run]
 ) -> dict[Path, str]:
     (network, writer), name = content, c_text.identifier(path.stem)
-    ports = network.arguments()
+    ports = network.arguments
     inputs, outputs = _ports(network)
     parameters = {
         argument: f"{'const ' * argument.startswith('in')}{c_text.type_name(port.dtype)}* {argument}"
         for argument, port in ports.items()
     }
-    facts = {"ARENA_BYTES": network.plan.arena_bytes, "GOLDEN_COUNT": len(runs)}
-    facts |= {"STATE_COUNT": len(network.states)}
+    facts: dict[str, object] = {"ARENA_BYTES": network.plan.arena_bytes, "GOLDEN_COUNT": len(runs)}
+    facts |= _state_facts(network)
     fields = c_files.header_fields(path, facts, inputs, outputs)
     kernels = (library.definitions()[own].text for own in library.used_by(writer.used))
     unused = (own for own in ("memory", *ports) if not c_text.mentions(writer.body, own))
@@ -100,6 +100,15 @@ def _texts(
     )
     files = {path.with_suffix(".h"): templates.HEADER, path: templates.SOURCE}
     return {file: template.format(**fields) for file, template in files.items()}
+
+
+def _state_facts(network: Network) -> dict[str, object]:
+    """With these, firmware can start a stream from a state of its own."""
+    facts = c_files.port_facts("STATE", network.inputs[len(network.inputs) - len(network.states) :])
+    for n, state in enumerate(network.states):
+        facts[f"STATE_{n}_OFFSET"] = network.plan.offsets[state.buffer][0]
+        facts[f"STATE_{n}_BITS"] = state.buffer.bits
+    return facts
 
 
 def _indented(lines: Any, depth: int = 1) -> str:

@@ -8,7 +8,9 @@ import tensorflow as tf
 
 from keras_qdq._formats import IntType
 from keras_qdq._graph import Builder, Kind, Node, Value, constant, ops_of, rule, shapes
-from keras_qdq._targets.target import Unsupported
+from keras_qdq._targets.target import NARROW, Unsupported
+
+_MOST_WIDE_PRODUCTS = 2**16
 
 
 def function(b: Any, x: Any, *, grid: Any, **attrs: Any) -> Any:
@@ -24,6 +26,20 @@ def check_kernel(b: Builder, node: Node) -> None:
     kernel = node.inputs[1]
     if node.grid and kernel.grid.zero_point.any():
         raise Unsupported(node, "has weights with a zero point. Use symmetric, signed weights.")
+
+
+@rule("einsum", "sum_of_squares", "mean_of_squares")
+def check_long_sum(b: Builder, node: Node) -> None:
+    """A sum of products of 16-bit codes, times its multiplier, has to fit 64 bits."""
+    x = node.inputs[0]
+    if node.op == "einsum":
+        sizes, result = shapes.einsum_sizes(*node.inputs, **node.attrs)
+        terms = shapes.product([size for label, size in sizes.items() if label not in result])
+    else:
+        terms = shapes.product([x.shape[axis] for axis in node.attrs["axes"]])
+    if x.grid and x.grid.is_wide and (terms or 0) >= _MOST_WIDE_PRODUCTS:
+        problem = f"adds up {terms:,} products, which can overflow from {_MOST_WIDE_PRODUCTS:,} on"
+        raise Unsupported(node, f"{problem}. Sum in two steps, or {NARROW}.")
 
 
 @rule("scaling")

@@ -123,7 +123,7 @@ static void Pack(uint8_t* to, int32_t index, int32_t bits, const int8_t* codes, 
     held += (uint32_t)bits;
     if (held >= 8) *to++ = (uint8_t)pending, pending >>= 8, held -= 8;
   }
-  if (held) *to = (uint8_t)(*to >> held << held | pending);
+  if (held) *to = (uint8_t)((uint32_t)*to >> held << held | pending);
 }
 
 /* Copies `count` codes of a tensor. Each gets one byte, or two if the tensor has 16 bits. */

@@ -18,6 +18,9 @@
 #include <arm_acle.h>
 #define USES_DSP
 #endif
+#if defined(__clang__) /* A helper may serve only the inner loops of other cores. */
+#pragma clang diagnostic ignored "-Wunused-function"
+#endif
 #if (-1 >> 1) != -1
 #error "This code needs a compiler whose right shift keeps the sign."
 #endif
