@@ -33,7 +33,7 @@ lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	find custom_ops -name '*.cc' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh' \
+	find custom_ops keras_qdq examples tests -name '*.[ch]' -o -name '*.cc' -o -name '*.cu' \
 		| xargs $(BIN)/clang-format --dry-run --Werror
 
 wheel: install
@@ -58,6 +58,7 @@ $(ARM)/.installed: $(VENV)/.installed
 	PYTHON=$(BIN)/python tools/install_aarch64.sh $(ARM)
 	touch $@
 
+# The Cortex-M boards need clang, and the packages that examples/board/run names.
 test-arm: $(ARM)/.installed
 	$(BIN)/python -m pytest -q -n 2 tests/arm/test_*.py
 

@@ -23,7 +23,6 @@ from typing import NamedTuple
 import fashion
 import keras
 import numpy as np
-import tensorflow as tf
 from ai_edge_litert.interpreter import Interpreter
 
 import keras_qdq as qdq

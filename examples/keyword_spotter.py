@@ -1,12 +1,14 @@
 """Trains a GRU on spoken digits, and streams it through TFLite Micro, 20 ms at a time.
 
-python examples/keyword_spotter.py RECORDINGS
+python examples/keyword_spotter.py RECORDINGS [--board m4]
 
 RECORDINGS is that folder of the Free Spoken Digit Dataset, by Zohar Jackson and its contributors
 (CC BY-SA 4.0): github.com/Jakobovski/free-spoken-digit-dataset. This needs the extra `micro`.
+With `--board`, the model also streams as plain C on an emulated Cortex-M, by examples/board/run.
 """
 
 import argparse
+import runpy
 from pathlib import Path
 
 import keras
@@ -60,10 +62,24 @@ def listen(micro: runtime.Interpreter, report: qdq.ExportReport, frames: np.ndar
     return int(scores.argmax())
 
 
+def listen_on_board(q: keras.Model, test: Split, core: str) -> None:
+    """The firmware resets the state before each recording, and then runs one frame at a time."""
+    run = runpy.run_path(str(Path(__file__).with_name("board") / "emulator.py"))["run"]
+    qdq.set_target(q, "c")
+    report, (count, length, _) = qdq.export(q, "spotter.c", streaming=True), test[0].shape
+    board = run(report, [test[0].reshape(-1, 1, BANDS)], core, steps=length)
+    scores = board.outputs[0].reshape(count, length, -1)[:, -1]
+    print(f"accuracy on {core}:    {np.mean(scores.argmax(1) == test[1]):.2%}")
+    print(f"{np.sum(scores != q.predict(test[0], verbose=0))} outputs differ from predict")
+    print(f"{board.flash_bytes:,} bytes of flash, {board.ram_bytes:,} of RAM")
+    print(f"{board.instructions:,} instructions for each frame")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("recordings", type=Path)
     parser.add_argument("--epochs", type=int, default=15)
+    parser.add_argument("--board", choices=("m0", "m4", "m55"))
     options = parser.parse_args()
     training, (x_test, y_test) = load(options.recordings)
 
@@ -81,6 +97,8 @@ def main() -> None:
     heard = [listen(micro, report, frames) for frames in x_test]
     print(f"streamed accuracy: {np.mean(heard == y_test):.2%}")
     print(report)
+    if options.board:
+        listen_on_board(q, (x_test, y_test), options.board)
 
 
 if __name__ == "__main__":

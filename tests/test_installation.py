@@ -60,6 +60,7 @@ def test_the_wheel_suits_any_python_and_leaves_tensorflow_out(dist):
     assert "-py3-none-manylinux" in wheel.name
     names = run(sys.executable, "-m", "zipfile", "-l", wheel, cwd=dist).stdout
     assert "keras_qdq/py.typed" in names
+    assert "keras_qdq/_export/c/kernels/convolution.c" in names
     assert "keras_qdq/lib/libkeras_qdq_cpu.so" in names
     assert "libtensorflow" not in names
 

@@ -8,6 +8,8 @@ nbformat = pytest.importorskip("nbformat")
 
 NOTEBOOKS = sorted((Path(__file__).parents[1] / "examples").glob("*.ipynb"))
 WITH_HUB = [path for path in NOTEBOOKS if "import keras_hub" in path.read_text()]
+ON_A_BOARD = [path for path in NOTEBOOKS if "import emulator" in path.read_text()]
+PLAIN = sorted({*NOTEBOOKS} - {*WITH_HUB, *ON_A_BOARD})
 
 
 def outputs(notebook):
@@ -38,6 +40,6 @@ def run_at_a_reduced_size(path, folder):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("path", sorted({*NOTEBOOKS} - {*WITH_HUB}), ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", PLAIN, ids=lambda path: path.stem)
 def test_runs_at_a_reduced_size(path, tmp_path):
     run_at_a_reduced_size(path, tmp_path)

@@ -92,4 +92,5 @@ void on_reset(void) {
 __attribute__((section(".vectors"), used)) static const struct {
   uint32_t* stack;
   void (*handlers[15])(void);
-} vectors = {stack_end, {on_reset, on_fault, on_fault, on_fault, on_fault, on_fault, [14] = on_timer}};
+} vectors = {stack_end,
+             {on_reset, on_fault, on_fault, on_fault, on_fault, on_fault, [14] = on_timer}};

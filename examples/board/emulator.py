@@ -1,4 +1,4 @@
-"""Runs a model that was exported as plain C on an emulated Cortex-M, with `run` beside this file."""
+"""Runs a model in plain C on an emulated Cortex-M, with the script `run` beside this file."""
 
 import re
 import subprocess

@@ -67,12 +67,12 @@ def export(
     """Writes a quantized model with exactly its trained scales, and checks the written file.
 
     A model without a target is written for the one that the suffix names: `"litert"` for `.tflite`,
-    `"onnxruntime"` for `.onnx`, and `"micro"` for C source.
+    `"onnxruntime"` for `.onnx`, `"c"` for `.c`, and `"micro"` for `.cc`.
 
     Args:
         model: A trained or calibrated model from `quantize_model`, or one built by hand.
         path: Where to write. A failed export leaves what is there as it was. For a
-            microcontroller, `.cc` writes the file as C source, with a `.h` beside it.
+            microcontroller, `.c` or `.cc` writes C source, with a `.h` beside it.
         verify: Data, in any form that `predict` or `evaluate` takes, to run in the real runtime.
             The report compares the file with `predict`, where any difference in integer kernels is
             an error, and with the float model. For that, `predict` has the arithmetic of this
@@ -81,10 +81,10 @@ def export(
             only a ruined model is refused, and `float("inf")` writes any. The error is that on the
             `verify` data, or else the one that `calibrate`, `optimize_weights` or `fit` measured.
         allow_float: Whether to accept float ops that no rule or scheme asked for.
-        format: `"litert"`, `"onnx"` or `"saved_model"`. By default `.tflite` and `.onnx` decide.
+        format: `"litert"`, `"onnx"`, `"c"` or `"saved_model"`. By default the suffix decides.
         batch_size: A fixed batch size. By default it is free, or 1 for a microcontroller.
-        integer_io: LiteRT only. Whether the file takes and returns integers. By default it does
-            if it has no float op.
+        integer_io: For LiteRT and plain C: whether the file takes and returns integers. By default
+            it does if it has no float op.
         int8_weights: ONNX only. Stores weights as int8, which is faster, but inexact in ONNX
             Runtime on x86 CPUs without VNNI.
         accelerator: For the target `"ethos-u"`: Vela's name for the NPU. By default it is
@@ -92,8 +92,8 @@ def export(
         streaming: Whether to write one time step, with each state as an input and an output. A
             stateful model is always written so.
         golden: Whether to write random inputs with their right outputs, so that a device can test
-            itself. They go into `<path>.golden.json`. C source holds them itself, along with the
-            result of each layer.
+            itself. They go into `<path>.golden.json`. C source holds them itself; for
+            TFLite Micro, along with the result of each layer.
 
     Raises:
         ExportError: If the file would not compute what was trained, or if the model is ruined.

@@ -37,7 +37,7 @@ def quantize_model(
         rules: `Rule`s that give some layers another scheme. The first match wins.
         sample_input: A batch of inputs, on which the result is checked against `model`. A
             subclassed model needs it, and gets its input shapes from it.
-        target: Where the model will run: `"micro"`, `"ethos-u"`, `"litert"`,
+        target: Where the model will run: `"c"`, `"micro"`, `"ethos-u"`, `"litert"`,
             `"litert-arm64"`, `"onnxruntime"`, `"onnxruntime-arm64"` or `"tensorrt"`. See
             `set_target`.
 

@@ -8,6 +8,7 @@ import keras
 import numpy as np
 import pytest
 import recurrent_cases
+import test_notebooks
 import zoo
 from c_cases import (
     BOARD,
@@ -116,3 +117,9 @@ def test_the_manual_takes_a_model_to_the_board(tmp_path, monkeypatch):
     for arguments in (["-B", "build"], ["--build", "build"]):
         subprocess.run([tool if tool.exists() else "cmake", *arguments], check=True)
     assert "It is a 3" in subprocess.check_output(["build/firmware"], text=True)
+
+
+@pytest.mark.parametrize("path", test_notebooks.ON_A_BOARD, ids=lambda path: path.stem)
+def test_the_notebook_runs_at_a_reduced_size(path, tmp_path):
+    (tmp_path / "board").symlink_to(BOARD)
+    test_notebooks.run_at_a_reduced_size(path, tmp_path)

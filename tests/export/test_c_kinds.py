@@ -155,16 +155,15 @@ def test_channels_that_are_dead_or_that_saturate(tmp_path):
 
 @pytest.mark.parametrize("scheme", ["int8", "w8a16"])
 def test_the_arithmetic_is_as_near_to_the_simulation_as_rounding_is(scheme):
-    """So `predict` and the C do not merely share a fault. Only a curve may be a step further."""
+    """So `predict` and the C do not merely share a fault."""
     model = target_cases.kernels(skipped=["requantize"])
     x = [checks.normal(2, *port.shape[1:]) for port in model.inputs]
     q = target_cases.targeted(model, x, None, scheme)
     simulated = q(x)
     qdq.set_target(q, "c")
-    for (name, exact), output in zip(sorted(q(x).items()), Program(q, None, None).outputs(), strict=True):
-        steps = np.abs(exact - simulated[name]) / output.step
-        most = 40 if (name, scheme) == ("bilinear_odd", "w8a16") else 1  # Its weights have 11 bits.
-        assert np.rint(steps.max()) <= most, name
+    outputs = Program(q, None, None).outputs()
+    for (name, exact), output in zip(sorted(q(x).items()), outputs, strict=True):
+        assert np.rint(np.abs(exact - simulated[name]).max() / output.step) <= 1, name
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""The two files of plain C, as firmware meets them; and what export says when it can't write them."""
+"""The two files of plain C as firmware meets them, and the errors of their export."""
 
 import dataclasses
 import re
@@ -65,14 +65,15 @@ def test_the_kernels_are_c_files_that_compile_by_themselves():
 
 
 TWO_MODELS = """
+#include <stdalign.h>
 #include "first.h"
 #include "second_net.h"
 
 int main(void) {
-  static union { uint8_t bytes[FIRST_ARENA_BYTES + SECOND_NET_ARENA_BYTES]; long double aligned; } arena;
+  alignas(16) static uint8_t arena[FIRST_ARENA_BYTES + SECOND_NET_ARENA_BYTES];
   FIRST_OUTPUT_0_TYPE a[FIRST_OUTPUT_0_SIZE];
   SECOND_NET_OUTPUT_0_TYPE b[SECOND_NET_OUTPUT_0_SIZE];
-  return first_self_test(&arena, a) + 2 * second_net_self_test(&arena, b);
+  return first_self_test(arena, a) + 2 * second_net_self_test(arena, b);
 }
 """
 

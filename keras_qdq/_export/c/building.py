@@ -7,9 +7,10 @@ import numpy as np
 
 from keras_qdq._export.backend import Contents, Options
 from keras_qdq._export.c import constants
+from keras_qdq._export.c.call_list import CallList, new_tensor
 from keras_qdq._export.c.calls import Struct, Tensor
 from keras_qdq._export.c.memory import MemoryPlan, plan_memory
-from keras_qdq._export.c.translation import Translator, new_tensor
+from keras_qdq._export.c.translation import translate
 from keras_qdq._export.pipeline import captured, lowered
 from keras_qdq._export.program import Program
 from keras_qdq._export.result import ExportError, Port
@@ -44,18 +45,18 @@ def build(program: Program, options: Options) -> Network:
     count = len(program.slots) if isinstance(program, StreamingProgram) else 0
     states = [new_tensor(x.type, is_state=True) for x in graph.inputs[len(inputs) - count :]]
     updated = [] if options.contents is Contents.EVERY_LAYER else states
-    translator, arguments, tensors = Translator(program.target), {}, []
+    calls, arguments, tensors = CallList(), {}, []
     for n, port in enumerate(inputs[: len(inputs) - len(states)]):
-        arguments[name := f"input_{n}"], translator.layer = port, port.name
-        tensors.append(_read(translator, graph.inputs[n], name))
-    results = translator.run(graph, tensors + states)
+        arguments[name := f"input_{n}"], calls.layer = port, port.name
+        tensors.append(_read(calls, graph.inputs[n], name))
+    results = translate(calls, graph, tensors + states)
     for n, port in enumerate(outputs[: len(outputs) - len(updated)]):
         arguments[name := f"output_{n}"] = port
-        translator.layer = graph.outputs[n].node.origin.layer or port.name
-        _write(translator, graph.outputs[n], results[n], name)
-    translator.layer = "next states"
-    translator.assign(updated, results[len(results) - len(updated) :])
-    plan = plan_memory(translator.statements, [state.buffer for state in states])
+        calls.layer = graph.outputs[n].node.origin.layer or port.name
+        _write(calls, graph.outputs[n], results[n], name)
+    calls.layer = "next states"
+    calls.assign(updated, results[len(results) - len(updated) :])
+    plan = plan_memory(calls.statements, [state.buffer for state in states])
     return Network(graph, inputs, outputs, arguments, states, plan, float_ops)
 
 
@@ -64,8 +65,8 @@ def _check_sizes(graph: Graph) -> None:
         for shape in (x.shape for x in (*node.inputs, *node.outputs)):
             if (size := product(shape) or 0) > _MOST_VALUES:
                 raise ExportError(
-                    f"Layer {node.origin.layer!r} has a tensor of {size:,} values, and plain C takes "
-                    f"at most {_MOST_VALUES:,}. Use a smaller batch, or the target 'litert'."
+                    f"Layer {node.origin.layer!r} has a tensor of {size:,} values, and plain C "
+                    f"takes at most {_MOST_VALUES:,}. Use a smaller batch, or the target 'litert'."
                 )
 
 
@@ -73,16 +74,16 @@ def _port_tensor(x: Value, name: str) -> Tensor:
     return new_tensor(x.type, bits=8 * np.dtype(x.dtype).itemsize, port=name)
 
 
-def _read(translator: Translator, x: Value, name: str) -> Tensor:
+def _read(calls: CallList, x: Value, name: str) -> Tensor:
     """A port has a byte for each value, however few bits the codes inside have."""
     tensor = _port_tensor(x, name)
     if not x.grid or x.grid.element.num_bits >= 8:
         return tensor
     limits = Struct("Limits", constants.limits(x.grid))
-    return translator.map("Saturate", x.type, tensor, settings=limits)
+    return calls.map("Saturate", x.type, tensor, settings=limits)
 
 
-def _write(translator: Translator, y: Value, tensor: Tensor, name: str) -> None:
+def _write(calls: CallList, y: Value, tensor: Tensor, name: str) -> None:
     """The last layer writes straight into the port, if it can."""
     port, buffer = _port_tensor(y, name), tensor.buffer
     if (
@@ -93,7 +94,7 @@ def _write(translator: Translator, y: Value, tensor: Tensor, name: str) -> None:
     ):
         buffer.port = name
     else:
-        translator.walk("CopyToInt64" if y.dtype == "int64" else "Copy", [port, tensor])
+        calls.walk("CopyToInt64" if y.dtype == "int64" else "Copy", [port, tensor])
 
 
 def _port(x: Value, name: str) -> Port:

@@ -122,7 +122,7 @@ class Repeat(NamedTuple):
     """A loop over time."""
 
     layer: str
-    count: int
+    turns: int
     body: list["KernelCall | Repeat"]
 
 

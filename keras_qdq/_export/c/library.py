@@ -1,4 +1,4 @@
-"""The C files in `kernels/`, as definitions of which an exported source takes those that it uses."""
+"""The C files in `kernels/`, as definitions. An exported source takes those that it uses."""
 
 import functools
 import importlib.resources

@@ -3,7 +3,8 @@
 import dataclasses
 import functools
 import math
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -153,17 +154,15 @@ _ORDERS = (
 """No order of placing the blocks is best for all models, so each of these is tried."""
 
 
-def _first_fit(blocks: list[_Block], order: object) -> tuple[list[int], int]:
+def _first_fit(blocks: list[_Block], order: Callable[..., Any]) -> tuple[list[int], int]:
     """Puts each block at the lowest address where it meets no other. Returns these, and the end."""
-    assert callable(order)
     keys = [order(rows[-1, 1], rows[:, 2].min(), rows[:, 3].max()) for *_, rows in blocks]
     starts, placed = [0] * len(blocks), np.zeros((0, 4), int)
     for number in sorted(range(len(blocks)), key=keys.__getitem__):
         _, alignment, rows = blocks[number]
         meets = (rows[:, None, 2] <= placed[:, 3]) & (placed[:, 2] <= rows[:, None, 3])
-        ours, theirs = (
-            own[index] for own, index in zip((rows, placed), meets.nonzero(), strict=True)
-        )
+        mine, others = meets.nonzero()
+        ours, theirs = rows[mine], placed[others]
         # The block may not start between a `low` and its `high`.
         lows, highs = theirs[:, 0] - ours[:, 1], theirs[:, 1] - ours[:, 0]
         by_low = lows.argsort()

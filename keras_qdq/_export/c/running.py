@@ -67,7 +67,7 @@ def load(draft: Draft, saves_memory: bool = False) -> Runner:
             stored = stored_form(values.ravel(), state.buffer.bits).view(np.uint8)
             place[: stored.size] = stored
         ports = list(network.arguments.values())[count:]
-        outputs = [np.zeros(port.shape, port.dtype) for port in ports]  # type: ignore[arg-type]
+        outputs = [np.zeros([n or 0 for n in port.shape], port.dtype) for port in ports]
         arrays = [arena, *map(np.ascontiguousarray, encoded[:count]), *outputs]
         function = compiled()[f"{c_text.identifier(draft.path.stem)}_run"]
         function(*(ctypes.c_void_p(array.ctypes.data) for array in arrays))

@@ -65,7 +65,7 @@ class SourceWriter:
             ends = (f"{outer} * {size}", f"({outer} + 1) * {size}") if size else (0, stage.size)
             return [self._call(stage, *ends)]
         if isinstance(stage, Repeat):
-            comment, count = f"The time steps of {c_text.string(stage.layer)}.", stage.count
+            comment, count = f"The time steps of {c_text.string(stage.layer)}.", stage.turns
             lines = [line for inner in stage.body for line in self._stage(inner, depth + 1)]
         else:
             comment, count = "In strips, so that few pieces exist at once.", len(stage.progress) - 1

@@ -1,4 +1,4 @@
-"""Calls of `Traverse` in `kernels/lines.h`, which applies a function to each line of some tensors."""
+"""Calls of `Traverse` in `kernels/lines.h`, which applies a function to each line of values."""
 
 import math
 from typing import Any
@@ -37,7 +37,12 @@ def walk(
         is_in_step = tensor.is_whole and view.size == tensor.buffer.size and not whole_lines
         accesses.append(Access(tensor.buffer, in_step if is_in_step else None))
         described.append(Struct("View", {"layout": tensor, "start": view.flat[0], "strides": own}))
-    fields = {"function": function, "settings": settings, "rank": len(sizes), "sizes": sizes}
+    fields: dict[str, Any] = {
+        "function": function,
+        "settings": settings,
+        "rank": len(sizes),
+        "sizes": sizes,
+    }
     fields |= {"view_count": len(described), "views": described}
     size = math.prod(shape)
     return KernelCall(

@@ -1,21 +1,14 @@
 """Calls of the kernels that slide a window: dense layers, convolutions and poolings."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from keras_qdq._export.c import constants
-from keras_qdq._export.c.calls import (
-    Access,
-    KernelCall,
-    Reach,
-    Struct,
-    Tensor,
-    constant_buffer,
-    in_step,
-)
+from keras_qdq._export.c.calls import Access, KernelCall, Struct, Tensor, constant_buffer, in_step
 from keras_qdq._graph import Builder, Node
+from keras_qdq._targets.c import TARGET
 from keras_qdq._targets.c.kernels import linear_factor
 from keras_qdq._targets.floats import as_float64
 from keras_qdq._targets.kernels import LiveGrid
@@ -30,127 +23,129 @@ _DEPTHWISE_BYTES = 1408
 _OVERREAD_BYTES = 16
 
 
+class _Axis(NamedTuple):
+    """`Axis` in `kernels/windows.h`."""
+
+    size: int
+    results: int
+    taps: int
+    stride: int
+    dilation: int
+    padding: int
+
+    @property
+    def is_one_to_one(self) -> bool:
+        return (self.results, self.taps, self.stride, self.padding) == (self.size, 1, 1, 0)
+
+    def ends_of_windows(self) -> np.ndarray:
+        """Returns the first and the last position under each window."""
+        starts = np.arange(self.results) * self.stride - self.padding
+        return np.clip([starts, starts + (self.taps - 1) * self.dilation], 0, self.size - 1)
+
+
+class _Tiling(NamedTuple):
+    """How much a kernel computes at once, and the scratch memory that this takes on any core."""
+
+    pixels: int = 1
+    channels: int = 1
+    scratch_bytes: int = 0
+
+
+class _Window:
+    def __init__(self, node: Node, x: Tensor, y: Tensor) -> None:
+        self.node, self.x, self.y = node, x, y
+        self.depth, self.channels = x.places.shape[-1], y.places.shape[-1]
+        self.pixels = y.buffer.size // self.channels
+        attrs: Any = POINTWISE if node.op == "dense" else node.attrs
+        sizes = ((1, 1) if node.op == "dense" else own.places.shape[1:3] for own in (x, y))
+        steps = attrs["window"], attrs["strides"], attrs.get("dilations", (1, 1))
+        self.rows, self.columns = map(_Axis, *sizes, *steps, np.transpose(attrs["padding"])[0])
+
+    def call(self, kernel: str, type: str, fields: dict[str, Any], tiling: _Tiling) -> KernelCall:
+        window = {name: Struct("Axis", vars(self)[name]._asdict()) for name in ("rows", "columns")}
+        sizes = {"input_channels": self.depth, "output_channels": self.channels}
+        others = {**sizes, "pixels": self.pixels, "input": self.x, "output": self.y}
+        settings = Struct(type, {"window": Struct("Window", {**window, **others}), **fields})
+        (top, bottom), (left, right) = self.rows.ends_of_windows(), self.columns.ends_of_windows()
+        firsts, lasts = self._pixels_at(top, left), self._pixels_at(bottom, right)
+
+        def reach(first: int, end: int) -> tuple[int, int]:
+            own = slice(first // self.channels, end // self.channels)
+            return int(firsts[own].min()) * self.depth, int(lasts[own].max() + 1) * self.depth
+
+        result = Access(self.y.buffer, in_step, self.channels * tiling.pixels)
+        operands, origin = [Access(self.x.buffer, reach, self.depth)], self.node.origin
+        sizes_of_call = self.y.buffer.size, tiling.scratch_bytes
+        return KernelCall(
+            origin.layer, self.node.op, kernel, settings, result, operands, *sizes_of_call
+        )
+
+    def _pixels_at(self, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
+        """Returns the number of a pixel of the input, for each pixel of the result."""
+        images = np.arange(self.pixels // rows.size // columns.size)[:, None, None]
+        return ((images * self.rows.size + rows[:, None]) * self.columns.size + columns).ravel()
+
+
 def pooling(node: Node, x: Tensor, y: Tensor) -> KernelCall:
-    window, reach = _window(node, x, y)
-    fields = {"window": window, "is_average": node.op == "average_pool"}
-    return _call(node, "Pool", Struct("Pooling", fields), reach)
+    fields = {"is_average": node.op == "average_pool"}
+    return _Window(node, x, y).call("Pool", "Pooling", fields, _Tiling())
 
 
-def linear(node: Node, x: Tensor, y: Tensor, target: Any) -> KernelCall:
-    source, kernel, _ = node.inputs
-    window, reach = _window(node, x, y)
-    is_wide, is_depthwise = source.grid.is_wide, node.op == "depthwise"
-    channels, bits = node.output.shape[-1] or 0, kernel.grid.element.num_bits
-    filters = kernel.data.reshape(-1, channels).T if is_depthwise else kernel.data
-    filters = filters.reshape(channels, -1)
-    biases = integer_bias(Builder(node.origin, target=target), node).data
+def linear(node: Node, x: Tensor, y: Tensor) -> KernelCall:
+    (source, kernel, _), window = node.inputs, _Window(node, x, y)
+    is_wide, bits = source.grid.is_wide, kernel.grid.element.num_bits
+    if node.op == "depthwise":
+        name, groups, filters = "Depthwise", 1, kernel.data.reshape(-1, window.channels).T
+        tiling = _depthwise_tiling(window, is_wide, bits)
+    else:
+        name, groups = "Convolve", window.depth // kernel.data.shape[-1]
+        filters = kernel.data.reshape(window.channels, -1)
+        tiling = _convolution_tiling(window, filters.shape[1], is_wide, bits)
+    biases = integer_bias(Builder(node.origin, target=TARGET), node).data
     biases = biases - x.zero_point * filters.sum(axis=1, dtype=np.int64)
-    scales = as_float64(np.broadcast_to(kernel.grid.scale, channels))
+    scales = as_float64(np.broadcast_to(kernel.grid.scale, window.channels))
     factors = linear_factor(LiveGrid.like(source.grid), scales, LiveGrid.like(node.output.grid))
     multipliers, shifts = constants.multiplier_and_shift(factors, is_wide)
     ends = constants.limits(node.output.grid, node.attrs.get("clamp"))
-    axes = [window.fields[name].fields for name in ("rows", "columns")]
-    groups = 1 if is_depthwise else (source.shape[-1] or 0) // (kernel.shape[-1] or 1)
-    if is_depthwise:
-        sizes = _depthwise_sizes(channels, *axes, is_wide, bits)
-    else:
-        sizes = _convolution_sizes(filters.shape, is_wide, bits, window.fields["pixels"])
-    *at_once, scratch_bytes = sizes
     fields = {
-        "window": window,
         "weights": constant_buffer(kernel.data, bits, "weights"),
         "weight_bits": bits,
         "biases": constant_buffer(biases.astype(np.int32), 32, "biases"),  # They may wrap around.
         "multipliers": constant_buffer(multipliers, 32, "multipliers"),
         "shifts": constant_buffer(shifts, 8, "shifts") if (shifts != 32).any() else None,
-        **{name: end + y.zero_point for name, end in ends.items()},
+        "low": ends["low"] + y.zero_point,
+        "high": ends["high"] + y.zero_point,
         "groups": groups,
-        "is_pointwise": groups == 1 and all(map(_is_one_to_one, axes)),
-        **dict(zip(("pixels_at_once", "channels_at_once"), at_once, strict=True)),
+        "is_pointwise": groups == 1 and window.rows.is_one_to_one and window.columns.is_one_to_one,
+        "pixels_at_once": tiling.pixels,
+        "channels_at_once": tiling.channels,
     }
-    name = ("Depthwise" if is_depthwise else "Convolve") + "Wide" * is_wide
-    return _call(node, name, Struct("Linear", fields), reach, scratch_bytes)
+    return window.call(name + "Wide" * is_wide, "Linear", fields, tiling)
 
 
-def _convolution_sizes(filters: Any, is_wide: bool, bits: int, pixels: int) -> tuple[int, int, int]:
-    """Returns the pixels and the channels that are computed at once, and the scratch for those."""
-    channels, length = filters
+def _convolution_tiling(window: _Window, length: int, is_wide: bool, bits: int) -> _Tiling:
+    """`length` is the number of weights in a filter."""
     if is_wide:
-        return 1, 1, 2 * length + length * (bits < 8)
+        return _Tiling(scratch_bytes=2 * length + length * (bits < 8))
     for_dsp, for_others = (math.ceil(length / unit) * unit for unit in (8, 16))
-    tile, at_once, spare = 4 if pixels > 1 else 1, min(channels, _BLOCK), 0
+    pixels, channels, spare = 4 if window.pixels > 1 else 1, min(window.channels, _BLOCK), 0
     if bits < 8:
-        tile = 8 if pixels > 4 and 8 * for_dsp <= _SPARE_BYTES else tile
-        at_once = min(at_once, max(_SPARE_BYTES // length, 1))
-        spare = at_once * length + _OVERREAD_BYTES
-        at_once -= at_once % 4 * (4 < at_once < channels)  # The tuned loops rescale four at once.
-    return tile, at_once, tile * max(2 * for_dsp, for_others) + max(spare, for_others)
+        pixels = 8 if window.pixels > 4 and 8 * for_dsp <= _SPARE_BYTES else pixels
+        fitting = max(_SPARE_BYTES // length, 1)
+        channels = min(channels, fitting // 4 * 4 or fitting)  # The tuned loops take four at once.
+        spare = channels * length + _OVERREAD_BYTES
+    return _Tiling(pixels, channels, pixels * max(2 * for_dsp, for_others) + max(spare, for_others))
 
 
-def _depthwise_sizes(
-    channels: int, rows: Any, columns: Any, is_wide: bool, bits: int
-) -> tuple[int, int, int]:
+def _depthwise_tiling(window: _Window, is_wide: bool, bits: int) -> _Tiling:
     """Takes the first choice that fits: as many channels as can be, and then as many pixels."""
-    shares_patches = not is_wide and columns["dilation"] == 1
-    for at_once in (channels, *(n for n in (128, 64, 32, 16) if n < channels)):
-        for pixels in (8, 4, 2, 1)[channels > 8 :] if shares_patches else (1,):
-            width = (min(pixels, columns["results"]) - 1) * columns["stride"] + columns["taps"]
-            copies_weights = bits < 8 or at_once < channels
-            size = (
-                rows["taps"] * (width * (1 + is_wide) + columns["taps"] * copies_weights) * at_once
-            )
+    columns, most_pixels = window.columns, 8 if window.channels <= 8 else 4
+    shares_patches = not is_wide and columns.dilation == 1
+    for channels in (window.channels, *(n for n in (128, 64, 32, 16) if n < window.channels)):
+        for pixels in (n for n in (8, 4, 2, 1) if n <= (most_pixels if shares_patches else 1)):
+            patch = (min(pixels, columns.results) - 1) * columns.stride + columns.taps
+            copied_weights = columns.taps if bits < 8 or channels < window.channels else 0
+            size = window.rows.taps * (patch * (1 + is_wide) + copied_weights) * channels
             if size <= _DEPTHWISE_BYTES:
-                return pixels, at_once, size + _OVERREAD_BYTES
-    return pixels, at_once, size + _OVERREAD_BYTES
-
-
-def _is_one_to_one(axis: dict[str, int]) -> bool:
-    is_in_place = axis["size"] == axis["results"] and not axis["padding"]
-    return is_in_place and axis["taps"] == 1 and (axis["stride"] == 1 or axis["size"] == 1)
-
-
-def _window(node: Node, x: Tensor, y: Tensor) -> tuple[Struct, Reach]:
-    attrs, shapes = node.attrs, (x.places.shape, y.places.shape)
-    if node.op == "dense":
-        attrs, shapes = POINTWISE, [(-1, 1, 1, shape[-1]) for shape in shapes]
-    (_, *sizes, depth), (_, *results, channels) = shapes
-    columns = {"size": sizes, "results": results, "taps": attrs["window"]}
-    columns |= {"stride": attrs["strides"], "dilation": attrs.get("dilations", (1, 1))}
-    columns["padding"] = [before for before, _ in attrs["padding"]]
-    axes = [{name: int(values[n]) for name, values in columns.items()} for n in (0, 1)]
-    pixels = y.buffer.size // channels
-    fields = {"rows": Struct("Axis", axes[0]), "columns": Struct("Axis", axes[1])}
-    sizes = {"input_channels": depth, "output_channels": channels, "pixels": pixels}
-    window = Struct("Window", {**fields, **sizes, "input": x, "output": y})
-
-    # The first and the last pixel under each window, for all results in their order.
-    (top, bottom), (left, right) = map(_ends_of_windows, axes)
-    images = np.arange(pixels // math.prod(results))[:, None, None] * axes[0]["size"]
-    firsts, lasts = (
-        ((images + row[:, None]) * axes[1]["size"] + column).ravel()
-        for row, column in ((top, left), (bottom, right))
-    )
-
-    def reach(first: int, end: int) -> tuple[int, int]:
-        own = slice(first // channels, end // channels)
-        return int(firsts[own].min()) * depth, int(lasts[own].max() + 1) * depth
-
-    return window, reach
-
-
-def _ends_of_windows(axis: dict[str, int]) -> np.ndarray:
-    starts = np.arange(axis["results"]) * axis["stride"] - axis["padding"]
-    ends = starts, starts + (axis["taps"] - 1) * axis["dilation"]
-    return np.clip(ends, 0, axis["size"] - 1)
-
-
-def _call(node: Node, kernel: str, settings: Struct, reach: Reach, scratch: int = 0) -> KernelCall:
-    window = settings.fields["window"].fields
-    x, y = window["input"].buffer, window["output"].buffer
-    result = Access(
-        y, in_step, window["output_channels"] * max(settings.fields.get("pixels_at_once", 1), 1)
-    )
-    operand = Access(x, reach, window["input_channels"])
-    return KernelCall(
-        node.origin.layer, node.op, kernel, settings, result, [operand], y.size, scratch
-    )
+                return _Tiling(pixels, channels, size + _OVERREAD_BYTES)
+    return _Tiling(pixels, channels, size + _OVERREAD_BYTES)

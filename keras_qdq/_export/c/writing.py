@@ -73,10 +73,9 @@ def _texts(
     (network, writer), name = content, c_text.identifier(path.stem)
     ports = network.arguments
     inputs, outputs = _ports(network)
-    parameters = {
-        argument: f"{'const ' * argument.startswith('in')}{c_text.type_name(port.dtype)}* {argument}"
-        for argument, port in ports.items()
-    }
+    types = [f"const {c_text.type_name(port.dtype)}*" for port in inputs]
+    types += [f"{c_text.type_name(port.dtype)}*" for port in outputs]
+    parameters = {own: f"{type} {own}" for own, type in zip(ports, types, strict=True)}
     facts: dict[str, object] = {"ARENA_BYTES": network.plan.arena_bytes, "GOLDEN_COUNT": len(runs)}
     facts |= _state_facts(network)
     fields = c_files.header_fields(path, facts, inputs, outputs)

@@ -86,8 +86,8 @@ def _check_tools(report: ExportReport, target: Target) -> None:
 
 def _arena_macros(name: str, report: ExportReport) -> str:
     if report.npu:
-        sizes = {"arena": report.arena_bytes, "cache": report.npu.cache_bytes}
-        return templates.ARENA_FOR_NPU.format(MACRO=name.upper(), **sizes)
+        fields = {"arena": report.arena_bytes, "cache": report.npu.cache_bytes}
+        return templates.ARENA_FOR_NPU.format(MACRO=name.upper(), **fields)
     sizes = report.board_arena_bytes
     reference, cmsis_nn, helium = sizes["reference"], sizes["cmsis-nn"], sizes["cmsis-nn-helium"]
     return templates.ARENA_BY_BUILD.format(

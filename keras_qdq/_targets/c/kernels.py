@@ -22,7 +22,9 @@ _KNOTS_IN_A_BLOCK = (1, 4, 16, 64, BLOCK)
 _POWER_OF_HALF = (28924, -223760, 1004664, -2906972, 2**22)
 """A polynomial for `2^(22 - x)` from 0 to 1, with its highest power first. It is 2.3e-6 off."""
 LARGEST_EXPONENT = 24 * 2**16
-MEAN_FRACTION = 2**12
+"""Softmax takes a share of 2^-24 for 0. The exponent has 16 bits below the point."""
+MEAN_FRACTION, PIXEL_FRACTION = 2**12, 2**15
+"""A masked mean, and a position between two pixels, are held as multiples of one over these."""
 
 
 def fixed_point(real: tf.Tensor, is_long: bool = False) -> tuple[tf.Tensor, tf.Tensor]:
@@ -67,8 +69,8 @@ def term_weights(a: LiveGrid, b: LiveGrid, y: LiveGrid) -> tuple[tf.Tensor, ...]
 
 
 def pixel_positions(old: tf.Tensor, new: tf.Tensor) -> tf.Tensor:
-    """Returns where bilinear resizing reads each result, with 11 bits below the point."""
-    return round_up(half_pixel_centres(old, new) * 2048) / 2048
+    """Returns where bilinear resizing reads each result, with 15 bits below the point."""
+    return round_up(half_pixel_centres(old, new) * PIXEL_FRACTION) / PIXEL_FRACTION
 
 
 def fit_curve(exact: Steps) -> tuple[Steps, tf.Tensor]:

@@ -42,6 +42,13 @@ def check_long_sum(b: Builder, node: Node) -> None:
         raise Unsupported(node, f"{problem}. Sum in two steps, or {NARROW}.")
 
 
+@rule("resize_bilinear")
+def check_image(b: Builder, node: Node) -> None:
+    """A position between two pixels has to fit 32 bits."""
+    if max(size or 0 for size in shapes.image_sizes(node.inputs[0], **node.attrs)) > 2**16:
+        raise Unsupported(node, f"resizes an axis of over {2**16:,} values. Resize it in parts.")
+
+
 @rule("scaling")
 def scale_floats(b: Builder, node: Node) -> Value | None:
     x, gain, bias = node.inputs

@@ -21,8 +21,8 @@
 #if defined(__clang__) /* A helper may serve only the inner loops of other cores. */
 #pragma clang diagnostic ignored "-Wunused-function"
 #endif
-#if (-1 >> 1) != -1
-#error "This code needs a compiler whose right shift keeps the sign."
+#if UINTPTR_MAX < 0xFFFFFFFF || (-1 >> 1) != -1
+#error "This code needs a core of at least 32 bits, and a right shift that keeps the sign."
 #endif
 
 static inline int32_t Min(int32_t a, int32_t b) { return a < b ? a : b; }
