@@ -26,7 +26,7 @@ from keras_qdq.layers._activation_quantizer import Pending
 from keras_qdq.layers._steps import Step, prepared
 from keras_qdq.layers._weight_quantizer import WeightQuantizer
 from keras_qdq.ops import _layer_ops as ops
-from keras_qdq.ops._arithmetic import next_power_of_two
+from keras_qdq.ops._arithmetic import multiply, next_power_of_two
 
 _SMALLEST_SCALE = 1e-20  # Keeps `input_scale * weight_scale` a normal float.
 _SMALLEST_GAIN = 1e-12
@@ -186,7 +186,7 @@ class LinearStep(Step):
 
     def _with_input_gain(self, kernel: Any, scale: Any) -> tuple[Any, Any]:
         gain = self.placement.input_gain
-        return (kernel, scale) if gain == 1 else (kernel * gain, scale * gain)
+        return (kernel, scale) if gain == 1 else (multiply(gain, kernel), multiply(gain, scale))
 
     def _train(self, x: tf.Tensor, live_statistics: bool) -> tuple[tf.Tensor, ops.Affine | None]:
         kernel, scale = self._with_input_gain(*self.rounded_kernel(training=True))
@@ -239,8 +239,10 @@ class LinearStep(Step):
             return tf.cast(gain, norm.variable_dtype), tf.cast(bias, norm.variable_dtype)
         gain, bias, factor = self.view.gain(), self.view.bias(), self.placement.gain
         if factor != 1:
-            gain = tf.constant(factor, self.layer.variable_dtype) * (1 if gain is None else gain)
-            bias = None if bias is None else bias * factor
+            gain = multiply(
+                factor, tf.ones([], self.layer.variable_dtype) if gain is None else gain
+            )
+            bias = None if bias is None else multiply(factor, bias)
         return self._per_channel(gain), self._per_channel(bias)
 
     def _fold_norm(

@@ -33,6 +33,15 @@ def choose(flag: tf.Tensor | float, if_set: tf.Tensor, if_clear: tf.Tensor) -> t
     return if_set if flag else if_clear
 
 
+def multiply(factor: float, x: tf.Tensor) -> tf.Tensor:
+    """A correctly rounded `factor * x`.
+
+    Grappler and XLA both reorder a chain of products that has a constant in it, which changes the
+    last bit. Neither looks through MulNoNan.
+    """
+    return tf.math.multiply_no_nan(tf.constant(factor, x.dtype), x)
+
+
 def divide(x: tf.Tensor, y: tf.Tensor | float) -> tf.Tensor:
     """A correctly rounded `x / y`, and 0 where `y` is 0.
 

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import target_cases
 import target_table
+import tensorflow as tf
 import zoo
 from keras import layers as L
 from keras import ops
@@ -218,3 +219,18 @@ def test_a_dense_layer_with_one_scale_multiplies_its_scales_in_float64(tmp_path)
     )
     q.layers[-1].layer.kernel.assign(weights[narrow != wide][:1, None])
     assert_exact(q, x, "micro", tmp_path, predict=q)
+
+
+@pytest.mark.parametrize("jit_compile", [False, True])
+def test_a_traced_model_folds_its_gains_to_the_bits_that_export_has(jit_compile):
+    """Left to themselves, Grappler and XLA reorder `kernel * gain * constant`."""
+    layers = L.Rescaling(1 / 255), L.Dense(64), L.BatchNormalization(), L.Rescaling(0.37)
+    model = zoo.randomize(checks.chain((4,), *layers, dtype="uint8"))
+    q = targeted(model, np.uint8([[0, 9, 99, 255]] * 2), "litert")
+    steps = [layer.step() for layer in q.layers if isinstance(layer, qdq.layers.Quantized)]
+
+    def folded():
+        found = [step.folded() for step in steps if hasattr(step, "folded")]
+        return [(own.kernel, own.bias, own.scale) for own in found]
+
+    checks.assert_same_bits(tf.function(folded, jit_compile=jit_compile)(), folded())
