@@ -1,12 +1,18 @@
-/* Flash starts at 0. `run` defines ram_start, where each board has 4 MB. */
+/* `run` defines where each board has its RAM, and room for constants. */
 ENTRY(on_reset)
 
+MEMORY {
+  CODE : ORIGIN = 0, LENGTH = 512K
+  CONSTANTS : ORIGIN = constants_start, LENGTH = 16M
+  RAM : ORIGIN = ram_start, LENGTH = 4M - 16K
+}
+stack_start = ORIGIN(RAM) + LENGTH(RAM);
+stack_end = stack_start + 16K;
+
 SECTIONS {
-  .text 0 : { KEEP(*(.vectors)) *(.text* .rodata*) }
-  .ARM.exidx : { *(.ARM.exidx*) }
-  data_in_flash = ALIGN(4);
-  .data ram_start : AT(data_in_flash) { data_start = .; *(.data*) data_end = ALIGN(4); }
-  .bss (NOLOAD) : { *(.bss* COMMON) bss_end = ALIGN(4); }
-  stack_end = ram_start + 4M;
-  stack_start = stack_end - 16K;
+  .text : { KEEP(*(.vectors)) *(.text*) } > CODE
+  .ARM.exidx : { *(.ARM.exidx*) } > CODE
+  .rodata : { *(.rodata*) . = ALIGN(4); data_in_flash = .; } > CONSTANTS
+  .data : { data_start = .; *(.data*) . = ALIGN(4); data_end = .; } > RAM AT > CONSTANTS
+  .bss (NOLOAD) : { *(.bss* COMMON) . = ALIGN(4); bss_end = .; } > RAM AT > RAM
 }

@@ -58,6 +58,10 @@ def run(
 
     `command` replaces `run` and its core. It gets the C files as its last arguments.
     """
+    if report.target != "c":
+        raise ValueError(
+            f"This runs plain C. Call `set_target(q, 'c')`. Received: {report.target!r}"
+        )
     runs = len(inputs[0]) // (report.inputs[0].shape[0] or 1)
     encoded = [np.asarray(p.encode(x), p.dtype) for p, x in zip(report.inputs, inputs, strict=True)]
     rows = np.hstack([np.ascontiguousarray(x).reshape(runs, -1).view(np.uint8) for x in encoded])

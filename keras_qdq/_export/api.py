@@ -246,7 +246,7 @@ def _format_of(destination: Path, format: str | None, target: Target | None) -> 
         format == "c" and suffix not in _C_SUFFIXES
     ):
         raise ExportError(
-            "`path` must end in .tflite, .onnx, .c or .cc. For a SavedModel folder, pass "
+            "`path` must end in .tflite, .onnx, .c, .cc or .cpp. For a SavedModel folder, pass "
             f"format='saved_model'. Received: path={str(destination)!r}"
         )
     format = format or _SUFFIXES[suffix]

@@ -47,6 +47,7 @@ def port_facts(role: str, ports: list[Port]) -> dict[str, object]:
         }
         if port.scale:
             own |= {"SCALE": c_text.literal(port.scale), "ZERO_POINT": f"({port.zero_point})"}
+        own |= {"BITS": port.num_bits} if port.num_bits else {}
         facts |= {f"{role}_{n}_{key}": value for key, value in own.items()}
     return facts
 

@@ -18,12 +18,13 @@ from keras_qdq._export.streaming.program import StreamingProgram, stateful_progr
 from keras_qdq._formats import Format
 from keras_qdq._internals.keras_api import Call, producer
 from keras_qdq._rewrite.graph import calls_behind
+from keras_qdq._rewrite.unrounded import RAW
 from keras_qdq._schemes import FLOAT
 from keras_qdq._targets.lowering import FloatOp
 from keras_qdq._targets.target import Target
 from keras_qdq.layers import _links
 from keras_qdq.layers._control import effective_row, layers_of, stateful_layers, target_holders
-from keras_qdq.layers._exactness import NO_GRID, why_inexact
+from keras_qdq.layers._exactness import IN_FLOAT, NO_GRID, why_inexact
 from keras_qdq.layers._fake_quant import FakeQuant
 from keras_qdq.layers._plan import Arithmetic
 from keras_qdq.layers._quantized import Quantized
@@ -36,6 +37,10 @@ _LAYERS_LISTED = 8
 _UNWRAPPED = "no Quantized wraps it"
 _CURES = {
     NO_GRID: "Put a FakeQuant before it, in the same Functional or Sequential model",
+    f"{IN_FLOAT}, since {RAW}": (
+        "Make the Normalization the first layer, or replace it with a Rescaling; or do the steps "
+        "before it outside of the model"
+    ),
     _UNWRAPPED: "Wrap it, or use `quantize_model`",
 }
 
@@ -44,7 +49,7 @@ def _otherwise(target: Target) -> str:
     """Returns the way out that ends a cure."""
     if target.has_float_layers:
         return "or keep it in float with Rule(name, None)"
-    return "or use the target 'micro', which can keep a layer in float"
+    return "or keep it in float with Rule(name, None) and the target 'micro'"
 
 
 def check_model(model: keras.Model, target: Target) -> str | None:
@@ -78,7 +83,9 @@ def check_model(model: keras.Model, target: Target) -> str | None:
         reason = next(iter(unwanted.values()))
         cure = _CURES.get(reason, f"Replace each, {_otherwise(target)}")
         if wanted and not target.has_float_layers:
-            cure = f"In place of float, try Rule(name, 'w8a16'), {_otherwise(target)}"
+            cure = _CURES.get(
+                reason, f"In place of float, try Rule(name, 'w8a16'), {_otherwise(target)}"
+            )
         raise ValueError(
             f"The target {target.name!r} can't run these layers in integers:{_listed(unwanted)}\n"
             f"{_NARROW if reason.endswith('16 bits') else cure}."

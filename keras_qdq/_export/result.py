@@ -209,6 +209,10 @@ class ExportReport:
     """For plain C: the constants of all layers, and an estimate of the code on a Cortex-M4."""
     layers: list[LayerMemory] = dataclasses.field(default_factory=list)
     """For plain C: the memory of each layer, in the order in which they run."""
+    state_bytes: int = 0
+    """For plain C that streams: how much of the arena lasts from one run to the next."""
+    float_conversions: list[str] = dataclasses.field(default_factory=list)
+    """For plain C: the layers that convert an input or an output with floating point."""
 
     def _flash(self) -> str:
         constants = sum(layer.flash_bytes for layer in self.layers)
@@ -254,7 +258,14 @@ class ExportReport:
             rows.append(("on a board", _by_kernels(self.board_arena_bytes, ",")))
         if self.packing is not None:
             rows.append(("4-bit weights", str(self.packing)))
-        rows.append(("float ops", _kinds(self.float_ops)))
+        if self.state_bytes:
+            text = f"{self.state_bytes:,} bytes of the arena; each run is one step after a `_reset`"
+            rows.append(("state", text))
+        converting = ", ".join(map(repr, self.float_conversions))
+        floats = _kinds(self.float_ops) or (
+            converting and f"only to convert values, in {converting}"
+        )
+        rows.append(("float ops", floats))
         if self.npu is not None:
             rows += [("NPU", str(self.npu)), ("left on the CPU", ", ".join(self.npu.cpu_ops))]
         if self.samples is not None:

@@ -189,7 +189,7 @@ class Target(abc.ABC):
             lack, cure = "per-channel activations", "Use one range per tensor"
         elif element.is_narrow or element.num_bits not in self.activation_bits:
             lack = f"{element.num_bits}-bit{' narrow-range' * element.is_narrow} activations"
-            widths = " or ".join(map(str, self.activation_bits))
+            widths = " or ".join(", ".join(map(str, self.activation_bits)).rsplit(", ", 1))
             cure = f"Use {widths} bits with the full range, as the scheme 'w4a8' does"
             if element.num_bits < min(self.activation_bits) and not element.is_narrow:
                 cure = f"The target 'c' has them: export to a .c file. Else u{cure[1:]}"

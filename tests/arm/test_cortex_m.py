@@ -89,6 +89,16 @@ def test_the_keyword_network_keeps_its_budget(scheme, flash, ram, on_m4, on_m55,
     assert abs(m4.flash_bytes - board - report.flash_bytes) < 2000
 
 
+def test_each_board_has_room_for_a_large_model(tmp_path):
+    model, x = (
+        checks.chain((700_000, 1), L.Reshape((1000, 700)), L.Dense(1)),
+        checks.normal(1, 700_000, 1),
+    )
+    assert_exact(*exported(model, x, tmp_path), x, CORES)
+    model, x = checks.chain((1000,), L.Dense(700)), checks.normal(1, 1000)
+    assert_exact(*exported(model, x, tmp_path), x, CORES)
+
+
 def test_a_gru_streams(tmp_path):
     model, x = recurrent_cases.single("gru", length := 40, samples=3)
     q, report = exported(model, x, tmp_path, streaming=True)

@@ -1,5 +1,7 @@
 """Plain C computes every kind of layer as `predict` does, under ASan and UBSan."""
 
+import subprocess
+
 import checks
 import composite_kinds
 import keras
@@ -138,8 +140,21 @@ def test_an_input_is_converted_behind_its_normalization(dtype, tmp_path):
     model = checks.chain((3,), norm, L.Dense(4), dtype=dtype)
     q, report = exported(model, x, tmp_path)
     assert report.inputs[0].dtype == dtype and checks.snr(q, model, x) > 30
+    assert "normalization" in report.float_conversions and "only to convert" in str(report)
+    fast = subprocess.run(["gcc", "-Ofast", "-fsyntax-only", report.path], capture_output=True)
+    assert b"without -ffast-math" in fast.stderr
     if dtype == "float32":
         x[:3, 0] = np.inf, -np.inf, 3e38
+    assert_exact(q, report, x)
+
+
+@pytest.mark.parametrize(("largest", "scheme"), [(9, "int8"), (2**23, "int8"), (2**31 - 1, "w4a4")])
+def test_integers_of_32_bits_are_quantized_without_floats(largest, scheme, tmp_path):
+    model = checks.chain((2000,), L.Rescaling(1 / largest), L.Dense(3), dtype="int32")
+    x = np.random.default_rng(0).integers(-largest // 3, largest, (4, 2000), np.int32)
+    q, report = exported(model, x, tmp_path, scheme)
+    assert (report.inputs[0].dtype, report.float_conversions) == ("int32", [])
+    x[0, :2] = -(2**31), 2**31 - 1
     assert_exact(q, report, x)
 
 

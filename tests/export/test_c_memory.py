@@ -36,7 +36,7 @@ def test_weights_and_activations_take_just_their_bits(bits, tmp_path):
 
 
 def test_elementwise_layers_work_in_place(tmp_path):
-    steps = [L.Activation("tanh"), L.Activation("gelu"), L.Activation("sigmoid"), L.Softmax()]
+    steps = [L.Activation("tanh"), L.Activation("gelu"), L.Activation("sigmoid"), L.Softmax(1)]
     model, x = checks.chain((2, 2000), *steps), checks.normal(4, 2, 2000)
     q, report = exported(model, x, tmp_path)
     assert report.arena_bytes == 4000
@@ -44,15 +44,28 @@ def test_elementwise_layers_work_in_place(tmp_path):
 
 
 def test_convolutions_take_the_place_of_their_inputs(tmp_path):
-    """A mean over rows needs its whole input, so no stack of layers in strips could do without."""
-    layers = [L.Conv2D(16, 3, padding="same") for _ in range(3)]
-    model = checks.chain((32, 32, 16), *layers, L.Permute((2, 1, 3)), L.Conv2D(4, 1), L.Flatten())
-    q, report = exported(model, x := checks.normal(2, 32, 32, 16), tmp_path)
-    assert report.arena_bytes < 2.2 * x[0].size  # The transposition takes two tensors.
-    model = checks.chain((32, 32, 16), *layers, L.GlobalAveragePooling2D())
+    """The softmax needs the last feature map whole, and hardly any more memory is taken."""
+    layers, x = [L.Conv2D(16, 3, padding="same") for _ in range(3)], checks.normal(2, 32, 32, 16)
+    model = checks.chain((32, 32, 16), *layers, L.Softmax(axis=1))
     q, report = exported(model, x, tmp_path)
     assert report.arena_bytes < 1.25 * x[0].size
     assert max(layer.arena_bytes for layer in report.layers) <= report.arena_bytes
+    assert_exact(q, report, x)
+
+
+@pytest.mark.parametrize(
+    ("shape", "layers"),
+    [
+        ((4000, 1), lambda: [L.Conv1D(32, 9), L.GlobalAveragePooling1D(), L.Dense(2)]),
+        ((4000, 1), lambda: [L.Conv1D(30, 9), L.GlobalMaxPooling1D(), L.Dense(2)]),
+        ((96, 96, 1), lambda: [L.Conv2D(8, 3), L.Conv2D(5, 1, activation="softmax")]),
+    ],
+    ids=["average", "maximum", "softmax"],
+)
+def test_a_head_takes_its_feature_map_in_strips(shape, layers, tmp_path):
+    x = checks.normal(2, *shape)
+    q, report = exported(zoo.randomize(checks.chain(shape, *layers())), x, tmp_path)
+    assert report.arena_bytes < 4000
     assert_exact(q, report, x)
 
 
@@ -85,6 +98,11 @@ BLOCKS = {
     "branches": _two_branches,
     "gate": lambda x, n: (
         x * L.Dense(x.shape[-1], "sigmoid")(L.GlobalMaxPooling2D(keepdims=True)(x))
+    ),
+    "mean": lambda x, n: x - L.GlobalAveragePooling2D(keepdims=True)(x),
+    "softmax": lambda x, n: L.Softmax()(x),
+    "upsampled": lambda x, n: L.UpSampling2D((1, 2), interpolation=["nearest", "bilinear"][n % 2])(
+        x
     ),
     "joined": lambda x, n: L.Concatenate()([x, L.Conv2D(n, 1)(x)]),
     "reshaped": lambda x, n: L.Reshape((x.shape[2], x.shape[1], -1))(x),

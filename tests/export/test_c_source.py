@@ -207,6 +207,16 @@ def test_what_it_can_not_run_is_refused_at_once(layer, options, message):
         qdq.quantize_model(small(layer(3, name="odd")), target="c", **options)
 
 
+@pytest.mark.filterwarnings("ignore:.*in float")
+def test_a_layer_before_a_leading_normalization_gets_a_cure_that_works():
+    def network(scaling):
+        return checks.chain((9, 9, 1), L.Resizing(4, 4), scaling, L.Conv2D(2, 3))
+
+    with pytest.raises(ValueError, match="replace it with a Rescaling"):
+        qdq.quantize_model(network(L.Normalization(None, 1.0, 4.0)), target="c")
+    qdq.quantize_model(network(L.Rescaling(0.5, -0.5)), target="c")
+
+
 def test_advice_names_no_float_layer(tmp_path):
     x = checks.normal(64, 8) * np.float32([1e4] + [1] * 7)
     model = checks.chain((8,), L.Dense(8, kernel_initializer="identity"), L.Dense(1))

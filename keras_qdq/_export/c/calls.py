@@ -10,7 +10,7 @@ import numpy as np
 from keras_qdq._graph import Type
 
 Reach = Callable[[int, int], tuple[int, int]]
-"""For the results from a first up to an end, it returns the like range of the values they read."""
+"""For a range of a call's positions, it returns the range of the values that those touch."""
 
 
 @dataclasses.dataclass(eq=False)
@@ -90,7 +90,7 @@ class Access(NamedTuple):
 
 
 def in_step(first: int, end: int) -> tuple[int, int]:
-    """The `Reach` of an access that goes through its buffer as the results do."""
+    """The `Reach` of an access that goes through its buffer as the positions do."""
     return first, end
 
 
@@ -108,14 +108,18 @@ class KernelCall:
     scratch_bytes: int = 0
     frame: int | None = None
     """If set, each turn of the loop around it runs over only this many positions."""
+    accumulates: bool = False
+    """Whether it goes through its first operand, and updates all of its result along the way."""
 
     @property
     def accesses(self) -> list[Access]:
         return [self.result, *self.operands]
 
     @property
-    def can_run_in_strips(self) -> bool:
-        return self.result.reach is not None and self.frame is None
+    def pace(self) -> Buffer | None:
+        """The buffer of which each strip has one piece. It is None if the call must run at once."""
+        leading = self.operands[0] if self.accumulates else self.result
+        return leading.buffer if leading.reach and self.frame is None else None
 
 
 class Repeat(NamedTuple):

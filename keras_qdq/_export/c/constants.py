@@ -53,6 +53,19 @@ def exponentials(node: Node) -> Struct:
     return Struct("Exponentials", fields)
 
 
+def thresholds(grid: Grid) -> Struct:
+    """Finds where each code starts among the integers of 32 bits, by bisection."""
+    codes = np.arange(grid.element.quant_min, grid.quantize(2**31 - 1).codes + np.int64(1))
+    below, starts = np.full(codes.shape, -(2**31) - 1), np.full(codes.shape, 2**31 - 1)
+    for _ in range(32):
+        middle = (below + starts + 1) // 2
+        is_reached = grid.quantize(middle).codes >= codes
+        below, starts = np.where(is_reached, below, middle), np.where(is_reached, middle, starts)
+    return Struct(
+        "Thresholds", {"starts": constant_buffer(starts, 32, "starts"), "reached": len(codes)}
+    )
+
+
 def table(node: Node) -> Struct:
     """Returns a `Curve` for an input of 16 bits, and else a `Table`."""
     x, y = live_grids(node)

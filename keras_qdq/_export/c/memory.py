@@ -102,7 +102,7 @@ def _can_take_turns(statements: list[Statement]) -> bool:
     """No call may overwrite what an earlier one has yet to read, as the update of a state would."""
     read: set[Buffer] = set()
     for call in statements:
-        if not (isinstance(call, KernelCall) and call.can_run_in_strips):
+        if not (isinstance(call, KernelCall) and call.pace):
             return False
         if call.result.buffer in read:
             return False

@@ -53,6 +53,7 @@ class SourceWriter:
         """What the constants of each layer take on a 32-bit core."""
         self.used: set[str] = set()
         """The kernels and the types that the text names."""
+        self.layers_with_floats: dict[str, None] = {}
         self._arrays: dict[Any, str] = {}
         self._taken: collections.Counter[str] = collections.Counter()
         self._layer = self._prefix = ""
@@ -81,7 +82,7 @@ class SourceWriter:
             if not np.array_equal(progress, range(len(progress))):
                 table = self._array(progress.astype(np.uint8), "progress")
                 done = [f"{table}[{turn}]", f"{table}[{turn} + 1]"]
-            size = self._plan.pieces.size(call.result.buffer)
+            size = self._plan.pieces.strip_size(call)
             lines.append(self._call(call, *(f"{count} * {size}" for count in done)))
         return lines
 
@@ -162,6 +163,8 @@ class SourceWriter:
             return self._address(value)
         if isinstance(value, str):
             self.used.add(value)
+            if library.definitions()[value].file == "floats.c":
+                self.layers_with_floats[self._layer] = None
             return value
         return "NULL" if value is None else c_text.literal(value)
 

@@ -13,7 +13,7 @@ extern "C" {{
 #endif
 
 /* Runs the model. `arena` has {MACRO}_ARENA_BYTES bytes, and is aligned to 16. It is all the
-   memory that the model uses, but for a small stack. No two arguments may overlap. */
+   memory that the model uses, but for a small stack. No two arguments may overlap.{arguments} */
 {run};
 {declarations}
 #ifdef __cplusplus

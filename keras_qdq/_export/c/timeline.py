@@ -20,11 +20,11 @@ _MOST_PIECES = 96
 
 
 class Strips(NamedTuple):
-    """Calls that take turns. In each round, each computes one piece of its result or none."""
+    """Calls that take turns. In each round, each runs one strip or none."""
 
     calls: list[KernelCall]
     progress: np.ndarray
-    """[rounds + 1, calls]: how many pieces each call has computed before each round."""
+    """[rounds + 1, calls]: how many strips each call has run before each round."""
 
 
 Stage = Statement | Strips
@@ -63,6 +63,10 @@ class Pieces:
         least = max(buffer.size / _MOST_PIECES, self._least_bytes * 8 / buffer.bits)
         return math.ceil(least / self._grains[buffer]) * self._grains[buffer]
 
+    def strip_size(self, call: KernelCall) -> int:
+        assert call.pace is not None
+        return self.size(call.pace)
+
     def count(self, buffer: Buffer) -> int:
         return math.ceil(buffer.size / self.size(buffer))
 
@@ -72,8 +76,8 @@ class Pieces:
         return -(-np.diff(ends) * buffer.bits // 8)
 
     def _needed(self, call: KernelCall, access: Access) -> list[slice]:
-        """Returns the pieces that an access touches, for each piece of the call's result."""
-        step, size = self.size(call.result.buffer), self.size(access.buffer)
+        """Returns the pieces that an access touches, in each strip of the call."""
+        step, size = self.strip_size(call), self.size(access.buffer)
         reach = access.reach or (lambda *_: (0, access.buffer.size))
         ranges = (reach(n, min(n + step, call.size)) for n in range(0, call.size, step))
         return [slice(first // size, math.ceil(end / size)) for first, end in ranges]
@@ -88,15 +92,19 @@ class Pieces:
             writers[call.result.buffer] = number
         done, order = [0] * len(calls), list[int]()
 
+        counts = [math.ceil(call.size / self.strip_size(call)) for call in calls]
+
         def advance(number: int, count: int) -> None:
-            for piece in range(done[number], count):
+            for strip in range(done[number], count):
                 for source, needed in sources[number]:
-                    advance(source, needed[piece].stop)
+                    advance(
+                        source, counts[source] if calls[source].accumulates else needed[strip].stop
+                    )
                 order.append(number)
                 done[number] += 1
 
         for number in reversed(range(len(calls))):
-            advance(number, self.count(calls[number].result.buffer))
+            advance(number, counts[number])
         rounds = np.cumsum(np.diff(order, prepend=len(calls)) <= 0)
         turns = np.zeros((rounds[-1] + 1, len(calls)), int)
         turns[rounds, order] = 1

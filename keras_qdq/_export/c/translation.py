@@ -25,6 +25,7 @@ _OPERATORS = """add:Plus subtract:Minus multiply:Times floor_divide:FloorDivide 
     reduce_max:Max reduce_min:Min any:Either all:Both sum:Plus"""
 OPERATORS = dict(pair.split(":") for pair in _OPERATORS.split())
 """The C function of two integers for each op. Those for floats start with `Float`."""
+_LARGE_MAP_BYTES = 1024
 _Handler = Callable[..., Tensor | list[Tensor]]
 _HANDLERS: dict[str, _Handler] = {}
 
@@ -130,6 +131,8 @@ def _convert(calls: CallList, node: Node, x: Tensor) -> Tensor:
         is_float = source.dtype == "float32"
         return calls.map("Truncate", y, x) if is_float else x._replace(zero_point=zero_point_of(y))
     ends = constants.limits(node.output.grid)
+    if source.dtype == "int32":
+        return calls.map("QuantizeIntegers", y, x, settings=constants.thresholds(node.output.grid))
     if not source.grid:
         settings = Struct("Scale", {"scale": float(node.output.grid.scale), **ends})
         return calls.map("Quantize", y, x, settings=settings)
@@ -182,6 +185,8 @@ def _table(calls: CallList, node: Node, x: Tensor) -> Tensor:
 
 @_handles("sum mean masked_mean sum_of_squares mean_of_squares reduce_max reduce_min any all")
 def _reduction(calls: CallList, node: Node, *operands: Tensor) -> Tensor:
+    if node.op in ("sum", "mean", "reduce_max") and _pools_a_large_map(node, operands[0]):
+        return _running_reduction(calls, node, operands[0])
     lines, y = [calls.as_lines(x, node.attrs["axes"]) for x in operands], node.output.type
     if not node.grid or node.op.startswith("reduce"):
         return calls.reduce("Fold", y, *lines, settings=_operator(node))
@@ -193,6 +198,40 @@ def _reduction(calls: CallList, node: Node, *operands: Tensor) -> Tensor:
     function, count = ("MaskedMean", kernels.MEAN_FRACTION) if lines[1:] else ("Sum", count)
     settings = constants.rescaling(kernels.sum_factor(x, result, count), ends)
     return calls.reduce(function, y, *lines, settings=settings)
+
+
+def _pools_a_large_map(node: Node, x: Tensor) -> bool:
+    totals, is_over_channels = (
+        shapes.product(node.output.shape) or 0,
+        x.places.ndim - 1 in node.attrs["axes"],
+    )
+    is_large = x.buffer.bytes_for(x.buffer.size) >= max(_LARGE_MAP_BYTES, 8 * totals)
+    return (
+        bool(node.grid)
+        and x.is_whole
+        and x.buffer.is_in_arena
+        and is_large
+        and not is_over_channels
+    )
+
+
+def _running_reduction(calls: CallList, node: Node, x: Tensor) -> Tensor:
+    """Keeps a total for each result, so that the input may come in strips."""
+    shape = shapes.reduce(node.inputs[0], node.attrs["axes"], keepdims=True)
+    totals, is_maximum = new_tensor(type := Type("int32", shape)), node.op == "reduce_max"
+    calls.copy(constant_tensor(np.asarray(-(2**16) * is_maximum, np.int32), type), totals)
+    function = "AccumulateMaximum" if is_maximum else "Accumulate"
+    call = walk(calls.layer, calls.op, function, [totals, x], shape=x.places.shape)
+    reads = [*call.operands, call.result]  # The totals are an operand too.
+    calls.statements.append(dataclasses.replace(call, operands=reads, accumulates=True))
+    y, totals = node.output.type, calls.reshaped(totals, node.output.shape)
+    if is_maximum:
+        return calls.map("Copy", y, totals)
+    count = x.places.size // totals.places.size if node.op == "mean" else 1
+    source, result = constants.live_grids(node)
+    factor = kernels.sum_factor(source, result, count)
+    settings = constants.rescaling(factor, constants.limits(node.output.grid))
+    return calls.map("Requantize", y, totals, settings=settings)
 
 
 @_handles("einsum")

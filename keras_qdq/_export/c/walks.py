@@ -32,22 +32,17 @@ def walk(
     if function == "Add" and are_bytes and strides[0][-1] == 1:
         weights = (abs(settings.fields[name]) for name in ("first", "second") if settings)
         function += "Bytes" * (max(weights) <= _LARGEST_BYTE_WEIGHT)
-    accesses, described = [], []
+    accesses, described, size = [], [], math.prod(shape)
+    grain = shape[-1] if whole_lines else 1
     for tensor, view, own in zip(tensors, views, strides, strict=True):
-        is_in_step = tensor.is_whole and view.size == tensor.buffer.size and not whole_lines
-        accesses.append(Access(tensor.buffer, in_step if is_in_step else None))
+        is_in_step = tensor.is_whole and view.size == tensor.buffer.size == size
+        accesses.append(
+            Access(tensor.buffer, in_step, grain) if is_in_step else Access(tensor.buffer)
+        )
         described.append(Struct("View", {"layout": tensor, "start": view.flat[0], "strides": own}))
-    fields: dict[str, Any] = {
-        "function": function,
-        "settings": settings,
-        "rank": len(sizes),
-        "sizes": sizes,
-    }
-    fields |= {"view_count": len(described), "views": described}
-    size = math.prod(shape)
-    return KernelCall(
-        layer, op, "Traverse", Struct("Walk", fields), accesses[0], accesses[1:], size
-    )
+    axes = {"rank": len(sizes), "sizes": sizes, "view_count": len(described), "views": described}
+    walked = Struct("Walk", {"function": function, "settings": settings, **axes})
+    return KernelCall(layer, op, "Traverse", walked, accesses[0], accesses[1:], size)
 
 
 def _stretched(places: np.ndarray, shape: Any, whole_lines: bool) -> np.ndarray:

@@ -49,7 +49,14 @@ def describe(draft: Draft) -> dict[str, Any]:
     for call, size in zip(plan.timeline.moments, in_use, strict=True):
         peaks[call.layer] = max(peaks.get(call.layer, 0), size)
     layers = [LayerMemory(name, flash[name], peak) for name, peak in peaks.items()]
-    return {"arena_bytes": plan.arena_bytes, "flash_bytes": draft.size_bytes, "layers": layers}
+    states = (state.buffer for state in draft.content.network.states)
+    return {
+        "arena_bytes": plan.arena_bytes,
+        "flash_bytes": draft.size_bytes,
+        "layers": layers,
+        "state_bytes": sum(buffer.bytes_for(buffer.size) for buffer in states),
+        "float_conversions": list(draft.content.source.layers_with_floats),
+    }
 
 
 def write_firmware(draft: Draft, report: ExportReport, has_runs: bool, _: bool) -> ExportReport:
@@ -85,6 +92,9 @@ def _texts(
         "run": c_text.wrapped(
             f"void {name}_run({', '.join(['void* arena', *parameters.values()])})"
         ),
+        "arguments": "".join(
+            f"\n     {own} is {c_text.string(port.name)}" for own, port in ports.items()
+        ),
         "has_packed_values": int(writer.has_packed_values),
         "most_axes": writer.most_axes,
         "choice_of_loops": library.choice_of_loops(),
@@ -106,7 +116,7 @@ def _state_facts(network: Network) -> dict[str, object]:
     facts = c_files.port_facts("STATE", network.inputs[len(network.inputs) - len(network.states) :])
     for n, state in enumerate(network.states):
         facts[f"STATE_{n}_OFFSET"] = network.plan.offsets[state.buffer][0]
-        facts[f"STATE_{n}_BITS"] = state.buffer.bits
+        facts[f"STATE_{n}_BYTES"] = state.buffer.bytes_for(state.buffer.size)
     return facts
 
 

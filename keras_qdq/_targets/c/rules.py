@@ -49,6 +49,15 @@ def check_image(b: Builder, node: Node) -> None:
         raise Unsupported(node, f"resizes an axis of over {2**16:,} values. Resize it in parts.")
 
 
+@rule("quantize")
+def quantize_integers(b: Builder, node: Node) -> Value | None:
+    """Integers that were cast to float get codes of up to 8 bits with no float in between."""
+    (x,), grid = node.inputs, node.output.grid
+    if x.op != "cast" or x.grid or grid.is_wide or x.node.inputs[0].dtype != "int32":
+        return None
+    return b.quantize(b.barrier(x.node.inputs[0]), grid=grid)  # An input stays what it is.
+
+
 @rule("scaling")
 def scale_floats(b: Builder, node: Node) -> Value | None:
     x, gain, bias = node.inputs

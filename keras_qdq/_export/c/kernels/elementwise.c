@@ -81,6 +81,28 @@ static void Select(const Line* line) {
   }
 }
 
+/* Turns plain integers into codes of up to 8 bits. */
+typedef struct {
+  const int32_t* starts; /* For each code, the least integer that gets it or a higher one. */
+  int32_t reached;       /* How many of the codes any integer gets. */
+} Thresholds;
+
+static void QuantizeIntegers(const Line* line) {
+  const Thresholds* thresholds = (const Thresholds*)line->settings;
+  Cursor x = line->x[0], y = line->y;
+  const int32_t half = 1 << (y.bits - 1);
+  y.zero_point = -half;
+  for (int32_t n = line->count; n > 0; --n) {
+    const int32_t value = Take(&x);
+    int32_t place = 0;
+    for (int32_t step = half; step > 0; step >>= 1) {
+      if (place + step < thresholds->reached && thresholds->starts[place + step] <= value)
+        place += step;
+    }
+    Put(&y, place);
+  }
+}
+
 /* A function of codes of up to 8 bits. */
 typedef struct {
   const void* results; /* The code for each code of the input, from the lowest up. */

@@ -3,6 +3,9 @@
    Each result goes to memory before the next op reads it, so no compiler can fuse two roundings. */
 #include "lines.h"
 
+#ifdef __FAST_MATH__
+#error "Compile this file without -ffast-math and -Ofast, which change how its inputs are rounded."
+#endif
 static inline float AsFloat(int32_t bits) {
   float value;
   memcpy(&value, &bits, 4);

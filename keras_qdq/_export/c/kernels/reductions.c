@@ -13,6 +13,21 @@ static void Sum(const Line* line) {
   Put(&y, Rescale((int32_t)SumOf(line->x[0], line->count), (const Rescaling*)line->settings));
 }
 
+/* Adds each value to its total of 32 bits. A global pooling does so while its input is computed. */
+static void Accumulate(const Line* line) {
+  Cursor x = line->x[0], y = line->y;
+  for (int32_t n = line->count; n > 0; --n, y.index += y.step) {
+    Store(y.bytes, y.index, 32, Load(y.bytes, y.index, 32) + Take(&x));
+  }
+}
+
+static void AccumulateMaximum(const Line* line) {
+  Cursor x = line->x[0], y = line->y;
+  for (int32_t n = line->count; n > 0; --n, y.index += y.step) {
+    Store(y.bytes, y.index, 32, Max(Load(y.bytes, y.index, 32), Take(&x)));
+  }
+}
+
 /* Reduces a line with an `Operator`. */
 static void Fold(const Line* line) {
   const Operator own = *(const Operator*)line->settings;
