@@ -1,7 +1,7 @@
 """An estimate of what the kernels take in flash, since export has no compiler for the board.
 
-The figures are a least-squares fit to 135 models, compiled for a Cortex-M4 by GCC 12.2 at -O2.
-Nine in ten were within 1.4 kB. tests/arm/test_cortex_m.py fails if they no longer hold.
+The figures are a least-squares fit to 142 models, compiled for a Cortex-M4 by GCC 12.2 at -O2.
+Nine in ten were within 1 kB. tests/arm/test_cortex_m.py fails if they no longer hold.
 """
 
 import re
@@ -9,11 +9,11 @@ import re
 from keras_qdq._export.c import library
 from keras_qdq._export.c.source import SourceWriter
 
-_BYTES_PER_STATEMENT = 5
-_BYTES_PER_ACCESS = 124
+_BYTES_PER_STATEMENT = 6
+_BYTES_PER_ACCESS = 93
 """For each place that reads or writes a value of any width, which the compiler inlines."""
-_BYTES_PER_CALL = 36
-_BYTES_FOR_PACKING = 1200
+_BYTES_PER_CALL = 121
+_BYTES_FOR_PACKING = 1090
 
 
 def estimate(source: SourceWriter) -> int:
