@@ -40,7 +40,7 @@ from keras_qdq.layers._weight_quantizer import WeightQuantizer
 
 _C_SUFFIXES = (".cc", ".cpp", ".c")
 _SUFFIXES = {".tflite": "litert", ".onnx": "onnx", ".c": "c", ".cc": "litert", ".cpp": "litert"}
-"""The format that each suffix names, unless it is C source and the model's target has such."""
+"""The format that each suffix names. For C source, a model's own target has the last word."""
 _MANY_WEIGHTS = 10**7
 _STALE = ("variables.data-", "fingerprint.pb")
 _ALLOW_FLOAT = (
@@ -219,7 +219,7 @@ def _program_for(model: keras.Model, format: str, streaming: bool) -> Callable[.
 def _check_target(target: Target | None, format: str, is_source: bool, options: Options) -> None:
     if is_source and not (target and target.has_firmware):
         raise ExportError(
-            "C source is for the targets 'c', 'micro' and 'ethos-u'. Call "
+            "C source is for the targets 'micro', 'ethos-u' and 'c'. Call "
             "`keras_qdq.set_target(model, 'c')` first, or export to a .tflite file."
         )
     if target and format != target.format:
@@ -246,8 +246,8 @@ def _format_of(destination: Path, format: str | None, target: Target | None) -> 
         format == "c" and suffix not in _C_SUFFIXES
     ):
         raise ExportError(
-            "`path` must end in .tflite, .onnx, .c, .cc or .cpp. For a SavedModel folder, pass "
-            f"format='saved_model'. Received: path={str(destination)!r}"
+            "`path` must end in .tflite, .onnx or .cc, or in .c for plain C. For a SavedModel "
+            f"folder, pass format='saved_model'. Received: path={str(destination)!r}"
         )
     format = format or _SUFFIXES[suffix]
     check_choice("format", format, ("litert", "onnx", "c", "saved_model"))

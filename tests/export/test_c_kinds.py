@@ -140,10 +140,11 @@ def test_an_input_is_converted_behind_its_normalization(dtype, tmp_path):
     model = checks.chain((3,), norm, L.Dense(4), dtype=dtype)
     q, report = exported(model, x, tmp_path)
     assert report.inputs[0].dtype == dtype and checks.snr(q, model, x) > 30
-    assert "normalization" in report.float_conversions and "only to convert" in str(report)
-    fast = subprocess.run(["gcc", "-Ofast", "-fsyntax-only", report.path], capture_output=True)
-    assert b"without -ffast-math" in fast.stderr
+    assert ("normalization" in report.float_conversions) == (dtype == "float32")
     if dtype == "float32":
+        assert "only to convert" in str(report)
+        fast = subprocess.run(["gcc", "-Ofast", "-fsyntax-only", report.path], capture_output=True)
+        assert b"without -ffast-math" in fast.stderr
         x[:3, 0] = np.inf, -np.inf, 3e38
     assert_exact(q, report, x)
 

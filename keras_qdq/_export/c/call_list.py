@@ -41,12 +41,9 @@ class CallList:
     def map(self, function: str, type: Type, *operands: Tensor, settings: Any = None) -> Tensor:
         """Applies an elementwise function, in the place of an operand if that is free."""
         y = new_tensor(type)
-        for x in operands:
-            is_alike = x.is_whole and (x.buffer.size, x.buffer.bits) == (
-                y.buffer.size,
-                y.buffer.bits,
-            )
-            y = y._replace(buffer=x.buffer) if is_alike and x.buffer in self.spent else y
+        for x in (x for x in operands if x.is_whole and x.buffer in self.spent):
+            if x.buffer.size == y.buffer.size and x.buffer.bits == y.buffer.bits:
+                y = y._replace(buffer=x.buffer)
         return self.walk(function, [y, *operands], settings)
 
     def copy(self, x: Tensor, y: Tensor | None = None) -> Tensor:

@@ -27,11 +27,8 @@ def stored_form(values: np.ndarray, bits: int) -> np.ndarray:
         return values if np.isfinite(values).all() else values.view(np.int32)
     if values.dtype == np.int64:
         values = values.clip(-(2**31), 2**31 - 1)
-    return (
-        values
-        if values.dtype.itemsize * 8 == bits and values.dtype != bool
-        else values.astype(f"int{bits}")
-    )
+    is_stored = values.dtype.itemsize * 8 == bits and values.dtype != bool
+    return values if is_stored else values.astype(f"int{bits}")
 
 
 class SourceWriter:
@@ -128,16 +125,13 @@ class SourceWriter:
 
     def _define(self, value: Struct | list[Struct], role: str) -> str:
         """Writes a struct, or an array of them, as a constant. Returns its address."""
+        name = self._name(role)
         if isinstance(value, Struct):
-            text, head, sign = self._struct(value), f"{value.type} {{}}", "&"
-        else:
-            text, head, sign = (
-                c_text.braced(map(self._struct, value)),
-                f"{value[0].type} {{}}[]",
-                "",
-            )
-        self.constants.append(f"static const {head.format(name := self._name(role))} = {text};")
-        return sign + name
+            self.constants.append(f"static const {value.type} {name} = {self._struct(value)};")
+            return f"&{name}"
+        entries = c_text.braced(map(self._struct, value))
+        self.constants.append(f"static const {value[0].type} {name}[] = {entries};")
+        return name
 
     def _struct(self, struct: Struct) -> str:
         self.used.add(struct.type)

@@ -48,6 +48,19 @@ def calls_of(stage: Stage) -> list[KernelCall]:
     return stage.calls if isinstance(stage, Strips) else calls_in([stage])
 
 
+def _lifetime(count: int, uses: list[tuple[int, slice]], loops: list[tuple[int, int]]) -> Lifetime:
+    """A use is a moment and the pieces that it touches. A loop is its first and its last moment."""
+    first, last = np.full(count, np.iinfo(int).max), np.full(count, -1)
+    for moment, touched in uses:
+        first[touched] = np.minimum(first[touched], moment)
+        last[touched] = np.maximum(last[touched], moment)
+    for start, end in loops:  # Whatever enters a loop or leaves it is kept for all turns.
+        is_kept = (first <= end) & (last >= start) & ((first < start) | (last > end))
+        first[is_kept] = np.minimum(first[is_kept], start)
+        last[is_kept] = np.maximum(last[is_kept], end)
+    return Lifetime(first, last)
+
+
 class Pieces:
     """How the buffers of a model are divided."""
 
@@ -91,15 +104,13 @@ class Pieces:
             sources.append([(writers[x.buffer], self.needed(call, x)) for x in written])
             writers[call.result.buffer] = number
         done, order = [0] * len(calls), list[int]()
-
         counts = [math.ceil(call.size / self.strip_size(call)) for call in calls]
 
         def advance(number: int, count: int) -> None:
             for strip in range(done[number], count):
                 for source, needed in sources[number]:
-                    advance(
-                        source, counts[source] if calls[source].accumulates else needed[strip].stop
-                    )
+                    is_total = calls[source].accumulates  # It is ready only with the last strip.
+                    advance(source, counts[source] if is_total else needed[strip].stop)
                 order.append(number)
                 done[number] += 1
 
@@ -146,21 +157,10 @@ class Pieces:
             add(stage)
         lifetimes = {}
         for buffer in dict.fromkeys([*uses, *before, *after]):
-            lasts = buffer.is_state or buffer in after
-            first = np.full(
-                self.count(buffer), -1 if buffer.is_state or buffer in before else len(moments)
-            )
-            last = np.full(self.count(buffer), len(moments) if lasts else -1)
-            for moment, touched in uses[buffer]:
-                first[touched] = np.minimum(first[touched], moment)
-                last[touched] = np.maximum(last[touched], moment)
-            for start, end in loops:  # Whatever enters a loop or leaves it is kept for all turns.
-                is_kept = (first <= end) & (last >= start) & ((first < start) | (last > end))
-                first[is_kept], last[is_kept] = (
-                    first[is_kept].clip(max=start),
-                    last[is_kept].clip(end),
-                )
-            lifetimes[buffer] = Lifetime(first, last)
+            # Moment -1 lies before the first, and `len(moments)` behind the last.
+            uses[buffer] += [(-1, slice(None))] * (buffer.is_state or buffer in before)
+            uses[buffer] += [(len(moments), slice(None))] * (buffer.is_state or buffer in after)
+            lifetimes[buffer] = _lifetime(self.count(buffer), uses[buffer], loops)
         return Timeline(moments, lifetimes, scratch)
 
     def bytes_in_use(self, timeline: Timeline) -> np.ndarray:

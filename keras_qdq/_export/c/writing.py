@@ -88,13 +88,11 @@ def _texts(
     fields = c_files.header_fields(path, facts, inputs, outputs)
     kernels = (library.definitions()[own].text for own in library.used_by(writer.used))
     unused = (own for own in ("memory", *ports) if not c_text.mentions(writer.body, own))
+    signature = f"void {name}_run({', '.join(['void* arena', *parameters.values()])})"
+    meanings = (f"\n     {own} is {c_text.string(port.name)}" for own, port in ports.items())
     fields |= {
-        "run": c_text.wrapped(
-            f"void {name}_run({', '.join(['void* arena', *parameters.values()])})"
-        ),
-        "arguments": "".join(
-            f"\n     {own} is {c_text.string(port.name)}" for own, port in ports.items()
-        ),
+        "run": c_text.wrapped(signature),
+        "arguments": "".join(meanings),
         "has_packed_values": int(writer.has_packed_values),
         "most_axes": writer.most_axes,
         "choice_of_loops": library.choice_of_loops(),
@@ -104,9 +102,8 @@ def _texts(
     }
     extras = [_reset(network, name, first_states)] if first_states else []
     extras += [_self_test(name, parameters, runs, bool(first_states))] if runs else []
-    fields["declarations"], fields["functions"] = (
-        "".join(own[n] for own in extras) for n in (0, 1)
-    )
+    fields["declarations"] = "".join(for_header for for_header, _ in extras)
+    fields["functions"] = "".join(for_source for _, for_source in extras)
     files = {path.with_suffix(".h"): templates.HEADER, path: templates.SOURCE}
     return {file: template.format(**fields) for file, template in files.items()}
 
@@ -153,14 +150,13 @@ def _self_test(
     checks = (templates.CHECK.format(y=y, golden=f"{name}_golden_{y}[run]") for y in outputs)
     definitions = map("{} = {};".format, heads, map(c_text.initializer, arrays.values()))
     signature = ", ".join(["void* arena", *map(parameters.__getitem__, outputs)])
+    call = c_text.wrapped(f"{name}_run(arena, {', '.join(arguments)});")
     fields = {
         "self_test": c_text.wrapped(f"int {name}_self_test({signature})"),
         "declarations": "\n".join(f"extern {head};" for head in heads),
         "definitions": "\n\n".join(definitions),
         "reset": f"  {name}_reset(arena);\n" * has_states,
         "count": len(runs),
-        "body": _indented(
-            [c_text.wrapped(f"{name}_run(arena, {', '.join(arguments)});"), *checks], 2
-        ),
+        "body": _indented([call, *checks], 2),
     }
     return templates.SELF_TEST_DECLARATION.format(**fields), templates.SELF_TEST.format(**fields)

@@ -52,4 +52,4 @@ class CTarget(Target):
         return None
 
     def packs(self, product: str | None, shape: Sizes, weights: IntType, x: IntType) -> bool:
-        return True
+        return weights.num_bits < 8
