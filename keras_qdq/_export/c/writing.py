@@ -37,7 +37,8 @@ def write(program: Program, path: Path, options: Options) -> Draft:
     content = Content(network, SourceWriter(network.plan))
     for file, text in _texts(content, path, [], []).items():
         file.write_text(text)
-    ops = collections.Counter(call.op for call in content.source.calls)
+    steps = dict.fromkeys((call.layer, call.op) for call in content.source.calls)
+    ops = collections.Counter(op for _, op in steps)  # An op may take several calls.
     facts = network.inputs, network.outputs, dict(ops), network.float_ops
     ranges = input_ranges(network.graph)
     return Draft(path, program, options, *facts, input_ranges=ranges, content=content)
