@@ -81,11 +81,9 @@ def check_model(model: keras.Model, target: Target) -> str | None:
     unwanted |= {} if target.has_float_layers else wanted
     if unwanted and target.needs_integers:
         reason = next(iter(unwanted.values()))
-        cure = _CURES.get(reason, f"Replace each, {_otherwise(target)}")
-        if wanted and not target.has_float_layers:
-            cure = _CURES.get(
-                reason, f"In place of float, try Rule(name, 'w8a16'), {_otherwise(target)}"
-            )
+        refuses_float = wanted and not target.has_float_layers
+        advice = "In place of float, try Rule(name, 'w8a16')" if refuses_float else "Replace each"
+        cure = _CURES.get(reason, f"{advice}, {_otherwise(target)}")
         raise ValueError(
             f"The target {target.name!r} can't run these layers in integers:{_listed(unwanted)}\n"
             f"{_NARROW if reason.endswith('16 bits') else cure}."

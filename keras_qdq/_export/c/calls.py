@@ -32,8 +32,9 @@ class Buffer:
     def is_in_arena(self) -> bool:
         return self.port is None and self.data is None
 
-    def bytes_for(self, count: int) -> int:
-        return math.ceil(count * self.bits / 8)
+    @property
+    def size_bytes(self) -> int:
+        return math.ceil(self.size * self.bits / 8)
 
 
 def constant_buffer(values: Any, bits: int, role: str = "values") -> Buffer:

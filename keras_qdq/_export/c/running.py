@@ -86,7 +86,7 @@ def _aligned_bytes(size: int) -> np.ndarray:
 
 
 def _read(place: np.ndarray, buffer: Any, port: Port) -> np.ndarray:
-    stored = place[: buffer.bytes_for(buffer.size)]
+    stored = place[: buffer.size_bytes]
     values = (
         unpack_codes(stored, buffer.bits, buffer.size)
         if buffer.bits < 8

@@ -205,7 +205,7 @@ def _pools_a_large_map(node: Node, x: Tensor) -> bool:
         shapes.product(node.output.shape) or 0,
         x.places.ndim - 1 in node.attrs["axes"],
     )
-    is_large = x.buffer.bytes_for(x.buffer.size) >= max(_LARGE_MAP_BYTES, 8 * totals)
+    is_large = x.buffer.size_bytes >= max(_LARGE_MAP_BYTES, 8 * totals)
     return (
         bool(node.grid)
         and x.is_whole

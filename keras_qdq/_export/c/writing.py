@@ -55,7 +55,7 @@ def describe(draft: Draft) -> dict[str, Any]:
         "arena_bytes": plan.arena_bytes,
         "flash_bytes": draft.size_bytes,
         "layers": layers,
-        "state_bytes": sum(buffer.bytes_for(buffer.size) for buffer in states),
+        "state_bytes": sum(buffer.size_bytes for buffer in states),
         "float_conversions": list(draft.content.source.layers_with_floats),
     }
 
@@ -114,7 +114,7 @@ def _state_facts(network: Network) -> dict[str, object]:
     facts = c_files.port_facts("STATE", network.inputs[len(network.inputs) - len(network.states) :])
     for n, state in enumerate(network.states):
         facts[f"STATE_{n}_OFFSET"] = network.plan.offsets[state.buffer][0]
-        facts[f"STATE_{n}_BYTES"] = state.buffer.bytes_for(state.buffer.size)
+        facts[f"STATE_{n}_BYTES"] = state.buffer.size_bytes
     return facts
 
 

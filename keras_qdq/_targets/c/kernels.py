@@ -57,12 +57,19 @@ def product_factor(a: LiveGrid, b: LiveGrid, y: LiveGrid, count: Any = 1) -> tf.
 
 
 def softmax_factors(x: LiveGrid, y: LiveGrid) -> tuple[tf.Tensor, tf.Tensor]:
-    """Returns the factor that gives an exponent of 1/2, and the one that gives a result."""
+    """Returns the two factors of a softmax, which computes each exponential as a power of 1/2.
+
+    The first turns a code's distance from the largest code into the exponent, with 16 bits below
+    the point. The second turns a probability with 26 bits below the point into an output code.
+    """
     return x.scale * (2**16 / math.log(2)), ratio(2.0**-26, y.scale)
 
 
 def term_weights(a: LiveGrid, b: LiveGrid, y: LiveGrid) -> tuple[tf.Tensor, ...]:
-    """Returns a whole weight for each term of a sum, as a rule of 21 bits, and their unit."""
+    """Returns an integer weight for each term of a sum, and the power of two that scales both.
+
+    The larger weight has 21 bits, unless the scales are so extreme that the power is capped.
+    """
     factors = [ratio(x.scale, y.scale) for x in (a, b)]
     unit = clip(binade(tf.maximum(*factors)) * 2.0**-20, 2.0**-30, 0.5)
     return *(tf.minimum(round_up(ratio(own, unit)), 2.0**31 - 1) for own in factors), unit

@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from keras_qdq._formats import IntType
 from keras_qdq._graph import Builder, Kind, Node, Value, constant, ops_of, rule, shapes
+from keras_qdq._targets.rules.convolutions import clamp_apart
 from keras_qdq._targets.target import NARROW, Unsupported
 
 _MOST_WIDE_PRODUCTS = 2**16
@@ -68,8 +69,7 @@ def scale_floats(b: Builder, node: Node) -> Value | None:
 
 @rule("add", "subtract", "multiply")
 def clamp_floats_apart(b: Builder, node: Node) -> Value | None:
-    clamp = None if node.grid else node.attrs.get("clamp")
-    return b.clamp(b.redo(node, clamp=None), clamp=clamp) if clamp else None
+    return None if node.grid else clamp_apart(b, node)
 
 
 @rule("depthwise")
