@@ -1,5 +1,6 @@
 """Untrained networks to time, each with its batch size. They take Keras 3, or Keras 2 for tfmot."""
 
+import functools
 from types import ModuleType
 from typing import Any
 
@@ -24,18 +25,29 @@ def mobilenet_v3(keras: ModuleType) -> tuple[Any, int]:
     return keras.applications.MobileNetV3Small((96, 96, 3), weights=None, classes=10), 32
 
 
-def transformer(keras: ModuleType) -> tuple[Any, int]:
-    """Four blocks of width 128 with four heads, on 64 tokens."""
-    layers = keras.layers
-    inputs = keras.Input((64, 48))
-    x = layers.Dense(128)(inputs)
-    for _ in range(4):
+def _encoder(keras: ModuleType, x: Any, blocks: int, heads: int) -> Any:
+    """Blocks that normalize first, and a classifier of the mean token."""
+    layers, width = keras.layers, x.shape[-1]
+    for _ in range(blocks):
         y = layers.LayerNormalization()(x)
-        x = layers.Add()([x, layers.MultiHeadAttention(4, 32)(y, y)])
-        y = layers.Dense(512, "gelu")(layers.LayerNormalization()(x))
-        x = layers.Add()([x, layers.Dense(128)(y)])
+        x = layers.Add()([x, layers.MultiHeadAttention(heads, width // heads)(y, y)])
+        y = layers.Dense(4 * width, "gelu")(layers.LayerNormalization()(x))
+        x = layers.Add()([x, layers.Dense(width)(y)])
     x = layers.GlobalAveragePooling1D()(layers.LayerNormalization()(x))
-    return keras.Model(inputs, layers.Dense(10, "softmax")(x)), 32
+    return layers.Dense(10, "softmax")(x)
+
+
+def transformer(keras: ModuleType, blocks: int = 4, tokens: int = 64) -> tuple[Any, int]:
+    """Blocks of width 128 with four heads."""
+    inputs = keras.Input((tokens, 48))
+    return keras.Model(inputs, _encoder(keras, keras.layers.Dense(128)(inputs), blocks, 4)), 32
+
+
+def vit_base(keras: ModuleType) -> tuple[Any, int]:
+    """The sizes of ViT-B/16, without its class token and its position embedding."""
+    image = keras.Input((224, 224, 3))
+    patches = keras.layers.Reshape((196, 768))(keras.layers.Conv2D(768, 16, 16)(image))
+    return keras.Model(image, _encoder(keras, patches, 12, 12)), 6
 
 
 def resnet(keras: ModuleType) -> tuple[Any, int]:
@@ -67,6 +79,8 @@ NETWORKS = {
     "MobileNetV2": mobilenet,
     "MobileNetV3Small": mobilenet_v3,
     "Transformer": transformer,
+    "Deep transformer": functools.partial(transformer, blocks=12),
+    "ViT-base": vit_base,
     "ResNet-8": resnet,
     "MLP": mlp,
 }

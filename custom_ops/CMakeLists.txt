@@ -18,8 +18,8 @@ target_include_directories(highway SYSTEM INTERFACE "${TF_INCLUDE}/external/high
 target_link_libraries(highway INTERFACE ${TF_LINK_FLAGS})
 
 add_library(cpu_kernels OBJECT
-  kernels/cpu_device.cc kernels/cpu_loops.cc kernels/groups.cc kernels/look_up.cc
-  kernels/rescale.cc)
+  kernels/cpu_device.cc kernels/cpu_loops.cc kernels/groups.cc kernels/instructions.cc
+  kernels/look_up.cc kernels/product.cc kernels/program.cc)
 target_link_libraries(cpu_kernels PUBLIC highway)
 
 add_library(keras_qdq_cpu MODULE tensorflow/op_defs.cc tensorflow/cpu_backend.cc)

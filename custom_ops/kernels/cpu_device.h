@@ -8,6 +8,7 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <new>
 #include <utility>
 #include <vector>
 
@@ -17,6 +18,23 @@ namespace qdq {
 
 // The name of the instruction set that the loops use on this CPU.
 const char* SimdTarget();
+
+// Memory for one thread's share of an op. It starts on a cache line, and holds no values yet.
+template <class T>
+class Scratch {
+ public:
+  explicit Scratch(int64_t count)
+      : values_(static_cast<T*>(::operator new(count * sizeof(T), kAlignment))) {}
+  Scratch(const Scratch&) = delete;
+  Scratch& operator=(const Scratch&) = delete;
+  ~Scratch() { ::operator delete(values_, kAlignment); }
+
+  T* get() const { return values_; }
+
+ private:
+  static constexpr std::align_val_t kAlignment{64};
+  T* values_;
+};
 
 class CpuDevice {
  public:

@@ -32,17 +32,7 @@ HWY_INLINE V Constant(float value) {
   return hn::Set(hn::DFromV<V>(), value);
 }
 
-// If either is NaN these return `x`, which x86 does in one instruction.
-template <class V>
-HWY_INLINE V AtMost(V x, V limit) {
-  return HWY_ARCH_X86 && HWY_TARGET <= HWY_SSE2 ? Min(limit, x)
-                                                : IfThenElse(Lt(limit, x), limit, x);
-}
-template <class V>
-HWY_INLINE V AtLeast(V x, V limit) {
-  return HWY_ARCH_X86 && HWY_TARGET <= HWY_SSE2 ? Max(limit, x)
-                                                : IfThenElse(Gt(limit, x), limit, x);
-}
+#include "kernels/limits-inl.h"
 
 #define QDQ_RULE HWY_INLINE
 #include "kernels/rules-inl.h"

@@ -9,7 +9,8 @@
 #include "tensorflow/group_kernels.h"
 #include "tensorflow/look_up_kernel.h"
 #include "tensorflow/op_kernels.h"
-#include "tensorflow/rescale_kernel.h"
+#include "tensorflow/product_kernels.h"
+#include "tensorflow/program_kernel.h"
 #include "unsupported/Eigen/CXX11/Tensor"
 
 namespace qdq {
@@ -33,10 +34,9 @@ struct CpuBackend {
 
 QDQ_REGISTER_ALL(CpuBackend, tf::DEVICE_CPU);
 
-REGISTER_KERNEL_BUILDER(Name("KerasQdqRescale").Device(tf::DEVICE_CPU).TypeConstraint<float>("T"),
-                        Kernel<CpuBackend, RescaleOp<float>>);
-REGISTER_KERNEL_BUILDER(Name("KerasQdqRescale").Device(tf::DEVICE_CPU).TypeConstraint<double>("T"),
-                        Kernel<CpuBackend, RescaleOp<double>>);
+REGISTER_KERNEL_BUILDER(Name("KerasQdqProgram").Device(tf::DEVICE_CPU), Kernel<CpuBackend, ProgramOp>);
+REGISTER_KERNEL_BUILDER(Name("KerasQdqPack").Device(tf::DEVICE_CPU), Kernel<CpuBackend, PackOp>);
+REGISTER_KERNEL_BUILDER(Name("KerasQdqProduct").Device(tf::DEVICE_CPU), Kernel<CpuBackend, ProductOp>);
 REGISTER_KERNEL_BUILDER(Name("KerasQdqLookUp").Device(tf::DEVICE_CPU),
                         Kernel<CpuBackend, LookUpOp>);
 REGISTER_KERNEL_BUILDER(Name("KerasQdqQuantizeGroups").Device(tf::DEVICE_CPU),

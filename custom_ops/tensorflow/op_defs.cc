@@ -15,6 +15,7 @@ using tensorflow::shape_inference::InferenceContext;
 using tensorflow::shape_inference::ScalarShape;
 using tensorflow::shape_inference::ShapeHandle;
 using tensorflow::shape_inference::UnchangedShape;
+using tensorflow::shape_inference::UnknownShape;
 
 constexpr char kStorageType[] = "T: {half, bfloat16, float, double}";
 constexpr char kComputeType[] = "R: {float, double} = DT_FLOAT";
@@ -244,7 +245,6 @@ REGISTER_OP("KerasQdqChannelMoments")
       return absl::OkStatus();
     });
 
-// `offset`, `multiplier` and `shift` are scalars, or have one entry per channel of the last axis.
 REGISTER_OP("KerasQdqQuantizeGroups")
     .Input("x: float")
     .Input("bounds: float")
@@ -287,18 +287,40 @@ REGISTER_OP("KerasQdqQuantizeGroupsGrad")
       return absl::OkStatus();
     });
 
-REGISTER_OP("KerasQdqRescale")
-    .Input("x: T")
-    .Input("offset: double")
-    .Input("multiplier: double")
-    .Input("shift: double")
-    .Input("low: double")
-    .Input("high: double")
-    .Input("unit: double")
+// The callers of the next three ops know the static shapes of the results, and set them.
+REGISTER_OP("KerasQdqProgram")
+    .Input("inputs: input_types")
     .Output("y: T")
+    .Attr("input_types: list({float, double})")
     .Attr("T: {float, double}")
-    .Attr("rounding: {'float', 'twice_away', 'twice_up'}")
-    .SetShapeFn(UnchangedShape);
+    .Attr("program: string")
+    .SetShapeFn(UnknownShape);
+
+REGISTER_OP("KerasQdqPack")
+    .Input("x: float")
+    .Input("scale: float")
+    .Input("zero_point: float")
+    .Output("packed: int8")
+    .Attr("quant_min: int")
+    .Attr("quant_max: int")
+    .SetShapeFn(UnknownShape);
+
+// With a `window`, it is a convolution with channels last.
+REGISTER_OP("KerasQdqProduct")
+    .Input("x: float")
+    .Input("scale: float")
+    .Input("zero_point: float")
+    .Input("packed: int8")
+    .Output("sums: T")
+    .Attr("T: {float, double}")
+    .Attr("quant_min: int")
+    .Attr("quant_max: int")
+    .Attr("is_right_wide: bool")
+    .Attr("window: list(int) = []")
+    .Attr("strides: list(int) = []")
+    .Attr("dilations: list(int) = []")
+    .Attr("padding: {'SAME', 'VALID'} = 'VALID'")
+    .SetShapeFn(UnknownShape);
 
 REGISTER_OP("KerasQdqLookUp")
     .Input("x: float")

@@ -48,6 +48,14 @@ class Conv(View):
             x = up_to_last_window(x, self.layer.kernel_size, self.layer.strides)
         return ops.conv(x, kernel, **self.options())
 
+    def matrix_geometry(self) -> dict[str, Any] | None:
+        layer = self.layer
+        if self.product != "conv" or layer.groups > 1 or self.is_pointwise():
+            return super().matrix_geometry()
+        padding = "SAME" if layer.padding == "same" else "VALID"
+        sizes = {"window": layer.kernel_size, "strides": layer.strides}
+        return sizes | {"dilations": layer.dilation_rate, "padding": padding}
+
     def taps(self, sizes: tuple[int, ...]) -> np.ndarray:
         # A kernel with one channel for each tap copies the numbers of the positions that it meets.
         positions = np.arange(1.0, math.prod(sizes) + 1).reshape(1, *sizes, 1)

@@ -86,6 +86,10 @@ class View:
     def multiply(self, x: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
         return ops.matmul(x, kernel)
 
+    def matrix_geometry(self) -> dict[str, Any] | None:
+        """If `multiply` is one matrix product, returns its window as `ops._products` takes it."""
+        return {} if self.product == "dense" or self.is_pointwise() else None
+
     def multiply_in_training(self, x: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
         if not self.is_pointwise():
             return self.multiply(x, kernel)

@@ -139,7 +139,7 @@ class StockProbe(Probe):
     """Writes each bias and ReLU as TensorFlow's own ops, and not as a part of our quantizer."""
 
     def value(self, x: Pending) -> tf.Tensor:
-        y, affine, (low, high) = x
+        y, affine, (low, high), _ = x
         y = y if affine is None else tf.nn.bias_add(y, affine.offset)
         return y if low < 0 else tf.nn.relu6(y) if high == 6 else tf.nn.relu(y)
 

@@ -274,7 +274,7 @@ class LayerComparison(DeviceProbe):
         return Pending(self._compare(step.path, y, None, allowed, is_exact=False))
 
     def _compare_codes(self, layer: str, source: Source, y: tf.Tensor, is_exact: bool) -> tf.Tensor:
-        step, allowed = float(source.grid().scale), _allowed_at(source.quantizer.num_bits)
+        step, allowed = float(source.coding().scale), _allowed_at(source.quantizer.num_bits)
         return self._compare(layer, y, step, allowed, is_exact)
 
     def _compare(

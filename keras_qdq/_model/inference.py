@@ -2,12 +2,15 @@
 
 The results are hidden arguments of the traced step. They belong to one call on one thread, and go
 when it returns, so they can't be stale.
+
+With a target, a step also has a lean trace for when all quantizers round. See `layers/_settled.py`.
 """
 
 import contextlib
 import contextvars
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -16,14 +19,17 @@ import tensorflow as tf
 
 from keras_qdq._internals import tf_api
 from keras_qdq.layers._activation_quantizer import steady_ranges
-from keras_qdq.layers._control import layers_of
-from keras_qdq.layers._exact_linear import IntegerWeights, integer_weights
+from keras_qdq.layers._control import are_all_rounding, layers_of, target_holders
+from keras_qdq.layers._exact_linear import IntegerWeights, can_pack, integer_weights
 from keras_qdq.layers._exactness import exact_kernels
 from keras_qdq.layers._linear_step import LinearStep
 from keras_qdq.layers._quantized import Quantized
+from keras_qdq.layers._settled import is_settled, settled
 from keras_qdq.layers._steps import prepared_weights
 from keras_qdq.ops._arithmetic import wide_division
 
+_EAGER_RUNS = 10
+"""Tracing a preparation takes about as long as this many eager ones, so it waits until then."""
 _HOOKS = [
     f"on_{loop}_{at}"
     for loop in ("test", "predict")
@@ -36,6 +42,7 @@ class _Run:
     """One call of `predict` or `evaluate`."""
 
     model: keras.Model
+    is_settled: bool
     preparation: Any = None
     weights: list[tf.Tensor] | None = None
 
@@ -43,24 +50,34 @@ class _Run:
 _run: contextvars.ContextVar[_Run | None] = contextvars.ContextVar("run", default=None)
 
 
+def _traced_on_first_call(function: Callable[[], Any]) -> Callable[[], Any]:
+    """Unlike a plain `tf.function`, it never counts toward TensorFlow's warning about retracing."""
+    concrete = functools.cache(tf.function(function, autograph=False).get_concrete_function)
+    return lambda: concrete()()
+
+
 class _Preparation:
-    """The part of inference that needs no data, as a function of its own."""
+    """The part of inference that needs no data."""
 
     def __init__(self, model: keras.Model) -> None:
         self._wrappers = [layer for layer in model.layers if isinstance(layer, Quantized)]
         self._layout: dict[Any, Any] = {}
+        self._traced = _traced_on_first_call(self._tensors)
+        self._runs, self._packs = 0, False
 
-    @functools.cached_property
-    def compute(self) -> Any:
-        with tf.init_scope():
-            return tf.function(self._tensors, autograph=False).get_concrete_function()
+    def compute(self) -> list[tf.Tensor]:
+        self._runs += 1
+        return self._tensors() if self._runs <= _EAGER_RUNS else self._traced()
 
     def arguments(self) -> dict[Any, Any]:
         """For the step that is being traced."""
-        tensors = iter(tf_api.given_at_each_call(_weights_of_run, self.compute.structured_outputs))
+        self._packs = can_pack(tf.constant(0.0))
+        with tf.init_scope():
+            example = _weights_of_run()
+        given = iter(tf_api.given_at_each_call(_weights_of_run, example))
 
         def take(value: Any) -> Any:
-            return next(tensors) if isinstance(value, tf.TensorSpec) else value
+            return next(given) if isinstance(value, tf.TensorSpec) else value
 
         return {key: tf.nest.map_structure(take, entry) for key, entry in self._layout.items()}
 
@@ -76,18 +93,20 @@ class _Preparation:
 
         for wrapper in self._wrappers:
             with wide_division(bool(wrapper.target_name)):
-                for key, entry in _entries(wrapper):
+                for key, entry in _entries(wrapper, self._packs):
                     self._layout[key] = tf.nest.map_structure(give, entry)
         return tensors
 
 
-def _entries(wrapper: Quantized) -> Iterator[tuple[Any, Any]]:
+def _entries(wrapper: Quantized, packs: bool) -> Iterator[tuple[Any, Any]]:
     for step in map(wrapper.step, range(len(wrapper.links))):
         if isinstance(step, LinearStep):
             kernel = (folded := step.folded()).rounded_kernel()
-            yield step.link, (folded := folded._replace(kernel=kernel, rounded=kernel))
-            if exact_kernels(step):
-                yield (step.link, IntegerWeights), integer_weights(step, folded)
+            folded = folded._replace(kernel=kernel, rounded=kernel)
+            if is_exact := exact_kernels(step):
+                yield (step.link, IntegerWeights), integer_weights(step, folded, packs)
+            if not (is_exact and is_settled()):
+                yield step.link, folded
         else:
             yield from ((q, q.apply(weight).y) for q, weight in step.weights_to_round())
 
@@ -109,22 +128,46 @@ def one_run(model: keras.Model, callbacks: Any) -> Iterator[None]:
     may_change |= any(wrapper.placement.training for wrapper in layers_of(model, Quantized))
     # Hidden arguments do not reach into the loop that `steps_per_execution` makes.
     is_plain = tf.executing_eagerly() and not model.run_eagerly and model.steps_per_execution == 1
-    token = _run.set(_Run(model) if is_plain and not may_change else None)
+    is_run = is_plain and not may_change
+    token = _run.set(
+        _Run(model, _can_settle(model) and bool(are_all_rounding(model))) if is_run else None
+    )
     try:
         yield
     finally:
         _run.reset(token)
 
 
+def _can_settle(model: keras.Model) -> bool:
+    """A step that the user wrote, or a layer that always trains, may change a range or a switch."""
+    own = model.own_steps.methods if model.own_steps else ()
+    if "test_step" in own or "predict_step" in own or tf.distribute.has_strategy():
+        return False
+    has_target = any(layer.target_name for layer in target_holders(model))
+    return has_target and not any(w.placement.training for w in layers_of(model, Quantized))
+
+
 def with_preparation(model: keras.Model, make: Callable[[], Any]) -> Callable[..., Any]:
-    """Two step functions in one: for a run, and for single batches. `make` gives one, untraced."""
-    for_runs, for_batches, preparation = make(), make(), _Preparation(model)
+    """Several step functions in one: for a run or for single batches, and settled or not.
+
+    `make` gives one, untraced.
+    """
+    variants = {key: (make(), _Preparation(model)) for key in itertools.product((0, 1), (0, 1))}
+    can_settle = _can_settle(model)
+    check = _traced_on_first_call(functools.partial(are_all_rounding, model))
 
     def function(data: Any) -> Any:
-        if (run := _run.get()) is None or run.model is not model:
-            return for_batches(data)
-        run.preparation = run.preparation or preparation
-        return for_runs(data)
+        run = _run.get()
+        if is_run := run is not None and run.model is model:
+            is_lean = run.is_settled
+        else:
+            is_plain = tf.executing_eagerly() and not tf_api.is_recording_gradients()
+            is_lean = can_settle and is_plain and bool(check())
+        step, preparation = variants[is_run, is_lean]
+        if is_run:
+            run.preparation = run.preparation or preparation
+        with settled(is_lean):
+            return step(data)
 
     return function
 

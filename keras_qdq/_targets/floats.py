@@ -7,20 +7,9 @@ import keras
 import tensorflow as tf
 
 from keras_qdq.ops._arithmetic import divide
+from keras_qdq.ops._instructions import as_float64 as as_float64
+from keras_qdq.ops._instructions import round_to_float32 as round_to_float32
 from keras_qdq.ops._types import TensorLike
-
-
-def as_float64(x: TensorLike) -> tf.Tensor:
-    return tf.cast(tf.convert_to_tensor(x, dtype_hint=tf.float64), tf.float64)
-
-
-def round_to_float32(x: TensorLike) -> tf.Tensor:
-    """Rounds to float32, and returns the result in float64.
-
-    Applied to one product, quotient or sum, this gives float32's own result. Unlike plain float32
-    arithmetic, no graph optimizer reorders it.
-    """
-    return as_float64(tf.cast(as_float64(x), tf.float32))
 
 
 def ratio(numerator: TensorLike, denominator: TensorLike) -> tf.Tensor:

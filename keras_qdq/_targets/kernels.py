@@ -8,10 +8,9 @@ import numpy as np
 import tensorflow as tf
 
 from keras_qdq._formats import Grid, IntType
-from keras_qdq._internals import tf_api
 from keras_qdq._targets.floats import as_float64, ratio, ratio32, round_to_float32
-from keras_qdq.ops._arithmetic import clip
-from keras_qdq.ops._rescaling import Multiplier, round_away
+from keras_qdq.ops._instructions import clip, nearest_product, round_away
+from keras_qdq.ops._rescaling import Multiplier
 from keras_qdq.ops._types import Clamp, TensorLike
 
 Steps: TypeAlias = tf.Tensor
@@ -62,7 +61,13 @@ class LiveGrid(NamedTuple):
 
     def read(self, x: tf.Tensor) -> "Operand":
         """Returns the integers behind floats that lie on the grid."""
-        return Operand(tf.math.rint(as_float64(tf.stop_gradient(x)) * ratio(1, self.scale)), self)
+        return Operand(nearest_product(tf.stop_gradient(x), ratio(1, self.scale)), self)
+
+    def saturated_reals(self, steps: Steps, clamp: Clamp) -> tf.Tensor:
+        """Applies a fused ReLU to a kernel's result, saturates it, and returns real numbers."""
+        ends = [end - self.zero_point for end in (self.element.quant_min, self.element.quant_max)]
+        low, high = (clip(limit, *ends) for limit in self.limits(clamp))
+        return clip(steps, low, high) * self.scale
 
 
 class Operand(NamedTuple):
@@ -97,17 +102,6 @@ class Weights(NamedTuple):
     """Whether 16-bit inputs are summed in 32 bits."""
 
 
-def look_up(fill: Callable[[], tf.Tensor], index: tf.Tensor, grid: LiveGrid) -> tf.Tensor:
-    """Returns entries of the table that `fill` makes for values on `grid`."""
-    if tf_api.in_xla():  # Outside a branch, XLA would work out the table anew for each index.
-        return entries_at(tf.cond(grid.scale > 0, fill, lambda: tf.zeros_like(fill())), index)
-    return entries_at(fill(), index)
-
-
-def entries_at(table: tf.Tensor, index: tf.Tensor) -> tf.Tensor:
-    return tf.gather(table, tf.clip_by_value(tf.cast(index, tf.int32), 0, table.shape[0] - 1))
-
-
 def true_results(x: Operand, y: LiveGrid, function: Function) -> Steps:
     """Returns a function's results in steps of `y`, without rounding them. NaN gives 0."""
     results, (low, high) = function(x.real()), y.ends()
@@ -120,6 +114,9 @@ class Kernels(abc.ABC):
 
     A subclass has a method for each op that its recipes leave to the runtime. The method takes
     the operands, the grid `y` of the result, and the node's attributes, and returns steps of `y`.
+
+    A softmax or a reduction runs along the last axis. An `einsum` gets its sums of products as
+    the first operand, and 1 as the second. `layers/_exact_operations.py` arranges both.
     """
 
     @abc.abstractmethod

@@ -17,8 +17,8 @@ from keras_qdq._formats import Format, Grid, IntType
 from keras_qdq._graph import Builder, Value, constant
 from keras_qdq._targets import floats
 from keras_qdq._targets.floats import as_float64, product_ratio, ratio, ratio32, round_to_float32
-from keras_qdq._targets.kernels import LiveGrid, Operand, entries_at
-from keras_qdq.ops._arithmetic import clip
+from keras_qdq._targets.kernels import LiveGrid, Operand
+from keras_qdq.ops._instructions import clip, entries_at
 
 Recipe: TypeAlias = Callable[..., Any]
 
@@ -83,7 +83,7 @@ _PLAIN_OPS: dict[str, Callable[..., tf.Tensor]] = {
     "sum": lambda x, axes, keepdims: tf.reduce_sum(x, axes, keepdims),
     "reduce_max": lambda x, axes, keepdims: tf.reduce_max(x, axes, keepdims),
     "gather": _gather,
-    "einsum": lambda a, b, equation, **_: tf.einsum(equation, a, b),
+    "einsum": lambda a, b, **_: a * b,
     "average_pool": floats.window_means,
     "resize_bilinear": lambda x, **attrs: floats.resize(x, floats.half_pixel_centres, **attrs),
 }

@@ -26,7 +26,7 @@ class Unsupported(Exception):
         super().__init__(f"Layer {node.origin.layer!r} {problem}")
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
+@dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
 class Target(abc.ABC):
     """A runtime, as data. The defaults are what integer runtimes have in common."""
 

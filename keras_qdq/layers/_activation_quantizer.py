@@ -21,6 +21,7 @@ from keras_qdq._schemes import Role, can_read
 from keras_qdq._targets import DEFAULT, target_in_force
 from keras_qdq.layers._observers import History, take_in
 from keras_qdq.layers._quantizer import Quantizer
+from keras_qdq.layers._settled import Exact, is_settled, once_if_settled
 from keras_qdq.ops import _layer_ops as ops
 from keras_qdq.ops._types import NO_CLAMP, Clamp
 
@@ -45,12 +46,14 @@ class Pending(NamedTuple):
     x: tf.Tensor
     affine: ops.Affine | None = None
     clamp: Clamp = NO_CLAMP
+    exact: Exact | None = None
+    """What the device makes of it, if that is known."""
 
     def value(self) -> tf.Tensor:
         """After the epilogue, with no rounding."""
         if self.affine is None and self.clamp == NO_CLAMP:
             return self.x
-        x, affine, clamp = self
+        x, affine, clamp, _ = self
         any_grid = tf.zeros(2), IntType.of_width(8)
         return ops.quantize(x, *any_grid, enabled=0.0, affine=affine, clamp=clamp).y
 
@@ -136,7 +139,7 @@ class ActivationQuantizer(tf_api.SeesRestore, Quantizer):
         noted = step_ranges.get() if training else None
         if noted is not None and self.num_bits > 8 and not self.observes:
             return pending.value()  # A gate can't clip, and rounding it this finely is only slow.
-        bounds, (x, affine, clamp) = self._own_bounds(), pending
+        bounds, (x, affine, clamp, _) = self._own_bounds(), pending
         enabled = 0.0 if (training and self.feeds_loss) or self.is_bypassed else self.enabled
         quantize = functools.partial(self._quantize, x, enabled=enabled, affine=affine, clamp=clamp)
         if not (training and self.trainable and self.observes):
@@ -245,9 +248,13 @@ class ActivationQuantizer(tf_api.SeesRestore, Quantizer):
 
     def grid_in_use(self) -> tuple[tf.Tensor, tf.Tensor]:
         """The scale and zero point of a per-tensor quantizer. The scale is 0 while disabled."""
-        # One graph node, where `ops.grid` takes a dozen.
-        result = self._quantize(tf.constant([0.0]), self._own_bounds())
-        return result.scale, result.zero_point
+        return once_if_settled(self, self._read_grid)
+
+    def _read_grid(self) -> tuple[tf.Tensor, tf.Tensor]:
+        bounds = self._own_bounds()  # Rounding any tensor takes one node, and `ops.grid` a dozen.
+        on, off = once_if_settled("flags", lambda: (tf.constant(1.0), tf.constant(0.0)))
+        enabled = on if is_settled() else self.enabled
+        return self._quantize(bounds, bounds, enabled=enabled, observe=off)[2:]
 
     def _quantize(self, x: tf.Tensor, bounds: tf.Tensor, **options: Any) -> ops.Quantization:
         gradient = "learned" if self.learn_range else "mask"

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 import keras
 import numpy as np
+import tensorflow as tf
 
 from keras_qdq._catalog import registry
 from keras_qdq._catalog.rows import COMPUTES, INERT, Row
@@ -88,6 +89,20 @@ def unranged_quantizers(model: Any) -> list[FakeQuant]:
     """Those that ought to round, and can't because they have seen no data."""
     blank = (q for q in layers_of(model, FakeQuant) if not (q.is_bypassed or q.has_range()))
     return [quantizer for quantizer in blank if np.asarray(quantizer.enabled)]
+
+
+def are_all_rounding(model: Any) -> tf.Tensor:
+    """Whether every quantizer is switched on and has a range. It may be traced."""
+    quantizers = [quantizer for quantizer in layers_of(model, Quantizer) if quantizer.built]
+    ranged = [q for q in quantizers if isinstance(q, FakeQuant) and not q.is_bypassed]
+    groups = {id(q.sharing.group): q.sharing.group for q in ranged if q.axis is None}.values()
+    observed = [group for group in groups if not any(q.has_unit_range for q in group)]
+    read = tf.convert_to_tensor
+    switches = tf.stack([read(1.0), *(read(quantizer.enabled) for quantizer in quantizers)])
+    bounds = tf.stack([tf.ones(2), *(read(q.bounds) for group in observed for q in group)])
+    numbers = np.repeat(np.arange(len(observed) + 1), [1, *map(len, observed)])
+    sizes = tf.math.segment_max(tf.reduce_max(tf.abs(bounds), 1), numbers)
+    return tf.reduce_all(tf.concat([switches, sizes], 0) > 0)
 
 
 def fit_weight_ranges(model: keras.Layer) -> None:

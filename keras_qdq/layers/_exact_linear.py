@@ -3,35 +3,55 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
 from keras_qdq._formats import IntType
 from keras_qdq._targets.floats import as_float64, ratio, round_to_float32
-from keras_qdq._targets.kernels import LiveGrid, Weights
+from keras_qdq._targets.kernels import Kernels, LiveGrid, Weights
 from keras_qdq.layers._activation_quantizer import Pending
 from keras_qdq.layers._linear_step import Folded, LinearStep
 from keras_qdq.layers._links import Source
+from keras_qdq.layers._settled import Exact, are_rounding, is_settled
 from keras_qdq.layers._steps import prepared
-from keras_qdq.ops import _devices
+from keras_qdq.ops import _devices, _library, _products
+from keras_qdq.ops._fusion import Fused
+from keras_qdq.ops._instructions import clip, nearest_product
 from keras_qdq.ops._layer_ops import quantize
+from keras_qdq.ops._products import Coding
 from keras_qdq.ops._rescaling import rescale
-from keras_qdq.ops._types import Affine
+from keras_qdq.ops._types import Affine, Clamp
 
 _ANY_STEPS = IntType(-(2**16), 2**16, symmetric=True)
-_FLOAT32_WHOLE_NUMBERS = 2**24
-"""Up to here float32 has every integer, and so adds them without error in any order."""
 
 
-def exact_linear(step: LinearStep, x: tf.Tensor) -> tf.Tensor:
-    """The result on the output's grid, but not saturated. Its gradient is the simulation's."""
+class IntegerWeights(NamedTuple):
+    """What a layer needs of its weights, whatever its input."""
+
+    kernel: tf.Tensor
+    """Packed into bytes for the native product; or else steps, in a float type."""
+    scale: tf.Tensor
+    bias: tf.Tensor | None
+    """As real numbers on the accumulator's grid."""
+    fit_float32: tf.Tensor | bool
+    """For a kernel in steps: whether float32 holds all sums."""
+    fit_int32: tf.Tensor | None
+    """None unless the inputs have 16 bits and the target has a kernel with such sums."""
+
+
+def exact_linear(step: LinearStep, x: tf.Tensor) -> Pending:
+    """The gradient of the result is the simulation's."""
     assert step.link.source is not None
-    folded, source, output = step.folded(), step.link.source.grid(), Source(step.outputs[0]).grid()
-    is_on = tf.reduce_min(folded.scale) > 0
-    is_on &= tf.minimum(source.scale, output.scale) > 0
-
-    integers = integer_weights(step, folded)
+    codings = step.link.source.coding(), Source(step.outputs[0]).coding()
+    integers = prepared((step.link, IntegerWeights))
+    if is_settled():
+        integers = integers or integer_weights(step, step.folded(), can_pack(x))
+        y = _in_integers(step, integers, *codings, x, saturates=True)
+        return Pending(y, exact=Exact(y, codings))
+    folded = step.folded()
+    integers = integers or integer_weights(step, folded, can_pack(x))
+    is_on = are_rounding(*codings) & (tf.reduce_min(folded.scale) > 0)
 
     def simulate(x: tf.Tensor, kernel: tf.Tensor, bias: tf.Tensor) -> tf.Tensor:
         rounded = folded._replace(kernel=kernel).rounded_kernel()
@@ -47,11 +67,12 @@ def exact_linear(step: LinearStep, x: tf.Tensor) -> tf.Tensor:
                 y = simulate(*operands)
             return tape.gradient(y, operands, upstream)
 
-        in_integers = _as_function(step, folded, integers, source, output)
-        return tf.cond(is_on, lambda: in_integers(x), lambda: simulate(x, kernel, bias)), backward
+        # The output's quantizer saturates, so that it sees where to stop the gradient.
+        exact = functools.partial(_in_integers, step, integers, *codings, x, saturates=False)
+        return tf.cond(is_on, exact, lambda: simulate(x, kernel, bias)), backward
 
     bias = tf.zeros(step.channels) if folded.bias is None else folded.bias
-    return compute(x, folded.kernel, bias)
+    return Pending(compute(x, folded.kernel, bias))
 
 
 def exact_scaling(step: LinearStep, x: tf.Tensor) -> Pending:
@@ -63,104 +84,144 @@ def exact_scaling(step: LinearStep, x: tf.Tensor) -> Pending:
     return Pending(tf.cast(y, x.dtype), clamp=step.plan.clamp)
 
 
+def can_pack(x: tf.Tensor) -> bool:
+    """Whether the native product can take `x` here."""
+    return _library.cpu_ops(x) is not None
+
+
+def integer_weights(step: LinearStep, folded: Folded, packs: bool) -> IntegerWeights:
+    """For a layer that is exact on its target."""
+    assert step.link.source is not None and folded.format is not None
+    element, source = folded.format.element, step.link.source.format.element
+    rounded, scale, bias = folded.rounded_kernel(), folded.scale, folded.bias
+    fit_int32 = _sums_fit_int32(step, folded) if _may_narrow_sums(step) else None
+    if packs and step.view.matrix_geometry() is not None:
+        matrix = rounded if len(rounded.shape) == 2 else tf.reshape(rounded, [-1, step.channels])
+        packed = _products.pack(matrix, Coding(element, scale, folded.zero_point))
+        return IntegerWeights(packed, scale, bias, False, fit_int32)
+    if not step.view.has_kernel():
+        return IntegerWeights(rounded, scale, bias, False, fit_int32)
+    kernel = _steps(tf.stop_gradient(rounded), scale)
+    fit_float32 = _sums_fit_float32(kernel, element, source)
+    kernel = as_float64(kernel) if fit_float32 is False else kernel
+    return IntegerWeights(kernel, scale, bias, fit_float32, fit_int32)
+
+
+def has_narrow_sums(step: LinearStep) -> bool:
+    """Whether the file of such a layer sums 16-bit inputs in 32 bits."""
+    return _may_narrow_sums(step) and bool(_sums_fit_int32(step, step.folded()))
+
+
+def _may_narrow_sums(step: LinearStep) -> bool:
+    assert step.target and step.link.source
+    has_kernel = step.view.product in step.target.narrow_sum_products
+    is_wide = step.link.source.format.element.num_bits > 8
+    return is_wide and has_kernel and getattr(step.layer, "groups", 1) == 1
+
+
+def _sums_fit_int32(step: LinearStep, folded: Folded) -> tf.Tensor:
+    """For any input. A kernel that scaled them up would shift them out of those bits."""
+    assert step.link.source is not None
+    kernel = _steps(tf.stop_gradient(folded.rounded_kernel()), folded.scale)
+    sizes = tf.reduce_sum(as_float64(tf.abs(kernel)), list(range(len(kernel.shape) - 1)))
+    scales = step.link.source.coding().scale, folded.scale, Source(step.outputs[0]).coding().scale
+    fits = _channels_fit_int32(sizes, dtype=tf.float32, bias=folded.bias, scales=scales)
+    return tf.reduce_min(fits) > 0
+
+
+@Fused
+def _channels_fit_int32(sizes: tf.Tensor, *, bias: Any, scales: Any) -> tf.Tensor:
+    unit, output_scale = scales[0] * scales[1], scales[2]
+    largest = sizes * 2**15 + tf.abs(_bias_steps(bias, unit))
+    return as_float64((largest < 2**31) & (unit < output_scale / 2))
+
+
+def _bias_steps(bias: tf.Tensor | None, unit: tf.Tensor) -> tf.Tensor:
+    return tf.math.rint(ratio(0.0 if bias is None else bias, round_to_float32(unit)))
+
+
+def _sums_fit_float32(kernel: tf.Tensor, element: IntType, source: IntType) -> tf.Tensor | bool:
+    if source.num_bits > 8 or _devices.may_be_on_gpu(kernel):  # There float32 may mean TF32.
+        return False
+    if _products.sums_fit_float32(math.prod(kernel.shape[:-1]), element, source):
+        return True
+    # No sum is larger than that of all positive weights, or of all negative ones.
+    taps = list(range(len(kernel.shape) - 1))
+    largest = tf.reduce_sum(tf.abs(kernel), taps) + tf.abs(tf.reduce_sum(kernel, taps))
+    return tf.reduce_max(largest) * (256 / 2) <= _products.FLOAT32_WHOLE_NUMBERS
+
+
 def _steps(x: tf.Tensor, scale: tf.Tensor) -> tf.Tensor:
-    """Of values that lie on a grid."""
+    """Returns `code - zero_point` for values that lie on a grid."""
     zeros = tf.zeros(x.shape[-1])
     in_steps = Affine(zeros, zeros + tf.cast(ratio(1, scale), tf.float32))
     return quantize(x, [_ANY_STEPS.quant_min, _ANY_STEPS.quant_max], _ANY_STEPS, affine=in_steps).y
 
 
-class IntegerWeights(NamedTuple):
-    """The kernel and the bias in steps, and what their sums fit into for any input."""
-
-    kernel: tf.Tensor
-    bias: tf.Tensor
-    fit_float32: tf.Tensor | bool
-    fit_int32: tf.Tensor | None
-    """None unless the inputs have 16 bits and the target has a kernel with such sums."""
-
-
-def integer_weights(step: LinearStep, folded: Folded) -> IntegerWeights:
-    """For a layer that is exact on its target."""
-    if (known := prepared((step.link, IntegerWeights))) is not None:
-        return known
-    assert step.link.source is not None and folded.format is not None
-    source, scale = step.link.source.grid(), as_float64(folded.scale)
-    kernel, unit = _steps(tf.stop_gradient(folded.rounded_kernel()), scale), source.scale * scale
-    bias = 0.0 if folded.bias is None else tf.stop_gradient(folded.bias)
-    bias = tf.math.rint(ratio(bias, round_to_float32(unit)))
-    fit_int32 = None
-    if _may_narrow_sums(step, source):
-        fit_int32 = _sums_fit_int32(kernel, bias, unit, Source(step.outputs[0]).grid())
-    fit_float32 = _sums_fit_float32(kernel, folded.format.element, source)
-    kernel = as_float64(kernel) if fit_float32 is False else kernel
-    return IntegerWeights(kernel, bias, fit_float32, fit_int32)
-
-
-def has_narrow_sums(step: LinearStep) -> bool:
-    """Whether the file of such a layer sums 16-bit inputs in 32 bits."""
-    assert step.link.source is not None
-    may = _may_narrow_sums(step, step.link.source.grid())
-    return may and bool(integer_weights(step, step.folded()).fit_int32)
-
-
-def _may_narrow_sums(step: LinearStep, source: LiveGrid) -> bool:
-    assert step.target is not None
-    has_kernel = step.view.product in step.target.narrow_sum_products
-    return source.is_wide and has_kernel and getattr(step.layer, "groups", 1) == 1
-
-
-def _sums_fit_int32(
-    kernel: tf.Tensor, bias: tf.Tensor, unit: tf.Tensor, output: LiveGrid
+def _in_integers(
+    step: LinearStep,
+    integers: IntegerWeights,
+    source: Coding,
+    output: Coding,
+    x: tf.Tensor,
+    saturates: bool,
 ) -> tf.Tensor:
-    """For any input. A kernel that scaled them up would shift them out of those bits."""
-    taps = list(range(len(kernel.shape) - 1))
-    largest = tf.reduce_sum(as_float64(tf.abs(kernel)), taps) * 2**15 + tf.abs(bias)
-    return tf.reduce_all((largest < 2**31) & (unit < output.scale / 2))
+    fmt = step.kernel_format()
+    assert step.target and fmt
+    kernel, scale, bias, fits, is_narrow = integers
+    product = step.device_product()
+    shape = step.weights[0].weight_shape if step.weights else kernel.shape
+    is_packed = step.target.packs(product, shape, fmt.element, source.element.signed())
+    finish = functools.partial(
+        _rescaled,
+        dtype=x.dtype,
+        kernels=step.target.kernels,
+        weights=Weights(product, scale, is_packed, getattr(step.layer, "groups", 1) > 1),
+        bias=bias,
+        is_narrow=is_narrow,
+        codings=(source, output),
+        clamp=step.plan.clamp,
+        saturates=saturates,
+    )
+    if not step.view.has_kernel():
+        return finish(x, gain=kernel)
+    if kernel.dtype == tf.int8:
+        geometry = step.view.matrix_geometry() or {}
+        return finish(_products.product(x, source, kernel, fmt.element, **geometry))
+    steps = _steps(x, source.scale)
 
-
-def _as_function(
-    step: LinearStep, folded: Folded, integers: IntegerWeights, source: LiveGrid, output: LiveGrid
-) -> Callable[[tf.Tensor], tf.Tensor]:
-    """The layer as a function of its input. All else is worked out here, and so before a loop."""
-    target, product = step.target, step.device_product()
-    assert target and target.kernels and folded.format
-    element, scale = folded.format.element, as_float64(folded.scale)
-    kernel, bias, fits, is_narrow = integers
-    is_packed = target.packs(product, kernel.shape, element, source.element)
-    weights = Weights(product, scale, is_packed, getattr(step.layer, "groups", 1) > 1)
-    multiplier = target.kernels.linear(source, weights, output)
-    if is_narrow is not None:
-        if_narrow = target.kernels.linear(source, weights._replace(has_narrow_sums=True), output)
-    clamp = output.limits(step.plan.clamp)
-
-    def multiply(steps: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
+    def sum_in(dtype: tf.DType) -> tf.Tensor:
         sums = step.view.multiply(tf.cast(steps, dtype), tf.cast(kernel, dtype))
-        if dtype == tf.float64:  # A GPU may convolve by way of a transform.
+        if _devices.may_be_on_gpu(sums):  # A GPU may convolve by way of a transform.
             sums = tf.math.rint(sums)
-        times = functools.partial(rescale, sums, offset=bias, clamp=clamp, unit=output.scale)
-        if is_narrow is not None:
-            y = tf.cond(is_narrow, lambda: times(if_narrow), lambda: times(multiplier))
-        else:
-            y = times(multiplier)
-        return tf.cast(y, steps.dtype)
+        return finish(sums)
 
-    def in_integers(x: tf.Tensor) -> tf.Tensor:
-        sum_in = functools.partial(multiply, _steps(x, source.scale))
-        if isinstance(fits, bool):
-            return sum_in(tf.float32 if fits else tf.float64)
-        return tf.cond(fits, lambda: sum_in(tf.float32), lambda: sum_in(tf.float64))
-
-    return in_integers
+    if isinstance(fits, bool):
+        return sum_in(tf.float32 if fits else tf.float64)
+    return tf.cond(fits, lambda: sum_in(tf.float32), lambda: sum_in(tf.float64))
 
 
-def _sums_fit_float32(kernel: tf.Tensor, element: IntType, source: LiveGrid) -> tf.Tensor | bool:
-    if source.is_wide or _devices.may_be_on_gpu(kernel):  # There float32 may mean TF32.
-        return False
-    reach = element.quant_max - element.quant_min * (not element.symmetric) + 1
-    if 255 * reach * math.prod(kernel.shape[:-1]) <= _FLOAT32_WHOLE_NUMBERS:
-        return True
-    # No sum is larger than that of all positive weights, or of all negative ones.
-    taps = list(range(len(kernel.shape) - 1))
-    largest = tf.reduce_sum(tf.abs(kernel), taps) + tf.abs(tf.reduce_sum(kernel, taps))
-    return tf.reduce_max(largest) * (256 / 2) <= _FLOAT32_WHOLE_NUMBERS
+@Fused
+def _rescaled(
+    sums: tf.Tensor,
+    *,
+    kernels: Kernels,
+    weights: Weights,
+    bias: tf.Tensor | None,
+    is_narrow: tf.Tensor | None,
+    codings: tuple[Coding, Coding],
+    clamp: Clamp,
+    saturates: bool,
+    gain: tf.Tensor | None = None,
+) -> tf.Tensor:
+    """With a `gain`, the layer has one weight for each channel, and `sums` is its input."""
+    x, y = (LiveGrid.of(*coding) for coding in codings)
+    if gain is not None:
+        sums = x.read(sums).steps * nearest_product(gain, ratio(1, weights.scale))
+    if bias is not None:
+        sums += _bias_steps(bias, x.scale * weights.scale)
+    steps = rescale(sums, kernels.linear(x, weights, y))
+    if is_narrow is not None:
+        if_narrow = kernels.linear(x, weights._replace(has_narrow_sums=True), y)
+        steps = tf.where(is_narrow > 0, rescale(sums, if_narrow), steps)
+    return y.saturated_reals(steps, clamp) if saturates else clip(steps, *y.limits(clamp)) * y.scale

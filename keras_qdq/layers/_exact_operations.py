@@ -1,27 +1,47 @@
-"""All layers but the linear ones, as their target computes them.
+"""All layers but the linear ones, as their target computes them."""
 
-A step runs as in training first. Each of its results is then moved, if need be, to where the
-output's quantizer makes the device's integer of it. So the gradient stays that of the simulation.
-"""
-
+import contextlib
+import functools
+import math
+from collections.abc import Callable
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from keras_qdq._catalog.rows import Range
+from keras_qdq._catalog.views import dimensions
 from keras_qdq._internals import keras_api
-from keras_qdq._targets.floats import as_float64
-from keras_qdq._targets.kernels import Kernels, LiveGrid, Steps, look_up
+from keras_qdq._targets.kernels import Kernels, LiveGrid, Operand
 from keras_qdq._targets.recipes import Executor, Plain
+from keras_qdq._targets.target import Target
+from keras_qdq.layers._activation_quantizer import Pending
+from keras_qdq.layers._exact_einsum import einsum_sums, rows_to_multiply
 from keras_qdq.layers._links import Source
+from keras_qdq.layers._settled import Exact, is_settled
 from keras_qdq.layers._steps import OperationStep
-from keras_qdq.ops._arithmetic import clip, tangent
+from keras_qdq.ops._fusion import Fused
+from keras_qdq.ops._products import Coding
+from keras_qdq.ops._tables import look_up
+from keras_qdq.ops._types import NO_CLAMP, Clamp
+
+_WINDOW_OPS = ("average_pool", "resize_bilinear")
+"""They read neighbours along several axes, which a fused program can't."""
 
 
-def requantized(kernels: Kernels, x: tf.Tensor, source: LiveGrid, y: LiveGrid) -> tf.Tensor:
-    """Returns `x`, which lies on the grid `source`, ready to be rounded to `y`."""
-    return _moved_to(x, kernels.quantize(source.read(x), y), y, [source])
+def requantized(
+    kernels: Kernels, x: tf.Tensor, source: Coding, y: Coding, clamp: Clamp = NO_CLAMP
+) -> Exact:
+    """Takes `x` from the grid `source` to the grid `y`."""
+    values = _requantize(x, dtype=x.dtype, kernels=kernels, codings=(source, y), clamp=clamp)
+    return Exact(values, (source, y))
+
+
+@Fused
+def _requantize(x: tf.Tensor, *, kernels: Kernels, codings: Any, clamp: Clamp) -> tf.Tensor:
+    source, y = (LiveGrid.of(*coding) for coding in codings)
+    return y.saturated_reals(kernels.quantize(source.read(x), y), clamp)
 
 
 def foreign_operands(step: OperationStep) -> dict[int, Source]:
@@ -35,7 +55,8 @@ def foreign_operands(step: OperationStep) -> dict[int, Source]:
 def with_operands_on_grid(kernels: Kernels, step: OperationStep, args: Any) -> Any:
     flat, output = keras.tree.flatten(args), step.outputs[0]
     for n, source in foreign_operands(step).items():
-        x = output.snap(requantized(kernels, flat[n], source.grid(), Source(output).grid()))
+        exact = requantized(kernels, flat[n], source.coding(), Source(output).coding())
+        x = exact.instead_of(functools.partial(output.snap, flat[n]))
         flat[n] = keras_api.carry_attributes(flat[n], x)
     return keras.tree.pack_sequence_as(args, flat)
 
@@ -54,39 +75,140 @@ def device_call(step: OperationStep, args: Any) -> tuple[list[tf.Tensor], dict[s
     return [*(op.arrange(*operands) if op.arrange else operands), *masks], attrs
 
 
-def exact_result(kernels: Kernels, step: OperationStep, args: Any, simulated: Any) -> Any:
-    """`args` are as `with_operands_on_grid` returns them."""
-    y, op = Source(step.outputs[0]).grid(), step.link.op
+def with_exact_result(
+    kernels: Kernels, step: OperationStep, args: Any, simulate: Callable[[], Any]
+) -> Any:
+    """Returns a `Pending`, unless the step only moves values and its simulation is exact already.
+
+    `args` are as `with_operands_on_grid` returns them.
+    """
+    op, clamp = step.link.op, step.plan.clamp
     if step.plan.row.range is Range.WEIGHT:
         ((quantizer, weight),) = step.weights_to_round()
-        return requantized(kernels, simulated, Source(quantizer, lambda: weight).grid(), y)
+        codings = Source(quantizer, lambda: weight).coding(), Source(step.outputs[0]).coding()
+        rows = simulate()
+        return Pending(rows, None, clamp, requantized(kernels, rows, *codings, clamp))
     if op is None or not op.computes:
-        return simulated
-    is_shared = step.plan.row.range is Range.OPERANDS
-    grids = [y if is_shared else source.grid() for source in step.link.sources.values() if source]
+        return simulate()
+    y, is_shared = Source(step.outputs[0]).coding(), step.plan.row.range is Range.OPERANDS
+    sources = [y if is_shared else s.coding() for s in step.link.sources.values() if s]
     tensors, attrs = device_call(step, args)
-    operands: list[Any] = [  # One tensor may serve as two operands.
-        Plain(as_float64(x), "bool") if x.dtype == tf.bool else grid.read(x)
-        for grid, x in zip(grids * 2, tensors, strict=False)
-    ]
+    # One tensor may serve as two operands. A mask has no grid.
+    pairs = zip(tensors, sources * 2, strict=False)
+    operands = [None if x.dtype == tf.bool else coding for x, coding in pairs]
+    simulated = simulate() if _needs_simulation(step) else None
+    run = functools.partial(
+        _run.unfused if op.name in _WINDOW_OPS else _run,
+        dtype=(tensors[0] if simulated is None else simulated).dtype,
+        target=step.target,
+        name=op.name,
+        codings=(*operands, y),
+        clamp=clamp,
+    )
+    if op.name == "function":
+        values = _by_table(run, tensors[0], sources[0], attrs)
+    elif op.name == "einsum":
+        values = _einsum(run, tensors, operands, attrs)
+    elif "axes" in attrs or op.name == "softmax":
+        values = _along_rows(run, tensors, attrs)
+    else:
+        values = run(*tensors, attrs=attrs)
+    simulated = values if simulated is None else simulated
+    values.set_shape(simulated.shape)
+    return Pending(simulated, None, clamp, Exact(values, (*sources, y)))
 
-    def run(*inputs: Any) -> Steps:
-        return Executor(step.target).run(op.name, *inputs, grid=y, **attrs).steps
 
-    if op.name != "function":
-        return _moved_to(simulated, run(*operands), y, grids)
-    steps, grid, _ = operands[0]  # It is quicker to compute each code once, and to look it up.
-    steps = look_up(lambda: run(grid.points()), steps - grid.ends()[0], grid)
-    return _moved_to(simulated, steps, y, grids)
+def _needs_simulation(step: OperationStep) -> bool:
+    """Even where it is never computed, it lends its shape, its mask, its logits or a penalty."""
+    has_penalty = getattr(step.layer, "activity_regularizer", None) is not None
+    has_more = step.plan.row.range is Range.UNIT or step.link.is_masked or has_penalty
+    return has_more or not is_settled() or bool(step.link.op and step.link.op.name in _WINDOW_OPS)
 
 
-def _moved_to(
-    simulated: tf.Tensor, steps: Steps, y: LiveGrid, sources: list[LiveGrid]
+@Fused
+def _run(
+    *tensors: tf.Tensor,
+    target: Target,
+    name: str,
+    codings: tuple[Any, ...],
+    clamp: Clamp,
+    attrs: dict[str, Any],
+    form: str | None = None,
 ) -> tf.Tensor:
-    """The nearest values that are sure to round to `steps`, unless a quantizer passes floats."""
-    is_on = tf.reduce_min([grid.scale for grid in (y, *sources)]) > 0
-    unit, steps = tf.cast(y.scale, simulated.dtype), tf.cast(steps, simulated.dtype)
-    moved = tf.stop_gradient(clip(simulated, (steps - 0.25) * unit, (steps + 0.25) * unit))
-    moved += tangent(tf.where(tf.math.is_finite(simulated), simulated, 0.0))
-    result = tf.ensure_shape(tf.where(is_on, moved, simulated), simulated.shape)
-    return keras_api.carry_attributes(simulated, result)
+    """Runs one integer op. The `form` says what the tensors are, if they are not its operands."""
+    *grids, y = (coding and LiveGrid.of(*coding) for coding in codings)
+    operands: list[Any]
+    if form == "table":
+        codes, results = tensors
+        operands = [Operand(codes - grids[0].zero_point, grids[0])]
+        attrs = attrs | {"function": lambda _: results}
+    elif form in ("sums", "rows"):
+        # A target rounds a product's sums whatever their terms were, so a sum times 1 stands in.
+        sums = tensors[0]
+        if form == "rows":
+            first, second = (grid.read(x).steps for grid, x in zip(grids, tensors, strict=True))
+            sums = tf.reduce_sum(first * second, -1, keepdims=True)
+        operands = [Operand(sums, grids[0]), Operand(tf.constant(1, tf.float64), grids[1])]
+        attrs = attrs | {"equation": None}
+    else:
+        pairs = zip(tensors, grids, strict=True)
+        operands = [grid.read(x) if grid else Plain(x, "bool") for x, grid in pairs]
+    steps = Executor(target).run(name, *operands, grid=y, **attrs).steps
+    if name == "softmax":  # Its tables would swallow a NaN.
+        steps += 0 * tf.reduce_sum(tensors[0], -1, keepdims=True)
+    return y.saturated_reals(steps, clamp)
+
+
+def _by_table(run: Any, x: tf.Tensor, source: Coding, attrs: dict[str, Any]) -> tf.Tensor:
+    """It is quicker to compute the function of each code once, and to look it up."""
+    limits, function = np.iinfo(source.element.dtype), attrs.pop("function")
+    codes = tf.range(limits.min, limits.max + 1, dtype=tf.float64)
+
+    def fill() -> tf.Tensor:
+        reals = _reals_of(codes, dtype=tf.float64, coding=source)
+        # A loop's body hoists `reals`. It would not hoist a function with a custom gradient.
+        with reals.graph.as_default() if tf.is_symbolic_tensor(reals) else contextlib.nullcontext():
+            results = function(reals)
+        return run(codes, results, attrs=attrs, form="table")
+
+    shift = source.element.signed().quant_min - source.element.quant_min
+    return look_up(fill, x, source.scale, limits.min - shift - source.zero_point)
+
+
+@Fused
+def _reals_of(codes: tf.Tensor, *, coding: Coding) -> tf.Tensor:
+    grid = LiveGrid.of(*coding)
+    return Operand(codes - grid.zero_point, grid).real()
+
+
+def _einsum(run: Any, tensors: Any, codings: Any, attrs: Any) -> tf.Tensor:
+    equation = attrs.pop("equation")
+    if rows := rows_to_multiply(equation, *tensors):
+        return run(*rows, attrs=attrs, form="rows", reduces=True)
+    return run(einsum_sums(equation, tensors, codings), attrs=attrs, form="sums")
+
+
+def _along_rows(run: Any, tensors: list[tf.Tensor], attrs: dict[str, Any]) -> tf.Tensor:
+    """Runs a softmax or a reduction, with its axes merged into the last one."""
+    x, is_softmax = tensors[0], "axis" in attrs
+    rank = len(x.shape)
+    axes = sorted(axis % rank for axis in ([attrs["axis"]] if is_softmax else attrs["axes"]))
+    sizes = [attrs["shapes"][0][axis] for axis in axes]
+    own: dict[str, Any] = {"axis": -1} if is_softmax else {"axes": (-1,), "keepdims": True}
+    own["shapes"] = ((None if None in sizes else math.prod(sizes),),)
+    order = [axis for axis in range(rank) if axis not in axes] + axes
+
+    def as_rows(x: tf.Tensor) -> tf.Tensor:
+        x = x if order == sorted(order) else tf.transpose(x, order)
+        if len(axes) == 1:
+            return x
+        shape = dimensions(x)
+        return tf.reshape(x, [*shape[: -len(axes)], math.prod(shape[-len(axes) :])])
+
+    y = run(*map(as_rows, tensors), attrs=attrs | own, reduces=not is_softmax)
+    if is_softmax:
+        return y if order == sorted(order) else tf.transpose(y, np.argsort(order))
+    if axes == [rank - 1] and attrs["keepdims"]:
+        return y
+    y = tf.squeeze(y, -1)
+    return keras.ops.expand_dims(y, axes) if attrs["keepdims"] else y

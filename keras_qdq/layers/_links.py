@@ -20,9 +20,9 @@ from keras_qdq._formats import SMALL_INTEGERS, Format
 from keras_qdq._graph.graph import Shape
 from keras_qdq._internals import keras_api
 from keras_qdq._schemes import QuantSpec, Role, can_read, role_of, spec_format
-from keras_qdq._targets.kernels import LiveGrid
 from keras_qdq.layers._activation_quantizer import ActivationQuantizer
 from keras_qdq.layers._weight_quantizer import WeightQuantizer
+from keras_qdq.ops._products import Coding
 
 # A masked score becomes the lowest point of the grid, which is put this far under every real one,
 # so that a softmax gives it nothing.
@@ -58,8 +58,8 @@ class Source:
     def scale(self) -> tf.Tensor | None:
         return None if self.format.per_channel else self.scale_and_zero_point()[0]
 
-    def grid(self) -> LiveGrid:
-        return LiveGrid.of(self.format.element, *self.scale_and_zero_point())
+    def coding(self) -> Coding:
+        return Coding(self.format.element, *self.scale_and_zero_point())
 
     def scale_and_zero_point(self) -> tuple[tf.Tensor, tf.Tensor]:
         if isinstance(self.quantizer, WeightQuantizer):
@@ -85,8 +85,8 @@ class WholeNumbers:
 
     format: Format
 
-    def grid(self) -> LiveGrid:
-        return LiveGrid.of(self.format.element, 1.0)
+    def coding(self) -> Coding:
+        return Coding(self.format.element, tf.constant(1.0), tf.constant(0.0))
 
 
 class Linked:

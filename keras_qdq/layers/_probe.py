@@ -8,6 +8,7 @@ inherited one. Export returns other tensors.
 import contextlib
 import contextvars
 import dataclasses
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -19,7 +20,7 @@ from keras_qdq._internals import keras_api, tf_api
 from keras_qdq._targets import target_in_force
 from keras_qdq.layers._activation_quantizer import ActivationQuantizer, Pending
 from keras_qdq.layers._exact_linear import exact_linear, exact_scaling
-from keras_qdq.layers._exact_operations import exact_result, requantized, with_operands_on_grid
+from keras_qdq.layers._exact_operations import requantized, with_exact_result, with_operands_on_grid
 from keras_qdq.layers._exactness import exact_kernels, requantizing_kernels
 from keras_qdq.layers._linear_step import LinearStep
 from keras_qdq.layers._links import Link, Source
@@ -43,6 +44,8 @@ class Probe:
             return step.view.restore(y)
         with keras_api.keeping_training_flag():
             outputs = self.operation(step, args, kwargs, training)
+        if isinstance(outputs, Pending):
+            return keras_api.carry_attributes(outputs.x, self._finish(step, 0, outputs, training))
         flat = keras.tree.flatten(outputs)
         for n, y in enumerate(flat):
             if is_float(y):
@@ -59,7 +62,7 @@ class Probe:
         return step.run(x, training)
 
     def operation(self, step: OperationStep, args: Any, kwargs: Any, training: bool) -> Any:
-        """Runs any other wrapped layer."""
+        """Runs any other wrapped layer. A single output may be returned as a `Pending`."""
         rounded = [self.weight(quantizer, slot, training) for quantizer, slot in step.slots()]
         return step.run(args, kwargs, rounded, training)
 
@@ -98,13 +101,14 @@ class DeviceProbe(Probe):
             return exact_scaling(step, x)
         if training or not exact_kernels(step):
             return super().linear(step, x, training)
-        return Pending(exact_linear(step, x))
+        return exact_linear(step, x)
 
     def operation(self, step: OperationStep, args: Any, kwargs: Any, training: bool) -> Any:
         if training or not (kernels := exact_kernels(step)):
             return super().operation(step, args, kwargs, training)
         args = with_operands_on_grid(kernels, step, args)
-        return exact_result(kernels, step, args, super().operation(step, args, kwargs, training))
+        simulate = functools.partial(super().operation, step, args, kwargs, training)
+        return with_exact_result(kernels, step, args, simulate)
 
     def loop(
         self, step: LoopStep, x: tf.Tensor, valid: Any, states: list[tf.Tensor], training: bool
@@ -121,10 +125,11 @@ class DeviceProbe(Probe):
         if training or not target_in_force(quantizer.target_name):
             return super().activation(quantizer, x, training)
         if kernels := requantizing_kernels(quantizer):
-            grids = quantizer.arrival.source.grid(), Source(quantizer).grid()
-            x = Pending(requantized(kernels, x.value(), *grids))
+            codings = quantizer.arrival.source.coding(), Source(quantizer).coding()
+            x = x._replace(exact=requantized(kernels, x.value(), *codings))
+        simulate = functools.partial(super().activation, quantizer, x, training)
         with wide_division(True):
-            return super().activation(quantizer, x, training)
+            return x.exact.instead_of(simulate) if x.exact else simulate()
 
 
 class UnroundingProbe(Probe):

@@ -5,7 +5,7 @@ The op that is replaced stays in the graph with no reader, so it never runs.
 
 import tensorflow as tf
 
-from keras_qdq.ops import _devices, _library
+from keras_qdq.ops import _library
 from keras_qdq.ops._types import Affine
 
 _SHORTEST_ROW = 32  # Each row costs the kernel a set-up.
@@ -16,7 +16,7 @@ def as_epilogue(y: tf.Tensor) -> tuple[tf.Tensor, Affine | None]:
     if not tf.is_symbolic_tensor(y) or y.op.type not in ("AddV2", "Sub", "Mul"):
         return y, None
     kind, (x, number) = y.op.type, y.op.inputs
-    if y.dtype != tf.float32 or _devices.may_be_on_gpu(y) or not _library.native_ops(y):
+    if y.dtype != tf.float32 or not _library.cpu_ops(y):
         return y, None
     if kind != "Sub" and _is_narrow(x):
         x, number = number, x

@@ -17,7 +17,9 @@ Gradients = Sequence[tf.Tensor | None]
 tf.no_gradient("KerasQdqFiniteBounds")
 tf.no_gradient("KerasQdqChannelMoments")
 tf.no_gradient("KerasQdqLookUp")
-tf.no_gradient("KerasQdqRescale")
+tf.no_gradient("KerasQdqProgram")
+tf.no_gradient("KerasQdqPack")
+tf.no_gradient("KerasQdqProduct")
 
 
 @tf.RegisterGradient("KerasQdqQuantizeAndDequantize")

@@ -73,6 +73,11 @@ def native_ops(x: tf.Tensor) -> Any:
     return usable_ops()
 
 
+def cpu_ops(x: tf.Tensor) -> Any:
+    """Like `native_ops`, for the ops that have no GPU kernel."""
+    return None if _devices.may_be_on_gpu(x) else native_ops(x)
+
+
 def usable_ops() -> Any:
     """The native ops, kept off any GPU that they can't serve."""
     ops = load().ops

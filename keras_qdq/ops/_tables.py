@@ -10,7 +10,9 @@ from typing import NamedTuple, TypeAlias
 
 import tensorflow as tf
 
+from keras_qdq._internals import tf_api
 from keras_qdq.ops import _devices, _library
+from keras_qdq.ops._instructions import as_float64, entries_at, nearest_product
 
 Function: TypeAlias = Callable[[tf.Tensor], tf.Tensor]
 
@@ -49,16 +51,36 @@ def points_of(x: tf.Tensor) -> Points | None:
 def tabulated(function: Function, x: tf.Tensor, points: Points) -> tf.Tensor:
     """`function(x)`, with derivatives of any order. It must take each element on its own."""
 
-    def look_up(x: tf.Tensor) -> tf.Tensor:
-        table = function((points.first + tf.range(float(points.size))) * points.scale)
-        return _library.usable_ops().keras_qdq_look_up(x, table, points.scale, points.first)
+    def fill() -> tf.Tensor:
+        return function((points.first + tf.range(float(points.size))) * points.scale)
+
+    def from_table(x: tf.Tensor) -> tf.Tensor:
+        return _library.usable_ops().keras_qdq_look_up(x, fill(), points.scale, points.first)
 
     @tf.custom_gradient
     def apply(x: tf.Tensor) -> tuple[tf.Tensor, Function]:
-        y = tf.cond(points.scale > 0, lambda: look_up(x), lambda: function(x))
+        y = tf.cond(points.scale > 0, lambda: from_table(x), lambda: function(x))
         return y, lambda dy: dy * tabulated(functools.partial(_slope, function), x, points)
 
     return apply(x)
+
+
+def look_up(
+    fill: Callable[[], tf.Tensor], x: tf.Tensor, scale: tf.Tensor, first: tf.Tensor
+) -> tf.Tensor:
+    """Reads a table whose entry i is for `(first + i) * scale`. NaN stays NaN. No gradient."""
+    if x.dtype == tf.float32 and (native := _library.cpu_ops(x)):
+        return native.keras_qdq_look_up(x, fill(), scale, first)
+    index = nearest_product(tf.stop_gradient(x), 1 / as_float64(scale)) - as_float64(first)
+    y = tf.cast(entries_at(filled_once(fill, scale), index), x.dtype)
+    return tf.stop_gradient(tf.where(tf.math.is_nan(x), x, y))
+
+
+def filled_once(fill: Callable[[], tf.Tensor], scale: tf.Tensor) -> tf.Tensor:
+    """Outside of a branch, XLA would work out the table anew for each index."""
+    if tf_api.in_xla():
+        return tf.cond(scale > 0, fill, lambda: tf.zeros_like(fill()))
+    return fill()
 
 
 def _slope(function: Function, x: tf.Tensor) -> tf.Tensor:

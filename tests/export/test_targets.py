@@ -14,6 +14,7 @@ from keras import layers as L
 from target_cases import assert_exact, differences, targeted
 
 import keras_qdq as qdq
+from keras_qdq._targets import get_target
 from keras_qdq._targets.litert.kernels.xnnpack import XnnpackKernels
 from keras_qdq.layers import FakeQuant, Quantized
 
@@ -185,13 +186,14 @@ def test_export_writes_only_for_the_target(tmp_path):
 
 
 def test_verify_names_the_first_layer_that_differs_by_one_step(tmp_path, monkeypatch):
-    def slightly_off(*args):
-        multiplier = linear(*args)
-        return multiplier._replace(factor=multiplier.factor * 1.0002)
+    class SlightlyOff(XnnpackKernels):
+        def linear(self, *args):
+            multiplier = super().linear(*args)
+            return multiplier._replace(factor=multiplier.factor * 1.0002)
 
-    (model, _), x, linear = mlp(), checks.normal(256, 16), XnnpackKernels.linear
+    (model, _), x = mlp(), checks.normal(256, 16)
     q = targeted(model, x, "litert")
-    monkeypatch.setattr(XnnpackKernels, "linear", slightly_off)
+    monkeypatch.setitem(vars(get_target("litert")), "kernels", SlightlyOff())
     with pytest.raises(qdq.ExportError, match=r"outputs differ .* first layer .* is 'hidden'"):
         qdq.export(q, tmp_path / "m.tflite", verify=x)
     assert not list(tmp_path.iterdir())

@@ -6,15 +6,14 @@
 import math
 from typing import Any
 
-import keras
 import tensorflow as tf
 
 from keras_qdq._targets.floats import as_float64, half_pixel_centres, ratio, resize
 from keras_qdq._targets.kernels import Function, Kernels, LiveGrid, Operand, Steps, Weights
 from keras_qdq._targets.litert.kernels.activations import exps_by_table
 from keras_qdq._targets.litert.kernels.reference import ReferenceKernels
-from keras_qdq.ops._arithmetic import binade, clip
-from keras_qdq.ops._rescaling import Multiplier, rescale, round_up
+from keras_qdq.ops._instructions import binade, clip, entries_at, round_up
+from keras_qdq.ops._rescaling import Multiplier, rescale
 
 BLOCK = 512
 """A curve treats each run of this many 16-bit codes by itself."""
@@ -89,7 +88,7 @@ def fit_curve(exact: Steps) -> tuple[Steps, tf.Tensor]:
     fitted, counts = blocks, tf.constant(BLOCK)
     for count in _KNOTS_IN_A_BLOCK[-2::-1]:
         knots, shares = ends[:: BLOCK // count, None], tf.range(0, BLOCK, count, tf.float64) / BLOCK
-        lines = tf.reshape(knots[:-1] + round_up((knots[1:] - knots[:-1]) * shares), blocks.shape)
+        lines = tf.reshape(knots[:-1] + round_up((knots[1:] - knots[:-1]) * shares), [-1, BLOCK])
         is_near = tf.reduce_all(tf.abs(lines - blocks) <= 1, -1, keepdims=True)
         fitted, counts = tf.where(is_near, lines, fitted), tf.where(is_near, count, counts)
     return tf.reshape(fitted, [-1]), counts[:, 0]
@@ -104,8 +103,8 @@ def _power_of_half(exponent: tf.Tensor) -> tf.Tensor:
     power, fraction = as_float64(_POWER_OF_HALF[0]), exponent * 2.0**-16 - whole
     for coefficient in _POWER_OF_HALF[1:]:
         power = round_up(power * fraction) + coefficient
-    halvings = tf.constant([2.0**-n for n in range(LARGEST_EXPONENT // 2**16 + 1)], tf.float64)
-    return round_up(power * tf.gather(halvings, tf.clip_by_value(tf.cast(whole, tf.int32), 0, 24)))
+    halvings = [2.0**-n for n in range(LARGEST_EXPONENT // 2**16 + 1)]
+    return round_up(power * entries_at(halvings, whole))
 
 
 class CKernels(Kernels):
@@ -129,9 +128,9 @@ class CKernels(Kernels):
     def multiply(self, a: Operand, b: Operand, y: LiveGrid, **_: Any) -> Steps:
         return rescale(a.steps * b.steps, _multiplier(product_factor(a.grid, b.grid, y)))
 
-    def einsum(self, a: Operand, b: Operand, y: LiveGrid, equation: str, **_: Any) -> Steps:
+    def einsum(self, a: Operand, b: Operand, y: LiveGrid, **_: Any) -> Steps:
         multiplier = _multiplier(product_factor(a.grid, b.grid, y), y.is_wide)
-        return rescale(tf.einsum(equation, a.steps, b.steps), multiplier)
+        return rescale(a.steps * b.steps, multiplier)
 
     def sum(
         self, x: Operand, y: LiveGrid, axes: Any, keepdims: bool, count: Any = 1, **_: Any
@@ -161,21 +160,20 @@ class CKernels(Kernels):
     def resize_bilinear(self, x: Operand, y: LiveGrid, **attrs: Any) -> Steps:
         return round_up(resize(x.steps, pixel_positions, **attrs))
 
-    def softmax(self, x: Operand, y: LiveGrid, axis: int, **_: Any) -> Steps:
+    def softmax(self, x: Operand, y: LiveGrid, **_: Any) -> Steps:
         to_exponent, to_result = softmax_factors(x.grid, y)
-        rows = Operand(keras.ops.swapaxes(x.steps, axis, -1), x.grid)
 
         def exp_of(distance: Steps) -> tf.Tensor:
-            exponent = rescale(distance, _multiplier(to_exponent), clamp=(0, LARGEST_EXPONENT))
-            return _power_of_half(exponent)
+            exponent = rescale(distance, _multiplier(to_exponent))
+            return _power_of_half(clip(exponent, 0, LARGEST_EXPONENT))
 
         if x.grid.is_wide:
-            powers = exp_of(tf.reduce_max(rows.steps, -1, keepdims=True) - rows.steps)
+            powers = exp_of(tf.reduce_max(x.steps, -1, keepdims=True) - x.steps)
         else:
-            powers = exps_by_table(rows, exp_of)
+            powers = exps_by_table(x, exp_of)
         reciprocal = tf.floor(ratio(2.0**52, tf.reduce_sum(powers, -1, keepdims=True)))
         shares = tf.floor(powers * reciprocal * 2.0**-26)
-        return keras.ops.swapaxes(rescale(shares, _multiplier(to_result)), axis, -1)
+        return rescale(shares, _multiplier(to_result))
 
     def true_table(self, x: Operand, y: LiveGrid, function: Function) -> Steps:
         """Returns the nearest code to each true result."""

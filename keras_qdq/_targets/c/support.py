@@ -26,7 +26,7 @@ _OPS = {
 _CONSTANT_INPUTS = {"slice": slice(1, 3), "pad": slice(1, 2)}
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
+@dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
 class CTarget(Target):
     def has(self, op: str, dtype: str | None = None) -> bool:
         return any(op in names.split() for names in _OPS.values())

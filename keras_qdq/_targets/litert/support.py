@@ -115,7 +115,7 @@ def operand_type(node: Node) -> str:
     return "int8" if is_pixels else node.inputs[OPS[node.op].data][0].dtype
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
+@dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
 class LiteRTTarget(Target):
     """A runtime that reads LiteRT files."""
 

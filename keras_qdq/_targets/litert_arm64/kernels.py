@@ -10,7 +10,8 @@ from keras_qdq._targets.kernels import Operand, Steps
 from keras_qdq._targets.litert.kernels.activations import exps_by_table
 from keras_qdq._targets.litert.kernels.fixed_point import QuantizedMultiplier
 from keras_qdq._targets.litert.kernels.xnnpack import XnnpackKernels
-from keras_qdq.ops._rescaling import Multiplier, round_away, round_up
+from keras_qdq.ops._instructions import round_away, round_up
+from keras_qdq.ops._rescaling import Multiplier
 
 
 def _softmax_by_16_bit_table(x: Operand, bits: int) -> Steps:

@@ -54,7 +54,7 @@ TYPES = {
 } | {"ELU": {"float32", "int8"}}
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
+@dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
 class MicroTarget(litert.LiteRTTarget):
     packed_products: tuple[str, ...] = ("dense", "conv")
 

@@ -22,10 +22,10 @@ class MlasKernels(Kernels):
         """Follows `MlasRequantizeOutput` in `mlas/lib/quantize.cpp`."""
         return Multiplier("float", product_ratio(x.scale, weights.scale, y.scale))
 
-    def einsum(self, a: Operand, b: Operand, y: LiveGrid, equation: str, **_: Any) -> Steps:
+    def einsum(self, a: Operand, b: Operand, y: LiveGrid, **_: Any) -> Steps:
         """QLinearMatMul rescales as a linear layer does."""
         multiplier = Multiplier("float", product_ratio(a.grid.scale, b.grid.scale, y.scale))
-        return rescale(tf.einsum(equation, a.steps, b.steps), multiplier)
+        return rescale(a.steps * b.steps, multiplier)
 
     def quantize(self, x: Operand, y: LiveGrid) -> Steps:
         return _quantize_linear(x.real(), y)

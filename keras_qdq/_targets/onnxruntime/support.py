@@ -29,7 +29,7 @@ _EXACT_AT_16_BITS = """move function add subtract multiply einsum masked_mean me
     sum_of_squares"""
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
+@dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
 class OnnxTarget(Target):
     """A runtime that reads ONNX files, and itself picks the kernels between their quantizers."""
 

@@ -10,8 +10,7 @@ import tensorflow as tf
 from keras_qdq._targets.floats import ratio, ratio32, round_to_float32
 from keras_qdq._targets.kernels import LiveGrid, Operand, Steps
 from keras_qdq._targets.onnxruntime.kernels import UNSIGNED_OFFSET, MlasKernels
-from keras_qdq.ops._arithmetic import binade
-from keras_qdq.ops._rescaling import round_away
+from keras_qdq.ops._instructions import binade, round_away
 
 
 class MlasNeonKernels(MlasKernels):

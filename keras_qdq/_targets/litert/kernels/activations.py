@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from keras_qdq._internals import tf_api
 from keras_qdq._targets.floats import as_float64, ratio, round_to_float32
-from keras_qdq._targets.kernels import Function, LiveGrid, Operand, Steps, look_up
+from keras_qdq._targets.kernels import Function, LiveGrid, Operand, Steps
 from keras_qdq._targets.litert.kernels import fixed_point
-from keras_qdq._targets.litert.kernels.fixed_point import QuantizedMultiplier, as_int64
-from keras_qdq.ops._arithmetic import binade, clip
-from keras_qdq.ops._rescaling import rescale, round_away, round_up
+from keras_qdq._targets.litert.kernels.fixed_point import QuantizedMultiplier
+from keras_qdq.ops._instructions import binade, clip, entries_at, round_away, round_up, sum_in_order
+from keras_qdq.ops._rescaling import rescale
+from keras_qdq.ops._tables import filled_once
 
 COARSEST_WIDE_SCALE = 5.0
 """From this scale of 16-bit logits on, their rescaled distances may not fit 32 bits."""
@@ -40,8 +40,8 @@ def tanh(x: Operand, y: LiveGrid, **_: Any) -> Steps:
 def _in_fixed_point(function: Function, x: Operand, bits: int, saturated: tuple[int, int]) -> Steps:
     multiplier = QuantizedMultiplier.of(x.grid.scale * 2**27)
     radius = tf.floor(ratio(15 * 2**27, multiplier.power))
-    argument = as_int64(rescale(clip(x.steps, -radius, radius), multiplier.rounding_twice()))
-    y = as_float64(fixed_point.rounding_divide_by_pot(function(argument), 31 - bits))
+    argument = rescale(clip(x.steps, -radius, radius), multiplier.rounding_twice())
+    y = fixed_point.rounding_divide_by_pot(function(argument), 31 - bits)
     low, high = map(as_float64, saturated)
     return tf.where(x.steps <= -radius, low, tf.where(x.steps >= radius, high, y))
 
@@ -68,8 +68,7 @@ def _sigmoid_table() -> np.ndarray:
 
 def _interpolated_sigmoid(position: tf.Tensor, spacing: int, saturated: int) -> tf.Tensor:
     index = tf.floor(tf.abs(position) / spacing)
-    known = tf.clip_by_value(tf.cast(index, tf.int32), 0, 254)
-    left, right = (tf.gather(_sigmoid_table(), known + n) for n in (0, 1))
+    left, right = (entries_at(_sigmoid_table(), index + n) for n in (0, 1))
     y = left * spacing + (tf.abs(position) - index * spacing) * (right - left)
     return tf.where(index >= 255, as_float64(saturated), y)
 
@@ -110,7 +109,8 @@ def _below_largest(x: Operand) -> Steps:
 
 def exps_by_table(x: Operand, exp_of: Callable[[Steps], tf.Tensor]) -> tf.Tensor:
     """Looks each exp up in a table of the 256 distances from the largest value."""
-    return look_up(lambda: exp_of(tf.range(256, dtype=tf.float64)), _below_largest(x), x.grid)
+    table = filled_once(lambda: exp_of(tf.range(256, dtype=tf.float64)), x.grid.scale)
+    return entries_at(table, _below_largest(x))
 
 
 def softmax_in_fixed_point(x: Operand, bits: int) -> Steps:
@@ -119,14 +119,14 @@ def softmax_in_fixed_point(x: Operand, bits: int) -> Steps:
     radius = tf.floor(ratio(31 * 2**26, multiplier.power))
 
     def exp_of(distance: Steps) -> tf.Tensor:
-        argument = as_int64(rescale(-tf.minimum(distance, radius), multiplier.rounding_twice()))
-        return fixed_point.exp_on_negative_values(argument, 5) * as_int64(distance <= radius)
+        argument = rescale(-tf.minimum(distance, radius), multiplier.rounding_twice())
+        return fixed_point.exp_on_negative_values(argument, 5) * as_float64(distance <= radius)
 
     exps = exps_by_table(x, exp_of)
     terms = fixed_point.rounding_divide_by_pot(exps, 12)
-    power = binade(total := as_float64(tf.reduce_sum(terms, -1, keepdims=True)))  # It is Q12.19.
-    reciprocal = fixed_point.one_over_one_plus(as_int64((ratio(total, power) - 1) * 2**31))
-    shares = as_float64(fixed_point.doubling_high_mul(reciprocal, exps))
+    power = binade(total := tf.reduce_sum(terms, -1, keepdims=True))  # It is Q12.19.
+    reciprocal = fixed_point.one_over_one_plus((ratio(total, power) - 1) * 2**31)
+    shares = fixed_point.doubling_high_mul(exps, reciprocal)
     return round_up(shares * ratio(2.0 ** (bits - 12), power))
 
 
@@ -143,10 +143,9 @@ def softmax_by_interpolation(x: Operand, table_type: Any) -> Steps:
 
 def _interpolate(table: np.ndarray, position: tf.Tensor) -> tf.Tensor:
     """Follows `LUTLookup` in `internal/common.h`. Of 65,536 positions, each 128th has an entry."""
-    position = clip(position, 0.0, 65535.0)
-    index = tf.clip_by_value(tf.cast(position / 128, tf.int32), 0, 511)
-    left, right = (tf.gather(table, index + n) for n in (0, 1))
-    return left + round_up((right - left) * (position / 128 - as_float64(index)))
+    index = tf.floor(position := clip(position, 0.0, 65535.0) / 128)
+    left, rise = entries_at(table, index), entries_at(np.diff(table), index)
+    return left + round_up(rise * (position - index))
 
 
 @functools.cache
@@ -173,15 +172,5 @@ def softmax_in_float32(x: Operand, bits: int) -> Steps:
     exps = exps_by_table(
         x, lambda steps: round_to_float32(tf.exp(round_to_float32(-steps * x.grid.scale)))
     )
-    reciprocal = round_to_float32(ratio(2**bits, _sum_in_order(exps)))
+    reciprocal = round_to_float32(ratio(2**bits, sum_in_order(exps)))
     return round_away(round_to_float32(exps * reciprocal))
-
-
-def _sum_in_order(x: tf.Tensor) -> tf.Tensor:
-    """Sums in float32, from left to right."""
-    terms = tf.cast(x, tf.float32)
-    if not tf_api.in_xla():
-        with tf.device("CPU"):
-            return as_float64(tf.cumsum(terms, -1)[..., -1:])
-    columns = tf.transpose(terms, np.roll(range(len(x.shape)), 1))
-    return as_float64(tf.foldl(tf.add, columns))[..., None]

@@ -1,6 +1,6 @@
 """The fixed-point arithmetic of gemmlowp's `fixedpoint/fixedpoint.h`, which the kernels build on.
 
-Qm.n is a 32-bit integer with m whole and n fractional bits. Here it is held in an int64.
+Qm.n is a 32-bit integer with m whole and n fractional bits. Here it is held in a float64.
 """
 
 import math
@@ -10,8 +10,8 @@ import tensorflow as tf
 
 from keras_qdq._targets.floats import as_float64, ratio
 from keras_qdq._targets.kernels import Steps
-from keras_qdq.ops._arithmetic import binade
-from keras_qdq.ops._rescaling import Multiplier, rescale, round_up
+from keras_qdq.ops._instructions import binade, clip, round_away, round_up
+from keras_qdq.ops._rescaling import Multiplier, rescale
 from keras_qdq.ops._types import TensorLike
 
 ONE = 2**31 - 1
@@ -56,51 +56,43 @@ def multiply_quantized(steps: Steps, real: tf.Tensor) -> Steps:
     return rescale(steps, QuantizedMultiplier.of(real).rounding_twice())
 
 
-def as_int64(x: TensorLike) -> tf.Tensor:
-    return tf.cast(x, tf.int64)
+def _constant(value: float, whole_bits: int = 0) -> int:
+    return round(value * 2 ** (31 - whole_bits))
 
 
-def _constant(value: float, whole_bits: int = 0) -> tf.Tensor:
-    return tf.constant(round(value * 2 ** (31 - whole_bits)), tf.int64)
-
-
-def _floor_shift(a: tf.Tensor, bits: int) -> tf.Tensor:
-    """Returns `a // 2**bits`. XLA takes minutes to compile a long chain of those divisions."""
-    return tf.bitwise.right_shift(a, bits)
-
-
-def doubling_high_mul(a: tf.Tensor, b: tf.Tensor) -> tf.Tensor:
+def doubling_high_mul(a: TensorLike, b: TensorLike) -> tf.Tensor:
     """Follows `SaturatingRoundingDoublingHighMul`. The product has the whole bits of both."""
-    return _floor_shift(a * b + 2**30, 31)
+    return rescale(a, Multiplier("twice_up", b * 2.0**-31))
 
 
 def rounding_divide_by_pot(a: tf.Tensor, bits: int) -> tf.Tensor:
     """Follows `RoundingDivideByPOT`: a shift to the right, with ties away from zero."""
-    return tf.sign(a) * _floor_shift(tf.abs(a) + 2 ** (bits - 1), bits)
+    return round_away(a * 2.0**-bits)
 
 
 def _saturating_shift_left(a: tf.Tensor, bits: int) -> tf.Tensor:
-    return tf.clip_by_value(a * 2**bits, -ONE - 1, ONE)
+    return clip(a * 2**bits, -ONE - 1, ONE)
 
 
 def exp_on_negative_values(a: tf.Tensor, whole_bits: int) -> tf.Tensor:
     """Returns Q0.31: a Taylor series around -1/8, times a factor for each higher bit of `a`."""
     quarter, times = 2 ** (29 - whole_bits), doubling_high_mul
-    near = tf.bitwise.bitwise_and(a, quarter - 1) - quarter
-    x = _saturating_shift_left(near, whole_bits) + _constant(1 / 8)
+    quarters = -tf.floor(a * (1 / quarter)) - 1
+    x = _saturating_shift_left(a + quarters * quarter, whole_bits) + _constant(1 / 8)
     square = times(x, x)
     higher = rounding_divide_by_pot(times(square, square), 2) + times(square, x)
     series = x + rounding_divide_by_pot(times(higher, _constant(1 / 3)) + square, 1)
-    y = _constant(math.exp(-1 / 8)) + times(_constant(math.exp(-1 / 8)), series)
+    y = _constant(math.exp(-1 / 8)) + times(series, _constant(math.exp(-1 / 8)))
     for bit in range(whole_bits + 2):
-        factor = _constant(math.exp(-(2**bit) / 4))
-        y = tf.where(tf.bitwise.bitwise_and(near - a, quarter << bit) > 0, times(y, factor), y)
-    return tf.where(tf.equal(a, 0), tf.constant(ONE, tf.int64), y)
+        higher_bits = tf.floor(quarters * 0.5)
+        y = tf.where(quarters > 2 * higher_bits, times(y, _constant(math.exp(-(2**bit) / 4))), y)
+        quarters = higher_bits
+    return tf.where(tf.equal(a, 0), as_float64(ONE), y)
 
 
 def _two_over_one_plus(a: tf.Tensor) -> tf.Tensor:
     """Takes Q0.31 and returns Q2.29, by three steps of Newton's method."""
-    half, times = _floor_shift(a + ONE + 1, 1), doubling_high_mul
+    half, times = round_up((a + ONE) * 0.5), doubling_high_mul
     y = _constant(48 / 17, 2) + times(half, _constant(-32 / 17, 2))
     for _ in range(3):
         y += _saturating_shift_left(times(y, _constant(1, 2) - times(half, y)), 2)
@@ -115,7 +107,7 @@ def one_over_one_plus(a: tf.Tensor) -> tf.Tensor:
 def logistic(a: tf.Tensor) -> tf.Tensor:
     """Follows `logistic`, from Q4.27 to Q0.31."""
     y = one_over_one_plus(exp_on_negative_values(-tf.abs(a), 4))
-    return tf.where(tf.equal(a, 0), _constant(1 / 2), tf.where(a > 0, y, ONE - y))
+    return tf.where(tf.equal(a, 0), as_float64(_constant(1 / 2)), tf.where(a > 0, y, ONE - y))
 
 
 def tanh(a: tf.Tensor) -> tf.Tensor:

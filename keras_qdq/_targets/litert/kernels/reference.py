@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-import keras
 import numpy as np
 import tensorflow as tf
 
@@ -12,8 +11,8 @@ from keras_qdq._targets.floats import as_float64, ratio, resize, window_means
 from keras_qdq._targets.kernels import Kernels, LiveGrid, Operand, Steps, Weights
 from keras_qdq._targets.litert.kernels import activations
 from keras_qdq._targets.litert.kernels.fixed_point import QuantizedMultiplier, multiply_quantized
-from keras_qdq.ops._arithmetic import binade
-from keras_qdq.ops._rescaling import Multiplier, rescale, round_away
+from keras_qdq.ops._instructions import binade, round_away
+from keras_qdq.ops._rescaling import Multiplier, rescale
 
 
 def finer_by(is_wide: bool) -> int:
@@ -61,8 +60,8 @@ class ReferenceKernels(Kernels):
         factor = ratio(a.grid.scale * b.grid.scale, y.scale)
         return multiply_quantized(a.steps * b.steps, factor)
 
-    def einsum(self, a: Operand, b: Operand, y: LiveGrid, equation: str, **_: Any) -> Steps:
-        return self._rescale_products(tf.einsum(equation, a.steps, b.steps), a.grid, b.grid, y)
+    def einsum(self, a: Operand, b: Operand, y: LiveGrid, **_: Any) -> Steps:
+        return self._rescale_products(a.steps * b.steps, a.grid, b.grid, y)
 
     def _rescale_products(self, sums: Steps, a: LiveGrid, b: LiveGrid, y: LiveGrid) -> Steps:
         """Follows `BatchMatMul` in `internal/reference/batch_matmul.h`."""
@@ -103,13 +102,10 @@ class ReferenceKernels(Kernels):
 
         return round_away(resize(x.codes(), positions, **attrs)) - y.zero_point
 
-    def softmax(self, x: Operand, y: LiveGrid, axis: int, **_: Any) -> Steps:
-        rows = Operand(keras.ops.swapaxes(x.steps, axis, -1), x.grid)
+    def softmax(self, x: Operand, y: LiveGrid, **_: Any) -> Steps:
         if x.grid.is_wide:
-            shares = activations.softmax_by_interpolation(rows, self._table_type)
-        else:
-            shares = self.narrow_softmax(rows, y.element.num_bits)
-        return keras.ops.swapaxes(shares, axis, -1)
+            return activations.softmax_by_interpolation(x, self._table_type)
+        return self.narrow_softmax(x, y.element.num_bits)
 
     sigmoid = staticmethod(activations.logistic)
     tanh = staticmethod(activations.tanh)

@@ -22,8 +22,8 @@ from keras_qdq._targets.kernels import LiveGrid, Operand, Steps, Weights
 from keras_qdq._targets.litert.kernels import activations
 from keras_qdq._targets.litert.kernels.fixed_point import QuantizedMultiplier
 from keras_qdq._targets.litert.kernels.reference import ReferenceKernels, on_common_scale
-from keras_qdq.ops._arithmetic import binade
-from keras_qdq.ops._rescaling import Multiplier, rescale, round_away, round_up
+from keras_qdq.ops._instructions import binade, round_away, round_up
+from keras_qdq.ops._rescaling import Multiplier, rescale
 
 LARGEST_FACTOR = 256
 """XNNPACK declines an op whose output's steps are this many times finer than its input's."""

@@ -1,0 +1,63 @@
+"""Inference in which every quantizer is known to round, and no gradient is wanted.
+
+A traced function has to be ready for more: a switch may be turned off later, and a caller may
+differentiate it. So in general an exact step computes the simulation too. `predict` and `evaluate`
+look at the switches before they run, and then use a trace that has only the device's arithmetic.
+"""
+
+import contextlib
+import contextvars
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, TypeVar
+
+import tensorflow as tf
+
+from keras_qdq._internals import tf_api
+from keras_qdq.ops._arithmetic import tangent
+from keras_qdq.ops._products import Coding
+
+_Value = TypeVar("_Value")
+_known = contextvars.ContextVar[dict[Any, Any] | None]("known", default=None)
+
+
+@contextlib.contextmanager
+def settled(is_so: bool = True) -> Iterator[None]:
+    """The caller vouches that all quantizers round, and that no range changes meanwhile."""
+    token = _known.set({} if is_so else None)
+    try:
+        yield
+    finally:
+        _known.reset(token)
+
+
+def is_settled() -> bool:
+    return _known.get() is not None and not tf_api.is_recording_gradients()
+
+
+def once_if_settled(key: Any, compute: Callable[[], _Value]) -> _Value:
+    """Computes tensors that depend only on ranges, at most once for each graph."""
+    if (known := _known.get()) is None:
+        return compute()
+    graph = None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
+    if (graph, key) not in known:
+        known[graph, key] = compute()
+    return known[graph, key]
+
+
+def are_rounding(*codings: Coding) -> tf.Tensor:
+    return tf.reduce_min([coding.scale for coding in codings]) > 0
+
+
+class Exact(NamedTuple):
+    """A result as the device computes it, on the grid of its quantizer."""
+
+    values: tf.Tensor
+    codings: tuple[Coding, ...]
+    """The values mean nothing unless all of these grids are in use."""
+
+    def instead_of(self, simulate: Callable[[], tf.Tensor]) -> tf.Tensor:
+        """Returns the values, with the gradient of the simulation."""
+        if is_settled():
+            return self.values
+        simulated = simulate()
+        return tf.where(are_rounding(*self.codings), self.values + tangent(simulated), simulated)

@@ -1,0 +1,155 @@
+"""Running a function of many small float64 ops as one native op.
+
+A device's kernel takes hundreds of TensorFlow ops, most of them on scalars. In a model's graph they
+would be slow to trace, and each large one would be a pass over memory. XLA would fuse them, but it
+compiles again for each shape. So the function is traced once, and written as a program of text,
+which `kernels/program.h` interprets:
+
+    tensor
+    parameter
+    nearest_product 0 1
+
+Each line defines a value from earlier lines. The function itself is the portable implementation.
+"""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from keras_qdq._internals.tf_api import without_autograph
+from keras_qdq.ops import _library
+from keras_qdq.ops._instructions import Calls, as_float64, recorded_calls
+
+_MAPS = (
+    *("AddV2", "Sub", "Mul", "MulNoNan", "RealDiv", "DivNoNan", "Neg", "Abs", "Sign", "Exp", "Log"),
+    *("Minimum", "Maximum", "Floor", "Rint", "IsNan", "LogicalAnd", "SelectV2"),
+    *("Less", "LessEqual", "Greater", "GreaterEqual", "Equal"),
+)
+"""The TensorFlow ops that are instructions under their own names."""
+_INPUT = object()
+"""Stands for a tensor among the parameters."""
+
+
+class Fused:
+    """Wraps `function(*tensors, **parameters)`, which computes in float64 and has no gradient.
+
+    The tensors broadcast against one another, and the function may reduce them along the last axis
+    with `keepdims=True`. Parameters are nested scalars, vectors along the last axis, and hashable
+    settings. There is one program for each set of settings.
+    """
+
+    def __init__(self, function: Callable[..., tf.Tensor]) -> None:
+        self._function = function
+        self._programs: dict[Any, str | None] = {}
+
+    @without_autograph
+    def __call__(
+        self, *tensors: tf.Tensor, dtype: tf.DType, reduces: bool = False, **parameters: Any
+    ) -> tf.Tensor:
+        """The result has the type `dtype`. If it `reduces`, its last axis has a size of 1."""
+        leaves = tf.nest.flatten(parameters)
+        inputs = [*tensors, *filter(tf.is_tensor, leaves)]
+        if native := _library.cpu_ops(tensors[0]):
+            nesting = repr(tf.nest.pack_sequence_as(parameters, [0] * len(leaves)))
+            key = len(tensors), nesting, *(_INPUT if tf.is_tensor(x) else x for x in leaves)
+            if key not in self._programs:
+                self._programs[key] = self._write(len(tensors), parameters)
+            if program := self._programs[key]:
+                wide = tf.float64 if dtype == tf.float64 else tf.float32
+                y = native.keras_qdq_program(list(map(_widened, inputs)), wide, program)
+                shape = functools.reduce(tf.broadcast_static_shape, (x.shape for x in tensors))
+                y.set_shape(shape[:-1].concatenate([1]) if reduces else shape)
+                return tf.cast(y, dtype)
+        return self.unfused(*tensors, dtype=dtype, **parameters)
+
+    def unfused(self, *tensors: tf.Tensor, dtype: tf.DType, **parameters: Any) -> tf.Tensor:
+        """Runs the function as TensorFlow ops."""
+        tensors, parameters = _map_tensors(
+            lambda x: as_float64(tf.stop_gradient(x)), (tensors, parameters)
+        )
+        return tf.cast(self._function(*tensors, **parameters), dtype)
+
+    def _write(self, count: int, parameters: dict[str, Any]) -> str | None:
+        """Returns None if the function needs an op for which there is no instruction."""
+        token = recorded_calls.set(calls := {})
+        try:
+            with tf.Graph().as_default():
+                new = functools.partial(tf.compat.v1.placeholder, tf.float64)
+                tensors = [new() for _ in range(count)]
+                parameters = _map_tensors(lambda _: new(), parameters)
+                result = self._function(*tensors, **parameters)
+        finally:
+            recorded_calls.reset(token)
+        writer = _ProgramWriter(calls, tensors, filter(tf.is_tensor, tf.nest.flatten(parameters)))
+        try:
+            return writer.program_for(result)
+        except _NoInstruction:
+            return None
+
+
+def _map_tensors(function: Callable[[tf.Tensor], tf.Tensor], nested: Any) -> Any:
+    return tf.nest.map_structure(lambda x: function(x) if tf.is_tensor(x) else x, nested)
+
+
+def _widened(x: tf.Tensor) -> tf.Tensor:
+    return x if x.dtype in (tf.float32, tf.float64) else tf.cast(x, tf.float32)
+
+
+class _NoInstruction(Exception):
+    pass
+
+
+class _ProgramWriter:
+    """Writes the ops that a result depends on. Equal lines are written once."""
+
+    def __init__(self, calls: Calls, tensors: list[tf.Tensor], parameters: Iterator[Any]) -> None:
+        inputs = [(x, "tensor") for x in tensors] + [(x, "parameter") for x in parameters]
+        self._calls = calls
+        self._lines = [line for _, line in inputs]
+        self._numbers: dict[tf.Operation | str, int] = {x.op: n for n, (x, _) in enumerate(inputs)}
+
+    def program_for(self, result: tf.Tensor) -> str:
+        pending = [result.op]
+        while pending:  # A chain of ops may be longer than Python's stack allows.
+            if (op := pending[-1]) in self._numbers:
+                pending.pop()
+                continue
+            name, operands = self._calls.get(op) or _instruction_for(op)
+            if unwritten := [x.op for x in operands if x.op not in self._numbers]:
+                pending += unwritten[::-1]
+                continue
+            numbers = [self._numbers[x.op] for x in operands]
+            self._numbers[op] = self._add(name, numbers) if name else numbers[0]
+        if self._numbers[result.op] != len(self._lines) - 1:
+            raise _NoInstruction
+        return "\n".join(self._lines)
+
+    def _add(self, name: str, operands: list[int]) -> int:
+        if (line := " ".join([name, *map(str, operands)])) not in self._numbers:
+            self._numbers[line] = len(self._lines)
+            self._lines.append(line)
+        return self._numbers[line]
+
+
+def _instruction_for(op: tf.Operation) -> tuple[str, list[tf.Tensor]]:
+    """Returns a name and its operands. The name is empty for an op that changes no value."""
+    operands, (y, *_) = list(op.inputs), op.outputs
+    if op.type in _MAPS and y.dtype != tf.float32:
+        return op.type, operands
+    if op.type in ("Identity", "StopGradient") or (op.type == "Cast" and y.dtype == tf.float64):
+        return "", operands
+    values = tf.get_static_value(y) if op.type in ("Const", "Range") else None
+    if values is not None and np.ndim(values) < 2:
+        return " ".join(["constant", *map(repr, np.float64(values).ravel().tolist())]), []
+    if op.type in ("Sum", "Max") and _is_last_axis(operands[1]) and op.get_attr("keep_dims"):
+        return op.type, operands[:1]
+    if op.type == "StridedSlice" and operands[0].op.type == "Shape" and _is_last_axis(operands[1]):
+        return "row_length", list(operands[0].op.inputs)
+    raise _NoInstruction
+
+
+def _is_last_axis(axes: tf.Tensor) -> bool:
+    return np.ravel(tf.get_static_value(axes)).tolist() == [-1]
