@@ -19,7 +19,7 @@ target_link_libraries(highway INTERFACE ${TF_LINK_FLAGS})
 
 add_library(cpu_kernels OBJECT
   kernels/cpu_device.cc kernels/cpu_loops.cc kernels/groups.cc kernels/instructions.cc
-  kernels/look_up.cc kernels/product.cc kernels/program.cc)
+  kernels/look_up.cc kernels/product.cc kernels/program.cc kernels/float_product.cc)
 target_link_libraries(cpu_kernels PUBLIC highway)
 
 add_library(keras_qdq_cpu MODULE tensorflow/op_defs.cc tensorflow/cpu_backend.cc)

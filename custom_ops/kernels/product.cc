@@ -43,13 +43,16 @@ constexpr int kLeftShift = std::is_unsigned_v<Left> ? 128 : 0;
 
 // A tile of sums stays in registers. One thread takes a block of tiles at a time.
 constexpr int64_t kTileRows = 4, kTileColumns = 2 * kLanes;
-constexpr int64_t kBlockRows = 64, kBlockColumns = 512;
+constexpr int64_t kBlockRows = 32, kBlockColumns = 512;
+// Packing reads this many columns of each row at a time, which are whole lines of the cache.
+constexpr int64_t kStripColumns = 128;
 // This many groups of products of bytes can't overflow 32 bits.
 constexpr int64_t kLongestRun = (1 << 16) / kGroup;
 
 // A packed matrix is a run of panels, each with the columns of one tile.
 struct alignas(64) Panel {
   double sums[kTileColumns];  // Of each column's `code - zero_point`.
+  double scales[kTileColumns];
   double offset;              // Added to a stored code, this gives `code - zero_point`.
   // Then come the words, as [plane, group, column].
   const int32_t* words() const { return reinterpret_cast<const int32_t*>(this + 1); }
@@ -66,7 +69,7 @@ int64_t BytesPerColumn(const Packed& layout) {
   return RoundUp(CeilDiv(bytes, std::max<int64_t>(layout.columns, 1)), 64);
 }
 
-// Turns reals into codes, and sums them. A 16-bit code is stored as `256 * high + low + 128`.
+// Turns reals into codes. A 16-bit code is stored as `256 * high + low + 128`.
 class Coder {
  public:
   explicit Coder(const Coding& coding)
@@ -75,84 +78,87 @@ class Coder {
   // Added to a stored code, this gives `code - zero_point`.
   double offset() const { return (is_wide_ ? 128 : 0) - double{zero_point_}; }
 
-  HWY_INLINE hn::Vec<Words> Code(hn::Vec<Floats> reals, hn::Vec<Floats> scales) {
+  // Returns one plane of the codes. A lane of `nans` becomes NaN if it meets one.
+  HWY_INLINE hn::Vec<Words> Code(hn::Vec<Floats> reals, hn::Vec<Floats> scales, int plane,
+                                 hn::Vec<Floats>& nans) const {
     const Floats f;
-    const auto codes = Add(Div(reals, scales), hn::Set(f, zero_point_));
-    nans_ = Add(nans_, Sub(codes, codes));
+    const auto exact = Add(Div(reals, scales), hn::Set(f, zero_point_));
+    nans = Add(nans, Sub(exact, exact));
     const float limit = is_wide_ ? 32768 : 128;
-    return NearestInt(Clamp(codes, hn::Set(f, -limit), hn::Set(f, limit - 1)));
-  }
-
-  HWY_INLINE hn::Vec<Words> Plane(hn::Vec<Words> codes, int plane) const {
+    const auto codes = NearestInt(Clamp(exact, hn::Set(f, -limit), hn::Set(f, limit - 1)));
     if (!is_wide_) return codes;
     if (plane == 1) return hn::ShiftRight<8>(codes);
     return Sub(And(codes, hn::Set(Words(), 255)), hn::Set(Words(), 128));
   }
 
-  // NaN in each lane that has met one, and 0 in the others.
-  hn::Vec<Floats> nans() const { return nans_; }
-
  private:
   float zero_point_;
   bool is_wide_;
-  hn::Vec<Floats> nans_ = hn::Zero(Floats());
 };
 
-// Packs one vector of a panel's columns. `count` of them exist.
-void PackColumns(const float* reals, const float* scales, size_t count, const Coding& coding,
-                 const Packed& layout, Panel& panel, int64_t at) {
+// Packs the panels of one strip of columns, which starts at `first`.
+void PackStrip(const float* matrix, int64_t first, const Coding& coding, const Packed layout,
+               int8_t* out) {
   const Words w;
   const Floats f;
-  const auto scale = coding.has_scale_per_column ? hn::LoadNOr(hn::Set(f, 1), f, scales, count)
-                                                 : hn::Set(f, *coding.scales);
-  const int64_t groups = CeilDiv(layout.depth, kGroup);
-  Coder coder(coding);
-  std::fill_n(panel.sums + at, kLanes, layout.depth * coder.offset());
-  panel.offset = coder.offset();
+  const Coder coder(coding);
+  const int64_t width = std::min(kStripColumns, layout.columns - first);
+  const int64_t groups = CeilDiv(layout.depth, kGroup), padded = RoundUp(width, kTileColumns);
+  const int64_t panel_bytes = PanelBytes(layout);
+  const auto panel_of = [&](int64_t c) -> Panel& {
+    return *reinterpret_cast<Panel*>(out + (first + c) / kTileColumns * panel_bytes);
+  };
+  float scales[kStripColumns], nans[kStripColumns] = {};
+  for (int64_t c = 0; c < padded; ++c) {
+    scales[c] = coding.scales[coding.has_scale_per_column && c < width ? first + c : 0];
+    panel_of(c).scales[c % kTileColumns] = scales[c];
+    panel_of(c).sums[c % kTileColumns] = layout.depth * coder.offset();
+    panel_of(c).offset = coder.offset();
+  }
+
+  int32_t sums[kStripColumns];
+  const auto pack_group = [&](int plane, int64_t group, int64_t rows, int64_t c, auto load) HWY_ATTR {
+    auto word = hn::Zero(w), sum = hn::LoadU(w, sums + c);
+    auto nan = hn::LoadU(f, nans + c);
+    for (int64_t k = 0; k < rows; ++k) {
+      const auto reals = load(matrix + (group * kGroup + k) * layout.columns + first);
+      const auto codes = coder.Code(reals, hn::LoadU(f, scales + c), plane, nan);
+      word = Or(word, ShiftLeftSame(And(codes, hn::Set(w, (1 << 32 / kGroup) - 1)), k * 32 / kGroup));
+      sum = Add(sum, codes);
+    }
+    hn::StoreU(word, w, panel_of(c).words() + (plane * groups + group) * kTileColumns + c % kTileColumns);
+    hn::StoreU(sum, w, sums + c);
+    hn::StoreU(nan, f, nans + c);
+  };
   for (int plane = 0; plane < layout.planes; ++plane) {
     for (int64_t run = 0; run < groups; run += kLongestRun) {
-      auto sums = hn::Zero(w);
+      std::fill_n(sums, padded, 0);
       for (int64_t group = run; group < std::min(run + kLongestRun, groups); ++group) {
-        auto word = hn::Zero(w);
-        for (int64_t k = 0; k < std::min(kGroup, layout.depth - group * kGroup); ++k) {
-          const float* row = reals + (group * kGroup + k) * layout.columns;
-          const auto codes = coder.Plane(coder.Code(hn::LoadN(f, row, count), scale), plane);
-          const auto bits = And(codes, hn::Set(w, (1 << 32 / kGroup) - 1));
-          word = Or(word, ShiftLeftSame(bits, k * 32 / kGroup));
-          sums = Add(sums, codes);
+        const int64_t rows = std::min(kGroup, layout.depth - group * kGroup);
+        int64_t c = 0;
+        for (; rows == kGroup && c + kLanes <= width; c += kLanes) {
+          pack_group(plane, group, kGroup, c, [&](const float* row) HWY_ATTR { return hn::LoadU(f, row + c); });
         }
-        hn::StoreU(word, w, panel.words() + (plane * groups + group) * kTileColumns + at);
+        for (; c < padded; c += kLanes) {
+          const int64_t start = std::min(c, width);
+          pack_group(plane, group, rows, c, [&](const float* row) HWY_ATTR { return hn::LoadN(f, row + start, width - start); });
+        }
       }
-      int32_t lanes[kLanes];
-      float nans[kLanes];
-      hn::StoreU(sums, w, lanes);
-      hn::StoreU(coder.nans(), f, nans);
-      for (int64_t i = 0; i < kLanes; ++i) {
-        panel.sums[at + i] += lanes[i] * (plane ? 256.0 : 1.0) + nans[i];
+      for (int64_t c = 0; c < padded; ++c) {
+        panel_of(c).sums[c % kTileColumns] += sums[c] * (plane ? 256.0 : 1.0) + nans[c];
       }
     }
   }
 }
 
-void PackPanel(const float* matrix, int64_t first, const Coding& coding, const Packed& layout,
-               int8_t* out) {
-  Panel& panel = *reinterpret_cast<Panel*>(out + first / kTileColumns * PanelBytes(layout));
-  for (int64_t at = 0; at < kTileColumns; at += kLanes) {
-    const int64_t start = std::min(first + at, layout.columns);
-    const float* scales = coding.scales + (coding.has_scale_per_column ? start : 0);
-    const size_t count = std::min(kLanes, layout.columns - start);
-    PackColumns(matrix + start, scales, count, coding, layout, panel, at);
-  }
-}
-
 void PackAll(CpuDevice& device, const float* matrices, int64_t count, const Coding& coding,
              const Packed& layout, int8_t* out) {
-  const int64_t panels = CeilDiv(layout.columns, kTileColumns), size = layout.depth * layout.columns;
-  const int64_t bytes = layout.columns * BytesPerColumn(layout);
-  device.Share(count * panels, count * size, [&](int64_t begin, int64_t end) HWY_ATTR {
+  const int64_t strips = CeilDiv(layout.columns, kStripColumns);
+  const int64_t size = layout.depth * layout.columns, bytes = layout.columns * BytesPerColumn(layout);
+  device.Share(count * strips, count * size, [&](int64_t begin, int64_t end) HWY_ATTR {
     for (int64_t unit = begin; unit < end; ++unit) {
-      const int64_t matrix = unit / panels, first = unit % panels * kTileColumns;
-      PackPanel(matrices + matrix * size, first, coding, layout, out + matrix * bytes);
+      const int64_t matrix = unit / strips, first = unit % strips * kStripColumns;
+      PackStrip(matrices + matrix * size, first, coding, layout, out + matrix * bytes);
     }
   });
 }
@@ -163,12 +169,13 @@ double CodeRow(const float* reals, int64_t depth, const Coding& coding, int plan
   const Floats f;
   const hn::Rebind<Left, Words> narrow;
   const auto scale = hn::Set(f, *coding.scales);
-  Coder coder(coding);
+  const Coder coder(coding);
+  auto nans = hn::Zero(f);
   double total = 0;
   for (int64_t run = 0; run < depth; run += kLongestRun) {
     auto sums = hn::Zero(w);
     const auto code = [&](auto values) HWY_ATTR {
-      return Add(coder.Plane(coder.Code(values, scale), plane), hn::Set(w, kLeftShift));
+      return Add(coder.Code(values, scale, plane, nans), hn::Set(w, kLeftShift));
     };
     const auto store = [&](auto codes, int64_t at) HWY_ATTR {
       hn::StoreU(hn::DemoteTo(narrow, codes), narrow, out + at);
@@ -182,7 +189,7 @@ double CodeRow(const float* reals, int64_t depth, const Coding& coding, int plan
     }
     total += hn::ReduceSum(w, sums);
   }
-  return total + hn::ReduceSum(f, coder.nans());
+  return total + hn::ReduceSum(f, nans);
 }
 
 // One vector of sums. NEON's widening instruction keeps them in two halves.
@@ -262,7 +269,8 @@ class LeftBlock {
     const Doubles d;
     const int64_t groups = CeilDiv(job_.layout.depth, kGroup), runs = CeilDiv(groups, kLongestRun);
     const int planes = job_.left_coding.planes, other_planes = job_.layout.planes;
-    const auto offset = hn::Set(d, offset_);
+    const auto offset = hn::Set(d, offset_), scale = hn::Set(d, *job_.left_coding.scales);
+    const bool dequantizes = job_.dequantizes;
     double totals[kTileRows][kTileColumns];
     const auto add_part = [&](int own, int other, int64_t run, bool is_first, bool is_last) HWY_ATTR {
       int32_t part[kTileRows][kTileColumns];
@@ -277,7 +285,8 @@ class LeftBlock {
           const auto before = is_first ? MulAdd(offset, hn::LoadU(d, panel.sums + c), row_term)
                                        : hn::LoadU(d, &totals[row][c]);
           const auto sums = hn::LoadU(hn::Rebind<int32_t, Doubles>(), &part[row][c]);
-          const auto total = MulAdd(hn::PromoteTo(d, sums), weight, before);
+          auto total = MulAdd(hn::PromoteTo(d, sums), weight, before);
+          if (is_last && dequantizes) total = Mul(total, Mul(scale, hn::LoadU(d, panel.scales + c)));
           is_last ? StoreAs(total, out + row * out_stride + c) : StoreAs(total, &totals[row][c]);
         }
       }

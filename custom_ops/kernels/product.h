@@ -42,8 +42,8 @@ struct ProductJob {
   Coding left_coding;
   std::function<const int8_t*(int64_t matrix)> right;
   Packed layout;
-  // [count, rows, columns]. Floats must be able to hold every sum.
-  void* out;
+  bool dequantizes;  // Whether each sum is multiplied by the scales of both sides.
+  void* out;  // [count, rows, columns]
   bool is_double;
 };
 

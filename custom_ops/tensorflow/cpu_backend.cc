@@ -8,6 +8,7 @@
 #include "kernels/cpu_device.h"
 #include "tensorflow/group_kernels.h"
 #include "tensorflow/look_up_kernel.h"
+#include "tensorflow/matmul_kernel.h"
 #include "tensorflow/op_kernels.h"
 #include "tensorflow/product_kernels.h"
 #include "tensorflow/program_kernel.h"
@@ -37,6 +38,7 @@ QDQ_REGISTER_ALL(CpuBackend, tf::DEVICE_CPU);
 REGISTER_KERNEL_BUILDER(Name("KerasQdqProgram").Device(tf::DEVICE_CPU), Kernel<CpuBackend, ProgramOp>);
 REGISTER_KERNEL_BUILDER(Name("KerasQdqPack").Device(tf::DEVICE_CPU), Kernel<CpuBackend, PackOp>);
 REGISTER_KERNEL_BUILDER(Name("KerasQdqProduct").Device(tf::DEVICE_CPU), Kernel<CpuBackend, ProductOp>);
+REGISTER_KERNEL_BUILDER(Name("KerasQdqMatMul").Device(tf::DEVICE_CPU), Kernel<CpuBackend, MatMulOp>);
 REGISTER_KERNEL_BUILDER(Name("KerasQdqLookUp").Device(tf::DEVICE_CPU),
                         Kernel<CpuBackend, LookUpOp>);
 REGISTER_KERNEL_BUILDER(Name("KerasQdqQuantizeGroups").Device(tf::DEVICE_CPU),

@@ -322,6 +322,27 @@ REGISTER_OP("KerasQdqProduct")
     .Attr("padding: {'SAME', 'VALID'} = 'VALID'")
     .SetShapeFn(UnknownShape);
 
+// `a` may have more axes, unless it is transposed. `grids` is empty, or it has the scale and the
+// zero point of `a`, and then those of `b`, whose codes must be signed bytes.
+REGISTER_OP("KerasQdqMatMul")
+    .Input("a: float")
+    .Input("b: float")
+    .Input("grids: num_grids * float")
+    .Output("product: float")
+    .Attr("num_grids: int >= 0")
+    .Attr("transpose_a: bool = false")
+    .Attr("transpose_b: bool = false")
+    .SetShapeFn([](InferenceContext* c) {
+      if (c->Rank(c->input(0)) == 2) return tensorflow::shape_inference::MatMulShape(c);
+      bool transposes_b;
+      ShapeHandle b, shape;
+      TF_RETURN_IF_ERROR(c->GetAttr("transpose_b", &transposes_b));
+      TF_RETURN_IF_ERROR(c->WithRank(c->input(1), 2, &b));
+      TF_RETURN_IF_ERROR(c->ReplaceDim(c->input(0), -1, c->Dim(b, !transposes_b), &shape));
+      c->set_output(0, shape);
+      return absl::OkStatus();
+    });
+
 REGISTER_OP("KerasQdqLookUp")
     .Input("x: float")
     .Input("table: float")

@@ -32,14 +32,14 @@ struct CodingAttrs {
     return absl::OkStatus();
   }
 
-  // Reads inputs 1 and 2. All entries of a zero point for each column must be the same.
-  absl::Status ReadGrid(tf::OpKernelContext* context, std::optional<int64_t> columns,
+  // Reads a scale and the zero point behind it. All columns must have the same zero point.
+  absl::Status ReadGrid(tf::OpKernelContext* context, int first, std::optional<int64_t> columns,
                         Coding* coding) const {
-    const bool per_column = columns && context->input(1).dims() > 0;
+    const bool per_column = columns && context->input(first).dims() > 0;
     const tf::TensorShape shape = per_column ? tf::TensorShape{*columns} : tf::TensorShape{};
     const float *scales, *zero_point;
-    TF_RETURN_IF_ERROR(Elements("scale", context->input(1), shape, &scales));
-    TF_RETURN_IF_ERROR(Elements("zero_point", context->input(2), shape, &zero_point));
+    TF_RETURN_IF_ERROR(Elements("scale", context->input(first), shape, &scales));
+    TF_RETURN_IF_ERROR(Elements("zero_point", context->input(first + 1), shape, &zero_point));
     *coding = {scales, per_column, (shape.num_elements() ? *zero_point : 0) + code_offset, planes};
     return absl::OkStatus();
   }
@@ -55,7 +55,7 @@ struct PackOp {
     if (x.dims() < 2) return Invalid("x must have two axes or more. Received: ", x.dims());
     const Packed layout{x.dim_size(x.dims() - 2), x.dim_size(x.dims() - 1), attrs.planes};
     Coding coding;
-    TF_RETURN_IF_ERROR(attrs.ReadGrid(context, layout.columns, &coding));
+    TF_RETURN_IF_ERROR(attrs.ReadGrid(context, 1, layout.columns, &coding));
     tf::TensorShape shape = x.shape();
     shape.RemoveLastDims(2);
     const int64_t count = shape.num_elements();
@@ -94,7 +94,7 @@ struct ProductOp {
       return Invalid("x or packed has too few axes");
     }
     ProductJob job{};
-    TF_RETURN_IF_ERROR(attrs.ReadGrid(context, std::nullopt, &job.left_coding));
+    TF_RETURN_IF_ERROR(attrs.ReadGrid(context, 1, std::nullopt, &job.left_coding));
     job.layout = {x.dim_size(x.dims() - 1), packed.dim_size(packed.dims() - 2), 1 + is_right_wide};
     tf::TensorShape shape;  // That of the result, without its last axis.
     if (!window.empty()) {

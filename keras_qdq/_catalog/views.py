@@ -12,6 +12,7 @@ import tensorflow as tf
 from keras import ops
 
 from keras_qdq._internals import keras_api
+from keras_qdq.ops._matmul import training_matmul
 
 VIEWS: dict[str, type["View"]] = {}
 """By class name. Saved plans hold those names, so they never change."""
@@ -91,10 +92,12 @@ class View:
         return {} if self.product == "dense" or self.is_pointwise() else None
 
     def multiply_in_training(self, x: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
+        if self.product == "dense":
+            return training_matmul(x, kernel)
         if not self.is_pointwise():
             return self.multiply(x, kernel)
         # TensorFlow's gradient of a convolution takes one small product for each image.
-        return ops.matmul(x, tf.reshape(kernel, kernel.shape[-2:]))
+        return training_matmul(x, tf.reshape(kernel, kernel.shape[-2:]))
 
     def taps(self, sizes: tuple[int, ...]) -> np.ndarray | None:
         """For an input with these spatial `sizes`, which position each output reads with each tap.

@@ -11,6 +11,7 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.python.eager import context, execute, record
 from tensorflow.python.framework import op_callbacks, op_def_registry
+from tensorflow.python.ops.control_flow_v2_func_graphs import WhileBodyFuncGraph
 from tensorflow.python.saved_model import save_context
 
 # They depend on their graph: for its inputs, its functions, or a custom gradient.
@@ -52,6 +53,11 @@ def needs_gradient(op: tf.Operation, *inputs: int) -> bool:
     """Inside a gradient function: whether anyone asked for the gradient of one of these inputs."""
     unwanted = getattr(op, "skip_input_indices", None) or ()
     return any(index not in unwanted for index in inputs)
+
+
+def is_in_loop(op: tf.Operation) -> bool:
+    """Inside a gradient function: whether the op is in the body of a `tf.while_loop`."""
+    return isinstance(op, tf.Operation) and isinstance(op.graph, WhileBodyFuncGraph)
 
 
 def scratch_graph() -> contextlib.AbstractContextManager[tf.Graph]:

@@ -141,6 +141,10 @@ class ActivationQuantizer(tf_api.SeesRestore, Quantizer):
             return pending.value()  # A gate can't clip, and rounding it this finely is only slow.
         bounds, (x, affine, clamp, _) = self._own_bounds(), pending
         enabled = 0.0 if (training and self.feeds_loss) or self.is_bypassed else self.enabled
+        if noted is not None and affine is None and clamp == NO_CLAMP and self.axis is None:
+            if self.trainable and self.observes:
+                noted[self] = ops.finite_bounds(x)
+            return self._round_in_loop(x, bounds, enabled)
         quantize = functools.partial(self._quantize, x, enabled=enabled, affine=affine, clamp=clamp)
         if not (training and self.trainable and self.observes):
             return quantize(bounds).y
@@ -162,6 +166,19 @@ class ActivationQuantizer(tf_api.SeesRestore, Quantizer):
         y, seen, *_ = quantize(bounds, observe=observe, momentum=0.0)
         self._take_in(seen * observe)
         return y
+
+    def _round_in_loop(self, x: tf.Tensor, bounds: tf.Tensor, enabled: Any) -> tf.Tensor:
+        """Each tensor that enters a loop costs time in every step, so only one carries the grid.
+
+        A range that has seen no data yet passes the first sequence through.
+        """
+        is_on = tf.convert_to_tensor(enabled) > 0
+        if self.observes:
+            is_on &= ~ops.is_blank(bounds)
+        if self._is_widened():
+            bounds = ops.unite(bounds, self._group_bounds())
+        bounds = tf.where(is_on, bounds, 0.0)
+        return ops.quantize(x, bounds, self.format.element, gradient=self._gradient()).y
 
     def _take_in(self, seen: tf.Tensor) -> tf.Tensor:
         """Moves the bounds by the extremes of a batch, and returns them."""
@@ -257,17 +274,23 @@ class ActivationQuantizer(tf_api.SeesRestore, Quantizer):
         return self._quantize(bounds, bounds, enabled=enabled, observe=off)[2:]
 
     def _quantize(self, x: tf.Tensor, bounds: tf.Tensor, **options: Any) -> ops.Quantization:
-        gradient = "learned" if self.learn_range else "mask"
-        is_widened = len(self.sharing.group) > 1 or self.state_role()
         return ops.quantize(
             x,
             bounds,
             self.format.element,
             axis=self.axis,
-            shared=self._group_bounds() if is_widened else None,
-            gradient=gradient if self.sharing.observes else "identity",
+            shared=self._group_bounds() if self._is_widened() else None,
+            gradient=self._gradient(),
             **{"enabled": self.enabled, **options},
         )
+
+    def _is_widened(self) -> bool:
+        return len(self.sharing.group) > 1 or self.state_role() is not None
+
+    def _gradient(self) -> str:
+        if not self.sharing.observes:
+            return "identity"
+        return "learned" if self.learn_range else "mask"
 
     def _own_bounds(self) -> tf.Tensor:
         if not self.has_unit_range:

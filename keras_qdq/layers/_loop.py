@@ -82,7 +82,7 @@ class LoopStep:
             if noted:
                 observed.update(noted)
                 seen = tf.stack([noted.get(quantizer, [0.0, 0.0]) for quantizer in observers])
-                reach = tf.maximum(reach, tf.abs(tf.stop_gradient(seen)))
+                reach = tf.stop_gradient(tf.maximum(reach, tf.abs(seen)))
             outputs = outputs.write(time, results[0]) if self.return_sequences else results[0]
             return time + 1, outputs, results[1:], reach
 

@@ -74,7 +74,7 @@ def _quantize(op: tf.Operation, dy: tf.Tensor | None, *_: tf.Tensor) -> Gradient
     if attrs["gradient"] == "identity" and not affine and clamp == (-math.inf, math.inf):
         return [dy, *gradients[1:]]
 
-    scale, zero_point = (tf.cast(output, compute_dtype(x.dtype)) for output in op.outputs[2:])
+    scale, zero_point = (tf.cast(output, compute_dtype(x.dtype)) for output in _grid_of(op))
     gradients[0], d_scale, d_zero_point, *d_affine = usable_ops().keras_qdq_snap_grad(
         dy, x, scale, zero_point, affine, **attrs
     )
@@ -83,6 +83,16 @@ def _quantize(op: tf.Operation, dy: tf.Tensor | None, *_: tf.Tensor) -> Gradient
     if attrs["gradient"] == "learned":
         gradients[1], *gradients[4:first_affine] = _through_grid(op, d_scale, d_zero_point)
     return gradients
+
+
+def _grid_of(op: tf.Operation) -> Sequence[tf.Tensor]:
+    """A loop would keep each step's outputs in lists, which is slower than to find them again."""
+    if not tf_api.is_in_loop(op) or op.get_attr("axis") or tf.get_static_value(op.inputs[3]) != 0:
+        return op.outputs[2:]
+    bounds, enabled, observe = op.inputs[1:4]
+    shared = list(op.inputs[4 : 4 + op.get_attr("num_shared")])
+    attrs = _grid_attrs(op, "symmetric", "power_of_two")
+    return usable_ops().keras_qdq_quantize(bounds, bounds, enabled, observe, shared, [], **attrs)[2:]
 
 
 def _through_grid(op: tf.Operation, d_scale: tf.Tensor, d_zero_point: tf.Tensor) -> Gradients:
@@ -97,6 +107,21 @@ def _through_grid(op: tf.Operation, d_scale: tf.Tensor, d_zero_point: tf.Tensor)
         grid = _bounds.grid_in_use(bounds, op.outputs[1], shared, fmt, observe)
     upstream = tf.cast(d_scale, tf.float32), tf.cast(d_zero_point, tf.float32)
     return tape.gradient(grid, sources, upstream)
+
+
+@tf.RegisterGradient("KerasQdqMatMul")
+def _matmul(op: tf.Operation, dy: tf.Tensor) -> Gradients:
+    def multiply(left: tf.Tensor, right: tf.Tensor, *transposes: bool) -> tf.Tensor:
+        return usable_ops().keras_qdq_mat_mul(left, right, [], *transposes)
+
+    a, b, *grids = op.inputs
+    if grids:  # The kernel's gradient sums over a whole batch, which TensorFlow's op does best.
+        rows, dy = tf.reshape(a, [-1, b.shape[0]]), tf.reshape(dy, [-1, b.shape[1]])
+        da = tf.reshape(multiply(dy, b, False, True), tf.shape(a))
+        return da, tf.matmul(rows, dy, transpose_a=True), *(None for _ in grids)
+    flips_a, flips_b = op.get_attr("transpose_a"), op.get_attr("transpose_b")
+    da = multiply(b, dy, flips_b, True) if flips_a else multiply(dy, b, False, not flips_b)
+    return da, multiply(dy, a, True, flips_a) if flips_b else multiply(a, dy, not flips_a, False)
 
 
 @tf.RegisterGradient("KerasQdqQuantizeGroups")

@@ -28,17 +28,22 @@ class Points(NamedTuple):
     size: int
 
 
-def points_of(x: tf.Tensor) -> Points | None:
-    """Those to which the native op in this graph has rounded `x`, if a table of them would pay.
-
-    The quantizer can't tell: by now it has moved its range.
-    """
+def quantizer_of(x: tf.Tensor) -> tf.Operation | None:
+    """Returns the native op on the CPU that has rounded `x`, if it has only been moved since."""
     if not tf.is_symbolic_tensor(x) or x.dtype != tf.float32 or _devices.may_be_on_gpu(x):
         return None
     op = x.op
     while op.type in _MOVING_OPS:
         op = op.inputs[0].op
-    if op.type != "KerasQdqQuantize" or op.get_attr("axis") or x.shape.rank is None:
+    return op if op.type == "KerasQdqQuantize" else None
+
+
+def points_of(x: tf.Tensor) -> Points | None:
+    """Those to which the native op in this graph has rounded `x`, if a table of them would pay.
+
+    The quantizer can't tell: by now it has moved its range.
+    """
+    if (op := quantizer_of(x)) is None or op.get_attr("axis") or x.shape.rank is None:
         return None
     low, (scale, zero_point) = op.get_attr("quant_min"), op.outputs[2:]
     size = op.get_attr("quant_max") - low + 1
