@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 import tensorflow as tf
+from tensorflow.compiler.tf2xla.python import xla
 from tensorflow.python.eager import context, execute, record
 from tensorflow.python.framework import op_callbacks, op_def_registry
 from tensorflow.python.ops.control_flow_v2_func_graphs import WhileBodyFuncGraph
@@ -18,6 +19,11 @@ from tensorflow.python.saved_model import save_context
 _UNMOVABLE = ("Placeholder", "StatelessIf", "StatelessWhile", "PartitionedCall", "IdentityN")
 
 _Function = TypeVar("_Function", bound=Callable[..., object])
+
+
+def current_graph() -> tf.Graph | None:
+    """The graph that is being built, or None in eager execution."""
+    return None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
 
 
 def in_xla() -> bool:
@@ -55,9 +61,8 @@ def needs_gradient(op: tf.Operation, *inputs: int) -> bool:
     return any(index not in unwanted for index in inputs)
 
 
-def is_in_loop(op: tf.Operation) -> bool:
-    """Inside a gradient function: whether the op is in the body of a `tf.while_loop`."""
-    return isinstance(op, tf.Operation) and isinstance(op.graph, WhileBodyFuncGraph)
+def is_loop_body(graph: Any) -> bool:
+    return isinstance(graph, WhileBodyFuncGraph)
 
 
 def scratch_graph() -> contextlib.AbstractContextManager[tf.Graph]:
@@ -135,6 +140,13 @@ def without_autograph(function: _Function) -> _Function:
     """
     function.__dict__["autograph_info__"] = None
     return function
+
+
+def xla_barrier(x: tf.Tensor) -> tf.Tensor:
+    return xla.optimization_barrier(x)[0]
+
+
+without_tapes = record.stop_recording
 
 
 def run_eagerly(op: tf.Operation, inputs: list[tf.Tensor]) -> list[tf.Tensor]:

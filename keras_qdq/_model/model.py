@@ -17,10 +17,13 @@ from keras_qdq._model import inference, own_steps
 from keras_qdq._model.migration import loading
 from keras_qdq._model.probabilities import OperationRecorder, ProbabilityTail
 from keras_qdq._saving import refuse_legacy_h5, serializable
+from keras_qdq.layers._activation_quantizer import steady_ranges
 from keras_qdq.layers._control import layers_of, unranged_quantizers
+from keras_qdq.layers._fake_quant import FakeQuant
 from keras_qdq.layers._probe import current_probe, probing
 from keras_qdq.layers._quantized import Quantized
 from keras_qdq.layers._quantizer import Quantizer
+from keras_qdq.layers._range_batch import batching_ranges
 
 _JUDGED_SAMPLES = 32
 
@@ -58,7 +61,8 @@ class QuantizedModel(keras_api.DeeplyTrainable, tf_api.SeesRestore, keras_api.Fu
 
     def __call__(self, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         self._refuse_outer_mask(inputs, kwargs.get("mask"))
-        return super().__call__(inputs, *args, **kwargs)
+        with batching_ranges(functools.partial(layers_of, self, FakeQuant)), steady_ranges():
+            return super().__call__(inputs, *args, **kwargs)
 
     def test_step(self, data: Any) -> Any:
         with probing(OperationRecorder()), inference.using_preparation(self):

@@ -21,6 +21,7 @@ from keras_qdq._schemes import Role, can_read
 from keras_qdq._targets import DEFAULT, target_in_force
 from keras_qdq.layers._observers import History, take_in
 from keras_qdq.layers._quantizer import Quantizer
+from keras_qdq.layers._range_batch import current_batch, unless_idle
 from keras_qdq.layers._settled import Exact, is_settled, once_if_settled
 from keras_qdq.ops import _layer_ops as ops
 from keras_qdq.ops._types import NO_CLAMP, Clamp
@@ -32,8 +33,8 @@ _shared_bounds = contextvars.ContextVar[dict[Any, tf.Tensor] | None]("shared_bou
 
 @contextlib.contextmanager
 def steady_ranges() -> Iterator[None]:
-    """For code that sets no range. A shared one is then united once, and not for each member."""
-    token = _shared_bounds.set({})
+    """A shared range is then united once, and not for each member, until `move_range` is called."""
+    token = _shared_bounds.set({} if (known := _shared_bounds.get()) is None else known)
     try:
         yield
     finally:
@@ -136,59 +137,69 @@ class ActivationQuantizer(tf_api.SeesRestore, Quantizer):
         """Runs the epilogue, observes and rounds, in one pass."""
         if training and not self.trainable:
             self._warn_if_idle()
-        noted = step_ranges.get() if training else None
+        (x, affine, clamp, _), noted = pending, step_ranges.get() if training else None
+        passes = (training and self.feeds_loss) or self.is_bypassed
+        enabled, observes = 0.0 if passes else self.enabled, self.trainable and self.observes
         if noted is not None and self.num_bits > 8 and not self.observes:
             return pending.value()  # A gate can't clip, and rounding it this finely is only slow.
-        bounds, (x, affine, clamp, _) = self._own_bounds(), pending
-        enabled = 0.0 if (training and self.feeds_loss) or self.is_bypassed else self.enabled
         if noted is not None and affine is None and clamp == NO_CLAMP and self.axis is None:
-            if self.trainable and self.observes:
-                noted[self] = ops.finite_bounds(x)
-            return self._round_in_loop(x, bounds, enabled)
+            # Each tensor that enters a loop costs time in every step, so one carries the grid.
+            noted |= {self: ops.finite_bounds(x)} if observes else {}
+            bounds = unless_idle(self.bounds_in_use(), tf.convert_to_tensor(enabled))
+            return ops.quantize(x, bounds, self.format.element, gradient=self._gradient()).y
+
+        context = tf.distribute.get_replica_context()
+        has_replicas = context is not None and context.num_replicas_in_sync > 1
+        is_plain = training and noted is None and self.axis is None and not has_replicas
+        batch = current_batch() if is_plain else None
+        if batch and tf_api.in_xla() and (grid := batch.grid_of(self)):
+            options = self.format.element, self._gradient(), affine, clamp
+            y, seen = ops.round_and_observe(x, None if passes else grid, *options)
+            if observes:
+                batch.note(self, seen, self._observe_flag(enabled))
+            return y
+        bounds = self._own_bounds()
         quantize = functools.partial(self._quantize, x, enabled=enabled, affine=affine, clamp=clamp)
-        if not (training and self.trainable and self.observes):
+        if not (training and observes):
             return quantize(bounds).y
 
-        _shared_bounds.set(None)  # A layer that always trains may move a range at any time.
-        observe = tf.convert_to_tensor(self.live)
-        if self.learn_range:  # It needs data to start from, and gets no gradient while disabled.
-            is_blank = tf.reduce_any(ops.is_blank(bounds))
-            observe *= tf.where(is_blank, 1.0, 1 - enabled)
-        if noted is not None:
-            y, noted[self], *_ = quantize(bounds, observe=observe, momentum=0.0)
-            return y
-        context = tf.distribute.get_replica_context()
-        if context is not None and context.num_replicas_in_sync > 1:
+        observe = self._observe_flag(enabled)
+        if has_replicas and noted is None:
             seen = quantize(tf.zeros(bounds.shape), enabled=0.0, observe=observe).bounds
             merged = self._take_in_together(context, seen, observe)
             is_merged = (observe > 0) & (not self.has_unit_range)
             return quantize(tf.where(is_merged, merged, bounds)).y
         y, seen, *_ = quantize(bounds, observe=observe, momentum=0.0)
-        self._take_in(seen * observe)
+        if noted is not None:
+            noted[self] = seen
+        elif batch and not tf_api.in_xla():
+            batch.note(self, seen, observe)
+        else:
+            self._take_in(seen * observe)
         return y
 
-    def _round_in_loop(self, x: tf.Tensor, bounds: tf.Tensor, enabled: Any) -> tf.Tensor:
-        """Each tensor that enters a loop costs time in every step, so only one carries the grid.
+    def _observe_flag(self, enabled: Any) -> tf.Tensor:
+        observe = tf.convert_to_tensor(self.live)
+        if self.learn_range:  # It needs data to start from, and gets no gradient while disabled.
+            is_blank = tf.reduce_any(ops.is_blank(self._own_bounds()))
+            observe *= tf.where(is_blank, 1.0, 1 - enabled)
+        return observe
 
-        A range that has seen no data yet passes the first sequence through.
-        """
-        is_on = tf.convert_to_tensor(enabled) > 0
-        if self.observes:
-            is_on &= ~ops.is_blank(bounds)
-        if self._is_widened():
-            bounds = ops.unite(bounds, self._group_bounds())
-        bounds = tf.where(is_on, bounds, 0.0)
-        return ops.quantize(x, bounds, self.format.element, gradient=self._gradient()).y
+    def observer_settings(self) -> tuple[str, float]:
+        # A learned range finds its own clipping, and does best if it starts from typical batches.
+        return "ema" if self.learn_range else self.observer, self.momentum
 
     def _take_in(self, seen: tf.Tensor) -> tf.Tensor:
         """Moves the bounds by the extremes of a batch, and returns them."""
-        # A learned range finds its own clipping, and does best if it starts from typical batches.
-        observer = "ema" if self.learn_range else self.observer
         seen, bounds, history = map(tf.stop_gradient, (seen, self.bounds, self.history))
-        bounds, history = take_in(seen, bounds, history, observer, self.momentum)
+        bounds, history = take_in(seen, bounds, history, *self.observer_settings())
+        self.move_range(bounds, history)
+        return bounds
+
+    def move_range(self, bounds: Any, history: Any) -> None:
+        (_shared_bounds.get() or {}).clear()
         self.bounds.assign(bounds)
         self.history.assign(history)
-        return bounds
 
     def _take_in_together(self, context: Any, seen: tf.Tensor, observe: tf.Tensor) -> tf.Tensor:
         """Takes in what all replicas have seen, and returns the bounds for this batch.
@@ -211,8 +222,7 @@ class ActivationQuantizer(tf_api.SeesRestore, Quantizer):
         return context.merge_call(merge, args=(rows, observe))
 
     def set_range(self, bounds: Any, kept_share: Any = 1.0) -> None:
-        self.bounds.assign(bounds)
-        self.history.assign(History(kept_share).stacked(self.bounds.shape))
+        self.move_range(bounds, History(kept_share).stacked(self.bounds.shape))
 
     def share_with(self, other: "ActivationQuantizer") -> None:
         """Gives the two, and all that already share with either, one grid."""
@@ -265,6 +275,8 @@ class ActivationQuantizer(tf_api.SeesRestore, Quantizer):
 
     def grid_in_use(self) -> tuple[tf.Tensor, tf.Tensor]:
         """The scale and zero point of a per-tensor quantizer. The scale is 0 while disabled."""
+        if (batch := current_batch()) and self in batch.grids:
+            return tf.nest.map_structure(tf.stop_gradient, batch.grids[self])
         return once_if_settled(self, self._read_grid)
 
     def _read_grid(self) -> tuple[tf.Tensor, tf.Tensor]:
@@ -283,6 +295,10 @@ class ActivationQuantizer(tf_api.SeesRestore, Quantizer):
             gradient=self._gradient(),
             **{"enabled": self.enabled, **options},
         )
+
+    def bounds_in_use(self) -> tf.Tensor:
+        """Those that its grid covers."""
+        return self._group_bounds() if self._is_widened() else self._own_bounds()
 
     def _is_widened(self) -> bool:
         return len(self.sharing.group) > 1 or self.state_role() is not None
@@ -312,8 +328,7 @@ class ActivationQuantizer(tf_api.SeesRestore, Quantizer):
 
     def _group_bounds(self) -> tf.Tensor:
         known = {} if (steady := _shared_bounds.get()) is None else steady
-        graph = None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
-        if (key := (graph, self.sharing.group[0])) not in known:
+        if (key := (tf_api.current_graph(), self.sharing.group[0])) not in known:
             bounds = self._united_bounds()
             if headroom := self._headroom():
                 bounds -= tf.constant([headroom, 0.0]) * tf.sign(bounds[1] - bounds[0])

@@ -297,13 +297,9 @@ class LinearStep(Step):
             return x
         element, enabled = self.dynamic.element, self.weights[0].enabled
 
-        def round_rows(rows: tf.Tensor) -> tf.Tensor:
-            blank = tf.zeros([2, tf.shape(rows)[0]])
-            return ops.quantize(
-                rows, blank, element, axis=0, enabled=enabled, observe=1.0, gradient="identity"
-            ).y
-
-        return self.by_ranges(x, round_rows)
+        return self.by_ranges(
+            x, lambda rows: ops.quantize_to_own_range(rows, element, 0, enabled).y
+        )
 
 
 def _stretches(fmt: Format) -> bool:

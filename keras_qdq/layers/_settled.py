@@ -38,7 +38,7 @@ def once_if_settled(key: Any, compute: Callable[[], _Value]) -> _Value:
     """Computes tensors that depend only on ranges, at most once for each graph."""
     if (known := _known.get()) is None:
         return compute()
-    graph = None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
+    graph = tf_api.current_graph()
     if (graph, key) not in known:
         known[graph, key] = compute()
     return known[graph, key]

@@ -124,8 +124,10 @@ class WeightQuantizer(tf_api.GrowsOnRestore, Quantizer):
         enabled: float | None = None,
     ) -> ops.Quantization:
         """Bounds that are missing or blank give way to the tensor's own."""
-        bounds = tf.constant(0.0, shape=self._bounds_shape) if bounds is None else bounds
         switch = self.enabled if enabled is None else enabled
+        if bounds is None and not self.format.group_size:
+            return ops.quantize_to_own_range(weight, self.format.element, self.axis, switch)
+        bounds = tf.constant(0.0, shape=self._bounds_shape) if bounds is None else bounds
         if self.format.group_size:
             return quantize_groups(weight, bounds, self.format, switch, gradient)
         options: dict[str, Any] = {"enabled": switch, "observe": 1.0, "gradient": gradient}

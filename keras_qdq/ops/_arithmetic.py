@@ -3,22 +3,25 @@
 import contextlib
 import contextvars
 from collections.abc import Iterator
+from typing import Any
 
 import tensorflow as tf
 
 from keras_qdq._internals import tf_api
 
-_divides_widely = contextvars.ContextVar("divides_widely", default=False)
+divides_widely = contextvars.ContextVar("divides_widely", default=False)
+values_only = contextvars.ContextVar("values_only", default=False)
+"""Set while `_sharing` traces a function for XLA whose gradient it takes apart."""
 
 
 @contextlib.contextmanager
 def wide_division(is_wanted: bool) -> Iterator[None]:
     """Makes `divide` work in float64 under XLA, whose float32 division on a GPU is 2 ulp off."""
-    token = _divides_widely.set(is_wanted)
+    token = divides_widely.set(is_wanted)
     try:
         yield
     finally:
-        _divides_widely.reset(token)
+        divides_widely.reset(token)
 
 
 def as_tensor(value: object, dtype: tf.DType) -> tf.Tensor:
@@ -50,7 +53,7 @@ def divide(x: tf.Tensor, y: tf.Tensor | float) -> tf.Tensor:
     """
     y = tf.convert_to_tensor(y, x.dtype)
     if tf_api.in_xla():
-        if x.dtype == tf.float32 and _divides_widely.get():
+        if x.dtype == tf.float32 and divides_widely.get():
             return tf.cast(divide(tf.cast(x, tf.float64), tf.cast(y, tf.float64)), x.dtype)
         y = tf.where(tf.math.is_nan(x), tf.stop_gradient(x), y)
     return tf.math.divide_no_nan(x, y)
@@ -83,7 +86,12 @@ def tangent(x: tf.Tensor) -> tf.Tensor:
 
 
 def round_straight_through(x: tf.Tensor) -> tf.Tensor:
-    return tf.stop_gradient(tf.round(x)) + tangent(x)
+    return tf.round(x) if values_only.get() else tf.stop_gradient(tf.round(x)) + tangent(x)
+
+
+def computed_once(values: Any) -> Any:
+    """XLA would repeat cheap ops in each kernel that reads their result, and compile every copy."""
+    return tf.nest.map_structure(tf_api.xla_barrier, values) if values_only.get() else values
 
 
 def along(values: tf.Tensor, x: tf.Tensor, axis: int | None) -> tf.Tensor:

@@ -13,7 +13,7 @@ Each line defines a value from earlier lines. The function itself is the portabl
 """
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -22,6 +22,7 @@ import tensorflow as tf
 from keras_qdq._internals.tf_api import without_autograph
 from keras_qdq.ops import _library
 from keras_qdq.ops._instructions import Calls, as_float64, recorded_calls
+from keras_qdq.ops._sharing import shared_under_xla, split_tensors
 
 _MAPS = (
     *("AddV2", "Sub", "Mul", "MulNoNan", "RealDiv", "DivNoNan", "Neg", "Abs", "Sign", "Exp", "Log"),
@@ -29,8 +30,6 @@ _MAPS = (
     *("Less", "LessEqual", "Greater", "GreaterEqual", "Equal"),
 )
 """The TensorFlow ops that are instructions under their own names."""
-_INPUT = object()
-"""Stands for a tensor among the parameters."""
 
 
 class Fused:
@@ -50,13 +49,11 @@ class Fused:
         self, *tensors: tf.Tensor, dtype: tf.DType, reduces: bool = False, **parameters: Any
     ) -> tf.Tensor:
         """The result has the type `dtype`. If it `reduces`, its last axis has a size of 1."""
-        leaves = tf.nest.flatten(parameters)
-        inputs = [*tensors, *filter(tf.is_tensor, leaves)]
         if native := _library.cpu_ops(tensors[0]):
-            nesting = repr(tf.nest.pack_sequence_as(parameters, [0] * len(leaves)))
-            key = len(tensors), nesting, *(_INPUT if tf.is_tensor(x) else x for x in leaves)
+            given, settings, put_in = split_tensors(parameters)
+            inputs, key = [*tensors, *given], (len(tensors), settings)
             if key not in self._programs:
-                self._programs[key] = self._write(len(tensors), parameters)
+                self._programs[key] = self._write(len(tensors), len(given), put_in)
             if program := self._programs[key]:
                 wide = tf.float64 if dtype == tf.float64 else tf.float32
                 y = native.keras_qdq_program(list(map(_widened, inputs)), wide, program)
@@ -67,27 +64,32 @@ class Fused:
 
     def unfused(self, *tensors: tf.Tensor, dtype: tf.DType, **parameters: Any) -> tf.Tensor:
         """Runs the function as TensorFlow ops."""
-        tensors, parameters = _map_tensors(
-            lambda x: as_float64(tf.stop_gradient(x)), (tensors, parameters)
-        )
-        return tf.cast(self._function(*tensors, **parameters), dtype)
+        tensors, parameters = _map_tensors(tf.stop_gradient, (tensors, parameters))
+        return _in_float64(self._function, dtype, tensors, parameters)
 
-    def _write(self, count: int, parameters: dict[str, Any]) -> str | None:
+    def _write(self, tensor_count: int, parameter_count: int, put_in: Any) -> str | None:
         """Returns None if the function needs an op for which there is no instruction."""
-        token = recorded_calls.set(calls := {})
+        token = recorded_calls.set(calls := Calls())
         try:
             with tf.Graph().as_default():
-                new = functools.partial(tf.compat.v1.placeholder, tf.float64)
-                tensors = [new() for _ in range(count)]
-                parameters = _map_tensors(lambda _: new(), parameters)
-                result = self._function(*tensors, **parameters)
+                tensors, parameters = (
+                    [tf.compat.v1.placeholder(tf.float64) for _ in range(count)]
+                    for count in (tensor_count, parameter_count)
+                )
+                result = self._function(*tensors, **put_in(*parameters))
         finally:
             recorded_calls.reset(token)
-        writer = _ProgramWriter(calls, tensors, filter(tf.is_tensor, tf.nest.flatten(parameters)))
+        writer = _ProgramWriter(calls, tensors, parameters)
         try:
             return writer.program_for(result)
         except _NoInstruction:
             return None
+
+
+@shared_under_xla
+def _in_float64(function: Any, dtype: tf.DType, tensors: Any, parameters: Any) -> tf.Tensor:
+    tensors, parameters = _map_tensors(as_float64, (tensors, parameters))
+    return tf.cast(function(*tensors, **parameters), dtype)
 
 
 def _map_tensors(function: Callable[[tf.Tensor], tf.Tensor], nested: Any) -> Any:
@@ -105,7 +107,7 @@ class _NoInstruction(Exception):
 class _ProgramWriter:
     """Writes the ops that a result depends on. Equal lines are written once."""
 
-    def __init__(self, calls: Calls, tensors: list[tf.Tensor], parameters: Iterator[Any]) -> None:
+    def __init__(self, calls: Calls, tensors: list[tf.Tensor], parameters: list[tf.Tensor]) -> None:
         inputs = [(x, "tensor") for x in tensors] + [(x, "parameter") for x in parameters]
         self._calls = calls
         self._lines = [line for _, line in inputs]

@@ -87,12 +87,15 @@ def _quantize(op: tf.Operation, dy: tf.Tensor | None, *_: tf.Tensor) -> Gradient
 
 def _grid_of(op: tf.Operation) -> Sequence[tf.Tensor]:
     """A loop would keep each step's outputs in lists, which is slower than to find them again."""
-    if not tf_api.is_in_loop(op) or op.get_attr("axis") or tf.get_static_value(op.inputs[3]) != 0:
+    is_in_loop = tf_api.is_loop_body(getattr(op, "graph", None))  # A tape's op has no graph.
+    if not is_in_loop or op.get_attr("axis") or tf.get_static_value(op.inputs[3]) != 0:
         return op.outputs[2:]
     bounds, enabled, observe = op.inputs[1:4]
     shared = list(op.inputs[4 : 4 + op.get_attr("num_shared")])
     attrs = _grid_attrs(op, "symmetric", "power_of_two")
-    return usable_ops().keras_qdq_quantize(bounds, bounds, enabled, observe, shared, [], **attrs)[2:]
+    return usable_ops().keras_qdq_quantize(bounds, bounds, enabled, observe, shared, [], **attrs)[
+        2:
+    ]
 
 
 def _through_grid(op: tf.Operation, d_scale: tf.Tensor, d_zero_point: tf.Tensor) -> Gradients:

@@ -4,13 +4,16 @@
 NumPy, and `axis=None` treats the whole tensor as one channel.
 """
 
+from typing import Any
+
 import tensorflow as tf
 
 from keras_qdq._formats import IntType
-from keras_qdq._internals.tf_api import without_autograph
+from keras_qdq._internals.tf_api import in_xla, without_autograph
 from keras_qdq.ops import _checks, _library, _portable
 from keras_qdq.ops._arithmetic import as_tensor
 from keras_qdq.ops._bounds import ZEROS_ONLY, grid, is_blank, unite, update_bounds, widest
+from keras_qdq.ops._sharing import shared_under_xla
 from keras_qdq.ops._types import GRADIENTS, NO_CLAMP, Affine, Clamp, Quantization, compute_dtype
 
 
@@ -76,7 +79,11 @@ def snap(
             (scale > 0) & tf.math.is_finite(scale) & tf.math.is_finite(zero_point),
             "The scale of channel {} must be positive and finite, and its zero point finite.",
         )
-    return _portable.snap(x, scale, zero_point, element, axis, gradient)
+    shared_snap = shared_under_xla(_portable.snap)
+    if gradient == "identity" and in_xla():  # No function needs to be traced for that gradient.
+        y = shared_snap(*map(tf.stop_gradient, (x, scale, zero_point)), element, axis, gradient)
+        return _portable.with_gradient_of(x, y)
+    return shared_snap(x, scale, zero_point, element, axis, gradient)
 
 
 @without_autograph
@@ -143,7 +150,54 @@ def quantize(
         return Quantization(*outputs)
     affine = Affine(*fields) if fields else None
     options = axis, enabled, observe, momentum, shared, clamp, affine, gradient
-    return _portable.quantize(x, bounds, element, *options)
+    return shared_under_xla(_portable.quantize)(x, bounds, element, *options)
+
+
+@without_autograph
+def quantize_to_own_range(
+    x: tf.Tensor, element: IntType, axis: int | None, enabled: tf.Tensor | float
+) -> Quantization:
+    """`quantize` with no bounds to keep, as for a weight. The gradient passes straight through."""
+    if not in_xla():
+        blank = tf.zeros([2] if axis is None else [2, x.shape[axis] or tf.shape(x)[axis]])
+        return quantize(
+            x, blank, element, axis=axis, enabled=enabled, observe=1.0, gradient="identity"
+        )
+    result = _to_own_range(
+        tf.stop_gradient(x := _checks.float_tensor(x)), element, axis, _flag(enabled)
+    )
+    return result._replace(y=_portable.with_gradient_of(x, result.y))
+
+
+@shared_under_xla
+def _to_own_range(x: tf.Tensor, element: IntType, axis: int | None, enabled: Any) -> Quantization:
+    bounds = _portable.finite_bounds(x, axis)
+    return _portable.quantize(
+        x, bounds, element, axis, enabled, 0.0, None, None, NO_CLAMP, None, "identity"
+    )
+
+
+@without_autograph
+@shared_under_xla
+def round_and_observe(
+    x: tf.Tensor,
+    grid: tuple[tf.Tensor, tf.Tensor] | None,
+    element: IntType,
+    gradient: str,
+    affine: Affine | None,
+    clamp: Clamp,
+) -> tuple[tf.Tensor, tf.Tensor]:
+    """`quantize` for XLA, with a scale and a zero point that are known before the batch.
+
+    Also returns the `finite_reach` of the batch. With no grid, nothing is rounded.
+    """
+    t = _portable.activate(x, Affine(*_affine_fields(affine, x, None)) if affine else None, clamp)
+    y = (
+        t
+        if grid is None
+        else _portable.snap(t, *(tf.cast(g, t.dtype) for g in grid), element, None, gradient)
+    )
+    return tf.cast(y, x.dtype), tf.cast(_portable.finite_reach(t, None), tf.float32)
 
 
 def _flag(flag: tf.Tensor | float) -> tf.Tensor | float:

@@ -22,7 +22,7 @@ def training_matmul(x: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
     if not (native := is_plain and _library.cpu_ops(x)):
         return keras.ops.matmul(x, kernel)
     (terms, columns), left, right = kernel.shape, quantizer_of(x), _kernel_quantizer(kernel)
-    if tf_api.is_in_loop(x.op):
+    if tf_api.is_loop_body(x.graph):
         if x.shape.rank == 2 and terms * columns <= _MOST_WEIGHTS_OF_A_SMALL_PRODUCT:
             return native.keras_qdq_mat_mul(x, kernel, [])
     elif terms >= _FEWEST_TERMS and columns >= _FEWEST_COLUMNS and left and right:

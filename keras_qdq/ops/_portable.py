@@ -10,7 +10,16 @@ import tensorflow as tf
 
 from keras_qdq._formats import IntType
 from keras_qdq.ops import _arithmetic, _bounds
-from keras_qdq.ops._arithmetic import along, choose, clip, other_axes, round_to_integer, tangent
+from keras_qdq.ops._arithmetic import (
+    along,
+    choose,
+    clip,
+    computed_once,
+    other_axes,
+    round_to_integer,
+    tangent,
+    values_only,
+)
 from keras_qdq.ops._types import Affine, Quantization, compute_dtype
 
 
@@ -18,12 +27,19 @@ def widen(x: tf.Tensor) -> tf.Tensor:
     return tf.cast(x, compute_dtype(x.dtype))
 
 
+def finite_reach(x: tf.Tensor, axis: int | None) -> tf.Tensor:
+    """The greatest finite value of `-x` and of `x`, in one reduction; -inf where there is none."""
+    x = tf.stop_gradient(widen(x))
+    both = tf.where(tf.math.is_finite(x), tf.stack([-x, x]), tf.constant(-math.inf, x.dtype))
+    if (axes := other_axes(x, axis)) is None:
+        return tf.reduce_max(tf.reshape(both, [2, -1]), 1)
+    return tf.reduce_max(both, tf.convert_to_tensor(axes, tf.int32) + 1)
+
+
 def finite_extremes(x: tf.Tensor, axis: int | None) -> tuple[tf.Tensor, tf.Tensor]:
     """The least and greatest finite value; `(inf, -inf)` where there is none."""
-    x = tf.stop_gradient(widen(x))
-    finite, axes, inf = tf.math.is_finite(x), other_axes(x, axis), tf.constant(math.inf, x.dtype)
-    low = tf.reduce_min(tf.where(finite, x, inf), axes)
-    return low, tf.reduce_max(tf.where(finite, x, -inf), axes)
+    negated_low, high = tf.unstack(finite_reach(x, axis), 2)
+    return -negated_low, high
 
 
 def finite_bounds(x: tf.Tensor, axis: int | None) -> tf.Tensor:
@@ -45,7 +61,7 @@ def activate(x: tf.Tensor, affine: Affine | None, clamp: tuple[float, float]) ->
     """`clip(x * gain + offset, *clamp)` in the compute type, with a ReLU's gradient."""
     t = widen(x)
     if affine is not None:
-        if affine.live is not None:
+        if affine.live is not None and not values_only.get():
             t -= _batch_statistics_tangent(t, affine)
         if affine.gain is not None:
             t *= affine.gain
@@ -86,7 +102,9 @@ def snap(
     exact = _arithmetic.divide(tf.stop_gradient(t), scale)
     steps = tf.stop_gradient(clip(round_to_integer(exact, element.round_mode), low, high))
     y = steps * scale
-    if gradient == "identity":
+    if values_only.get():
+        pass
+    elif gradient == "identity":
         y = with_gradient_of(t, y)
     else:
         inside = (t >= low * scale) & (t <= high * scale)
@@ -122,7 +140,7 @@ def quantize(
         updated = _bounds.update_bounds(bounds, finite_bounds(t, axis), momentum)
         new_bounds = choose(observe, updated, bounds)
     scale, zero_point = _bounds.grid_in_use(bounds, new_bounds, shared, element, observe)
-    scale = choose(enabled, scale, tf.zeros_like(scale))
+    scale, zero_point = computed_once((choose(enabled, scale, tf.zeros_like(scale)), zero_point))
     y = snap(t, tf.cast(scale, t.dtype), tf.cast(zero_point, t.dtype), element, axis, gradient)
     state = (new_bounds, scale, zero_point)
     return Quantization(tf.cast(y, x.dtype), *map(tf.stop_gradient, state))
