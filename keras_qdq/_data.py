@@ -169,8 +169,12 @@ class EvenSample:
         self._offered += 1
         return batch
 
-    def batches(self) -> list[Any]:
-        return [self._thinned(batch, -(-self._size // len(self._kept))) for batch in self._kept]
+    def batches(self, size: int | None = None) -> list[Any]:
+        """With a `size`, it returns about that many samples at most."""
+        kept = (
+            self._kept[:: -(-len(self._kept) // size)] if size and size < self._size else self._kept
+        )
+        return [self._thinned(batch, -(-(size or self._size) // len(kept))) for batch in kept]
 
     def _thinned(self, batch: Any, size: int) -> Any:
         def thin(x: np.ndarray) -> np.ndarray:

@@ -1,7 +1,9 @@
-"""A progress bar for work on each weight of a model, if there are enough of them to wait for."""
+"""The progress bars of long jobs."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 import keras
 
@@ -9,14 +11,33 @@ _MILLION = 10**6
 _MANY_WEIGHTS = 20 * _MILLION
 
 
+def progress_bar(total: int | None, unit: str, verbose: bool = True) -> keras.utils.Progbar:
+    """In a terminal or a notebook the bar moves. A log gets one plain line at the end."""
+    is_watched = "ipykernel" in sys.modules or (sys.stdout is not None and sys.stdout.isatty())
+    moves = is_watched and keras.utils.is_interactive_logging_enabled()
+    return keras.utils.Progbar(total, verbose=(1 if moves else 2) * verbose, unit_name=unit)
+
+
+def with_progress(batches: Iterable[Any], total: int | None, verbose: bool) -> Iterator[Any]:
+    bar, done = progress_bar(total, "batch", verbose), 0
+    for done, batch in enumerate(batches, 1):
+        yield batch
+        bar.update(done, finalize=False)
+    bar.target = done
+    bar.update(done, finalize=True)
+
+
 @contextlib.contextmanager
 def weights_progress(title: str, total: int) -> Iterator[Callable[[int], None]]:
-    """Yields a function that takes the number of weights just done. The bar counts millions."""
+    """Yields a function that takes the number of weights just done.
+
+    The bar counts millions, and shows only if there are enough weights to wait for.
+    """
     if total < _MANY_WEIGHTS or not keras.utils.is_interactive_logging_enabled():
         yield lambda count: None
         return
     print(f"{title}, in millions of weights:")
-    bar, done = keras.utils.Progbar(total // _MILLION, unit_name="million"), 0
+    bar, done = progress_bar(total // _MILLION, "million"), 0
 
     def advance(count: int) -> None:
         nonlocal done

@@ -55,11 +55,11 @@ QUICK = _TracingLoops()
 """The plain probe for a few eager calls in a `Sandbox`. Only its loops are worth a trace."""
 
 
-def untraced(model: keras.Layer) -> Callable[[Any], Any]:
+def untraced(model: keras.Layer, probe: Probe = QUICK) -> Callable[[Any], Any]:
     """Like `traced`, for so few batches that a trace would take longer. It needs a `Sandbox`."""
 
     def infer(inputs: Any) -> Any:
-        with probing(QUICK), steady_ranges():
+        with probing(probe), steady_ranges():
             return model(keras.tree.map_structure(tf.constant, inputs), training=False)
 
     return infer
@@ -97,16 +97,6 @@ class Sandbox(keras_api.Redirecting):
 def watch(observe: Callable[..., None], *tensors: tf.Tensor) -> None:
     """Hands tensors to `observe`, as float32 arrays, whenever the traced function gets here."""
     tf.numpy_function(observe, [tf.cast(x, tf.float32) for x in tensors], [])
-
-
-def with_progress(batches: Iterable[Any], total: int | None, verbose: bool) -> Iterator[Any]:
-    bar = keras.utils.Progbar(total, verbose=int(verbose), unit_name="batch")
-    done = 0
-    for done, batch in enumerate(batches, 1):
-        yield batch
-        bar.update(done, finalize=False)
-    bar.target = done
-    bar.update(done, finalize=True)
 
 
 def running_state(model: keras.Layer) -> list[keras.Variable]:

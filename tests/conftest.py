@@ -1,11 +1,12 @@
 import gc
+from unittest import mock
 
 import graph_invariants
 import keras
 import pytest
 from tensorflow.python.util import tf_stack
 
-from keras_qdq._export import verify
+from keras_qdq._export import speed
 from keras_qdq._graph.graph import Graph
 
 
@@ -19,7 +20,7 @@ def seeded():
 def without_float_twin(request, monkeypatch):
     """`verify` writes the float model too, in order to time it. Few tests need wait for that."""
     if not request.node.get_closest_marker("times_float"):
-        monkeypatch.setattr(verify, "_MOST_WEIGHTS_IN_FLOAT", -1)
+        monkeypatch.setattr(speed, "_in_float", mock.Mock(side_effect=NotImplementedError))
 
 
 @pytest.fixture(autouse=True)

@@ -33,6 +33,17 @@ class TrainingSwitch(_KeepsMask):
 
 
 @serializable
+class HalfCast(_KeepsMask):
+    """A cast to half precision as a layer with a mixed policy, so that it can be float32 too."""
+
+    def call(self, inputs: tf.Tensor) -> tf.Tensor:
+        return tf.cast(inputs, self.compute_dtype)
+
+    def compute_output_spec(self, inputs: Tensor) -> Tensor:
+        return keras.KerasTensor(inputs.shape, self.compute_dtype)
+
+
+@serializable
 class Penalty(_KeepsMask):
     """Carries the activity regularizer of a layer that was opened."""
 
@@ -93,4 +104,4 @@ add_layers(
     RandomTranslation RandomZoom""",
 )
 add_operations(INERT, "Cast ConvertToTensor Copy StopGradient")
-add_classes(INERT, TrainingSwitch, Penalty, AddLoss, WithMask, MaskOf)
+add_classes(INERT, TrainingSwitch, HalfCast, Penalty, AddLoss, WithMask, MaskOf)

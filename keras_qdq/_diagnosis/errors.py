@@ -29,7 +29,6 @@ _LEAST_PROBABILITY = 1 / 64
 _MOST_COLUMNS = 64  # A wider output holds features, some of which may well be idle.
 _FEWEST_VALUES = 8
 _FEWEST_CLASSES = 5
-_FEWEST_VARIABLES_TO_SORT = 30
 _STATISTICS = ("moving_mean", "moving_variance", "statistics_live")
 
 
@@ -205,9 +204,15 @@ class Comparison(Gap):
         self._batches, self._infer = batches, infer
         self._always_on = list(always_on)
         set_quantization(model, False)
-        self._state = _changed_by(lambda: infer(batches[0]), running_state(model))
-        with watch or contextlib.nullcontext():
+        self._state: list[keras.Variable] = []
+        with restoring(state := running_state(model)), watch or contextlib.nullcontext():
+            before = list(map(np.array, state))
             exact = self.run([])
+            # Most statistics stay as they are, and putting all back would take longer than a pass.
+            pairs = zip(state, before, strict=True)
+            self._state = [
+                v for v, old in pairs if v.name not in _STATISTICS or not np.array_equal(v, old)
+            ]
         super().__init__(model, exact, self.run(quantizers_of(model)))
 
     def run(self, rounding: Iterable[Quantizer]) -> Outputs:
@@ -242,17 +247,6 @@ def _maker(output: keras.KerasTensor | None) -> tuple[Row, bool]:
             return row, row.inherits_range
         output = call.inputs[0]
     return Row(), False
-
-
-def _changed_by(run: Callable[[], Any], variables: list[keras.Variable]) -> list[keras.Variable]:
-    """Most statistics stay as they are, and putting all back would take longer than a pass."""
-    if len(variables) < _FEWEST_VARIABLES_TO_SORT:
-        return variables
-    before = list(map(np.array, variables))
-    with restoring(variables):
-        run()
-        pairs = zip(variables, before, strict=True)
-        return [v for v, old in pairs if v.name not in _STATISTICS or not np.array_equal(v, old)]
 
 
 def _axes_with_parts(output: keras.KerasTensor | None, shape: tuple[int, ...]) -> list[int]:

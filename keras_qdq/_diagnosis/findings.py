@@ -37,11 +37,16 @@ class Diagnosis:
 
 @steady_ranges()
 def diagnose(
-    model: keras.Layer, batches: list[Any], tap: Tap, max_error: float | None = None
+    model: keras.Layer,
+    batches: list[Any],
+    tap: Tap,
+    max_error: float | None = None,
+    is_brief: bool = False,
 ) -> Diagnosis:
     """Call it in the `Sandbox` that `tap` was traced in. A healthy model takes two passes.
 
-    With `max_error`, a model counts as ruined if it is further than that from float.
+    With `max_error`, a model counts as ruined if it is further than that from float. A
+    diagnosis that `is_brief` does not search the hidden layers, which takes some fifty passes.
     """
     listener, adapted = _Listener(model), adapted_quantizers(model) if max_error is None else []
     comparison = Comparison(model, batches, tap.infer, tap.visiting(listener.note), adapted)
@@ -51,8 +56,12 @@ def diagnose(
         return Diagnosis(0.0)  # The model itself is random, so nothing can be told.
     units = [unit for unit in units_of(model) if unit.quantizers()]
     causes = _lost_probabilities(units, listener)
-    causes |= _drowned_channels(model, units, listener, comparison, tap)
-    symptom = _ruined_output(model, units, listener, comparison, set(causes)) if is_ruined else []
+    causes |= _drowned_channels(model, units, listener, comparison, tap, is_brief)
+    symptom = []
+    if is_ruined and is_brief:
+        symptom = [] if causes else [_brief_symptom(model, units, listener, comparison)]
+    elif is_ruined:
+        symptom = _ruined_output(model, units, listener, comparison, set(causes))
     if adapted:
         error = (plain := Comparison(model, batches, tap.infer)).worst_error(plain.rounded)
     return Diagnosis(error, is_ruined, [*causes.values(), *symptom])
@@ -104,8 +113,8 @@ class _Listener:
         seen = self.seen.setdefault(quantizer, _Seen())
         if quantizer in self.softmaxes:
             seen.mass += x.sum()
-            seen.mass_at_8_bits += x[x > 2.0**-9].sum()
-            seen.mass_at_16_bits += x[x > 2.0**-16].sum()
+            seen.mass_at_8_bits += x.sum(where=x > 2.0**-9)
+            seen.mass_at_16_bits += x.sum(where=x > 2.0**-16)
         elif x.ndim > 1 and x.size and np.shape(seen.low) in ((), x.shape[-1:]):
             rows = x.reshape(-1, x.shape[-1])
             seen.low, seen.high = np.fmin(seen.low, rows.min(0)), np.fmax(seen.high, rows.max(0))
@@ -129,12 +138,21 @@ def _lost_probabilities(units: list[Unit], listener: _Listener) -> dict[Unit, st
 
 
 def _drowned_channels(
-    model: keras.Layer, units: list[Unit], listener: _Listener, comparison: Comparison, tap: Tap
+    model: keras.Layer,
+    units: list[Unit],
+    listener: _Listener,
+    comparison: Comparison,
+    tap: Tap,
+    only_inputs: bool,
 ) -> dict[Unit, str]:
     """Channels that span only a few steps of their range, and that the output depends on."""
     if max(comparison.errors(comparison.rounded, centered=True)) <= _TOLERATED_AT_AN_INPUT:
         return {}
     small = {q: found for q, seen in listener.seen.items() if (found := _small(q, seen)).any()}
+
+    if only_inputs:
+        inputs = {unit.layer for unit in units}
+        small = {q: found for q, found in small.items() if q.arrival.source is None and q in inputs}
 
     def small_channels(quantizer: FakeQuant, x: np.ndarray) -> np.ndarray | bool:
         return quantizer in small and small[quantizer].shape == x.shape[-1:] and small[quantizer]
@@ -211,6 +229,29 @@ def _ruined_output(
         cure = f"Make them an output of their own. {advice.for_drowning(model, worst[0][0])}"
     layers = ", ".join(f"{unit.path!r} ({error:.0%} alone)" for unit, error in worst)
     return [f"{symptom}. The worst layers are {layers}. {cure}"]
+
+
+def _brief_symptom(
+    model: keras.Layer, units: list[Unit], listener: _Listener, comparison: Comparison
+) -> str:
+    """Names the tensors in which a typical channel has the fewest steps, which costs no pass."""
+    steps = {
+        unit.path: np.median(seen.high - seen.low) / float(quantizer.scale)
+        for unit in units
+        for quantizer in unit.activations()
+        if (seen := listener.seen.get(quantizer)) and np.size(seen.low) > 1
+        if quantizer.axis is None and quantizer.has_range()
+    }
+    coarsest = [path for path in sorted(steps, key=steps.__getitem__) if steps[path] < _FEW_STEPS]
+    tensors = ", ".join(f"{path!r} ({steps[path]:.1f})" for path in coarsest[:_LAYERS_NAMED])
+    errors = comparison.errors(comparison.rounded)
+    names = getattr(model, "output_names", None) or [model.name] * len(errors)
+    outliers = f" A few channels set the range, and leave a typical one few steps, in {tensors}."
+    return (
+        f"Output {names[np.argmax(errors)]!r} is {comparison.worst_error(comparison.rounded):.0%} "
+        f"off.{outliers * bool(tensors)} The model is large, so no layer was tried alone. "
+        "`report(model, data)` does that, and suggests rules."
+    )
 
 
 def _clipping(units: list[Unit], listener: _Listener) -> str | None:

@@ -1,6 +1,7 @@
-"""One trace of a model, in which Python sees each activation and chooses what of it is rounded."""
+"""Runs of a model in which Python sees each activation, and chooses what of it is rounded."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -9,8 +10,11 @@ import numpy as np
 import tensorflow as tf
 
 from keras_qdq._catalog.softmax import MASKED_OUT
-from keras_qdq._running import traced
+from keras_qdq._data import length_of
+from keras_qdq._running import traced, untraced
+from keras_qdq.layers._control import layers_of
 from keras_qdq.layers._probe import ActivationQuantizer, Pending, Probe
+from keras_qdq.layers._recurrence import Recurrence
 
 Visitor = Callable[[Any, np.ndarray], np.ndarray | bool]
 """Gets a quantizer's input. Returns whether to round it, or which of its channels."""
@@ -19,10 +23,23 @@ Visitor = Callable[[Any, np.ndarray], np.ndarray | bool]
 class Tap(Probe):
     finds_ranges = True
 
-    def __init__(self, model: keras.Layer) -> None:
+    def __init__(self, model: keras.Layer, eager_passes: int = 0) -> None:
+        """The model is traced once it has run `eager_passes` times. A loop is too slow to wait."""
         self._visitor: Visitor = lambda quantizer, x: True
         self._raises_masks = False
-        self.infer = traced(model, self)
+        has_loop = layers_of(model, Recurrence) or layers_of(model, keras.layers.RNN)
+        self._eager_passes = 0 if has_loop else eager_passes
+        self._run_eagerly = untraced(model, self)
+        self._traced = functools.cache(functools.partial(traced, model, self))
+        self.values_per_sample = 0
+        """How many activations a sample of the last batch had."""
+        self._values = 0
+
+    def infer(self, batch: Any) -> Any:
+        self._eager_passes, self._values = self._eager_passes - 1, 0
+        outputs = self._run_eagerly(batch) if self._eager_passes >= 0 else self._traced()(batch)
+        self.values_per_sample = self._values // max(length_of(batch), 1)
+        return outputs
 
     @contextlib.contextmanager
     def visiting(self, visitor: Visitor, raises_masks: bool = False) -> Iterator[None]:
@@ -38,11 +55,17 @@ class Tap(Probe):
             self._visitor, self._raises_masks = previous
 
     def activation(self, quantizer: ActivationQuantizer, x: Pending, training: bool) -> tf.Tensor:
-        value, visit = x.value(), lambda array: np.asarray(self._visitor(quantizer, array))
-        chosen = tf.numpy_function(visit, [wide := tf.cast(value, tf.float32)], tf.bool)
+        def visit(array: np.ndarray) -> np.ndarray:
+            self._values += array.size
+            return np.asarray(self._visitor(quantizer, array))
+
+        wide, is_eager = tf.cast(value := x.value(), tf.float32), tf.executing_eagerly()
+        chosen = visit(np.asarray(wide)) if is_eager else tf.numpy_function(visit, [wide], tf.bool)
         if headroom := quantizer.sharing.headroom:
             floor = tf.numpy_function(self._lowest_score, [wide], tf.float32) - headroom
             value = tf.maximum(value, tf.cast(tf.reshape(floor, []), value.dtype))
+        if is_eager and not chosen.ndim:
+            return quantizer.snap(value) if chosen else value
         return tf.ensure_shape(tf.where(chosen, quantizer.snap(value), value), value.shape)
 
     def _lowest_score(self, x: np.ndarray) -> np.float32:

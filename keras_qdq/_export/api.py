@@ -26,6 +26,7 @@ from keras_qdq._export.made_up_inputs import run_once
 from keras_qdq._export.pipeline import exporting
 from keras_qdq._export.program import Program, target_of
 from keras_qdq._export.result import ExportError, ExportReport
+from keras_qdq._export.speed import measure_speed
 from keras_qdq._export.streaming.program import StreamingProgram, describe_states, stateful_program
 from keras_qdq._progress import weights_progress
 from keras_qdq._schemes import check_choice, check_flags
@@ -185,7 +186,7 @@ def _check(draft: Draft, destination: Path, batches: Any, max_error: float | Non
         with assuming_target(local and local.name):
             facts |= verification.verify(draft, runner, batches, is_exact, max_error)
         if hasattr(backend, "one_inference"):
-            facts["speed"] = verification.measure_speed(draft, backend, first.inputs)
+            facts["speed"] = measure_speed(draft, backend, first.inputs)
     elif "arena_bytes" not in facts:  # Finding that has run the file already.
         run_once(draft, runner)
     floats = [f"{origin.layer}: {name}" for name, origin in draft.float_ops]

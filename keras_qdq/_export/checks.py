@@ -16,6 +16,7 @@ from keras_qdq._export.program import Program
 from keras_qdq._export.result import ConversionError, ExportError, MissingPackage
 from keras_qdq._export.streaming.program import StreamingProgram, stateful_program
 from keras_qdq._formats import Format
+from keras_qdq._internals import keras_api
 from keras_qdq._internals.keras_api import Call, producer
 from keras_qdq._rewrite.graph import calls_behind
 from keras_qdq._rewrite.unrounded import RAW
@@ -28,6 +29,7 @@ from keras_qdq.layers._exactness import IN_FLOAT, NO_GRID, why_inexact
 from keras_qdq.layers._fake_quant import FakeQuant
 from keras_qdq.layers._plan import Arithmetic
 from keras_qdq.layers._quantized import Quantized
+from keras_qdq.layers._quantizer import Quantizer
 from keras_qdq.layers._steps import Step
 from keras_qdq.layers._storage import stored_bytes
 
@@ -215,11 +217,14 @@ def _objections_to_step(step: Step, target: Target) -> Iterator[str | None]:
 
 def _check_types_and_shapes(model: keras.Model, target: Target) -> None:
     for layer in layers_of(model, keras.Layer):
-        if layer.compute_dtype in ("float16", "bfloat16", "float64") and layer is not model:
+        computes = not (
+            keras_api.is_functional(layer) or isinstance(layer, Quantizer | keras.Sequential)
+        )
+        if computes and layer.dtype_policy.name in ("float16", "bfloat16", "float64"):
             raise ValueError(
                 f"Layer {layer.name!r} computes in {layer.compute_dtype}, and the integers of "
-                f"{target.runtime} follow from float32. Quantize a float32 model. To train in "
-                "mixed precision, do that with no target, and then call `keras_qdq.copy_weights`."
+                f"{target.runtime} follow from float32. Quantize a model whose dtype policy "
+                "is 'float32', 'mixed_float16' or 'mixed_bfloat16'."
             )
     for layer in layers_of(model, keras.layers.Masking) if target.needs_integers else ():
         if np.any(layer.mask_value):

@@ -1,14 +1,10 @@
-"""Running the written file beside the model, finding where they part, and timing the file."""
+"""Running the written file beside the model, and finding where they part."""
 
-import contextlib
 import dataclasses
 import functools
 import itertools
-import math
-import time
-import timeit
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import keras
@@ -17,10 +13,10 @@ import tensorflow as tf
 
 from keras_qdq._data import Batch
 from keras_qdq._export.against_float import FloatTally, Share, answers
-from keras_qdq._export.backend import Backend, Contents, Draft, Options, Runner, backend_for
+from keras_qdq._export.backend import Contents, Draft, Runner, backend_for
 from keras_qdq._export.made_up_inputs import at_other_sizes
 from keras_qdq._export.program import Output, Program, ResultNames
-from keras_qdq._export.result import ExportError, ExportReport, Speed
+from keras_qdq._export.result import ExportError, ExportReport
 from keras_qdq._export.streaming.program import StreamingProgram, sequence_runner
 from keras_qdq._graph.graph import nodes_behind
 from keras_qdq._internals import tf_api
@@ -46,8 +42,6 @@ _ALLOWED_ON_AVERAGE = 0.75  # Rounding goes both ways, so a step that all values
 _VALUES_FOR_AN_AVERAGE = 16
 _MOST_EAGER_BATCHES = 3  # Tracing and optimizing a graph takes as long as several eager calls.
 _RANDOM_OPS = ("Random", "TruncatedNormal", "Multinomial", "StatelessRandom", "StatelessMulti")
-_MOST_WEIGHTS_IN_FLOAT = 32_000_000  # The float file and its runtime take several copies of each.
-_FEWEST_ROUNDS, _MOST_ROUNDS, _SECONDS = 3, 50, 0.5
 
 
 @dataclasses.dataclass
@@ -335,37 +329,3 @@ def _errors_in_steps(ours: np.ndarray, theirs: np.ndarray, step: float | None) -
     finite = ours[np.isfinite(ours)]
     span = finite.max(initial=0) - finite.min(initial=0)
     return difference / (span / _FLOAT_STEPS or 1)
-
-
-def measure_speed(draft: Draft, backend: Backend, sample: Any) -> Speed | None:
-    """Times the first entry of `sample`, or as many entries as the file takes."""
-    program = draft.program
-    if isinstance(program, StreamingProgram):
-        specs = program.input_specs
-        inputs = [np.zeros([n or 1 for n in s.shape], s.dtype.as_numpy_dtype) for s in specs]
-    else:
-        inputs, _ = next(program.parts([x[:1] for x in program.as_inputs(sample)]))
-    try:
-        (run := backend.one_inference(draft, inputs))()
-    except Exception as error:  # The runtimes' errors have no common class.
-        message = f"The file was not timed, since it fails on one sample alone: {error}"
-        warnings.warn(f"{message}\nGive it the batch size that `verify` has run.", stacklevel=3)
-        return None
-    runs = [run]
-    if sum(math.prod(w.shape) for w in program.model.weights) <= _MOST_WEIGHTS_IN_FLOAT:
-        with contextlib.suppress(Exception):  # Some models run only in their integer form.
-            options = Options(contents=Contents.FLOAT_MODEL)
-            plain = backend.write(program, draft.path.with_stem("float"), options)
-            (run := backend.one_inference(plain, inputs))()
-            runs.append(run)
-    ours, *in_float = _medians(runs)
-    return Speed(ours, next(iter(in_float), None), backend.slow_ops(draft, inputs))
-
-
-def _medians(runs: list[Callable[[], object]]) -> list[float]:
-    """Returns milliseconds. The runs take turns, so that a slow spell hits all alike."""
-    rounds: list[list[float]] = []
-    deadline = time.perf_counter() + _SECONDS
-    while len(rounds) < (_MOST_ROUNDS if time.perf_counter() < deadline else _FEWEST_ROUNDS):
-        rounds.append([1e3 * timeit.timeit(run, number=1) for run in runs])
-    return np.median(rounds, axis=0).tolist()

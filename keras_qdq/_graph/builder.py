@@ -123,7 +123,7 @@ class Builder:
         if node.op == "transpose" and grid.format.per_channel:
             axis = node.attrs["axes"].index(grid.format.axis % source.rank)
             grid = grid.along(-1 if axis == source.rank - 1 else axis)
-        return constant(codes, grid, role="kernel", is_packed=source.is_packed)
+        return constant(codes, grid, role="kernel", packed_bits=source.packed_bits)
 
 
 def _as_value(x: Any, like: Value | None) -> Value:

@@ -125,9 +125,13 @@ class Value:
         return self.node.attrs.get("data")
 
     @property
+    def packed_bits(self) -> int | None:
+        """What each value of a constant takes in the file, if several share a byte."""
+        return self.node.attrs.get("packed_bits")
+
+    @property
     def is_packed(self) -> bool:
-        """Whether the file stores two of this constant's 4-bit codes in each byte."""
-        return bool(self.node.attrs.get("is_packed"))
+        return bool(self.packed_bits)
 
     @property
     def is_grouped(self) -> bool:
@@ -187,7 +191,7 @@ def graph_input(type: Type) -> Value:
 
 
 def constant(data: Any, grid: Grid | None = None, **attrs: Any) -> Value:
-    """Makes a constant. Its attributes may be `is_packed`, and a `role` such as "kernel"."""
+    """Makes a constant. Its attributes may be `packed_bits`, and a `role` such as "kernel"."""
     data = np.asarray(data, grid.dtype if grid else None)
     type = Type(data.dtype.name, data.shape, grid)
     return Node("constant", (), (type,), {"data": data, **attrs}, Origin()).output

@@ -361,6 +361,12 @@ def outermost_layer() -> keras.Layer | None:
     return context and context.entry_layer
 
 
+def is_in_training_call() -> bool:
+    """Whether the layer that is running got `training=True`, or is called by one that did."""
+    context = global_state.get_global_attribute("current_call_ctx")
+    return bool(context and context.get_value("training"))
+
+
 def is_first_in_this_call() -> bool:
     """True once in each call of an outermost layer."""
     context = global_state.get_global_attribute("current_call_ctx")

@@ -20,6 +20,7 @@ from keras_qdq._saving import refuse_legacy_h5, serializable
 from keras_qdq.layers._activation_quantizer import steady_ranges
 from keras_qdq.layers._control import layers_of, unranged_quantizers
 from keras_qdq.layers._fake_quant import FakeQuant
+from keras_qdq.layers._precision import limit_if_targeted
 from keras_qdq.layers._probe import current_probe, probing
 from keras_qdq.layers._quantized import Quantized
 from keras_qdq.layers._quantizer import Quantizer
@@ -46,6 +47,7 @@ class QuantizedModel(keras_api.DeeplyTrainable, tf_api.SeesRestore, keras_api.Fu
         tied: dict[Any, Any] = {}
         for wrapper in layers_of(self, Quantized):
             wrapper.tie_weights(tied)
+        limit_if_targeted(self)
         self.probability_tail = ProbabilityTail(self)
 
     @tf_api.without_autograph

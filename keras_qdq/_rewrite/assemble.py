@@ -12,6 +12,7 @@ import keras
 import numpy as np
 
 from keras_qdq import _schemes
+from keras_qdq._catalog.inert import HalfCast
 from keras_qdq._catalog.parts import Holder, policy_for
 from keras_qdq._catalog.registry import operation_name, row_of
 from keras_qdq._catalog.rows import INERT, MOVES, Range, Row, is_float
@@ -117,6 +118,8 @@ class _Assembler:
             site = self._sites_used[id(layer)]
             self._sites_used[id(layer)] += 1
             kwargs = {**kwargs, "site": site} if site else kwargs
+        elif operation_name(layer) in ("Cast", "ConvertToTensor") and _is_half(call.outputs[0]):
+            layer = HalfCast(dtype=policy_for(call.outputs[0]))
         outputs = self.names.propose(layer, origin.name)(*args, **kwargs)
         self.values.bind(group.outputs, outputs)
         if has_right_masks:
@@ -249,7 +252,7 @@ class _Assembler:
         if operation_name(layer) or row.takes_constants:
             args = self._with_tensor_operands(row, args, call.outputs[0].dtype, origin)
         elif row.makes_values and getattr(args[0], "dtype", None) in SMALL_INTEGERS:
-            args = (keras.ops.cast(args[0], call.outputs[0].dtype), *args[1:])
+            args = (_cast(args[0], call.outputs[0]), *args[1:])
         if operation_name(layer) == "Where" and masks_out(row, args, kwargs):
             args = self._without_sentinels(call, args)
         operands = [x for x in row.operands(args, kwargs) if id(x) not in ids]
@@ -456,6 +459,14 @@ def _fixed_range(whole: IntType, spec: QuantSpec) -> dict[str, Any]:
 
 def _tables_of(layer: keras.Operation) -> list[keras.Variable]:
     return layer.weights if isinstance(layer, keras.layers.Embedding) else []
+
+
+def _is_half(x: keras.KerasTensor) -> bool:
+    return x.dtype in ("float16", "bfloat16")
+
+
+def _cast(x: keras.KerasTensor, like: keras.KerasTensor) -> keras.KerasTensor:
+    return HalfCast(dtype=policy_for(like))(x) if _is_half(like) else keras.ops.cast(x, like.dtype)
 
 
 def _makes_floats(call: Call) -> bool:

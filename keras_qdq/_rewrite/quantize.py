@@ -1,6 +1,7 @@
 """Checks of the source, the three stages of the rewrite, and a check of the result."""
 
 import contextlib
+import statistics
 import sys
 import warnings
 from collections.abc import Iterable, Iterator
@@ -25,6 +26,7 @@ from keras_qdq.layers._quantized import Quantized
 from keras_qdq.layers._quantizer import Quantizer
 
 _CHECKED_SAMPLES = 8
+_FLOAT_TYPES = ("float16", "bfloat16", "float32", "float64")
 
 
 def rewrite(
@@ -35,7 +37,7 @@ def rewrite(
     matcher = Rules(model, get_scheme(scheme), rules)
     sample = None if sample_input is None else _small_batch(sample_input)
     inputs = _inputs_for(model, sample)
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), _under_policy_of(model):
         warnings.simplefilter("ignore")  # Keras has said these about the source already.
         flat = flatten(model, inputs, matcher)
         matcher.check_all_used()
@@ -124,6 +126,20 @@ def _stack_for(depth: int) -> Iterator[None]:
         yield
     finally:
         sys.setrecursionlimit(limit)
+
+
+@contextlib.contextmanager
+def _under_policy_of(model: keras.Model) -> Iterator[None]:
+    """New layers get the dtype policy that most of the source's have, whatever the global one is."""
+    layers = (x for x in keras_api.with_sublayers(model) if keras_api.own_weights(x))
+    names = [layer.dtype_policy.name for layer in layers] or [model.dtype_policy.name]
+    floats = [name for name in names if name.removeprefix("mixed_") in _FLOAT_TYPES]
+    outer = keras.config.dtype_policy()
+    keras.config.set_dtype_policy(statistics.mode(floats or ["float32"]))
+    try:
+        yield
+    finally:
+        keras.config.set_dtype_policy(outer)
 
 
 def _check_against_source(quantized: keras.Model, model: keras.Model, sample: Any) -> None:

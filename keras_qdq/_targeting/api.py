@@ -13,6 +13,7 @@ from keras_qdq._schemes import Rule, Scheme, check_choice
 from keras_qdq._targets import NAMES, assuming_target, get_target
 from keras_qdq.layers._control import layers_of, target_holders
 from keras_qdq.layers._enclosing import known_models
+from keras_qdq.layers._precision import limit_mixed_precision
 from keras_qdq.layers._quantizer import Quantizer
 
 
@@ -105,6 +106,7 @@ def _apply_target(model: keras.Model, name: str | None) -> None:
     try:
         for holder in holders:
             holder.target_name = name
+        limit_mixed_precision(layers_of(model, keras.Layer), to_training=bool(name))
         if name:
             target = get_target(name)
             inexact = checks.check_model(model, target)
@@ -115,6 +117,7 @@ def _apply_target(model: keras.Model, name: str | None) -> None:
     except BaseException:
         for holder, old in zip(holders, before, strict=True):
             holder.target_name = old
+        limit_mixed_precision(layers_of(model, keras.Layer), to_training=any(before))
         raise
 
 

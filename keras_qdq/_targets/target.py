@@ -65,8 +65,6 @@ class Target(abc.ABC):
     """Whether its files can be written as C source."""
     has_float_layers: bool = True
     """Whether a rule may keep a layer in float."""
-    packs_any_width: bool = False
-    """Whether each weight takes just its own bits. Otherwise `packs` tells what shares a byte."""
     npu: str | None = None
     """The accelerator for which its files are compiled, unless the user names another."""
     input_types: tuple[str, ...] | None = None
@@ -141,13 +139,17 @@ class Target(abc.ABC):
 
     @abc.abstractmethod
     def packs(self, product: str | None, shape: Sizes, weights: IntType, x: IntType) -> bool:
-        """Returns whether an integer layer with weights of `shape` stores two in a byte."""
+        """Returns whether an integer layer with weights of `shape` stores several in a byte."""
 
     def packs_for_floats(
         self, product: str | None, shape: Sizes, weights: Format, is_dynamic: bool
     ) -> bool:
         """Returns the same for 4-bit weights of a layer whose activations are float."""
         return True
+
+    def packed_bits(self, product: str | None, shape: Sizes, weights: Format) -> int:
+        """Returns what each weight takes, where it packs them."""
+        return 4
 
     def multiplies_pointwise(self, shape: Sizes, weights: IntType, x: IntType) -> bool:
         """Returns whether a 1x1 convolution in these formats is faster as a dense layer."""

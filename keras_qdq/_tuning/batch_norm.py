@@ -9,7 +9,8 @@ import numpy as np
 import tensorflow as tf
 
 from keras_qdq._data import count_batches, input_batches, whole_batches
-from keras_qdq._running import restoring, running_state, traced, watch, with_progress
+from keras_qdq._progress import with_progress
+from keras_qdq._running import restoring, running_state, traced, watch
 from keras_qdq.layers._control import layers_of, quantizers_of
 from keras_qdq.layers._probe import LinearStep, Pending, Probe
 from keras_qdq.layers._quantized import Quantized

@@ -9,7 +9,8 @@ import numpy as np
 from keras_qdq._diagnosis.findings import diagnose, warn_of
 from keras_qdq._diagnosis.tap import Tap
 from keras_qdq._diagnosis.verdict import remember
-from keras_qdq._running import Sandbox, restoring, switched, with_progress
+from keras_qdq._progress import with_progress
+from keras_qdq._running import Sandbox, restoring, switched
 from keras_qdq._schemes import check_flags
 from keras_qdq._tuning import ranges
 from keras_qdq._tuning.equalization import equalize

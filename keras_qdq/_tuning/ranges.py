@@ -13,7 +13,8 @@ from keras_qdq._data import EvenSample, count_batches, input_batches, whole_batc
 from keras_qdq._diagnosis.findings import diagnose, warn_of
 from keras_qdq._diagnosis.tap import Tap
 from keras_qdq._diagnosis.verdict import remember
-from keras_qdq._running import Sandbox, restoring, running_state, switched, with_progress
+from keras_qdq._progress import with_progress
+from keras_qdq._running import Sandbox, restoring, running_state, switched
 from keras_qdq._schemes import check_choice
 from keras_qdq._tuning import methods
 from keras_qdq._tuning.histogram import Extremes, Histogram
@@ -24,7 +25,11 @@ from keras_qdq.layers._quantized import Quantized
 from keras_qdq.ops._layer_ops import ZEROS_ONLY
 
 METHODS = ("minmax", "percentile", "mse", "entropy")
-_CHECKED_SAMPLES = 32
+_CHECKED_SAMPLES, _FEWEST_CHECKED_SAMPLES = 32, 2
+_VALUES_OF_A_LARGE_MODEL, _CHECKED_VALUES = 2**25, 2**27
+"""A model with more activations for one sample, such as BERT-base, gets a brief check."""
+_EAGER_PASSES, _PASSES_OF_A_CHECK = 8, 3
+"""Tracing the model takes about as long as the first number of eager passes."""
 
 Summaries = dict[FakeQuant, list[Extremes]]
 """One for each channel."""
@@ -49,6 +54,7 @@ def calibrate(
 
     Afterwards it runs a few of the samples with rounding on and off. If an output is mostly
     noise, or a part of a tensor is drowned, it warns, and names the layers and a `Rule` to try.
+    For a model as large as BERT-base it leaves that search to `report`.
     `export` refuses a model whose output is ruined.
 
     Args:
@@ -88,14 +94,18 @@ def calibrate(
         note_untrained(model)  # Training would have left ranges behind.
     sample = EvenSample(model, _CHECKED_SAMPLES)
     with restoring(stored, only_on_error=True), Sandbox(model):
-        tap = Tap(model)
+        is_short = total is not None and total + _PASSES_OF_A_CHECK <= _EAGER_PASSES
+        tap = Tap(model, _EAGER_PASSES * is_short)
         if not missing:  # The weights' ranges come first, since the activations depend on them.
             with switched(quantizers, True):
                 fit_weight_ranges(model)
         batches = with_progress(map(sample.offer, batches), total, verbose)
         summaries = observe(model, tap, batches, Extremes if method == "minmax" else Histogram)
         set_ranges(model, {q: summaries[q] for q in missing or summaries}, method, percentile)
-        diagnosis = diagnose(model, sample.batches(), tap)
+        is_large, count = tap.values_per_sample > _VALUES_OF_A_LARGE_MODEL, _CHECKED_SAMPLES
+        if is_large:
+            count = max(_CHECKED_VALUES // tap.values_per_sample, _FEWEST_CHECKED_SAMPLES)
+        diagnosis = diagnose(model, sample.batches(count), tap, is_brief=is_large)
     remember(model, diagnosis)
     warn_of(diagnosis.findings)
 

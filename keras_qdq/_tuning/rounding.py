@@ -11,6 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_qdq._formats import Format, Grid
+from keras_qdq._progress import progress_bar
 from keras_qdq._running import restoring, running_state, switched
 from keras_qdq._tuning import editing
 from keras_qdq._tuning.compensation import Examples, Lattice, compensated
@@ -36,7 +37,7 @@ def round_kernels(model: keras.Layer, batches: list[Any], verbose: bool) -> None
     if not steps:
         return
     inputs, calls = graph_calls(model, batches[0])
-    bar = keras.utils.Progbar(len(steps), verbose=int(verbose), unit_name="layer")
+    bar = progress_bar(len(steps), "layer", verbose)
     with tempfile.TemporaryDirectory(prefix="keras_qdq_") as folder:
         shelf = Shelf(Path(folder))
         exact, rounded = (Frontier(inputs, batches, shelf) for _ in range(2))

@@ -17,6 +17,7 @@ from keras_qdq.layers import _links
 from keras_qdq.layers._activation_quantizer import ActivationQuantizer, Pending
 from keras_qdq.layers._enclosing import note_enclosing_models
 from keras_qdq.layers._plan import Plan
+from keras_qdq.layers._precision import limit_before
 from keras_qdq.layers._probe import current_probe
 
 
@@ -133,6 +134,8 @@ class FakeQuant(ActivationQuantizer):
     def __call__(self, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         if isinstance(inputs, keras.KerasTensor) and self.arrival.source is None:
             self.arrival.source = _links.source_of(inputs) or _links.whole_numbers_behind(inputs)
+        if isinstance(inputs, keras.KerasTensor) and self.target_name and "16" in inputs.dtype:
+            limit_before(inputs)
         return super().__call__(inputs, *args, **kwargs)
 
     def call(self, inputs: tf.Tensor, training: bool | None = None) -> tf.Tensor:

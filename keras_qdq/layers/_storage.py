@@ -33,16 +33,22 @@ class Stored(NamedTuple):
         return math.ceil(self.size * self.bits / 8) + self.scale_bytes
 
 
-def is_packed(step: Step, fmt: Format, shape: Any, target: Target) -> bool:
-    """Whether the file has two of these weights in a byte."""
+def packed_bits(step: Step, fmt: Format, shape: Any, target: Target) -> int | None:
+    """Returns what each of these weights takes in the file, if several share a byte."""
     product = step.device_product() if isinstance(step, LinearStep) else None
     arithmetic, element = step.plan.arithmetic, fmt.element
-    if element.num_bits > 4:
-        return False
-    if arithmetic is not Arithmetic.INTEGER:
-        return target.packs_for_floats(product, shape, fmt, arithmetic is Arithmetic.DYNAMIC)
-    x = step.outputs[0].format.element if step.outputs else element
-    return target.packs(product, shape, element, x)
+    if element.num_bits >= 8:
+        return None
+    if arithmetic is Arithmetic.INTEGER:
+        x = step.outputs[0].format.element if step.outputs else element
+        is_packed = target.packs(product, shape, element, x)
+    else:
+        is_dynamic = arithmetic is Arithmetic.DYNAMIC
+        is_packed = element.num_bits <= 4 and target.packs_for_floats(
+            product, shape, fmt, is_dynamic
+        )
+    is_table = isinstance(step, LinearStep) and step.view.is_table  # The embedding reads it too.
+    return target.packed_bits(None if is_table else product, shape, fmt) if is_packed else None
 
 
 def rounded_tensors(wrapper: Quantized) -> list[Stored]:
@@ -51,8 +57,7 @@ def rounded_tensors(wrapper: Quantized) -> list[Stored]:
     for quantizer, variable in zip(step.weights, rounded_variables(wrapper), strict=True):
         fmt, shape = quantizer.format, quantizer.weight_shape
         target = step.target or DEFAULT
-        bits = 4 if is_packed(step, fmt, shape, target) else 8 * fmt.element.dtype().itemsize
-        bits = fmt.element.num_bits if target.packs_any_width and bits <= 8 else bits
+        bits = packed_bits(step, fmt, shape, target) or 8 * fmt.element.dtype().itemsize
         scales = math.prod(fmt.scale_shape(shape))
         scale_bytes = target.group_scale_bytes if fmt.group_size else 4
         key = id(variable), getattr(step.layer, "columns", None), fmt.element, scales

@@ -181,7 +181,7 @@ def _to_own_range(x: tf.Tensor, element: IntType, axis: int | None, enabled: Any
 @shared_under_xla
 def round_and_observe(
     x: tf.Tensor,
-    grid: tuple[tf.Tensor, tf.Tensor] | None,
+    known_grid: tuple[tf.Tensor, tf.Tensor] | None,
     element: IntType,
     gradient: str,
     affine: Affine | None,
@@ -194,8 +194,8 @@ def round_and_observe(
     t = _portable.activate(x, Affine(*_affine_fields(affine, x, None)) if affine else None, clamp)
     y = (
         t
-        if grid is None
-        else _portable.snap(t, *(tf.cast(g, t.dtype) for g in grid), element, None, gradient)
+        if known_grid is None
+        else _portable.snap(t, *(tf.cast(g, t.dtype) for g in known_grid), element, None, gradient)
     )
     return tf.cast(y, x.dtype), tf.cast(_portable.finite_reach(t, None), tf.float32)
 

@@ -1,5 +1,7 @@
 """Files reach their runtime's fast kernels, and those compute what was trained."""
 
+import dataclasses
+
 import keras
 import numpy as np
 import onnx
@@ -12,6 +14,7 @@ from target_cases import assert_exact, run_file, targeted
 
 import keras_qdq as qdq
 from keras_qdq._export.litert.flatbuffer import File
+from keras_qdq._schemes import get_scheme
 
 INT4, INT8, INT32, INT64 = (getattr(schema.TensorType, f"INT{bits}") for bits in (4, 8, 32, 64))
 FLOAT32 = schema.TensorType.FLOAT32
@@ -135,3 +138,19 @@ def test_the_ranges_of_attention_are_copied_to_a_target(tmp_path):
     qdq.copy_weights(plain, q)
     assert_exact(q, x, "litert", tmp_path)
     assert_same_bits(q(x), targeted(model, x, "litert")(x))
+
+
+@pytest.mark.parametrize("activations", ["int8", "dynamic-int8", "weights-int8"])
+def test_litert_packs_four_weights_of_two_bits_into_a_byte(activations, tmp_path):
+    weights = qdq.QuantSpec(2, symmetric=True, per_channel=True)
+    scheme = dataclasses.replace(get_scheme(activations), weights=weights)
+    model, x = stack((64,), L.Dense(30, name="whole"), L.Dense(8, name="ragged"))
+    q = targeted(model, x, "litert", scheme)
+    report = qdq.export(q, tmp_path / "m.tflite", verify=x, max_error=np.inf)
+    file = File.read(report.path)
+    types = {file.name(n): file.dtype(n) for n in range(len(file.tensors))}
+    assert (types["whole:kernel"], types["ragged:kernel"]) == ("int2", "int4")
+    assert report.first_mismatch is None and (activations != "int8" or not report.mismatch_fraction)
+    assert activations == "weights-int8" or report.speed.slow_ops == []
+    sizes = {row.name: row.size_bytes for row in qdq.report(q).rows}
+    assert sizes["whole"] == 64 * 30 // 4 + 2 * 30 * 4

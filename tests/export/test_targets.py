@@ -44,7 +44,7 @@ def pool():
         (lambda: [one(L.Dense(2), (3, None, 4))], "int8", "micro", "'x' has the shape .* a size"),
         (lambda: [one(L.Conv1D(2, 3), (None, 4))], "int8", "micro", "'x' has the shape .* a size"),
         (lambda: [one(L.Embedding(9, 2), dtype="int64")], "int8", "micro", "'x' .* int64"),
-        (lambda: [one(L.Dense(2, dtype="mixed_float16"))], "int8", "litert", "copy_weights"),
+        (lambda: [one(L.Dense(2, dtype="float16"))], "int8", "litert", "mixed_float16"),
         (lambda: [one(L.Softmax(name="s"), (5000,))], "int8", "micro", "'s' has a softmax of 5000"),
         (
             lambda: [one(L.Resizing(2, 2, "bicubic", name="r"), (None, None, 1))],

@@ -71,7 +71,15 @@ class TestWithTheLibrary:
             pytest.skip("built without CUDA")
         names = [name for name in dir(_library.load().ops) if name.startswith("KerasQdq")]
         names.remove("KerasQdqSimdTarget")
-        for name in ("LookUp", "Program", "Pack", "Product", "MatMul", "QuantizeGroups", "QuantizeGroupsGrad"):
+        for name in (
+            "LookUp",
+            "Program",
+            "Pack",
+            "Product",
+            "MatMul",
+            "QuantizeGroups",
+            "QuantizeGroupsGrad",
+        ):
             names.remove(f"KerasQdq{name}")  # A GPU runs its twin.
         assert len(names) == 10
         for name in names:

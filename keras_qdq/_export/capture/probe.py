@@ -28,7 +28,7 @@ from keras_qdq.layers._links import Link, Source
 from keras_qdq.layers._loop import LoopStep
 from keras_qdq.layers._plan import Arithmetic, WeightSlot
 from keras_qdq.layers._probe import LinearStep, OperationStep, Pending, WeightQuantizer
-from keras_qdq.layers._storage import is_packed
+from keras_qdq.layers._storage import packed_bits
 from keras_qdq.ops._library import stock_graphs
 
 
@@ -128,8 +128,8 @@ class CaptureProbe(StockProbe):
             self._program.on_weights(weight.codes.size)
         grid = self._grids.setdefault((id(quantizer.live), quantizer.format), weight.grid)
         grid, shape = self._checked(grid, quantizer), weight.codes.shape
-        packed = is_packed(self._step, grid.format, shape, self._target)
-        codes = constant(weight.codes, grid, role="weight", is_packed=packed)
+        packed = packed_bits(self._step, grid.format, shape, self._target)
+        codes = constant(weight.codes, grid, role="weight", packed_bits=packed)
         return self._trace.record(lambda b: b.dequantize(codes))
 
     def linear(self, step: LinearStep, x: tf.Tensor, training: bool) -> Pending:
@@ -142,10 +142,10 @@ class CaptureProbe(StockProbe):
         if step.dynamic and step.weights:
             is_shared = step.placement.sites > 1 or bool(step.placement.tied)
             attrs |= {"dynamic": step.dynamic, "is_shared": is_shared}
-        packed = False
+        packed = None
         if isinstance(kernel, QuantizedTensor):
             fmt = kernel.grid.format
-            packed = is_packed(step, fmt, kernel.codes.shape, self._target)
+            packed = packed_bits(step, fmt, kernel.codes.shape, self._target)
             if fmt.group_size:
                 objection = self._target.objection_to_groups(fmt, step.dynamic is not None)
                 self._refuse(objection, step.weights[0])

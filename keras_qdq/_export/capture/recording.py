@@ -184,7 +184,11 @@ def _loop(
 
 
 def builder_of(
-    step: LinearStep, kernel: Any, bias: np.ndarray | None, is_packed: bool, attrs: dict[str, Any]
+    step: LinearStep,
+    kernel: Any,
+    bias: np.ndarray | None,
+    packed_bits: int | None,
+    attrs: dict[str, Any],
 ) -> Callable[[Builder, Value], Value]:
     """Returns a function that makes the step's node, from what `LinearStep.deployed` returns."""
     op, layer = step.device_product(), step.layer
@@ -199,7 +203,7 @@ def builder_of(
         codes = np.hstack([codes, grid.zero_point[:, [-1] * missing]]) if missing else codes
     else:
         codes = codes.reshape(shape)
-    weights = constant(codes, grid, role="kernel", is_packed=is_packed)
+    weights = constant(codes, grid, role="kernel", packed_bits=packed_bits)
     offsets = constant(np.float32(np.zeros(step.channels) if bias is None else bias), role="bias")
 
     def build(b: Builder, x: Value) -> Value:

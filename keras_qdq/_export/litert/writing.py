@@ -53,10 +53,10 @@ def write_graph(
 class _TrailingBuffer(schema.BufferT):
     """A buffer whose bytes follow the rest of the file, so that no second copy is ever made."""
 
-    def __init__(self, values: np.ndarray, is_packed: bool) -> None:
+    def __init__(self, values: np.ndarray, bits: int | None) -> None:
         super().__init__()
-        self.values, self.is_packed, self.start = values, is_packed, 0
-        self.length = -(-values.size // 2) if is_packed else values.nbytes
+        self.values, self.bits, self.start = values, bits, 0
+        self.length = -(-values.size * bits // 8) if bits else values.nbytes
 
     def Pack(self, builder: flatbuffers.Builder) -> int:
         schema.BufferStart(builder)
@@ -90,11 +90,11 @@ class ModelWriter:
         self.layers[name] = layer
         return name.encode()
 
-    def buffer(self, values: np.ndarray, is_packed: bool = False, digest: Any = None) -> int:
+    def buffer(self, values: np.ndarray, bits: int | None = None, digest: Any = None) -> int:
         """Equal bytes are stored once, as those of a tied table are."""
-        key = digest or hashlib.sha256(values.tobytes()).digest(), is_packed
+        key = digest or hashlib.sha256(values.tobytes()).digest(), bits
         if self._buffers.setdefault(key, len(self.model.buffers)) == len(self.model.buffers):
-            self.model.buffers.append(_TrailingBuffer(values, is_packed))
+            self.model.buffers.append(_TrailingBuffer(values, bits))
         return self._buffers[key]
 
     def op_code(self, name: str, version: int) -> int:
@@ -138,7 +138,7 @@ class ModelWriter:
             for buffer in buffers:
                 gap, values = head + buffer.start - file.tell(), buffer.values
                 file.write(buffer.length.to_bytes(4, "little").rjust(gap, b"\0"))
-                file.write(pack_codes(values) if buffer.is_packed else values.ravel().data)
+                file.write(pack_codes(values, buffer.bits) if buffer.bits else values.ravel().data)
 
 
 class _GraphWriter:
@@ -203,12 +203,12 @@ class _GraphWriter:
         sizes = zip(value.shape, parent.example.get(value, value.shape), strict=False)
         shape = [next(n for n in (*own, 1) if n is not None) for own in sizes]
         role = value.node.attrs.get("role", "")
-        dtype = "int4" if value.is_packed else value.dtype
+        dtype = f"int{value.packed_bits}" if value.is_packed else value.dtype
         tensor = schema.TensorT(shape, TYPES[dtype], 0, parent.name(layer, role), hasRank=not shape)
         if None in value.shape:
             tensor.shapeSignature = [-1 if n is None else n for n in value.shape]
         if value.data is not None and value.data.size:
-            tensor.buffer = parent.buffer(value.data, value.is_packed, value.node.digest)
+            tensor.buffer = parent.buffer(value.data, value.packed_bits, value.node.digest)
         if value.is_grouped:  # The scales of groups are a tensor of their own.
             scales = self.tensor(constant(grid.scale.astype(np.float16), role="scales"), layer)
             blocks = schema.BlockwiseQuantizationT(scales, -1, grid.format.group_size)

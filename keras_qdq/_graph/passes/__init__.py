@@ -33,6 +33,6 @@ def _key(node: Node) -> Hashable:
     attrs: Any = sorted(node.attrs.items())
     if node.op == "constant":
         is_blank = node.grid and node.grid.is_blank  # Then its data is a placeholder.
-        attrs = id(node) if is_blank else (node.digest, node.output.is_packed)
+        attrs = id(node) if is_blank else (node.digest, node.output.packed_bits)
     types = [(dtype, shape, grid and grid.key) for dtype, shape, grid in node.types]
     return node.op, node.inputs, repr(attrs), *types

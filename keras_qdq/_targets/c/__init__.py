@@ -31,7 +31,6 @@ TARGET = CTarget(
     needs_integers=True,
     has_firmware=True,
     has_float_layers=False,
-    packs_any_width=True,
     input_types=("float32", "int32", "int16", "int8", "uint8", "bool"),
     activation_bits=(2, 3, 4, 5, 6, 7, 8, 16),
     zero_point_bits=(8,),

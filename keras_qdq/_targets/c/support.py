@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from keras_qdq._formats import IntType
+from keras_qdq._formats import Format, IntType
 from keras_qdq._graph import OPS, Kind, Node
 from keras_qdq._targets.target import Sizes, Target
 
@@ -53,3 +53,6 @@ class CTarget(Target):
 
     def packs(self, product: str | None, shape: Sizes, weights: IntType, x: IntType) -> bool:
         return weights.num_bits < 8
+
+    def packed_bits(self, product: str | None, shape: Sizes, weights: Format) -> int:
+        return weights.element.num_bits

@@ -18,6 +18,7 @@ TARGET = LiteRTTarget(
     kernels=XnnpackKernels(),
     cpu="x86-64",
     recipes=recipes.RECIPES,
+    reads_int2=True,
     rules=(*FAMILY_RULES, cpu_rules, linear),
     finish=with_ports,
     zero_point_bits=(8,),

@@ -126,6 +126,7 @@ class LiteRTTarget(Target):
     """The most by which a linear kernel multiplies its sums. XNNPACK refuses 256."""
     one_scale_products: tuple[str, ...] = ()
     """The linear ops that take packed weights with a single scale."""
+    reads_int2: bool = False
     reads_op_versions: bool = True
     """Whether it refuses an op of a later version than it knows."""
 
@@ -158,6 +159,13 @@ class LiteRTTarget(Target):
         if is_dynamic:
             return bool(weights.group_size) or (product == "dense" and shape[-2] % 2 == 0)
         return weights.element.symmetric  # Dequantizing reads any such tensor.
+
+    def packed_bits(self, product: str | None, shape: Sizes, weights: Format) -> int:
+        """XNNPACK takes 2 bits in a dense layer whose rows fill whole bytes."""
+        is_narrow = weights.element.num_bits <= 2 and not weights.group_size
+        return (
+            2 if self.reads_int2 and is_narrow and product == "dense" and shape[-2] % 4 == 0 else 4
+        )
 
     def dynamic_format(
         self, product: str, shape: Sizes, weights: Format, wanted: IntType

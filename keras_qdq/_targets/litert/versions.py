@@ -36,7 +36,7 @@ _RELEASES = {
     "2.17.0": "FULLY_CONNECTED:12",
     "2.18.0": "DEQUANTIZE:6 EMBEDDING_LOOKUP:4",
     "2.20.0": "DYNAMIC_UPDATE_SLICE:4",
-    "2.21.0": "FULLY_CONNECTED:14",
+    "2.21.0": "DEQUANTIZE:7 FULLY_CONNECTED:14",
 }
 _FOR_FIVE_AXES = {"TRANSPOSE": 4, "STRIDED_SLICE": 4, "SLICE": 5, "PAD": 4, "PADV2": 4}
 _DYNAMIC = {"dense": 12, "conv": 5, "depthwise": 6}
@@ -97,7 +97,7 @@ def op_version(node: Node, marks_scales: bool) -> int:
     if node.op == "quantize":
         needed.append(2 if node.output.grid.is_wide else 1)
     elif node.op == "dequantize":
-        needed.append(6 if x.is_packed else 5 if x.grid.format.per_channel else 1)
+        needed.append({2: 7, 4: 6}.get(x.packed_bits or 8, 5 if x.grid.format.per_channel else 1))
     elif node.op.startswith("resize") and (node.attrs.get("half_pixel") or node.attrs.get("align")):
         needed.append(3)
     elif node.op == "multiply" and node.grid:  # Version 3 may scale its products up.
@@ -109,7 +109,7 @@ def op_version(node: Node, marks_scales: bool) -> int:
             5 * (is_dense and node.output.rank > 2),
             6 * (name == "CONV_2D" and kernel.shape[-1] != x.shape[-1]),
             10 * bool(is_dense and marks_scales and fmt and fmt.per_channel),
-            14 * bool(fmt and fmt.group_size),
+            14 * bool(fmt and (fmt.group_size or kernel.packed_bits == 2)),
             _DYNAMIC[node.op] if "dynamic" in node.attrs else 1,
             _PACKED[node.op] if kernel.is_packed else 1,
             _NARROW_SUMS.get(node.op, 1) if node.attrs.get("has_narrow_sums") else 1,

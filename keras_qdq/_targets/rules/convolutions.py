@@ -142,7 +142,9 @@ def transposed_by_phases(b: Builder, node: Node) -> Value | None:
     steps = np.flip(steps.reshape(channels, *np.ravel([taps, strides], "F"), -1), tap_axes)
     steps = steps.transpose(*phase_axes, 0, *tap_axes, -1).reshape(phases * channels, *taps, -1)
     grid = kernel.grid.tiled(phases)
-    codes = constant(grid.from_steps(steps).codes, grid, role="kernel", is_packed=kernel.is_packed)
+    codes = constant(
+        grid.from_steps(steps).codes, grid, role="kernel", packed_bits=kernel.packed_bits
+    )
     padding = tuple(map(tuple, np.stack([taps - 1 - skipped, groups + skipped - 1], 1).tolist()))
     own: dict[str, Any] = {key: attrs.get(key) for key in ("clamp", "has_narrow_sums")}
     own |= {"window": tuple(taps.tolist()), "padding": padding}
@@ -202,7 +204,7 @@ def by_channels(b: Builder, node: Node, inputs: Sequence[Value]) -> Value:
             grid = dataclasses.replace(
                 grid, scale=grid.scale[rows], zero_point=grid.zero_point[rows]
             )
-        share = constant(kernel.data[rows], grid, role="kernel", is_packed=kernel.is_packed)
+        share = constant(kernel.data[rows], grid, role="kernel", packed_bits=kernel.packed_bits)
         results.append(b.redo(node, x, share, constant(bias.data[rows], role="bias")))
     return b.concatenate(*results, axis=node.output.rank - 1)
 
