@@ -20,8 +20,9 @@ $(VENV)/.installed: pyproject.toml $(NATIVE_SOURCES)
 		-Cbuild-dir=build/dev -e '.[dev,onnx,tf2onnx,ethos-u,plot]'
 	touch $@
 
+# At any lower level, TensorFlow prints an error on a machine that has no GPU.
 demo: install
-	KERAS_QDQ_KERNELS=native $(BIN)/python examples/quickstart.py
+	TF_CPP_MIN_LOG_LEVEL=3 KERAS_QDQ_KERNELS=native $(BIN)/python examples/quickstart.py
 
 test: install
 	$(BIN)/python -m pytest -q -n 2 -m 'not slow'

@@ -25,6 +25,7 @@ _MOST_VALUES = 10**9
 """For all passes to read. It takes them some seconds, as tracing an estimate does."""
 _VALUES_PER_STEP = 3000  # What running a layer costs beside its tensors.
 _PASSES_BESIDE_AN_ESTIMATE = 16
+_EAGER_PASSES = 16  # Tracing a `NoiseTap` takes longer than that.
 _FEWEST_MEASUREMENTS = 8  # That leaves an estimate with an error of about a quarter.
 
 
@@ -34,11 +35,12 @@ class NoiseTap(Tap):
     def __init__(self, model: keras.Layer) -> None:
         self._noise: dict[FakeQuant, Noise] | None = None
         self._state = running_state(model)
-        super().__init__(model)
+        super().__init__(model, _EAGER_PASSES)
 
     def activation(self, quantizer: ActivationQuantizer, x: Pending, training: bool) -> tf.Tensor:
         value = x.value()
-        if not quantizer.sharing.headroom:  # There, masked-out scores are meant to be clipped.
+        may_measure = self._noise is not None or not tf.executing_eagerly()
+        if may_measure and not quantizer.sharing.headroom:  # Masked scores are meant to be clipped.
             add = functools.partial(self._add, quantizer)
             watch(add, value, quantizer.snap(value), quantizer.clips(value))
         return super().activation(quantizer, Pending(value), training)

@@ -5,7 +5,6 @@ from collections.abc import Iterable, Iterator
 
 import keras
 import numpy as np
-import tensorflow as tf
 
 from keras_qdq._internals import keras_api
 from keras_qdq.layers._control import layers_of
@@ -19,9 +18,9 @@ def fingerprint(variables: Iterable[keras.Variable]) -> int:
     """A number that changes when training or loading changes these variables."""
     result = 0
     for variable in variables:
-        values = tf.reshape(keras_api.stored_value(variable), [-1])
+        values = np.asarray(keras_api.stored_value(variable)).reshape(-1)
         stride = max(len(values) // _VALUES_IN_A_FINGERPRINT, 1)
-        result = zlib.crc32(np.asarray(values[::stride]).tobytes(), result)
+        result = zlib.crc32(values[::stride].tobytes(), result)
     return result
 
 
