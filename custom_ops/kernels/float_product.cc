@@ -27,7 +27,8 @@ void CopyPanel(const Matrix b, int64_t first, int64_t width, float* HWY_RESTRICT
   for (int64_t k = 0; k < b.rows; ++k, panel += kTileColumns) {
     const float* HWY_RESTRICT row = b.values + k * b.row_stride + first * b.column_stride;
     if (width < kTileColumns) {
-      for (int64_t c = 0; c < kTileColumns; ++c) panel[c] = c < width ? row[c * b.column_stride] : 0;
+      for (int64_t c = 0; c < kTileColumns; ++c)
+        panel[c] = c < width ? row[c * b.column_stride] : 0;
     } else if (b.column_stride == 1) {
       hwy::CopyBytes<kTileColumns * sizeof(float)>(row, panel);
     } else {
@@ -37,7 +38,8 @@ void CopyPanel(const Matrix b, int64_t first, int64_t width, float* HWY_RESTRICT
 }
 
 // Rows beyond the end repeat the last one.
-void MultiplyPanel(const Matrix a, const float* panel, int64_t width, float* out, int64_t row_stride, int64_t column_stride) {
+void MultiplyPanel(const Matrix a, const float* panel, int64_t width, float* out,
+                   int64_t row_stride, int64_t column_stride) {
   for (int64_t first = 0; first < a.rows; first += kTileRows) {
     hn::Vec<decltype(d)> sums[kTileRows][2];
     int64_t rows[kTileRows];
@@ -73,20 +75,22 @@ void MultiplyByPanels(CpuDevice& device, const Matrix& left, const Matrix& right
   const bool flips = right.column_stride != 1 && left.rows < right.columns;
   const Matrix a = flips ? right.Transposed() : left, b = flips ? left.Transposed() : right;
   const int64_t row_stride = flips ? 1 : b.columns, column_stride = flips ? a.rows : 1;
-  const int64_t panels = CeilDiv(b.columns, kTileColumns), effort = a.rows * a.columns * b.columns / 32;
-  device.Share(CeilDiv(a.rows, kBlockRows) * panels, effort, [&](int64_t begin, int64_t end) HWY_ATTR {
-    const Scratch<float> panel(b.rows * kTileColumns);
-    for (int64_t unit = begin; unit < end; ++unit) {
-      const int64_t row = unit / panels * kBlockRows, column = unit % panels * kTileColumns;
-      const int64_t width = std::min(kTileColumns, b.columns - column);
-      Matrix block = a;
-      block.values += row * a.row_stride;
-      block.rows = std::min(kBlockRows, a.rows - row);
-      CopyPanel(b, column, width, panel.get());
-      float* corner = out + row * row_stride + column * column_stride;
-      MultiplyPanel(block, panel.get(), width, corner, row_stride, column_stride);
-    }
-  });
+  const int64_t panels = CeilDiv(b.columns, kTileColumns),
+                effort = a.rows * a.columns * b.columns / 32;
+  device.Share(
+      CeilDiv(a.rows, kBlockRows) * panels, effort, [&](int64_t begin, int64_t end) HWY_ATTR {
+        const Scratch<float> panel(b.rows * kTileColumns);
+        for (int64_t unit = begin; unit < end; ++unit) {
+          const int64_t row = unit / panels * kBlockRows, column = unit % panels * kTileColumns;
+          const int64_t width = std::min(kTileColumns, b.columns - column);
+          Matrix block = a;
+          block.values += row * a.row_stride;
+          block.rows = std::min(kBlockRows, a.rows - row);
+          CopyPanel(b, column, width, panel.get());
+          float* corner = out + row * row_stride + column * column_stride;
+          MultiplyPanel(block, panel.get(), width, corner, row_stride, column_stride);
+        }
+      });
 }
 
 }  // namespace

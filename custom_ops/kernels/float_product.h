@@ -1,6 +1,7 @@
 // A product of float matrices, for the time steps of a recurrent layer. On the CPU only.
 //
-// TensorFlow's MatMul hands even small products to its thread pool, which takes longer than they do.
+// TensorFlow's MatMul hands even small products to its thread pool, which takes longer than they
+// do.
 
 #ifndef KERAS_QDQ_KERNELS_FLOAT_PRODUCT_H_
 #define KERAS_QDQ_KERNELS_FLOAT_PRODUCT_H_

@@ -1,6 +1,7 @@
 // The lesser and the greater of two vectors, with the same results on every CPU.
 //
-// This file has no include guard. It is included inside Highway's namespace for each instruction set.
+// This file has no include guard. It is included inside Highway's namespace for each instruction
+// set.
 
 // If either is NaN these return `x`, which x86 does in one instruction.
 template <class V>

@@ -35,7 +35,8 @@ struct Patches {
         const int64_t z = depth.At(plane, i), y = height.At(line, j);
         const int64_t start = ((sample * depth.size + z) * height.size + y) * width.size;
         for (int64_t k = 0; k < width.window; ++k, out += channels) {
-          if (const int64_t at = width.At(column, k); depth.Has(z) && height.Has(y) && width.Has(at)) {
+          if (const int64_t at = width.At(column, k);
+              depth.Has(z) && height.Has(y) && width.Has(at)) {
             std::copy_n(x + (start + at) * channels, channels, out);
           } else {
             std::fill_n(out, channels, 0.0f);

@@ -53,7 +53,7 @@ constexpr int64_t kLongestRun = (1 << 16) / kGroup;
 struct alignas(64) Panel {
   double sums[kTileColumns];  // Of each column's `code - zero_point`.
   double scales[kTileColumns];
-  double offset;              // Added to a stored code, this gives `code - zero_point`.
+  double offset;  // Added to a stored code, this gives `code - zero_point`.
   // Then come the words, as [plane, group, column].
   const int32_t* words() const { return reinterpret_cast<const int32_t*>(this + 1); }
   int32_t* words() { return reinterpret_cast<int32_t*>(this + 1); }
@@ -117,16 +117,19 @@ void PackStrip(const float* matrix, int64_t first, const Coding& coding, const P
   }
 
   int32_t sums[kStripColumns];
-  const auto pack_group = [&](int plane, int64_t group, int64_t rows, int64_t c, auto load) HWY_ATTR {
+  const auto pack_group = [&](int plane, int64_t group, int64_t rows, int64_t c,
+                              auto load) HWY_ATTR {
     auto word = hn::Zero(w), sum = hn::LoadU(w, sums + c);
     auto nan = hn::LoadU(f, nans + c);
     for (int64_t k = 0; k < rows; ++k) {
       const auto reals = load(matrix + (group * kGroup + k) * layout.columns + first);
       const auto codes = coder.Code(reals, hn::LoadU(f, scales + c), plane, nan);
-      word = Or(word, ShiftLeftSame(And(codes, hn::Set(w, (1 << 32 / kGroup) - 1)), k * 32 / kGroup));
+      word =
+          Or(word, ShiftLeftSame(And(codes, hn::Set(w, (1 << 32 / kGroup) - 1)), k * 32 / kGroup));
       sum = Add(sum, codes);
     }
-    hn::StoreU(word, w, panel_of(c).words() + (plane * groups + group) * kTileColumns + c % kTileColumns);
+    hn::StoreU(word, w,
+               panel_of(c).words() + (plane * groups + group) * kTileColumns + c % kTileColumns);
     hn::StoreU(sum, w, sums + c);
     hn::StoreU(nan, f, nans + c);
   };
@@ -137,11 +140,14 @@ void PackStrip(const float* matrix, int64_t first, const Coding& coding, const P
         const int64_t rows = std::min(kGroup, layout.depth - group * kGroup);
         int64_t c = 0;
         for (; rows == kGroup && c + kLanes <= width; c += kLanes) {
-          pack_group(plane, group, kGroup, c, [&](const float* row) HWY_ATTR { return hn::LoadU(f, row + c); });
+          pack_group(plane, group, kGroup, c,
+                     [&](const float* row) HWY_ATTR { return hn::LoadU(f, row + c); });
         }
         for (; c < padded; c += kLanes) {
           const int64_t start = std::min(c, width);
-          pack_group(plane, group, rows, c, [&](const float* row) HWY_ATTR { return hn::LoadN(f, row + start, width - start); });
+          pack_group(plane, group, rows, c, [&](const float* row) HWY_ATTR {
+            return hn::LoadN(f, row + start, width - start);
+          });
         }
       }
       for (int64_t c = 0; c < padded; ++c) {
@@ -154,7 +160,8 @@ void PackStrip(const float* matrix, int64_t first, const Coding& coding, const P
 void PackAll(CpuDevice& device, const float* matrices, int64_t count, const Coding& coding,
              const Packed& layout, int8_t* out) {
   const int64_t strips = CeilDiv(layout.columns, kStripColumns);
-  const int64_t size = layout.depth * layout.columns, bytes = layout.columns * BytesPerColumn(layout);
+  const int64_t size = layout.depth * layout.columns,
+                bytes = layout.columns * BytesPerColumn(layout);
   device.Share(count * strips, count * size, [&](int64_t begin, int64_t end) HWY_ATTR {
     for (int64_t unit = begin; unit < end; ++unit) {
       const int64_t matrix = unit / strips, first = unit % strips * kStripColumns;
@@ -246,7 +253,8 @@ class LeftBlock {
  public:
   explicit LeftBlock(const ProductJob& job)
       : job_(job),
-        offset_(Coder(job.left_coding).offset() - kLeftShift * (job.left_coding.planes > 1 ? 257 : 1)),
+        offset_(Coder(job.left_coding).offset() -
+                kLeftShift * (job.left_coding.planes > 1 ? 257 : 1)),
         stride_(RoundUp(job.layout.depth, kLanes) + 64),  // The gap avoids conflicts in the cache.
         codes_(job.left_coding.planes * kBlockRows * stride_),
         buffer_(job.layout.depth) {}
@@ -256,7 +264,8 @@ class LeftBlock {
       const float* reals = job_.left(matrix, first_row + std::min(row, rows - 1), buffer_.get());
       sums_[row] = 0;
       for (int plane = 0; plane < job_.left_coding.planes; ++plane) {
-        const double sum = CodeRow(reals, job_.layout.depth, job_.left_coding, plane, At(plane, row));
+        const double sum =
+            CodeRow(reals, job_.layout.depth, job_.left_coding, plane, At(plane, row));
         sums_[row] += sum * (plane ? 256 : 1);
       }
     }
@@ -265,14 +274,16 @@ class LeftBlock {
   // With stored codes a and b, and their offsets p and q, each sum is
   // sum((a + p) * (b + q)) = sum(a * b) + q * sum(a) + p * sum(b + q).
   template <class T>
-  HWY_INLINE void Multiply(int64_t first_row, const Panel& panel, T* out, int64_t out_stride) const {
+  HWY_INLINE void Multiply(int64_t first_row, const Panel& panel, T* out,
+                           int64_t out_stride) const {
     const Doubles d;
     const int64_t groups = CeilDiv(job_.layout.depth, kGroup), runs = CeilDiv(groups, kLongestRun);
     const int planes = job_.left_coding.planes, other_planes = job_.layout.planes;
     const auto offset = hn::Set(d, offset_), scale = hn::Set(d, *job_.left_coding.scales);
     const bool dequantizes = job_.dequantizes;
     double totals[kTileRows][kTileColumns];
-    const auto add_part = [&](int own, int other, int64_t run, bool is_first, bool is_last) HWY_ATTR {
+    const auto add_part = [&](int own, int other, int64_t run, bool is_first,
+                              bool is_last) HWY_ATTR {
       int32_t part[kTileRows][kTileColumns];
       const int32_t* words = panel.words() + (other * groups + run) * kTileColumns;
       const int64_t length = std::min(kLongestRun, groups - run);
@@ -286,7 +297,8 @@ class LeftBlock {
                                        : hn::LoadU(d, &totals[row][c]);
           const auto sums = hn::LoadU(hn::Rebind<int32_t, Doubles>(), &part[row][c]);
           auto total = MulAdd(hn::PromoteTo(d, sums), weight, before);
-          if (is_last && dequantizes) total = Mul(total, Mul(scale, hn::LoadU(d, panel.scales + c)));
+          if (is_last && dequantizes)
+            total = Mul(total, Mul(scale, hn::LoadU(d, panel.scales + c)));
           is_last ? StoreAs(total, out + row * out_stride + c) : StoreAs(total, &totals[row][c]);
         }
       }
@@ -321,14 +333,16 @@ void MultiplyBlock(const ProductJob& job, LeftBlock& left, int64_t matrix, int64
   left.Read(matrix, first_row, rows);
   const int64_t end = std::min(first_column + kBlockColumns, columns);
   for (int64_t column = first_column; column < end; column += kTileColumns) {
-    const auto& panel = *reinterpret_cast<const Panel*>(right + column / kTileColumns * PanelBytes(job.layout));
+    const auto& panel =
+        *reinterpret_cast<const Panel*>(right + column / kTileColumns * PanelBytes(job.layout));
     const int64_t width = std::min(kTileColumns, columns - column);
     for (int64_t row = 0; row < rows; row += kTileRows) {
       T *corner = out + row * columns + column, tile[kTileRows][kTileColumns];
       const int64_t height = std::min(kTileRows, rows - row);
       const bool is_whole = height == kTileRows && width == kTileColumns;
       left.Multiply(row, panel, is_whole ? corner : &tile[0][0], is_whole ? columns : kTileColumns);
-      for (int64_t r = 0; r < height && !is_whole; ++r) std::copy_n(tile[r], width, corner + r * columns);
+      for (int64_t r = 0; r < height && !is_whole; ++r)
+        std::copy_n(tile[r], width, corner + r * columns);
     }
   }
 }

@@ -43,7 +43,7 @@ struct ProductJob {
   std::function<const int8_t*(int64_t matrix)> right;
   Packed layout;
   bool dequantizes;  // Whether each sum is multiplied by the scales of both sides.
-  void* out;  // [count, rows, columns]
+  void* out;         // [count, rows, columns]
   bool is_double;
 };
 

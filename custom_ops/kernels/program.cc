@@ -186,7 +186,9 @@ void Plan::ListSteps() {
     free.pop_back();
     return slot;
   };
-  const auto slot_of = [&](Value& value) { return value.slot < 0 ? value.slot = take() : value.slot; };
+  const auto slot_of = [&](Value& value) {
+    return value.slot < 0 ? value.slot = take() : value.slot;
+  };
 
   const int last = Chosen(program_.size() - 1);
   slot_of(values_[last]);
@@ -288,8 +290,7 @@ void Plan::Load(const Array& array, int64_t start, int64_t count, double* out) c
   }
 }
 
-void Plan::Store(const double* values, const Array& array, int64_t start,
-                       int64_t count) const {
+void Plan::Store(const double* values, const Array& array, int64_t start, int64_t count) const {
   if (array.is_double) {
     std::copy_n(values, count, static_cast<double*>(array.data) + start);
   } else {

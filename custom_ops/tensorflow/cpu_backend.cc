@@ -35,10 +35,13 @@ struct CpuBackend {
 
 QDQ_REGISTER_ALL(CpuBackend, tf::DEVICE_CPU);
 
-REGISTER_KERNEL_BUILDER(Name("KerasQdqProgram").Device(tf::DEVICE_CPU), Kernel<CpuBackend, ProgramOp>);
+REGISTER_KERNEL_BUILDER(Name("KerasQdqProgram").Device(tf::DEVICE_CPU),
+                        Kernel<CpuBackend, ProgramOp>);
 REGISTER_KERNEL_BUILDER(Name("KerasQdqPack").Device(tf::DEVICE_CPU), Kernel<CpuBackend, PackOp>);
-REGISTER_KERNEL_BUILDER(Name("KerasQdqProduct").Device(tf::DEVICE_CPU), Kernel<CpuBackend, ProductOp>);
-REGISTER_KERNEL_BUILDER(Name("KerasQdqMatMul").Device(tf::DEVICE_CPU), Kernel<CpuBackend, MatMulOp>);
+REGISTER_KERNEL_BUILDER(Name("KerasQdqProduct").Device(tf::DEVICE_CPU),
+                        Kernel<CpuBackend, ProductOp>);
+REGISTER_KERNEL_BUILDER(Name("KerasQdqMatMul").Device(tf::DEVICE_CPU),
+                        Kernel<CpuBackend, MatMulOp>);
 REGISTER_KERNEL_BUILDER(Name("KerasQdqLookUp").Device(tf::DEVICE_CPU),
                         Kernel<CpuBackend, LookUpOp>);
 REGISTER_KERNEL_BUILDER(Name("KerasQdqQuantizeGroups").Device(tf::DEVICE_CPU),

@@ -130,7 +130,8 @@ struct ProductOp {
       job->right = [=](int64_t) { return right; };
       return absl::OkStatus();
     }
-    const auto pairs = std::make_shared<tf::MatMulBCast>(x.shape().dim_sizes(), packed.shape().dim_sizes());
+    const auto pairs =
+        std::make_shared<tf::MatMulBCast>(x.shape().dim_sizes(), packed.shape().dim_sizes());
     if (!pairs->IsValid()) return Invalid("The leading axes of the two sides do not broadcast");
     const bool repeats = pairs->IsBroadcastingRequired();
     const int64_t rows = job->rows = x.dim_size(x.dims() - 2);
@@ -166,7 +167,8 @@ struct ProductOp {
     }
     job->count = 1;
     job->rows = shape->num_elements();
-    job->left = [patches, x = static_cast<const float*>(x.data())](int64_t, int64_t row, float* buffer) {
+    job->left = [patches, x = static_cast<const float*>(x.data())](int64_t, int64_t row,
+                                                                   float* buffer) {
       patches.Copy(x, row, buffer);
       return buffer;
     };

@@ -18,7 +18,7 @@ SANITIZE := -fsanitize=address,undefined -fno-sanitize-recover=all
 ONLY_NATIVE := -march=native -DHWY_COMPILE_ONLY_STATIC
 HIGHWAY := -L$(TENSORFLOW) -Wl,-rpath,$(TENSORFLOW) -l:libtensorflow_framework.so.2 -pthread
 HEADERS := $(wildcard *.h cuda_emulation/*.h ../kernels/*.h)
-CPU := cpu_loops.o cpu_device.o look_up.o rescale.o cpu_test.o
+CPU := cpu_loops.o cpu_device.o float_product.o instructions.o look_up.o product.o program.o cpu_test.o
 VPATH := ../kernels
 
 PROGRAMS := cpu_test cpu_test_sanitized cpu_test_arm cuda_test cuda_test_emulated
@@ -27,6 +27,10 @@ $(PROGRAMS): %: $(OUT)/%
 
 $(OUT)/cpu_test: $(CPU:%=$(OUT)/release/%)
 	$(CXX) $^ $(HIGHWAY) -o $@
+
+# On any CPU, the sanitized product has the layout and the corrections that VNNI needs.
+$(OUT)/sanitized/product.o: FLAGS += -DQDQ_AS_IF_VNNI
+$(OUT)/arm/product.o: FLAGS += -march=armv8.2-a+dotprod
 
 $(OUT)/cpu_test_sanitized: $(CPU:%=$(OUT)/sanitized/%)
 	$(CXX) $(SANITIZE) $^ -pthread -o $@

@@ -12,7 +12,7 @@
 #include "hwy/targets.h"
 #include "kernels/cpu_device.h"
 #include "kernels/look_up.h"
-#include "kernels/rescale.h"
+#include "tests/integer_checks.h"
 #include "tests/scenarios.h"
 
 namespace qdq {
@@ -52,43 +52,13 @@ std::map<std::string, int64_t> Targets() {
   for (int64_t left = hwy::SupportedTargets(); left != 0; left &= left - 1) {
     const int64_t target = left & -left;
     Choose(target);
-    if (SimdTarget() == std::string(hwy::TargetName(target))) targets[SimdTarget()] = target;
+    const bool has_vnni = target == HWY_AVX3_DL;  // Only the integer product is compiled for it.
+    if (has_vnni || SimdTarget() == std::string(hwy::TargetName(target)))
+      targets[hwy::TargetName(target)] = target;
   }
   return targets;
 }
 #endif
-
-// The same in integers, for a multiplier of `fraction / 2^31` and a shift of `2^-bits`.
-int64_t RescaledOnDevice(Rounding rounding, int64_t sum, int64_t fraction, int bits) {
-  if (rounding == Rounding::kFloat) return std::lrint(float(sum) * float(fraction * 0x1p-31));
-  const int64_t high = (sum * fraction + (1 << 30)) >> 31, half = (1 << bits) / 2;
-  return rounding == Rounding::kTwiceAway && high < 0 ? -((half - high) >> bits)
-                                                      : (high + half) >> bits;
-}
-
-// At widths around that of a vector, with a short last row. Returns the number of wrong values.
-template <class T>
-int CheckRescale(Rounding rounding) {
-  std::mt19937 random(0);
-  int failures = 0;
-  for (int width = 1; width < 20; ++width) {
-    std::vector<double> offset(width), multiplier(width), shift(width);
-    for (int c = 0; c < width; ++c) {
-      offset[c] = c - 9, shift[c] = std::ldexp(1, -(c % 4));
-      multiplier[c] = (c % 2 ? 1 << 30 : random() >> 1) * 0x1p-31;  // One half makes ties.
-    }
-    std::vector<T> x(40 * width - 1), y(x.size());
-    for (T& sum : x) sum = int(random() % 2001) - 1000;
-    Rescale({rounding, width, offset.data(), multiplier.data(), shift.data(), -300, 400, 2},
-            x.data(), y.data(), x.size());
-    for (size_t i = 0; i < x.size(); ++i) {
-      const int c = i % width;
-      const int64_t z = RescaledOnDevice(rounding, x[i] + offset[c], multiplier[c] * 0x1p31, c % 4);
-      failures += y[i] != 2 * std::clamp<int64_t>(z, -300, 400);
-    }
-  }
-  return failures;
-}
 
 // Every point and some beyond the ends, at sizes around that of a vector.
 int CheckLookUp() {
@@ -121,8 +91,8 @@ int Main() {
   }
   for (const auto& [name, target] : targets) {
     Choose(target);
-    for (const Rounding rounding : {Rounding::kFloat, Rounding::kTwiceAway, Rounding::kTwiceUp}) {
-      failures += CheckRescale<float>(rounding) + CheckRescale<double>(rounding);
+    for (CpuMachine* machine : {&one, &two}) {
+      machine->Run([&](CpuDevice& device) { failures += CheckIntegerKernels(device); });
     }
     failures += CheckLookUp();
     std::printf("target %s\n", name.c_str());

@@ -60,7 +60,7 @@ def export(
     format: str | None = None,
     batch_size: int | None = None,
     integer_io: bool | None = None,
-    int8_weights: bool = False,
+    int8_weights: bool | None = None,
     accelerator: str | None = None,
     streaming: bool = False,
     golden: bool = False,
@@ -86,8 +86,9 @@ def export(
         batch_size: A fixed batch size. By default it is free, or 1 for a microcontroller.
         integer_io: For LiteRT and plain C: whether the file takes and returns integers. By default
             it does if it has no float op.
-        int8_weights: ONNX only. Stores weights as int8, which is faster, but inexact in ONNX
-            Runtime on x86 CPUs without VNNI.
+        int8_weights: ONNX only. True stores int8 weights, which are fast, but inexact on an x86 CPU
+            without VNNI. False stores uint8 ones, which are exact everywhere. By default a file for
+            a target lets ONNX Runtime choose as it loads, and any other file has uint8.
         accelerator: For the target `"ethos-u"`: Vela's name for the NPU. By default it is
             `"ethos-u55-128"`.
         streaming: Whether to write one time step, with each state as an input and an output. A
@@ -276,7 +277,7 @@ def _check_arguments(model: keras.Model, format: str, batch_size: Any, options: 
     if batch_size is not None and not (isinstance(batch_size, int | np.integer) and batch_size > 0):
         raise ValueError(f"`batch_size` must be positive or None. Received: {batch_size!r}")
     check_choice("integer_io", options.integer_io, (None, False, True))
-    check_flags(int8_weights=options.int8_weights)
+    check_choice("int8_weights", options.int8_weights, (None, False, True))
     if options.integer_io and format not in ("litert", "c"):
         raise ValueError(
             f"`integer_io` is an option of LiteRT files and of C. Received: format={format!r}"

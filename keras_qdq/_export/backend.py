@@ -36,7 +36,7 @@ class Contents(enum.Enum):
 @dataclasses.dataclass(frozen=True)
 class Options:
     integer_io: bool | None = None
-    int8_weights: bool = False
+    int8_weights: bool | None = None
     accelerator: str | None = None
     contents: Contents = Contents.MODEL
 

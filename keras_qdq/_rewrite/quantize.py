@@ -130,7 +130,7 @@ def _stack_for(depth: int) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _under_policy_of(model: keras.Model) -> Iterator[None]:
-    """New layers get the dtype policy that most of the source's have, whatever the global one is."""
+    """New layers get the dtype policy of most of the source, whatever the global one is."""
     layers = (x for x in keras_api.with_sublayers(model) if keras_api.own_weights(x))
     names = [layer.dtype_policy.name for layer in layers] or [model.dtype_policy.name]
     floats = [name for name in names if name.removeprefix("mixed_") in _FLOAT_TYPES]

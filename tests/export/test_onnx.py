@@ -189,6 +189,15 @@ def test_weights_are_integers_in_a_valid_file(scheme, int8_weights, kernel, bias
     assert [opset.domain for opset in onnx.load(path).opset_import] == [""]
 
 
+def test_a_file_for_the_target_lets_the_runtime_choose_its_kernels(path):
+    model, x = cases.stack((4, 4, 2), L.Conv2D(3, 3), L.Flatten(), L.Dense(2))
+    report = qdq.export(q := quantized(model, x, "int8", target="onnxruntime"), path, verify=x)
+    assert report.ops["If"] == 2 and report.mismatch_fraction == 0
+    ops = optimized_ops(path)
+    assert "If" not in ops and ops["QLinearConv"] == ops["QGemm"] == 1
+    assert "If" not in qdq.export(q, path, int8_weights=False).ops
+
+
 def test_symmetric_scheme_is_what_tensorrt_asks_for(path):
     model, x = cases.convnet()
     check(quantized(model, x, "int8-symmetric", target="tensorrt"), path, x)
@@ -268,13 +277,14 @@ def test_only_int8_weights_saturate_without_vnni(tmp_path):
     model, x = cases.stack((6, 6, 16), L.Conv2D(16, 3, activation="relu"), L.Flatten(), L.Dense(8))
     x, expected = np.sign(x), {}
     for name, scheme, int8_weights in [
-        ("default", "int8", False),
+        ("default", "int8", None),
+        ("unsigned", "int8", False),
         ("symmetric", "int8-symmetric", False),
         ("four_bits", "w4a8", True),
         ("int8_weights", "int8", True),
         ("dynamic", "dynamic-int8", False),
     ]:
-        q = quantized(model, x, scheme)
+        q = quantized(model, x, scheme, target="onnxruntime")
         qdq.export(q, tmp_path / f"{name}.onnx", int8_weights=int8_weights)
         expected[name] = q(x), Program(q, None, None).outputs()[0].step or np.ptp(q(x)) / 255
     np.save(tmp_path / "x.npy", x)

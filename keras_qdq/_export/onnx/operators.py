@@ -126,7 +126,13 @@ def dense_by_rows(writer: Any, x: str, kernel: Value, bias: str) -> str:
     if writer.int8_weights or kernel.grid.element.num_bits < 8:
         sums = op("MatMulInteger", codes, weights)
     else:
-        sums = _unsaturated_product(writer, codes, weights)
+        zero_points = np.uint8(0), np.uint8(UNSIGNED_OFFSET)
+        sums = unless_it_saturates(
+            writer,
+            lambda: op("MatMulInteger", codes, weights),
+            lambda: op("MatMulInteger", codes, unsigned(writer, weights), *zero_points),
+            (TensorProto.INT32, [None, None]),
+        )
     units = writer.constant(kernel.grid.scale, "scale")
     y = op("Mul", op("Cast", sums, to=TensorProto.FLOAT), op("Mul", scale, units))
     # One small product adds both the zero point's share and the bias, in one pass.
@@ -136,7 +142,17 @@ def dense_by_rows(writer: Any, x: str, kernel: Value, bias: str) -> str:
     return op("Gemm", columns, rows, y)
 
 
-def _unsaturated_product(writer: Any, codes: str, weights: str) -> str:
+def unsigned(writer: Any, codes: str) -> str:
+    """Turns int8 codes into uint8 ones, which the runtime does as it loads the file."""
+    wide = writer.emit("Cast", codes, to=TensorProto.INT16)
+    return writer.emit(
+        "Cast", writer.emit("Add", wide, np.int16(UNSIGNED_OFFSET)), to=TensorProto.UINT8
+    )
+
+
+def unless_it_saturates(
+    writer: Any, with_int8: Callable[[], str], with_uint8: Callable[[], str], result_type: Any
+) -> str:
     """Uses int8 weights if this CPU gets a worst case right, and else the slower uint8 ones.
 
     Without VNNI, x86 saturates each pair of products at 16 bits. The runtime folds the trial as it
@@ -146,17 +162,11 @@ def _unsaturated_product(writer: Any, codes: str, weights: str) -> str:
 
     def branch(write: Callable[[], str]) -> Any:
         def ends() -> tuple[list[Any], list[Any]]:
-            return [], [helper.make_tensor_value_info(write(), TensorProto.INT32, [None, None])]
+            return [], [helper.make_tensor_value_info(write(), *result_type)]
 
         return writer.subgraph(writer.name("branch"), ends)
-
-    def unsigned() -> str:
-        wide = op("Add", op("Cast", weights, to=TensorProto.INT16), np.int16(UNSIGNED_OFFSET))
-        shifted = op("Cast", wide, to=TensorProto.UINT8)
-        return op("MatMulInteger", codes, shifted, np.uint8(0), np.uint8(UNSIGNED_OFFSET))
 
     worst = np.full((size, size), 255, np.uint8), np.full((size, size), 127, np.int8)
     least = op("ReduceMin", op("MatMulInteger", *worst), keepdims=0)
     is_exact = op("Equal", least, np.int32(size * 255 * 127))
-    signed = branch(lambda: op("MatMulInteger", codes, weights))
-    return op("If", is_exact, then_branch=signed, else_branch=branch(unsigned))
+    return op("If", is_exact, then_branch=branch(with_int8), else_branch=branch(with_uint8))

@@ -13,7 +13,7 @@ import onnx
 from onnx import TensorProto, helper
 
 from keras_qdq._export.backend import Draft, Options
-from keras_qdq._export.onnx import operators
+from keras_qdq._export.onnx import operators, shortcuts
 from keras_qdq._export.onnx.building import OnnxBuilder, element_type, nested, splice
 from keras_qdq._export.pipeline import captured, example_of, lowered
 from keras_qdq._export.program import Program, unused
@@ -22,6 +22,7 @@ from keras_qdq._formats import Grid
 from keras_qdq._graph import OPS, Graph, Kind, Node, Value
 from keras_qdq._graph.passes.input_ranges import input_ranges
 from keras_qdq._targets.onnxruntime.support import OPERATORS
+from keras_qdq.layers._control import target_holders
 
 _FEWEST_TABLE_ENTRIES = 256
 
@@ -32,7 +33,10 @@ def write(program: Program, path: Path, options: Options) -> Draft:
     # Inputs and outputs share one namespace.
     taken = [*program.input_names, *names]
     names = [unused(n, "_output", taken) if n in program.input_names else n for n in names]
-    writer = _Writer(program.target, options.int8_weights)
+    # Only ONNX Runtime judges its own kernels rightly, and a file with no target may go elsewhere.
+    has_target = any(layer.target_name for layer in target_holders(program.original))
+    may_choose = options.int8_weights is None and has_target
+    writer = _Writer(program.target, bool(options.int8_weights), may_choose)
     writer.write(graph, program.input_names)
     for y, name in zip(graph.outputs, names, strict=True):
         writer.nodes.append(helper.make_node("Identity", [writer.real(y)], [name], f"{name}:"))
@@ -54,8 +58,9 @@ def _declared(name: str, dtype: str | int, shape: Any) -> onnx.ValueInfoProto:
 
 
 class _Writer(OnnxBuilder):
-    def __init__(self, target: Any, int8_weights: bool) -> None:
+    def __init__(self, target: Any, int8_weights: bool, may_choose: bool) -> None:
         super().__init__()
+        self._may_choose = may_choose
         self.target, self.int8_weights, self._is_in_loop = target, int8_weights, False
         self._stored: dict[Value, str] = {}
         """The name of each value in its own type: as integers, if it has a grid."""
@@ -69,6 +74,8 @@ class _Writer(OnnxBuilder):
                 results = splice(self, node.attrs["island"], list(map(self.real, node.inputs)))
             elif node.op in ("loop", "table"):
                 results = self._loop(node) if node.op == "loop" else [self._table(*node.inputs)]
+            elif shorter := shortcuts.in_one_operator(self, node):
+                results = [shorter]
             elif node.grid and is_around_loop:  # A loop carries plain codes.
                 inputs, attrs = operators.arguments(self, node, self.stored(x))
                 results = [self.emit(OPERATORS[node.op], *inputs, **attrs)]
@@ -114,9 +121,11 @@ class _Writer(OnnxBuilder):
         return self.emit("Cast", self.stored(x), to=TensorProto.INT8)
 
     def storage(self, x: Value) -> int:
-        return TensorProto.INT4 if x.is_packed and not self.int8_weights else self._storage(x.grid)
+        return (
+            TensorProto.INT4 if x.is_packed and not self.int8_weights else self.storage_of(x.grid)
+        )
 
-    def _storage(self, grid: Grid) -> int:
+    def storage_of(self, grid: Grid) -> int:
         """With uint8 weights, ONNX Runtime picks kernels that are exact on CPUs without VNNI."""
         is_unsigned = not (grid.is_wide or self.target.signed)
         return TensorProto.UINT8 if is_unsigned else element_type(grid.dtype)
@@ -127,7 +136,7 @@ class _Writer(OnnxBuilder):
     def _quantized(self, name: str, grid: Grid | None) -> str:
         if grid is None:
             return name
-        return self.emit("QuantizeLinear", name, *self.parameters(grid, self._storage(grid)))
+        return self.emit("QuantizeLinear", name, *self.parameters(grid, self.storage_of(grid)))
 
     def _dequantize(self, x: Value, name: str, storage: int) -> str:
         fmt = x.grid.format
@@ -177,6 +186,8 @@ class _Writer(OnnxBuilder):
         inputs = [self.real(x)]
         if kernel.grid and not kernel.grid.is_wide and (kernel.is_packed or self.int8_weights):
             inputs.append(self._dequantize(kernel, self.signed_codes(kernel), TensorProto.INT8))
+        elif self._may_choose_kernels(kernel):
+            inputs.append(self._fastest_exact_weights(kernel))
         else:
             inputs.append(self.real(kernel))
         if bias.grid or not node.grid or self.int8_weights:
@@ -186,6 +197,21 @@ class _Writer(OnnxBuilder):
             return self.emit(operator, *inputs, bias.data * 2, beta=0.5, **attrs)
         per_channel = bias.data.reshape(-1, *[1] * (x.rank - 2))
         return self.emit("Add", self.emit(operator, *inputs, **attrs), per_channel)
+
+    def _may_choose_kernels(self, kernel: Value) -> bool:
+        is_unsigned = kernel.grid and self.storage(kernel) == TensorProto.UINT8
+        return bool(
+            is_unsigned and kernel.data is not None and self._may_choose and not self._is_in_loop
+        )
+
+    def _fastest_exact_weights(self, kernel: Value) -> str:
+        codes = self.signed_codes(kernel)
+        return operators.unless_it_saturates(
+            self,
+            lambda: self._dequantize(kernel, codes, TensorProto.INT8),
+            lambda: self._dequantize(kernel, operators.unsigned(self, codes), TensorProto.UINT8),
+            (TensorProto.FLOAT, kernel.shape),
+        )
 
     def _table(self, x: Value, table: Value) -> str:
         is_signed = self.storage(x) != TensorProto.UINT8  # A negative index counts from the end.
@@ -206,7 +232,7 @@ class _Writer(OnnxBuilder):
         inputs = list(map(self.stored, (*node.inputs[count:], *node.inputs[:count])))
 
         def declared(name: str, x: Value) -> onnx.ValueInfoProto:
-            return _declared(name, self._storage(x.grid) if x.grid else x.dtype, x.shape)
+            return _declared(name, self.storage_of(x.grid) if x.grid else x.dtype, x.shape)
 
         def write_body() -> tuple[list[Any], list[Any]]:
             self.write(body, names := [self.name("argument") for _ in body.inputs])

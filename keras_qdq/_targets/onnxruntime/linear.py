@@ -9,6 +9,7 @@ from keras_qdq._targets.lowering import in_float
 from keras_qdq._targets.onnxruntime.kernels import UNSIGNED_OFFSET
 from keras_qdq._targets.recipes import Recorder
 from keras_qdq._targets.rules import convolutions
+from keras_qdq.ops._products import FLOAT32_WHOLE_NUMBERS
 
 _LINEAR = ops_of(Kind.LINEAR)
 
@@ -103,6 +104,24 @@ def _multiply_in_single_steps(b: Builder, node: Node) -> Value | None:
     return r.from_steps(r.subtract(codes, zero), node.grid)
 
 
+@rule("einsum")
+def _sum_squares_in_float(b: Builder, node: Node) -> Value | None:
+    """QLinearMatMul would take a layer norm's rows one at a time, which is ten times as slow."""
+    x, other = node.inputs
+    is_square = other.op in ("reshape", "expand_dims") and other.node.inputs[0] is x
+    if not (node.grid and is_square and node.attrs["equation"] == "...i,...ji->...j"):
+        return None
+    if node.grid.is_wide or x.grid.is_blank or node.grid.is_blank or other.shape[-2] != 1:
+        return None
+    r = Recorder(b.exactly().origin, b.finish, b.readers, b.target)
+    reach = max(abs(end - int(x.grid.zero_point)) for end in (-128, 127))
+    fits = reach**2 * (x.shape[-1] or np.inf) <= FLOAT32_WHOLE_NUMBERS
+    steps = r.steps(x) if fits else r.cast(r.steps(x), dtype="float64")
+    sums = r.sum(r.multiply(steps, steps), axes=(x.rank - 1,), keepdims=True)
+    factor = float(product_ratio(x.grid.scale, x.grid.scale, node.grid.scale))
+    return r.from_steps(r.multiply(r.cast(sums, dtype="float32"), factor), node.grid)
+
+
 def fold_weight(b: Builder, codes: Value, ids: Value | None = None) -> Value:
     """Returns `(codes - zero_point) * scale`, which the runtime works out as it loads the file.
 
@@ -131,5 +150,10 @@ def look_up_rows(b: Builder, node: Node) -> Value:
 
 
 dequantize_kernel = convolutions.dequantize_kernel
-OWN_RULES = convolutions.transposed_by_phases, _clamp_behind_codes, _multiply_in_single_steps
+OWN_RULES = (
+    convolutions.transposed_by_phases,
+    _clamp_behind_codes,
+    _multiply_in_single_steps,
+    _sum_squares_in_float,
+)
 """TensorRT does not use these rules."""

@@ -4,6 +4,7 @@ Where the runtime has no integer kernel, it computes in float32. The file then w
 numbers, whose sums are exact in any order.
 """
 
+import math
 from typing import Any
 
 import tensorflow as tf
@@ -16,6 +17,7 @@ from keras_qdq._targets.recipes import (
     masked_mean_in_64_bits,
     reduce_in_64_bits,
 )
+from keras_qdq.ops._products import FLOAT32_WHOLE_NUMBERS
 
 _TIE_NUDGE = 2.0**-10
 """This share of a step takes a mean that is halfway away from code 0, as LiteRT's kernel does."""
@@ -51,7 +53,9 @@ def reduce(op: str, b: Any, x: Any, *, grid: Any, shapes: Any, **attrs: Any) -> 
         return None
     if result := reduce_in_64_bits(op, b, x, grid=grid, shapes=shapes, **attrs):
         return result
-    sums = b.cast(b.sum(b.cast(b.steps(x), dtype="int32"), **attrs), dtype="float32")
+    steps, count = b.steps(x), math.prod(shapes[0][axis] for axis in attrs["axes"])
+    steps = steps if 255 * count <= FLOAT32_WHOLE_NUMBERS else b.cast(steps, dtype="float64")
+    sums = b.cast(b.sum(steps, **attrs), dtype="float32")
     unit = b.divide(x.grid.scale, b.count(x, attrs["axes"])) if op == "mean" else x.grid.scale
     return b.quantize(b.multiply(sums, unit), grid=grid)
 
@@ -91,12 +95,12 @@ def softmax(b: Any, x: Any, *, grid: Any, axis: int, **_: Any) -> Any:
     if x.grid.is_wide:
         return None
     exps = tf.exp(-tf.range(256, dtype=tf.float64) * as_float64(x.grid.scale))
-    table = b.constant(tf.math.rint(exps * 2**24), dtype="int64")
+    table = b.constant(tf.math.rint(exps * 2**24), dtype="float32")
     steps, row = b.steps(x), {"axes": (axis,), "keepdims": True}
     distances = b.cast(b.subtract(b.reduce_max(steps, **row), steps), dtype="int32")
     exps = b.gather(table, distances, axis=0)
-    shares = b.divide(*(b.cast(part, dtype="float32") for part in (exps, b.sum(exps, **row))))
-    return b.quantize(shares, grid=grid)
+    total = b.sum(b.cast(exps, dtype="float64"), **row)
+    return b.quantize(b.divide(exps, b.cast(total, dtype="float32")), grid=grid)
 
 
 RECIPES: dict[str, Recipe] = {"function": function, "add": add, "softmax": softmax}
