@@ -8,12 +8,15 @@ Each call is timed in a new process, so that it finds nothing in any cache.
 import argparse
 import concurrent.futures
 import multiprocessing
-import statistics
+import resource
 import time
 import warnings
 
+import numpy as np
+
 CASES = (
     ("predict", "Deep transformer"),
+    ("predict", "Long transformer"),
     ("calibrate", "Transformer"),
     ("calibrate", "ViT-base"),
     ("train", "Transformer"),
@@ -25,10 +28,9 @@ TITLES = {
 }
 
 
-def seconds_of(job: str, network: str, target: str | None) -> float:
-    """Times the float model if there is no target."""
+def cost_of(job: str, network: str, target: str | None) -> tuple[float, float]:
+    """Returns seconds, and the process's peak memory in MiB. With no target, the model is float."""
     import keras
-    import numpy as np
     from networks import NETWORKS
 
     import keras_qdq as qdq
@@ -39,7 +41,7 @@ def seconds_of(job: str, network: str, target: str | None) -> float:
     if target:
         model = qdq.quantize_model(model, target=target)
     if target and job != "calibrate":
-        qdq.calibrate(model, x, verbose=False)
+        qdq.calibrate(model, x[:1], verbose=False)
     if job == "train":
         model.compile("sgd", "sparse_categorical_crossentropy", jit_compile=True)
     start = time.perf_counter()
@@ -49,7 +51,7 @@ def seconds_of(job: str, network: str, target: str | None) -> float:
         qdq.calibrate(model, x, verbose=False)
     else:
         model.predict(x, verbose=0)
-    return time.perf_counter() - start
+    return time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
 
 
 def main() -> None:
@@ -57,13 +59,14 @@ def main() -> None:
     parser.add_argument("--target", default="litert")
     parser.add_argument("--rounds", type=int, default=3)
     options, context = parser.parse_args(), multiprocessing.get_context("spawn")
-    print("| Call | Network | Float | Quantized |\n|---|---|--:|--:|")
+    print("| Call | Network | Float | Quantized | Peak memory over float |\n|---|---|--:|--:|--:|")
     with concurrent.futures.ProcessPoolExecutor(1, context, max_tasks_per_child=1) as pool:
         for job, network in CASES:
             targets = [None, options.target] * options.rounds
-            runs = [pool.submit(seconds_of, job, network, target).result() for target in targets]
-            in_float, quantized = statistics.median(runs[::2]), statistics.median(runs[1::2])
-            cells = f"{in_float:.1f} s | {quantized / in_float:.1f}"
+            runs = [pool.submit(cost_of, job, network, target).result() for target in targets]
+            in_float, quantized = (np.median(runs[first::2], axis=0) for first in (0, 1))
+            cells = f"{in_float[0]:.1f} s | {quantized[0] / in_float[0]:.1f}"
+            cells += f" | {quantized[1] - in_float[1]:.0f} MiB"
             print(f"| {TITLES[job]} | {network} | {cells} |", flush=True)
 
 

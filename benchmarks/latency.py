@@ -77,7 +77,9 @@ def write_ours(network: Network, target: str, scheme: str, path: Path) -> None:
     if scheme.startswith(("int8", "w4a8", "w8a16")):
         qdq.calibrate(q, data if len(data) > 1 else next(iter(data.values())), verbose=False)
     # The weights are random, so the error against float says nothing.
-    qdq.export(q, path, max_error=np.inf, batch_size=1, int8_weights=scheme.endswith(SIGNED))
+    qdq.export(
+        q, path, max_error=np.inf, batch_size=1, int8_weights=scheme.endswith(SIGNED) or None
+    )
 
 
 def write_files(network: Network, target: str, folder: Path) -> dict[tuple[str, str], Path]:
@@ -94,7 +96,7 @@ def write_files(network: Network, target: str, folder: Path) -> dict[tuple[str, 
     add("float", "", functools.partial(peers.FLOAT[target], source))
     source.float_file = files["float", ""]
     for scheme in network.schemes:
-        has_signed = target == "onnxruntime" and scheme == "int8"
+        has_signed = target == "onnxruntime" and scheme in ("int8", "dynamic-int8")
         for variant in (scheme, scheme + SIGNED)[: 1 + has_signed]:
             add(variant, "keras_qdq", functools.partial(write_ours, network, target, variant))
         for maker, recipes in peers.QUANTIZERS[target].items():

@@ -44,9 +44,10 @@ def transformer(keras: ModuleType, blocks: int = 4, tokens: int = 64) -> tuple[A
 
 
 def vit_base(keras: ModuleType) -> tuple[Any, int]:
-    """The sizes of ViT-B/16, without its class token and its position embedding."""
-    image = keras.Input((224, 224, 3))
-    patches = keras.layers.Reshape((196, 768))(keras.layers.Conv2D(768, 16, 16)(image))
+    """The sizes of ViT-B/16. As in the trained one, a few huge channels ruin it at 8 bits."""
+    image, embed = keras.Input((224, 224, 3)), keras.layers.Conv2D(768, 16, 16)
+    patches = keras.layers.Reshape((196, 768))(embed(image))
+    embed.bias.assign(np.where(np.arange(768) % 256, 0, 1000))
     return keras.Model(image, _encoder(keras, patches, 12, 12)), 6
 
 
@@ -80,6 +81,7 @@ NETWORKS = {
     "MobileNetV3Small": mobilenet_v3,
     "Transformer": transformer,
     "Deep transformer": functools.partial(transformer, blocks=12),
+    "Long transformer": functools.partial(transformer, blocks=2, tokens=640),
     "ViT-base": vit_base,
     "ResNet-8": resnet,
     "MLP": mlp,

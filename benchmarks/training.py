@@ -62,7 +62,9 @@ def draw(results: dict[str, dict[str, dict[str, float]]], path: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--networks", nargs="+", default=NETWORKS, choices=NETWORKS)
+    parser.add_argument(
+        "--networks", nargs="+", default=["MobileNetV2", "ResNet-8", "MLP"], choices=NETWORKS
+    )
     parser.add_argument("--tfmot-python", help="a Python with tensorflow-model-optimization")
     parser.add_argument("--seconds", type=float, default=30, help="of timing, for each network")
     parser.add_argument("--chart", type=Path)

@@ -1,3 +1,4 @@
+import sys
 import tracemalloc
 
 import keras
@@ -281,3 +282,23 @@ def test_reestimation_refuses_what_it_cannot_do():
     np.testing.assert_equal(state(q), before)
     with pytest.raises(ValueError, match="no trainable batch norm"):
         qdq.reestimate_batch_norm(qdq.quantize_model(zoo.single("dense")[0]), IMAGES)
+
+
+@pytest.mark.parametrize("is_terminal", [False, True])
+def test_only_a_terminal_gets_escape_codes(is_terminal, capsys, monkeypatch):
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: is_terminal)
+    monkeypatch.delitem(sys.modules, "ipykernel", raising=False)
+    qdq.calibrate(qdq.layers.FakeQuant(), np.ones((64, 2), "float32"))
+    text = capsys.readouterr().out
+    assert "2/2" in text and bool({"\x1b", "\b", "\r"} & set(text)) == is_terminal
+
+
+def test_a_large_model_gets_a_brief_check_that_names_its_coarsest_tensor(monkeypatch):
+    monkeypatch.setattr("keras_qdq._tuning.ranges._VALUES_OF_A_LARGE_MODEL", 10)
+    wide, head = keras.layers.Dense(16, name="wide"), keras.layers.Dense(8)
+    model = keras.Sequential([keras.Input((16,)), wide, head])
+    wide.bias.assign([2000] + [0] * 15)
+    head.kernel.assign(head.kernel * np.float32([0] + [1] * 15)[:, None])
+    q, x = qdq.quantize_model(model), np.random.default_rng(0).normal(size=(32, 16))
+    with pytest.warns(UserWarning, match=r"few steps, in 'wide' .* `report\(model, data\)`"):
+        qdq.calibrate(q, x, verbose=False)

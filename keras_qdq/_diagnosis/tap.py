@@ -16,6 +16,9 @@ from keras_qdq.layers._control import layers_of
 from keras_qdq.layers._probe import ActivationQuantizer, Pending, Probe
 from keras_qdq.layers._recurrence import Recurrence
 
+_EAGER_PASSES = 8
+"""Tracing a model takes about as long as this many eager passes."""
+
 Visitor = Callable[[Any, np.ndarray], np.ndarray | bool]
 """Gets a quantizer's input. Returns whether to round it, or which of its channels."""
 
@@ -23,12 +26,12 @@ Visitor = Callable[[Any, np.ndarray], np.ndarray | bool]
 class Tap(Probe):
     finds_ranges = True
 
-    def __init__(self, model: keras.Layer, eager_passes: int = 0) -> None:
-        """The model is traced once it has run `eager_passes` times. A loop is too slow to wait."""
+    def __init__(self, model: keras.Layer, has_one_batch: bool = False) -> None:
+        """A few passes over one batch are quicker eagerly, unless the model has a loop."""
         self._visitor: Visitor = lambda quantizer, x: True
         self._raises_masks = False
         has_loop = layers_of(model, Recurrence) or layers_of(model, keras.layers.RNN)
-        self._eager_passes = 0 if has_loop else eager_passes
+        self._eager_passes = _EAGER_PASSES if has_one_batch and not has_loop else 0
         self._run_eagerly = untraced(model, self)
         self._traced = functools.cache(functools.partial(traced, model, self))
         self.values_per_sample = 0

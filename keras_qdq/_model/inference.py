@@ -164,7 +164,7 @@ def with_preparation(model: keras.Model, make: Callable[[], Any]) -> Callable[..
             is_plain = tf.executing_eagerly() and not tf_api.is_recording_gradients()
             is_lean = can_settle and is_plain and bool(check())
         step, preparation = variants[is_run, is_lean]
-        if is_run:
+        if run and is_run:
             run.preparation = run.preparation or preparation
         with settled(is_lean):
             return step(data)

@@ -52,7 +52,9 @@ def report(
     batches = [] if data is None else first_samples(model, data, samples)
     harms, findings = measure.Ranking({}, set(), None), []
     with Sandbox(model), steady_ranges(), switched(quantizers, True):
-        noise = (tap := measure.NoiseTap(model)).noise(batches) if batches else {}
+        noise = (
+            (tap := measure.NoiseTap(model, len(batches) == 1)).noise(batches) if batches else {}
+        )
         counted: set[Any] = set()
         rows = {unit: _row(unit, noise, counted) for unit in units}
         if batches:

@@ -25,17 +25,16 @@ _MOST_VALUES = 10**9
 """For all passes to read. It takes them some seconds, as tracing an estimate does."""
 _VALUES_PER_STEP = 3000  # What running a layer costs beside its tensors.
 _PASSES_BESIDE_AN_ESTIMATE = 16
-_EAGER_PASSES = 16  # Tracing a `NoiseTap` takes longer than that.
 _FEWEST_MEASUREMENTS = 8  # That leaves an estimate with an error of about a quarter.
 
 
 class NoiseTap(Tap):
     """Also measures what each quantizer does to its tensor."""
 
-    def __init__(self, model: keras.Layer) -> None:
+    def __init__(self, model: keras.Layer, has_one_batch: bool) -> None:
         self._noise: dict[FakeQuant, Noise] | None = None
         self._state = running_state(model)
-        super().__init__(model, _EAGER_PASSES)
+        super().__init__(model, has_one_batch)
 
     def activation(self, quantizer: ActivationQuantizer, x: Pending, training: bool) -> tf.Tensor:
         value = x.value()

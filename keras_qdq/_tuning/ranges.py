@@ -28,8 +28,6 @@ METHODS = ("minmax", "percentile", "mse", "entropy")
 _CHECKED_SAMPLES, _FEWEST_CHECKED_SAMPLES = 32, 2
 _VALUES_OF_A_LARGE_MODEL, _CHECKED_VALUES = 2**25, 2**27
 """A model with more activations for one sample, such as BERT-base, gets a brief check."""
-_EAGER_PASSES, _PASSES_OF_A_CHECK = 8, 3
-"""Tracing the model takes about as long as the first number of eager passes."""
 
 Summaries = dict[FakeQuant, list[Extremes]]
 """One for each channel."""
@@ -94,8 +92,7 @@ def calibrate(
         note_untrained(model)  # Training would have left ranges behind.
     sample = EvenSample(model, _CHECKED_SAMPLES)
     with restoring(stored, only_on_error=True), Sandbox(model):
-        is_short = total is not None and total + _PASSES_OF_A_CHECK <= _EAGER_PASSES
-        tap = Tap(model, _EAGER_PASSES * is_short)
+        tap = Tap(model, has_one_batch=total == 1)
         if not missing:  # The weights' ranges come first, since the activations depend on them.
             with switched(quantizers, True):
                 fit_weight_ranges(model)

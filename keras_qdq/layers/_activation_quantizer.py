@@ -266,9 +266,12 @@ class ActivationQuantizer(tf_api.SeesRestore, Quantizer):
 
     def clips(self, x: tf.Tensor) -> tf.Tensor:
         """Where `x` lies more than half a step outside the grid; nowhere until there is one."""
-        scale, zero_point = self.scale_and_zero_point()
-        shape, element = self.format.broadcast_shape(len(x.shape)), self.format.element
-        scale, zero_point = tf.reshape(scale, shape), tf.reshape(zero_point, shape)
+        element = self.format.element
+        if self.axis is None:
+            scale, zero_point = self._read_grid(enabled=1.0)
+        else:
+            shape = self.format.broadcast_shape(len(x.shape))
+            scale, zero_point = (tf.reshape(own, shape) for own in self.scale_and_zero_point())
         middle = ((element.quant_max + element.quant_min) / 2 - zero_point) * scale
         reach = (element.quant_max - element.quant_min + 1) / 2 * scale
         return tf.abs(tf.cast(x, tf.float32) - middle) > tf.where(scale > 0, reach, math.inf)
@@ -279,10 +282,11 @@ class ActivationQuantizer(tf_api.SeesRestore, Quantizer):
             return tf.nest.map_structure(tf.stop_gradient, batch.grids[self])
         return once_if_settled(self, self._read_grid)
 
-    def _read_grid(self) -> tuple[tf.Tensor, tf.Tensor]:
+    def _read_grid(self, enabled: Any = None) -> tuple[tf.Tensor, tf.Tensor]:
         bounds = self._own_bounds()  # Rounding any tensor takes one node, and `ops.grid` a dozen.
         on, off = once_if_settled("flags", lambda: (tf.constant(1.0), tf.constant(0.0)))
-        enabled = on if is_settled() else self.enabled
+        if enabled is None:
+            enabled = on if is_settled() else self.enabled
         return self._quantize(bounds, bounds, enabled=enabled, observe=off)[2:]
 
     def _quantize(self, x: tf.Tensor, bounds: tf.Tensor, **options: Any) -> ops.Quantization:

@@ -81,7 +81,8 @@ def snap(
         )
     shared_snap = shared_under_xla(_portable.snap)
     if gradient == "identity" and in_xla():  # No function needs to be traced for that gradient.
-        y = shared_snap(*map(tf.stop_gradient, (x, scale, zero_point)), element, axis, gradient)
+        scale, zero_point = tf.stop_gradient(scale), tf.stop_gradient(zero_point)
+        y = shared_snap(tf.stop_gradient(x), scale, zero_point, element, axis, gradient)
         return _portable.with_gradient_of(x, y)
     return shared_snap(x, scale, zero_point, element, axis, gradient)
 
@@ -192,11 +193,10 @@ def round_and_observe(
     Also returns the `finite_reach` of the batch. With no grid, nothing is rounded.
     """
     t = _portable.activate(x, Affine(*_affine_fields(affine, x, None)) if affine else None, clamp)
-    y = (
-        t
-        if known_grid is None
-        else _portable.snap(t, *(tf.cast(g, t.dtype) for g in known_grid), element, None, gradient)
-    )
+    y = t
+    if known_grid is not None:
+        scale, zero_point = (tf.cast(part, t.dtype) for part in known_grid)
+        y = _portable.snap(t, scale, zero_point, element, None, gradient)
     return tf.cast(y, x.dtype), tf.cast(_portable.finite_reach(t, None), tf.float32)
 
 

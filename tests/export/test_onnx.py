@@ -190,7 +190,7 @@ def test_weights_are_integers_in_a_valid_file(scheme, int8_weights, kernel, bias
 
 
 def test_a_file_for_the_target_lets_the_runtime_choose_its_kernels(path):
-    model, x = cases.stack((4, 4, 2), L.Conv2D(3, 3), L.Flatten(), L.Dense(2))
+    model, x = cases.stack((4, 4, 8), L.Conv2D(16, 3), L.Flatten(), L.Dense(8))
     report = qdq.export(q := quantized(model, x, "int8", target="onnxruntime"), path, verify=x)
     assert report.ops["If"] == 2 and report.mismatch_fraction == 0
     ops = optimized_ops(path)

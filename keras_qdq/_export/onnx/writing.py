@@ -25,6 +25,8 @@ from keras_qdq._targets.onnxruntime.support import OPERATORS
 from keras_qdq.layers._control import target_holders
 
 _FEWEST_TABLE_ENTRIES = 256
+_FEWEST_WEIGHTS_TO_CHOOSE = 512
+"""A smaller kernel gains nothing from VNNI."""
 
 
 def write(program: Program, path: Path, options: Options) -> Draft:
@@ -199,10 +201,10 @@ class _Writer(OnnxBuilder):
         return self.emit("Add", self.emit(operator, *inputs, **attrs), per_channel)
 
     def _may_choose_kernels(self, kernel: Value) -> bool:
-        is_unsigned = kernel.grid and self.storage(kernel) == TensorProto.UINT8
-        return bool(
-            is_unsigned and kernel.data is not None and self._may_choose and not self._is_in_loop
-        )
+        if not self._may_choose or self._is_in_loop or kernel.data is None:
+            return False
+        is_large = kernel.data.size >= _FEWEST_WEIGHTS_TO_CHOOSE
+        return is_large and bool(kernel.grid) and self.storage(kernel) == TensorProto.UINT8
 
     def _fastest_exact_weights(self, kernel: Value) -> str:
         codes = self.signed_codes(kernel)
