@@ -19,6 +19,7 @@ CASES = (
     ("predict", "Long transformer"),
     ("calibrate", "Transformer"),
     ("calibrate", "ViT-base"),
+    ("train", "Attention"),
     ("train", "Transformer"),
 )
 TITLES = {
@@ -43,7 +44,7 @@ def cost_of(job: str, network: str, target: str | None) -> tuple[float, float]:
     if target and job != "calibrate":
         qdq.calibrate(model, x[:1], verbose=False)
     if job == "train":
-        model.compile("sgd", "sparse_categorical_crossentropy", jit_compile=True)
+        model.compile("adam", "sparse_categorical_crossentropy", jit_compile=True)
     start = time.perf_counter()
     if job == "train":
         model.train_on_batch(x, np.arange(batch_size) % 10)

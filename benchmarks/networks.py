@@ -43,6 +43,13 @@ def transformer(keras: ModuleType, blocks: int = 4, tokens: int = 64) -> tuple[A
     return keras.Model(inputs, _encoder(keras, keras.layers.Dense(128)(inputs), blocks, 4)), 32
 
 
+def attention(keras: ModuleType) -> tuple[Any, int]:
+    """One layer of attention, and a classifier of the mean token."""
+    layers, tokens = keras.layers, keras.Input((64, 48))
+    mean = layers.GlobalAveragePooling1D()(layers.MultiHeadAttention(4, 32)(tokens, tokens))
+    return keras.Model(tokens, layers.Dense(10, "softmax")(mean)), 32
+
+
 def vit_base(keras: ModuleType) -> tuple[Any, int]:
     """The sizes of ViT-B/16. As in the trained one, a few huge channels ruin it at 8 bits."""
     image, embed = keras.Input((224, 224, 3)), keras.layers.Conv2D(768, 16, 16)
@@ -79,6 +86,7 @@ def mlp(keras: ModuleType) -> tuple[Any, int]:
 NETWORKS = {
     "MobileNetV2": mobilenet,
     "MobileNetV3Small": mobilenet_v3,
+    "Attention": attention,
     "Transformer": transformer,
     "Deep transformer": functools.partial(transformer, blocks=12),
     "Long transformer": functools.partial(transformer, blocks=2, tokens=640),

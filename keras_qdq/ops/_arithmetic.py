@@ -2,6 +2,7 @@
 
 import contextlib
 import contextvars
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -55,8 +56,13 @@ def divide(x: tf.Tensor, y: tf.Tensor | float) -> tf.Tensor:
     if tf_api.in_xla():
         if x.dtype == tf.float32 and divides_widely.get():
             return tf.cast(divide(tf.cast(x, tf.float64), tf.cast(y, tf.float64)), x.dtype)
-        y = tf.where(tf.math.is_nan(x), tf.stop_gradient(x), y)
+        y = tf.where(tf.not_equal(x, x), tf.stop_gradient(x), y)
     return tf.math.divide_no_nan(x, y)
+
+
+def is_finite(x: tf.Tensor) -> tf.Tensor:
+    """XLA takes as long to translate TensorFlow's IsFinite, or IsNan, as forty comparisons."""
+    return (x > -math.inf) & (x < math.inf)
 
 
 def binade(x: tf.Tensor) -> tf.Tensor:
@@ -91,7 +97,11 @@ def round_straight_through(x: tf.Tensor) -> tf.Tensor:
 
 def computed_once(values: Any) -> Any:
     """XLA would repeat cheap ops in each kernel that reads their result, and compile every copy."""
-    return tf.nest.map_structure(tf_api.xla_barrier, values) if values_only.get() else values
+    if not values_only.get():
+        return values
+    leaves = tf.nest.flatten(values)
+    kept = iter(tf_api.xla_barrier([x for x in leaves if x is not None]))
+    return tf.nest.pack_sequence_as(values, [x if x is None else next(kept) for x in leaves])
 
 
 def along(values: tf.Tensor, x: tf.Tensor, axis: int | None) -> tf.Tensor:

@@ -15,6 +15,7 @@ from keras_qdq.ops._arithmetic import (
     choose,
     clip,
     computed_once,
+    is_finite,
     other_axes,
     round_to_integer,
     tangent,
@@ -30,7 +31,7 @@ def widen(x: tf.Tensor) -> tf.Tensor:
 def finite_reach(x: tf.Tensor, axis: int | None) -> tf.Tensor:
     """The greatest finite value of `-x` and of `x`, in one reduction; -inf where there is none."""
     x = tf.stop_gradient(widen(x))
-    both = tf.where(tf.math.is_finite(x), tf.stack([-x, x]), tf.constant(-math.inf, x.dtype))
+    both = tf.where(is_finite(x), tf.stack([-x, x]), tf.constant(-math.inf, x.dtype))
     if (axes := other_axes(x, axis)) is None:
         return tf.reduce_max(tf.reshape(both, [2, -1]), 1)
     return tf.reduce_max(both, tf.convert_to_tensor(axes, tf.int32) + 1)
@@ -76,7 +77,7 @@ def activate(x: tf.Tensor, affine: Affine | None, clamp: tuple[float, float]) ->
 
 def _batch_statistics_tangent(x: tf.Tensor, affine: Affine) -> tf.Tensor:
     """Zero, with the gradient that reaches `x` through its own mean and variance."""
-    live = tf.not_equal(affine.live, 0.0) & tf.math.is_finite(x)
+    live = tf.not_equal(affine.live, 0.0) & is_finite(x)
     axes, zero = other_axes(x, -1), tf.zeros([], x.dtype)
     change = tf.where(live, tangent(x), zero)
     centered = tf.stop_gradient(tf.where(live, x - affine.mean, zero))

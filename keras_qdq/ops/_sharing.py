@@ -77,8 +77,7 @@ def _call(function: Callable[..., Any], key: Hashable, tensors: list[tf.Tensor])
 
 def _values(function: Callable[..., Any], *inputs: tf.Tensor) -> Any:
     with _leaving_out_gradients(True):
-        results = function(*inputs)
-        return tf.nest.map_structure(lambda y: y if y is None else computed_once(y), results)
+        return computed_once(function(*inputs))
 
 
 @contextlib.contextmanager

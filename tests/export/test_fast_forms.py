@@ -119,7 +119,7 @@ def test_each_row_has_its_own_range_in_onnx_runtime(scheme, calls, tmp_path):
     np.testing.assert_allclose(y / size, ours / size, atol=1e-5)
 
 
-@pytest.mark.parametrize("length", [16, 100])
+@pytest.mark.parametrize("length", [16, 197])
 def test_both_products_of_attention_are_in_a_form_that_xnnpack_takes(length, tmp_path):
     tokens, x = keras.Input((length, 32)), normal(4, length, 32)
     model = keras.Model(tokens, L.MultiHeadAttention(2, 16)(tokens, tokens))
