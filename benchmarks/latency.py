@@ -5,6 +5,7 @@ are random, which changes no time.
 """
 
 import argparse
+import dataclasses
 import functools
 import re
 import tempfile
@@ -22,9 +23,11 @@ from networks import settled_mobilenet
 from timing import interleaved_medians
 
 import keras_qdq as qdq
+from keras_qdq._schemes import get_scheme
 
 SUFFIXES = {"litert": ".tflite", "onnxruntime": ".onnx"}
 SIGNED = ", `int8_weights=True`"
+SEVEN_BITS = ", 7-bit weights"
 FLOAT_ACTIVATIONS = ("dynamic-int8", "dynamic-int4-g32", "weights-int8", "weights-int4-g32")
 Samples = dict[str, np.ndarray]
 
@@ -68,12 +71,26 @@ def gpt2() -> Network:
     return Network(*_on_tokens(backbone, 64, head), FLOAT_ACTIVATIONS)
 
 
-NETWORKS = {make.__name__: make for make in (mobilenet, encoder, gpt2)}
+def vit() -> Network:
+    """ViT-B/16 with 1,000 classes, on one 224 x 224 image."""
+    import keras_hub
+
+    backbone = keras_hub.models.ViTBackbone((224, 224, 3), 16, 12, 12, 768, 3072)
+    model = keras.Model(backbone.input, keras.layers.Dense(1000)(backbone.output[:, 0]))
+    images = np.random.default_rng(0).uniform(-1, 1, (2, 224, 224, 3)).astype("float32")
+    return Network(model, {model.input.name: images}, ("int8",))
+
+
+NETWORKS = {make.__name__: make for make in (mobilenet, encoder, gpt2, vit)}
 
 
 def write_ours(network: Network, target: str, scheme: str, path: Path) -> None:
     data = network.samples
-    q = qdq.quantize_model(network.model, scheme.removesuffix(SIGNED), target=target)
+    formats = get_scheme(scheme.partition(",")[0])
+    if scheme.endswith(SEVEN_BITS):
+        weights = qdq.QuantSpec(7, symmetric=True, per_channel=True)
+        formats = dataclasses.replace(formats, weights=weights)
+    q = qdq.quantize_model(network.model, formats, target=target)
     if scheme.startswith(("int8", "w4a8", "w8a16")):
         qdq.calibrate(q, data if len(data) > 1 else next(iter(data.values())), verbose=False)
     # The weights are random, so the error against float says nothing.
@@ -97,7 +114,7 @@ def write_files(network: Network, target: str, folder: Path) -> dict[tuple[str, 
     source.float_file = files["float", ""]
     for scheme in network.schemes:
         has_signed = target == "onnxruntime" and scheme in ("int8", "dynamic-int8")
-        for variant in (scheme, scheme + SIGNED)[: 1 + has_signed]:
+        for variant in (scheme, scheme + SIGNED, scheme + SEVEN_BITS) if has_signed else [scheme]:
             add(variant, "keras_qdq", functools.partial(write_ours, network, target, variant))
         for maker, recipes in peers.QUANTIZERS[target].items():
             if scheme in recipes:

@@ -1,5 +1,6 @@
 """Export to ONNX, checked in ONNX Runtime."""
 
+import dataclasses
 import importlib
 import platform
 import random
@@ -20,6 +21,7 @@ import keras_qdq as qdq
 from keras_qdq._export import verify
 from keras_qdq._export.backend import Options
 from keras_qdq._export.program import Program
+from keras_qdq._schemes import get_scheme
 from keras_qdq.layers import FakeQuant, Quantized
 
 onnx = pytest.importorskip("onnx")
@@ -196,6 +198,18 @@ def test_a_file_for_the_target_lets_the_runtime_choose_its_kernels(path):
     ops = optimized_ops(path)
     assert "If" not in ops and ops["QLinearConv"] == ops["QGemm"] == 1
     assert "If" not in qdq.export(q, path, int8_weights=False).ops
+
+
+@pytest.mark.parametrize("name", ["int8", "dynamic-int8"])
+def test_weights_of_7_bits_get_the_fast_kernels_on_every_cpu(name, path):
+    model, x = cases.stack((64,), L.Dense(16, kernel_initializer="ones"))
+    weights = qdq.QuantSpec(7, symmetric=True, per_channel=True)
+    scheme = dataclasses.replace(get_scheme(name), weights=weights)
+    x[0] = np.abs(x).max()  # The largest codes meet the largest weights.
+    report = qdq.export(quantized(model, x, scheme, target="onnxruntime"), path, verify=x)
+    assert "If" not in report.ops and report.first_mismatch is None
+    stored = {tuple(t.dims): t.data_type for t in onnx.load(path).graph.initializer}
+    assert stored[16, 64] == onnx.TensorProto.INT8
 
 
 def test_symmetric_scheme_is_what_tensorrt_asks_for(path):

@@ -123,12 +123,13 @@ def dense_by_rows(writer: Any, x: str, kernel: Value, bias: str) -> str:
     zero_codes = op("Cast", op("Squeeze", zero_point, last), to=TensorProto.UINT8)
     codes = op("QuantizeLinear", x, op("Squeeze", scale, last), zero_codes, axis=0)
     weights = op("Transpose", writer.signed_codes(kernel))  # So that a tied table is stored once.
-    if writer.int8_weights or kernel.grid.element.num_bits < 8:
+    if writer.int8_weights:
         sums = op("MatMulInteger", codes, weights)
     else:
         zero_points = np.uint8(0), np.uint8(UNSIGNED_OFFSET)
         sums = unless_it_saturates(
             writer,
+            kernel,
             lambda: op("MatMulInteger", codes, weights),
             lambda: op("MatMulInteger", codes, unsigned(writer, weights), *zero_points),
             (TensorProto.INT32, [None, None]),
@@ -151,13 +152,19 @@ def unsigned(writer: Any, codes: str) -> str:
 
 
 def unless_it_saturates(
-    writer: Any, with_int8: Callable[[], str], with_uint8: Callable[[], str], result_type: Any
+    writer: Any,
+    kernel: Value,
+    with_int8: Callable[[], str],
+    with_uint8: Callable[[], str],
+    result_type: Any,
 ) -> str:
     """Uses int8 weights if this CPU gets a worst case right, and else the slower uint8 ones.
 
     Without VNNI, x86 saturates each pair of products at 16 bits. The runtime folds the trial as it
     loads the file, and drops the other branch.
     """
+    if 2 * 255 * max(-int(kernel.data.min()), int(kernel.data.max())) < 2**15:  # Up to 7 bits.
+        return with_int8()
     op, size = writer.emit, 4
 
     def branch(write: Callable[[], str]) -> Any:

@@ -210,6 +210,7 @@ class _Writer(OnnxBuilder):
         codes = self.signed_codes(kernel)
         return operators.unless_it_saturates(
             self,
+            kernel,
             lambda: self._dequantize(kernel, codes, TensorProto.INT8),
             lambda: self._dequantize(kernel, operators.unsigned(self, codes), TensorProto.UINT8),
             (TensorProto.FLOAT, kernel.shape),
