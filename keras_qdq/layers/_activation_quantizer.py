@@ -153,10 +153,13 @@ class ActivationQuantizer(tf_api.SeesRestore, Quantizer):
         is_plain = training and noted is None and self.axis is None and not has_replicas
         batch = current_batch() if is_plain else None
         if batch and tf_api.in_xla() and (grid := batch.grid_of(self)):
-            options = self.format.element, self._gradient(), affine, clamp
+            observe, is_first = self._observe_flag(enabled) if observes else None, None
+            if observes and not self.has_range():  # Otherwise, spare XLA the compiling of this.
+                is_first = tf.equal(grid[0], 0.0) & (observe * enabled > 0)
+            options = is_first, self.format.element, self._gradient(), affine, clamp
             y, seen = ops.round_and_observe(x, None if passes else grid, *options)
             if observes:
-                batch.note(self, seen, self._observe_flag(enabled))
+                batch.note(self, seen, observe)
             return y
         bounds = self._own_bounds()
         quantize = functools.partial(self._quantize, x, enabled=enabled, affine=affine, clamp=clamp)

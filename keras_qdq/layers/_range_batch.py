@@ -42,7 +42,7 @@ class RangeBatch:
         self._seen[quantizer] = seen, observe
 
     def grid_of(self, quantizer: Any) -> tuple[tf.Tensor, tf.Tensor] | None:
-        """The scale is 0 until there is a range, so the very first batch is not rounded."""
+        """The scale is 0 while the quantizer is off, and until it has a range."""
         if not self.grids:
             self._find_grids()
         return self.grids.get(quantizer)

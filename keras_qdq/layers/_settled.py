@@ -7,6 +7,7 @@ look at the switches before they run, and then use a trace that has only the dev
 
 import contextlib
 import contextvars
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeVar
 
@@ -45,7 +46,8 @@ def once_if_settled(key: Any, compute: Callable[[], _Value]) -> _Value:
 
 
 def are_rounding(*codings: Coding) -> tf.Tensor:
-    return tf.reduce_min([coding.scale for coding in codings]) > 0
+    # Grappler miscompiles a stack of equal tensors, unless they are the first output of their op.
+    return functools.reduce(tf.minimum, (coding.scale for coding in codings)) > 0
 
 
 class Exact(NamedTuple):

@@ -19,7 +19,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from keras_qdq._internals.tf_api import without_autograph
+from keras_qdq._internals.tf_api import scratch_graph, without_autograph
 from keras_qdq.ops import _library
 from keras_qdq.ops._instructions import Calls, as_float64, recorded_calls
 from keras_qdq.ops._sharing import shared_under_xla, split_tensors
@@ -71,7 +71,7 @@ class Fused:
         """Returns None if the function needs an op for which there is no instruction."""
         token = recorded_calls.set(calls := Calls())
         try:
-            with tf.Graph().as_default():
+            with scratch_graph():  # In a plain `tf.Graph`, `==` would compare identities.
                 tensors, parameters = (
                     [tf.compat.v1.placeholder(tf.float64) for _ in range(count)]
                     for count in (tensor_count, parameter_count)

@@ -11,8 +11,16 @@ import tensorflow as tf
 from keras_qdq._formats import IntType
 from keras_qdq._internals.tf_api import in_xla, without_autograph
 from keras_qdq.ops import _checks, _library, _portable
-from keras_qdq.ops._arithmetic import as_tensor
-from keras_qdq.ops._bounds import ZEROS_ONLY, grid, is_blank, unite, update_bounds, widest
+from keras_qdq.ops._arithmetic import as_tensor, computed_once
+from keras_qdq.ops._bounds import (
+    ZEROS_ONLY,
+    from_extremes,
+    grid,
+    is_blank,
+    unite,
+    update_bounds,
+    widest,
+)
 from keras_qdq.ops._sharing import shared_under_xla
 from keras_qdq.ops._types import GRADIENTS, NO_CLAMP, Affine, Clamp, Quantization, compute_dtype
 
@@ -183,6 +191,7 @@ def _to_own_range(x: tf.Tensor, element: IntType, axis: int | None, enabled: Any
 def round_and_observe(
     x: tf.Tensor,
     known_grid: tuple[tf.Tensor, tf.Tensor] | None,
+    is_first: tf.Tensor | None,
     element: IntType,
     gradient: str,
     affine: Affine | None,
@@ -190,14 +199,19 @@ def round_and_observe(
 ) -> tuple[tf.Tensor, tf.Tensor]:
     """`quantize` for XLA, with a scale and a zero point that are known before the batch.
 
-    Also returns the `finite_reach` of the batch. With no grid, nothing is rounded.
+    The batch is rounded to its own range instead where `is_first` holds. With no grid, nothing is
+    rounded. Also returns the `finite_reach` of the batch.
     """
     t = _portable.activate(x, Affine(*_affine_fields(affine, x, None)) if affine else None, clamp)
-    y = t
+    y, reach = t, tf.cast(_portable.finite_reach(t, None), tf.float32)
     if known_grid is not None:
+        if is_first is not None:
+            negated_low, high = tf.unstack(reach)
+            pairs = zip(grid(from_extremes(-negated_low, high), element), known_grid, strict=True)
+            known_grid = computed_once(tuple(tf.where(is_first, *pair) for pair in pairs))
         scale, zero_point = (tf.cast(part, t.dtype) for part in known_grid)
         y = _portable.snap(t, scale, zero_point, element, None, gradient)
-    return tf.cast(y, x.dtype), tf.cast(_portable.finite_reach(t, None), tf.float32)
+    return tf.cast(y, x.dtype), reach
 
 
 def _flag(flag: tf.Tensor | float) -> tf.Tensor | float:

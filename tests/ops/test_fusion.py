@@ -19,6 +19,7 @@ MAPS = [
     *(tf.add, tf.subtract, tf.multiply, tf.realdiv, tf.math.divide_no_nan, tf.minimum, tf.maximum),
     *(tf.less, tf.less_equal, tf.greater, tf.greater_equal, tf.equal, ins.nearest_product),
     *(ins.rescale_in_float, lambda a, b: tf.where((a > 0) & (b > 0), a, b)),
+    lambda a, b: tf.where(a == b, a, -b),
     *(lambda a, b: ins.clip(a + b, -2, 3), lambda a, b: ins.entries_at(TABLE, a + b)),
 ]
 FUNCTIONS = [tf.negative, tf.abs, tf.sign, tf.floor, tf.math.rint, tf.math.is_nan, ins.binade]
