@@ -9,7 +9,7 @@ NATIVE_SOURCES := CMakeLists.txt $(shell find custom_ops -type f)
 export TF_CPP_MIN_LOG_LEVEL ?= 2
 
 .PHONY: install demo test test-slow test-hub test-arm lint wheel
-.PHONY: pretrained language-model post-training latency
+.PHONY: pretrained language-model post-training budgets latency
 
 install: $(VENV)/.installed
 
@@ -71,6 +71,9 @@ language-model: $(HUB)/.installed
 
 post-training: $(HUB)/.installed
 	$(HUB)/bin/python benchmarks/post_training.py $(ARGS)
+
+budgets: $(HUB)/.installed
+	$(HUB)/bin/python benchmarks/budgets.py $(ARGS)
 
 latency: $(HUB)/.installed
 	$(BIN)/uv pip install -q --python $(HUB) --no-deps litert-quantizer litert-lm-builder onnx-ir \

@@ -17,6 +17,7 @@ import keras_hub
 import language_model
 import numpy as np
 from ai_edge_litert.interpreter import Interpreter
+from PIL import Image, ImageOps
 
 import keras_qdq as qdq
 from keras_qdq._export.backend import Contents, Options, backend_for
@@ -25,6 +26,7 @@ from keras_qdq._export.program import Program
 Tokens = dict[str, np.ndarray]
 
 LENGTH = 64
+DISTILBERT = "hf://distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 
 
 @contextlib.contextmanager
@@ -55,14 +57,26 @@ def show_scores(title: str, logits: np.ndarray, expected: np.ndarray, labels: np
 
 
 def load_photos(folder: Path) -> np.ndarray:
-    """As timm prepares them for this network."""
-    from PIL import Image, ImageOps
+    """As timm prepares them for its ResNet-18."""
 
     def square(path: Path) -> np.ndarray:
         photo = ImageOps.fit(Image.open(path).convert("RGB"), (236, 236), Image.Resampling.BICUBIC)
         return (np.float32(photo)[6:-6, 6:-6] / 255 - [0.485, 0.456, 0.406]) / [0.229, 0.224, 0.225]
 
     return np.stack([np.float32(square(path)) for path in sorted(folder.glob("n*.JPEG"))])
+
+
+def load_photos_for_vit(folder: Path) -> np.ndarray:
+    photos = (Image.open(path).convert("RGB") for path in sorted(folder.glob("n*.JPEG")))
+    squares = [photo.resize((224, 224), Image.Resampling.BILINEAR) for photo in photos]
+    return np.float32(squares) / 127.5 - 1
+
+
+def load_vit() -> keras.Model:
+    preset = "hf://google/vit-base-patch16-224"
+    classifier = keras_hub.models.ImageClassifier.from_preset(preset, preprocessor=None)
+    image = keras.Input((224, 224, 3), name="image")
+    return keras.Model(image, classifier(image))
 
 
 def load_resnet() -> keras.Model:
@@ -168,8 +182,7 @@ def predict_with_onnx_quantizer(
 
 
 def distilbert(train: Path, test: Path) -> None:
-    preset = "hf://distilbert/distilbert-base-uncased-finetuned-sst-2-english"
-    model, tokenize = load_sentiment_model(preset), tokenizer_of(preset)
+    model, tokenize = load_sentiment_model(DISTILBERT), tokenizer_of(DISTILBERT)
     sentences, labels = read_sentences(test)
     seen, unseen = tokenize(read_sentences(train)[0][:512]), tokenize(sentences)
     expected = model.predict(unseen, verbose=0)

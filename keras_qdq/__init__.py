@@ -10,6 +10,7 @@ if _keras.backend.backend() != "tensorflow":
 
 from keras_qdq import callbacks, layers, ops, raw_ops
 from keras_qdq._catalog.registry import register_layer
+from keras_qdq._compress.api import compress
 from keras_qdq._export.api import export
 from keras_qdq._export.result import ExportError, ExportReport
 from keras_qdq._model.copy_weights import copy_weights
@@ -38,6 +39,7 @@ __all__ = [
     "build_info",
     "calibrate",
     "callbacks",
+    "compress",
     "copy_weights",
     "export",
     "freeze_batch_norm",

@@ -1,6 +1,7 @@
 """The progress bars of long jobs."""
 
 import contextlib
+import contextvars
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -9,6 +10,7 @@ import keras
 
 _MILLION = 10**6
 _MANY_WEIGHTS = 20 * _MILLION
+_is_quiet = contextvars.ContextVar("is_quiet", default=False)
 
 
 def progress_bar(total: int | None, unit: str, verbose: bool = True) -> keras.utils.Progbar:
@@ -33,7 +35,7 @@ def weights_progress(title: str, total: int) -> Iterator[Callable[[int], None]]:
 
     The bar counts millions, and shows only if there are enough weights to wait for.
     """
-    if total < _MANY_WEIGHTS or not keras.utils.is_interactive_logging_enabled():
+    if total < _MANY_WEIGHTS or _is_quiet.get() or not keras.utils.is_interactive_logging_enabled():
         yield lambda count: None
         return
     print(f"{title}, in millions of weights:")
@@ -46,3 +48,13 @@ def weights_progress(title: str, total: int) -> Iterator[Callable[[int], None]]:
 
     yield advance
     bar.update(bar.target, finalize=True)
+
+
+@contextlib.contextmanager
+def without_weights_progress() -> Iterator[None]:
+    """A search converts many models, and has progress of its own to show."""
+    token = _is_quiet.set(True)
+    try:
+        yield
+    finally:
+        _is_quiet.reset(token)

@@ -82,6 +82,12 @@ class QuantSpec:
                 "`power_of_two`, or use observer='peak'."
             )
 
+    def __repr__(self) -> str:
+        """Leaves out the defaults, so that a list of rules stays readable."""
+        own = [(f.name, getattr(self, f.name), f.default) for f in dataclasses.fields(self)[1:]]
+        given = [f"{name}={value!r}" for name, value, default in own if value != default]
+        return f"QuantSpec({', '.join([str(self.num_bits), *given])})"
+
 
 @dataclasses.dataclass(frozen=True)
 class Role:

@@ -158,7 +158,9 @@ def test_the_plot_shows_the_worst_layers():
     pytest.importorskip("matplotlib")
     report = qdq.report(calibrated(mlp()), X)
     harm = report.plot(top=3).axes[0]
-    assert [label.get_text() for label in harm.get_yticklabels()] == list(by_name(report))[:3]
+    names = [f"{row.name} ({row.format})" for row in report.rows[:3]]
+    assert [label.get_text() for label in harm.get_yticklabels()] == names
+    assert harm.figure.get_suptitle().endswith(f"the 3 most harmful of {len(report.rows)} layers")
     assert [bar.get_width() for bar in harm.patches] == [100 * row.harm for row in report.rows[:3]]
 
 

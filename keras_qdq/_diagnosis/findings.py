@@ -80,7 +80,8 @@ def listed(findings: list[str]) -> str:
     """The end of a warning or of an error."""
     return "".join(f"\n- {finding}" for finding in findings) + (
         "\n`search_rules(float_model, data)` finds all layers that need more bits, also where "
-        "their faults show only together."
+        "their faults show only together. `compress(float_model, data, target=...)` also tries "
+        "other schemes, and finds the fastest model that stays accurate."
     )
 
 

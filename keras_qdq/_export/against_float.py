@@ -42,7 +42,7 @@ def answers(y: np.ndarray, is_probability: bool) -> np.ndarray | None:
     return y >= 0.5 if is_probability else None
 
 
-def _is_right(y: np.ndarray, labels: np.ndarray, is_probability: bool) -> np.ndarray | None:
+def is_right(y: np.ndarray, labels: np.ndarray, is_probability: bool) -> np.ndarray | None:
     """Marks the right answers, if the labels are classes in a form that Keras's losses take."""
     if labels.dtype.kind not in "fiub" or np.any(labels != np.round(labels)):
         return None
@@ -88,8 +88,8 @@ class FloatTally:
                 self._agreement.add(chosen == answers(theirs, output.is_probability))
             if len(given) == len(outputs) and given[n] is not None:
                 for share, y in ((self._float_accuracy, exact), (self._accuracy, theirs)):
-                    is_right = _is_right(y, np.asarray(given[n]), output.is_probability)
-                    share.add(np.zeros(0) if is_right is None else is_right)
+                    marks = is_right(y, np.asarray(given[n]), output.is_probability)
+                    share.add(np.zeros(0) if marks is None else marks)
         samples = sum(len(exact[0]) for _, exact, _ in self._kept)
         values = sum(y.size for _, exact, _ in self._kept for y in exact)
         has_room = samples < _MOST_SAMPLES_KEPT and values < _MOST_VALUES_KEPT

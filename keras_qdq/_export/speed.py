@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from keras_qdq._export.backend import Backend, Contents, Draft, Options
+from keras_qdq._export.program import Program
 from keras_qdq._export.result import Speed
 from keras_qdq._export.streaming.program import StreamingProgram
 
@@ -17,13 +18,7 @@ _FEWEST_ROUNDS, _MOST_ROUNDS, _SECONDS = 3, 50, 0.5
 
 
 def measure_speed(draft: Draft, backend: Backend, sample: Any) -> Speed | None:
-    """Times the first entry of `sample`, or as many entries as the file takes."""
-    program = draft.program
-    if isinstance(program, StreamingProgram):
-        specs = program.input_specs
-        inputs = [np.zeros([n or 1 for n in s.shape], s.dtype.as_numpy_dtype) for s in specs]
-    else:
-        inputs, _ = next(program.parts([x[:1] for x in program.as_inputs(sample)]))
+    inputs = first_sample(draft.program, sample)
     try:
         (run := backend.one_inference(draft, inputs))()
     except Exception as error:  # The runtimes' errors have no common class.
@@ -33,8 +28,16 @@ def measure_speed(draft: Draft, backend: Backend, sample: Any) -> Speed | None:
     runs = [run]
     with contextlib.suppress(Exception):  # Some models run only in their integer form.
         runs.append(_in_float(draft, backend, inputs))
-    ours, *in_float = _medians(runs)
+    ours, *in_float = median_times(runs)
     return Speed(ours, next(iter(in_float), None), backend.slow_ops(draft, inputs))
+
+
+def first_sample(program: Program, batch: Any) -> list[np.ndarray]:
+    """Returns the inputs to time: the batch's first entry, or as many as the file takes."""
+    if isinstance(program, StreamingProgram):
+        specs = program.input_specs
+        return [np.zeros([n or 1 for n in s.shape], s.dtype.as_numpy_dtype) for s in specs]
+    return next(program.parts([x[:1] for x in program.as_inputs(batch)]))[0]
 
 
 def _in_float(draft: Draft, backend: Backend, inputs: list[np.ndarray]) -> Callable[[], object]:
@@ -44,7 +47,7 @@ def _in_float(draft: Draft, backend: Backend, inputs: list[np.ndarray]) -> Calla
     return run
 
 
-def _medians(runs: list[Callable[[], object]]) -> list[float]:
+def median_times(runs: list[Callable[[], object]]) -> list[float]:
     """Returns milliseconds. The runs take turns, so that a slow spell hits all alike."""
     rounds: list[list[float]] = []
     deadline = time.perf_counter() + _SECONDS

@@ -500,3 +500,12 @@ def attending_by(layer: keras.Layer, attend: Callable[..., Any]) -> Iterator[Non
     is_inherited = getattr(type(layer), name, None) is vars(keras.layers.MultiHeadAttention)[name]
     with mock.patch.dict(vars(layer), {name: attend}) if is_inherited else contextlib.nullcontext():
         yield
+
+
+def is_higher_better(metric: Any) -> bool | None:
+    """Returns None for a function or a metric that does not say."""
+    if isinstance(metric, keras.Loss) or getattr(metric, "__module__", "").startswith(
+        "keras.src.losses"
+    ):
+        return False
+    return {"up": True, "down": False}.get(getattr(metric, "_direction", None) or "")

@@ -1,10 +1,11 @@
 """The report as data, and as text, HTML and bar charts."""
 
 import dataclasses
-import html
 import math
 from collections.abc import Callable
 from typing import Any
+
+from keras_qdq._report.tables import Column, as_html, as_text, pyplot, with_short_numbers
 
 # The heading, the field, how to write it, and whether it is aligned to the right.
 _COLUMNS: list[tuple[str, str, Callable[[Any], str], bool]] = [
@@ -76,32 +77,18 @@ class Report:
 
     def plot(self, top: int = 20) -> Any:
         """Draws the first `top` rows as bar charts, and returns the matplotlib figure."""
-        return _plot(self.rows[:top])
+        kind = "most harmful" if self.samples else "first"
+        shown = f"the {top} {kind} of " * (top < len(self.rows))
+        title = f"Model {self.model_name!r}: {shown}{len(self.rows)} layers"
+        return _plot(title, self.rows[:top])
 
     def __repr__(self) -> str:
-        columns = []
-        for cells, is_right in self._columns():
-            width = max(map(len, cells))
-            cells.insert(1, "-" * width)
-            columns.append([cell.rjust(width) if is_right else cell.ljust(width) for cell in cells])
-        lines = ["  ".join(cells).rstrip() for cells in zip(*columns, strict=True)]
-        return "\n".join([self._title(), "", *lines, *self._notes()])
+        return as_text(self._title(), self._columns(), self._notes())
 
     def _repr_html_(self) -> str:
-        columns = [
-            [
-                f'<{tag} style="text-align: {"right" if is_right else "left"}">'
-                f"{html.escape(cell)}</{tag}>"
-                for tag, cell in zip(["th"] + ["td"] * len(self.rows), cells, strict=True)
-            ]
-            for cells, is_right in self._columns()
-        ]
-        head, *body = (f"<tr>{''.join(cells)}</tr>" for cells in zip(*columns, strict=True))
-        title, *notes = (f"<p>{html.escape(line)}</p>" for line in [self._title(), *self._notes()])
-        table = f"<table><thead>{head}</thead><tbody>{''.join(body)}</tbody></table>"
-        return "\n".join([title, table, *notes])
+        return as_html(self._title(), self._columns(), self._notes())
 
-    def _columns(self) -> list[tuple[list[str], bool]]:
+    def _columns(self) -> list[Column]:
         """Each column that has anything in it, heading first."""
         columns = []
         for heading, field, write, is_right in _COLUMNS:
@@ -130,19 +117,14 @@ class Report:
         return notes + self.findings
 
 
-def _plot(rows: list[LayerReport]) -> Any:
-    try:
-        import matplotlib.pyplot as plt
-    except ImportError as error:
-        raise ImportError("Plots need matplotlib: pip install matplotlib") from error
-
+def _plot(heading: str, rows: list[LayerReport]) -> Any:
     panels = [
         (title, factor, fields)
         for title, factor, fields in _PANELS
         if any(getattr(row, field) is not None for row in rows for field in fields)
     ]
-    size = (2 + 2.2 * len(panels), 1.2 + 0.28 * len(rows))
-    figure, (axes,) = plt.subplots(
+    size = (3 + 2.2 * len(panels), 1.5 + 0.28 * len(rows))
+    figure, (axes,) = pyplot().subplots(
         1, len(panels), figsize=size, sharey=True, squeeze=False, layout="constrained"
     )
     for axis, (title, factor, fields) in zip(axes, panels, strict=True):
@@ -150,12 +132,20 @@ def _plot(rows: list[LayerReport]) -> Any:
         for n, (field, label) in enumerate(fields.items()):
             positions = [i - 0.4 + (n + 0.5) * height for i in range(len(rows))]
             lengths = [_length(getattr(row, field)) * factor for row in rows]
-            axis.barh(positions, lengths, height, label=label, color=f"C{n + 1 if label else 0}")
+            color = f"C{n + 1 if label else 0}"
+            bars = axis.barh(positions, lengths, height, label=label, color=color)
+            if len(fields) == 1:  # Beside one long bar, the others can be read only as numbers.
+                texts = [f"{x:,.0f}" if x >= 10 else f"{x:.2g}" if x else "" for x in lengths]
+                axis.bar_label(bars, texts, padding=2, fontsize="small")
         axis.set_title(title, fontsize="medium")
         # A trace of a percent should not fill its panel.
-        axis.set_xlim(min(0, axis.dataLim.x0), max(1, axis.dataLim.x1 * 1.05))
+        axis.set_xlim(min(0, axis.dataLim.x0), max(1, axis.dataLim.x1 * 1.3))
         axis.spines[["top", "right"]].set_visible(False)
-    axes[0].set_yticks(range(len(rows)), [row.name for row in rows], parse_math=False)
+        if "size_bytes" in fields:
+            with_short_numbers(axis)
+    figure.suptitle(heading, parse_math=False)
+    names = [f"{row.name} ({row.format})" for row in rows]
+    axes[0].set_yticks(range(len(rows)), names, parse_math=False)
     axes[0].set_ylim(len(rows) - 0.5, -0.5)
     if any(len(fields) > 1 for *_, fields in panels):
         figure.legend(loc="outside lower center", ncols=2, frameon=False)

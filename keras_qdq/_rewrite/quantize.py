@@ -33,7 +33,7 @@ def rewrite(
     model: keras.Model, scheme: Scheme | str, rules: Iterable[Rule], sample_input: Any
 ) -> keras.Model:
     """The result has no target yet. Its layers are the same for all of them."""
-    _check_source(model)
+    check_source(model)
     matcher = Rules(model, get_scheme(scheme), rules)
     sample = None if sample_input is None else _small_batch(sample_input)
     inputs = _inputs_for(model, sample)
@@ -59,7 +59,7 @@ def rewrite(
     return quantized
 
 
-def _check_source(model: Any) -> None:
+def check_source(model: Any) -> None:
     if any(cls.__module__.startswith("tf_keras") for cls in type(model).__mro__):
         raise TypeError(
             "This is a tf_keras (Keras 2) model, and keras_qdq needs Keras 3. Unset "

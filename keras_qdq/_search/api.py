@@ -9,6 +9,7 @@ from typing import Any
 import keras
 import numpy as np
 
+from keras_qdq._progress import without_weights_progress
 from keras_qdq._schemes import Rule, Scheme, check_choice, check_flags, get_scheme
 from keras_qdq._search.ladder import by_name, narrower_schemes, wider_schemes
 from keras_qdq._search.mixes import Costs
@@ -72,13 +73,14 @@ def search_rules(
     """
     check_choice("target", target, (None, *NAMES))
     check_flags(verbose=verbose)
-    _check_budget("max_error", max_error, "a share from 0 to 1, such as 0.05 for 5%", below=1)
-    _check_budget("max_bytes", max_bytes, "a positive number of bytes", below=math.inf)
+    check_budget("max_error", max_error, "a share from 0 to 1, such as 0.05 for 5%", below=1)
+    check_budget("max_bytes", max_bytes, "a positive number of bytes")
     if max_error is None and max_bytes is None:
         max_error = _DEFAULT_ERROR
-    bench = Bench(model, data, get_scheme(scheme), target, samples)
-    search = _Search(bench, max_error, math.inf if max_bytes is None else max_bytes, verbose)
-    best = search.run()
+    with without_weights_progress():
+        bench = Bench(model, data, get_scheme(scheme), target, samples)
+        search = _Search(bench, max_error, math.inf if max_bytes is None else max_bytes, verbose)
+        best = search.run()
     if miss := search.miss(best):
         warnings.warn(miss, stacklevel=2)
     found = FoundRules(best.rules)
@@ -86,7 +88,7 @@ def search_rules(
     return found
 
 
-def _check_budget(name: str, value: Any, meaning: str, below: float) -> None:
+def check_budget(name: str, value: Any, meaning: str, below: float = math.inf) -> None:
     is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
     if value is not None and not (is_number and 0 < value < below):
         raise ValueError(f"`{name}` must be {meaning}. Received: {name}={value!r}")
@@ -122,12 +124,9 @@ class _Search:
         return self._best(tried)
 
     def _climb(self, schemes: list[Scheme]) -> list[Rung]:
-        rungs = [self._bench.base]
-        for scheme in schemes:
-            if rung := self._bench.rung(scheme, beside=rungs[-1]):
-                self._tell(repr(by_name(scheme)), rung.trial)
-                rungs.append(rung)
-        return rungs[1:]
+        for rung in (rungs := self._bench.climb(schemes)):
+            self._tell(repr(by_name(rung.scheme)), rung.trial)
+        return rungs
 
     def _mixes(
         self, proposer: Proposer, other_bytes: float, least_bytes: float

@@ -57,7 +57,9 @@ class Costs:
         self.is_allowed = np.array([[p not in rung.refused for rung in rungs] for p in self.paths])
         specs = [stored_activations(rung.scheme) for rung in rungs]
         self.activation_bits = np.array([spec.num_bits if spec else 32 for spec in specs])
-        work = np.outer(self._work(rungs[base], batch), self.activation_bits)
+        own_work = self._work(rungs[base], batch)
+        self.share_of_work = own_work / max(own_work.sum(), 1)
+        work = np.outer(own_work, self.activation_bits)
         shares = [table / max(table[:, base].sum(), 1) for table in (self.bytes, work)]
         self.total = sum(shares) + self.width * 1e-9
         """Bytes, and multiply-adds times their bits; each as a share of the base model's."""

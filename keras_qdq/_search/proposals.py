@@ -43,6 +43,18 @@ class Proposer:
         mix = self._cheapest(start, is_open, max_error, np.inf)
         # The next move does too much harm, but some later ones may not.
         mix = self._cheapest(mix, is_open, max_error, max_error**2 - self._error(mix) ** 2)
+        return self._as_rules(mix, weight_bytes)
+
+    def propose_within(self, weight_bytes: float, times: np.ndarray, time: float) -> Proposal:
+        """Returns the most accurate mix within both limits. `times` is a table as in `Costs`."""
+        costs = self._costs
+        for mix in self._harms.descent(self._widest_within(weight_bytes), times, costs.is_allowed):
+            if costs.of(times, mix) <= time:
+                break
+        return self._as_rules(mix, weight_bytes)
+
+    def _as_rules(self, mix: np.ndarray, weight_bytes: float) -> Proposal:
+        costs = self._costs
         patterns, mix = self._globs.cover(mix, weight_bytes - costs.of(costs.bytes, mix))
         rules = [Rule(pattern, by_name(self._rungs[rung].scheme)) for pattern, rung in patterns]
         cost, size = (costs.of(table, mix) for table in (costs.total, costs.bytes))

@@ -1,6 +1,7 @@
 """Real models under given rules: built, checked against the target, calibrated and measured."""
 
 import collections
+import contextlib
 import dataclasses
 import glob
 import tempfile
@@ -15,13 +16,14 @@ from keras_qdq._data import first_samples
 from keras_qdq._diagnosis.tap import Tap
 from keras_qdq._export import checks
 from keras_qdq._export.api import write_draft
-from keras_qdq._export.backend import Options
+from keras_qdq._export.backend import Draft, Options
 from keras_qdq._export.pipeline import exporting
-from keras_qdq._running import traced
+from keras_qdq._running import Sandbox, traced
 from keras_qdq._schemes import Rule, Scheme
 from keras_qdq._search.ladder import by_name
 from keras_qdq._targeting.api import quantize_model
 from keras_qdq._targets import assuming_target, get_target
+from keras_qdq._targets.target import Target
 from keras_qdq._tuning import ranges
 from keras_qdq._tuning.histogram import Extremes, Histogram
 from keras_qdq._tuning.samples import Reference, small_batches
@@ -79,20 +81,55 @@ class Rung:
     """The paths at which the target does not run it."""
 
 
+def quietly_quantized(
+    model: keras.Model, scheme: Scheme | str, rules: list[Rule], target: str | None, batch: Any
+) -> keras.Model:
+    """Only a subclassed model needs the batch."""
+    sample = None if hasattr(model, "inputs") else batch
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # Those that matter come again from the user's own calls.
+        return quantize_model(model, scheme, rules=rules, sample_input=sample, target=target)
+
+
+def set_ranges_quickly(model: keras.Model, batches: list[Any]) -> None:
+    """Calibrates with no diagnosis, by "mse" where activations have fewer than 8 bits."""
+    if quantizers := layers_of(model, FakeQuant):
+        summary = Histogram if any(q.num_bits < 8 for q in quantizers) else Extremes
+        tap = Tap(model, has_one_batch=len(batches) == 1)
+        with Sandbox(model):
+            ranges.set_ranges(model, ranges.observe(model, tap, batches, summary), "mse")
+
+
+@contextlib.contextmanager
+def drafted(model: keras.Model, target: Target) -> Iterator[Draft]:
+    """Writes the model's file into a temporary folder. The model must have its ranges."""
+    with assuming_target(target.name), exporting(), tempfile.TemporaryDirectory() as folder:
+        checks.check_size(model, target.format)
+        program = checks.program_to_check(model, target, batch=None)
+        yield write_draft(program, Path(folder, "trial"), Options())
+
+
 class Bench:
     def __init__(
         self, model: keras.Model, data: Any, scheme: Scheme, target: str | None, samples: int
     ) -> None:
         self._source, self._scheme, self._target = model, scheme, target
-        batches = first_samples(model, data, samples)
-        self._sample = None if hasattr(model, "inputs") else batches[0]
+        self.batches: list[Any] = first_samples(model, data, samples)
         quantized = self._quantized([])
-        self.batches = small_batches(quantized, batches, samples)
+        self.batches = small_batches(quantized, self.batches, samples)
         self.reference = Reference(model, self.batches, traced(model))
         error, (size, self._old_complaint) = self._error_of(quantized), self._written(quantized)
         self.base = Rung(scheme, quantized, Trial([], error, size), set())
 
-    def rung(self, scheme: Scheme, beside: Rung) -> Rung | None:
+    def climb(self, schemes: list[Scheme]) -> list[Rung]:
+        """Returns the rungs of these schemes, which lead away from the base, as far as they run."""
+        rungs = [self.base]
+        for scheme in schemes:
+            if rung := self._rung(scheme, beside=rungs[-1]):
+                rungs.append(rung)
+        return rungs[1:]
+
+    def _rung(self, scheme: Scheme, beside: Rung) -> Rung | None:
         """Where the target refuses `scheme`, layers stay as they are in the rung `beside` it."""
         members, refused = members_of(self.base.model).values(), set[str]()
         while True:
@@ -115,30 +152,17 @@ class Bench:
         return quantized, Trial(rules, error, size)
 
     def _quantized(self, rules: list[Rule]) -> keras.Model:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # The user's own call will give those that matter.
-            options: dict[str, Any] = {"sample_input": self._sample, "target": self._target}
-            options["rules"] = rules
-            return quantize_model(self._source, self._scheme, **options)
+        return quietly_quantized(self._source, self._scheme, rules, self._target, self.batches[0])
 
     def _written(self, model: keras.Model) -> tuple[int, str | None]:
         """Returns the size of its file, and a warning of float ops. It must have its ranges."""
         if not self._target:
             return stored_bytes(model), None
-        target = get_target(self._target)
-        with assuming_target(self._target), exporting(), tempfile.TemporaryDirectory() as folder:
-            program = checks.program_to_check(model, target, batch=None)
-            draft = write_draft(program, Path(folder, "trial"), Options())
+        with drafted(model, target := get_target(self._target)) as draft:
             return draft.size_bytes, checks.check_float_ops(draft.float_ops, target)
 
     def _error_of(self, model: keras.Model) -> float:
-        """After `calibrate`, by "mse" where activations have fewer than 8 bits."""
-        if quantizers := layers_of(model, FakeQuant):
-            is_coarse = any(quantizer.num_bits < 8 for quantizer in quantizers)
-            summary = Histogram if is_coarse else Extremes
-            ranges.set_ranges(
-                model, ranges.observe(model, Tap(model), self.batches, summary), "mse"
-            )
+        set_ranges_quickly(model, self.batches)
         return self.reference.error_of(model, traced(model, DEVICE))
 
 

@@ -154,7 +154,7 @@ class ActivationQuantizer(tf_api.SeesRestore, Quantizer):
         batch = current_batch() if is_plain else None
         if batch and tf_api.in_xla() and (grid := batch.grid_of(self)):
             observe, is_first = self._observe_flag(enabled) if observes else None, None
-            if observes and not self.has_range():  # Otherwise, spare XLA the compiling of this.
+            if observe is not None and not self.has_range():  # Else XLA need not compile this.
                 is_first = tf.equal(grid[0], 0.0) & (observe * enabled > 0)
             options = is_first, self.format.element, self._gradient(), affine, clamp
             y, seen = ops.round_and_observe(x, None if passes else grid, *options)

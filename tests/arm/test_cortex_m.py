@@ -23,7 +23,9 @@ from c_cases import (
 from keras import layers as L
 from keras import ops
 
+from keras_qdq._compress.pricing import Pricer
 from keras_qdq._export.c import library
+from keras_qdq._targets import get_target
 
 CORES = ["m4", "m55"]
 TUNED = {name for name, own in library.definitions().items() if re.search("USES_", own.text)}
@@ -87,6 +89,9 @@ def test_the_keyword_network_keeps_its_budget(scheme, flash, ram, on_m4, on_m55,
     assert m4.instructions <= on_m4 and m55.instructions <= on_m55
     board = 1000  # Its start-up code, and the loop that feeds the model.
     assert abs(m4.flash_bytes - board - report.flash_bytes) < 2000
+    price = Pricer(get_target("c"), x).price(q)
+    assert price.latency == pytest.approx(m4.instructions, rel=0.15)
+    assert m4.flash_bytes - board <= price.flash_bytes and 0 <= m4.ram_bytes - price.ram_bytes < 64
 
 
 def test_each_board_has_room_for_a_large_model(tmp_path):

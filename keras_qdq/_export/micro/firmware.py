@@ -100,22 +100,32 @@ def _arena_macros(name: str, report: ExportReport) -> str:
     )
 
 
-def _registration(name: str, file: File) -> dict[str, str]:
-    """Returns the calls that register the file's ops, and the text that those calls need."""
+def kernels_to_link(file: File) -> dict[str, str]:
+    """Returns each op's kernel: the one for its only type, or else the general one of its name."""
     kernels: dict[str, set[str]] = {}
-    has_long_softmax = False
     for graph, op in file.ops_by_graph():
         kind = graph.kind(op)
         types = [graph.dtype(op.inputs[0]), graph.dtype(op.outputs[0])]
         if "int4" in map(graph.dtype, op.inputs):
             types = ["int4"]
         kernels.setdefault(kind, set()).add("_".join([kind, *dict.fromkeys(types)]).upper())
-        if (kind, types[0]) == ("SOFTMAX", "int16"):
-            has_long_softmax |= graph.shape(op.inputs[0])[-1] > _LONGEST_SAFE_SOFTMAX
-    arguments = dict.fromkeys(sorted(kernels), "")
-    for kind, (kernel, *others) in kernels.items():
-        if kernel in _TYPED_KERNELS.split() and not others:
-            arguments[kind] = f"{name.upper()}_KERNEL({kernel})"
+    return {
+        kind: kernel if kernel in _TYPED_KERNELS.split() and not others else kind
+        for kind, (kernel, *others) in sorted(kernels.items())
+    }
+
+
+def _registration(name: str, file: File) -> dict[str, str]:
+    """Returns the calls that register the file's ops, and the text that those calls need."""
+    arguments = {
+        kind: f"{name.upper()}_KERNEL({kernel})" * (kernel != kind)
+        for kind, kernel in kernels_to_link(file).items()
+    }
+    has_long_softmax = any(
+        (graph.kind(op), graph.dtype(op.inputs[0])) == ("SOFTMAX", "int16")
+        and graph.shape(op.inputs[0])[-1] > _LONGEST_SAFE_SOFTMAX
+        for graph, op in file.ops_by_graph()
+    )
     text = templates.TYPED_KERNELS * any(arguments.values())
     if has_long_softmax:
         arguments["SOFTMAX"], text = f"{name}_softmax()", text + templates.SOFTMAX

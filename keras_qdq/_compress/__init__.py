@@ -1,0 +1,1 @@
+"""`compress`: from a trained model to the best file within a budget."""

@@ -1,0 +1,152 @@
+"""What a model's quality is measured by: the user's metric, accuracy, or agreement with float."""
+
+import abc
+from typing import Any
+
+import keras
+import numpy as np
+
+from keras_qdq._export.against_float import answers, is_right
+from keras_qdq._internals import keras_api
+
+Terms = list[np.ndarray]
+"""Arrays with one row for each sample. Those of several batches can be concatenated."""
+
+
+class Measure(abc.ABC):
+    name: str
+    higher_is_better: bool | None = True
+    """None if only the data can tell."""
+
+    def kept(self, outputs: Any) -> Any:
+        """Returns as much of the float model's outputs as `terms` needs."""
+        return None
+
+    @abc.abstractmethod
+    def terms(self, outputs: Any, labels: Any, in_float: Any) -> Terms:
+        """Reduces the outputs for one batch. `in_float` is what `kept` has returned for it."""
+
+    def score(self, terms: Terms) -> float:
+        """By default, each array holds shares of one output, and the worst output counts."""
+        return min(float(np.mean(shares)) for shares in terms)
+
+
+def choose_measure(metric: Any, outputs: Any, labels: Any) -> Measure:
+    """`outputs` are the float model's for one batch, which has the `labels`."""
+    if metric is not None and labels is None:
+        raise ValueError(
+            "`metric` needs labels, and the data has none. Pass `(x, y)`. To compare with the "
+            "float model by that metric, pass `(x, model.predict(x))`; or leave `metric` out."
+        )
+    if metric is not None and metric not in ("accuracy", "acc"):
+        return UsersMetric(metric, outputs, labels)
+    if (accuracy := Accuracy(outputs)).takes(outputs, labels):
+        return accuracy
+    if metric is not None:
+        raise ValueError(
+            "Accuracy needs labels that are classes, one for each answer of the model. Pass such "
+            "labels, or another `metric`."
+        )
+    agreement = Agreement(outputs)
+    chosen = agreement.kept(outputs)
+    has_classes = all(own is not None and len(np.unique(own)) > 1 for own in chosen)
+    return agreement if has_classes else Closeness()
+
+
+class _ByAnswers(Measure):
+    def __init__(self, outputs: Any) -> None:
+        flat = keras.tree.flatten(outputs)
+        self._are_probabilities = [bool(np.all((y >= 0) & (y <= 1))) for y in flat]
+
+    def _each_output(self, outputs: Any) -> Any:
+        return zip(keras.tree.flatten(outputs), self._are_probabilities, strict=True)
+
+
+def _shares(holds: np.ndarray, samples: int) -> np.ndarray:
+    """A sample may have many answers, such as one for each token."""
+    return holds.reshape(samples, -1).mean(axis=1)
+
+
+class Accuracy(_ByAnswers):
+    name = "accuracy"
+
+    def takes(self, outputs: Any, labels: Any) -> bool:
+        if labels is None or len(keras.tree.flatten(labels)) != len(self._are_probabilities):
+            return False
+        return all(marks is not None for _, marks in self._marks(outputs, labels))
+
+    def terms(self, outputs: Any, labels: Any, in_float: Any) -> Terms:
+        return [_shares(marks, len(y)) for y, marks in self._marks(outputs, labels)]
+
+    def score(self, terms: Terms) -> float:
+        return float(np.mean(terms))
+
+    def _marks(self, outputs: Any, labels: Any) -> Any:
+        pairs = zip(self._each_output(outputs), keras.tree.flatten(labels), strict=True)
+        return [(y, is_right(y, given, is_probability)) for (y, is_probability), given in pairs]
+
+
+class Agreement(_ByAnswers):
+    """The share of answers that are those of the float model."""
+
+    name = "agreement with float"
+
+    def kept(self, outputs: Any) -> Any:
+        return [answers(*output) for output in self._each_output(outputs)]
+
+    def terms(self, outputs: Any, labels: Any, in_float: Any) -> Terms:
+        pairs = zip(self.kept(outputs), in_float, strict=True)
+        return [_shares(ours == theirs, len(ours)) for ours, theirs in pairs]
+
+
+class Closeness(Measure):
+    """One less the relative RMS error of the worst output, for a model that chooses no class."""
+
+    name = "closeness to float"
+
+    def kept(self, outputs: Any) -> Any:
+        return keras.tree.flatten(outputs)
+
+    def terms(self, outputs: Any, labels: Any, in_float: Any) -> Terms:
+        def powers(exact: np.ndarray, ours: np.ndarray) -> np.ndarray:
+            """Returns the sums of squares of the error and of the signal, for each sample."""
+            signal = np.square(exact, dtype=np.float64).reshape(len(exact), -1).sum(axis=1)
+            noise = np.square(ours - np.float64(exact)).reshape(len(exact), -1).sum(axis=1)
+            return np.stack([noise, signal], axis=1)
+
+        return list(map(powers, in_float, keras.tree.flatten(outputs)))
+
+    def score(self, terms: Terms) -> float:
+        sums = (powers.sum(axis=0) for powers in terms)
+        return 1 - max(float(np.sqrt(noise / max(signal, 1e-300))) for noise, signal in sums)
+
+
+class UsersMetric(Measure):
+    """Its terms are the labels and then the outputs, since a metric such as AUC needs them all."""
+
+    def __init__(self, metric: Any, outputs: Any, labels: Any) -> None:
+        if isinstance(metric, str):
+            metric = (keras.losses if hasattr(keras.losses, metric) else keras.metrics).get(metric)
+        self._metric = metric() if isinstance(metric, type) else metric
+        if not callable(self._metric):
+            raise TypeError(
+                "`metric` must be a Keras metric or loss, the name of one, or a function of "
+                f"`(y_true, y_pred)`. Received: metric={metric!r}"
+            )
+        self.name = getattr(self._metric, "name", None) or getattr(metric, "__name__", "metric")
+        self.higher_is_better = keras_api.is_higher_better(self._metric)
+        self._structure = keras.tree.map_structure(lambda _: 0, (labels, outputs))
+        self.label_count = len(keras.tree.flatten(labels))
+
+    def terms(self, outputs: Any, labels: Any, in_float: Any) -> Terms:
+        return keras.tree.flatten((labels, outputs))
+
+    def score(self, terms: Terms) -> float:
+        arguments = keras.tree.pack_sequence_as(self._structure, terms)
+        if not isinstance(self._metric, keras.Metric):
+            return float(np.mean(self._metric(*arguments)))
+        self._metric.reset_state()
+        try:
+            return float(np.mean(self._metric(*arguments)))
+        finally:
+            self._metric.reset_state()

@@ -1,0 +1,145 @@
+"""What `compress` returns: the model, and its trials as a table and as a plot."""
+
+import dataclasses
+from typing import Any
+
+import keras
+
+from keras_qdq._compress.schemes import title_of
+from keras_qdq._report.tables import Column, as_html, as_text, pyplot, with_short_numbers
+from keras_qdq._schemes import Rule, Scheme, get_scheme
+
+CHOSEN, WITHIN, OVER = "chosen", "within the budget", "drops too much"
+UNSURE, RUINED, NOT_NEEDED = "too close to tell", "ruined", "not needed"
+TOO_LARGE, REFUSED = "does not fit", "the target refuses it"
+_MARKERS = {CHOSEN: ("*", "C2", 220), WITHIN: ("o", "C0", 50)}
+_FAILED = ("X", "C3", 50)
+
+
+@dataclasses.dataclass(eq=False)
+class Trial:
+    """One model that was tried. A field is None if the search did not need to measure it."""
+
+    scheme: Scheme | str
+    rules: list[Rule]
+    outcome: str = NOT_NEEDED
+    latency: float | None = None
+    """Of one sample, in the `latency_unit` of the result."""
+    size_bytes: int | None = None
+    """Of the file. For a microcontroller it is the flash, with an estimate of the code."""
+    ram_bytes: int | None = None
+    tuning: str | None = None
+    """The call that has prepared the model: `"calibrate"` or `"optimize_weights"`."""
+    score: float | None = None
+    """The float model's score, less the drop."""
+    drop: float | None = None
+    margin: float | None = None
+    """On unseen data, the drop is under `drop + margin` 9 times in 10."""
+    samples: int | None = None
+
+    @property
+    def name(self) -> str:
+        rules = f" + {len(self.rules)} rule{'s' * (len(self.rules) > 1)}" * bool(self.rules)
+        return title_of(get_scheme(self.scheme)) + rules
+
+    def cells(self, latency_unit: str) -> dict[str, str]:
+        """Returns its row of the table, by heading."""
+
+        def written(value: Any, style: str) -> str:
+            return "" if value is None else format(value, style)
+
+        margin = "" if self.margin is None else f" ± {self.margin:.2g}"
+        return {
+            "Trial": self.name,
+            "Tuning": self.tuning or "",
+            "Score": written(self.score, ".4g"),
+            "Drop": written(self.drop, ".2g") + margin,
+            latency_unit: written(self.latency, ".3g" if latency_unit == "ms" else ",.0f"),
+            "Bytes": written(self.size_bytes, ","),
+            "RAM": written(self.ram_bytes, ","),
+            "Outcome": self.outcome,
+        }
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Compression:
+    """What `compress` returns. Print it, show it in a notebook, or call `plot`."""
+
+    model: keras.Model
+    """The quantized model, which is ready for `export` and for `fit`."""
+    best: Trial
+    """The trial that `model` comes from."""
+    trials: list[Trial]
+    meets_budget: bool
+    """If it is False, `model` is the one that has come nearest."""
+    metric: str
+    float_score: float
+    worst_score: float
+    """The worst score that the budget allows."""
+    latency_unit: str
+    """`"ms"` on this machine, `"instructions"` on a Cortex-M4, or `"cycles"` on an Ethos-U."""
+
+    @property
+    def scheme(self) -> Scheme | str:
+        """With `rules`, the arguments for which `quantize_model` gives the formats of `model`."""
+        return self.best.scheme
+
+    @property
+    def rules(self) -> list[Rule]:
+        return self.best.rules
+
+    def plot(self) -> Any:
+        """Draws each trial's score against its size and its time, and returns the figure."""
+        scored = [trial for trial in self.trials if trial.score is not None]
+        labels = {"size_bytes": "Size (bytes)", "latency": f"Latency ({self.latency_unit})"}
+        if self.best.latency is None:
+            del labels["latency"]
+        figure, (axes,) = pyplot().subplots(
+            1, len(labels), figsize=(10, 4.5), sharey=True, squeeze=False, layout="constrained"
+        )
+        for axis, (field, label) in zip(axes, labels.items(), strict=True):
+            axis.axhline(self.float_score, color="gray", linewidth=1, label="float model")
+            axis.axhline(self.worst_score, color="C3", linewidth=1, linestyle="--", label="budget")
+            for number, trial in enumerate(scored):
+                point = getattr(trial, field), trial.score
+                marker, color, area = _MARKERS.get(trial.outcome, _FAILED)
+                own = f"{number + 1}: {trial.name}, {trial.outcome}"
+                axis.scatter(*point, marker=marker, color=color, s=area, zorder=3, label=own)
+                axis.annotate(number + 1, point, xytext=(6, 4), textcoords="offset points")
+            axis.set_xlabel(label)
+            axis.margins(0.12)
+            axis.set_xlim(left=0)
+            if label != "Latency (ms)":
+                with_short_numbers(axis)
+            axis.spines[["top", "right"]].set_visible(False)
+        axes[0].set_ylabel(self.metric, parse_math=False)
+        figure.suptitle(f"Trials of model {self.model.name!r}", parse_math=False)
+        entries = axes[0].get_legend_handles_labels()
+        figure.legend(*entries, loc="outside right center", frameon=False)
+        return figure
+
+    def __repr__(self) -> str:
+        return as_text(self._title(), self._columns(), self._notes())
+
+    def _repr_html_(self) -> str:
+        return as_html(self._title(), self._columns(), self._notes())
+
+    def _title(self) -> str:
+        verdict = "The best" if self.meets_budget else "No model meets the budget. The nearest"
+        return (
+            f"{verdict} is {self.best.name}. Its {self.metric} is {self.best.score:.4g}. The float "
+            f"model has {self.float_score:.4g}, and the budget allows {self.worst_score:.4g}."
+        )
+
+    def _notes(self) -> list[str]:
+        unsure = [trial.name for trial in self.trials if trial.outcome == UNSURE]
+        note = f"More samples may show that these are within the budget: {', '.join(unsure)}."
+        return [note] * bool(unsure)
+
+    def _columns(self) -> list[Column]:
+        rows = [trial.cells(self.latency_unit) for trial in self.trials]
+        return [
+            ([heading, *cells], heading not in ("Trial", "Tuning", "Outcome"))
+            for heading in rows[0]
+            if any(cells := [row[heading] for row in rows])
+        ]

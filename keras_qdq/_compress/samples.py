@@ -1,0 +1,86 @@
+"""The samples of a search, divided into those to tune on and those to score on."""
+
+import itertools
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import keras
+import numpy as np
+
+from keras_qdq._data import (
+    Batch,
+    ReadBatches,
+    count_batches,
+    input_specs,
+    labelled_batches,
+    length_of,
+    take_rows,
+    takes_any_batch_size,
+    whole_batches,
+)
+
+_BATCH_SIZE = 32
+_MOST_VALUES = 2**28
+_MOST_TUNING_SAMPLES = 512
+TUNING_SHARE = 1 / 4
+
+
+class Split(NamedTuple):
+    tuning: ReadBatches
+    """Batches of inputs."""
+    scoring: list[Batch]
+
+
+def split_samples(model: keras.Model, data: Any, samples: int) -> Split:
+    """Both parts are shuffled, so data that is sorted by class gives each part every class."""
+    batches = _read(model, data, samples)
+    total = sum(length_of(batch.inputs) for batch in batches)
+    tuning_count = min(math.ceil(total * TUNING_SHARE), _MOST_TUNING_SAMPLES)
+    rng = np.random.default_rng(0)
+    shapes = {
+        tuple(x.shape[1:] for x in keras.tree.flatten(batch) if x is not None) for batch in batches
+    }
+    if len(shapes) > 1 or not takes_any_batch_size(model):  # Then batches stay whole.
+        batches = [batches[n] for n in rng.permutation(len(batches))]
+        cut = math.ceil(len(batches) * tuning_count / total)
+        return Split(ReadBatches(batch.inputs for batch in batches[:cut]), batches[cut:])
+    whole = _map_arrays(lambda *parts: np.concatenate(parts), *batches)
+
+    def in_batches(rows: np.ndarray) -> list[Batch]:
+        parts = (rows[n : n + _BATCH_SIZE] for n in range(0, len(rows), _BATCH_SIZE))
+        return [_map_arrays(lambda x, part=part: x[part], whole) for part in parts]
+
+    tuning, scoring = map(in_batches, np.split(rng.permutation(total), [tuning_count]))
+    return Split(ReadBatches(batch.inputs for batch in tuning), scoring)
+
+
+def _read(model: keras.Model, data: Any, samples: int) -> list[Batch]:
+    """Takes batches from all over arrays, and from the start of a stream."""
+    stride = 1
+    if isinstance(data, tuple | list | Mapping | np.ndarray):
+        stride = max(1, (count_batches(model, data) or 0) * _BATCH_SIZE // samples)
+    stream = labelled_batches(model, data, steps=samples * stride)
+    batches, values = list[Batch](), 0
+    for batch in itertools.islice(stream, 0, None, stride):
+        batches.append(_map_arrays(np.array, batch))  # A generator may reuse its arrays.
+        samples -= length_of(batch.inputs)
+        values += sum(x.size for x in keras.tree.flatten(batch.inputs))
+        if samples <= 0 or values > _MOST_VALUES:
+            break
+    if input_specs(model) is None:
+        return batches
+    usable = set(map(id, whole_batches(model, (batch.inputs for batch in batches))))
+    return [batch for batch in batches if id(batch.inputs) in usable]
+
+
+def _map_arrays(function: Any, *batches: Batch) -> Batch:
+    def apply(*arrays: Any) -> Any:
+        return None if arrays[0] is None else function(*arrays)
+
+    return keras.tree.map_structure(apply, *batches)
+
+
+def few_of(model: keras.Model, batches: ReadBatches) -> ReadBatches:
+    """Enough samples to give each range a size, which is all that writing a file needs."""
+    return ReadBatches([take_rows(batches[0], slice(2 if takes_any_batch_size(model) else None))])
