@@ -6,6 +6,7 @@ keras-hub needs an older Keras, so `make post-training ARGS=...` runs this in it
 import argparse
 import collections
 import contextlib
+import functools
 import math
 import tempfile
 import time
@@ -100,6 +101,21 @@ def resnet(photos: Path) -> None:
         show_scores(tune.__name__, predict_with_file(q, unseen), expected, labels)
 
 
+def optimized(model: keras.Model, seen: np.ndarray | Tokens, samples: int) -> keras.Model:
+    q = qdq.quantize_model(model, target="litert")
+    with timed("optimize_weights"):
+        qdq.optimize_weights(q, seen, samples=samples)
+    return q
+
+
+def vit(photos: Path) -> None:
+    model, images = load_vit(), load_photos_for_vit(photos)
+    unseen, labels = images[1::2], np.arange(len(images))[1::2]
+    logits = predict_with_file(optimized(model, images[::14], 64), unseen)
+    show_scores("float", expected := model.predict(unseen, verbose=0), expected, labels)
+    show_scores("optimize_weights", logits, expected, labels)
+
+
 def read_sentences(path: Path) -> tuple[list[str], np.ndarray]:
     labels, sentences = zip(
         *(line.split("\t") for line in path.read_text().splitlines()), strict=True
@@ -187,6 +203,8 @@ def distilbert(train: Path, test: Path) -> None:
     seen, unseen = tokenize(read_sentences(train)[0][:512]), tokenize(sentences)
     expected = model.predict(unseen, verbose=0)
     show_scores("float", expected, expected, labels)
+    logits = predict_with_file(optimized(model, seen, 128), unseen)
+    show_scores("optimize_weights", logits, expected, labels)
     show_scores("search_rules", predict_with_file(searched(model, seen), unseen), expected, labels)
     for op_types in (None, ["MatMul"]):
         logits = predict_with_onnx_quantizer(model, seen, unseen, op_types)
@@ -201,11 +219,11 @@ def minilm(train: Path, test: Path) -> None:
     mask = keras.ops.expand_dims(keras.ops.cast(inputs["padding_mask"], "float32"), -1)
     model = keras.Model(inputs, keras.ops.sum(backbone(inputs)["sequence_output"] * mask, axis=1))
     seen, unseen = (tokenize(read_sentences(path)[0][:1024]) for path in (train, test))
-    embeddings = predict_with_file(searched(model, seen), unseen)
-    cosines = -keras.losses.cosine_similarity(embeddings, model.predict(unseen, verbose=0))
-    print(
-        f"Cosine to the float embedding: mean {np.mean(cosines):.4f}, least {np.min(cosines):.4f}"
-    )
+    expected = model.predict(unseen, verbose=0)
+    for tune in (functools.partial(optimized, samples=128), searched):
+        embeddings = predict_with_file(tune(model, seen), unseen)
+        cosines = -keras.losses.cosine_similarity(embeddings, expected)
+        print(f"Cosine to float: mean {np.mean(cosines):.4f}, least {np.min(cosines):.4f}")
 
 
 def gpt2(train: Path, test: Path) -> None:
@@ -224,7 +242,7 @@ def gpt2(train: Path, test: Path) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    benchmarks = {run.__name__: run for run in (resnet, distilbert, minilm, gpt2)}
+    benchmarks = {run.__name__: run for run in (resnet, vit, distilbert, minilm, gpt2)}
     parser.add_argument("model", choices=benchmarks)
     parser.add_argument("data", type=Path, nargs="+", help="see docs/accuracy.md")
     options = parser.parse_args()

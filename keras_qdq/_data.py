@@ -90,7 +90,16 @@ def labelled_batches(
         batches = (_select(batch, given) for batch in _stream(data, is_cut=steps is not None))
     if preprocessing.is_active():
         batches = (preprocessing.apply(batch, specs) for batch in batches)
+    batches = (Batch(x, _like_outputs(model, labels)) for x, labels in batches)
     return _conformed(itertools.islice(batches, steps), specs)
+
+
+def _like_outputs(model: keras.Layer, labels: Any) -> Any:
+    """As in Keras, a dict of labels may go by the names of outputs that are not in a dict."""
+    names = getattr(model, "output_names", None) if isinstance(labels, Mapping) else None
+    if not names or isinstance(model.output, Mapping) or set(names) != set(labels):
+        return labels
+    return keras.tree.pack_sequence_as(model.output, [labels[name] for name in names])
 
 
 def opening_batches(

@@ -45,9 +45,9 @@ def compress(
             trained on. Sample weights are ignored.
         target: Where the model will run, as in `quantize_model`.
         metric: A Keras metric or loss, the name of one, or a function of `(y_true, y_pred)`. By
-            default it is accuracy if the labels are classes. Otherwise it is the share of answers
-            that agree with the float model's, or if there are no classes, one less the relative
-            RMS error against the float model.
+            default it is accuracy if the labels are classes. For a classifier with no labels, it is
+            the share of answers that agree with the float model's. Otherwise it is 1 - the
+            relative RMS error against the float model.
         max_drop: How much worse the metric may get, in its own units. For accuracy, 0.01 is one
             percentage point.
         minimize: `"latency"` or `"size"`. Latency is measured on this machine, and for a
@@ -55,7 +55,7 @@ def compress(
         flash: The most bytes for the file. For a microcontroller that includes the runtime's code.
         ram: For a microcontroller, the most bytes for the arena, the inputs and the outputs.
         higher_is_better: Whether the metric grows with quality. By default this is found out.
-        samples: The most samples to read.
+        samples: The most samples to read. Repeated ones count once.
         verbose: Whether to print each trial as it ends.
 
     Returns:
@@ -77,10 +77,10 @@ def compress(
     check_choice("minimize", minimize, ("latency", "size"))
     check_choice("higher_is_better", higher_is_better, (None, False, True))
     check_flags(verbose=verbose)
-    check_budget("max_drop", max_drop or math.nan, "above 0, such as 0.01 for a point of accuracy")
+    check_budget("max_drop", max_drop, "above 0, such as 0.01 for a point of accuracy")
     check_budget("flash", flash, "a positive number of bytes")
     check_budget("ram", ram, "a positive number of bytes")
-    check_budget("samples", samples or math.nan, "a positive number")
+    check_budget("samples", samples, "a positive number")
     budget = Budget(max_drop, minimize, flash or math.inf, ram or math.inf)
     _check_target(runtime := get_target(target), budget)
 
@@ -116,11 +116,19 @@ def _check_target(target: Target, budget: Budget) -> None:
 
 def _describe_miss(nearest: Trial, budget: Budget, judge: Judge) -> str:
     if nearest.outcome == result.TOO_LARGE:
-        ram = f" and {nearest.ram_bytes:,} of RAM" if nearest.ram_bytes else ""
+        limits = [
+            ("flash", nearest.size_bytes, budget.flash),
+            ("ram", nearest.ram_bytes, budget.ram),
+        ]
+        over = [
+            f"{size:,} bytes for {name}={limit:,}"
+            for name, size, limit in limits
+            if (size or 0) > limit
+        ]
         return (
             f"No model fits into the memory that was given. The nearest is {nearest.name}, with "
-            f"{nearest.size_bytes:,} bytes{ram}. Training saves no memory, so raise the limits or "
-            "start from a smaller model."
+            f"{' and '.join(over)}, and a drop of {nearest.drop:.2g}. Training saves no memory, so "
+            "raise the limit or start from a smaller model."
         )
     cure = (
         "Training can win back up to all of that, at the same size and speed: compile "

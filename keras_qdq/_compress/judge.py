@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import keras
 import numpy as np
 
-from keras_qdq._compress.measures import Closeness, Terms, UsersMetric, choose_measure
+from keras_qdq._compress.measures import Accuracy, Closeness, Terms, UsersMetric, choose_measure
 from keras_qdq._compress.samples import TUNING_SHARE
 from keras_qdq._data import Batch, length_of
 from keras_qdq._running import restoring, running_state, traced
@@ -54,15 +54,16 @@ class Judge:
                 f"The float model's {self.measure.name} is {self.float_score}, so nothing can be "
                 "compared with it. Remove NaN and infinity from the data and the labels."
             )
-        if higher_is_better is None:
-            higher_is_better = self.measure.higher_is_better
-        self.higher_is_better = (
-            self._prefers_higher(terms) if higher_is_better is None else higher_is_better
-        )
+        known = self.measure.higher_is_better
+        if isinstance(self.measure, UsersMetric) and higher_is_better is not None:
+            known = higher_is_better
+        self.higher_is_better = self._prefers_higher(terms) if known is None else known
         is_share = self.higher_is_better and 0 <= self.float_score <= 1
         self._counts_samples = is_share and not isinstance(self.measure, Closeness)
         if self._counts_samples:  # With fewer, not even a flawless model would pass.
             self._check_count(math.ceil(_MARGIN / max_drop))
+        if isinstance(self.measure, Accuracy | UsersMetric) and is_share:
+            self._check_baseline()
 
     def score(self, model: keras.Model) -> Score:
         """Reads twice as many samples each time, until the answer is clear or they are used up."""
@@ -90,7 +91,7 @@ class Judge:
         values = 0
         for outputs, batch in zip(self._outputs(model, traced(model)), self._batches, strict=True):
             if not self._in_float:
-                self.measure = choose_measure(metric, outputs, batch.labels)
+                self.measure = choose_measure(metric, model, outputs, batch.labels)
             self._in_float.append(kept := self.measure.kept(outputs))
             self._float_terms.append(terms := self.measure.terms(outputs, batch.labels, kept))
             values += sum(map(np.size, keras.tree.flatten([kept, terms])))
@@ -132,13 +133,21 @@ class Judge:
             )
         return gain > 0
 
+    def _check_baseline(self) -> None:
+        if self.float_score <= self._max_drop:
+            raise ValueError(
+                f"The float model's {self.measure.name} is {self.float_score:.3g}, so with "
+                f"max_drop={self._max_drop:g} any model would pass. One point is 0.01. Check too "
+                "that the metric suits the labels, and that classes are numbered from 0."
+            )
+
     def _check_count(self, needed: int) -> None:
         if (count := sum(length_of(batch.inputs) for batch in self._batches)) < needed:
             raise ValueError(
                 f"There are too few samples to tell whether a model drops by {self._max_drop:g}: "
                 f"{count} are left to score on, and it takes {needed}. Give `compress` at least "
-                f"{math.ceil(needed / (1 - TUNING_SHARE)) + 1} samples, since it tunes on a part "
-                "of them, or allow a larger `max_drop`. A few thousand give the best result."
+                f"{math.ceil(needed / (1 - TUNING_SHARE)) + 1} different samples, and a `samples` "
+                "that is no lower, since it tunes on a part of them. Or allow a larger `max_drop`."
             )
 
 

@@ -31,7 +31,7 @@ class Measure(abc.ABC):
         return min(float(np.mean(shares)) for shares in terms)
 
 
-def choose_measure(metric: Any, outputs: Any, labels: Any) -> Measure:
+def choose_measure(metric: Any, model: keras.Model, outputs: Any, labels: Any) -> Measure:
     """`outputs` are the float model's for one batch, which has the `labels`."""
     if metric is not None and labels is None:
         raise ValueError(
@@ -47,10 +47,24 @@ def choose_measure(metric: Any, outputs: Any, labels: Any) -> Measure:
             "Accuracy needs labels that are classes, one for each answer of the model. Pass such "
             "labels, or another `metric`."
         )
-    agreement = Agreement(outputs)
-    chosen = agreement.kept(outputs)
-    has_classes = all(own is not None and len(np.unique(own)) > 1 for own in chosen)
-    return agreement if has_classes else Closeness()
+    return Agreement(outputs) if labels is None and _classifies(model, outputs) else Closeness()
+
+
+def _classifies(model: keras.Model, outputs: Any) -> bool:
+    """Whether its loss is a cross-entropy over classes, or its outputs are classes or a softmax."""
+    losses = keras.tree.flatten(getattr(model, "loss", None))
+    names = [str(getattr(loss, "name", None) or getattr(loss, "__name__", loss)) for loss in losses]
+    if all("categorical" in name for name in names):
+        return True
+
+    def chooses(y: np.ndarray) -> bool:
+        if y.dtype.kind != "f":
+            return True
+        if y.ndim > 1 and y.shape[-1] > 1:
+            return bool(y.min() >= 0 and np.allclose(y.sum(axis=-1), 1, atol=1e-2))
+        return all("binary" in name for name in names) and bool(np.all((y >= 0) & (y <= 1)))
+
+    return all(map(chooses, keras.tree.flatten(outputs)))
 
 
 class _ByAnswers(Measure):
@@ -100,7 +114,7 @@ class Agreement(_ByAnswers):
 
 
 class Closeness(Measure):
-    """One less the relative RMS error of the worst output, for a model that chooses no class."""
+    """1 - the relative RMS error of the worst output, for a model that chooses no class."""
 
     name = "closeness to float"
 
@@ -137,9 +151,20 @@ class UsersMetric(Measure):
         self.higher_is_better = keras_api.is_higher_better(self._metric)
         self._structure = keras.tree.map_structure(lambda _: 0, (labels, outputs))
         self.label_count = len(keras.tree.flatten(labels))
+        is_from_keras = getattr(self._metric, "__module__", "").startswith("keras.")
+        if is_from_keras and len(keras.tree.flatten(outputs)) > 1:
+            raise ValueError(
+                f"The model has several outputs, and {self.name!r} takes one. Pass a function of "
+                "`(y_true, y_pred)`, which gets all labels and all outputs."
+            )
 
     def terms(self, outputs: Any, labels: Any, in_float: Any) -> Terms:
-        return keras.tree.flatten((labels, outputs))
+        """As in Keras, labels of the shape (n,) go with outputs of the shape (n, 1)."""
+        given, results = keras.tree.flatten(labels), keras.tree.flatten(outputs)
+        if len(given) == len(results):
+            pairs = zip(given, results, strict=True)
+            given = [x.reshape(y.shape) if x.size == y.size else x for x, y in pairs]
+        return given + results
 
     def score(self, terms: Terms) -> float:
         arguments = keras.tree.pack_sequence_as(self._structure, terms)

@@ -25,15 +25,17 @@ class RamFitter:
     def fit(
         self, model: keras.Model, price: Price, price_with: Callable[[list[Rule]], Price]
     ) -> tuple[list[Rule], Price]:
-        """Returns the rules and their price, which is still too high if nothing helps."""
-        rules: list[Rule] = []
+        """Returns the rules and their price. If none fit, those are the mildest of the best."""
+        tried: list[tuple[list[Rule], Price]] = [([], price)]
         while price.ram_by_layer and (price.ram_bytes or 0) > self._limit:
-            if (rules or not self._layers) and not self._narrow_further(price):
+            if (tried[1:] or not self._layers) and not self._narrow_further(price):
                 break
             if not (rules := self._rules_for(model)):
                 break
-            price = price_with(rules)
-        return rules, price
+            tried.append((rules, price := price_with(rules)))
+        if (price.ram_bytes or 0) > self._limit:
+            self._layers, self._bits = set(), 8
+        return min(tried, key=lambda pair: pair[1].ram_bytes or 0)
 
     def _narrow_further(self, price: Price) -> bool:
         """Takes in more layers if any are over the limit, and else takes a bit from all."""

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Mapping
+import sys
 from typing import Any, NamedTuple
 
 import keras
@@ -23,6 +23,7 @@ from keras_qdq._data import (
 _BATCH_SIZE = 32
 _MOST_VALUES = 2**28
 _MOST_TUNING_SAMPLES = 512
+_MOST_REPEATED_BATCHES = 100
 TUNING_SHARE = 1 / 4
 
 
@@ -49,29 +50,44 @@ def split_samples(model: keras.Model, data: Any, samples: int) -> Split:
 
     def in_batches(rows: np.ndarray) -> list[Batch]:
         parts = (rows[n : n + _BATCH_SIZE] for n in range(0, len(rows), _BATCH_SIZE))
-        return [_map_arrays(lambda x, part=part: x[part], whole) for part in parts]
+        return [_take(whole, part) for part in parts]
 
     tuning, scoring = map(in_batches, np.split(rng.permutation(total), [tuning_count]))
     return Split(ReadBatches(batch.inputs for batch in tuning), scoring)
 
 
 def _read(model: keras.Model, data: Any, samples: int) -> list[Batch]:
-    """Takes batches from all over arrays, and from the start of a stream."""
-    stride = 1
-    if isinstance(data, tuple | list | Mapping | np.ndarray):
-        stride = max(1, (count_batches(model, data) or 0) * _BATCH_SIZE // samples)
-    stream = labelled_batches(model, data, steps=samples * stride)
-    batches, values = list[Batch](), 0
-    for batch in itertools.islice(stream, 0, None, stride):
-        batches.append(_map_arrays(np.array, batch))  # A generator may reuse its arrays.
-        samples -= length_of(batch.inputs)
-        values += sum(x.size for x in keras.tree.flatten(batch.inputs))
-        if samples <= 0 or values > _MOST_VALUES:
+    """Takes batches from all over the data if its length is known, and else from its start."""
+    first = next(stream := labelled_batches(model, data, steps=sys.maxsize))
+    stride = max(1, (count_batches(model, data) or 0) * length_of(first.inputs) // samples)
+    batches, values, known, repeats = list[Batch](), 0, set[int](), 0
+    for batch in itertools.islice(itertools.chain([first], stream), 0, None, stride):
+        batch = _map_arrays(np.array, batch)  # A generator may reuse its arrays.
+        new = _new_rows(batch, known)
+        repeats = 0 if len(new) else repeats + 1
+        if len(new):
+            batches.append(_take(batch, new) if takes_any_batch_size(model) else batch)
+            values += sum(x.size for x in keras.tree.flatten(batches[-1].inputs))
+        if len(known) >= samples or values > _MOST_VALUES or repeats == _MOST_REPEATED_BATCHES:
             break
     if input_specs(model) is None:
         return batches
     usable = set(map(id, whole_batches(model, (batch.inputs for batch in batches))))
     return [batch for batch in batches if id(batch.inputs) in usable]
+
+
+def _new_rows(batch: Batch, known: set[int]) -> np.ndarray:
+    """A sample that comes again, as in a repeated dataset, says nothing new of unseen data."""
+    arrays, new = keras.tree.flatten(batch.inputs), []
+    for row in range(len(arrays[0])):
+        if (key := hash(tuple(x[row : row + 1].tobytes() for x in arrays))) not in known:
+            known.add(key)
+            new.append(row)
+    return np.array(new, int)
+
+
+def _take(batch: Batch, rows: np.ndarray) -> Batch:
+    return _map_arrays(lambda x: x[rows], batch)
 
 
 def _map_arrays(function: Any, *batches: Batch) -> Batch:

@@ -44,6 +44,10 @@ def title_of(scheme: Scheme) -> str:
     return "float"
 
 
+def fineness(scheme: Scheme) -> tuple[int, bool]:
+    return (scheme.weights.num_bits, scheme.weights.per_channel) if scheme.weights else (32, True)
+
+
 def has_finer_weights(scheme: Scheme, other: Scheme) -> bool:
     """Returns whether the weights of `scheme` have more bits or scales, with like activations."""
     ours, theirs = scheme.weights, other.weights
@@ -51,4 +55,4 @@ def has_finer_weights(scheme: Scheme, other: Scheme) -> bool:
         return False
     if theirs.per_channel and not ours.per_channel:
         return False
-    return (ours.num_bits, ours.per_channel) > (theirs.num_bits, theirs.per_channel)
+    return fineness(scheme) > fineness(other)

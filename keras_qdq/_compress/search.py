@@ -18,7 +18,7 @@ from keras_qdq._compress.pricing import Price, Pricer
 from keras_qdq._compress.ram import RamFitter
 from keras_qdq._compress.result import Trial
 from keras_qdq._compress.samples import few_of
-from keras_qdq._compress.schemes import has_finer_weights, ladders_for
+from keras_qdq._compress.schemes import fineness, has_finer_weights, ladders_for
 from keras_qdq._data import ReadBatches
 from keras_qdq._diagnosis import verdict
 from keras_qdq._schemes import NAMED_SCHEMES, Rule, Scheme, get_scheme
@@ -86,12 +86,12 @@ class Search:
         """Returns the trials that fit, cheapest first, except where fewer bits save too little."""
         budget = self._budget
         costs = {s: budget.cost_of(t) for s, t in uniform.items() if budget.excess(t) <= 1}
-
-        def saves_enough(scheme: Scheme) -> bool:
-            finer = (cost for other, cost in costs.items() if has_finer_weights(other, scheme))
-            return costs[scheme] < min(finer, default=math.inf) * _WORTHWHILE
-
-        return [uniform[s] for s in sorted(filter(saves_enough, costs), key=costs.__getitem__)]
+        kept: list[Scheme] = []
+        for scheme in sorted(costs, key=fineness, reverse=True):
+            finer = (costs[other] for other in kept if has_finer_weights(other, scheme))
+            if costs[scheme] < min(finer, default=math.inf) * _WORTHWHILE:
+                kept.append(scheme)
+        return [uniform[scheme] for scheme in sorted(kept, key=costs.__getitem__)]
 
     def _price_all(self, schemes: list[Scheme]) -> dict[Scheme, Trial]:
         """Raises the target's objection to int8 if it takes no scheme at all."""

@@ -79,9 +79,10 @@ def adapted_quantizers(model: keras.Layer) -> list[Quantizer]:
 def listed(findings: list[str]) -> str:
     """The end of a warning or of an error."""
     return "".join(f"\n- {finding}" for finding in findings) + (
-        "\n`search_rules(float_model, data)` finds all layers that need more bits, also where "
-        "their faults show only together. `compress(float_model, data, target=...)` also tries "
-        "other schemes, and finds the fastest model that stays accurate."
+        "\n`optimize_weights(model, data)` may cure this with no more bits, also in a transformer. "
+        "`search_rules(float_model, data)` finds all layers that need more bits, also where "
+        "their faults show only together. `compress(float_model, data, target=...)` tries both, "
+        "and other schemes too."
     )
 
 

@@ -135,7 +135,7 @@ def _plot(heading: str, rows: list[LayerReport]) -> Any:
             color = f"C{n + 1 if label else 0}"
             bars = axis.barh(positions, lengths, height, label=label, color=color)
             if len(fields) == 1:  # Beside one long bar, the others can be read only as numbers.
-                texts = [f"{x:,.0f}" if x >= 10 else f"{x:.2g}" if x else "" for x in lengths]
+                texts = [f"{x:,.0f}" if x >= 10 else f"{x:.2g}" * (x >= 0.01) for x in lengths]
                 axis.bar_label(bars, texts, padding=2, fontsize="small")
         axis.set_title(title, fontsize="medium")
         # A trace of a percent should not fill its panel.

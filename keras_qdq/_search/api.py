@@ -14,7 +14,7 @@ from keras_qdq._schemes import Rule, Scheme, check_choice, check_flags, get_sche
 from keras_qdq._search.ladder import by_name, narrower_schemes, wider_schemes
 from keras_qdq._search.mixes import Costs
 from keras_qdq._search.proposals import AS_GOOD, Proposer
-from keras_qdq._search.trials import Bench, Rung, Trial
+from keras_qdq._search.trials import Bench, Rung, MeasuredRules
 from keras_qdq._targets import NAMES
 
 _DEFAULT_ERROR = 0.05
@@ -101,7 +101,7 @@ class _Search:
         self._bench, self._verbose = bench, verbose
         self._max_error, self._max_bytes = max_error, max_bytes
 
-    def run(self) -> Trial:
+    def run(self) -> MeasuredRules:
         base = self._bench.base
         self._tell(repr(by_name(base.scheme)), base.trial)
         is_too_large = base.trial.size_bytes > self._max_bytes
@@ -130,7 +130,7 @@ class _Search:
 
     def _mixes(
         self, proposer: Proposer, other_bytes: float, least_bytes: float
-    ) -> Iterator[tuple[Trial, float]]:
+    ) -> Iterator[tuple[MeasuredRules, float]]:
         """Each real trial corrects the budgets of the next proposal.
 
         The bytes are those beside the weights, and those of the weights in their narrowest formats.
@@ -154,18 +154,18 @@ class _Search:
             else:
                 return
 
-    def _tried(self, rules: list[Rule]) -> Trial:
+    def _tried(self, rules: list[Rule]) -> MeasuredRules:
         title = f"{len(rules)} rule{'s' * (len(rules) != 1)}"
         try:
             _, trial = self._bench.run(rules)
         except ValueError as error:  # The target runs each rung, but not this mix of them.
             if self._verbose:
                 print(f"{title}: refused. {error}")
-            return Trial(rules, math.inf, self._bench.base.trial.size_bytes)
+            return MeasuredRules(rules, math.inf, self._bench.base.trial.size_bytes)
         self._tell(title, trial)
         return trial
 
-    def _best(self, tried: list[tuple[Trial, float]]) -> Trial:
+    def _best(self, tried: list[tuple[MeasuredRules, float]]) -> MeasuredRules:
         fitting = [(trial, cost) for trial, cost in tried if trial.size_bytes <= self._max_bytes]
         if not fitting:
             return min((trial for trial, _ in tried), key=lambda t: (t.size_bytes, t.error))
@@ -173,7 +173,7 @@ class _Search:
         limit = max(self._max_error, least) if self._max_error else least * AS_GOOD**2
         return min((pair for pair in fitting if pair[0].error <= limit), key=lambda p: p[1])[0]
 
-    def miss(self, best: Trial) -> str | None:
+    def miss(self, best: MeasuredRules) -> str | None:
         if best.size_bytes > self._max_bytes:
             return (
                 f"No mix of formats fits in max_bytes={self._max_bytes:,}. These rules give the "
@@ -188,6 +188,6 @@ class _Search:
             )
         return None
 
-    def _tell(self, title: str, trial: Trial) -> None:
+    def _tell(self, title: str, trial: MeasuredRules) -> None:
         if self._verbose:
             print(f"{title}: {trial.error:.2%} error, {trial.size_bytes:,} bytes")

@@ -64,7 +64,7 @@ def members_of(model: keras.Model) -> dict[Hashable, Member]:
     return members
 
 
-class Trial(NamedTuple):
+class MeasuredRules(NamedTuple):
     rules: list[Rule]
     error: float
     size_bytes: int
@@ -76,7 +76,7 @@ class Rung:
 
     scheme: Scheme
     model: keras.Model
-    trial: Trial
+    trial: MeasuredRules
     refused: set[str]
     """The paths at which the target does not run it."""
 
@@ -119,7 +119,7 @@ class Bench:
         self.batches = small_batches(quantized, self.batches, samples)
         self.reference = Reference(model, self.batches, traced(model))
         error, (size, self._old_complaint) = self._error_of(quantized), self._written(quantized)
-        self.base = Rung(scheme, quantized, Trial([], error, size), set())
+        self.base = Rung(scheme, quantized, MeasuredRules([], error, size), set())
 
     def climb(self, schemes: list[Scheme]) -> list[Rung]:
         """Returns the rungs of these schemes, which lead away from the base, as far as they run."""
@@ -143,13 +143,13 @@ class Bench:
                     return None
                 refused |= more
 
-    def run(self, rules: list[Rule]) -> tuple[keras.Model, Trial]:
+    def run(self, rules: list[Rule]) -> tuple[keras.Model, MeasuredRules]:
         """Raises a `ValueError` if the target runs less of it than of the base."""
         quantized = self._quantized(rules)
         error, (size, complaint) = self._error_of(quantized), self._written(quantized)
         if complaint and not self._old_complaint:
             raise ValueError(complaint)
-        return quantized, Trial(rules, error, size)
+        return quantized, MeasuredRules(rules, error, size)
 
     def _quantized(self, rules: list[Rule]) -> keras.Model:
         return quietly_quantized(self._source, self._scheme, rules, self._target, self.batches[0])

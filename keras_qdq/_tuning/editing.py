@@ -20,17 +20,18 @@ def editable_steps(model: keras.Layer) -> dict[Quantized, LinearStep]:
     """The linear layers whose weights no other layer reads."""
     return {
         wrapper: step
-        for wrapper in _sole_readers(model)
+        for wrapper in sole_readers(model)
         if isinstance(step := wrapper.step(), LinearStep) and not step.view.is_table
     }
 
 
 def scalable_steps(model: keras.Layer) -> dict[Quantized, Step]:
     """Those that `scale_outputs` takes. For one that is not linear, that it works must be tried."""
-    return {w: step for w in _sole_readers(model) if _can_scale(step := w.step())}
+    return {w: step for w in sole_readers(model) if _can_scale(step := w.step())}
 
 
-def _sole_readers(model: keras.Layer) -> list[Quantized]:
+def sole_readers(model: keras.Layer) -> list[Quantized]:
+    """The wrappers whose weights no other layer reads."""
     wrappers = [w for w in layers_of(model, Quantized) if w.built]
     readers = collections.Counter(key for wrapper in wrappers for key in _weights_read(wrapper))
     return [w for w in wrappers if all(readers[key] == 1 for key in _weights_read(w))]
@@ -86,6 +87,13 @@ def scale_outputs(step: Step, factors: np.ndarray) -> None:
         set_kernel(step, step.view.kernel() * factors)
         if (bias := step.view.bias()) is not None:
             _set_bias(step, bias * factors)
+
+
+def mix_outputs(step: LinearStep, matrix: np.ndarray) -> None:
+    """Multiplies the kernel and the bias by a square matrix, along the output channels."""
+    set_kernel(step, np.asarray(step.view.kernel()) @ matrix)
+    if _bias_places(step) is not None:
+        _set_bias(step, np.asarray(step.view.bias()) @ matrix)
 
 
 def _factor_variables(step: Step) -> list[keras.Variable]:

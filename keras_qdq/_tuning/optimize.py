@@ -15,15 +15,20 @@ from keras_qdq._schemes import check_flags
 from keras_qdq._tuning import ranges
 from keras_qdq._tuning.equalization import equalize
 from keras_qdq._tuning.histogram import Histogram
+from keras_qdq._tuning.residuals import Tokens, saturate, tokens_in_sums
+from keras_qdq._tuning.rotation import rotate_streams
 from keras_qdq._tuning.rounding import round_kernels
 from keras_qdq._tuning.samples import Reference, held_out, small_batches
 from keras_qdq.layers import _float_weights
 from keras_qdq.layers._control import fit_weight_ranges, layers_of, quantizers_of
 from keras_qdq.layers._fake_quant import FakeQuant
 from keras_qdq.layers._float_weights import has_trained, note_shifts, note_untrained, shifts_of
+from keras_qdq.layers._quantized import Quantized
 from keras_qdq.layers._weight_quantizer import WeightQuantizer
 
 _FEWEST_SAMPLES = 64
+_SAME_FUNCTION = 1e-3
+"""The relative error of the outputs that float arithmetic may cause."""
 
 
 def optimize_weights(
@@ -31,7 +36,8 @@ def optimize_weights(
 ) -> None:
     """Brings a quantized model near its float self, with no labels and no training.
 
-    It does what `calibrate` does, with the method that serves the model best. Then it equalizes
+    It does what `calibrate` does, with the method that serves the model best. In a transformer, it
+    rotates the residual stream and lets its few huge values saturate. Then it equalizes
     channels where that leaves the float function as it is. Last, layer by layer, it rounds each
     kernel so that the errors of its weights cancel, and corrects the bias.
 
@@ -96,6 +102,7 @@ class _Tuner:
         self._observers = [q for q in layers_of(model, FakeQuant) if q.observes]
         self.judging = [batches[n] for n in held_out(len(batches))]
         self.tap = Tap(model)
+        self._saturating: set[FakeQuant] = set()
         earlier = self._values()
         for _, weight, shift in shifts_of(model):  # An earlier call has replaced the float weights.
             weight.assign_sub(shift)
@@ -112,6 +119,7 @@ class _Tuner:
         method = self._calibrate()
         best = self._state()
         self._tell(f"Calibrated by {method!r}" if method else "Rounded to nearest", best)
+        best = self._tame_residual_sums(best)
         if count := equalize(self._model, self._batches):
             fit_weight_ranges(self._model)
             self._calibrate()
@@ -126,13 +134,35 @@ class _Tuner:
             _float_weights.forget_shifts(self._model)
             note_shifts(self._model, floats)
 
+    def _tame_residual_sums(self, before: _State) -> _State:
+        tokens = tokens_in_sums(self._model, self.tap, self._batches)
+        if not any(own.has_huge_ones for own in tokens.values()):
+            return before
+        if is_rotated := self._rotate(tokens, before):
+            fit_weight_ranges(self._model)
+        self._saturating = saturate(self._model, self.tap, self._batches, is_rotated)
+        self._calibrate()
+        step = "Rotated and saturated" if is_rotated else "Saturated"
+        if (after := self._better(before, f"{step} the residual sums")) is before:
+            self._saturating = set()
+        return after
+
+    def _rotate(self, tokens: dict[Quantized, Tokens], before: _State) -> bool:
+        if not rotate_streams(self._model, tokens):
+            return False
+        with switched(quantizers_of(self._model), False):
+            is_same = self._reference.error_of(self._model, self.tap.infer) < _SAME_FUNCTION
+        if not is_same:
+            self._restore(before.values)
+        return is_same
+
     def _calibrate(self) -> str | None:
         """On the float model, which the rounded one is about to come near."""
         if not self._observers:
             return None
         with switched(layers_of(self._model, WeightQuantizer), False):
             batches = with_progress(self._batches, len(self._batches), self._verbose)
-            summaries = ranges.observe(self._model, self.tap, batches, Histogram)
+            summaries = ranges.observe(self._model, self.tap, batches, Histogram, self._saturating)
 
             def error_by(method: str) -> float:
                 ranges.set_ranges(self._model, summaries, method)

@@ -2,7 +2,7 @@
 
 import itertools
 import numbers
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from typing import Any
 
 import keras
@@ -108,19 +108,24 @@ def calibrate(
 
 
 def observe(
-    model: keras.Layer, tap: Tap, batches: Iterable[Any], summary: type[Extremes]
+    model: keras.Layer,
+    tap: Tap,
+    batches: Iterable[Any],
+    summary: type[Extremes],
+    settled: Container[FakeQuant] = (),
 ) -> Summaries:
-    """What each quantizer gets while no activation is rounded."""
-    quantizers, summaries = layers_of(model, FakeQuant), Summaries()
+    """Returns what each quantizer gets, while only the `settled` ones round. Those are left out."""
+    quantizers = [q for q in layers_of(model, FakeQuant) if q not in settled]
+    summaries = Summaries()
 
     def note(quantizer: FakeQuant, x: np.ndarray) -> bool:
-        if quantizer.observes:
+        if quantizer.observes and quantizer not in settled:
             channels = x[None] if quantizer.axis is None else np.moveaxis(x, quantizer.axis, 0)
             if quantizer not in summaries:
                 summaries[quantizer] = [summary() for _ in channels]
             for own, values in zip(summaries[quantizer], channels, strict=True):
                 own.add(values)
-        return False
+        return quantizer in settled
 
     visiting = tap.visiting(note, raises_masks=True)
     with switched(quantizers, False), restoring(running_state(model)), visiting:
@@ -170,7 +175,7 @@ def _choose(
     widest = summary.widest()
     if widest[1] - widest[0] <= ZEROS_ONLY:
         return 0.0, ZEROS_ONLY
-    if not isinstance(summary, Histogram):
+    if method == "minmax" or not isinstance(summary, Histogram):
         return widest
     if method == "percentile":
         low, high = methods.by_percentile(summary, percentile)

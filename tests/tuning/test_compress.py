@@ -1,6 +1,7 @@
 """`compress`, against Keras's own metrics, and the files that its models give."""
 
 import functools
+import itertools
 
 import checks
 import keras
@@ -13,6 +14,7 @@ from sklearn.datasets import load_digits
 import keras_qdq as qdq
 from keras_qdq._compress import result
 from keras_qdq._compress.judge import Judge
+from keras_qdq._compress.measures import Closeness
 from keras_qdq._compress.samples import split_samples
 from keras_qdq._data import Batch
 
@@ -140,9 +142,12 @@ def test_a_budget_that_nothing_keeps_says_what_training_could_gain():
     [
         ({"data": (X[:100], Y[:100]), "max_drop": 0.01}, "too few samples .* at least 172"),
         ({"data": X[:8]}, "too few samples"),
+        ({"data": itertools.cycle([(X[:50], Y[:50])]), "max_drop": 0.01}, "too few samples"),
+        ({"data": (X, Y + 1)}, "any model would pass"),
+        ({"max_drop": 1}, "any model would pass"),
         ({"data": X, "metric": "mse"}, "needs labels"),
         ({"data": (X, X[:, :10]), "metric": "accuracy"}, "labels that are classes"),
-        ({"max_drop": 0}, "max_drop"),
+        ({"max_drop": 0}, "max_drop=0"),
         ({"flash": "64k"}, "number of bytes"),
         ({"minimize": "speed"}, "one of"),
         ({"target": "litert", "ram": 10_000}, "limit for microcontrollers"),
@@ -203,3 +208,43 @@ def test_the_margin_is_that_of_a_paired_sample():
 def test_a_metric_of_unknown_direction_is_refused():
     with pytest.raises(ValueError, match="Pass `higher_is_better`"):
         judge_of(classifier(), X[:200], Y[:200], lambda _, y_pred: np.max(y_pred, -1))
+
+
+def test_a_sorted_dataset_is_read_from_end_to_end():
+    x, y = np.float32(np.arange(4000)[:, None].repeat(64, 1)), np.arange(4000) // 1000
+    data = tf.data.Dataset.from_tensor_slices((x, y)).batch(20)
+    scoring = split_samples(classifier(), data, 400).scoring
+    assert set(np.concatenate([batch.labels for batch in scoring])) == {0, 1, 2, 3}
+
+
+def test_labels_go_by_the_names_of_the_outputs(tmp_path):
+    inputs = keras.Input((64,))
+    scores = L.Identity(name="digit")(classifier()(inputs))
+    model = keras.Model(inputs, [scores, L.Identity(name="big")(scores[:, ::-1])])
+    data = SEEN[0], {"digit": SEEN[1], "big": 9 - SEEN[1]}
+    expected = accuracy(classifier(), *SEEN)
+    judge = Judge(model, split_samples(model, data, 900).scoring, None, None, 0.05)
+    assert judge.float_score == pytest.approx(expected, abs=0.02)
+    report = qdq.export(checks.quantized(model, X), tmp_path / "m.tflite", verify=data)
+    assert report.float_accuracy == pytest.approx(expected)
+
+
+def test_a_function_gets_labels_in_the_shape_of_the_outputs():
+    model, x = checks.chain((1,), L.Rescaling(2.0)), checks.normal(200, 1)
+    judge = judge_of(model, x, 2 * x[:, 0] + 1, lambda a, b: np.mean(np.abs(a - b)))
+    assert judge.float_score == pytest.approx(1) and not judge.higher_is_better
+
+
+@pytest.mark.parametrize("activation", [None, "sigmoid"])
+@pytest.mark.parametrize("width", [1, 3])
+def test_a_regression_is_not_taken_for_a_classifier(width, activation):
+    model = checks.chain((64,), L.Dense(width, activation))
+    model.compile(loss="mse")
+    assert isinstance(judge_of(model, X[:200]).measure, Closeness)
+
+
+@pytest.mark.slow
+def test_small_savings_add_up():
+    model = checks.chain((64,), L.Dense(40), L.Dense(4))
+    best = compressed(model, checks.normal(256, 64), max_drop=0.9)
+    assert best.best.size_bytes * 0.92 <= min(trial.size_bytes for trial in best.trials)

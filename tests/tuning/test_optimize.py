@@ -16,10 +16,12 @@ from keras import layers as L
 from keras import ops
 
 import keras_qdq as qdq
-from keras_qdq._tuning import compensation, optimize, rounding, sweep
+from keras_qdq._diagnosis.tap import Tap
+from keras_qdq._tuning import compensation, optimize, ranges, rounding, sweep
 from keras_qdq._tuning.channels import passages
 from keras_qdq._tuning.compensation import Examples, Lattice
 from keras_qdq._tuning.equalization import equalize
+from keras_qdq._tuning.histogram import Histogram
 from keras_qdq._tuning.patches import Patches, as_groups
 from keras_qdq.layers import FakeQuant, Quantized
 from keras_qdq.layers._control import layers_of
@@ -397,3 +399,9 @@ def test_outliers_of_a_norm_move_into_its_projections(kind, scheme):
     for projection in (attention.query_dense, attention.key_dense, attention.value_dense):
         projection.kernel.assign(projection.kernel / factors[:, None, None])
     assert gain_in_db(model, scheme, checks.normal(256, 6, 16))[0] > 15
+
+
+def test_minmax_clips_nothing_though_the_other_methods_need_a_histogram():
+    x, q = checks.normal(4096, 8), qdq.quantize_model(checks.chain((8,), keras.layers.Dense(1)))
+    ranges.set_ranges(q, ranges.observe(q, Tap(q), [x], Histogram), "minmax")
+    np.testing.assert_array_equal(checks.fake_quants(q)[0].bounds, [x.min(), x.max()])
