@@ -6,7 +6,6 @@ keras-hub needs an older Keras, so `make post-training ARGS=...` runs this in it
 import argparse
 import collections
 import contextlib
-import functools
 import math
 import tempfile
 import time
@@ -101,17 +100,17 @@ def resnet(photos: Path) -> None:
         show_scores(tune.__name__, predict_with_file(q, unseen), expected, labels)
 
 
-def optimized(model: keras.Model, seen: np.ndarray | Tokens, samples: int) -> keras.Model:
+def optimized(model: keras.Model, seen: np.ndarray | Tokens) -> keras.Model:
     q = qdq.quantize_model(model, target="litert")
     with timed("optimize_weights"):
-        qdq.optimize_weights(q, seen, samples=samples)
+        qdq.optimize_weights(q, seen)
     return q
 
 
 def vit(photos: Path) -> None:
     model, images = load_vit(), load_photos_for_vit(photos)
     unseen, labels = images[1::2], np.arange(len(images))[1::2]
-    logits = predict_with_file(optimized(model, images[::14], 64), unseen)
+    logits = predict_with_file(optimized(model, images[::16]), unseen)
     show_scores("float", expected := model.predict(unseen, verbose=0), expected, labels)
     show_scores("optimize_weights", logits, expected, labels)
 
@@ -203,7 +202,7 @@ def distilbert(train: Path, test: Path) -> None:
     seen, unseen = tokenize(read_sentences(train)[0][:512]), tokenize(sentences)
     expected = model.predict(unseen, verbose=0)
     show_scores("float", expected, expected, labels)
-    logits = predict_with_file(optimized(model, seen, 128), unseen)
+    logits = predict_with_file(optimized(model, seen), unseen)
     show_scores("optimize_weights", logits, expected, labels)
     show_scores("search_rules", predict_with_file(searched(model, seen), unseen), expected, labels)
     for op_types in (None, ["MatMul"]):
@@ -220,7 +219,7 @@ def minilm(train: Path, test: Path) -> None:
     model = keras.Model(inputs, keras.ops.sum(backbone(inputs)["sequence_output"] * mask, axis=1))
     seen, unseen = (tokenize(read_sentences(path)[0][:1024]) for path in (train, test))
     expected = model.predict(unseen, verbose=0)
-    for tune in (functools.partial(optimized, samples=128), searched):
+    for tune in (optimized, searched):
         embeddings = predict_with_file(tune(model, seen), unseen)
         cosines = -keras.losses.cosine_similarity(embeddings, expected)
         print(f"Cosine to float: mean {np.mean(cosines):.4f}, least {np.min(cosines):.4f}")

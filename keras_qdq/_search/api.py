@@ -14,7 +14,7 @@ from keras_qdq._schemes import Rule, Scheme, check_choice, check_flags, get_sche
 from keras_qdq._search.ladder import by_name, narrower_schemes, wider_schemes
 from keras_qdq._search.mixes import Costs
 from keras_qdq._search.proposals import AS_GOOD, Proposer
-from keras_qdq._search.trials import Bench, Rung, MeasuredRules
+from keras_qdq._search.trials import Bench, MeasuredRules, Rung
 from keras_qdq._targets import NAMES
 
 _DEFAULT_ERROR = 0.05

@@ -140,7 +140,7 @@ class _Tuner:
             return before
         if is_rotated := self._rotate(tokens, before):
             fit_weight_ranges(self._model)
-        self._saturating = saturate(self._model, self.tap, self._batches, is_rotated)
+        self._saturating = saturate(self._model, self.tap, self._batches, self._error)
         self._calibrate()
         step = "Rotated and saturated" if is_rotated else "Saturated"
         if (after := self._better(before, f"{step} the residual sums")) is before:
@@ -151,7 +151,7 @@ class _Tuner:
         if not rotate_streams(self._model, tokens):
             return False
         with switched(quantizers_of(self._model), False):
-            is_same = self._reference.error_of(self._model, self.tap.infer) < _SAME_FUNCTION
+            is_same = self._error() < _SAME_FUNCTION
         if not is_same:
             self._restore(before.values)
         return is_same
@@ -166,7 +166,7 @@ class _Tuner:
 
             def error_by(method: str) -> float:
                 ranges.set_ranges(self._model, summaries, method)
-                return self._reference.error_of(self._model, self.tap.infer)
+                return self._error()
 
             ranges.set_ranges(self._model, summaries, method := min(ranges.METHODS, key=error_by))
         return method
@@ -178,8 +178,11 @@ class _Tuner:
             self._restore(before.values)
         return before if is_undone else now
 
+    def _error(self) -> float:
+        return self._reference.error_of(self._model, self.tap.infer)
+
     def _state(self) -> _State:
-        return _State(self._reference.error_of(self._model, self.tap.infer), self._values())
+        return _State(self._error(), self._values())
 
     def _values(self) -> list[np.ndarray]:
         return [np.array(weight) for weight in self._model.weights]

@@ -7,6 +7,7 @@ keeps the direction. `rotation.py` sees to that where it can.
 """
 
 import collections
+from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -16,15 +17,14 @@ from keras_qdq._catalog.statistics import SumOfSquares
 from keras_qdq._diagnosis.tap import Tap
 from keras_qdq._running import restoring, running_state, switched
 from keras_qdq._tuning.histogram import Extremes
-from keras_qdq._tuning.ranges import observe
+from keras_qdq._tuning.ranges import observe, set_ranges
 from keras_qdq.layers._control import layers_of, quantizers_of
 from keras_qdq.layers._fake_quant import FakeQuant
 from keras_qdq.layers._quantized import Quantized
 
 _ORDINARY_SHARE = 0.75
-_ROOM_IF_ROTATED, _ROOM = 2.0, 4.0
-"""A sum's range ends at this multiple of an ordinary token's largest value. Without a rotation,
-a few saturated channels must still outweigh all the others."""
+_ROOMS = (1.0, 2.0, 4.0)
+"""A sum's range ends at one of these multiples of an ordinary token's largest value."""
 _HUGE = 8.0
 """A token is huge if its largest value is this many times that of an ordinary one."""
 _BATCHES_READ, _TOKENS_KEPT = 8, 4
@@ -102,22 +102,30 @@ def tokens_in_sums(model: keras.Layer, tap: Tap, batches: list[Any]) -> dict[Qua
     return {total: own for total, own in tokens.items() if own.largest}
 
 
-def saturate(model: keras.Layer, tap: Tap, batches: list[Any], is_rotated: bool) -> set[FakeQuant]:
-    """Gives the sums and their branches ranges that cut huge tokens, and returns the quantizers."""
-    wiring, limits = Wiring(model), dict[FakeQuant, float]()
-    room = _ROOM_IF_ROTATED if is_rotated else _ROOM
+def saturate(
+    model: keras.Layer, tap: Tap, batches: list[Any], measure_error: Callable[[], float]
+) -> set[FakeQuant]:
+    """Gives the sums and their branches the ranges that cut huge tokens with the least error.
+
+    Returns those quantizers. The ranges of all others are stale afterwards.
+    """
+    batches, wiring, peaks = batches[:_BATCHES_READ], Wiring(model), dict[FakeQuant, float]()
     for total, tokens in tokens_in_sums(model, tap, batches).items():
-        limits[total.output_quantizers[0]] = limit = room * tokens.ordinary_peak
+        peaks[total.output_quantizers[0]] = tokens.ordinary_peak
         for branch in filter(has_kernel, wiring.operands[total]):
             if wiring.readers[branch] == [total]:  # It must outweigh the sum's other operand.
-                limits |= dict.fromkeys(branch.output_quantizers, 2 * limit)
-    saturating = set()
-    for quantizer, (seen, *others) in observe(
-        model, tap, batches[:_BATCHES_READ], Extremes
-    ).items():
-        widest, limit = np.float32(seen.widest()), limits.get(quantizer, np.inf)
-        if np.abs(widest).max() > limit and not others:
-            shares = limit / np.maximum(np.abs(widest), limit)
-            quantizer.set_range(widest * shares, shares)
-            saturating.add(quantizer)
-    return saturating
+                peaks |= dict.fromkeys(branch.output_quantizers, 2 * tokens.ordinary_peak)
+    seen = observe(model, tap, batches, Extremes)
+    widest = {q: np.array(seen[q][0].widest()) for q in peaks if q in seen and q.axis is None}
+
+    def cut(room: float) -> set[FakeQuant]:
+        shares = {q: np.minimum(room * peaks[q] / (abs(x) + 1e-30), 1) for q, x in widest.items()}
+        for quantizer, kept in shares.items():
+            quantizer.set_range(widest[quantizer] * kept, kept)
+        return {quantizer for quantizer, kept in shares.items() if kept.min() < 1}
+
+    def error_with(room: float) -> float:
+        set_ranges(model, observe(model, tap, batches, Extremes, cut(room)), "minmax")
+        return measure_error()
+
+    return cut(min(_ROOMS, key=error_with))

@@ -44,7 +44,7 @@ def rotate_streams(model: keras.Layer, tokens: dict[Quantized, Tokens]) -> int:
         is_editable = {*stream.writers, *stream.readers, *scales} <= set(editable)
         if is_editable and all(behind.values()) and _can_rotate(stream, width):
             for scale, kernels in behind.items():
-                _fold(scale.layer, [kernel.step() for kernel in kernels])
+                _fold(scale.layer, [_linear(kernel) for kernel in kernels])
             keeps_mean = any(runs_op(wrapper, "subtract") for wrapper in stream.inside)
             _rotate(stream, _flattening_rotation(np.array(largest), keeps_mean))
             count += 1
@@ -80,12 +80,18 @@ def _kernels_behind(wrapper: Quantized, wiring: Wiring) -> list[Quantized]:
     return found
 
 
+def _linear(wrapper: Quantized) -> LinearStep:
+    step = wrapper.step()
+    assert isinstance(step, LinearStep)
+    return step
+
+
 def _can_rotate(stream: _Stream, width: int) -> bool:
     def has_axis(wrapper: Quantized, axis: int) -> bool:
         if not has_kernel(wrapper):  # A constant from a layer's code would not be copied back.
             is_held = None not in wrapper.placement.source_weights and axis == -1
             return is_held and all(w.shape[-1] == width for w in wrapper.float_weights())
-        kernel = np.asarray(wrapper.step().view.kernel())
+        kernel = np.asarray(_linear(wrapper).view.kernel())
         return kernel.shape[axis] == width and np.mean(kernel == 0) <= _MOST_ZEROS
 
     ends = [(w, -1) for w in stream.writers] + [(w, -2) for w in stream.readers]
@@ -115,15 +121,15 @@ def _flattening_rotation(huge: np.ndarray, keeps_mean: bool) -> np.ndarray:
         return q * np.sign(np.diag(r))
 
     main = np.linalg.svd(np.float64(huge), full_matrices=False)[2][0]
-    return np.float32(basis(main) @ basis(rng.permutation(width) % 2 * 2 - 1).T)
+    return (basis(main) @ basis(rng.permutation(width) % 2 * 2 - 1).T).astype(np.float32)
 
 
 def _rotate(stream: _Stream, rotation: np.ndarray) -> None:
     for writer in stream.writers:
         if has_kernel(writer):
-            editing.mix_outputs(writer.step(), rotation)
+            editing.mix_outputs(_linear(writer), rotation)
         else:
             for weight in writer.float_weights():
                 weight.assign(np.asarray(weight) @ rotation)
-    for step in (reader.step() for reader in stream.readers):
+    for step in (_linear(reader) for reader in stream.readers):
         editing.set_kernel(step, rotation.T @ np.asarray(step.view.kernel()))
