@@ -85,7 +85,7 @@ def test_faults_that_show_only_together_get_a_few_rules_that_print_as_code(tmp_p
 def test_the_simulation_and_its_gradients_agree_with_real_models():
     model = uneven_layers()
     bench = Bench(model, normal(256, 16), NAMED_SCHEMES["w4a8"], None, 256)
-    rungs = [bench.base, bench.rung(NAMED_SCHEMES["int8"], bench.base)]
+    rungs = [bench.base, *bench.climb([NAMED_SCHEMES["int8"]])]
     costs, simulation = Costs(rungs, 0, bench.batches[0]), Simulation(rungs)
     each = simulation.harms(bench.batches)
     harms = Harms(costs, simulation.knobs, each)
