@@ -15,6 +15,7 @@ from target_cases import assert_exact, file_for, targeted
 
 import keras_qdq as qdq
 from keras_qdq._targets.litert.kernels.reference import ReferenceKernels
+from keras_qdq.layers import _exact_operations
 
 pytestmark = pytest.mark.filterwarnings("error:`predict` may differ")
 slow = pytest.mark.slow
@@ -227,6 +228,7 @@ def test_verify_names_the_first_layer_that_differs(streaming, layer, tmp_path, m
     model, x = single(L.SimpleRNN(4, return_sequences=True, name="rnn"))
     q, add = targeted(model, x, "micro"), ReferenceKernels.add
     monkeypatch.setattr(ReferenceKernels, "add", lambda *a, **k: add(*a, **k) + 200)
+    monkeypatch.setattr(_exact_operations._run, "_programs", {})  # Others have the right sum.
     with pytest.raises(qdq.ExportError, match=f"first layer that differs is {layer}"):
         qdq.export(q, tmp_path / "model.tflite", streaming=streaming, verify=x)
 
