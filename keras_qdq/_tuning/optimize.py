@@ -140,7 +140,8 @@ class _Tuner:
             return before
         if is_rotated := self._rotate(tokens, before):
             fit_weight_ranges(self._model)
-        self._saturating = saturate(self._model, self.tap, self._batches, self._error)
+            tokens = tokens_in_sums(self._model, self.tap, self._batches)
+        self._saturating = saturate(self._model, self.tap, self._batches, tokens, self._error)
         self._calibrate()
         step = "Rotated and saturated" if is_rotated else "Saturated"
         if (after := self._better(before, f"{step} the residual sums")) is before:

@@ -112,20 +112,20 @@ def observe(
     tap: Tap,
     batches: Iterable[Any],
     summary: type[Extremes],
-    settled: Container[FakeQuant] = (),
+    rounding: Container[FakeQuant] = (),
 ) -> Summaries:
-    """Returns what each quantizer gets, while only the `settled` ones round. Those are left out."""
-    quantizers = [q for q in layers_of(model, FakeQuant) if q not in settled]
+    """Returns what each quantizer gets, while only those in `rounding` round. They are left out."""
+    quantizers = [q for q in layers_of(model, FakeQuant) if q not in rounding]
     summaries = Summaries()
 
     def note(quantizer: FakeQuant, x: np.ndarray) -> bool:
-        if quantizer.observes and quantizer not in settled:
+        if quantizer.observes and quantizer not in rounding:
             channels = x[None] if quantizer.axis is None else np.moveaxis(x, quantizer.axis, 0)
             if quantizer not in summaries:
                 summaries[quantizer] = [summary() for _ in channels]
             for own, values in zip(summaries[quantizer], channels, strict=True):
                 own.add(values)
-        return quantizer in settled
+        return quantizer in rounding
 
     visiting = tap.visiting(note, raises_masks=True)
     with switched(quantizers, False), restoring(running_state(model)), visiting:

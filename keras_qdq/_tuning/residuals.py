@@ -103,14 +103,18 @@ def tokens_in_sums(model: keras.Layer, tap: Tap, batches: list[Any]) -> dict[Qua
 
 
 def saturate(
-    model: keras.Layer, tap: Tap, batches: list[Any], measure_error: Callable[[], float]
+    model: keras.Layer,
+    tap: Tap,
+    batches: list[Any],
+    sums: dict[Quantized, Tokens],
+    measure_error: Callable[[], float],
 ) -> set[FakeQuant]:
     """Gives the sums and their branches the ranges that cut huge tokens with the least error.
 
     Returns those quantizers. The ranges of all others are stale afterwards.
     """
     batches, wiring, peaks = batches[:_BATCHES_READ], Wiring(model), dict[FakeQuant, float]()
-    for total, tokens in tokens_in_sums(model, tap, batches).items():
+    for total, tokens in sums.items():
         peaks[total.output_quantizers[0]] = tokens.ordinary_peak
         for branch in filter(has_kernel, wiring.operands[total]):
             if wiring.readers[branch] == [total]:  # It must outweigh the sum's other operand.
