@@ -59,21 +59,46 @@ def split_samples(model: keras.Model, data: Any, samples: int) -> Split:
 def _read(model: keras.Model, data: Any, samples: int) -> list[Batch]:
     """Takes batches from all over the data if its length is known, and else from its start."""
     first = next(stream := labelled_batches(model, data, steps=sys.maxsize))
-    stride = max(1, (count_batches(model, data) or 0) * length_of(first.inputs) // samples)
+    size, count = length_of(first.inputs), count_batches(model, data)
+    wanted = min(samples, _MOST_VALUES * size // _count_values(first) + 1)
+    share = wanted / (count * size) if count else 1.0
     batches, values, known, repeats = list[Batch](), 0, set[int](), 0
-    for batch in itertools.islice(itertools.chain([first], stream), 0, None, stride):
+    for number, batch in enumerate(itertools.chain([first], stream)):
+        if math.ceil(number * share) == math.ceil((number + 1) * share):
+            continue  # This keeps an evenly spread share of the batches.
         batch = _map_arrays(np.array, batch)  # A generator may reuse its arrays.
         new = _new_rows(batch, known)
         repeats = 0 if len(new) else repeats + 1
         if len(new):
             batches.append(_take(batch, new) if takes_any_batch_size(model) else batch)
-            values += sum(x.size for x in keras.tree.flatten(batches[-1].inputs))
-        if len(known) >= samples or values > _MOST_VALUES or repeats == _MOST_REPEATED_BATCHES:
+            values += _count_values(batches[-1])
+        if repeats == _MOST_REPEATED_BATCHES:
+            break
+        if len(known) >= samples or values > _MOST_VALUES:
+            if count is None and next(stream, None) is not None:
+                _check_not_sorted(batches)
             break
     if input_specs(model) is None:
         return batches
     usable = set(map(id, whole_batches(model, (batch.inputs for batch in batches))))
     return [batch for batch in batches if id(batch.inputs) in usable]
+
+
+def _count_values(batch: Batch) -> int:
+    return max(sum(x.size for x in keras.tree.flatten(batch.inputs)), 1)
+
+
+def _check_not_sorted(batches: list[Batch]) -> None:
+    """The start of a stream that is sorted by class lacks the later classes."""
+    if batches[0].labels is None:
+        return
+    labels = [row.tobytes() for batch in batches for row in keras.tree.flatten(batch.labels)[0]]
+    runs = sum(1 for _ in itertools.groupby(labels))
+    if runs == len(set(labels)) and runs < len(labels) / 2:
+        raise ValueError(
+            f"The data is sorted by class, and only its first {len(labels):,} samples are read, "
+            "so the later classes would not be scored. Shuffle the data, or raise `samples`."
+        )
 
 
 def _new_rows(batch: Batch, known: set[int]) -> np.ndarray:

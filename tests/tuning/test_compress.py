@@ -217,6 +217,26 @@ def test_a_sorted_dataset_is_read_from_end_to_end():
     assert set(np.concatenate([batch.labels for batch in scoring])) == {0, 1, 2, 3}
 
 
+def test_a_sorted_stream_is_refused_unless_all_of_it_is_read():
+    x, y = np.float32(np.arange(400)[:, None].repeat(64, 1)), np.arange(400) // 100
+
+    def stream(rows):
+        return ((x[part], y[part]) for part in rows.reshape(-1, 20))
+
+    with pytest.raises(ValueError, match="sorted by class"):
+        split_samples(classifier(), stream(np.arange(400)), 200)
+    assert split_samples(classifier(), stream(np.arange(400)), 400).scoring
+    shuffled = np.random.default_rng(0).permutation(400)
+    assert split_samples(classifier(), stream(shuffled), 200).scoring
+
+
+def test_large_samples_are_read_from_end_to_end(monkeypatch):
+    monkeypatch.setattr("keras_qdq._compress.samples._MOST_VALUES", 64 * 400)
+    x, y = np.float32(np.arange(4000)[:, None].repeat(64, 1)), np.arange(4000) // 1000
+    scoring = split_samples(classifier(), (x, y), 10_000).scoring
+    assert set(np.concatenate([batch.labels for batch in scoring])) == {0, 1, 2, 3}
+
+
 def test_labels_go_by_the_names_of_the_outputs(tmp_path):
     inputs = keras.Input((64,))
     scores = L.Identity(name="digit")(classifier()(inputs))
