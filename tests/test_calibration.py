@@ -210,15 +210,19 @@ def test_bad_arguments():
 @pytest.mark.slow
 @pytest.mark.parametrize("method", METHODS)
 def test_memory_is_flat_on_ten_times_the_data(method):
-    """Activations reach the observers as NumPy arrays, which tracemalloc sees."""
-    q = qdq.quantize_model(zoo.convnet((32, 32, 3), width=16))
+    """Activations reach the observers as NumPy arrays, which tracemalloc sees.
+
+    While a histogram is at its peak, one more batch of inputs may be alive, so those are small.
+    """
+    shape = 32, 32, 3 if method == "minmax" else 1
+    q = qdq.quantize_model(zoo.convnet(shape, width=16))
 
     def peak(count):
         def batches():
             for n in range(count):
                 if n == 1:  # Tracing is over.
                     tracemalloc.start()
-                yield RNG.normal(size=(32, 32, 32, 3))
+                yield RNG.normal(size=(32, *shape))
 
         try:
             qdq.calibrate(q, batches(), method=method, verbose=False)
