@@ -20,7 +20,7 @@ from keras_qdq._data import labelled_batches
 from keras_qdq._export import checks
 from keras_qdq._export import verify as verification
 from keras_qdq._export.against_float import check_last_measurement
-from keras_qdq._export.backend import STANDS_IN, Draft, Options, backend_for
+from keras_qdq._export.backend import STANDS_IN, Draft, Options, backend_for, weights_beside
 from keras_qdq._export.golden import write_json
 from keras_qdq._export.made_up_inputs import run_once
 from keras_qdq._export.pipeline import exporting
@@ -28,6 +28,7 @@ from keras_qdq._export.program import Program, target_of
 from keras_qdq._export.result import ExportError, ExportReport
 from keras_qdq._export.speed import measure_speed
 from keras_qdq._export.streaming.program import StreamingProgram, describe_states, stateful_program
+from keras_qdq._graph.spilling import spilling_into
 from keras_qdq._progress import weights_progress
 from keras_qdq._schemes import check_choice, check_flags
 from keras_qdq._targets import BY_FORMAT, assuming_target, on_this_machine
@@ -124,7 +125,7 @@ def export(
         _check_target(target := target_of(model), format, is_source, options)
         if is_source and not has_target:
             checks.check_model(model, target)
-        checks.check_size(model, format)
+        checks.check_size(model, target)
         make_program = _program_for(model, format, streaming)
         batches = iter(() if verify is None else labelled_batches(model, verify))
         first = next(batches, None)
@@ -132,10 +133,9 @@ def export(
         program.check_trained()
         destination.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=destination.parent, prefix=".qdq-") as folder:
-            file = Path(folder, "draft").with_suffix(
-                _suffix_of(format) if is_source else destination.suffix
-            )
-            with exporting():
+            # An ONNX file may name a second one after itself, so the draft has its final name.
+            file = Path(folder, f"draft{_suffix_of(format)}" if is_source else destination.name)
+            with exporting(), spilling_into(Path(folder)):
                 draft = write_draft(program, file, options)
                 complaint = checks.complaint_about(draft.float_ops, _ALLOW_FLOAT)
                 if complaint and target and not allow_float:  # A SavedModel is all float.
@@ -294,6 +294,8 @@ def _check_arguments(model: keras.Model, format: str, batch_size: Any, options: 
 
 def _move_into_place(draft: Path, destination: Path) -> None:
     if not destination.is_dir():
+        if weights_beside(draft).exists():
+            os.replace(weights_beside(draft), weights_beside(destination))
         os.replace(draft, destination)
         return
 
@@ -303,7 +305,7 @@ def _move_into_place(draft: Path, destination: Path) -> None:
 
     # The new SavedModel gets all that the user has put into the old one.
     shutil.copytree(destination, draft, symlinks=True, ignore=are_replaced, dirs_exist_ok=True)
-    old = draft.with_name("old")  # A folder can't be replaced in one step.
+    old = draft.with_name(f"{draft.name}.old")  # A folder can't be replaced in one step.
     os.replace(destination, old)
     try:
         os.replace(draft, destination)

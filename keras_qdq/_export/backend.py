@@ -16,6 +16,8 @@ from keras_qdq._targets.target import Target
 
 Runner = Callable[[list[np.ndarray]], list[np.ndarray]]
 """Runs a batch in the real runtime. It takes and returns values as the Keras model does."""
+LARGEST_MESSAGE = 2**31 - 2**27
+"""The most bytes of weights inside a FlatBuffer or a protobuf, which count in 31 bits."""
 STANDS_IN = ", standing in for "
 """Joins two runtimes in a report, if the second is not installed."""
 
@@ -74,10 +76,15 @@ class Draft:
     @property
     def size_bytes(self) -> int:
         """What it takes on the device: the size of its files, unless those are source code."""
-        files = (file for file in (self.path, *self.path.rglob("*")) if file.is_file())
+        paths = self.path, weights_beside(self.path), *self.path.rglob("*")
+        files = (file for file in paths if file.is_file())
         return getattr(self.content, "flash_bytes", None) or sum(
             own.stat().st_size for own in files
         )
+
+    def beside(self, purpose: str) -> Path:
+        """Returns a path for a scratch file that goes with this one."""
+        return self.path.with_name(f"{purpose}_{self.path.name}")
 
     def layer_in(self, text: str) -> str | None:
         """Returns the layer behind the name that a runtime mentions, perhaps as part of its own."""
@@ -110,6 +117,11 @@ class Backend(Protocol):
 
     def slow_ops(self, draft: Draft, inputs: list[np.ndarray]) -> list[str]:
         """Returns one `"layer: OP"` for each op that misses the runtime's fast kernels."""
+
+
+def weights_beside(path: Path) -> Path:
+    """Returns where an ONNX file keeps the weights that it can't hold itself."""
+    return path.with_name(f"{path.name}.data")
 
 
 def backend_for(target: Target | None) -> Any:

@@ -10,7 +10,7 @@ import numpy as np
 
 from keras_qdq._catalog.inert import TrainingSwitch
 from keras_qdq._catalog.rows import is_float
-from keras_qdq._export.backend import Contents, Options
+from keras_qdq._export.backend import LARGEST_MESSAGE, Contents, Options
 from keras_qdq._export.pipeline import captured, exporting, lowered
 from keras_qdq._export.program import Program
 from keras_qdq._export.result import ConversionError, ExportError, MissingPackage
@@ -34,7 +34,6 @@ from keras_qdq.layers._steps import Step
 from keras_qdq.layers._storage import stored_bytes
 
 _NARROW = "Give each 8 bits with Rule(name, 'int8')"
-_LARGEST_FILE = 2**31 - 2**24  # FlatBuffers and protobuf count in 31 bits. The graph needs some.
 _LAYERS_LISTED = 8
 _UNWRAPPED = "no Quantized wraps it"
 _CURES = {
@@ -99,12 +98,13 @@ def check_model(model: keras.Model, target: Target) -> str | None:
     )
 
 
-def check_size(model: keras.Model, format: str) -> None:
-    if (size := stored_bytes(model)) > _LARGEST_FILE:
+def check_size(model: keras.Model, target: Target | None) -> None:
+    """With no target, the model is for a SavedModel, which holds its codes in the graph."""
+    if (not target or target.has_firmware) and (size := stored_bytes(model)) > LARGEST_MESSAGE:
         raise ExportError(
-            f"The weights of model {model.name!r} take {size:,} bytes, and a file in the format "
-            f"{format!r} holds at most {_LARGEST_FILE:,}. Use fewer bits, as the scheme "
-            "'weights-int4-g32' does, or export the model in parts."
+            f"The weights of model {model.name!r} take {size:,} bytes, and a file for "
+            f"{target.runtime if target else 'TensorFlow'} holds at most {LARGEST_MESSAGE:,}. Use "
+            "fewer bits, or export for the target 'litert' or 'onnxruntime', which have no limit."
         )
 
 
@@ -113,7 +113,7 @@ def check_ops(model: keras.Model, target: Target) -> str | None:
     was_collecting = gc.isenabled()
     gc.disable()  # The many short-lived objects would set off a collection of all of TensorFlow's.
     try:
-        check_size(model, target.format)
+        check_size(model, target)
         with exporting(), np.errstate(all="ignore"):  # A scale is 0 until its range has seen data.
             program = program_to_check(model, target)
             graph, _ = captured(program, options := Options(contents=Contents.STRUCTURE))

@@ -216,6 +216,8 @@ class Program:
 
     def name_outputs(self, structure: Any) -> None:
         layer_names = [keras_api.producer_name(y) for y in _symbols(self.model)[1]]
+        if _ends_in_embedding_table(self.model):
+            layer_names = ["logits"]
         self.output_names = _names(structure, "output", layer_names)
 
     def parts(self, inputs: list[np.ndarray]) -> Iterator[tuple[list[np.ndarray], int]]:
@@ -289,6 +291,18 @@ def target_of(model: keras.Model) -> Any:
             "Call `keras_qdq.set_target(model, target)` on the whole model."
         )
     return target_in_force(next(iter(layers), None))
+
+
+def _ends_in_embedding_table(model: keras.Model) -> bool:
+    """A language model's output layer is its embedding in reverse, and has that layer's name."""
+    outputs = _symbols(model)[1]
+    if len(outputs) != 1 or (call := keras_api.producer(outputs[0])) is None:
+        return False
+    head = f"/{keras_api.producer_name(outputs[0])}/head"
+    paths = (f"/{wrapper.source_path()}" for wrapper in layers_of(model, Quantized))
+    has_table = bool(layers_of(model, keras.layers.Embedding))
+    is_lookup = effective_row(call.operation).reads_ids
+    return has_table and not is_lookup and any(path.endswith(head) for path in paths)
 
 
 def _key(quantizer: Quantizer) -> int:

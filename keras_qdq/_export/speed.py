@@ -42,7 +42,7 @@ def first_sample(program: Program, batch: Any) -> list[np.ndarray]:
 
 def _in_float(draft: Draft, backend: Backend, inputs: list[np.ndarray]) -> Callable[[], object]:
     options = Options(contents=Contents.FLOAT_MODEL)
-    plain = backend.write(draft.program, draft.path.with_stem("float"), options)
+    plain = backend.write(draft.program, draft.beside("float"), options)
     (run := backend.one_inference(plain, inputs))()
     return run
 

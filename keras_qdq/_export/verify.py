@@ -228,7 +228,7 @@ class LayerComparison(DeviceProbe):
         self._is_exact: bool | None = None  # None between steps.
         self._names, self._program = ResultNames(), (program := draft.program)
         if program.target:  # The same graph gives the same bytes, so this file has the same ops.
-            backend, path = backend_for(program.target), draft.path.with_stem("layers")
+            backend, path = backend_for(program.target), draft.beside("layers")
             options = dataclasses.replace(draft.options, contents=Contents.EVERY_LAYER)
             shown = backend.write(program, path, options)
             results = backend.load(shown)(inputs) if shown.outputs else []

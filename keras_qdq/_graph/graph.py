@@ -3,13 +3,13 @@
 import dataclasses
 import functools
 import graphlib
-import hashlib
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
 from keras_qdq._formats import Grid
+from keras_qdq._graph.spilling import digest_of, loaded, spilled
 
 Shape: TypeAlias = tuple[int | None, ...]
 _Node = TypeVar("_Node")
@@ -84,7 +84,7 @@ class Node:
     @functools.cached_property
     def digest(self) -> bytes:
         """A hash of a constant's data."""
-        return hashlib.sha256(np.ascontiguousarray(self.attrs["data"]).data).digest()
+        return digest_of(self.attrs["data"])
 
 
 @dataclasses.dataclass(frozen=True, slots=True, repr=False)
@@ -122,7 +122,7 @@ class Value:
     @property
     def data(self) -> Any:
         """The array of a constant, and None for any other tensor."""
-        return self.node.attrs.get("data")
+        return loaded(self.node.attrs.get("data"))
 
     @property
     def packed_bits(self) -> int | None:
@@ -194,7 +194,7 @@ def constant(data: Any, grid: Grid | None = None, **attrs: Any) -> Value:
     """Makes a constant. Its attributes may be `packed_bits`, and a `role` such as "kernel"."""
     data = np.asarray(data, grid.dtype if grid else None)
     type = Type(data.dtype.name, data.shape, grid)
-    return Node("constant", (), (type,), {"data": data, **attrs}, Origin()).output
+    return Node("constant", (), (type,), {"data": spilled(data), **attrs}, Origin()).output
 
 
 def nodes_behind(

@@ -135,6 +135,8 @@ OPS: dict[str, Op] = {
     **_each("any all", Op(Kind.PLAIN, shapes.reduce)),
     "range": Op(Kind.PLAIN, shapes.arange, np.arange, _ALL),
     "resize_bicubic": Op(Kind.PLAIN, shapes.resize),
+    # Only files that generate text have these. An `attention` keeps its keys and values.
+    **_each("attention rotary rms_norm", Op(Kind.PLAIN, shapes.first)),
 }
 
 
@@ -144,3 +146,4 @@ def ops_of(*kinds: Kind) -> list[str]:
 
 ELEMENTWISE = {name for name, op in OPS.items() if op.shape in (shapes.first, shapes.broadcast)}
 ELEMENTWISE -= {"update", "reverse", "softmax", "log_softmax", "cumsum", "scaling"}
+ELEMENTWISE -= {"attention", "rotary", "rms_norm"}

@@ -111,6 +111,20 @@ def _entries(wrapper: Quantized, packs: bool) -> Iterator[tuple[Any, Any]]:
             yield from ((q, q.apply(weight).y) for q, weight in step.weights_to_round())
 
 
+@contextlib.contextmanager
+def rounding_weights_once(model: keras.Model) -> Iterator[None]:
+    """Around a loop that runs the model's layers many times, within one function."""
+    entries: dict[Any, Any] = {}
+    for wrapper in (layer for layer in model.layers if isinstance(layer, Quantized)):
+        with wide_division(bool(wrapper.target_name)):
+            entries.update(_entries(wrapper, can_pack(tf.constant(0.0))))
+    token = prepared_weights.set(entries)
+    try:
+        yield
+    finally:
+        prepared_weights.reset(token)
+
+
 def _weights_of_run() -> list[tf.Tensor]:
     run = _run.get()
     assert run is not None

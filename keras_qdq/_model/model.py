@@ -13,7 +13,7 @@ from keras_qdq._data import Preprocessing, opening_batches
 from keras_qdq._diagnosis import verdict
 from keras_qdq._diagnosis.findings import warn_of
 from keras_qdq._internals import keras_api, tf_api
-from keras_qdq._model import inference, own_steps
+from keras_qdq._model import generating, inference, own_steps
 from keras_qdq._model.migration import loading
 from keras_qdq._model.probabilities import OperationRecorder, ProbabilityTail
 from keras_qdq._saving import refuse_legacy_h5, serializable
@@ -37,6 +37,7 @@ class QuantizedModel(keras_api.DeeplyTrainable, tf_api.SeesRestore, keras_api.Fu
     """The source's own `train_step` and its like, if it has any."""
     source_addresses: Any = ()
     """Where each weight is in the source, by which weights from older formats find their place."""
+    generate_function: Callable[..., Any] | None = None
     _has_ranges = False
     _training_samples: Callable[[], list[Any]] | None = None
 
@@ -123,6 +124,27 @@ class QuantizedModel(keras_api.DeeplyTrainable, tf_api.SeesRestore, keras_api.Fu
         with inference.one_run(self, _callbacks_in(keras.Model.evaluate, args, kwargs)):
             return super().evaluate(*args, **kwargs)
 
+    @functools.wraps(keras.Model.compile)
+    def compile(self, *args: Any, sampler: Any = None, **kwargs: Any) -> None:
+        if sampler is not None:
+            keras_api.set_untracked(self, sampler=generating.sampler_for(self, sampler))
+        super().compile(*args, **kwargs)
+
+    def generate(self, *args: Any, **kwargs: Any) -> Any:
+        """Generates text as the keras-hub task does, but in the quantized arithmetic.
+
+        It takes the arguments of the task's `generate`. The sampler is the one that the task had,
+        until `compile(sampler=...)` sets another.
+        """
+        generating.check_is_task(self)
+        self._check_ranges()
+        return super().generate(*args, **kwargs)
+
+    def make_generate_function(self) -> Callable[..., Any] | None:
+        if self.generate_function is None:
+            keras_api.set_untracked(self, generate_function=generating.generate_function(self))
+        return self.generate_function
+
     def predict_on_batch(self, *args: Any, **kwargs: Any) -> Any:
         self._check_ranges(once=True)
         return super().predict_on_batch(*args, **kwargs)
@@ -192,7 +214,7 @@ class QuantizedModel(keras_api.DeeplyTrainable, tf_api.SeesRestore, keras_api.Fu
         loading.load_checkpoint(self, saved, node)
 
     def get_config(self) -> dict[str, Any]:
-        steps = {"own_steps": own_steps.steps_to_config(self.own_steps)} if self.own_steps else {}
+        steps = {"own_steps": own_steps.steps_to_config(self)} if self.own_steps else {}
         return super().get_config() | steps
 
     @classmethod

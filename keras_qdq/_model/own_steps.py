@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, NoReturn
 
 import keras
 
-from keras_qdq._internals import keras_api
+from keras_qdq._internals import keras_api, keras_hub_api
 from keras_qdq._internals.twins import clone_of, names_in
 
 _STEPS = ("train_step", "test_step", "predict_step", "compute_loss", "compute_metrics")
@@ -20,6 +20,8 @@ _PREPROCESSING = (
     *("fit", "evaluate", "predict", "train_on_batch", "test_on_batch", "predict_on_batch"),
     "preprocess_samples",
 )
+_REPLACED = ("make_generate_function",)
+"""The source's methods that a quantized model has its own form of."""
 _CURE = (
     "Quantize the networks inside your model, and build your model anew around the results. Or "
     "take `keras.Model(q.input, q.output)`, which has Keras's own steps."
@@ -44,9 +46,13 @@ def find_own_steps(source: keras.Model) -> OwnSteps | None:
     methods += ["compile"] * ("compile" in own and "train_step" in own)
     if getattr(source, "preprocessor", None) is not None and "preprocess_samples" in own:
         methods += [name for name in _PREPROCESSING if name in own]
+    attributes, lacking = {}, []
+    if is_language_task(type(source)):
+        methods.append("generate")
+        sampler = getattr(source, "sampler", None)  # The copy draws random numbers of its own.
+        attributes["sampler"] = sampler and type(sampler).from_config(sampler.get_config())
     if not methods:
         return None
-    attributes, lacking = {}, []
     for name in _names_behind(type(source), methods):
         if name in vars(source) and name not in vars(keras_api.blank_model()):
             try:
@@ -55,6 +61,11 @@ def find_own_steps(source: keras.Model) -> OwnSteps | None:
                 lacking.append(name)
     name = keras.saving.get_registered_name(type(source))
     return OwnSteps(name, type(source), tuple(methods), attributes, tuple(lacking))
+
+
+def is_language_task(cls: type | None) -> bool:
+    """Whether the class follows keras-hub's protocol for generating text."""
+    return all(hasattr(cls, name) for name in ("generate", "generate_step", *_REPLACED))
 
 
 def give_own_steps(model: keras.Model, steps: OwnSteps) -> None:
@@ -69,7 +80,9 @@ def give_own_steps(model: keras.Model, steps: OwnSteps) -> None:
     keras_api.set_untracked(model, own_steps=steps)
 
 
-def steps_to_config(steps: OwnSteps) -> dict[str, Any]:
+def steps_to_config(model: keras.Model) -> dict[str, Any]:
+    current = {name: getattr(model, name) for name in model.own_steps.attributes}
+    steps = model.own_steps._replace(attributes=current)
     saved, lacking = {}, list(steps.lacking)
     for name, value in steps.attributes.items():
         is_code = any(inspect.isroutine(leaf) for leaf in keras.tree.flatten(value))
@@ -81,6 +94,8 @@ def steps_to_config(steps: OwnSteps) -> dict[str, Any]:
             saved.pop(name, None)
             lacking.append(name)
     fields = {"methods": list(steps.methods), "attributes": saved, "lacking": lacking}
+    if tokenizer := _tokenizer_in(steps.attributes):  # Its own config may leave these out.
+        fields["special_tokens"] = keras_hub_api.special_tokens(tokenizer)
     return {"source": steps.class_name, **fields}
 
 
@@ -88,8 +103,17 @@ def steps_from_config(config: dict[str, Any], custom_objects: Any) -> OwnSteps:
     cls = keras.saving.get_registered_object(config["source"], custom_objects)
     load = functools.partial(keras.saving.deserialize_keras_object, custom_objects=custom_objects)
     attributes = {name: load(value) for name, value in config["attributes"].items() if cls}
+    if "special_tokens" in config and (tokenizer := _tokenizer_in(attributes)):
+        keras_hub_api.set_special_tokens(tokenizer, config["special_tokens"])
     methods, lacking = tuple(config["methods"]), tuple(config["lacking"])
+    if is_language_task(cls) and "generate" not in methods:  # Format 2 did not list it.
+        methods, attributes = (*methods, "generate"), {"sampler": None, **attributes}
     return OwnSteps(config["source"], cls, methods, attributes, lacking)
+
+
+def _tokenizer_in(attributes: dict[str, Any]) -> Any:
+    tokenizers = (getattr(value, "tokenizer", None) for value in attributes.values())
+    return next(filter(None, tokenizers), None)
 
 
 def _own_classes(cls: type) -> list[type]:
@@ -104,7 +128,7 @@ def _names_behind(cls: type, methods: Any) -> list[str]:
         for value in (vars(own)[name] for own in _own_classes(cls) if name in vars(own)):
             for code in (function.__code__ for function in _functions_in(value)):
                 new = (n for n in names_in(code) if not hasattr(keras_api.Functional, n))
-                names += [n for n in dict.fromkeys(new) if n not in names]
+                names += [n for n in dict.fromkeys(new) if n not in (*names, *_REPLACED)]
     return names
 
 

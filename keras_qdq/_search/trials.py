@@ -104,7 +104,7 @@ def set_ranges_quickly(model: keras.Model, batches: list[Any]) -> None:
 def drafted(model: keras.Model, target: Target) -> Iterator[Draft]:
     """Writes the model's file into a temporary folder. The model must have its ranges."""
     with assuming_target(target.name), exporting(), tempfile.TemporaryDirectory() as folder:
-        checks.check_size(model, target.format)
+        checks.check_size(model, target)
         program = checks.program_to_check(model, target, batch=None)
         yield write_draft(program, Path(folder, "trial"), Options())
 

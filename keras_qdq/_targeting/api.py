@@ -127,3 +127,4 @@ def _forget_traces(model: keras.Model) -> None:
     for other in known_models():
         if holders.intersection(target_holders(other)):
             other.train_function = other.test_function = other.predict_function = None
+            vars(other).pop("generate_function", None)

@@ -71,7 +71,8 @@ def float_ops(graph: Graph, target: Target) -> list[FloatOp]:
     computing, moving = list[FloatOp](), list[FloatOp]()
     for node in (node for node in graph.all_operations() if not node.origin.is_exact):
         kind, tensors = OPS[node.op].kind, (*node.inputs, node.output)
-        has_floats = not node.grid and any(x.dtype == "float32" for x in tensors)
+        has_floats = not (node.grid or "dynamic" in node.attrs)
+        has_floats &= any(x.dtype == "float32" for x in tensors)
         if node.op == "island":
             computing += [FloatOp(name, node.origin) for name in node.attrs["island"].float_ops]
         elif has_floats and node.op != "shape" and kind not in target.unlisted_kinds:

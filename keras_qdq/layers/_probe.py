@@ -145,6 +145,13 @@ class UnroundingProbe(Probe):
         return x.value()
 
 
+def without_quantizers(step: Any) -> Any:
+    """Returns a step that rounds no output and no kernel. Other weights go through `weight`."""
+    step = dataclasses.replace(step, link=Link(), outputs=[], target=None)
+    is_linear = isinstance(step, LinearStep)
+    return dataclasses.replace(step, weights=[], dynamic=None) if is_linear else step
+
+
 PLAIN, DEVICE, UNROUNDED = Probe(), DeviceProbe(), UnroundingProbe()
 _current: contextvars.ContextVar[Probe] = contextvars.ContextVar("probe", default=DEVICE)
 current_probe = _current.get

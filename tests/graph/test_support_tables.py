@@ -80,7 +80,9 @@ def listed_uses(target, dtype):
 
 
 def run(target, graph, path):
-    ModelWriter(graph, types.SimpleNamespace(target=target)).save(path)
+    writer = ModelWriter(types.SimpleNamespace(target=target))
+    writer.add_signature("serving_default", graph, [], [])
+    writer.save(path)
     ones = [np.ones(x.shape, x.dtype) for x in graph.inputs]
     if target.has_firmware:
         return MicroInterpreter(path.read_bytes()).run(ones)

@@ -27,7 +27,7 @@ from keras_qdq.layers._exactness import exact_kernels
 from keras_qdq.layers._links import Link, Source
 from keras_qdq.layers._loop import LoopStep
 from keras_qdq.layers._plan import Arithmetic, WeightSlot
-from keras_qdq.layers._probe import LinearStep, OperationStep, Pending, WeightQuantizer
+from keras_qdq.layers._probe import LinearStep, OperationStep, Pending, WeightQuantizer, without_quantizers
 from keras_qdq.layers._storage import packed_bits
 from keras_qdq.ops._library import stock_graphs
 
@@ -62,6 +62,10 @@ class CaptureProbe(StockProbe):
         results = {name: y for name, y in self._results.items() if y.op in live}
         trace.outputs = list(results.values())
         return trace, list(results)
+
+    def record(self, build: Any, *inputs: tf.Tensor) -> tf.Tensor:
+        """Lets a program add nodes that no layer makes."""
+        return self._trace.record(build, *inputs)
 
     def _show(self, y: tf.Tensor, layer: str) -> tf.Tensor:
         if not self._is_in_loop:
@@ -104,9 +108,7 @@ class CaptureProbe(StockProbe):
 
     def run(self, step: LinearStep | OperationStep, args: Any, kwargs: Any, training: bool) -> Any:
         if self._contents is Contents.FLOAT_MODEL:
-            step = dataclasses.replace(step, link=Link(), outputs=[], target=None)
-            if isinstance(step, LinearStep):
-                step = dataclasses.replace(step, weights=[], dynamic=None)
+            step = without_quantizers(step)
         self._step = step
         return super().run(step, args, kwargs, training)
 

@@ -29,7 +29,10 @@ class File:
 
     @classmethod
     def read(cls, source: Path | bytes) -> "File":
-        content = source.read_bytes() if isinstance(source, Path) else source
+        content = source
+        if isinstance(source, Path):  # The bytes beyond FlatBuffers' reach are only weights.
+            with source.open("rb") as file:
+                content = file.read(min(source.stat().st_size, 2**31))
         return cls(schema.ModelT.InitFromPackedBuf(content, 0))
 
     def kind(self, op: schema.OperatorT) -> str:

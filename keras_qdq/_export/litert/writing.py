@@ -2,7 +2,7 @@
 
 import collections
 import copy
-import hashlib
+import math
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,7 @@ import tensorflow as tf
 from ai_edge_litert import schema_py_generated as schema
 
 from keras_qdq._export import quiet
-from keras_qdq._export.backend import Draft, Island, Options
+from keras_qdq._export.backend import LARGEST_MESSAGE, Draft, Island, Options
 from keras_qdq._export.litert.flatbuffer import NOT_FOR_MICRO, RUNTIME_VERSION, TYPES, File
 from keras_qdq._export.litert.operators import arguments
 from keras_qdq._export.pipeline import captured, example_of, lowered
@@ -21,6 +21,7 @@ from keras_qdq._export.result import ConversionError, ExportError
 from keras_qdq._formats import pack_codes
 from keras_qdq._graph import Graph, Node, Value, constant
 from keras_qdq._graph.passes.input_ranges import input_ranges
+from keras_qdq._graph.spilling import digest_of, loaded
 from keras_qdq._targets import is_misread_elsewhere
 from keras_qdq._targets.litert.support import built_in_op
 from keras_qdq._targets.litert.versions import late_features, oldest_runtime, op_version
@@ -38,9 +39,9 @@ def write_graph(
     graph: Graph, output_names: list[str], program: Program, path: Path, options: Options
 ) -> Draft:
     graph, float_ops = lowered(graph, program, options)
-    writer = ModelWriter(graph, program)
-    file, main = writer.file, writer.file.graph
-    writer.add_signature(program.input_names, output_names)
+    writer = ModelWriter(program)
+    file = writer.add_signature("serving_default", graph, program.input_names, output_names)
+    main = file.graph
     if is_misread_elsewhere(graph, program.target):
         writer.lock_out_micro()
     writer.save(path)
@@ -53,35 +54,30 @@ def write_graph(
 class _TrailingBuffer(schema.BufferT):
     """A buffer whose bytes follow the rest of the file, so that no second copy is ever made."""
 
-    def __init__(self, values: np.ndarray, bits: int | None) -> None:
+    def __init__(self, values: Any, bits: int | None) -> None:
         super().__init__()
         self.values, self.bits, self.start = values, bits, 0
-        self.length = -(-values.size * bits // 8) if bits else values.nbytes
+        self.length = -(-math.prod(values.shape) * (bits or 8 * values.dtype.itemsize) // 8)
 
     def Pack(self, builder: flatbuffers.Builder) -> int:
+        if self.offset:
+            return int(super().Pack(builder))
         schema.BufferStart(builder)
         schema.BufferAddData(builder, 4 - self.start)  # A builder counts offsets from its end.
         return schema.BufferEnd(builder)
 
 
 class ModelWriter:
-    def __init__(self, graph: Graph, program: Program) -> None:
-        self.model = schema.ModelT(3, [], [], "keras_qdq", [schema.BufferT()])
-        self.target: Any = program.target
+    def __init__(self, program: Program) -> None:
+        self.model = schema.ModelT(3, [], [], "keras_qdq", [schema.BufferT()], signatureDefs=[])
+        self.program, self.target = program, program.target
         self.layers: dict[str, str] = {}
         self.releases: list[str] = []
         """Releases that the file needs, whatever the versions of its ops are."""
-        # Interpreters work shapes out again, but microcontrollers and compilers trust the file.
-        self.example = example_of(graph, program)
+        self.example: dict[Value, Any] = {}
         self._buffers: dict[Any, int] = {}
         self._op_codes: dict[tuple[str, int], int] = {}
         self._names: collections.Counter[str] = collections.Counter()
-        _GraphWriter(self, "main").write(graph)
-        for feature in late_features(graph):
-            self.releases.append(feature.release)
-            if feature.guard and self.target.reads_op_versions:
-                self.op_code(*feature.guard)
-        self.file = File(self.model)
 
     def name(self, layer: str, role: str) -> bytes:
         """Returns a name such as "dense:kernel", or "dense:2" for a tensor with no role."""
@@ -90,9 +86,9 @@ class ModelWriter:
         self.layers[name] = layer
         return name.encode()
 
-    def buffer(self, values: np.ndarray, bits: int | None = None, digest: Any = None) -> int:
-        """Equal bytes are stored once, as those of a tied table are."""
-        key = digest or hashlib.sha256(values.tobytes()).digest(), bits
+    def buffer(self, values: Any, bits: int | None = None) -> int:
+        """Equal bytes are stored once, as those of a tied table are. `values` may be spilled."""
+        key = digest_of(values), bits
         if self._buffers.setdefault(key, len(self.model.buffers)) == len(self.model.buffers):
             self.model.buffers.append(_TrailingBuffer(values, bits))
         return self._buffers[key]
@@ -104,16 +100,27 @@ class ModelWriter:
             codes.append(schema.OperatorCodeT(min(code, 127), None, version, code))  # Old and new.
         return self._op_codes[name, version]
 
-    def add_signature(self, input_names: list[str], output_names: list[str]) -> None:
-        main = self.file.graph
-        inputs = list(map(schema.TensorMapT, input_names, main.inputs))
-        outputs = list(map(schema.TensorMapT, output_names, main.outputs))
-        self.model.signatureDefs = [schema.SignatureDefT(inputs, outputs, "serving_default", 0)]
+    def add_signature(
+        self, name: str, graph: Graph, input_names: list[str], output_names: list[str]
+    ) -> File:
+        """Writes a graph that applications call by `name`. The first is the file's main graph."""
+        # Interpreters work shapes out again, but microcontrollers and compilers trust the file.
+        self.example |= example_of(graph, self.program)
+        number = _GraphWriter(self, name if self.model.subgraphs else "main").write(graph)
+        for feature in late_features(graph):
+            self.releases.append(feature.release)
+            if feature.guard and self.target.reads_op_versions:
+                self.op_code(*feature.guard)
+        own = self.model.subgraphs[number]
+        inputs = list(map(schema.TensorMapT, input_names, own.inputs))
+        outputs = list(map(schema.TensorMapT, output_names, own.outputs))
+        self.model.signatureDefs.append(schema.SignatureDefT(inputs, outputs, name, number))
         for entry in (*outputs, *inputs):
-            tensor = main.tensors[entry.tensorIndex]
+            tensor = own.tensors[entry.tensorIndex]
             if entry in inputs or tensor.quantization is None:
                 self.layers[entry.name] = self.layers.get(tensor.name.decode(), "")
                 tensor.name = entry.name.encode()
+        return File(self.model, number)
 
     def lock_out_micro(self) -> None:
         """TFLite Micro looks up the ops of all graphs, even of one that is never called."""
@@ -127,17 +134,26 @@ class ModelWriter:
         entry = schema.MetadataT(RUNTIME_VERSION, self.buffer(np.frombuffer(release, np.uint8)))
         self.model.metadata = [entry]
         buffers, end = self.model.buffers[1:], 0
+        if is_large := sum(buffer.length for buffer in buffers) > LARGEST_MESSAGE:
+            buffers.sort(key=lambda buffer: buffer.length)
         for buffer in buffers:  # Four bytes with its length come before each.
             buffer.start = end + 4 + -(end + 4) % _ALIGNMENT
             end = buffer.start + buffer.length
-        builder = flatbuffers.Builder()
-        builder.Prep(_ALIGNMENT, 0)
-        builder.Finish(self.model.Pack(builder), file_identifier=b"TFL3")
+        # FlatBuffers' own offsets have 31 bits. The format has a field for a place beyond them.
+        beyond = [own for own in buffers if is_large and own.start + own.length > LARGEST_MESSAGE]
+        head = b""
+        for _ in range(1 + is_large):  # The first pass finds the size of the head.
+            for buffer in beyond:
+                buffer.offset, buffer.size = len(head) + buffer.start, buffer.length
+            builder = flatbuffers.Builder()
+            builder.Prep(_ALIGNMENT, 0)
+            builder.Finish(self.model.Pack(builder), file_identifier=b"TFL3")
+            head = builder.Output()
         with path.open("wb") as file:
-            head = file.write(builder.Output())
+            file.write(head)
             for buffer in buffers:
-                gap, values = head + buffer.start - file.tell(), buffer.values
-                file.write(buffer.length.to_bytes(4, "little").rjust(gap, b"\0"))
+                gap, values = len(head) + buffer.start - file.tell(), loaded(buffer.values)
+                file.write((buffer.length % 2**32).to_bytes(4, "little").rjust(gap, b"\0"))
                 file.write(pack_codes(values, buffer.bits) if buffer.bits else values.ravel().data)
 
 
@@ -208,7 +224,7 @@ class _GraphWriter:
         if None in value.shape:
             tensor.shapeSignature = [-1 if n is None else n for n in value.shape]
         if value.data is not None and value.data.size:
-            tensor.buffer = parent.buffer(value.data, value.packed_bits, value.node.digest)
+            tensor.buffer = parent.buffer(value.node.attrs["data"], value.packed_bits)
         if value.is_grouped:  # The scales of groups are a tensor of their own.
             scales = self.tensor(constant(grid.scale.astype(np.float16), role="scales"), layer)
             blocks = schema.BlockwiseQuantizationT(scales, -1, grid.format.group_size)

@@ -3,7 +3,7 @@
 import collections
 import contextlib
 import copy
-import hashlib
+import math
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -13,14 +13,17 @@ import onnx
 import tensorflow as tf
 from onnx import TensorProto, helper
 
-from keras_qdq._export.backend import Island
+from keras_qdq._export.backend import LARGEST_MESSAGE, Island, weights_beside
 from keras_qdq._export.quiet import without_native_logs, without_python_logs
 from keras_qdq._export.result import ConversionError, require_packages
 from keras_qdq._formats import Grid, pack_codes
+from keras_qdq._graph.spilling import digest_of, loaded, spilled
 
 OPSET, _OPSET_OF_NEWER_TYPES = 18, 21
 UNSIGNED_OFFSET = 128
 """This is added to signed codes, and to their zero point, to store them as uint8."""
+_LARGEST_INNER_TENSOR, _PAGE = 1024, 4096
+"""Beside a file, only larger tensors go. Each starts a page, so that a runtime can map it."""
 _COMPUTE_NOTHING = ("Cast", "Identity", "Reshape", "Shape", "Squeeze", "Transpose", "Unsqueeze")
 
 
@@ -49,7 +52,7 @@ class OnnxBuilder:
         """The layer whose nodes are being written."""
         self.layers: dict[str, str] = {}
         self._emitted: dict[str, list[str]] = {}
-        self._constants: dict[Any, tuple[str, np.ndarray, int]] = {}
+        self._constants: dict[Any, tuple[str, Any, int]] = {}
         self._names: collections.Counter[str] = collections.Counter()
 
     def name(self, role: str) -> str:
@@ -69,9 +72,8 @@ class OnnxBuilder:
 
     def constant(self, values: Any, role: str = "constant", storage: int | None = None) -> str:
         """Equal constants are stored once, as a tied table is. Codes may have another `storage`."""
-        values = np.asarray(values)
-        content = repr(values.tolist()).encode() if values.dtype == object else values.ravel().data
-        key = hashlib.sha256(content).digest(), values.dtype, values.shape, storage
+        values = spilled(np.asarray(values))
+        key = digest_of(values), values.dtype, values.shape, storage
         if key not in self._constants:
             self._constants[key] = self.name(role), values, storage or element_type(values.dtype)
         return self._constants[key][0]
@@ -89,8 +91,13 @@ class OnnxBuilder:
         self.nodes, self._emitted = outer
         return graph
 
-    def save(self, path: Path, name: str, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
-        """Writes one constant at a time, where protobuf would hold two copies of all of them."""
+    def save(
+        self, path: Path, name: str, inputs: Sequence[Any], outputs: Sequence[Any], apart: bool
+    ) -> None:
+        """Writes one constant at a time, where protobuf would hold two copies of all of them.
+
+        The weights go into a second file if they are to be `apart`, or if they are too many.
+        """
         self.nodes = _needed(self.nodes, outputs)
         nodes = [inner for node in self.nodes for inner in nested(node)]
         read = {name for node in nodes for name in node.input}
@@ -100,14 +107,37 @@ class OnnxBuilder:
         opset = helper.make_opsetid("", _OPSET_OF_NEWER_TYPES if is_newer else OPSET)
         version = helper.find_min_ir_version_for([opset])
         model = onnx.ModelProto(ir_version=version, opset_import=[opset], producer_name="keras_qdq")
-        graph = helper.make_graph(self.nodes, name, inputs, outputs).SerializeToString()
+        domains = sorted({node.domain for node in nodes} - {""})
+        model.opset_import.extend(helper.make_opsetid(domain, 1) for domain in domains)
+        graph = helper.make_graph(self.nodes, name, inputs, outputs)
+        if apart or sum(_size_of(*entry[1:]) for entry in constants) > LARGEST_MESSAGE:
+            large = [entry for entry in constants if _size_of(*entry[1:]) > _LARGEST_INNER_TENSOR]
+            graph.initializer.extend(_write_beside(path, large))
+            constants = [own for own in constants if _size_of(*own[1:]) <= _LARGEST_INNER_TENSOR]
         with path.open("wb") as file:
             file.write(model.SerializeToString())
             with _field(file, onnx.ModelProto.GRAPH_FIELD_NUMBER):
-                file.write(graph)
+                file.write(graph.SerializeToString())
                 for entry in constants:
                     with _field(file, onnx.GraphProto.INITIALIZER_FIELD_NUMBER):
                         _write_tensor(file, *entry)
+
+
+def _size_of(values: Any, storage: int) -> int:
+    """Strings count as nothing, since they always stay inside the file."""
+    width = {TensorProto.INT4: 0.5, TensorProto.STRING: 0}.get(storage, values.dtype.itemsize)
+    return math.ceil(math.prod(values.shape) * width)
+
+
+def _write_beside(path: Path, constants: list[tuple[str, Any, int]]) -> Iterator[TensorProto]:
+    with (location := weights_beside(path)).open("wb") as file:
+        for name, values, storage in constants:
+            file.write(bytes(-file.tell() % _PAGE))
+            place = {"location": location.name, "offset": file.tell()}
+            place["length"] = file.write(_bytes_of(values, storage))
+            entries = [{"key": key, "value": str(value)} for key, value in place.items()]
+            fields = {"data_location": TensorProto.EXTERNAL, "external_data": entries}
+            yield TensorProto(name=name, data_type=storage, dims=values.shape, **fields)
 
 
 @contextlib.contextmanager
@@ -122,15 +152,20 @@ def _field(file: BinaryIO, number: int) -> Iterator[None]:
     file.seek(start + length)
 
 
-def _write_tensor(file: BinaryIO, name: str, values: np.ndarray, storage: int) -> None:
+def _write_tensor(file: BinaryIO, name: str, values: Any, storage: int) -> None:
     if storage == TensorProto.STRING:
         file.write(onnx.numpy_helper.from_array(values, name).SerializeToString())
         return
     file.write(TensorProto(name=name, data_type=storage, dims=values.shape).SerializeToString())
+    with _field(file, TensorProto.RAW_DATA_FIELD_NUMBER):
+        file.write(_bytes_of(values, storage))
+
+
+def _bytes_of(held: Any, storage: int) -> Any:
+    values = loaded(held)
     if storage == TensorProto.UINT8 and values.dtype == np.int8:
         values = values.view(np.uint8) ^ UNSIGNED_OFFSET
-    with _field(file, TensorProto.RAW_DATA_FIELD_NUMBER):
-        file.write(pack_codes(values) if storage == TensorProto.INT4 else values.ravel().data)
+    return pack_codes(values) if storage == TensorProto.INT4 else values.ravel().data
 
 
 def translate(function: Any, specs: list[tf.TensorSpec], layer: str) -> Island:

@@ -38,28 +38,28 @@ def write(program: Program, path: Path, options: Options) -> Draft:
     # Only ONNX Runtime judges its own kernels rightly, and a file with no target may go elsewhere.
     has_target = any(layer.target_name for layer in target_holders(program.original))
     may_choose = options.int8_weights is None and has_target
-    writer = _Writer(program.target, bool(options.int8_weights), may_choose)
+    writer = OnnxWriter(program.target, bool(options.int8_weights), may_choose)
     writer.write(graph, program.input_names)
     for y, name in zip(graph.outputs, names, strict=True):
         writer.nodes.append(helper.make_node("Identity", [writer.real(y)], [name], f"{name}:"))
     ends = zip([*program.input_names, *names], [*graph.inputs, *graph.outputs], strict=True)
     ports = [Port(name, x.shape, x.dtype) for name, x in ends]
     inputs, outputs = ports[: len(graph.inputs)], ports[len(graph.inputs) :]
-    batched = [_declared(x.name, x.dtype, [x.shape[0] or "batch", *x.shape[1:]]) for x in inputs]
-    results = [_declared(y.name, y.dtype, y.shape) for y in outputs]
-    writer.save(path, program.model.name, batched, results)
+    batched = [value_info(x.name, x.dtype, [x.shape[0] or "batch", *x.shape[1:]]) for x in inputs]
+    results = [value_info(y.name, y.dtype, y.shape) for y in outputs]
+    writer.save(path, program.model.name, batched, results, apart=False)
     ops = collections.Counter(inner.op_type for node in writer.nodes for inner in nested(node))
     example = list(map(example_of(graph, program).get, graph.inputs))
     facts = dict(ops), float_ops, writer.layers, example, input_ranges(graph)
     return Draft(path, program, options, inputs, outputs, *facts)
 
 
-def _declared(name: str, dtype: str | int, shape: Any) -> onnx.ValueInfoProto:
+def value_info(name: str, dtype: str | int, shape: Any) -> onnx.ValueInfoProto:
     storage = dtype if isinstance(dtype, int) else element_type(dtype)
     return helper.make_tensor_value_info(name, storage, shape)
 
 
-class _Writer(OnnxBuilder):
+class OnnxWriter(OnnxBuilder):
     def __init__(self, target: Any, int8_weights: bool, may_choose: bool) -> None:
         super().__init__()
         self._may_choose = may_choose
@@ -83,7 +83,7 @@ class _Writer(OnnxBuilder):
                 results = [self.emit(OPERATORS[node.op], *inputs, **attrs)]
             else:
                 grids = [type.grid for type in node.types]
-                results = list(map(self._quantized, self._compute(node), grids))
+                results = list(map(self._quantized, self.compute(node), grids))
             self._stored.update(zip(node.outputs, results, strict=True))
 
     def real(self, x: Value) -> str:
@@ -147,7 +147,7 @@ class _Writer(OnnxBuilder):
             layout = {"axis": int(fmt.axis == 0), "block_size": fmt.group_size}
         return self.emit("DequantizeLinear", name, *self.parameters(x.grid, storage), **layout)
 
-    def _compute(self, node: Node) -> list[str]:
+    def compute(self, node: Node) -> list[str]:
         """Returns the node's results in float, or in their own type if they have no grid."""
         x, operator = node.inputs[0], OPERATORS[node.op]
         if node.op in ("quantize", "dequantize"):
@@ -235,7 +235,7 @@ class _Writer(OnnxBuilder):
         inputs = list(map(self.stored, (*node.inputs[count:], *node.inputs[:count])))
 
         def declared(name: str, x: Value) -> onnx.ValueInfoProto:
-            return _declared(name, self.storage_of(x.grid) if x.grid else x.dtype, x.shape)
+            return value_info(name, self.storage_of(x.grid) if x.grid else x.dtype, x.shape)
 
         def write_body() -> tuple[list[Any], list[Any]]:
             self.write(body, names := [self.name("argument") for _ in body.inputs])

@@ -21,6 +21,7 @@ _OPERATORS = """
     sign:Sign round:Round floor:Floor ceil:Ceil exp:Exp log:Log sqrt:Sqrt sin:Sin cos:Cos erf:Erf
     softplus:Softplus softsign:Softsign selu:Selu
     log_softmax:LogSoftmax cumsum:CumSum prod:ReduceProd range:Range loop:Scan top_k:TopK
+    attention:GroupQueryAttention rotary:RotaryEmbedding rms_norm:SimplifiedLayerNormalization
 """
 OPERATORS = dict(pair.split(":") for pair in _OPERATORS.split())
 """The ONNX operator for each op of the graph."""
