@@ -9,7 +9,7 @@ NATIVE_SOURCES := CMakeLists.txt $(shell find custom_ops -type f)
 export TF_CPP_MIN_LOG_LEVEL ?= 2
 
 .PHONY: install demo test test-slow test-hub test-arm lint wheel
-.PHONY: pretrained language-model post-training budgets latency
+.PHONY: pretrained language-model generation post-training budgets latency
 
 install: $(VENV)/.installed
 
@@ -45,9 +45,10 @@ wheel: install
 $(HUB)/.installed: $(VENV)/.installed
 	$(BIN)/uv venv -q --allow-existing --python $(BIN)/python $(HUB)
 	$(BIN)/uv pip install -q --python $(HUB) --no-deps 'keras==3.15.*' 'keras-hub==0.32.*' \
-		'tensorflow-text==2.22.*'
+		'tensorflow-text==2.22.*' 'litert-lm-api==0.20.*' 'litert-lm-builder==0.18.*' \
+		'onnxruntime-genai==0.18.*'
 	$(BIN)/uv pip install -q --python $(HUB) 'tokenizers<1' 'kagglesdk==0.1.28' kagglehub regex \
-		sentencepiece safetensors scikit-image
+		sentencepiece safetensors scikit-image huggingface_hub tomli
 	echo "import site; site.addsitedir('$(call packages,$(VENV))')" > $(call packages,$(HUB))/main.pth
 	touch $@
 
@@ -68,6 +69,9 @@ pretrained: $(HUB)/.installed
 
 language-model: $(HUB)/.installed
 	$(HUB)/bin/python benchmarks/language_model.py $(TEXT)
+
+generation: $(HUB)/.installed
+	$(HUB)/bin/python benchmarks/generation.py $(ARGS)
 
 post-training: $(HUB)/.installed
 	$(HUB)/bin/python benchmarks/post_training.py $(ARGS)

@@ -102,6 +102,10 @@ class Decoder:
             for table, y in zip(tables, results, strict=True)
         }
 
+    def float_tables(self, length: int) -> Tensors:
+        """Returns the angles and the learned positions, or raises if the model has too few."""
+        return self.compute_tables([t for t in self.tables if "float" in t.tensor.dtype], length)
+
     @staticmethod
     def rows_of(tables: Sequence[PositionTable], whole: Tensors, positions: tf.Tensor) -> Tensors:
         return {id(own.tensor): own.rows(whole[id(own.tensor)], positions) for own in tables}
@@ -132,7 +136,9 @@ class Decoder:
             for number, attention in enumerate(self.attentions)
         }
 
-    def attend(self, number: int, query: tf.Tensor, key: Any, value: Any, masks: Tensors) -> Tensors:
+    def attend(
+        self, number: int, query: tf.Tensor, key: Any, value: Any, masks: Tensors
+    ) -> Tensors:
         """Runs the model's own attention, on the keys and values of all positions.
 
         `masks` has the rows for the query's tokens. It returns each tensor of the attention.

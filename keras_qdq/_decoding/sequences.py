@@ -9,6 +9,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from keras_qdq._catalog.attention import Window
+from keras_qdq._catalog.registry import operation_name
 from keras_qdq._catalog.rows import Range
 from keras_qdq._internals import keras_api
 from keras_qdq._internals.keras_api import Call
@@ -34,8 +36,9 @@ def layer_name(call: Call) -> str:
 
 def values_read(call: Call) -> list[keras.KerasTensor]:
     """Returns the inputs of a call, without those that only lend it their shape."""
-    row = effective_row(call.operation)
-    if row.reads_sizes_only or (row.range is Range.WEIGHT and not row.reads_ids):
+    row, inner = effective_row(call.operation), getattr(call.operation, "layer", call.operation)
+    is_fill = isinstance(inner, Window) or operation_name(inner) in ("OnesLike", "ZerosLike")
+    if row.reads_sizes_only or is_fill or (row.range is Range.WEIGHT and not row.reads_ids):
         return []
     return call.inputs[:1] if row.reads_first_only else call.inputs
 

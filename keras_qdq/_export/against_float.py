@@ -150,9 +150,13 @@ def check_last_measurement(model: keras.Model, max_error: float | None) -> float
                 "was never measured. Pass `verify=data`."
             )
         return None
-    if found.is_ruined if max_error is None else found.error > max_error:
-        refuse(found, max_error, "the data that it was last calibrated or trained on")
+    check_diagnosis(found, max_error, "the data that it was last calibrated or trained on")
     return found.error
+
+
+def check_diagnosis(found: Diagnosis, max_error: float | None, data: str) -> None:
+    if found.is_ruined if max_error is None else found.error > max_error:
+        refuse(found, max_error, data)
 
 
 def refuse(found: Diagnosis, max_error: float | None, data: str) -> None:

@@ -1,15 +1,14 @@
 """`export`: write a draft, load it, verify it, and only then move into place."""
 
+import contextlib
 import dataclasses
-import gc
 import itertools
-import math
 import numbers
 import os
 import shutil
 import tempfile
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -20,16 +19,23 @@ from keras_qdq._data import labelled_batches
 from keras_qdq._export import checks
 from keras_qdq._export import verify as verification
 from keras_qdq._export.against_float import check_last_measurement
-from keras_qdq._export.backend import STANDS_IN, Draft, Options, backend_for, weights_beside
+from keras_qdq._export.backend import (
+    FOLDER_MARKS,
+    STANDS_IN,
+    Draft,
+    Options,
+    backend_for,
+    weights_beside,
+)
+from keras_qdq._export.generation import writing as generation
 from keras_qdq._export.golden import write_json
 from keras_qdq._export.made_up_inputs import run_once
-from keras_qdq._export.pipeline import exporting
+from keras_qdq._export.pipeline import exporting, showing_progress
 from keras_qdq._export.program import Program, target_of
 from keras_qdq._export.result import ExportError, ExportReport
 from keras_qdq._export.speed import measure_speed
 from keras_qdq._export.streaming.program import StreamingProgram, describe_states, stateful_program
 from keras_qdq._graph.spilling import spilling_into
-from keras_qdq._progress import weights_progress
 from keras_qdq._schemes import check_choice, check_flags
 from keras_qdq._targets import BY_FORMAT, assuming_target, on_this_machine
 from keras_qdq._targets.target import Target
@@ -38,17 +44,14 @@ from keras_qdq.layers._exactness import why_inexact
 from keras_qdq.layers._fake_quant import FakeQuant
 from keras_qdq.layers._quantized import Quantized
 from keras_qdq.layers._quantizer import Quantizer
-from keras_qdq.layers._weight_quantizer import WeightQuantizer
 
 _C_SUFFIXES = (".cc", ".cpp", ".c")
 _SUFFIXES = {".tflite": "litert", ".onnx": "onnx", ".c": "c", ".cc": "litert", ".cpp": "litert"}
+_SUFFIXES[".litertlm"] = "litertlm"
 """The format that each suffix names. For C source, a model's own target has the last word."""
-_MANY_WEIGHTS = 10**7
+_MODEL_INSIDE = {"litertlm": "litert", "onnxruntime-genai": "onnx"}
+"""The formats that only generate text, each with the format of the model that it holds."""
 _STALE = ("variables.data-", "fingerprint.pb")
-_ALLOW_FLOAT = (
-    "Pass `allow_float=True` to accept this, or replace the layers. In a hand-built model, start "
-    "with a FakeQuant and wrap each layer that computes in Quantized."
-)
 
 
 def export(
@@ -65,11 +68,13 @@ def export(
     accelerator: str | None = None,
     streaming: bool = False,
     golden: bool = False,
+    context_length: int | None = None,
+    chat_template: str | bool | None = None,
 ) -> ExportReport:
     """Writes a quantized model with exactly its trained scales, and checks the written file.
 
-    A model without a target is written for the one that the suffix names: `"litert"` for `.tflite`,
-    `"onnxruntime"` for `.onnx`, `"c"` for `.c`, and `"micro"` for `.cc`.
+    A model without a target is written for the one that the suffix names: `"litert"` for `.tflite`
+    and `.litertlm`, `"onnxruntime"` for `.onnx`, `"c"` for `.c`, and `"micro"` for `.cc`.
 
     Args:
         model: A trained or calibrated model from `quantize_model`, or one built by hand.
@@ -79,11 +84,13 @@ def export(
             The report compares the file with `predict`, where any difference in integer kernels is
             an error, and with the float model. For that, `predict` has the arithmetic of this
             machine's CPU, so each target verifies on x86 and on ARM. The file is also timed.
+            With `context_length` it takes prompts, from which the runtime generates.
         max_error: The largest relative RMS error against float to accept, such as 0.05. By default
             only a ruined model is refused, and `float("inf")` writes any. The error is that on the
             `verify` data, or else the one that `calibrate`, `optimize_weights` or `fit` measured.
         allow_float: Whether to accept float ops that no rule or scheme asked for.
-        format: `"litert"`, `"onnx"`, `"c"` or `"saved_model"`. By default the suffix decides.
+        format: `"litert"`, `"litertlm"`, `"onnx"` or `"c"`; or for a folder, `"saved_model"` or
+            `"onnxruntime-genai"`. By default the suffix decides.
         batch_size: A fixed batch size. By default it is free, or 1 for a microcontroller.
         integer_io: For LiteRT and plain C: whether the file takes and returns integers. By default
             it does if it has no float op.
@@ -97,6 +104,11 @@ def export(
         golden: Whether to write random inputs with their right outputs, so that a device can test
             itself. They go into `<path>.golden.json`. C source holds them itself; for
             TFLite Micro, along with the result of each layer.
+        context_length: For a language model: the most tokens of a prompt and its answer together.
+            With it, the file generates text with a cache of keys and values. The formats
+            `"litertlm"` and `"onnxruntime-genai"` need it, and `"litert"` takes it.
+        chat_template: The Jinja text of the model's chat template, or False for none. By default
+            it is the format whose markers are in the vocabulary: ChatML, Gemma's or Llama 3's.
 
     Raises:
         ExportError: If the file would not compute what was trained, or if the model is ruined.
@@ -117,51 +129,76 @@ def export(
         raise ValueError(
             f"`max_error` must be a share such as 0.05, or None. Received: max_error={max_error!r}"
         )
+    if generates := context_length is not None or format in _MODEL_INSIDE:
+        unused = {"batch_size": batch_size, "streaming": streaming, "golden": golden}
+        unused |= {"integer_io": integer_io, "int8_weights": int8_weights}
+        generation.check_arguments(format, context_length, chat_template, **unused)
+    elif chat_template is not None:
+        raise ValueError("`chat_template` is for a file that generates. Pass `context_length` too.")
     is_source, has_target = destination.suffix.lower() in _C_SUFFIXES, bool(target_of(model))
+    inner = _MODEL_INSIDE.get(format, format)
     assumed = (
-        None if has_target else BY_FORMAT.get("firmware" if is_source and format != "c" else format)
+        None if has_target else BY_FORMAT.get("firmware" if is_source and format != "c" else inner)
     )
     with assuming_target(assumed):
-        _check_target(target := target_of(model), format, is_source, options)
+        target = target_of(model)
+        if generates:
+            generation.check_target(target, format, inner)
+        _check_target(target, inner, is_source, options)
         if is_source and not has_target:
             checks.check_model(model, target)
         checks.check_size(model, target)
+        if generates:
+            with _drafting(destination) as folder:
+                report = generation.write_and_check(
+                    model,
+                    file := folder / destination.name,
+                    format,
+                    context_length=context_length or 0,
+                    chat_template=chat_template,
+                    verify=verify,
+                    max_error=max_error,
+                    allow_float=allow_float,
+                )
+                _move_into_place(file, destination)
+            return dataclasses.replace(report, path=destination, assumed_target=assumed)
         make_program = _program_for(model, format, streaming)
         batches = iter(() if verify is None else labelled_batches(model, verify))
         first = next(batches, None)
         program = make_program(model, first and first.inputs, batch_size)
         program.check_trained()
-        destination.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=destination.parent, prefix=".qdq-") as folder:
+        with _drafting(destination) as folder:
             # An ONNX file may name a second one after itself, so the draft has its final name.
-            file = Path(folder, f"draft{_suffix_of(format)}" if is_source else destination.name)
-            with exporting(), spilling_into(Path(folder)):
-                draft = write_draft(program, file, options)
-                complaint = checks.complaint_about(draft.float_ops, _ALLOW_FLOAT)
-                if complaint and target and not allow_float:  # A SavedModel is all float.
-                    raise ExportError(complaint)
-                data = first and itertools.chain([first], batches)
-                report = _check(draft, destination, data, max_error)
-                report = dataclasses.replace(report, assumed_target=assumed)
-                if is_source:
-                    write_firmware = backend_for(target).write_firmware
-                    report = write_firmware(draft, report, golden or bool(first), golden)
-                elif golden:
-                    report = write_json(draft, report)
-            if not is_source:
+            file = folder / (f"draft{_suffix_of(format)}" if is_source else destination.name)
+            draft = write_draft(program, file, options)
+            if target and not allow_float:  # A SavedModel is all float.
+                checks.refuse_float_ops(draft.float_ops)
+            data = first and itertools.chain([first], batches)
+            report = _check(draft, destination, data, max_error)
+            report = dataclasses.replace(report, assumed_target=assumed)
+            if is_source:
+                write_firmware = backend_for(target).write_firmware
+                report = write_firmware(draft, report, golden or bool(first), golden)
+            else:
+                report = write_json(draft, report) if golden else report
                 _move_into_place(file, destination)
     if report.first_mismatch is not None:
         warnings.warn(verification.describe_mismatch(report, target), stacklevel=2)
     return report
 
 
+@contextlib.contextmanager
+def _drafting(destination: Path) -> Iterator[Path]:
+    """Yields a temporary folder, from which a file moves to `destination` in one step."""
+    destination.parent.mkdir(parents=True, exist_ok=True)
+    temporary = tempfile.TemporaryDirectory(dir=destination.parent, prefix=".qdq-")
+    with temporary as folder, exporting(), spilling_into(Path(folder)):
+        yield Path(folder)
+
+
 def write_draft(program: Program, path: Path, options: Options) -> Draft:
-    total = sum(math.prod(q.weight_shape) for q in layers_of(program.model, WeightQuantizer))
-    with weights_progress(f"Converting {program.model.name!r}", total) as program.on_weights:
-        draft = backend_for(program.target).write(program, path, options)
-    program.on_weights = lambda count: None
-    if total > _MANY_WEIGHTS:
-        gc.collect()  # The codes are freed before the runtime loads its own copy of them.
+    with showing_progress(program):
+        draft: Draft = backend_for(program.target).write(program, path, options)
     return draft
 
 
@@ -190,9 +227,7 @@ def _check(draft: Draft, destination: Path, batches: Any, max_error: float | Non
             facts["speed"] = measure_speed(draft, backend, first.inputs)
     elif "arena_bytes" not in facts:  # Finding that has run the file already.
         run_once(draft, runner)
-    floats = [f"{origin.layer}: {name}" for name, origin in draft.float_ops]
-    facts |= {"inputs": draft.inputs, "outputs": draft.outputs, "ops": draft.ops}
-    return ExportReport(destination, draft.size_bytes, floats, **facts)
+    return ExportReport(destination, draft.size_bytes, **draft.facts(), **facts)
 
 
 def _why_no_layer_is_exact(program: Program, runtime: str) -> str | None:
@@ -248,14 +283,18 @@ def _format_of(destination: Path, format: str | None, target: Target | None) -> 
         format == "c" and suffix not in _C_SUFFIXES
     ):
         raise ExportError(
-            "`path` must end in .tflite, .onnx or .cc, or in .c for plain C. For a SavedModel "
-            f"folder, pass format='saved_model'. Received: path={str(destination)!r}"
+            "`path` must end in .tflite, .onnx or .cc, or in .c for plain C, or in .litertlm for "
+            "LiteRT-LM. For a folder, pass format='saved_model' or format='onnxruntime-genai'. "
+            f"Received: path={str(destination)!r}"
         )
     format = format or _SUFFIXES[suffix]
-    check_choice("format", format, ("litert", "onnx", "c", "saved_model"))
-    is_foreign = destination.is_dir() and any(destination.iterdir())
-    is_foreign &= not (destination / "saved_model.pb").is_file()
-    if (is_foreign or destination.is_file()) if format == "saved_model" else destination.is_dir():
+    check_choice("format", format, ("litert", "onnx", "c", "saved_model", *_MODEL_INSIDE))
+    is_foreign = destination.is_dir()
+    if format in FOLDER_MARKS:
+        is_foreign = is_foreign and any(destination.iterdir())
+        is_foreign &= not (destination / FOLDER_MARKS[format]).is_file()
+        is_foreign |= destination.is_file()
+    if is_foreign:
         raise ExportError(
             f"{str(destination)!r} exists and is not an earlier export in this format, so it is "
             "not replaced. Choose another path."
@@ -303,7 +342,7 @@ def _move_into_place(draft: Path, destination: Path) -> None:
         twin = draft / Path(folder).relative_to(destination)
         return [n for n in names if (twin / n).is_file() or n.startswith(_STALE)]
 
-    # The new SavedModel gets all that the user has put into the old one.
+    # The new folder gets all that the user has put into the old one.
     shutil.copytree(destination, draft, symlinks=True, ignore=are_replaced, dirs_exist_ok=True)
     old = draft.with_name(f"{draft.name}.old")  # A folder can't be replaced in one step.
     os.replace(destination, old)

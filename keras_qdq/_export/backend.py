@@ -18,6 +18,8 @@ Runner = Callable[[list[np.ndarray]], list[np.ndarray]]
 """Runs a batch in the real runtime. It takes and returns values as the Keras model does."""
 LARGEST_MESSAGE = 2**31 - 2**27
 """The most bytes of weights inside a FlatBuffer or a protobuf, which count in 31 bits."""
+FOLDER_MARKS = {"saved_model": "saved_model.pb", "onnxruntime-genai": "genai_config.json"}
+"""The formats that are folders, each with the file by which an earlier export is known."""
 STANDS_IN = ", standing in for "
 """Joins two runtimes in a report, if the second is not installed."""
 
@@ -81,6 +83,16 @@ class Draft:
         return getattr(self.content, "flash_bytes", None) or sum(
             own.stat().st_size for own in files
         )
+
+    def facts(self) -> dict[str, Any]:
+        """Returns the fields of an `ExportReport` that need no runtime."""
+        floats = [f"{origin.layer}: {name}" for name, origin in self.float_ops]
+        return {
+            "float_ops": floats,
+            "inputs": self.inputs,
+            "outputs": self.outputs,
+            "ops": self.ops,
+        }
 
     def beside(self, purpose: str) -> Path:
         """Returns a path for a scratch file that goes with this one."""

@@ -141,6 +141,15 @@ def check_float_ops(ops: list[FloatOp], target: Target) -> str | None:
     return complaint_about(ops, cure)
 
 
+def refuse_float_ops(ops: list[FloatOp]) -> None:
+    cure = (
+        "Pass `allow_float=True` to accept this, or replace the layers. In a hand-built model, "
+        "start with a FakeQuant and wrap each layer that computes in Quantized."
+    )
+    if complaint := complaint_about(ops, cure):
+        raise ExportError(complaint)
+
+
 def complaint_about(ops: list[FloatOp], cure: str) -> str | None:
     """Returns a message that names the float ops which nothing has asked for, if there are any."""
     unwanted: dict[str, set[str]] = {}

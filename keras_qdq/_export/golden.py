@@ -66,9 +66,7 @@ def write_json(draft: Draft, report: ExportReport) -> ExportReport:
     with draft.path.open("rb") as file:
         digest = hashlib.file_digest(file, "sha256").hexdigest()
     facts = {"sha256": digest, "target": report.target, "why_not_exact": report.why_not_exact}
-    (written := draft.beside("golden")).write_text(
-        json.dumps(facts | {"runs": runs}, indent=1)
-    )
+    (written := draft.beside("golden")).write_text(json.dumps(facts | {"runs": runs}, indent=1))
     path = written.replace(report.path.with_name(f"{report.path.name}.golden.json"))
     return dataclasses.replace(report, golden_path=path)
 

@@ -1,6 +1,7 @@
 """From a program to the graph that a writer gets."""
 
 import contextlib
+import math
 import threading
 from collections.abc import Iterator
 from typing import Any
@@ -15,9 +16,12 @@ from keras_qdq._export.result import ExportError
 from keras_qdq._graph.graph import Graph, Shape, Value
 from keras_qdq._graph.passes import find_integer_ops
 from keras_qdq._graph.passes.example_shapes import example_shapes
+from keras_qdq._progress import weights_progress
 from keras_qdq._targets.lowering import FloatOp, float_ops, lower
 from keras_qdq._targets.target import Unsupported
 from keras_qdq.layers._activation_quantizer import steady_ranges
+from keras_qdq.layers._control import layers_of
+from keras_qdq.layers._weight_quantizer import WeightQuantizer
 
 _ONE_AT_A_TIME = threading.RLock()
 _EXAMPLE_SIZES = (1, 32, 64, 256, 8, 1024, 16384)
@@ -29,6 +33,15 @@ def exporting() -> Iterator[None]:
     """Exports take turns, since neither the converters nor our hooks into Keras are thread-safe."""
     with _ONE_AT_A_TIME, tf.device("CPU"), steady_ranges():
         yield
+
+
+@contextlib.contextmanager
+def showing_progress(program: Program) -> Iterator[None]:
+    """Around the writing of a file, whose time goes into rounding the weights."""
+    total = sum(math.prod(q.weight_shape) for q in layers_of(program.model, WeightQuantizer))
+    with weights_progress(f"Converting {program.model.name!r}", total) as program.on_weights:
+        yield
+    program.on_weights = lambda count: None
 
 
 def captured(program: Program, options: Options) -> tuple[Graph, list[str]]:

@@ -27,7 +27,9 @@ class MissingPackage(ExportError):
 
 
 def require_packages(subject: str, *names: str) -> None:
-    if missing := " ".join(name for name in names if not importlib.util.find_spec(name)):
+    """`names` are those that pip knows."""
+    modules = {name: name.removesuffix("-api").replace("-", "_") for name in names}
+    if missing := " ".join(name for name in names if not importlib.util.find_spec(modules[name])):
         raise MissingPackage(f"{subject} needs more packages. Run: pip install {missing}")
 
 
@@ -147,6 +149,49 @@ class Speed:
 
 
 @dataclasses.dataclass(frozen=True)
+class Generation:
+    """Of a file that generates text. The fields from `token_ids` on need `verify`."""
+
+    context_length: int
+    cache_bytes: int
+    """The keys and values of one sequence of that length."""
+    stop_token_ids: list[int]
+    chat_template: str | None
+    """Where the chat template comes from, or None if there is none."""
+    token_ids: list[list[int]] = dataclasses.field(default_factory=list)
+    """For each prompt, the tokens that the runtime has chosen greedily, also past a stop token."""
+    texts: list[str] = dataclasses.field(default_factory=list)
+    """The same as text, up to the first stop token."""
+    log_probability_error: float | None = None
+    """The RMS difference of those tokens' log-probabilities, between runtime and model."""
+    log_probability_limit: float | None = None
+    """The most that dynamic rounding explains. `export` refuses a larger error."""
+    prefill_tokens_per_second: float | None = None
+    decode_tokens_per_second: float | None = None
+    """Both speeds are of one thread of the CPU that has exported the file."""
+
+    def rows(self, top1_agreement: float | None) -> list[tuple[str, str]]:
+        rows = [
+            ("context", f"{self.context_length:,} tokens, in {self.cache_bytes:,} bytes of cache"),
+            ("stop tokens", ", ".join(map(str, self.stop_token_ids))),
+            ("chat template", self.chat_template or ""),
+        ]
+        if top1_agreement is None:
+            return [*rows, ("against model", "not verified; pass prompts as `verify`")]
+        comparison = (
+            f"{top1_agreement:.1%} of {sum(map(len, self.token_ids))} tokens are its choice too; "
+            f"log-probabilities are {self.log_probability_error:.2g} apart, and rounding allows "
+            f"{self.log_probability_limit:.2g}"
+        )
+        speed = (
+            f"{self.prefill_tokens_per_second:,.0f} tokens a second for prefill, and "
+            f"{self.decode_tokens_per_second:,.0f} for decode, on one thread"
+        )
+        texts = [("first text", repr(text)) for text in self.texts[:1]]
+        return [*rows, *texts, ("against model", comparison), ("speed", speed)]
+
+
+@dataclasses.dataclass(frozen=True)
 class ExportReport:
     """What was written, how the file compares with `predict`, and how it compares with float.
 
@@ -213,6 +258,8 @@ class ExportReport:
     """For plain C that streams: how much of the arena lasts from one run to the next."""
     float_conversions: list[str] = dataclasses.field(default_factory=list)
     """For plain C: the layers that convert an input or an output with floating point."""
+    generation: Generation | None = None
+    """For a file that generates text. `samples` then counts prompts, and an answer is a token."""
 
     def _flash(self) -> str:
         constants = sum(layer.flash_bytes for layer in self.layers)
@@ -246,6 +293,25 @@ class ExportReport:
         return text + ", as last measured" * (self.samples is None)
 
     def __str__(self) -> str:
+        rows = self._generation_rows(self.generation) if self.generation else self._rows()
+        lines = (f"\n  {title + ':':<17}{text or 'none'}" for title, text in rows)
+        table = f"\n{self._layer_table()}" if self.layers else ""
+        return f"{self.path}: {self.size_bytes:,} bytes{''.join(lines)}{table}"
+
+    def _generation_rows(self, generation: Generation) -> list[tuple[str, str]]:
+        prompts = f"{self.samples:,} prompt{'s' * (self.samples != 1)}" if self.samples else ""
+        run = (
+            ("verified on", f"{prompts}, in {self.runtime}")
+            if prompts
+            else ("loaded in", f"{self.runtime}")
+        )
+        return [
+            run,
+            *generation.rows(self.top1_agreement),
+            ("against float", self._against_float()),
+        ]
+
+    def _rows(self) -> list[tuple[str, str]]:
         rows = [("input", str(port)) for port in self.inputs]
         rows += [("output", str(port)) for port in self.outputs]
         rows += [("state", str(state)) for state in self.states]
@@ -289,9 +355,7 @@ class ExportReport:
             rows.append(("first mismatch", f"layer {self.first_mismatch!r}"))
         if self.golden_path is not None:
             rows.append(("golden values", str(self.golden_path)))
-        lines = (f"\n  {title + ':':<17}{text or 'none'}" for title, text in rows)
-        table = f"\n{self._layer_table()}" if self.layers else ""
-        return f"{self.path}: {self.size_bytes:,} bytes{''.join(lines)}{table}"
+        return rows
 
 
 def _by_kernels(sizes: dict[str, int], style: str) -> str:

@@ -136,7 +136,8 @@ OPS: dict[str, Op] = {
     "range": Op(Kind.PLAIN, shapes.arange, np.arange, _ALL),
     "resize_bicubic": Op(Kind.PLAIN, shapes.resize),
     # Only files that generate text have these. An `attention` keeps its keys and values.
-    **_each("attention rotary rms_norm", Op(Kind.PLAIN, shapes.first)),
+    "attention": Op(Kind.PLAIN, lambda x, *_, form, **a: (x.shape[0], form.heads * form.head_size)),
+    **_each("rotary rms_norm", Op(Kind.PLAIN, shapes.first)),
 }
 
 
@@ -146,4 +147,4 @@ def ops_of(*kinds: Kind) -> list[str]:
 
 ELEMENTWISE = {name for name, op in OPS.items() if op.shape in (shapes.first, shapes.broadcast)}
 ELEMENTWISE -= {"update", "reverse", "softmax", "log_softmax", "cumsum", "scaling"}
-ELEMENTWISE -= {"attention", "rotary", "rms_norm"}
+ELEMENTWISE -= {"rotary", "rms_norm"}

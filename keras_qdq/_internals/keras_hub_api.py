@@ -10,6 +10,8 @@ def special_tokens(tokenizer: Any) -> dict[str, str]:
 
 
 def set_special_tokens(tokenizer: Any, tokens: dict[str, str]) -> None:
+    for name in special_tokens(tokenizer):
+        del vars(tokenizer)[name], vars(tokenizer)[f"{name}_id"]
     tokenizer._special_token_attrs = []
     for name, token in tokens.items():
         tokenizer._add_special_token(token, name)

@@ -14,6 +14,7 @@ import tensorflow as tf
 from keras_qdq._decoding.decoder import Decoder
 from keras_qdq._decoding.sampling import sample
 from keras_qdq._decoding.sequences import CannotGenerate
+from keras_qdq._internals import keras_api
 from keras_qdq._model import inference
 from keras_qdq.layers._activation_quantizer import steady_ranges
 
@@ -26,11 +27,27 @@ def check_is_task(model: Any) -> None:
         )
 
 
-def sampler_for(model: keras.Model, identifier: Any) -> Any:
-    check_is_task(model)
+def accept_sampler(model: keras.Model) -> None:
+    """Lets `compile` take a `sampler`, as the task's does.
+
+    The method is set on the model, since Keras loads no optimizer for a class that overrides it.
+    """
+    inherited = model.compile
+
+    @functools.wraps(inherited)
+    def compile(*args: Any, sampler: Any = None, **kwargs: Any) -> None:
+        if sampler is not None:
+            _set_sampler(model, sampler)
+        if args or kwargs or sampler is None:  # A new sampler alone keeps the optimizer.
+            inherited(*args, **kwargs)
+
+    keras_api.set_untracked(model, compile=compile)
+
+
+def _set_sampler(model: keras.Model, identifier: Any) -> None:
     import keras_hub
 
-    return keras_hub.samplers.get(identifier)
+    model.sampler = keras_hub.samplers.get(identifier)
 
 
 def generate_function(model: keras.Model) -> Callable[..., Any]:
@@ -43,6 +60,7 @@ def generate_function(model: keras.Model) -> Callable[..., Any]:
 
     @functools.lru_cache(maxsize=8)
     def traced(sampler: Any, stop_token_ids: Any, length: int) -> Callable[..., Any]:
+        decoder.float_tables(length)  # Inside the trace, too long a length would fail obscurely.
         spec = tf.TensorSpec((None, length), tf.int32)
         function = tf.function(functools.partial(step, sampler, stop_token_ids), autograph=False)
         return function.get_concrete_function({"token_ids": spec, "padding_mask": spec})
@@ -50,7 +68,7 @@ def generate_function(model: keras.Model) -> Callable[..., Any]:
     def generate(inputs: dict[str, Any], stop_token_ids: Any = None) -> Any:
         inputs = _checked_prompts(inputs)
         stops = None if stop_token_ids is None else tuple(map(int, np.ravel(stop_token_ids)))
-        model.sampler = model.sampler or sampler_for(model, "top_k")  # As a task has by default.
+        _set_sampler(model, model.sampler or "top_k")  # As a task has by default.
         if model.run_eagerly:
             return step(model.sampler, stops, inputs)
         return traced(model.sampler, stops, inputs["token_ids"].shape[1])(inputs)

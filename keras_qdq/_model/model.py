@@ -124,12 +124,6 @@ class QuantizedModel(keras_api.DeeplyTrainable, tf_api.SeesRestore, keras_api.Fu
         with inference.one_run(self, _callbacks_in(keras.Model.evaluate, args, kwargs)):
             return super().evaluate(*args, **kwargs)
 
-    @functools.wraps(keras.Model.compile)
-    def compile(self, *args: Any, sampler: Any = None, **kwargs: Any) -> None:
-        if sampler is not None:
-            keras_api.set_untracked(self, sampler=generating.sampler_for(self, sampler))
-        super().compile(*args, **kwargs)
-
     def generate(self, *args: Any, **kwargs: Any) -> Any:
         """Generates text as the keras-hub task does, but in the quantized arithmetic.
 

@@ -13,6 +13,7 @@ import keras
 
 from keras_qdq._internals import keras_api, keras_hub_api
 from keras_qdq._internals.twins import clone_of, names_in
+from keras_qdq._model import generating
 
 _STEPS = ("train_step", "test_step", "predict_step", "compute_loss", "compute_metrics")
 _THEIR_HELPERS = ("compile", "metrics", "reset_metrics")
@@ -78,11 +79,13 @@ def give_own_steps(model: keras.Model, steps: OwnSteps) -> None:
             with keras_api.adding_state(model):
                 setattr(model, name, value)
     keras_api.set_untracked(model, own_steps=steps)
+    if "generate" in steps.methods:
+        generating.accept_sampler(model)
 
 
 def steps_to_config(model: keras.Model) -> dict[str, Any]:
-    current = {name: getattr(model, name) for name in model.own_steps.attributes}
-    steps = model.own_steps._replace(attributes=current)
+    steps = model.own_steps
+    steps.attributes.update({name: getattr(model, name) for name in steps.attributes})
     saved, lacking = {}, list(steps.lacking)
     for name, value in steps.attributes.items():
         is_code = any(inspect.isroutine(leaf) for leaf in keras.tree.flatten(value))

@@ -20,6 +20,7 @@ from keras_qdq._catalog.rows import INERT
 from keras_qdq._catalog.tables import TiedWeight, Weight
 from keras_qdq._internals import keras_api
 from keras_qdq._internals.keras_api import Call
+from keras_qdq._model.own_steps import is_language_task
 from keras_qdq._rewrite import loops, masks, tracing
 from keras_qdq._rewrite.added_masks import without_added_masks
 from keras_qdq._rewrite.attention import adapt_attention
@@ -79,6 +80,8 @@ def flatten(model: keras.Model, inputs: Any, rules: Rules) -> FlatModel:
 class _Flattener:
     def __init__(self, model: keras.Model, rules: Rules, anchor: keras.KerasTensor) -> None:
         self.rules = rules
+        self._opens_float_layers = is_language_task(type(model))
+        """`generate` has to find the attention and the positions, also in a float layer."""
         self.notes: list[str] = []
         self.copier = Copier(self.notes)
         self.masks = masks.SourceMasks(self.notes)
@@ -139,7 +142,8 @@ class _Flattener:
         try:
             if (y := self._inline_loop(operation, args, kwargs, origin)) is not None:
                 return y
-            if any(is_asked_for) and (trace := self._open(operation, args, kwargs, origin)):
+            may_open = any(is_asked_for) or self._opens_float_layers
+            if may_open and (trace := self._open(operation, args, kwargs, origin)):
                 return self._inline_trace(operation, trace, args, kwargs, origin)
         except tracing.ActsInTrainingOnly:
             origin = dataclasses.replace(origin, is_identity=True)

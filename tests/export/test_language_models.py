@@ -16,7 +16,9 @@ from target_cases import assert_exact, targeted
 import keras_qdq as qdq
 from keras_qdq._export import api
 from keras_qdq._export import checks as export_checks
+from keras_qdq._export.litert import writing as litert_writing
 from keras_qdq._export.litert.flatbuffer import File
+from keras_qdq._export.onnx import building as onnx_building
 from keras_qdq.layers._linear_step import LinearStep
 from keras_qdq.layers._weight_quantizer import WeightQuantizer
 
@@ -214,12 +216,37 @@ def test_export_adds_less_than_the_float_weights_to_memory(name, tmp_path):
 def test_a_model_that_no_file_holds_is_refused_before_any_work(tmp_path, monkeypatch):
     model = keras.Sequential([keras.Input((100,)), L.Dense(100)])
     q = qdq.quantize_model(model, "weights-int8")
-    monkeypatch.setattr(export_checks, "_LARGEST_FILE", 10_000)
+    monkeypatch.setattr(export_checks, "LARGEST_MESSAGE", 10_000)
     monkeypatch.setattr(api, "_program_for", None)
     with pytest.raises(qdq.ExportError, match=r"take 10,800 bytes.*fewer bits"):
-        qdq.export(q, tmp_path / "m.onnx")
+        qdq.export(q, tmp_path / "folder", format="saved_model")
     with pytest.raises(ValueError, match="holds at most"):
-        qdq.quantize_model(model, "weights-int8", target="litert")
+        qdq.quantize_model(model, "int8", target="micro")
+
+
+@pytest.mark.parametrize("name", FILES)
+@pytest.mark.parametrize("scheme", ["int8", "dynamic-int4-g32"])
+def test_weights_beyond_the_reach_of_a_format_give_the_same_outputs(
+    name, scheme, tmp_path, monkeypatch
+):
+    """With a lower limit, a small model takes the path of one over 2 GB."""
+    model = keras.Sequential([keras.Input((512,)), L.Dense(640, "relu"), L.Dense(96)])
+    x = np.random.default_rng(0).normal(size=(8, 512)).astype("float32")
+    q = qdq.quantize_model(model, scheme)
+    if scheme == "int8":
+        qdq.calibrate(q, x, verbose=False)
+    whole = qdq.export(q, tmp_path / "whole" / name, verify=x)
+    for module in (litert_writing, onnx_building):
+        monkeypatch.setattr(module, "LARGEST_MESSAGE", 10_000)
+    apart = qdq.export(q, tmp_path / name, verify=x)
+    assert (apart.max_error_steps, apart.float_error) == (whole.max_error_steps, whole.float_error)
+    files = list(tmp_path.glob(f"{name}*"))
+    assert apart.size_bytes == sum(file.stat().st_size for file in files)
+    if name.endswith(".onnx"):
+        assert len(files) == 2 and apart.path.stat().st_size < 10_000
+        onnx.checker.check_model(apart.path)
+    else:
+        assert any(buffer.offset for buffer in File.read(apart.path).model.buffers)
 
 
 def test_the_report_names_the_formats_that_the_file_has(tmp_path):

@@ -4,7 +4,6 @@ The nodes that it records compute in float, between `dequantize` and `quantize` 
 training simulates, and `find_integer_ops` turns it into integer ops.
 """
 
-import dataclasses
 import math
 from typing import Any
 
@@ -24,10 +23,16 @@ from keras_qdq.layers._control import layers_of
 from keras_qdq.layers._exact_linear import has_narrow_sums
 from keras_qdq.layers._exact_operations import device_call, foreign_operands
 from keras_qdq.layers._exactness import exact_kernels
-from keras_qdq.layers._links import Link, Source
+from keras_qdq.layers._links import Source
 from keras_qdq.layers._loop import LoopStep
 from keras_qdq.layers._plan import Arithmetic, WeightSlot
-from keras_qdq.layers._probe import LinearStep, OperationStep, Pending, WeightQuantizer, without_quantizers
+from keras_qdq.layers._probe import (
+    LinearStep,
+    OperationStep,
+    Pending,
+    WeightQuantizer,
+    without_quantizers,
+)
 from keras_qdq.layers._storage import packed_bits
 from keras_qdq.ops._library import stock_graphs
 

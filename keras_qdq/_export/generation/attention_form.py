@@ -61,7 +61,8 @@ def standard_form(decoder: Decoder, number: int, masks: Tensors, length: int) ->
     scores, weights = softmaxes[0].inputs[0], softmaxes[0].outputs[0]
 
     def run(*operands: np.ndarray) -> Tensors:
-        return decoder.attend(number, *(tf.constant(x, tf.float32) for x in operands), masks)
+        query, key, value = (tf.constant(x, tf.float32) for x in operands)
+        return decoder.attend(number, query, key, value, masks)
 
     def last_row(tensors: Tensors, x: keras.KerasTensor) -> np.ndarray:
         return np.asarray(tensors[id(x)]).reshape(-1, len(positions), length)[0, 0]
@@ -85,7 +86,9 @@ def standard_form(decoder: Decoder, number: int, masks: Tensors, length: int) ->
     query = normal(query_shape, np.float32) * (4 / scale / math.sqrt(head_size))
     keys, values = normal(key_shape, np.float32), normal(key_shape, np.float32)
     found = np.reshape(run(query, keys, values)[id(attention.output)], (len(positions), -1))
-    expected = [form.apply(own, keys, values, at) for own, at in zip(query[0], positions, strict=True)]
+    expected = [
+        form.apply(own, keys, values, at) for own, at in zip(query[0], positions, strict=True)
+    ]
     if not np.allclose(found, expected, atol=1e-3):
         raise _refusal(attention.name)
     return form

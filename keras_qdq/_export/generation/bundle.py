@@ -7,18 +7,40 @@ from typing import Any
 from keras_qdq._export.generation.program import DecoderProgram
 from keras_qdq._export.generation.text import TextFormat
 
+_CONTENTS_AS_TEXT = """
+{%- set plain = namespace(messages=[]) -%}
+{%- for message in messages -%}
+  {%- set parts = [{"text": message.content}] if message.content is string else message.content -%}
+  {%- set content = parts | map(attribute="text") | join -%}
+  {%- set plain.messages = plain.messages + [dict(message, content=content)] -%}
+{%- endfor -%}
+{%- set messages = plain.messages -%}
+"""
+"""The runtime gives a message's content as a list of parts, where most templates expect text."""
+
 
 def write(program: DecoderProgram, model: Path, text: TextFormat, path: Path) -> None:
     metadata = _metadata(program, text.stop_ids)
     if text.start_id is not None:
         metadata.start_token.token_ids.ids.append(text.start_id)
     if text.chat_template:
-        metadata.jinja_prompt_template = text.chat_template
+        metadata.jinja_prompt_template = _adapted_template(text)
     tokenizer = text.sentencepiece_model or text.tokenizer_json()
     _pack(model, metadata, tokenizer, path)
 
 
-def write_with_numbers(program: DecoderProgram, model: Path, text: TextFormat, path: Path) -> None:
+def _adapted_template(text: TextFormat) -> str:
+    """Makes a Hugging Face template fit the runtime, which adds the start token by itself."""
+    ids = text.start_id, text.stop_ids[0]
+    start, end = ("" if id is None else text.token(id) for id in ids)
+    return (
+        f"{{%- set bos_token = {json.dumps(start)} -%}}{{%- set eos_token = {json.dumps(end)} -%}}"
+        f"{_CONTENTS_AS_TEXT}{{%- set chat %}}{text.chat_template}{{% endset -%}}"
+        f"{{{{ chat[{len(start)}:] if chat[:{len(start)}] == bos_token else chat }}}}"
+    )
+
+
+def write_with_numbers(program: DecoderProgram, model: Path, path: Path) -> None:
     """LiteRT-LM takes and returns only text. In this bundle, a token's text is its id."""
     words = {f"{id};": id for id in range(program.vocabulary_size)}
     tokenizer = {
@@ -27,7 +49,8 @@ def write_with_numbers(program: DecoderProgram, model: Path, text: TextFormat, p
         "pre_tokenizer": {"type": "WhitespaceSplit"},
         "model": {"type": "WordLevel", "vocab": words, "unk_token": "0;"},
     }
-    _pack(model, _metadata(program, []), json.dumps(tokenizer), path)
+    # The runtime wants a stop token, so it gets one that never comes.
+    _pack(model, _metadata(program, [program.vocabulary_size]), json.dumps(tokenizer), path)
 
 
 def _metadata(program: DecoderProgram, stop_ids: list[int]) -> Any:

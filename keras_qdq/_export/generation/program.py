@@ -9,14 +9,11 @@ import tensorflow as tf
 
 from keras_qdq._decoding.decoder import Decoder
 from keras_qdq._decoding.sequences import Tensors
-from keras_qdq._export.generation.attention_form import (
-    AttentionForm,
-    standard_form,
-    trial_positions,
-)
+from keras_qdq._export.generation.attention_form import standard_form, trial_positions
 from keras_qdq._export.program import Program
 from keras_qdq._export.result import ExportError
 from keras_qdq._graph import Builder, Value
+from keras_qdq._graph.shapes import product
 from keras_qdq.layers._control import layers_of
 from keras_qdq.layers._fake_quant import FakeQuant
 from keras_qdq.layers._probe import probing
@@ -55,10 +52,10 @@ class DecoderProgram(Program):
     def _position_tables(self) -> tuple[Tensors, list[Tensors]]:
         """Returns the whole tables, and a few rows of each attention's masks."""
         decoder, length = self.decoder, self.context_length
-        # XLA computes the rows without the whole mask, which is the square of the length.
-        of_floats = [table for table in decoder.tables if "float" in table.tensor.dtype]
-        of_flags = [table for table in decoder.tables if "float" not in table.tensor.dtype]
+        tables = decoder.float_tables(length)
+        of_flags = [table for table in decoder.tables if id(table.tensor) not in tables]
 
+        # XLA computes the rows without the whole mask, whose size is the square of the length.
         @tf.function(jit_compile=True, autograph=False)
         def from_masks(positions: tf.Tensor) -> tuple[Tensors, list[Tensors]]:
             masks = [mask for own in decoder.masks for mask in own]
@@ -66,13 +63,12 @@ class DecoderProgram(Program):
             rows = [decoder.rows_of(own, whole, positions) for own in decoder.masks]
             return {id(table.tensor): whole[id(table.tensor)] for table in of_flags}, rows
 
-        tables = decoder.compute_tables(of_floats, length)
         positions = tf.constant([trial_positions(length)])
         flags, masks = from_masks.get_concrete_function(positions)(positions)
         return tables | flags, masks
 
     def __call__(self, probe: Any, inputs: list[tf.Tensor]) -> list[tf.Tensor]:
-        graph = self.decoder.graph
+        graph, (tokens, positions) = self.decoder.graph, inputs
 
         def attend(number: int, values: Tensors) -> tf.Tensor:
             attention, form = self.decoder.attentions[number], self.forms[number]
@@ -80,16 +76,10 @@ class DecoderProgram(Program):
 
             def build(b: Builder, *operands: Value) -> Value:
                 b = dataclasses.replace(b, origin=b.origin._replace(layer=attention.name))
-                return b.reshape(_attention(b, number, form, *operands), shape)
+                rows = [b.reshape(x, [-1, product(x.shape[1:])]) for x in operands]
+                return b.reshape(b.attention(*rows, number=number, form=form), shape)
 
             return probe.record(build, *(values[id(x)] for x in attention[:3]))
 
         with probing(probe):
-            return [self.decoder.run(*inputs, self._tables, attend)[id(graph.logits)]]
-
-
-def _attention(b: Builder, number: int, form: AttentionForm, *operands: Value) -> Value:
-    counts = form.heads, form.key_heads, form.key_heads
-    pairs = zip(operands, counts, strict=True)
-    by_head = [b.reshape(x, [-1, 1, heads, form.head_size]) for x, heads in pairs]
-    return b.attention(*by_head, number=number, form=form)
+            return [self.decoder.run(tokens, positions, self._tables, attend)[id(graph.logits)]]

@@ -1,8 +1,15 @@
-"""A SentencePiece model as a Hugging Face `tokenizer.json`, the only form that some runtimes read."""
+"""A SentencePiece model as a Hugging Face `tokenizer.json`, which onnxruntime-genai reads."""
 
 from typing import Any
 
 _SPACE = "\u2581"
+_WORDS = {
+    "type": "Split",
+    "pattern": {"Regex": " *[^ ]+| +"},
+    "behavior": "Isolated",
+    "invert": False,
+}
+"""No piece spans two words. Without this, the runtime would also cut at digits and punctuation."""
 
 
 def as_tokenizer_json(proto: bytes) -> dict[str, Any]:
@@ -17,7 +24,7 @@ def as_tokenizer_json(proto: bytes) -> dict[str, Any]:
         if piece.type in (kinds.UNKNOWN, kinds.CONTROL, kinds.USER_DEFINED)
     ]
     has_prefix = model.normalizer_spec.add_dummy_prefix
-    normalizers = [{"type": "Prepend", "prepend": _SPACE}] * has_prefix
+    normalizers: list[Any] = [{"type": "Prepend", "prepend": _SPACE}] * has_prefix
     normalizers.append({"type": "Replace", "pattern": {"String": " "}, "content": _SPACE})
     decoders: list[Any] = [{"type": "Replace", "pattern": {"String": _SPACE}, "content": " "}]
     decoders += [{"type": "ByteFallback"}, {"type": "Fuse"}]
@@ -34,6 +41,7 @@ def as_tokenizer_json(proto: bytes) -> dict[str, Any]:
         "version": "1.0",
         "added_tokens": added,
         "normalizer": {"type": "Sequence", "normalizers": normalizers},
+        "pre_tokenizer": _WORDS if core["type"] == "BPE" else None,
         "decoder": {"type": "Sequence", "decoders": decoders},
         "model": core | {"byte_fallback": trainer.byte_fallback},
     }

@@ -12,8 +12,11 @@ from keras_qdq._export.pipeline import captured, lowered
 from keras_qdq._graph import OPS, Builder, Graph, Node, Type, Value, graph_input
 from keras_qdq._graph.passes import simplify
 
-_PREFILL_LENGTHS = (32, 128)
-"""The runtime cuts a prompt into parts of these lengths, and pads the last part."""
+_PREFILL_LENGTHS = (1, 32, 128)
+"""The runtime cuts a prompt into parts of these lengths, and pads the last part.
+
+It refuses a part that reaches past the cache, so the last tokens of the context need the 1.
+"""
 _MASKED = -1e30
 """A finite number, so that a row of padding gives no NaN, which would stay in the cache."""
 
@@ -26,7 +29,9 @@ def write(program: DecoderProgram, path: Path) -> Draft:
 
     def add(name: str, count: int, outputs: list[str]) -> Draft:
         step = _Step(program, count).graph(graph)
-        step, float_ops = lowered(Graph(step.inputs, step.outputs[-len(outputs) :]), program, options)
+        step, float_ops = lowered(
+            Graph(step.inputs, step.outputs[-len(outputs) :]), program, options
+        )
         file = writer.add_signature(name, step, inputs, outputs)
         ports = file.ports(file.graph.inputs, inputs), file.ports(file.graph.outputs, outputs)
         return Draft(path, program, options, *ports, file.count_ops(), float_ops, writer.layers)
@@ -56,6 +61,7 @@ class _Step:
         values = dict(zip(captured.inputs, columns, strict=True))
         for node in captured.operations:
             inputs, own = [values.get(x, x) for x in node.inputs], Builder(node.origin)
+            results: Any
             if node.op == "attention":
                 results = self._attend(own, node, *inputs)
             elif OPS[node.op].shape:  # Its sizes are worked out again, now that all are known.
@@ -74,15 +80,17 @@ class _Step:
         form, number, count = node.attrs["form"], node.attrs["number"], self._count
         pairs = zip(self._caches[number], (key, value), strict=True)
         keys, values = self._updated[number] = [self._written(b, *pair) for pair in pairs]
-        rows = _heads_first(b, b.multiply(query, form.scale / (form.cap or 1)))
+        rows = _heads_first(b, b.multiply(query, form.scale / (form.cap or 1)), form.heads)
         rows = b.reshape(rows, [1, form.key_heads, -1, form.head_size])
         scores = b.matmul(rows, keys, transpose_b=True)
         if form.cap:
             scores = b.multiply(b.tanh(scores), form.cap)
-        scores = b.add(b.reshape(scores, [1, form.heads, count, -1]), self._mask_for(b, form.window))
+        scores = b.add(
+            b.reshape(scores, [1, form.heads, count, -1]), self._mask_for(b, form.window)
+        )
         weights = b.reshape(b.softmax(scores, axis=3), [1, form.key_heads, -1, self._length])
         y = b.reshape(b.matmul(weights, values), [1, form.heads, count, form.head_size])
-        return b.transpose(y, axes=(2, 0, 1, 3))
+        return b.reshape(b.transpose(y, axes=(0, 2, 1, 3)), [count, -1])
 
     def _mask_for(self, b: Builder, window: int | None) -> Value:
         """The runtime's mask is only causal."""
@@ -94,7 +102,7 @@ class _Step:
 
     def _written(self, b: Builder, cache: Value, rows: Value) -> Value:
         """Returns the cache with the new rows from the first position on."""
-        rows, first = _heads_first(b, rows), b.index(self._positions, 0, np.s_[:1])
+        rows, first = _heads_first(b, rows, cache.shape[1]), b.index(self._positions, 0, np.s_[:1])
         start = first if self._count == 1 else b.minimum(first, self._length - self._count)
         corner = b.concatenate([0, 0], start, [0], axis=0)
         if self._count > 1:
@@ -106,6 +114,6 @@ class _Step:
         return b.update(cache, rows, corner)
 
 
-def _heads_first(b: Builder, x: Value) -> Value:
-    """From `[tokens, 1, heads, size]` to `[1, heads, tokens, size]`."""
-    return b.transpose(x, axes=(1, 2, 0, 3))
+def _heads_first(b: Builder, x: Value, heads: int | None) -> Value:
+    """From `[tokens, heads * size]` to `[1, heads, tokens, size]`."""
+    return b.transpose(b.reshape(x, [1, x.shape[0], heads, -1]), axes=(0, 2, 1, 3))

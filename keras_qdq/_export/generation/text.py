@@ -1,6 +1,7 @@
 """What a runtime needs beside the model: the tokenizer, the stop tokens and the chat template."""
 
 import dataclasses
+import itertools
 import json
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -23,14 +24,13 @@ class _TurnMarkers(NamedTuple):
     assistant: str = "assistant"
 
     def template(self) -> str:
-        """Returns the format as a Jinja template. A message's content may be a list of parts."""
+        """Returns the format as a Jinja template."""
         opening, separator, closing, gap, assistant = map(json.dumps, self)
         return (
             "{%- for message in messages -%}"
             f"{{{{ {opening} + ({assistant} if message['role'] in ['assistant', 'model'] "
             f"else message['role']) + {separator} }}}}"
-            "{%- if message['content'] is string -%}{{ message['content'] }}{%- else -%}"
-            "{%- for part in message['content'] -%}{{ part['text'] }}{%- endfor -%}{%- endif -%}"
+            "{{ message['content'] }}"
             f"{{{{ {closing} + {gap} }}}}"
             "{%- endfor -%}"
             "{%- if add_generation_prompt -%}"
@@ -65,12 +65,19 @@ class TextFormat:
         return str(self.tokenizer.id_to_token(id))
 
     def encode(self, prompt: str) -> list[int]:
-        return [self.start_id] * (self.start_id is not None) + _ids(self.tokenizer, prompt)
+        start = [] if self.start_id is None else [self.start_id]
+        return start + [int(id) for id in self.tokenizer([prompt])[0]]
 
     def decode(self, ids: list[int]) -> str:
         known = [id for id in ids if id < self.tokenizer.vocabulary_size()]
         text = self.tokenizer.detokenize([known])[0] if known else ""
         return text if isinstance(text, str) else bytes(np.asarray(text).item()).decode()
+
+    def sample(self) -> str:
+        """Returns a few of the vocabulary's own words, on which to try a runtime's tokenizer."""
+        texts = (self.decode([id]).strip() for id in range(self.tokenizer.vocabulary_size()))
+        words = (text for text in texts if text.isascii() and text.isalpha() and len(text) > 1)
+        return " ".join(itertools.islice(words, 8)) or "a"
 
     def tokenizer_json(self) -> str:
         if self.sentencepiece_model:
@@ -99,7 +106,7 @@ class TextFormat:
 
 def text_format_of(model: keras.Model, chat_template: str | bool | None) -> TextFormat | None:
     """Returns None for a model without a preprocessor."""
-    preprocessor = getattr(model, "preprocessor", None)
+    preprocessor: Any = getattr(model, "preprocessor", None)
     if (tokenizer := getattr(preprocessor, "tokenizer", None)) is None:
         return None
     if not (getattr(tokenizer, "proto", None) or getattr(tokenizer, "merges", None) is not None):
@@ -123,7 +130,3 @@ def text_format_of(model: keras.Model, chat_template: str | bool | None) -> Text
         if markers.closing in template:
             stop_ids.append(int(tokenizer.token_to_id(markers.closing)))
     return TextFormat(tokenizer, start_id, list(dict.fromkeys(stop_ids)), template, origin)
-
-
-def _ids(tokenizer: Any, text: str) -> list[int]:
-    return [int(id) for id in tokenizer([text])[0]]

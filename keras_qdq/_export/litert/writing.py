@@ -67,6 +67,17 @@ class _TrailingBuffer(schema.BufferT):
         return schema.BufferEnd(builder)
 
 
+class _SharedScales(schema.QuantizationParametersT):
+    """The scales of a weight, which the file holds once however many signatures read them."""
+
+    _packed: tuple[Any, int] = (None, 0)
+
+    def Pack(self, builder: flatbuffers.Builder) -> int:
+        if self._packed[0] is not builder:
+            self._packed = builder, super().Pack(builder)
+        return self._packed[1]
+
+
 class ModelWriter:
     def __init__(self, program: Program) -> None:
         self.model = schema.ModelT(3, [], [], "keras_qdq", [schema.BufferT()], signatureDefs=[])
@@ -75,6 +86,7 @@ class ModelWriter:
         self.releases: list[str] = []
         """Releases that the file needs, whatever the versions of its ops are."""
         self.example: dict[Value, Any] = {}
+        self.scales: dict[Any, _SharedScales] = {}
         self._buffers: dict[Any, int] = {}
         self._op_codes: dict[tuple[str, int], int] = {}
         self._names: collections.Counter[str] = collections.Counter()
@@ -233,8 +245,9 @@ class _GraphWriter:
         elif grid:
             axis = grid.format.axis % value.rank if grid.format.per_channel else 0
             scales, zeros = grid.scale.ravel(), grid.zero_point.ravel()
-            tensor.quantization = schema.QuantizationParametersT(scale=scales, zeroPoint=zeros)
-            tensor.quantization.quantizedDimension = axis
+            own = _SharedScales(scale=scales, zeroPoint=zeros, quantizedDimension=axis)
+            key = (grid.key, axis) if grid.format.per_channel else value
+            tensor.quantization = parent.scales.setdefault(key, own)
         return tensor
 
     def _splice(self, node: Node) -> None:

@@ -125,8 +125,8 @@ class OnnxBuilder:
 
 def _size_of(values: Any, storage: int) -> int:
     """Strings count as nothing, since they always stay inside the file."""
-    width = {TensorProto.INT4: 0.5, TensorProto.STRING: 0}.get(storage, values.dtype.itemsize)
-    return math.ceil(math.prod(values.shape) * width)
+    widths: dict[int, float] = {TensorProto.INT4: 0.5, TensorProto.STRING: 0}
+    return math.ceil(math.prod(values.shape) * widths.get(storage, values.dtype.itemsize))
 
 
 def _write_beside(path: Path, constants: list[tuple[str, Any, int]]) -> Iterator[TensorProto]:
@@ -136,7 +136,7 @@ def _write_beside(path: Path, constants: list[tuple[str, Any, int]]) -> Iterator
             place = {"location": location.name, "offset": file.tell()}
             place["length"] = file.write(_bytes_of(values, storage))
             entries = [{"key": key, "value": str(value)} for key, value in place.items()]
-            fields = {"data_location": TensorProto.EXTERNAL, "external_data": entries}
+            fields: Any = {"data_location": TensorProto.EXTERNAL, "external_data": entries}
             yield TensorProto(name=name, data_type=storage, dims=values.shape, **fields)
 
 

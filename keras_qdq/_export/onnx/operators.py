@@ -98,9 +98,9 @@ def _resize_attributes(node: Node) -> dict[str, Any]:
     return found
 
 
-def dense_in_groups(writer: Any, x: str, kernel: Value, bias: str) -> str:
+def dense_in_groups(writer: Any, x: str, node: Node, bias: str) -> str:
     """ONNX Runtime makes a MatMulNBits of this, which rounds `x`."""
-    grid = kernel.grid.along(-1)
+    grid = (kernel := node.inputs[1]).grid.along(-1)
     codes = writer.constant(kernel.data.T, "kernel", TensorProto.INT4)
     parameters = writer.parameters(grid, TensorProto.INT4)
     layout = {"axis": 0, "block_size": grid.format.group_size}
@@ -108,32 +108,21 @@ def dense_in_groups(writer: Any, x: str, kernel: Value, bias: str) -> str:
     return writer.emit("Sum", writer.emit("MatMul", x, weights), bias)  # An Add would make a Gemm.
 
 
-def dense_by_rows(writer: Any, x: str, kernel: Value, bias: str) -> str:
+def dense_by_rows(writer: Any, x: str, node: Node, bias: str) -> str:
     """Rounds each row of `x` to a range of its own, as in training.
 
     DynamicQuantizeLinear takes one range for the whole batch, so a sample's result would depend on
     the others. With `x = (codes - zero_point) * scale`, the result is
     `codes @ kernel * scale + (-zero_point * scale) * sum(kernel) + bias`.
     """
-    op, zero, last = writer.emit, np.float32(0), np.array([1])
+    op, kernel, zero, last = writer.emit, node.inputs[1], np.float32(0), np.array([1])
     low, high = op("Min", op("ReduceMin", x, last), zero), op("Max", op("ReduceMax", x, last), zero)
     scale = op("Max", op("Div", op("Sub", high, low), np.float32(255)), np.finfo(np.float32).tiny)
     signed_zero = op("Round", op("Sub", np.float32(-UNSIGNED_OFFSET), op("Div", low, scale)))
     zero_point = op("Add", signed_zero, np.float32(UNSIGNED_OFFSET))
     zero_codes = op("Cast", op("Squeeze", zero_point, last), to=TensorProto.UINT8)
     codes = op("QuantizeLinear", x, op("Squeeze", scale, last), zero_codes, axis=0)
-    weights = op("Transpose", writer.signed_codes(kernel))  # So that a tied table is stored once.
-    if writer.int8_weights:
-        sums = op("MatMulInteger", codes, weights)
-    else:
-        zero_points = np.uint8(0), np.uint8(UNSIGNED_OFFSET)
-        sums = unless_it_saturates(
-            writer,
-            kernel,
-            lambda: op("MatMulInteger", codes, weights),
-            lambda: op("MatMulInteger", codes, unsigned(writer, weights), *zero_points),
-            (TensorProto.INT32, [None, None]),
-        )
+    sums = _integer_product(writer, codes, node)
     units = writer.constant(kernel.grid.scale, "scale")
     y = op("Mul", op("Cast", sums, to=TensorProto.FLOAT), op("Mul", scale, units))
     # One small product adds both the zero point's share and the bias, in one pass.
@@ -141,6 +130,33 @@ def dense_by_rows(writer: Any, x: str, kernel: Value, bias: str) -> str:
     rows = op("Concat", totals, op("Unsqueeze", bias, np.array([0])), axis=0)
     columns = op("Pad", op("Mul", zero_point, scale), np.array([0, 0, 0, 1]), np.float32(1))
     return op("Gemm", columns, rows, y)
+
+
+def dense_on_one_row(writer: Any, x: str, node: Node, bias: str | None) -> str:
+    """As `dense_by_rows`, in a form that the runtime fuses. `x` must have a single row."""
+    op, kernel = writer.emit, node.inputs[1]
+    codes, scale, zero_point = op("DynamicQuantizeLinear", x, count=3)
+    sums = op("Cast", _integer_product(writer, codes, node, zero_point), to=TensorProto.FLOAT)
+    y = op("Mul", sums, op("Mul", scale, writer.constant(kernel.grid.scale, "scale")))
+    return op("Add", y, bias) if bias else y
+
+
+def _integer_product(writer: Any, codes: str, node: Node, *zero_point: str) -> str:
+    op, kernel = writer.emit, node.inputs[1]
+    if node.attrs.get("is_shared") or kernel.is_packed:  # So that a tied table is stored once.
+        weights = op("Transpose", writer.signed_codes(kernel))
+    else:  # The runtime would keep a transposed copy in memory.
+        weights = writer.constant(kernel.data.T, "kernel")
+    if writer.int8_weights:
+        return op("MatMulInteger", codes, weights, *zero_point)
+    zero_points = *(zero_point or [np.uint8(0)]), np.uint8(UNSIGNED_OFFSET)
+    return unless_it_saturates(
+        writer,
+        kernel,
+        lambda: op("MatMulInteger", codes, weights, *zero_point),
+        lambda: op("MatMulInteger", codes, unsigned(writer, weights), *zero_points),
+        (TensorProto.INT32, [None, None]),
+    )
 
 
 def unsigned(writer: Any, codes: str) -> str:

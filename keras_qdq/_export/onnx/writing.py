@@ -153,9 +153,9 @@ class OnnxWriter(OnnxBuilder):
         if node.op in ("quantize", "dequantize"):
             return [self._as_float(x) if x.op == "as_codes" else self.real(x)]
         if node.op == "clamp":
-            return [self._clamped(self.real(x), node)]
+            return [self.clamped(self.real(x), node)]
         if OPS[node.op].kind is Kind.LINEAR:
-            return [self._clamped(self._linear(node), node)]
+            return [self.clamped(self._linear(node), node)]
         if node.op == "cast" and x.grid:
             if node.output.dtype == x.dtype:
                 return [self.signed_codes(x)]
@@ -169,9 +169,9 @@ class OnnxWriter(OnnxBuilder):
         results = self.emit(operator, *inputs, count=len(node.types), **attrs)
         if operator in ("Shape", "ArgMax", "ArgMin", "TopK"):  # Their last result is int64.
             return [*results[:-1], self.emit("Cast", results[-1], to=TensorProto.INT32)]
-        return [self._clamped(y, node) for y in results]
+        return [self.clamped(y, node) for y in results]
 
-    def _clamped(self, name: str, node: Node) -> str:
+    def clamped(self, name: str, node: Node) -> str:
         if (clamp := node.attrs.get("clamp")) is None:
             return name
         bounds = map(np.float32, clamp)
@@ -181,7 +181,7 @@ class OnnxWriter(OnnxBuilder):
         (x, kernel, bias), operator = node.inputs, OPERATORS[node.op]
         if "dynamic" in node.attrs:
             dense = operators.dense_in_groups if kernel.is_grouped else operators.dense_by_rows
-            return dense(self, self.real(x), kernel, self.real(bias))
+            return dense(self, self.real(x), node, self.real(bias))
         attrs = {"transB": 1} if node.op == "dense" else operators.window_attributes(node)
         if node.op in ("conv", "depthwise") and x.shape[1] != kernel.shape[1]:
             attrs["group"] = (x.shape[1] or 0) // (kernel.shape[1] or 1)
