@@ -1,4 +1,4 @@
-"""The page and the notebook that need keras-hub, each at the smallest size of its kind."""
+"""The page and the notebook that need keras-hub."""
 
 import pytest
 from test_docs import ROOT, samples
@@ -14,9 +14,11 @@ def test_the_samples_run(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     page, namespace = ROOT / "docs/language-models.md", {"__name__": "sample"}
     for sample in samples(page):
-        sample = sample.replace("openai-community/gpt2", "distilbert/distilgpt2")
         exec(compile(sample, str(page), "exec"), namespace)
     printed = capsys.readouterr().out
+    assert "verified on:     1 prompt, in LiteRT-LM" in printed
+    assert "capital of France is Paris" in printed.split("against float")[1]
+    assert "France" in printed.split("Where is Paris?")[1]
+    assert "\nThe river " in printed
     assert "verified on:     2 samples, in LiteRT" in printed
     assert "first mismatch" not in printed
-    assert printed.splitlines()[-1].startswith("The river ")

@@ -2,6 +2,7 @@
 
 import dataclasses
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -12,7 +13,7 @@ from keras_qdq._export.pipeline import captured, lowered
 from keras_qdq._graph import OPS, Builder, Graph, Node, Type, Value, graph_input
 from keras_qdq._graph.passes import simplify
 
-_PREFILL_LENGTHS = (1, 32, 128)
+_PREFILL_LENGTHS = (1, 8, 32, 128)
 """The runtime cuts a prompt into parts of these lengths, and pads the last part.
 
 It refuses a part that reaches past the cache, so the last tokens of the context need the 1.
