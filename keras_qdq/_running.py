@@ -1,4 +1,4 @@
-"""Running a model over data under a probe."""
+"""Running a model over data under a hook."""
 
 import contextlib
 import operator
@@ -15,13 +15,13 @@ from keras_qdq._internals.tf_api import without_autograph
 from keras_qdq.layers._activation_quantizer import steady_ranges
 from keras_qdq.layers._control import layers_of, stateful_layers
 from keras_qdq.layers._float_weights import shifts_of
+from keras_qdq.layers._hook import PLAIN, LayerHook, using_hook
 from keras_qdq.layers._loop import LoopStep
-from keras_qdq.layers._probe import PLAIN, Probe, probing
 from keras_qdq.layers._quantizer import Quantizer
 
 
 def traced(
-    model: keras.Layer, probe: Probe = PLAIN, around: Callable[..., Any] = operator.call
+    model: keras.Layer, hook: LayerHook = PLAIN, around: Callable[..., Any] = operator.call
 ) -> Callable[[Any], Any]:
     """The model's inference, as a function that is traced once for batches of all sizes.
 
@@ -30,7 +30,7 @@ def traced(
 
     @without_autograph
     def infer(inputs: Any) -> Any:
-        with probing(probe), steady_ranges():
+        with using_hook(hook), steady_ranges():
             return around(lambda: model(inputs, training=False))
 
     specs = input_specs(model) if isinstance(model, keras.Model) else None
@@ -42,7 +42,7 @@ def traced(
     return lambda inputs: concrete(keras.tree.map_structure(tf.constant, inputs))
 
 
-class _TracingLoops(Probe):
+class _TracingLoops(LayerHook):
     def loop(
         self, step: LoopStep, x: tf.Tensor, valid: Any, states: list[tf.Tensor], training: bool
     ) -> list[tf.Tensor]:
@@ -52,14 +52,14 @@ class _TracingLoops(Probe):
 
 
 QUICK = _TracingLoops()
-"""The plain probe for a few eager calls in a `Sandbox`. Only its loops are worth a trace."""
+"""The plain hook for a few eager calls in a `Sandbox`. Only its loops are worth a trace."""
 
 
-def untraced(model: keras.Layer, probe: Probe = QUICK) -> Callable[[Any], Any]:
+def untraced(model: keras.Layer, hook: LayerHook = QUICK) -> Callable[[Any], Any]:
     """Like `traced`, for so few batches that a trace would take longer. It needs a `Sandbox`."""
 
     def infer(inputs: Any) -> Any:
-        with probing(probe), steady_ranges():
+        with using_hook(hook), steady_ranges():
             return model(keras.tree.map_structure(tf.constant, inputs), training=False)
 
     return infer

@@ -12,7 +12,7 @@ import tensorflow as tf
 from keras import layers, ops
 
 from keras_qdq._catalog import registry
-from keras_qdq._catalog.parts import CannotOpen, Parts, Primitive, Tensor
+from keras_qdq._catalog.parts import CannotExpand, Parts, Primitive, Tensor
 from keras_qdq._catalog.rows import COMPUTES
 from keras_qdq._catalog.sizes import SizeOf, reshaped
 from keras_qdq._catalog.softmax import mask_out
@@ -69,7 +69,7 @@ def _attention(
     positions = list(range(1, len(query.shape) - 1))
     axes = sorted(axis % len(query.shape) for axis in config.get("attention_axes") or positions)
     if len(positions) != 1 and (masks or return_attention_scores):
-        raise CannotOpen("it attends within an image, and has a mask or returns its scores")
+        raise CannotExpand("it attends within an image, and has a mask or returns its scores")
     others = [axis for axis in positions if axis not in axes]
     order = [0, *others, *axes, len(positions) + 1, len(positions) + 2]
 
@@ -79,7 +79,7 @@ def _attention(
             return x
         length = product([x.shape[axis] for axis in axes])
         if others and len(axes) > 1 and not length:
-            raise CannotOpen("it attends over only some axes, which have free sizes")
+            raise CannotExpand("it attends over only some axes, which have free sizes")
         rows = [-1, length or SizeOf(x, axes[0])] if others or length else [SizeOf(x, 0), -1]
         return reshaped(ops.transpose(x, order) if others else x, [*rows, *x.shape[-2:]])
 
@@ -117,7 +117,7 @@ def _attend(
     The tensors are `[batch, length, heads, width]`, and heads may share keys and values.
     """
     if None in (*queries.shape[2:], *keys.shape[2:]):
-        raise CannotOpen("its heads are of unknown number or width")
+        raise CannotExpand("its heads are of unknown number or width")
     if (repeats := queries.shape[2] // keys.shape[2]) > 1:
         keys, values = (ops.repeat(x, repeats, axis=2) for x in (keys, values))
     queries, keys, values = (ops.transpose(x, (0, 2, 1, 3)) for x in (queries, keys, values))
@@ -167,7 +167,7 @@ def _plain_attention(
     if allowed is not None and (use_causal_mask or len(allowed.shape) == 2):
         allowed = ops.expand_dims(allowed, -2)
     if use_causal_mask and len(query.shape) != 3:
-        raise CannotOpen("its causal mask is not over axis 1")
+        raise CannotExpand("its causal mask is not over axis 1")
     if use_causal_mask:
         window = Window(causal=True, width=None)(query, key)
         allowed = window if allowed is None else ops.logical_and(allowed, window)
@@ -210,7 +210,7 @@ def between_projections(
 ) -> tuple[Tensor, Tensor]:
     """For the `call` of a subclass. Keras's own step does not run on symbolic tensors."""
     if len(query.shape) != 4:
-        raise CannotOpen("it attends over several axes")
+        raise CannotExpand("it attends over several axes")
     masks = [] if attention_mask is None else [_as_bool(attention_mask)]
     masks += [Window(causal=True, width=None)(query, value)] if use_causal_mask else []
     softmax, dropout = keras_api.attention_steps(layer)

@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 from keras import layers, ops
 
-from keras_qdq._catalog.parts import CannotOpen, Holder, Parts, Tensor
+from keras_qdq._catalog.parts import CannotExpand, Holder, Parts, Tensor
 from keras_qdq._catalog.registry import add_classes, add_layers, expands, linear_row, row_of
 from keras_qdq._catalog.views import View, up_to_last_window
 from keras_qdq._saving import serializable
@@ -141,7 +141,7 @@ def geometry_of(source: keras.Operation, rank: int, **changes: Any) -> dict[str,
 
 def _convolve(parts: Parts, product: str, x: Tensor, kernel: Any, **changes: Any) -> Tensor:
     if isinstance(kernel, keras.KerasTensor) or not isinstance(x, keras.KerasTensor):
-        raise CannotOpen("its kernel is neither a weight nor a constant")
+        raise CannotExpand("its kernel is neither a weight nor a constant")
     learns = id(kernel) in parts.learnable or getattr(kernel, "trainable", False)
     if not isinstance(kernel, keras.Variable):
         dtype = "float64" if x.dtype == "float64" else "float32"

@@ -9,7 +9,7 @@ from keras import layers, ops
 
 from keras_qdq._catalog import registry
 from keras_qdq._catalog.moving import Rounded
-from keras_qdq._catalog.parts import CannotOpen, Parts, Tensor, along, require_floats
+from keras_qdq._catalog.parts import CannotExpand, Parts, Tensor, along, require_floats
 from keras_qdq._catalog.registry import DeviceOp, Usage
 from keras_qdq._catalog.rows import Row
 from keras_qdq._internals import keras_api
@@ -46,9 +46,9 @@ def _pairwise(parts: Parts, inputs: list[Tensor]) -> Tensor:
     is_product = isinstance(parts.source, layers.Multiply)
     is_average = isinstance(parts.source, layers.Average)
     if len(inputs) == 2 and not is_average:
-        raise CannotOpen("it is one step already")
+        raise CannotExpand("it is one step already")
     if is_product and any(keras_api.get_mask(x) is not None for x in inputs):
-        raise CannotOpen("it leaves masked factors out")
+        raise CannotExpand("it leaves masked factors out")
     total = functools.reduce(ops.multiply if is_product else ops.add, _aligned(*inputs))
     return total * (1 / len(inputs)) if is_average else total
 
@@ -56,7 +56,7 @@ def _pairwise(parts: Parts, inputs: list[Tensor]) -> Tensor:
 @registry.expands("Divide", "TrueDivide")
 def _divide(parts: Parts, x: Any, divisor: Any) -> Tensor:
     if isinstance(divisor, keras.KerasTensor):
-        raise CannotOpen(
+        raise CannotExpand(
             "integer devices do not divide by a tensor; multiply by its `rsqrt` or `reciprocal`"
         )
     reciprocal = 1 / np.asarray(divisor, np.float64)

@@ -11,7 +11,7 @@ import tensorflow as tf
 from keras import layers, ops
 
 from keras_qdq._catalog import registry
-from keras_qdq._catalog.parts import CannotOpen, Parts, Primitive, Tensor, require_floats
+from keras_qdq._catalog.parts import CannotExpand, Parts, Primitive, Tensor, require_floats
 from keras_qdq._catalog.rows import INERT, Range, Row
 from keras_qdq._saving import serializable
 
@@ -82,10 +82,10 @@ def _with_number(name: str, parts: Parts, first: Any, second: Any) -> Tensor:
     if isinstance(number, keras.KerasTensor) or np.ndim(number):
         if name == "logaddexp":
             return x + ops.softplus(ops.subtract(number, x))
-        raise CannotOpen("it is a function of two tensors")
+        raise CannotExpand("it is a function of two tensors")
     is_exponent = name == "power" and not number_is_first
     if (is_exponent and number < 0) or (number_is_first and name in ("floor_divide", "mod")):
-        raise CannotOpen("integer devices do not divide by a tensor")
+        raise CannotExpand("integer devices do not divide by a tensor")
     if is_exponent and float(number) in (2, 0.5):
         return ops.square(x) if number == 2 else ops.sqrt(x)
     settings = {"function": name, "number": float(number), "number_is_first": number_is_first}

@@ -7,7 +7,7 @@ import keras
 import tensorflow as tf
 from keras import layers, ops
 
-from keras_qdq._catalog.parts import CannotOpen, Holder, Parts, Tensor
+from keras_qdq._catalog.parts import CannotExpand, Holder, Parts, Tensor
 from keras_qdq._catalog.registry import add_classes, add_layers, expands, linear_row
 from keras_qdq._catalog.rows import INERT, is_float
 from keras_qdq._catalog.views import View, reshape_tail
@@ -123,7 +123,7 @@ add_classes(INERT, PowerIteration)
 def _spectral_norm(parts: Parts, x: Tensor) -> Tensor:
     layer = parts.source
     if not is_float(x) or not isinstance(layer.kernel, keras.Variable):
-        raise CannotOpen("it normalizes an embedding, or a kernel with LoRA factors")
+        raise CannotExpand("it normalizes an embedding, or a kernel with LoRA factors")
     config = {"shape": tuple(layer.kernel.shape), "iterations": layer.power_iterations}
     weights = layer.kernel, layer.vector_u
     return layer.layer(parts.call("power_iteration", PowerIteration, x, weights, **config))
@@ -134,7 +134,7 @@ def _any_einsum_dense(parts: Parts, x: Tensor) -> Tensor:
     """A bias that differs between positions is added afterwards, and so is any other kernel's."""
     layer, view = parts.source, EinsumDense(parts.source)
     if view.fits() or layer.lora_enabled:
-        raise CannotOpen("it is one step already" if view.fits() else "it has LoRA factors")
+        raise CannotExpand("it is one step already" if view.fits() else "it has LoRA factors")
     if view.is_matrix_product():
         config = {"equation": layer.equation, "output_shape": layer.partial_output_shape}
         y = parts.call("kernel", layers.EinsumDense, x, [layer.kernel], **config)

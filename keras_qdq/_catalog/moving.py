@@ -8,7 +8,7 @@ import tensorflow as tf
 from keras import layers, ops
 
 from keras_qdq._catalog import registry
-from keras_qdq._catalog.parts import CannotOpen, Parts, Primitive, Tensor, along
+from keras_qdq._catalog.parts import CannotExpand, Parts, Primitive, Tensor, along
 from keras_qdq._catalog.registry import add_classes, add_layers, add_operations
 from keras_qdq._catalog.rows import MOVES, Range, Row
 from keras_qdq._catalog.sizes import flags_like
@@ -71,12 +71,12 @@ def _patches(parts: Parts, x: Tensor) -> Tensor:
         (keras.tree.flatten(v or op.size) * 2)[:2] for v in (op.size, op.strides, op.dilation_rate)
     )
     if len(x.shape) != 4 or op.data_format != "channels_last" or np.size(op.size) > 2:
-        raise CannotOpen("only patches of images with their channels last have an integer form")
+        raise CannotExpand("only patches of images with their channels last have an integer form")
     is_known = None not in x.shape[1:]
     if is_known and strides == size and rates == [1, 1] and not np.mod(x.shape[1:3], size).any():
         return _tiles(x, *size)
     if op.padding.lower() == "same" and not is_known:
-        raise CannotOpen("it pads an image of a free size")
+        raise CannotExpand("it pads an image of a free size")
     x = parts.call("rounded", Rounded, x)
     for axis in (2, 1):
         stride, rate = strides[axis - 1], rates[axis - 1]
@@ -103,7 +103,7 @@ def _filled_like(parts: Parts, x: Tensor, fill_value: Any = None) -> Tensor:
     dtype = keras.backend.standardize_dtype(parts.source.dtype or x.dtype)
     number = {"ZerosLike": 0, "OnesLike": 1}.get(type(parts.source).__name__, fill_value)
     if not isinstance(number, int | float) or not keras.backend.is_float_dtype(dtype):
-        raise CannotOpen("it fills with something else than a real number")
+        raise CannotExpand("it fills with something else than a real number")
     if number == 0 and dtype == x.dtype:
         return ops.where(False, x, 0.0)
     return ops.cast(ops.where(flags_like(x), float(number), 0.0), dtype)

@@ -6,7 +6,7 @@ import keras
 import tensorflow as tf
 from keras import layers, ops
 
-from keras_qdq._catalog.parts import CannotOpen, Parts, Primitive, Tensor, axes_of, require_floats
+from keras_qdq._catalog.parts import CannotExpand, Parts, Primitive, Tensor, axes_of, require_floats
 from keras_qdq._catalog.registry import add_classes, expands
 from keras_qdq._catalog.rows import Row
 from keras_qdq._catalog.scaling import ChannelScale
@@ -106,7 +106,7 @@ def _group_norm(parts: Parts, x: Tensor) -> Tensor:
     """Each statistic is taken for each channel first, so that the input need not be reshaped."""
     layer, last = parts.source, len(x.shape) - 1
     if layer.axis < -1:
-        raise CannotOpen("Keras groups another axis than a negative `axis` names")
+        raise CannotExpand("Keras groups another axis than a negative `axis` names")
     x, restore = with_merged_axes(x, [layer.axis % (last + 1)])
     positions, width = list(range(1, last)), x.shape[-1] // layer.groups
 
@@ -130,7 +130,7 @@ def unit_length(parts: Parts, x: Tensor, axis: Any, order: int, epsilon: float |
     require_floats(x)
     axes, epsilon = axes_of(x, axis), keras.config.epsilon() if epsilon is None else epsilon
     if order != 2 and len(axes) > 1:
-        raise CannotOpen("of the norms of a matrix, only Frobenius's has an integer form")
+        raise CannotExpand("of the norms of a matrix, only Frobenius's has an integer form")
     if order == 2:
         total, exponent = squares(parts, x, axes, is_mean=False)[0], 0.5
     else:
@@ -152,7 +152,7 @@ def _normalize(parts: Parts, x: Tensor) -> Tensor:
 @expands(layers.Dot)
 def _cosine(parts: Parts, inputs: list[Tensor]) -> Tensor:
     if not parts.source.normalize:
-        raise CannotOpen("it is one step already")
+        raise CannotExpand("it is one step already")
     axes = (keras.tree.flatten(parts.source.axes) * 2)[:2]
     units = [ops.normalize(x, axis) for x, axis in zip(inputs, axes, strict=True)]
     return parts.call("dot", layers.Dot, units, axes=parts.source.axes)

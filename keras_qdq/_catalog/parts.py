@@ -18,14 +18,14 @@ from keras_qdq._saving import BaseLayer
 Tensor: TypeAlias = keras.KerasTensor
 
 
-class CannotOpen(Exception):
+class CannotExpand(Exception):
     """A layer can't be turned into a graph. The message completes "it stays float because"."""
 
 
 def require_floats(*values: Any) -> None:
     """Operations on indices and flags are integer as they are."""
     if not all(is_float(x) for x in values if isinstance(x, keras.KerasTensor)):
-        raise CannotOpen("it computes with integers")
+        raise CannotExpand("it computes with integers")
 
 
 def axes_of(x: Tensor, axis: Any) -> list[int]:

@@ -10,7 +10,7 @@ from keras import layers, ops
 
 from keras_qdq._catalog import registry
 from keras_qdq._catalog.moving import Rounded
-from keras_qdq._catalog.parts import CannotOpen, Parts, Primitive, Tensor, along
+from keras_qdq._catalog.parts import CannotExpand, Parts, Primitive, Tensor, along
 from keras_qdq._catalog.registry import DeviceOp, Usage
 from keras_qdq._catalog.rows import COMPUTES, MOVES, Range, Row
 from keras_qdq._catalog.views import dimensions, up_to_last_window
@@ -123,7 +123,7 @@ def _masked_mean_op(usage: Usage) -> DeviceOp:
 @registry.expands(layers.GlobalAveragePooling1D)
 def _masked_average(parts: Parts, x: Tensor, mask: Tensor | None = None) -> Tensor:
     if mask is None:
-        raise CannotOpen("it is one step already")
+        raise CannotExpand("it is one step already")
     axis = 1 if parts.source.data_format == "channels_last" else 2
     valid = ops.expand_dims(mask if mask.dtype == "bool" else ops.cast(mask, "bool"), 3 - axis)
     mean = parts.make("mean", MaskedMean, x, axis=axis, keepdims=parts.source.keepdims)
@@ -135,11 +135,11 @@ def _masked_average(parts: Parts, x: Tensor, mask: Tensor | None = None) -> Tens
 def _skipping_pooling(parts: Parts, x: Tensor) -> Tensor:
     layer = parts.source
     if len(x.shape) != 5 or layer.padding.lower() != "same":
-        raise CannotOpen("it is one step already")
+        raise CannotExpand("it is one step already")
     sizes = layer.pool_size, layer.strides or layer.pool_size
     window, strides = (np.broadcast_to(own, 3).tolist() for own in sizes)
     if max(np.subtract(strides, window)) < 2:
-        raise CannotOpen("it is one step already")
+        raise CannotExpand("it is one step already")
     is_max = isinstance(layer, layers.MaxPooling3D) or registry.operation_name(layer) == "MaxPool"
     cls = SkippingMaxPool if is_max else SkippingAveragePool
     order = layer.data_format or keras.config.image_data_format()

@@ -10,7 +10,7 @@ import tensorflow as tf
 from keras import ops
 
 from keras_qdq._catalog import registry
-from keras_qdq._catalog.parts import CannotOpen, Parts, Tensor, require_floats
+from keras_qdq._catalog.parts import CannotExpand, Parts, Tensor, require_floats
 from keras_qdq._catalog.registry import DeviceOp, Usage
 from keras_qdq._catalog.rows import COMPUTES
 from keras_qdq._graph.shapes import einsum_labels
@@ -83,7 +83,7 @@ def _einsum(parts: Parts, *operands: Any) -> Tensor:
     require_floats(*operands)
     equation = parts.source.subscripts.replace(" ", "")
     if _einsum_op(Usage(parts.source, [x.shape for x in operands])):
-        raise CannotOpen("it is one step already")
+        raise CannotExpand("it is one step already")
     if "->" not in equation:
         single = sorted(a for a in equation if a.isalpha() and equation.count(a) == 1)
         equation += "->" + "..." * ("." in equation) + "".join(single)
@@ -92,7 +92,7 @@ def _einsum(parts: Parts, *operands: Any) -> Tensor:
     ranks = [len(x.shape) for x in operands]
     *terms, result = (term.translate(letters) for term in einsum_labels(equation, ranks))
     if any(len(set(term)) < len(term) for term in terms):
-        raise CannotOpen("it takes a diagonal")
+        raise CannotExpand("it takes a diagonal")
     y, labels = _summed(operands[0], terms[0], "".join(terms[1:]) + result)
     for number, x in enumerate(operands[1:], 1):
         later = "".join(terms[number + 1 :]) + result
@@ -140,7 +140,7 @@ def _running_sum(parts: Parts, x: Tensor) -> Tensor:
     require_floats(x)
     axis = parts.source.axis
     if axis is None or (x.shape[axis] or np.inf) > _LONGEST_RUNNING_SUM:
-        raise CannotOpen(f"its axis has a free size, or more than {_LONGEST_RUNNING_SUM} values")
+        raise CannotExpand(f"its axis has a free size, or more than {_LONGEST_RUNNING_SUM} values")
     return times_matrix(x, np.tri(x.shape[axis]), axis)
 
 

@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 import numpy as np
 import tensorflow as tf
 
-from keras_qdq._catalog.parts import CannotOpen
+from keras_qdq._catalog.parts import CannotExpand
 from keras_qdq._catalog.views import dimensions
 from keras_qdq._graph.graph import nodes_behind
 
@@ -68,7 +68,7 @@ def write_down(result: tf.Tensor, given: Mapping[tf.Operation, dict[str, Any]]) 
         if op.type == "Const":
             return constant(tf.get_static_value(op.outputs[0]))
         if op.type not in _OPS:
-            raise CannotOpen(f"it computes a tensor of its own with TensorFlow's {op.type}")
+            raise CannotExpand(f"it computes a tensor of its own with TensorFlow's {op.type}")
         inputs, implied, remaining = [], set(), iter(op.inputs)
         for argument in op.op_def.input_arg:
             implied |= {argument.type_attr, argument.number_attr}

@@ -11,7 +11,7 @@ from keras import layers, ops
 
 from keras_qdq._catalog.inert import WithMask
 from keras_qdq._catalog.moving import Rounded
-from keras_qdq._catalog.parts import CannotOpen, Parts, Primitive, Tensor
+from keras_qdq._catalog.parts import CannotExpand, Parts, Primitive, Tensor
 from keras_qdq._catalog.registry import EXPORT_CHANGES, add_classes, add_layers, expands
 from keras_qdq._catalog.rows import COMPUTES, is_float
 from keras_qdq._catalog.sizes import reshaped, sizes_of
@@ -45,7 +45,7 @@ add_classes(COMPUTES, NonzeroSteps)
 def _masking(parts: Parts, x: Tensor) -> Tensor:
     """A device gets only integers, so those decide. A range always has an integer for 0."""
     if np.any(parts.source.mask_value) or not is_float(x):
-        raise CannotOpen("only a `mask_value` of 0 is on every grid")
+        raise CannotExpand("only a `mask_value` of 0 is on every grid")
     x = parts.call("rounded", Rounded, x)
     return WithMask()(x, parts.call("mask", NonzeroSteps, x))
 

@@ -17,7 +17,7 @@ class Expansion(NamedTuple):
     """Writes a compound layer out as the steps that an integer device takes."""
 
     expand: Callable[..., Any]
-    """Takes `Parts` and the layer's arguments. Raises `CannotOpen` for settings that it lacks."""
+    """Takes `Parts` and the layer's arguments. Raises `CannotExpand` for settings that it lacks."""
     in_any_scheme: bool = False
     """Whether it is opened under any scheme, and not only where activations are integers."""
     takes_weights: bool = False

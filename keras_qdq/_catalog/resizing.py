@@ -8,7 +8,7 @@ import tensorflow as tf
 from keras import layers, ops
 
 from keras_qdq._catalog import registry
-from keras_qdq._catalog.parts import CannotOpen, Parts, Primitive, Tensor, require_floats
+from keras_qdq._catalog.parts import CannotExpand, Parts, Primitive, Tensor, require_floats
 from keras_qdq._catalog.products import times_matrix
 from keras_qdq._catalog.registry import DeviceOp, Usage
 from keras_qdq._catalog.rows import Range, Row, is_float
@@ -97,9 +97,9 @@ def _resize(parts: Parts, x: Any) -> Tensor:
     """Crops or pads first. A filter that devices lack becomes a matrix for each axis."""
     layer = parts.source
     if not _changes_aspect(layer) and (_is_bilinear(layer) or layer.interpolation == "nearest"):
-        raise CannotOpen("it is one step already")
+        raise CannotExpand("it is one step already")
     if not isinstance(x, keras.KerasTensor):
-        raise CannotOpen("it takes a dict of images and labels")
+        raise CannotExpand("it takes a dict of images and labels")
     require_floats(result := layer.compute_output_spec(x))
     limits = None if is_float(x) else np.iinfo(x.dtype)  # Keras keeps pixels within their type.
     x = x if x.dtype == result.dtype else ops.cast(x, result.dtype)
@@ -112,7 +112,7 @@ def _resize(parts: Parts, x: Any) -> Tensor:
             x, size, layer.interpolation, antialias, data_format=layer.data_format
         )
     if None in x.shape[first:][:2]:
-        raise CannotOpen(f"a {layer.interpolation} filter needs an image of a fixed size")
+        raise CannotExpand(f"a {layer.interpolation} filter needs an image of a fixed size")
     for axis, new in enumerate(size, first):
         identity = np.eye(old := x.shape[axis], dtype=np.float32)[:, None]
         with tf.init_scope():
@@ -126,12 +126,12 @@ def _center_crop(parts: Parts, x: Any) -> Tensor:
     """Keras enlarges an image that is too small to crop."""
     layer = parts.source
     if not isinstance(x, keras.KerasTensor):
-        raise CannotOpen("it takes a dict of images and labels")
+        raise CannotExpand("it takes a dict of images and labels")
     size = layer.height, layer.width
     first = len(x.shape) - (2 if layer.data_format == "channels_first" else 3)
     is_free = None in (old := x.shape[first:][:2])
     if not is_free and np.all(np.subtract(old, size) >= 0):
-        raise CannotOpen("it is one step already")
+        raise CannotExpand("it is one step already")
     x = ops.cast(x, layer.compute_dtype)
     x = parts.call("crop", ToCentre if is_free else ToAspectRatio, x, size=size, first_axis=first)
     return ops.image.resize(x, size, data_format=layer.data_format)

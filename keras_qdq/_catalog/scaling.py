@@ -7,7 +7,7 @@ import numpy as np
 import tensorflow as tf
 from keras import layers, ops
 
-from keras_qdq._catalog.parts import CannotOpen, Holder, Parts, Tensor
+from keras_qdq._catalog.parts import CannotExpand, Holder, Parts, Tensor
 from keras_qdq._catalog.registry import add_classes, add_layers, expands, linear_row
 from keras_qdq._catalog.views import View
 from keras_qdq._saving import serializable
@@ -129,7 +129,7 @@ def _batch_norm(
     """Statistics that are constants leave one product and one sum."""
     given = [own for own in (mean, variance, offset, scale) if own is not None]
     if any(isinstance(own, keras.KerasTensor) for own in given):
-        raise CannotOpen("its statistics are not constants; use the layer BatchNormalization")
+        raise CannotExpand("its statistics are not constants; use the layer BatchNormalization")
     gain = ops.rsqrt(ops.add(variance, parts.source.epsilon)) * (1 if scale is None else scale)
     bias = (0 if offset is None else offset) - mean * gain
     shape = [-1] + [1] * (len(x.shape) - 1 - parts.source.axis % len(x.shape))

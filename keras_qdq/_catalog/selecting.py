@@ -10,7 +10,7 @@ import tensorflow as tf
 from keras import layers, ops
 
 from keras_qdq._catalog import registry
-from keras_qdq._catalog.parts import CannotOpen, Parts, Primitive, Tensor, require_floats
+from keras_qdq._catalog.parts import CannotExpand, Parts, Primitive, Tensor, require_floats
 from keras_qdq._catalog.rows import INERT, MOVES, is_float
 from keras_qdq._catalog.views import dimensions
 from keras_qdq._saving import serializable
@@ -82,7 +82,7 @@ def _find_extreme(x: tf.Tensor, largest: bool, axis: int | None, keepdims: bool)
 @registry.expands("TopK")
 def _top_k(parts: Parts, x: Tensor) -> Any:
     if parts.source.sorted:
-        raise CannotOpen("it is one step already")
+        raise CannotExpand("it is one step already")
     return ops.top_k(x, parts.source.k)  # Any order will do, and only this one is the same always.
 
 
@@ -90,7 +90,7 @@ def _top_k(parts: Parts, x: Tensor) -> Any:
 def _sort(parts: Parts, x: Tensor) -> Tensor:
     require_floats(x)
     if (axis := parts.source.axis) is None or x.shape[axis] is None:
-        raise CannotOpen("it sorts along a free size")
+        raise CannotExpand("it sorts along a free size")
     descending, _ = ops.top_k(ops.swapaxes(x, axis, -1), x.shape[axis])
     return ops.swapaxes(ops.flip(descending, -1), axis, -1)
 
@@ -133,7 +133,7 @@ def _hits(ids: Tensor, count: int, axis: int = -1) -> Tensor:
 def _one_hot(parts: Parts, ids: Tensor) -> Tensor:
     operation = parts.source
     if operation.sparse:
-        raise CannotOpen("its output is sparse")
+        raise CannotExpand("its output is sparse")
     hits = _hits(ids, operation.num_classes, operation.axis)
     if registry.operation_name(operation) == "MultiHot":
         hits = ops.any(hits, min(len(ids.shape) - 1, 1))
@@ -144,7 +144,7 @@ def _one_hot(parts: Parts, ids: Tensor) -> Tensor:
 def _encoding(parts: Parts, ids: Tensor, count_weights: Tensor | None = None) -> Tensor:
     layer, axis = parts.source, min(len(ids.shape) - 1, 1)
     if layer.sparse:
-        raise CannotOpen("its output is sparse")
+        raise CannotExpand("its output is sparse")
     is_column = layer.output_mode == "one_hot" and axis and ids.shape[-1] == 1
     hits = _hits(ops.squeeze(ids, -1) if is_column else ids, layer.num_tokens)
     if count_weights is not None:

@@ -7,7 +7,7 @@ import tensorflow as tf
 from keras import layers, ops
 
 from keras_qdq._catalog import registry
-from keras_qdq._catalog.parts import CannotOpen, Parts, Primitive, Tensor, axes_of
+from keras_qdq._catalog.parts import CannotExpand, Parts, Primitive, Tensor, axes_of
 from keras_qdq._catalog.registry import DeviceOp, Usage
 from keras_qdq._catalog.rows import COMPUTES, INERT, Range, Row, is_float
 from keras_qdq._catalog.sizes import with_merged_axes
@@ -72,7 +72,7 @@ def _softmax(parts: Parts, x: Tensor, mask: Tensor | None = None) -> Tensor:
         y = parts.call("softmax", layers.Softmax, mask_out(mask, x), axis=parts.source.axis)
         return ops.where(mask, y, 0.0)
     if softmax_axis(parts.source) is not None:
-        raise CannotOpen("it is one step already")
+        raise CannotExpand("it is one step already")
     rows, restore = with_merged_axes(x, axes_of(x, parts.source.axis))
     return restore(parts.call("shares", Shares, rows))
 

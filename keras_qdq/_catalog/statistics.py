@@ -9,7 +9,7 @@ from keras import ops
 
 from keras_qdq._catalog.moving import Rounded
 from keras_qdq._catalog.parts import (
-    CannotOpen,
+    CannotExpand,
     Parts,
     Primitive,
     Tensor,
@@ -116,7 +116,7 @@ def _mean_and_variance(parts: Parts, x: Tensor, axis: Any) -> list[Tensor]:
 @expands("Moments")
 def _moments(parts: Parts, x: Tensor) -> Any:
     if parts.source.synchronized:
-        raise CannotOpen("it is synchronized across devices")
+        raise CannotExpand("it is synchronized across devices")
     return tuple(_mean_and_variance(parts, x, parts.source.axes))
 
 
@@ -136,7 +136,7 @@ def vector_norm(parts: Parts, x: Tensor, order: Any, axes: list[int]) -> Tensor:
         return like(ops.sqrt(squares(parts, x, axes, is_mean=False)[0]), x)
     reduce = {1: ops.sum, np.inf: ops.max, -np.inf: ops.min}.get(order)
     if reduce is None:
-        raise CannotOpen("only the norms of order 1, 2 and infinity have an integer form")
+        raise CannotExpand("only the norms of order 1, 2 and infinity have an integer form")
     return reduce(ops.abs(x), axes, keepdims=True)
 
 
@@ -145,7 +145,7 @@ def _norm(parts: Parts, x: Tensor) -> Tensor:
     require_floats(x)
     order, axes = parts.source.ord, axes_of(x, parts.source.axis)
     if len(axes) > 1 and order not in (None, "fro"):
-        raise CannotOpen("of the norms of a matrix, only Frobenius's has an integer form")
+        raise CannotExpand("of the norms of a matrix, only Frobenius's has an integer form")
     y = vector_norm(parts, x, 2 if order in (None, "fro") else order, axes)
     return _kept_or_dropped(y, axes, parts.source.keepdims)
 
@@ -156,7 +156,7 @@ def _average(parts: Parts, x: Tensor, weights: Any = None) -> Tensor:
     if weights is None:
         return ops.mean(x, axis)
     if isinstance(weights, keras.KerasTensor) or np.ndim(weights) != 1 or np.ndim(axis):
-        raise CannotOpen("it divides by the sum of its weights")
+        raise CannotExpand("it divides by the sum of its weights")
     shares = np.float32(np.asarray(weights) / np.sum(weights))
     return ops.tensordot(x, shares, ([axis or 0], [0]))
 

@@ -15,7 +15,7 @@ from keras_qdq._compress.measures import Accuracy, Closeness, Terms, UsersMetric
 from keras_qdq._compress.samples import TUNING_SHARE
 from keras_qdq._data import Batch, length_of
 from keras_qdq._running import restoring, running_state, traced
-from keras_qdq.layers._probe import DEVICE
+from keras_qdq.layers._hook import DEVICE
 from keras_qdq.layers._settled import settled
 
 _MARGIN = 1.28

@@ -15,7 +15,7 @@ from keras_qdq._catalog.rows import Range
 from keras_qdq._internals import keras_api
 from keras_qdq._internals.keras_api import Call
 from keras_qdq.layers._control import effective_row, layers_of
-from keras_qdq.layers._probe import Probe, probing, without_quantizers
+from keras_qdq.layers._hook import LayerHook, using_hook, without_quantizers
 from keras_qdq.layers._quantized import Quantized
 
 TRIAL_BATCH, TRIAL_LENGTH = 2, 13
@@ -51,7 +51,7 @@ class Replacement:
     compute: Callable[[Tensors], tf.Tensor]
 
 
-class _FloatProbe(Probe):
+class _FloatHook(LayerHook):
     def run(self, step: Any, args: Any, kwargs: Any, training: bool) -> Any:
         return super().run(without_quantizers(step), args, kwargs, training)
 
@@ -85,7 +85,7 @@ class SequenceGraph:
     @staticmethod
     def unrounded() -> contextlib.AbstractContextManager[None]:
         """A trial rounds nothing, so that it is quick, and so that no tie can tip."""
-        return probing(_FloatProbe())
+        return using_hook(_FloatHook())
 
     def inputs_for(self, tokens: tf.Tensor) -> Tensors:
         """No token is padding, since a causal model never attends to the padding at the end."""

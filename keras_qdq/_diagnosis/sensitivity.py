@@ -12,12 +12,12 @@ import tensorflow as tf
 
 from keras_qdq._catalog.rows import is_float
 from keras_qdq._running import traced
-from keras_qdq.layers._probe import Probe
+from keras_qdq.layers._hook import LayerHook
 
 SAMPLES_APART = 16  # Each has a knob of its own, and so gives a measurement of its own.
 
 
-class KnobProbe(Probe):
+class KnobHook(LayerHook):
     """Holds the knobs, all at 0 to begin with."""
 
     def __init__(self, count: int) -> None:

@@ -13,7 +13,7 @@ from keras_qdq._catalog.softmax import MASKED_OUT
 from keras_qdq._data import length_of
 from keras_qdq._running import traced, untraced
 from keras_qdq.layers._control import layers_of
-from keras_qdq.layers._probe import ActivationQuantizer, Pending, Probe
+from keras_qdq.layers._hook import ActivationQuantizer, LayerHook, Pending
 from keras_qdq.layers._recurrence import Recurrence
 
 _EAGER_PASSES = 8
@@ -23,7 +23,7 @@ Visitor = Callable[[Any, np.ndarray], np.ndarray | bool]
 """Gets a quantizer's input. Returns whether to round it, or which of its channels."""
 
 
-class Tap(Probe):
+class Tap(LayerHook):
     finds_ranges = True
 
     def __init__(self, model: keras.Layer, has_one_batch: bool = False) -> None:

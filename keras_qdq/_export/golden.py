@@ -15,7 +15,7 @@ import tensorflow as tf
 from keras_qdq._export.backend import Draft, Runner
 from keras_qdq._export.made_up_inputs import random_inputs
 from keras_qdq._export.result import ExportError, ExportReport, Port
-from keras_qdq.layers._probe import DEVICE
+from keras_qdq.layers._hook import DEVICE
 
 _RUNS = 3
 

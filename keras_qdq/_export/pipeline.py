@@ -9,8 +9,8 @@ from typing import Any
 import tensorflow as tf
 
 from keras_qdq._export.backend import Contents, Options
+from keras_qdq._export.capture.hook import CaptureHook
 from keras_qdq._export.capture.importing import Importer
-from keras_qdq._export.capture.probe import CaptureProbe
 from keras_qdq._export.program import Program
 from keras_qdq._export.result import ExportError
 from keras_qdq._graph.graph import Graph, Shape, Value
@@ -47,7 +47,7 @@ def showing_progress(program: Program) -> Iterator[None]:
 def captured(program: Program, options: Options) -> tuple[Graph, list[str]]:
     """Returns the graph with its integer ops, and the names of its outputs."""
     target: Any = program.target
-    trace, names = CaptureProbe(program, options.contents).trace()
+    trace, names = CaptureHook(program, options.contents).trace()
     return find_integer_ops(Importer(trace, target).run(), target), names
 
 

@@ -20,7 +20,7 @@ from keras_qdq._data import input_specs
 from keras_qdq._export.result import ExportError
 from keras_qdq._graph import Origin
 from keras_qdq._internals import keras_api
-from keras_qdq._internals.twins import twin_of
+from keras_qdq._internals.model_copies import copy_sharing_weights
 from keras_qdq._running import running_state
 from keras_qdq._schemes import stored_activations
 from keras_qdq._targets import target_in_force
@@ -29,8 +29,8 @@ from keras_qdq.layers._activation_quantizer import steady_ranges
 from keras_qdq.layers._block import QuantizedBlock
 from keras_qdq.layers._control import effective_row, layers_of, target_holders
 from keras_qdq.layers._fake_quant import FakeQuant
+from keras_qdq.layers._hook import LayerHook, Pending, using_hook
 from keras_qdq.layers._plan import Arithmetic
-from keras_qdq.layers._probe import Pending, Probe, probing
 from keras_qdq.layers._quantized import Quantized
 from keras_qdq.layers._quantizer import Quantizer
 from keras_qdq.layers._recurrence import Recurrence
@@ -111,7 +111,7 @@ def _deployed_copy(model: keras.Model, *, will_run: bool) -> tuple[keras.Model, 
     If it `will_run` and is not only traced, it gets a running state and switches of its own.
     """
     switches = [quantizer.enabled for quantizer in layers_of(model, Quantizer)]
-    copy = twin_of(model, [*running_state(model), *switches] if will_run else [])
+    copy = copy_sharing_weights(model, [*running_state(model), *switches] if will_run else [])
     layers = layers_of(copy, keras.Layer)
     graphs = [layer for layer in layers if isinstance(layer, keras.Function)]
     operations = {op for graph in graphs for op in graph.operations if not is_layer(op)}
@@ -135,7 +135,7 @@ class ResultNames:
         return f"{layer}:result_{self._seen[layer]}"
 
 
-class StockProbe(Probe):
+class StockHook(LayerHook):
     """Writes each bias and ReLU as TensorFlow's own ops, and not as a part of our quantizer."""
 
     def value(self, x: Pending) -> tf.Tensor:
@@ -203,9 +203,9 @@ class Program:
     def packed(self, inputs: list[Any]) -> Any:
         return keras.tree.pack_sequence_as(self._structure, inputs)
 
-    def __call__(self, probe: Probe, inputs: list[tf.Tensor]) -> list[tf.Tensor]:
+    def __call__(self, hook: LayerHook, inputs: list[tf.Tensor]) -> list[tf.Tensor]:
         try:
-            with probing(probe):
+            with using_hook(hook):
                 outputs = self.model(self.packed(inputs), training=False)
         except ExportError as error:
             while isinstance(error.__context__, ExportError):  # Keras wraps it at each layer.

@@ -14,16 +14,16 @@ from google.protobuf import text_format
 from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 
 from keras_qdq._export.backend import Draft, Options, Runner
-from keras_qdq._export.program import Program, StockProbe
+from keras_qdq._export.program import Program, StockHook
 from keras_qdq._export.quiet import without_python_logs
 from keras_qdq._export.result import ExportError, Port
 from keras_qdq._formats import Grid, QuantizedTensor
 from keras_qdq._graph.graph import nodes_behind
 from keras_qdq._targets.lowering import FloatOp
 from keras_qdq.layers._control import layers_of
+from keras_qdq.layers._hook import ActivationQuantizer, LinearStep, Pending, WeightQuantizer
 from keras_qdq.layers._loop import LoopStep
 from keras_qdq.layers._plan import WeightSlot
-from keras_qdq.layers._probe import ActivationQuantizer, LinearStep, Pending, WeightQuantizer
 from keras_qdq.ops._arithmetic import along, clip, divide, round_to_integer
 from keras_qdq.ops._library import stock_ops
 from keras_qdq.ops._types import compute_dtype
@@ -44,7 +44,7 @@ def write(program: Program, path: Path, options: Options) -> Draft:
 
     def serve(*inputs: tf.Tensor) -> dict[str, tf.Tensor]:
         with program.origins.following(tf.compat.v1.get_default_graph()) as origins:
-            outputs = program(_FreezingProbe(program), list(inputs))
+            outputs = program(_FreezingHook(program), list(inputs))
         ops = nodes_behind(outputs, lambda y: y.op, lambda op: op.inputs)
         float_ops.extend(FloatOp(op.type, origins[op]) for op in ops if _computes_in_float(op))
         return dict(zip(program.output_names, outputs, strict=True))
@@ -116,7 +116,7 @@ def _computes_in_float(op: tf.Operation) -> bool:
     return is_float and op.type not in _COMPUTE_NOTHING and _GRID_SCOPE not in op.name
 
 
-class _FreezingProbe(StockProbe):
+class _FreezingHook(StockHook):
     """Replaces ranges, batch norms and float weights by the constants that they come to."""
 
     def __init__(self, program: Program) -> None:

@@ -25,10 +25,17 @@ from keras_qdq._targets.target import Target
 from keras_qdq.layers._activation_quantizer import ActivationQuantizer, Pending
 from keras_qdq.layers._control import layers_of
 from keras_qdq.layers._exactness import requantizing_kernels, why_inexact
+from keras_qdq.layers._hook import (
+    DEVICE,
+    UNROUNDED,
+    DeviceHook,
+    LayerHook,
+    LinearStep,
+    OperationStep,
+)
 from keras_qdq.layers._links import Source
 from keras_qdq.layers._loop import LoopStep
 from keras_qdq.layers._plan import Arithmetic
-from keras_qdq.layers._probe import DEVICE, UNROUNDED, DeviceProbe, LinearStep, OperationStep, Probe
 from keras_qdq.layers._quantized import Quantized
 from keras_qdq.layers._quantizer import Quantizer
 
@@ -81,9 +88,9 @@ def verify(
     compiled = functools.cache(functools.partial(_compiled, whole))
     is_short = len(first) <= _MOST_EAGER_BATCHES
 
-    def run(probe: Probe, inputs: list[np.ndarray]) -> list[tf.Tensor]:
+    def run(hook: LayerHook, inputs: list[np.ndarray]) -> list[tf.Tensor]:
         tensors = list(map(tf.constant, inputs))
-        return whole(probe, tensors) if is_short else compiled(probe)(*tensors)
+        return whole(hook, tensors) if is_short else compiled(hook)(*tensors)
 
     outputs, against_float = list[Output](), FloatTally(whole.original)
     with (in_float := Sandbox(whole.model)):
@@ -162,8 +169,8 @@ def _drawing_layers(program: Program) -> list[str]:
     return [origins[op].layer for op in ops if op.type.startswith(_RANDOM_OPS)]
 
 
-def _compiled(program: Program, probe: Probe) -> tf.types.experimental.ConcreteFunction:
-    simulate = tf.function(lambda *inputs: program(probe, list(inputs)), autograph=False)
+def _compiled(program: Program, hook: LayerHook) -> tf.types.experimental.ConcreteFunction:
+    simulate = tf.function(lambda *inputs: program(hook, list(inputs)), autograph=False)
     return simulate.get_concrete_function(*program.input_specs)
 
 
@@ -208,7 +215,7 @@ def describe_mismatch(report: ExportReport, target: Target | None) -> str:
     )
 
 
-class LayerComparison(DeviceProbe):
+class LayerComparison(DeviceHook):
     """Compares each activation with the runtime's, and then goes on with the runtime's.
 
     In a deep network one value that rounds the other way moves many after it. That is harmless,

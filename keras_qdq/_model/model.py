@@ -20,8 +20,8 @@ from keras_qdq._saving import refuse_legacy_h5, serializable
 from keras_qdq.layers._activation_quantizer import steady_ranges
 from keras_qdq.layers._control import layers_of, unranged_quantizers
 from keras_qdq.layers._fake_quant import FakeQuant
+from keras_qdq.layers._hook import current_hook, using_hook
 from keras_qdq.layers._precision import limit_if_targeted
-from keras_qdq.layers._probe import current_probe, probing
 from keras_qdq.layers._quantized import Quantized
 from keras_qdq.layers._quantizer import Quantizer
 from keras_qdq.layers._range_batch import batching_ranges
@@ -68,7 +68,7 @@ class QuantizedModel(keras_api.DeeplyTrainable, tf_api.SeesRestore, keras_api.Fu
             return super().__call__(inputs, *args, **kwargs)
 
     def test_step(self, data: Any) -> Any:
-        with probing(OperationRecorder()), inference.using_preparation(self):
+        with using_hook(OperationRecorder()), inference.using_preparation(self):
             return super().test_step(data)
 
     def predict_step(self, data: Any) -> Any:
@@ -182,7 +182,7 @@ class QuantizedModel(keras_api.DeeplyTrainable, tf_api.SeesRestore, keras_api.Fu
         sample_weight: Any = None,
         training: bool = True,
     ) -> Any:
-        if isinstance(recorder := current_probe(), OperationRecorder) and recorder.arguments:
+        if isinstance(recorder := current_hook(), OperationRecorder) and recorder.arguments:
             y_pred = self.probability_tail.unrounded(y_pred, recorder.arguments)
         inherited = super().compute_loss
         if "training" not in inspect.signature(inherited).parameters:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, NoReturn
 import keras
 
 from keras_qdq._internals import keras_api, keras_hub_api
-from keras_qdq._internals.twins import clone_of, names_in
+from keras_qdq._internals.model_copies import clone_of, names_in
 from keras_qdq._model import generating
 
 _STEPS = ("train_step", "test_step", "predict_step", "compute_loss", "compute_metrics")

@@ -17,11 +17,11 @@ from keras_qdq._internals.tf_api import without_autograph
 from keras_qdq.layers import _enclosing
 from keras_qdq.layers._control import effective_row, layers_of, stateful_layers
 from keras_qdq.layers._fake_quant import FakeQuant
-from keras_qdq.layers._probe import PLAIN, UNROUNDED, DeviceProbe, OperationStep, Pending, probing
+from keras_qdq.layers._hook import PLAIN, UNROUNDED, DeviceHook, OperationStep, Pending, using_hook
 from keras_qdq.layers._quantized import Quantized
 
 
-class OperationRecorder(DeviceProbe):
+class OperationRecorder(DeviceHook):
     """Keeps the arguments of each operation, by the link of its step."""
 
     def __init__(self) -> None:
@@ -89,12 +89,12 @@ def _loss_on_unrounded(
     reads_logits = all("crossentropy" in name and "focal" not in name for name in names)
     reads_logits &= all(map(keras_api.has_logits, keras.tree.flatten(y_pred)))
     if not (x is None or mode.get("training") or reads_logits or stateful_layers(model)):
-        with probing(_UnroundedTail()), keras_api.Substituting():
+        with using_hook(_UnroundedTail()), keras_api.Substituting():
             y_pred = model(x, training=False)
     return inherited(x, y, y_pred, sample_weight, **mode)
 
 
-class _UnroundedTail(DeviceProbe):
+class _UnroundedTail(DeviceHook):
     def run(self, step: Any, args: Any, kwargs: Any, training: bool) -> Any:
         if not any(quantizer.feeds_loss for quantizer in step.outputs):
             return super().run(step, args, kwargs, training)

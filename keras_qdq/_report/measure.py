@@ -12,13 +12,13 @@ import tensorflow as tf
 from keras_qdq._catalog.rows import is_float
 from keras_qdq._data import length_of
 from keras_qdq._diagnosis.errors import Comparison, Noise
-from keras_qdq._diagnosis.sensitivity import SAMPLES_APART, KnobProbe, finite_or_zero
+from keras_qdq._diagnosis.sensitivity import SAMPLES_APART, KnobHook, finite_or_zero
 from keras_qdq._diagnosis.tap import Tap
 from keras_qdq._diagnosis.units import Unit
 from keras_qdq._internals import keras_api
 from keras_qdq._running import restoring, running_state, traced, watch
 from keras_qdq.layers._fake_quant import FakeQuant
-from keras_qdq.layers._probe import PLAIN, ActivationQuantizer, Pending, probing
+from keras_qdq.layers._hook import PLAIN, ActivationQuantizer, Pending, using_hook
 from keras_qdq.layers._quantizer import Quantizer
 
 _MOST_VALUES = 10**9
@@ -87,7 +87,7 @@ def affordable_passes(model: keras.Layer, units: int, batches: int, noise: Itera
     return units if is_affordable else _PASSES_BESIDE_AN_ESTIMATE
 
 
-class _UnitKnobs(KnobProbe):
+class _UnitKnobs(KnobHook):
     """In a model with rounding off, runs each step a second time with its own rounding on."""
 
     def __init__(self, units: list[Unit]) -> None:
@@ -104,7 +104,7 @@ class _UnitKnobs(KnobProbe):
 
     def _both_ways(self, quantizers: list[Quantizer], compute: Callable[[], Any]) -> Any:
         exact, knob = compute(), self._rows[quantizers[0]]
-        with keras_api.Substituting([(q.enabled, 1.0) for q in quantizers]), probing(PLAIN):
+        with keras_api.Substituting([(q.enabled, 1.0) for q in quantizers]), using_hook(PLAIN):
             rounded = compute()
 
         def mix(y: Any, other: Any) -> Any:

@@ -12,7 +12,7 @@ from keras_qdq._internals.tf_api import without_autograph
 from keras_qdq._schemes import check_flags
 from keras_qdq.layers import _control
 from keras_qdq.layers._fake_quant import FakeQuant
-from keras_qdq.layers._probe import ActivationQuantizer, Pending, Probe, probing
+from keras_qdq.layers._hook import ActivationQuantizer, LayerHook, Pending, using_hook
 
 
 class RangeMonitor(StepHook):
@@ -61,7 +61,7 @@ class RangeMonitor(StepHook):
             count.assign(np.zeros(2, np.float32))
 
     def around_step(self) -> contextlib.AbstractContextManager[None]:
-        return probing(_ClipCounter(self._counts))
+        return using_hook(_ClipCounter(self._counts))
 
     def figures(self) -> dict[str, Any]:
         return self._read()
@@ -79,7 +79,7 @@ class RangeMonitor(StepHook):
         return figures
 
 
-class _ClipCounter(Probe):
+class _ClipCounter(LayerHook):
     def __init__(self, counts: dict[FakeQuant, tf.Variable]) -> None:
         self._counts = counts
 

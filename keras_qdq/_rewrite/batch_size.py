@@ -12,7 +12,7 @@ import numpy as np
 from keras import ops
 
 from keras_qdq._catalog.moving import RepeatBatch
-from keras_qdq._catalog.parts import CannotOpen
+from keras_qdq._catalog.parts import CannotExpand
 from keras_qdq._catalog.registry import is_custom, operation_name
 from keras_qdq._internals.keras_api import Call, call_like, producer
 from keras_qdq._rewrite.branches import settings
@@ -92,7 +92,7 @@ def _rewrite(call: Call, x: Any, batch: keras.KerasTensor) -> keras.KerasTensor:
             repeats = [1] + [new // old for new, old in zip(shape[1:], x.shape[1:], strict=True)]
             x = x if max(repeats) == 1 else ops.tile(x, repeats)
             return RepeatBatch(dtype=x.dtype)(x, batch) if x.shape[0] == 1 else x
-    raise CannotOpen(f"it passes the batch size to {type(call.operation).__name__}")
+    raise CannotExpand(f"it passes the batch size to {type(call.operation).__name__}")
 
 
 def _padded(shape: tuple[int, ...], rank: int) -> list[int]:

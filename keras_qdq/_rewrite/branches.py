@@ -9,7 +9,7 @@ import keras
 import numpy as np
 
 from keras_qdq._catalog.inert import TrainingSwitch
-from keras_qdq._catalog.parts import CannotOpen
+from keras_qdq._catalog.parts import CannotExpand
 from keras_qdq._internals.keras_api import Call
 from keras_qdq._rewrite.graph import CallGraph, Values, calls_behind
 
@@ -59,9 +59,9 @@ def merge(
         if not all(isinstance(x, keras.KerasTensor) for x in (plain, in_training)):
             if _value_key(plain) == _value_key(in_training):
                 return plain
-            raise CannotOpen("it passes other arguments in training")
+            raise CannotExpand("it passes other arguments in training")
         if plain.shape != in_training.shape:
-            raise CannotOpen("its tensors have other shapes in training")
+            raise CannotExpand("its tensors have other shapes in training")
         output = keras.KerasTensor(plain.shape, plain.dtype)
         calls.append(Call(TrainingSwitch(), (plain, in_training), {}, [output]))
         return output
@@ -70,7 +70,7 @@ def merge(
         try:
             return keras.tree.map_structure(switch, plain, shared[in_training])
         except (TypeError, ValueError) as error:
-            raise CannotOpen("it passes or returns other structures in training") from error
+            raise CannotExpand("it passes or returns other structures in training") from error
 
     given_mode = set()
     for key, call in inferring.items():
@@ -101,7 +101,7 @@ def _pinned(plain: Call, in_training: Call) -> dict[str, bool]:
     """The `training` argument, if the layer gets the same one in both modes."""
     modes = plain.kwargs.get("training"), in_training.kwargs.get("training")
     if modes == (True, False):
-        raise CannotOpen("it inverts the `training` flag")
+        raise CannotExpand("it inverts the `training` flag")
     return {"training": True} if modes[0] else {"training": False} if modes[1] is False else {}
 
 

@@ -10,7 +10,7 @@ import keras
 from keras_qdq._catalog.parts import first_line, starting_from
 from keras_qdq._catalog.registry import is_custom, row_of
 from keras_qdq._internals import keras_api
-from keras_qdq._internals.twins import clone_of, clone_with_reach
+from keras_qdq._internals.model_copies import clone_of, clone_with_reach
 from keras_qdq._rewrite.rehearsal import rehearse
 
 

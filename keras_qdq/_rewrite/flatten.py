@@ -15,7 +15,7 @@ from keras_qdq._catalog.cells import is_cell
 from keras_qdq._catalog.in_float import IN_FLOAT
 from keras_qdq._catalog.inert import Penalty, WithMask
 from keras_qdq._catalog.linear import keeping_sizes
-from keras_qdq._catalog.parts import CannotOpen, Parts, Primitive, first_line
+from keras_qdq._catalog.parts import CannotExpand, Parts, Primitive, first_line
 from keras_qdq._catalog.rows import INERT
 from keras_qdq._catalog.tables import TiedWeight, Weight
 from keras_qdq._internals import keras_api
@@ -80,7 +80,7 @@ def flatten(model: keras.Model, inputs: Any, rules: Rules) -> FlatModel:
 class _Flattener:
     def __init__(self, model: keras.Model, rules: Rules, anchor: keras.KerasTensor) -> None:
         self.rules = rules
-        self._opens_float_layers = is_language_task(type(model))
+        self._expands_float_layers = is_language_task(type(model))
         """`generate` has to find the attention and the positions, also in a float layer."""
         self.notes: list[str] = []
         self.copier = Copier(self.notes)
@@ -93,7 +93,7 @@ class _Flattener:
         self._kept_alive: list[Any] = []  # An id is a key only for as long as its object lives.
         self._parts: dict[int, Parts] = {}
         self._stateful_seen: set[int] = set()
-        self._traces_open = 0
+        self._traces_in_progress = 0
         self._start_graph(anchor)
 
     def _start_graph(self, anchor: keras.KerasTensor) -> None:
@@ -142,12 +142,12 @@ class _Flattener:
         try:
             if (y := self._inline_loop(operation, args, kwargs, origin)) is not None:
                 return y
-            may_open = any(is_asked_for) or self._opens_float_layers
-            if may_open and (trace := self._open(operation, args, kwargs, origin)):
+            may_expand = any(is_asked_for) or self._expands_float_layers
+            if may_expand and (trace := self._expand(operation, args, kwargs, origin)):
                 return self._inline_trace(operation, trace, args, kwargs, origin)
         except tracing.ActsInTrainingOnly:
             origin = dataclasses.replace(origin, is_identity=True)
-        except CannotOpen as error:
+        except CannotExpand as error:
             is_whole = row and not loops.is_plain_loop(operation)
             origin = origin if is_whole else dataclasses.replace(origin, float_reason=str(error))
             if row is None and registry.is_layer(operation):
@@ -192,7 +192,7 @@ class _Flattener:
                 self._pin = self._pin if keras_api.PINS_SPREAD_IN_GRAPHS else pin
         return self._penalized(model, outputs, origin)
 
-    def _open(
+    def _expand(
         self, operation: keras.Operation, args: Any, kwargs: Any, origin: CallOrigin
     ) -> tracing.Trace | None:
         """The graph inside `operation`, or None if the catalog knows it as it is."""
@@ -208,14 +208,14 @@ class _Flattener:
         if registry.row_of(operation) is not None:
             return None
         if not isinstance(operation, keras.Layer):
-            raise CannotOpen(f"keras.ops' {type(operation).__name__} has no integer form")
+            raise CannotExpand(f"keras.ops' {type(operation).__name__} has no integer form")
         if isinstance(operation, keras.layers.Lambda):
-            raise CannotOpen("it is a Lambda; call keras.ops in the model directly")
+            raise CannotExpand("it is a Lambda; call keras.ops in the model directly")
         is_builtin = type(operation).__module__.startswith("keras.src.layers")
         is_foreign_function = isinstance(operation, keras.layers.Activation)
         if is_builtin and not (is_foreign_function or keras_api.sublayers(operation)):
             kind = type(operation).__name__
-            raise CannotOpen(IN_FLOAT.get(kind, f"this {kind} has no integer form"))
+            raise CannotExpand(IN_FLOAT.get(kind, f"this {kind} has no integer form"))
         trace = tracing.trace_layer(operation, args, kwargs)
         parts = self._parts.setdefault(id(operation), Parts(operation))
         return as_dense_layers(trace, parts)
@@ -261,8 +261,8 @@ class _Flattener:
         self._start_graph(frame)
         self._kept_alive.append(frame)
         origin = dataclasses.replace(origin, loop=id(frame), widens=True)
-        if (trace := self._open(layer.cell, (frame, states), {}, origin)) is None:
-            raise CannotOpen("its cell is registered as a whole")
+        if (trace := self._expand(layer.cell, (frame, states), {}, origin)) is None:
+            raise CannotExpand("its cell is registered as a whole")
         y, updated = self._inline_trace(layer.cell, trace, (frame, states), {}, origin)
         inputs, outputs = [frame, *keras.tree.flatten(states)], [y, *keras.tree.flatten(updated)]
         if loops.options_of(layer, mask).repeats_output:
@@ -279,8 +279,8 @@ class _Flattener:
             return None
         if not isinstance(step, keras.Layer):
             step = keras.layers.Activation(step, dtype=layer.dtype_policy, name="activation")
-        is_opened = origin.scheme != FLOAT and (row is None or registry.expansion_of(step))
-        return step if is_opened or self.rules.singles_out(origin, "activation") else None
+        is_expanded = origin.scheme != FLOAT and (row is None or registry.expansion_of(step))
+        return step if is_expanded or self.rules.singles_out(origin, "activation") else None
 
     def _inline_trace(
         self,
@@ -295,18 +295,18 @@ class _Flattener:
         values.bind(trace.placeholders, trace.stand_for)
         if trace.is_expansion and getattr(layer, "weights", None) and not is_cell(layer):
             origin = dataclasses.replace(origin, widens=False)  # A norm keeps its own precision.
-        self._traces_open += 1
+        self._traces_in_progress += 1
         try:
             outputs = self._replay(trace.graph, values, origin, is_model=False)
         finally:
-            self._traces_open -= 1
+            self._traces_in_progress -= 1
         if trace.is_expansion:  # Its steps are ours, so what they do to masks does not count.
             for output in tensors_in(outputs):
                 if not isinstance(getattr(keras_api.producer(output), "operation", None), WithMask):
                     keras_api.set_mask(output, None)
         self.masks.declare(layer, args[0], mask, outputs)
         if trace.is_expansion:
-            self.masks.follow(layer, args, kwargs, outputs, origin, is_opened=True)
+            self.masks.follow(layer, args, kwargs, outputs, origin, is_expanded=True)
         return self._penalized(layer, outputs, origin)
 
     def _penalized(self, layer: keras.Operation, outputs: Any, origin: CallOrigin) -> Any:
@@ -350,11 +350,11 @@ class _Flattener:
         try:
             _, outputs = self.copier.call_copy(source, args, kwargs, origin.variant(), **changes)
         except (TypeError, ValueError) as error:
-            if not (registry.is_custom(source) and self._traces_open):
+            if not (registry.is_custom(source) and self._traces_in_progress):
                 raise
             # It may run only on real tensors, inside the layer around it.
             reason = origin.float_reason or first_line(error)
-            raise CannotOpen(f"{source.name!r} inside it can't be opened: {reason}") from error
+            raise CannotExpand(f"{source.name!r} inside it can't be opened: {reason}") from error
         first = self._note(outputs, origin)
         if registry.is_custom(source):
             self.masks.check_reader((args, kwargs), origin.path)

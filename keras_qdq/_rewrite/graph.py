@@ -7,7 +7,7 @@ from typing import Any
 
 import keras
 
-from keras_qdq._catalog.parts import CannotOpen
+from keras_qdq._catalog.parts import CannotExpand
 from keras_qdq._graph.graph import nodes_behind
 from keras_qdq._internals.keras_api import Call, get_mask, producer, serial_number
 
@@ -51,7 +51,7 @@ def calls_behind(
             tensors_in(outputs), producer_of, lambda c: c.inputs, lambda c: id(c.outputs[0])
         )
     except graphlib.CycleError as error:
-        raise CannotOpen("it calls its layers in another order in training") from error
+        raise CannotExpand("it calls its layers in another order in training") from error
 
 
 def in_source_order(calls: list[Call]) -> list[Call]:

@@ -110,7 +110,7 @@ class SourceMasks:
         kwargs: Any,
         outputs: Any,
         origin: CallOrigin,
-        is_opened: bool = False,
+        is_expanded: bool = False,
     ) -> None:
         """Does to the masks what the call would do, beyond what `compute_mask` says."""
         flat, masks = keras.tree.flatten(outputs), masks_in((args, kwargs))
@@ -124,7 +124,7 @@ class SourceMasks:
         is_masked = any(mask is not None for mask in masks)
         may_be_idle = row_of(operation) == INERT
         if is_custom(operation) or (is_masked and (may_be_idle or reads_attributes(operation))):
-            self._follow_rehearsal(operation, args, kwargs, flat, origin, is_opened)
+            self._follow_rehearsal(operation, args, kwargs, flat, origin, is_expanded)
 
     def declare(self, layer: keras.Operation, first: Any, mask: Any, outputs: Any) -> None:
         """Gives the outputs that have no mask yet the one that `layer.compute_mask` returns."""
@@ -147,7 +147,7 @@ class SourceMasks:
         kwargs: Any,
         outputs: list[Tensor],
         origin: CallOrigin,
-        is_opened: bool,
+        is_expanded: bool,
     ) -> None:
         if (run := rehearse(operation, args, kwargs, bool(origin.training))) is None:
             return
@@ -155,7 +155,7 @@ class SourceMasks:
             mask = get_mask(actual)
             if mask is None or (given := run.symbol_for(mask)) is not None:
                 set_mask(y, None if mask is None else given)
-            elif get_mask(y) is None and not is_opened:
+            elif get_mask(y) is None and not is_expanded:
                 set_mask(y, MaskOf(shape=tuple(mask.shape))(y))
             if (x := run.symbol_for(actual)) is not None and x is not y:
                 is_sure = origin.training is not None or "training" not in _parameters(operation)

@@ -21,7 +21,7 @@ from keras_qdq._rewrite.origin import Rules
 from keras_qdq._schemes import Rule, Scheme, get_scheme
 from keras_qdq.layers._control import fit_weight_ranges, layers_of
 from keras_qdq.layers._float_weights import note_untrained
-from keras_qdq.layers._probe import PLAIN, probing
+from keras_qdq.layers._hook import PLAIN, using_hook
 from keras_qdq.layers._quantized import Quantized
 from keras_qdq.layers._quantizer import Quantizer
 
@@ -155,7 +155,7 @@ def _check_against_source(quantized: keras.Model, model: keras.Model, sample: An
             for a, b in zip(ours, theirs, strict=True)
         )
 
-    with keras.StatelessScope(), probing(PLAIN):  # Neither model may change.
+    with keras.StatelessScope(), using_hook(PLAIN):  # Neither model may change.
         expected = predict(model)
         for quantizer in layers_of(quantized, Quantizer):
             quantizer.enabled.assign(0)

@@ -18,7 +18,7 @@ import tensorflow as tf
 from keras_qdq._catalog import recipes, registry
 from keras_qdq._catalog.linear import passing_axes
 from keras_qdq._catalog.moving import RepeatBatch
-from keras_qdq._catalog.parts import CannotOpen
+from keras_qdq._catalog.parts import CannotExpand
 from keras_qdq._catalog.recipes import Recipe
 from keras_qdq._catalog.rows import Range
 from keras_qdq._catalog.sizes import FromSizes, ToSizes, WithSizes
@@ -135,7 +135,7 @@ class SizeTracer:
             self._stands_for_none.append(keras.KerasTensor((), "bool"))
             return self._stands_for_none[-1]
         if not tf.is_tensor(y):
-            raise CannotOpen(f"a layer inside it returns a {type(y).__name__}, and not a tensor")
+            raise CannotExpand(f"a layer inside it returns a {type(y).__name__}, and not a tensor")
         return keras.KerasTensor(y.shape, y.dtype.name)
 
     def lift(self, value: Any) -> Any:
@@ -163,7 +163,7 @@ class SizeTracer:
         if tensors:
             _, pair = _for_batch_of(2, self._recipe(value)[0])
             if result.shape[:1] != [1] or not np.array_equal(pair, np.repeat(result, 2, 0)):
-                raise CannotOpen("it computes with the batch size")
+                raise CannotExpand("it computes with the batch size")
         if math.prod(result.shape) > _LARGEST_CONSTANT:
             result = self._record(FromSizes, recipe, [], result)
         return RepeatBatch(dtype=value.dtype.name)(result, self._batch) if tensors else result
@@ -180,7 +180,7 @@ class SizeTracer:
                 given[op] = recipes.operand(list(tensors | {id(x): x}).index(id(x)), axis)
                 tensors[id(x)] = x
             elif op in captured and captured[op].dtype == tf.resource:
-                raise CannotOpen("it draws random numbers, or reads state outside of the graph")
+                raise CannotExpand("it draws random numbers, or reads state outside of the graph")
             elif op in captured:
                 given[op] = recipes.constant(captured[op])
         return recipes.write_down(result, given), list(tensors.values())
@@ -200,7 +200,7 @@ class SizeTracer:
             recipe, tensors = self._recipe(size)
             value, unit = (_for_batch_of(n, recipe)[1].numpy() for n in (STAND_IN, 1))
             if tensors and np.any((value != unit) & (value != unit * STAND_IN)):
-                raise CannotOpen("it computes with the batch size")
+                raise CannotExpand("it computes with the batch size")
             return value.tolist()
 
         return _map_sizes(number, structure)

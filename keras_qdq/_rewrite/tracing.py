@@ -19,7 +19,7 @@ import numpy as np
 from keras_qdq._catalog import attention
 from keras_qdq._catalog.cells import is_cell
 from keras_qdq._catalog.inert import AddLoss
-from keras_qdq._catalog.parts import CannotOpen, first_line
+from keras_qdq._catalog.parts import CannotExpand, first_line
 from keras_qdq._catalog.registry import row_of
 from keras_qdq._internals import keras_api, tf_api
 from keras_qdq._rewrite import batch_size, branches, graph
@@ -32,7 +32,7 @@ _TRIAL_SIZES = (64, 128)
 _LIBRARIES = ("keras", "keras_qdq", "numpy", "optree", "tensorflow")
 
 
-class ActsInTrainingOnly(CannotOpen):
+class ActsInTrainingOnly(CannotExpand):
     """The layer can't be opened, but in inference it returns its input."""
 
 
@@ -56,17 +56,17 @@ def trace_layer(layer: keras.Layer, args: Any, kwargs: dict[str, Any]) -> Trace:
     """Traces a layer's own `call`, in both modes.
 
     Raises:
-        CannotOpen: If the graph might not do what the layer does.
+        CannotExpand: If the graph might not do what the layer does.
     """
     if all(None not in x.shape[1:] for x in tensors_and_masks(args, kwargs)):
-        with contextlib.suppress(CannotOpen):  # This way keeps every other size known.
+        with contextlib.suppress(CannotExpand):  # This way keeps every other size known.
             return _trace_at(_TRIAL_SIZES[0], layer, args, kwargs, follows_sizes=True)
     try:
         return _trace_at(None, layer, args, kwargs, follows_sizes=True)
     except ActsInTrainingOnly:
         raise
-    except CannotOpen:
-        with contextlib.suppress(CannotOpen):
+    except CannotExpand:
+        with contextlib.suppress(CannotExpand):
             return _trace_with_numbers(layer, args, kwargs)
         raise
 
@@ -81,7 +81,7 @@ def _trace_with_numbers(layer: keras.Layer, args: Any, kwargs: dict[str, Any]) -
         traces.append(trace := _trace_at(size, layer, args, kwargs, follows_sizes=False))
         keys.append(branches.fingerprints(trace.graph, trace.placeholders, lasting).keys())
     if keys[0] != keys[-1]:
-        raise CannotOpen("it reads a size that is unknown; give the model's inputs a fixed shape")
+        raise CannotExpand("it reads a size that is unknown; give the model's inputs a fixed shape")
     return traces[0]
 
 
@@ -91,7 +91,7 @@ def trace_initial_state(layer: keras.layers.RNN) -> Trace:
         try:
             states = layer.get_initial_state(1)
         except Exception as error:  # A user's code may fail on symbolic tensors in any way.
-            raise CannotOpen("its cell's initial state is not made with keras.ops") from error
+            raise CannotExpand("its cell's initial state is not made with keras.ops") from error
     symbols, variables = [[pair[n] for pair in weights] for n in (0, 1)]
     return Trace(CallGraph(calls_behind(states), states), symbols, variables)
 
@@ -124,7 +124,7 @@ def _trace_at(
             inference = run(training=False)
             try:
                 graph = branches.merge(inference, run(training=True), inputs, lasting)
-            except CannotOpen as error:
+            except CannotExpand as error:
                 if inference.outputs is args[0]:
                     raise ActsInTrainingOnly from error
                 raise
@@ -139,13 +139,15 @@ def _run(
         try:
             outputs = _call(layer, args, kwargs, sizes) if sizes else layer.call(*args, **kwargs)
         except Exception as error:  # A user's code may fail on symbolic tensors in any way.
-            raise CannotOpen(_describe(error)) from error
+            raise CannotExpand(_describe(error)) from error
     has_drawn = generators != _generator_states(layer)
     if scope.read or scope.state_mapping or scope.losses or stateful or has_drawn:
-        raise CannotOpen("it draws random numbers, or reads or updates state outside of the graph")
+        raise CannotExpand(
+            "it draws random numbers, or reads or updates state outside of the graph"
+        )
     results = [y for y in keras.tree.flatten(outputs) if y is not None or not sizes]
     if len(tensors_in(outputs)) != len(results) or not results:
-        raise CannotOpen("it returns something that does not depend on its inputs")
+        raise CannotExpand("it returns something that does not depend on its inputs")
     return CallGraph(calls_behind(outputs), outputs)
 
 
@@ -160,7 +162,7 @@ def _call(layer: keras.Layer, args: Any, kwargs: dict[str, Any], sizes: SizeTrac
         outputs = keras.tree.map_structure(sizes.as_symbol, layer.call(*args, **kwargs))
         losses = list(map(sizes.as_symbol, losses))
     if losses and not kwargs.get("training"):
-        raise CannotOpen("it adds a loss, and not only in training")
+        raise CannotExpand("it adds a loss, and not only in training")
     first = y = next(iter(tensors_in(outputs)), None)
     for loss in losses:
         y = AddLoss(autocast=False)(y, loss)
@@ -169,7 +171,7 @@ def _call(layer: keras.Layer, args: Any, kwargs: dict[str, Any], sizes: SizeTrac
 
 def _describe(error: Exception) -> str:
     """With the last line outside of the libraries that the error came through."""
-    if isinstance(error, CannotOpen):
+    if isinstance(error, CannotExpand):
         return first_line(error).partition(": ")[2]
     frames = [
         f"{Path(frame.f_code.co_filename).name}, line {line}"

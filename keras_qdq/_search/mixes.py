@@ -17,8 +17,8 @@ from keras_qdq._running import restoring, running_state
 from keras_qdq._schemes import stored_activations
 from keras_qdq._search.simulation import Knob
 from keras_qdq._search.trials import Rung, members_of
+from keras_qdq.layers._hook import LayerHook, using_hook
 from keras_qdq.layers._linear_step import LinearStep
-from keras_qdq.layers._probe import Probe, probing
 from keras_qdq.layers._quantized import Quantized
 from keras_qdq.layers._storage import float_tensors, rounded_tensors
 
@@ -66,7 +66,7 @@ class Costs:
 
     def _work(self, rung: Rung, batch: Any) -> np.ndarray:
         counter, work = _WorkCounter(), np.zeros(len(self.paths))
-        with restoring(running_state(rung.model)), probing(counter):
+        with restoring(running_state(rung.model)), using_hook(counter):
             rung.model(batch, training=False)
         for path, layer in members_of(rung.model).values():
             if isinstance(layer, Quantized):
@@ -80,7 +80,7 @@ class Costs:
         return np.array([np.flatnonzero(row)[-1] for row in self.is_allowed])
 
 
-class _WorkCounter(Probe):
+class _WorkCounter(LayerHook):
     def __init__(self) -> None:
         self.work: collections.Counter[int] = collections.Counter()
 

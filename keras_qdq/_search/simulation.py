@@ -15,14 +15,14 @@ import numpy as np
 import tensorflow as tf
 
 from keras_qdq._catalog.rows import is_float
-from keras_qdq._diagnosis.sensitivity import SAMPLES_APART, KnobProbe
+from keras_qdq._diagnosis.sensitivity import SAMPLES_APART, KnobHook
 from keras_qdq._internals import keras_api
 from keras_qdq._running import restoring, running_state, traced
 from keras_qdq._search.trials import Member, Rung, members_of
 from keras_qdq.layers._activation_quantizer import ActivationQuantizer
+from keras_qdq.layers._hook import Pending
 from keras_qdq.layers._linear_step import LinearStep
 from keras_qdq.layers._plan import WeightSlot
-from keras_qdq.layers._probe import Pending
 from keras_qdq.layers._quantized import Quantized
 from keras_qdq.layers._weight_quantizer import WeightQuantizer
 
@@ -36,7 +36,7 @@ class Knob(NamedTuple):
     """For an operand, the layer that makes it. The knob is off if that has rounded it already."""
 
 
-class Simulation(KnobProbe):
+class Simulation(KnobHook):
     def __init__(self, rungs: list[Rung]) -> None:
         self.knobs: list[Knob] = []
         self._model = rungs[-1].model

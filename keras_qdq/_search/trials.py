@@ -29,7 +29,7 @@ from keras_qdq._tuning.histogram import Extremes, Histogram
 from keras_qdq._tuning.samples import Reference, small_batches
 from keras_qdq.layers._control import layers_of, target_holders
 from keras_qdq.layers._fake_quant import FakeQuant
-from keras_qdq.layers._probe import DEVICE
+from keras_qdq.layers._hook import DEVICE
 from keras_qdq.layers._quantized import Quantized
 from keras_qdq.layers._recurrence import Recurrence
 from keras_qdq.layers._storage import stored_bytes

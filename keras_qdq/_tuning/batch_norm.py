@@ -12,7 +12,7 @@ from keras_qdq._data import count_batches, input_batches, whole_batches
 from keras_qdq._progress import with_progress
 from keras_qdq._running import restoring, running_state, traced, watch
 from keras_qdq.layers._control import layers_of, quantizers_of
-from keras_qdq.layers._probe import LinearStep, Pending, Probe
+from keras_qdq.layers._hook import LayerHook, LinearStep, Pending
 from keras_qdq.layers._quantized import Quantized
 
 
@@ -98,7 +98,7 @@ class _Moments:
             self.variance = (1 - share) * (self.variance + share * gap**2) + share * variance
 
 
-class _Estimator(Probe):
+class _Estimator(LayerHook):
     """Runs batch norm as in training, and all else as in inference."""
 
     def __init__(self) -> None:

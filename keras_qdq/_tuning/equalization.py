@@ -18,8 +18,8 @@ from keras_qdq._running import restoring, running_state, switched, traced, watch
 from keras_qdq._tuning import editing
 from keras_qdq._tuning.channels import Passage, Reader, passages
 from keras_qdq.layers._control import quantizers_of
+from keras_qdq.layers._hook import LayerHook, Pending
 from keras_qdq.layers._linear_step import LinearStep
-from keras_qdq.layers._probe import Pending, Probe
 
 _WORTHWHILE = 0.8  # Of the noise without factors.
 _ROUNDS = 4  # A layer may be at the end of one passage and at the start of the next.
@@ -49,7 +49,7 @@ class _Levels:
         self.squares = self.squares / factors**2
 
 
-class _Meter(Probe):
+class _Meter(LayerHook):
     def __init__(self, layers: list[keras.Layer]) -> None:
         self.levels = {layer: _Levels() for layer in layers}
 

@@ -9,9 +9,9 @@ import numpy as np
 import tensorflow as tf
 
 from keras_qdq._running import watch
+from keras_qdq.layers._hook import LayerHook, Pending
 from keras_qdq.layers._linear_step import LinearStep
 from keras_qdq.layers._loop import LoopStep
-from keras_qdq.layers._probe import Pending, Probe
 
 _ROWS_PER_INPUT = 32
 _FEWEST_ROWS = 2**16
@@ -27,7 +27,7 @@ def from_groups(matrices: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
     return matrices.swapaxes(0, 1).reshape(shape)
 
 
-class Listening(Probe):
+class Listening(LayerHook):
     """Keeps the inputs of some linear layers until they are taken."""
 
     def __init__(self, steps: Iterable[LinearStep] = ()) -> None:

@@ -20,8 +20,8 @@ from keras_qdq._tuning.samples import held_out
 from keras_qdq._tuning.sweep import Frontier, Shelf, Stage, graph_calls, stages_of
 from keras_qdq.layers._control import layers_of
 from keras_qdq.layers._fitting import least_squares_bounds
+from keras_qdq.layers._hook import using_hook
 from keras_qdq.layers._linear_step import LinearStep
-from keras_qdq.layers._probe import probing
 from keras_qdq.layers._quantizer import Quantizer
 
 # An error in the last bit must not double a scale that is rounded up to a power of two.
@@ -53,9 +53,9 @@ def round_kernels(model: keras.Layer, batches: list[Any], verbose: bool) -> None
 
 
 @contextlib.contextmanager
-def _running(stage: Stage, probe: Listening) -> Iterator[Listening]:
-    with restoring([v for layer in stage.layers() for v in running_state(layer)]), probing(probe):
-        yield probe
+def _running(stage: Stage, hook: Listening) -> Iterator[Listening]:
+    with restoring([v for layer in stage.layers() for v in running_state(layer)]), using_hook(hook):
+        yield hook
 
 
 def _float_products(
@@ -64,11 +64,11 @@ def _float_products(
     quantizers = [q for layer in stage.layers() for q in layers_of(layer, Quantizer)]
     kernels = [_to_round(patches.step) for patches in tuned]
     products: list[_Targets] = [[] for _ in tuned]
-    with switched(quantizers, False), _running(stage, Listening(p.step for p in tuned)) as probe:
+    with switched(quantizers, False), _running(stage, Listening(p.step for p in tuned)) as hook:
         for batch, _ in enumerate(frontier.advance(stage)):
             for patches, kernel, own in zip(tuned, kernels, products, strict=True):
                 own.append(None)
-                if inputs := probe.take(patches.step):
+                if inputs := hook.take(patches.step):
                     x = patches.draw(inputs, batch)
                     own[-1] = shelf.put(tf.constant(x @ as_groups(kernel, len(x))))
     return products
@@ -79,9 +79,9 @@ def _examples(
 ) -> tuple[Examples, Examples] | None:
     """Those to fit, and those held out. None if the layer saw no numbers."""
     fitted, judging = list[Examples](), list[Examples]()
-    with _running(stage, Listening([patches.step])) as probe:
+    with _running(stage, Listening([patches.step])) as hook:
         for batch, (_, read) in enumerate(zip(frontier.preview(stage), targets, strict=True)):
-            if not (inputs := probe.take(patches.step)) or read is None:
+            if not (inputs := hook.take(patches.step)) or read is None:
                 continue
             x, y = patches.draw(inputs, batch), np.asarray(read())
             if x.shape[1] != y.shape[1]:  # Its size depends on values, as behind a threshold.

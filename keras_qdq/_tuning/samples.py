@@ -11,7 +11,7 @@ import tensorflow as tf
 from keras_qdq._data import first_samples, length_of, take_rows, takes_any_batch_size
 from keras_qdq._diagnosis.errors import error_between
 from keras_qdq._running import restoring, running_state
-from keras_qdq.layers._probe import Probe, probing
+from keras_qdq.layers._hook import LayerHook, using_hook
 
 _HELD_OUT_EVERY = 8
 _VALUES_IN_A_TENSOR = 2**26
@@ -26,7 +26,7 @@ def small_batches(model: keras.Layer, data: Any, samples: int) -> list[Any]:
     if not takes_any_batch_size(model):
         return batches
     one, sizes = take_rows(batches[0], slice(1)), _LargestOutput()
-    with restoring(running_state(model)), probing(sizes):
+    with restoring(running_state(model)), using_hook(sizes):
         model(one, training=False)
     growth = max(sizes.largest / _size(one), 1)
     most = -(-sum(map(length_of, batches)) // _HELD_OUT_EVERY)
@@ -76,7 +76,7 @@ class Reference:
         return [np.concatenate(output) for output in zip(*by_batch, strict=True)]
 
 
-class _LargestOutput(Probe):
+class _LargestOutput(LayerHook):
     largest = 0
 
     def run(self, step: Any, args: Any, kwargs: Any, training: bool) -> Any:

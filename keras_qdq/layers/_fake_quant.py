@@ -16,9 +16,9 @@ from keras_qdq._schemes import OBSERVERS, QuantSpec, Role, check_choice, check_n
 from keras_qdq.layers import _links
 from keras_qdq.layers._activation_quantizer import ActivationQuantizer, Pending
 from keras_qdq.layers._enclosing import note_enclosing_models
+from keras_qdq.layers._hook import current_hook
 from keras_qdq.layers._plan import Plan
 from keras_qdq.layers._precision import limit_before
-from keras_qdq.layers._probe import current_probe
 
 
 @serializable
@@ -142,10 +142,10 @@ class FakeQuant(ActivationQuantizer):
         note_enclosing_models()
         if not inputs.dtype.is_floating:
             inputs = tf.cast(inputs, self.compute_dtype)
-        probe = current_probe()
-        if self.is_bypassed and not (training or probe.finds_ranges):
+        hook = current_hook()
+        if self.is_bypassed and not (training or hook.finds_ranges):
             return inputs
-        return probe.activation(self, Pending(inputs), bool(training))
+        return hook.activation(self, Pending(inputs), bool(training))
 
     def compute_output_spec(self, inputs: keras.KerasTensor, **_: Any) -> keras.KerasTensor:
         is_float = keras.backend.is_float_dtype(inputs.dtype)

@@ -100,14 +100,14 @@ class LoopStep:
             outputs.set_shape((*sequence.shape[:2], *shapes[0][1:]))
         return [outputs, *states]
 
-    def traced_inference(self, x: tf.Tensor, probe: object) -> Callable[..., list[tf.Tensor]]:
+    def traced_inference(self, x: tf.Tensor, hook: object) -> Callable[..., list[tf.Tensor]]:
         """The body keeps it for as long as a new trace would be the same."""
         run = functools.partial(self.run, training=False)
         traced = tf.function(run, autograph=False, reduce_retracing=True)
         if keras_api.in_stateless_scope():
             return traced
         target = target_in_force(self.states[0].quantizer.target_name)
-        key = id(self.body), probe, target and target.name, native_ops(x) is None
+        key = id(self.body), hook, target and target.name, native_ops(x) is None
         if key != getattr(self.body, "traced", [None])[0]:
             keras_api.set_untracked(self.body, traced=(key, traced))
         return self.body.traced[1]

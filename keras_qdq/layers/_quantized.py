@@ -14,10 +14,10 @@ from keras_qdq._targets import DEFAULT, target_in_force
 from keras_qdq.layers import _planning, _version1
 from keras_qdq.layers._enclosing import note_enclosing_models
 from keras_qdq.layers._fake_quant import FakeQuant, output_quantizer
+from keras_qdq.layers._hook import current_hook
 from keras_qdq.layers._linear_step import LinearStep
 from keras_qdq.layers._links import Link, Linked, Source
 from keras_qdq.layers._plan import Arithmetic, Placement, Plan, plan_from_config
-from keras_qdq.layers._probe import current_probe
 from keras_qdq.layers._steps import OperationStep
 from keras_qdq.layers._weight_quantizer import WeightQuantizer
 from keras_qdq.layers._wrapper import Wrapper
@@ -141,7 +141,7 @@ class Quantized(Wrapper, Linked):
         mode = training if self.placement.training is None else self.placement.training
         if isinstance(self.layer, keras.Layer) and mode is not None:
             kwargs["training"] = mode
-        y = current_probe().run(self.step(site), (inputs, *args), kwargs, bool(training))
+        y = current_hook().run(self.step(site), (inputs, *args), kwargs, bool(training))
         return y if self.activation is None else self.activation(y, site=site)
 
     def connect(self, site: int, args: Any, kwargs: dict[str, Any]) -> None:

@@ -9,9 +9,9 @@ import tensorflow as tf
 from keras_qdq._internals import keras_api
 from keras_qdq._saving import BaseLayer, serializable
 from keras_qdq.layers._fake_quant import FakeQuant
+from keras_qdq.layers._hook import current_hook
 from keras_qdq.layers._links import Linked, Source, source_of
 from keras_qdq.layers._loop import LoopStep
-from keras_qdq.layers._probe import current_probe
 
 
 @serializable
@@ -121,7 +121,7 @@ class Recurrence(keras_api.DeeplyTrainable, BaseLayer, Linked):
             )
         known = initial_state or list(map(tf.convert_to_tensor, self.states))
         sequences, *states = self.admitted(sequences, known, training)
-        y, *states = current_probe().loop(step, sequences, valid, states, bool(training))
+        y, *states = current_hook().loop(step, sequences, valid, states, bool(training))
         for variable, state in zip(self.states, states, strict=False):
             variable.assign(state)
         return self.options.returned([y, *states])

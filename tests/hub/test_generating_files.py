@@ -25,7 +25,7 @@ from keras_hub import models
 
 import keras_qdq as qdq
 from keras_qdq._export.generation import attention_form, program
-from keras_qdq.layers._probe import UNROUNDED, probing
+from keras_qdq.layers._hook import UNROUNDED, using_hook
 
 GENAI = "onnxruntime-genai"
 FILES = {"m.tflite": None, "m.litertlm": None, "folder": GENAI}
@@ -56,7 +56,7 @@ def test_the_distributions_match_as_closely_as_rounding_allows(family, scheme, t
         export(q, tmp_path / name, max_error=float("inf"))
         qdq.set_target(q, target)
         expected = logits_of(q, ids)[29:]
-        with probing(UNROUNDED):
+        with using_hook(UNROUNDED):
             noise = divergence(expected, logits_of(q, ids)[29:])
         assert divergence(expected, run(tmp_path / name, ids, parts)) <= 2 * noise + 1e-8
         qdq.set_target(q, None)

@@ -9,23 +9,23 @@ from keras_qdq._internals import tf_api
 
 
 def test_in_xla():
-    def probe():
+    def hook():
         return tf.constant(tf_api.in_xla())
 
-    assert not probe()
-    assert not tf.function(probe)()
-    assert tf.function(lambda: tf.function(probe)(), jit_compile=True)()
+    assert not hook()
+    assert not tf.function(hook)()
+    assert tf.function(lambda: tf.function(hook)(), jit_compile=True)()
 
 
 def test_in_export(tmp_path):
-    def probe(x):
+    def hook(x):
         return x + float(tf_api.in_export())
 
     module = tf.Module()
-    module.serve = tf.function(probe, input_signature=[tf.TensorSpec([1, 1])])
+    module.serve = tf.function(hook, input_signature=[tf.TensorSpec([1, 1])])
     assert module.serve([[0.0]]) == 0
     tf.saved_model.save(module, tmp_path / "tensorflow")
-    model = keras.Sequential([keras.Input([1]), keras.layers.Lambda(probe)])
+    model = keras.Sequential([keras.Input([1]), keras.layers.Lambda(hook)])
     model.export(tmp_path / "keras", verbose=False)
     for route in ("tensorflow", "keras"):
         assert tf.saved_model.load(tmp_path / route).serve([[0.0]]) == 1
@@ -35,7 +35,7 @@ def test_needs_gradient():
     answers = []
 
     @tf.RegisterGradient("KerasQdqTestProbe")
-    def probe(op, dy):
+    def hook(op, dy):
         answers.extend([tf_api.needs_gradient(op, 0), tf_api.needs_gradient(op, 1)])
         return dy, dy
 

@@ -11,7 +11,7 @@ from keras import layers as L
 from recurrent_cases import single
 
 import keras_qdq as qdq
-from keras_qdq.layers._probe import PLAIN, probing
+from keras_qdq.layers._hook import PLAIN, using_hook
 
 slow = pytest.mark.slow
 QUICK = ["lstm", "gru", "gru_dropout", "custom_cell", "given_state", "bidirectional_masked"]
@@ -35,7 +35,7 @@ def gradients(model, x, training):
 def test_with_rounding_off_each_kind_is_its_source(kind):
     q, model, x = quantized(kind, length=4)
     qdq.set_quantization(q, False)
-    with probing(PLAIN):  # It spares the trace of exact inference.
+    with using_hook(PLAIN):  # It spares the trace of exact inference.
         pairs = zip(checks.outputs(q, x), checks.outputs(model, x), strict=True)
     for ours, theirs in pairs:
         np.testing.assert_allclose(ours, theirs, atol=1e-5)

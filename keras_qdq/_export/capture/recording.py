@@ -17,9 +17,9 @@ from keras_qdq._graph.graph import nodes_behind
 from keras_qdq._internals import keras_api
 from keras_qdq._targets.rules.convolutions import channels_first, channels_last
 from keras_qdq.layers._control import layers_of
+from keras_qdq.layers._hook import current_hook
 from keras_qdq.layers._linear_step import LinearStep
 from keras_qdq.layers._loop import LoopStep
-from keras_qdq.layers._probe import current_probe
 
 
 def _uniform(shape: Any, minval: Any = 0.0, maxval: Any = 1.0, dtype: Any = None) -> tf.Tensor:
@@ -179,7 +179,7 @@ def _loop(
     options = {name: getattr(rnn, name) for name in ("go_backwards", "return_sequences")}
     step = LoopStep(path=rnn.name, body=body, repeats_output=repeats_output, **grids, **options)
     valid = None if mask is None else tf.cast(mask, tf.bool)
-    y, *states = current_probe().loop(step, sequences, valid, states, training)
+    y, *states = current_hook().loop(step, sequences, valid, states, training)
     return y, y, keras.tree.pack_sequence_as(initial_state, states[:count])
 
 

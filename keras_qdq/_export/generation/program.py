@@ -16,7 +16,7 @@ from keras_qdq._graph import Builder, Value
 from keras_qdq._graph.shapes import product
 from keras_qdq.layers._control import layers_of
 from keras_qdq.layers._fake_quant import FakeQuant
-from keras_qdq.layers._probe import probing
+from keras_qdq.layers._hook import using_hook
 
 
 class DecoderProgram(Program):
@@ -67,7 +67,7 @@ class DecoderProgram(Program):
         flags, masks = from_masks.get_concrete_function(positions)(positions)
         return tables | flags, masks
 
-    def __call__(self, probe: Any, inputs: list[tf.Tensor]) -> list[tf.Tensor]:
+    def __call__(self, hook: Any, inputs: list[tf.Tensor]) -> list[tf.Tensor]:
         graph, (tokens, positions) = self.decoder.graph, inputs
 
         def attend(number: int, values: Tensors) -> tf.Tensor:
@@ -79,7 +79,7 @@ class DecoderProgram(Program):
                 rows = [b.reshape(x, [-1, product(x.shape[1:])]) for x in operands]
                 return b.reshape(b.attention(*rows, number=number, form=form), shape)
 
-            return probe.record(build, *(values[id(x)] for x in attention[:3]))
+            return hook.record(build, *(values[id(x)] for x in attention[:3]))
 
-        with probing(probe):
+        with using_hook(hook):
             return [self.decoder.run(tokens, positions, self._tables, attend)[id(graph.logits)]]

@@ -17,7 +17,7 @@ from keras_qdq._export.generation.prompts import Prompt
 from keras_qdq._export.generation.text import TextFormat
 from keras_qdq._export.result import ConversionError, ExportError, Generation
 from keras_qdq._running import untraced
-from keras_qdq.layers._probe import DEVICE, UNROUNDED
+from keras_qdq.layers._hook import DEVICE, UNROUNDED
 
 _NEW_TOKENS = 32
 _NOISE_FACTOR, _FLOAT_ERROR = 3.0, 1e-3
@@ -121,7 +121,7 @@ class Check:
             inputs = self._as_inputs(
                 {k: x[n : n + 1, : start + len(ids)] for k, x in batch.items()}
             )
-            logits = (untraced(self.program.model, probe)(inputs) for probe in (DEVICE, UNROUNDED))
+            logits = (untraced(self.program.model, hook)(inputs) for hook in (DEVICE, UNROUNDED))
             rounded, unrounded = (np.asarray(keras.ops.log_softmax(y[0, start:])) for y in logits)
             agreements += list(rounded.argmax(axis=1) == ids)
             errors += list(rounded[range(len(ids)), ids] - result["log_probabilities"])

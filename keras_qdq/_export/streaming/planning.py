@@ -45,7 +45,7 @@ class CannotStream(ExportError):
 
 
 class Planner:
-    """It runs the layers, so it needs a probe that does not round."""
+    """It runs the layers, so it needs a hook that does not round."""
 
     def __init__(self, length: int) -> None:
         """If no input has a `Timing`, a frame is a whole call. Only stateful layers get slots."""

@@ -20,7 +20,7 @@ from keras_qdq._export.streaming.steps import Sample, Slot, Timing
 from keras_qdq._internals import keras_api
 from keras_qdq._rewrite.graph import Values, calls_behind
 from keras_qdq.layers._control import effective_row, reset_states, stateful_layers
-from keras_qdq.layers._probe import DEVICE, UNROUNDED, Probe, probing
+from keras_qdq.layers._hook import DEVICE, UNROUNDED, LayerHook, using_hook
 from keras_qdq.layers._recurrence import Recurrence
 
 _TRIAL_LENGTH = 37  # For a free size. A prime is unlikely to be any other size too.
@@ -63,7 +63,7 @@ class StreamingProgram(Program):
             value = tf.constant(rng.uniform(0, 2, shape).astype(x.dtype))
             samples.append(Sample(value, Timing(1) if is_timed else None))
         planner = Planner(length)
-        with probing(UNROUNDED), keras_api.within_a_call(False), warnings.catch_warnings():
+        with using_hook(UNROUNDED), keras_api.within_a_call(False), warnings.catch_warnings():
             warnings.simplefilter("ignore")  # Keras has said these about the model already.
             self._step, outputs = planner.plan(self._graph, samples)
         self.slots, self._timings = planner.slots, [y.timing for y in outputs]
@@ -90,14 +90,14 @@ class StreamingProgram(Program):
         self.input_specs = [self._frame_specs[n] for n in self._kept]
         self.input_specs += [tf.TensorSpec((batch, *slot.shape)) for slot in self.slots]
 
-    def __call__(self, probe: Probe, inputs: list[tf.Tensor]) -> list[tf.Tensor]:
+    def __call__(self, hook: LayerHook, inputs: list[tf.Tensor]) -> list[tf.Tensor]:
         given = dict(zip(self._kept, inputs, strict=False))
         frames = [
             given[n] if n in given else tf.zeros([size or 1 for size in spec.shape], spec.dtype)
             for n, spec in enumerate(self._frame_specs)
         ]
         memory = dict(zip(self.slots, inputs[len(given) :], strict=True))
-        with probing(probe), keras_api.within_a_call(False):
+        with using_hook(hook), keras_api.within_a_call(False):
             outputs = self._step([frames], {}, memory)
         self.name_outputs(keras_api.output_structure(self._graph))
         self.output_names += [f"next_{name}" for name in self.input_names[len(given) :]]
@@ -113,7 +113,7 @@ class StreamingProgram(Program):
         ]
         values = Values()
         values.bind(self._graph.inputs, list(map(tf.constant, sequences)))
-        with probing(DEVICE), keras_api.within_a_call(False):
+        with using_hook(DEVICE), keras_api.within_a_call(False):
             for call in calls_behind([slot.start for slot in self.slots]):
                 values.bind(call.outputs, call.operation(*values[call.args], **values[call.kwargs]))
         return [slot.filled(values[slot.start], len(sequences[0])) for slot in self.slots]

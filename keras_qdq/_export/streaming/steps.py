@@ -11,8 +11,8 @@ import tensorflow as tf
 from keras_qdq._internals import keras_api
 from keras_qdq._internals.keras_api import Call
 from keras_qdq._rewrite.graph import Values
+from keras_qdq.layers._hook import current_hook
 from keras_qdq.layers._links import Source
-from keras_qdq.layers._probe import current_probe
 from keras_qdq.layers._recurrence import Recurrence
 
 
@@ -114,12 +114,12 @@ class Slot:
         return values.reshape(batch, *self.shape)
 
     def read(self, memory: "Memory") -> tf.Tensor:
-        x = current_probe().state(memory[self], self.source, self.layer)
+        x = current_hook().state(memory[self], self.source, self.layer)
         return x if self.inner_shape[0] == 1 else tf.reshape(x, (-1, *self.inner_shape[1:]))
 
     def write(self, memory: "Memory", x: tf.Tensor) -> None:
         x = x if self.inner_shape[0] == 1 else tf.reshape(x, (-1, *self.shape))
-        memory[self] = current_probe().state(x, self.source, self.layer)
+        memory[self] = current_hook().state(x, self.source, self.layer)
 
 
 Memory: TypeAlias = dict[Slot, tf.Tensor]
@@ -153,7 +153,7 @@ def recurrent(layer: Recurrence, slots: list[Slot]) -> FrameCall:
             y, *states = step.advance(tf.squeeze(x, 1), valid, states, training=False)
             y = tf.expand_dims(y, 1) if step.return_sequences else y
         else:
-            y, *states = current_probe().loop(step, x, valid, states, training=False)
+            y, *states = current_hook().loop(step, x, valid, states, training=False)
         for slot, state in zip(slots, states, strict=False):
             slot.write(memory, state)
         return layer.options.returned([y, *states])

@@ -10,7 +10,7 @@ from keras_qdq.layers._control import layers_of
 from keras_qdq.layers._quantized import Quantized
 
 _RECURRENT = keras.layers.SimpleRNN, keras.layers.LSTM, keras.layers.GRU
-_OPENED_SINCE = (*_RECURRENT, keras.layers.Bidirectional, keras.layers.GroupQueryAttention)
+_EXPANDED_SINCE = (*_RECURRENT, keras.layers.Bidirectional, keras.layers.GroupQueryAttention)
 
 
 def check_takes_target(model: keras.Model) -> None:
@@ -35,7 +35,7 @@ def _problem(call: Call) -> str | None:
     is_old = step.placement.format_version < 3 and not step.target
     if not (is_old and step.placement.path and step.outputs):
         return None
-    if isinstance(step.layer, _OPENED_SINCE):
+    if isinstance(step.layer, _EXPANDED_SINCE):
         return "computes in float"
     if row.is_softmax and step.outputs[0].num_bits == 8 and not step.outputs[0].feeds_loss:
         keys = call.outputs[0].shape[softmax_axis(step.layer) or 0]

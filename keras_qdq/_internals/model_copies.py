@@ -15,7 +15,7 @@ _ATOMS, _CONTAINERS = (str, int, float, type(None)), (list, dict, set, tuple)
 _HISTORY = ("_inbound_nodes", "_outbound_nodes")
 
 
-def twin_of(model: keras.Layer, own_variables: list[keras.Variable]) -> Any:
+def copy_sharing_weights(model: keras.Layer, own_variables: list[keras.Variable]) -> Any:
     """A copy of `model`, layer by layer, whose settings can change without touching the model's.
 
     It shares all variables but `own_variables`, and is for calling on real tensors only.

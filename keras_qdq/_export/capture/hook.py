@@ -1,4 +1,4 @@
-"""The probe that records each step of a model, in place of running it.
+"""The hook that records each step of a model, in place of running it.
 
 The nodes that it records compute in float, between `dequantize` and `quantize` nodes. That is what
 training simulates, and `find_integer_ops` turns it into integer ops.
@@ -13,7 +13,7 @@ import tensorflow as tf
 
 from keras_qdq._export.backend import Contents
 from keras_qdq._export.capture.recording import RecordedTrace, builder_of, recording_ops, type_of
-from keras_qdq._export.program import Program, ResultNames, StockProbe
+from keras_qdq._export.program import Program, ResultNames, StockHook
 from keras_qdq._export.result import ExportError
 from keras_qdq._formats import Format, Grid, QuantizedTensor
 from keras_qdq._graph import Builder, Graph, Value, constant, graph_input
@@ -23,21 +23,21 @@ from keras_qdq.layers._control import layers_of
 from keras_qdq.layers._exact_linear import has_narrow_sums
 from keras_qdq.layers._exact_operations import device_call, foreign_operands
 from keras_qdq.layers._exactness import exact_kernels
-from keras_qdq.layers._links import Source
-from keras_qdq.layers._loop import LoopStep
-from keras_qdq.layers._plan import Arithmetic, WeightSlot
-from keras_qdq.layers._probe import (
+from keras_qdq.layers._hook import (
     LinearStep,
     OperationStep,
     Pending,
     WeightQuantizer,
     without_quantizers,
 )
+from keras_qdq.layers._links import Source
+from keras_qdq.layers._loop import LoopStep
+from keras_qdq.layers._plan import Arithmetic, WeightSlot
 from keras_qdq.layers._storage import packed_bits
 from keras_qdq.ops._library import stock_graphs
 
 
-class CaptureProbe(StockProbe):
+class CaptureHook(StockHook):
     def __init__(self, program: Program, contents: Contents) -> None:
         self._program, self._contents, self._target = program, contents, program.target
         self._names = ResultNames()

@@ -1,6 +1,6 @@
 """The one hook into a running model.
 
-Layers hand each of their steps to the current probe, and the plain `Probe` just runs it. The
+Layers hand each of their steps to the current hook, and the plain `LayerHook` just runs it. The
 default one adds a target's exact arithmetic. A tool that watches overrides a method and calls the
 inherited one. Export returns other tensors.
 """
@@ -32,7 +32,7 @@ from keras_qdq.ops._arithmetic import wide_division
 from keras_qdq.ops._epilogues import as_epilogue
 
 
-class Probe:
+class LayerHook:
     finds_ranges = False
     """Whether it also gets the inputs of the quantizers that their target bypasses."""
 
@@ -89,7 +89,7 @@ class Probe:
         return x.value()
 
 
-class DeviceProbe(Probe):
+class DeviceHook(LayerHook):
     """In inference, computes each step that has a target in that target's integer arithmetic."""
 
     def run(self, step: LinearStep | OperationStep, args: Any, kwargs: Any, training: bool) -> Any:
@@ -116,7 +116,7 @@ class DeviceProbe(Probe):
         """Run eagerly, a loop would fill the target's tables anew at each step."""
         if training or not tf.executing_eagerly():
             return super().loop(step, x, valid, states, training)
-        with probing(DEVICE):
+        with using_hook(DEVICE):
             return step.traced_inference(x, DEVICE)(x, valid, states)
 
     def activation(self, quantizer: ActivationQuantizer, x: Pending, training: bool) -> tf.Tensor:
@@ -132,7 +132,7 @@ class DeviceProbe(Probe):
             return x.exact.instead_of(simulate) if x.exact else simulate()
 
 
-class UnroundingProbe(Probe):
+class UnroundingHook(LayerHook):
     """Rounds the weights and no activation, so that no step may rely on its input's grid."""
 
     def run(self, step: LinearStep | OperationStep, args: Any, kwargs: Any, training: bool) -> Any:
@@ -152,15 +152,15 @@ def without_quantizers(step: Any) -> Any:
     return dataclasses.replace(step, weights=[], dynamic=None) if is_linear else step
 
 
-PLAIN, DEVICE, UNROUNDED = Probe(), DeviceProbe(), UnroundingProbe()
-_current: contextvars.ContextVar[Probe] = contextvars.ContextVar("probe", default=DEVICE)
-current_probe = _current.get
+PLAIN, DEVICE, UNROUNDED = LayerHook(), DeviceHook(), UnroundingHook()
+_current: contextvars.ContextVar[LayerHook] = contextvars.ContextVar("hook", default=DEVICE)
+current_hook = _current.get
 
 
 @contextlib.contextmanager
-def probing(probe: Probe) -> Iterator[None]:
+def using_hook(hook: LayerHook) -> Iterator[None]:
     """Holds for this thread, and for the functions that it traces meanwhile."""
-    token = _current.set(probe)
+    token = _current.set(hook)
     try:
         yield
     finally:
