@@ -21,7 +21,11 @@ _ROUNDS = 9
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m keras_qdq", description=__doc__)
     parser.add_argument(
-        "--shape", nargs="+", type=_size, default=[32, 56, 56, 64], help="of the tensor to time"
+        "--shape",
+        nargs="+",
+        type=_size,
+        default=[32, 56, 56, 64],
+        help="the shape of the timed tensor",
     )
     shape = parser.parse_args(arguments).shape
     print(_library.build_info())
@@ -53,20 +57,24 @@ def _check(ops: Any, device: str, shape: Sequence[int]) -> bool:
         print(f"{device}: the kernels differ from plain TensorFlow in", *wrong, sep="\n  ")
         return False
     print(f"{device}: the kernels equal plain TensorFlow on {len(cases)} shapes and types.\n")
-    print(f"Times on float32{list(shape)}, as multiples of that of tf.negative:")
+    print(f"Times on float32{list(shape)}, as multiples of the time of tf.negative:")
     print(f"{'':30}{'native':>8}{'XLA':>8}")
     with tf.device(device):
         x, copy = _self_test.sample(shape, tf.float32), tf.function(tf.negative)
         for name, job in _self_test.jobs(ops, shape, tf.float32).items():
             native = tf.function(job.native, autograph=False)
-            twin = tf.function(job.twin, autograph=False, jit_compile=True)
-            unit, *times = _medians([functools.partial(f, x) for f in (copy, native, twin)])
+            portable = tf.function(job.portable, autograph=False, jit_compile=True)
+            unit, *times = _medians([functools.partial(f, x) for f in (copy, native, portable)])
             print(f"{name:30}" + "".join(f"{seconds / unit:8.2f}" for seconds in times))
     return True
 
 
 def _medians(rivals: Sequence[Callable[[], object]]) -> list[float]:
-    """They take turns, in a new order each time. The first round compiles, and does not count."""
+    """Returns the median time of each function.
+
+    The functions take turns, in a new order each round. The first round compiles them, and does not
+    count.
+    """
     seconds: list[list[float]] = [[] for _ in rivals]
     for turn in range(1 + _ROUNDS):
         for index in random.Random(turn).sample(range(len(rivals)), len(rivals)):

@@ -22,9 +22,9 @@ NAMES = (
     "tensorrt",
 )
 DEFAULT = litert.TARGET
-"""A model without a target has its formats, and all training follows its arithmetic."""
+"""The target whose formats a model without a target uses. All training follows its arithmetic."""
 BY_FORMAT = {"litert": "litert", "onnx": "onnxruntime", "firmware": "micro", "c": "c"}
-"""The targets for which a model without one is exported."""
+"""For each file format, the target that export assumes if the model has none."""
 _assumed: contextvars.ContextVar[str | None] = contextvars.ContextVar("target", default=None)
 
 
@@ -34,7 +34,7 @@ def get_target(name: str) -> Any:
 
 
 def target_in_force(name: str | None) -> Any:
-    """The target of a layer that has saved this name, or None if it has no target."""
+    """Returns the target that this thread assumes, or else the named target, or else None."""
     name = _assumed.get() or name
     return get_target(name) if name else None
 
@@ -48,13 +48,13 @@ def on_this_machine(target: Any) -> Any:
 
 
 def is_misread_elsewhere(graph: Graph, target: Any) -> bool:
-    """Returns whether TFLite Micro, which ignores op versions, would run another's file wrongly."""
+    """Returns whether TFLite Micro, which ignores op versions, would miscompute a LiteRT file."""
     return bool(target.reads_op_versions and get_target("micro").would_misread(graph))
 
 
 @contextlib.contextmanager
 def assuming_target(name: str | None) -> Iterator[None]:
-    """All layers act as if they had this target, on this thread only. None changes nothing."""
+    """Makes all layers act as if they had this target, on this thread. None changes nothing."""
     token = _assumed.set(name)
     try:
         yield

@@ -1,4 +1,4 @@
-"""The float arithmetic that the kernels of all runtimes build on. It is held in float64."""
+"""The float arithmetic that all runtime kernels build on. Its values are held in float64."""
 
 from collections.abc import Callable
 from typing import Any
@@ -34,7 +34,7 @@ def window_means(x: tf.Tensor, window: Any, strides: Any, padding: Any, **attrs:
     if len(window) < 3:
         return keras.ops.average_pool(x, window, strides, padding, layout)
     for axis, own in enumerate(zip(window, strides, strict=True), _first_image_axis(attrs)):
-        rows = keras.ops.swapaxes(x, axis, -1)  # TensorFlow pools no volume in float64.
+        rows = keras.ops.swapaxes(x, axis, -1)  # TensorFlow has no 3-D pooling in float64.
         *others, size = keras.ops.shape(rows)
         means = keras.ops.average_pool(
             tf.reshape(rows, (-1, size, 1)), *own, padding, "channels_last"
@@ -53,7 +53,7 @@ def half_pixel_centres(old: tf.Tensor, new: tf.Tensor) -> tf.Tensor:
 
 
 def resize(x: tf.Tensor, positions: Callable[..., Any], **attrs: Any) -> tf.Tensor:
-    """Interpolates an image linearly. `positions(old, new)` says where each result is read."""
+    """Resizes an image bilinearly. `positions(old, new)` gives each new pixel's source position."""
     for n, axis in enumerate(range(first := _first_image_axis(attrs), first + 2)):
         old = as_float64(keras.ops.shape(x)[axis])
         new = as_float64(attrs["size"][n]) if "size" in attrs else old * attrs["factors"][n]

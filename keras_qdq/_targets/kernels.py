@@ -14,12 +14,12 @@ from keras_qdq.ops._rescaling import Multiplier
 from keras_qdq.ops._types import Clamp, TensorLike
 
 Steps: TypeAlias = tf.Tensor
-"""`code - zero_point`, as whole numbers in float64. Kernels return them before saturation."""
+"""Integers minus their zero point, held in float64. Integer kernels return them unsaturated."""
 Function: TypeAlias = Callable[[tf.Tensor], tf.Tensor]
 
 
 class LiveGrid(NamedTuple):
-    """A `Grid` as it stands when a model runs. Its scale is 0 while its quantizer passes floats."""
+    """A `Grid` as tensors, while a model runs. The scale is 0 while its quantizer doesn't round."""
 
     scale: tf.Tensor
     zero_point: tf.Tensor
@@ -42,17 +42,17 @@ class LiveGrid(NamedTuple):
         return self.element.num_bits > 8
 
     def ends(self) -> tuple[Steps, Steps]:
-        """Returns the lowest and the highest value of the dtype that stores the codes."""
+        """Returns the limits of the dtype that stores the codes, minus the zero point."""
         limits = np.iinfo(self.element.dtype)
         return limits.min - self.zero_point, limits.max - self.zero_point
 
     def points(self) -> "Operand":
-        """Returns every code of that dtype, from the lowest up."""
+        """Returns every code of the storage dtype, from the lowest up."""
         count = 2 * np.iinfo(self.element.dtype).max + 2
         return Operand(tf.range(count, dtype=tf.float64) + self.ends()[0], self)
 
     def limits(self, clamp: Clamp) -> tuple[Steps, Steps]:
-        """Returns where a fused ReLU cuts, as `CalculateActivationRangeQuantized` finds it."""
+        """Returns the limits of a fused ReLU, as TFLite's `CalculateActivationRangeQuantized`."""
         low, high = (
             as_float64(end) if np.isinf(end) or not end else round_away(ratio32(end, self.scale))
             for end in clamp
@@ -64,7 +64,7 @@ class LiveGrid(NamedTuple):
         return Operand(nearest_product(tf.stop_gradient(x), ratio(1, self.scale)), self)
 
     def saturated_reals(self, steps: Steps, clamp: Clamp) -> tf.Tensor:
-        """Applies a fused ReLU to a kernel's result, saturates it, and returns real numbers."""
+        """Applies a fused ReLU to an integer kernel's result, saturates it and dequantizes it."""
         ends = [end - self.zero_point for end in (self.element.quant_min, self.element.quant_max)]
         low, high = (clip(limit, *ends) for limit in self.limits(clamp))
         return clip(steps, low, high) * self.scale
@@ -76,7 +76,7 @@ class Operand(NamedTuple):
     steps: Steps
     grid: LiveGrid
     overshoots: bool = False
-    """Whether it is a kernel's result, which may still lie beyond the ends of its grid."""
+    """Whether this is an integer kernel's unsaturated result, which may lie outside its grid."""
 
     def saturated(self) -> "Operand":
         return Operand(clip(self.steps, *self.grid.ends()), self.grid) if self.overshoots else self
@@ -90,7 +90,7 @@ class Operand(NamedTuple):
 
 
 class Weights(NamedTuple):
-    """The facts about a linear layer's kernel that decide how its sums are rescaled."""
+    """The facts about a linear layer's weights that decide how its sums are rescaled."""
 
     product: str
     """The name of the linear op, as in `View`."""
@@ -103,7 +103,7 @@ class Weights(NamedTuple):
 
 
 def true_results(x: Operand, y: LiveGrid, function: Function) -> Steps:
-    """Returns a function's results in steps of `y`, without rounding them. NaN gives 0."""
+    """Returns a function's unrounded results, in units of the scale of `y`. NaN gives 0."""
     results, (low, high) = function(x.real()), y.ends()
     results = tf.where(tf.math.is_nan(results), as_float64(0), results)
     return clip(ratio(results, y.scale), low - 1, high + 1)
@@ -112,11 +112,12 @@ def true_results(x: Operand, y: LiveGrid, function: Function) -> Steps:
 class Kernels(abc.ABC):
     """The integer kernels of one runtime.
 
-    A subclass has a method for each op that its recipes leave to the runtime. The method takes
-    the operands, the grid `y` of the result, and the node's attributes, and returns steps of `y`.
+    A subclass has a method for each op that its integer recipes leave to the runtime. The method
+    takes the operands, the grid `y` of the result, and the node's attributes. It returns the
+    result's integers minus the zero point of `y`.
 
-    A softmax or a reduction runs along the last axis. An `einsum` gets its sums of products as
-    the first operand, and 1 as the second. `layers/_exact_operations.py` arranges both.
+    A softmax or a reduction runs along the last axis. An `einsum` gets its sums of products as the
+    first operand, and 1 as the second. `layers/_exact_operations.py` arranges both.
     """
 
     @abc.abstractmethod
@@ -125,8 +126,8 @@ class Kernels(abc.ABC):
 
     @abc.abstractmethod
     def quantize(self, x: Operand, y: LiveGrid) -> Steps:
-        """Takes codes to another grid."""
+        """Requantizes codes to the grid `y`."""
 
     def table(self, x: Operand, y: LiveGrid, function: Function, **_: Any) -> Steps:
-        """A table in the file holds the true results, rounded to the nearest code."""
+        """Returns what a lookup table in the file holds: the true results, rounded to codes."""
         return tf.math.rint(true_results(x, y, function))

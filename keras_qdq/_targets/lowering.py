@@ -1,4 +1,4 @@
-"""Rewriting a graph into the ops that a target has, and refusing sums that would overflow."""
+"""Rewrites a graph into the ops that a target has, and refuses sums that would overflow."""
 
 import math
 from typing import NamedTuple
@@ -78,7 +78,7 @@ def float_ops(graph: Graph, target: Target) -> list[FloatOp]:
         elif has_floats and node.op != "shape" and kind not in target.unlisted_kinds:
             op = FloatOp(target.name_of(node), node.origin)
             (moving if kind is Kind.MOVE else computing).append(op)
-    # A move of floats is the fault of the op that made them or that needs them, if there is one.
+    # Moves of floats are listed only if no op computes in float, since such an op explains them.
     return computing or moving
 
 
@@ -94,13 +94,16 @@ def _check_sums(graph: Graph) -> None:
 
 
 def _check_linear_op(node: Node) -> None:
-    """The worst input has its highest value at each positive weight, and its lowest elsewhere."""
+    """Refuses a linear op whose 32-bit sums overflow for the worst possible input.
+
+    That input has its highest value at each positive weight, and its lowest value elsewhere.
+    """
     x, kernel, bias = node.inputs
     is_8_bit = not x.grid.is_wide if x.grid else "dynamic" in node.attrs
     if not (is_8_bit and kernel.grid) or kernel.is_grouped or kernel.grid.is_blank:
         return
     taps = kernel.data.size // bias.data.size
-    if taps * 255**2 < 2**30:  # The bias has the other half.
+    if taps * 255**2 < 2**30:  # The other half of the accumulator is for the bias.
         return
     steps = kernel.data - kernel.grid.broadcast(kernel.shape)[1].astype(np.int16)
     steps = steps.reshape(taps, -1).T if node.op == "depthwise" else steps.reshape(-1, taps)
@@ -125,7 +128,8 @@ def _check_product(node: Node) -> None:
         return
     raise Unsupported(
         node,
-        f"adds up {terms:,} products, which can overflow past {_MOST_PRODUCTS:,}. So {_WIDEN}."
+        f"adds up {terms:,} products, and a sum of more than {_MOST_PRODUCTS:,} can overflow. "
+        f"To avoid that, {_WIDEN}."
         if terms
         else f"is a product over a free size, whose 8-bit sums can overflow past "
         f"{_MOST_PRODUCTS:,} values. Give that axis a fixed size, or {_WIDEN}.",
@@ -133,7 +137,7 @@ def _check_product(node: Node) -> None:
 
 
 def _check_reduction(node: Node) -> None:
-    """Over a free size, a mean or a sum takes 64 bits."""
+    """Refuses a reduction over too many values. Over a free size, a mean or sum uses 64 bits."""
     (x,), attrs = node.inputs, node.attrs
     axes = attrs.get("axes", [attrs.get("axis")])
     terms = math.prod(attrs.get("window") or [x.shape[axis] or 0 for axis in axes])

@@ -1,8 +1,9 @@
-"""The two builders that a recipe runs on: one records it for a file, and one executes it.
+"""The two builders that an integer recipe runs on: one records it for a file, and one executes it.
 
-A recipe says which of a runtime's ops make up one integer op, where that choice changes the codes.
-`predict` and the file both follow the same recipe, so they can't drift apart. It is a function
-`recipe(b, *operands, grid, **attributes)` that returns the result, or None to keep the op as it is.
+An integer recipe says which of a runtime's ops make up one integer op, where that choice changes
+the codes. `predict` and the file follow the same recipe, so they can't drift apart. A recipe is a
+function `recipe(b, *operands, grid, **attributes)` that returns the result, or None to keep the op
+as it is.
 """
 
 import functools
@@ -24,7 +25,7 @@ Recipe: TypeAlias = Callable[..., Any]
 
 
 class Recorder(Builder):
-    """Adds the ops of a recipe to a graph."""
+    """Adds the ops of an integer recipe to a graph."""
 
     def grid(self, element: IntType, scale: Any, zero_point: Any = 0) -> Grid:
         return Grid.of(Format(element), scale, zero_point)
@@ -46,7 +47,7 @@ class Recorder(Builder):
         return self.round(self.multiply(self.dequantize(x), ratio32(1, x.grid.scale)))
 
     def from_steps(self, steps: Value, grid: Grid) -> Value:
-        """Rounds floats that count steps of `grid`, with ties to even, and returns the codes."""
+        """Returns the codes for floats in units of the scale of `grid`. Ties round to even."""
         return self.quantize(self.multiply(self.round(steps), grid.scale), grid=grid)
 
     def count(self, x: Value, axes: tuple[int, ...]) -> Value:
@@ -90,7 +91,7 @@ _PLAIN_OPS: dict[str, Callable[..., tf.Tensor]] = {
 
 
 class Executor:
-    """Computes the ops of a recipe in a target's arithmetic. It has the methods of `Recorder`."""
+    """Runs an integer recipe in a target's arithmetic. It has the same methods as `Recorder`."""
 
     def __init__(self, target: Any) -> None:
         self.target = target
@@ -150,7 +151,7 @@ def for_ops(recipe: Recipe, *ops: str) -> dict[str, Recipe]:
 
 
 def reduce_in_64_bits(op: str, b: Any, x: Any, *, grid: Any, shapes: Any, **attrs: Any) -> Any:
-    """A sum over a free size could overflow a kernel's 32 bits, so the file spells it out."""
+    """Computes a sum or a mean over a free size in int64, since 32 bits could overflow."""
     if None not in [shapes[0][axis] for axis in attrs["axes"]]:
         return None
     factor = ratio32(x.grid.scale, grid.scale)

@@ -1,4 +1,4 @@
-"""The facts that every target states, and the objections that follow from them."""
+"""The facts that every target states, and its reasons for refusing a format or a model."""
 
 import abc
 import dataclasses
@@ -14,13 +14,19 @@ from keras_qdq._targets.recipes import Recipe
 
 Sizes: TypeAlias = Sequence[int]
 FEW_KEYS = 32
-"""In attention, steps of 1/256 leave 36 dB at 32 keys, and 6 dB less for each doubling."""
+"""The most attention keys for which probabilities can have a quantization step of 1/256.
+
+That step leaves a signal-to-noise ratio of 36 dB at 32 keys, and 6 dB less for each doubling.
+"""
 NARROW = "give the layer 8 bits with Rule(name, 'int8')"
 _OR_SAVED_MODEL = "or export with format='saved_model'"
 
 
 class Unsupported(Exception):
-    """A target can't compute a node. The problem completes "Layer 'name'", and names a cure."""
+    """Raised when a target can't compute a node.
+
+    `problem` completes a sentence that starts with "Layer 'name'", and then names a cure.
+    """
 
     def __init__(self, node: Node, problem: str) -> None:
         super().__init__(f"Layer {node.origin.layer!r} {problem}")
@@ -32,33 +38,33 @@ class Target(abc.ABC):
 
     name: str
     runtime: str
-    """Its name in messages."""
+    """The runtime's name in messages."""
     format: str
-    """The format of its files."""
+    """The format of the runtime's files."""
     backend: str
     """The module in `_export` that writes and runs those files."""
 
     kernels: Kernels | None
-    """Its integer arithmetic, or None if that is not known."""
+    """The runtime's integer arithmetic, or None if that is not known."""
     cpu: str | None = None
     """The kind of CPU on which the runtime has that arithmetic, if it differs on other kinds."""
     recipes: Mapping[str, Recipe]
-    """For each integer op that it has no fitting kernel for, the ops that stand in."""
+    """The integer recipe for each op that the runtime has no suitable integer kernel for."""
     early_rules: Rules = ()
     """The rules that apply before the recipes do."""
     rules: Rules
-    """The rules that apply after the recipes, and write each node with ops that it has."""
+    """The rules that apply after the recipes, and rewrite each node with the runtime's ops."""
     late_rules: Rules = ()
-    """The rules that apply once the result of those has been simplified."""
+    """The rules that apply once the result of `rules` has been simplified."""
     finish: Callable[[Graph, bool], Graph]
-    """The last step before the writer. It also gets whether the ports are to be integers."""
+    """The last pass before the writer. Its flag says whether inputs and outputs are integers."""
     unlisted_kinds: tuple[Kind, ...] = (Kind.CONVERSION, Kind.STRUCTURE)
     """The kinds of ops that reports never list as float ops."""
 
     has_integer_moves: bool = True
-    """Whether its files pool, resize and join codes. Other files say all of that in floats."""
+    """Whether pooling, resizing and joining work on codes in the file, and not on floats."""
     has_fixed_shapes: bool = False
-    """Whether it plans its memory ahead, and so takes no free size."""
+    """Whether the runtime plans its memory ahead, and so takes no free size."""
     needs_integers: bool = False
     """Whether each layer must be integer throughout, unless a rule keeps it float throughout."""
     has_firmware: bool = False
@@ -70,32 +76,32 @@ class Target(abc.ABC):
     input_types: tuple[str, ...] | None = None
     """The dtypes that a model's inputs may have, if there is a limit."""
     most_classes: float = math.inf
-    """The longest softmax that it can compute at 8 bits."""
+    """The most classes in a softmax that the runtime can compute at 8 bits."""
     missing_at_16_bits: tuple[str, ...] = ()
-    """The integer ops that it has only at 8 bits, and that no rule works around."""
+    """The integer ops that the runtime has only at 8 bits, and that no rule works around."""
 
     activation_bits: tuple[int, ...] = (8, 16)
-    """The widths of activations. Each needs all of its integers, and one scale per tensor."""
+    """The allowed widths of activations. They must be full-range, with one scale per tensor."""
     zero_point_bits: tuple[int, ...] = (8, 16)
     """The widths at which a tensor between layers may have a zero point."""
     round_mode: str = "HALF_TO_EVEN"
     widest_kernel: IntType | None = None
-    """The type that every kernel's integers must fit into, if there is one."""
+    """The type that the integers of all weights must fit into, if there is a limit."""
     dynamic_activations: IntType | None = None
-    """The type to which it rounds inputs at run time, if the file has no say in that."""
+    """The type to which the runtime rounds dynamic inputs, if the file can't choose it."""
     dynamic_products: tuple[str, ...] = ()
     """The linear ops that round their input at run time. Others are faster on float weights."""
     narrow_sum_products: tuple[str, ...] = ()
-    """The linear ops with a faster kernel for 16-bit inputs, which sums in 32 bits, not 64."""
+    """The linear ops with a faster runtime kernel for 16-bit inputs, which sums in 32 bits."""
     multiplies_symmetric_faster: bool = False
     """Whether a product of two activations is slow if the second has a zero point."""
     most_keys_at_fixed_steps: int = FEW_KEYS
     """Up to this many keys, attention's probabilities have 8 bits and the range from 0 to 1."""
     most_keys_at_8_bits: float = FEW_KEYS
-    """Up to this many keys the probabilities get a range of their own, and beyond it 16 bits."""
+    """Up to this many keys, the probabilities have 8 bits and an observed range. More need 16."""
 
     group_scale_bytes: int = 4
-    """What the scale of each group of weights takes in a file."""
+    """The bytes that the scale of each group of weights takes in a file."""
 
     gain: IntType = IntType(-127, 127, symmetric=True)  # noqa: RUF009
     """The type for a layer with one weight per channel. It holds that weight exactly."""
@@ -113,14 +119,14 @@ class Target(abc.ABC):
 
     @abc.abstractmethod
     def lacks(self, node: Node) -> str | None:
-        """Names what the runtime would need for `node` and does not have, as in "the op TILE"."""
+        """Names what the runtime lacks for `node`, as in "the op TILE", or returns None."""
 
     def why_not_exact(self, op: str, element: IntType) -> str | None:
-        """Completes "The runtime", if an op's results are not known to the bit."""
+        """Returns why an op is not bit-exact, as words that follow "The runtime"; or None."""
         return None
 
     def element_for(self, asked: IntType, role: Role | None) -> IntType:
-        """Returns the integers that an activation gets, given those that its scheme asks for."""
+        """Returns the integer type of an activation, given the type that its scheme asks for."""
         kind, bits = role and role.kind, asked.num_bits
         if kind in ("cell", "state"):
             bits = max(self.activation_bits)
@@ -144,11 +150,11 @@ class Target(abc.ABC):
     def packs_for_floats(
         self, product: str | None, shape: Sizes, weights: Format, is_dynamic: bool
     ) -> bool:
-        """Returns the same for 4-bit weights of a layer whose activations are float."""
+        """Returns whether a layer with float activations stores 4-bit weights packed."""
         return True
 
     def packed_bits(self, product: str | None, shape: Sizes, weights: Format) -> int:
-        """Returns what each weight takes, where it packs them."""
+        """Returns the bits that each packed weight takes in a file."""
         return 4
 
     def multiplies_pointwise(self, shape: Sizes, weights: IntType, x: IntType) -> bool:
@@ -158,23 +164,23 @@ class Target(abc.ABC):
     def dynamic_format(
         self, product: str, shape: Sizes, weights: Format, wanted: IntType
     ) -> Format | None:
-        """Returns the format of a dynamic input, with a row for each range; or None for floats."""
+        """Returns the format of a dynamic input, with one range per row; or None for floats."""
         return Format(wanted, axis=0) if product in self.dynamic_products else None
 
     def fixed_range(self, element: IntType, *, has_negatives: bool) -> tuple[float, float]:
-        """Returns the range that its sigmoid and softmax write, or else that of its tanh."""
+        """Returns the output range of tanh if `has_negatives`, and else of sigmoid and softmax."""
         half = 2 ** (element.num_bits - 1)
         if has_negatives or element.symmetric:
             return element.quant_min / half, element.quant_max / half
         return 0.0, (element.quant_max - element.quant_min) / (2 * half)
 
     def bias_grid(self, inputs: Grid, kernel: Grid) -> Grid:
-        """Returns the grid of the accumulator, with steps of `input scale * kernel scale`."""
+        """Returns the grid of the accumulator, whose scale is `input scale * weight scale`."""
         axis = -1 if kernel.format.per_channel else None
         return Grid.of(Format(self.bias, axis), inputs.scale * kernel.scale)
 
     def objection_to_sizes(self, inputs: Sequence[Any]) -> str | None:
-        """Returns a sentence about the first input that has a free size, if that matters."""
+        """Returns an error message about the first input with a free size, if that is refused."""
         for x in inputs if self.has_fixed_shapes else ():
             if None in x.shape[1:]:
                 return (
@@ -194,7 +200,7 @@ class Target(abc.ABC):
             widths = " or ".join(", ".join(map(str, self.activation_bits)).rsplit(", ", 1))
             cure = f"Use {widths} bits with the full range, as the scheme 'w4a8' does"
             if element.num_bits < min(self.activation_bits) and not element.is_narrow:
-                cure = f"The target 'c' has them: export to a .c file. Else u{cure[1:]}"
+                cure = f"The target 'c' has them: export to a .c file. Otherwise u{cure[1:]}"
         elif element.round_mode != self.round_mode:
             lack, cure = f"round_mode={element.round_mode!r}", f"Use {self.round_mode!r}"
         else:
@@ -216,7 +222,7 @@ class Target(abc.ABC):
     def objection_to_kernel(
         self, element: IntType, lowest: int, otherwise: str = _OR_SAVED_MODEL
     ) -> str | None:
-        """`lowest` is the least of the kernel's codes."""
+        """Returns why the runtime can't take weights whose least integer is `lowest`, or None."""
         if (widest := self.widest_kernel) is None:
             return None
         if element.num_bits > widest.num_bits or (widest.symmetric and not element.symmetric):

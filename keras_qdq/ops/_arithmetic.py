@@ -1,4 +1,4 @@
-"""Small steps in plain TensorFlow that give the same bits eagerly, in a graph and under XLA."""
+"""Arithmetic in plain TensorFlow that gives the same bits eagerly, in a graph and under XLA."""
 
 import contextlib
 import contextvars
@@ -12,7 +12,7 @@ from keras_qdq._internals import tf_api
 
 divides_widely = contextvars.ContextVar("divides_widely", default=False)
 values_only = contextvars.ContextVar("values_only", default=False)
-"""Set while `_sharing` traces a function for XLA whose gradient it takes apart."""
+"""True while `_sharing` traces a function's values for XLA. Its gradient is traced separately."""
 
 
 @contextlib.contextmanager
@@ -31,14 +31,14 @@ def as_tensor(value: object, dtype: tf.DType) -> tf.Tensor:
 
 
 def choose(flag: tf.Tensor | float, if_set: tf.Tensor, if_clear: tf.Tensor) -> tf.Tensor:
-    """Picks by a 0/1 flag. A Python number picks at once, and adds nothing to the graph."""
+    """Picks a tensor by a 0/1 flag. A flag that is a Python number adds no op to the graph."""
     if isinstance(flag, tf.Tensor):
         return tf.where(tf.not_equal(flag, 0.0), if_set, if_clear)
     return if_set if flag else if_clear
 
 
 def multiply(factor: float, x: tf.Tensor) -> tf.Tensor:
-    """A correctly rounded `factor * x`.
+    """Returns `factor * x`, correctly rounded.
 
     Grappler and XLA both reorder a chain of products that has a constant in it, which changes the
     last bit. Neither looks through MulNoNan.
@@ -47,7 +47,7 @@ def multiply(factor: float, x: tf.Tensor) -> tf.Tensor:
 
 
 def divide(x: tf.Tensor, y: tf.Tensor | float) -> tf.Tensor:
-    """A correctly rounded `x / y`, and 0 where `y` is 0.
+    """Returns `x / y`, correctly rounded, and 0 where `y` is 0.
 
     Grappler and XLA both turn a division by a constant into a product, which moves ties to another
     integer. Grappler leaves DivNoNan alone; XLA needs a divisor that seems to depend on `x`.
@@ -61,18 +61,21 @@ def divide(x: tf.Tensor, y: tf.Tensor | float) -> tf.Tensor:
 
 
 def is_finite(x: tf.Tensor) -> tf.Tensor:
-    """XLA takes as long to translate TensorFlow's IsFinite, or IsNan, as forty comparisons."""
+    """Tests for finite values with two comparisons.
+
+    XLA takes as long to translate TensorFlow's IsFinite or IsNan as forty comparisons.
+    """
     return (x > -math.inf) & (x < math.inf)
 
 
 def binade(x: tf.Tensor) -> tf.Tensor:
-    """The greatest power of two that is not above `abs(x)`, in float64. No gradient."""
+    """Returns the greatest power of two not above `abs(x)`, in float64 and with no gradient."""
     bits = tf.bitcast(tf.cast(tf.stop_gradient(x), tf.float64), tf.int64)
     return tf.bitcast(tf.bitwise.bitwise_and(bits, 0x7FF << 52), tf.float64)
 
 
 def next_power_of_two(x: tf.Tensor) -> tf.Tensor:
-    """The least that is not below the positive `x`; 0 for 0. No gradient."""
+    """Returns the least power of two not below the positive `x`, or 0 for 0, with no gradient."""
     below = tf.cast(binade(x), x.dtype)
     return tf.where(below < x, below * 2, below)
 
@@ -87,7 +90,7 @@ def clip(x: tf.Tensor, low: tf.Tensor | float, high: tf.Tensor | float) -> tf.Te
 
 
 def tangent(x: tf.Tensor) -> tf.Tensor:
-    """Zero, with the gradient of the finite `x`: adding it changes a gradient and no value."""
+    """Returns zeros with the gradient of the finite `x`. Adding them changes only a gradient."""
     return x - tf.stop_gradient(x)
 
 
@@ -96,7 +99,11 @@ def round_straight_through(x: tf.Tensor) -> tf.Tensor:
 
 
 def computed_once(values: Any) -> Any:
-    """XLA would repeat cheap ops in each kernel that reads their result, and compile every copy."""
+    """Puts `values` behind an XLA barrier, if `values_only` is set.
+
+    Otherwise XLA would repeat cheap ops in each fused kernel that reads their result, and compile
+    every copy.
+    """
     if not values_only.get():
         return values
     leaves = tf.nest.flatten(values)
@@ -115,7 +122,7 @@ def along(values: tf.Tensor, x: tf.Tensor, axis: int | None) -> tf.Tensor:
 
 
 def other_axes(x: tf.Tensor, axis: int | None) -> list[int] | tf.Tensor | None:
-    """The axes to reduce in order to get one value per channel."""
+    """Returns the axes to reduce in order to get one value per channel."""
     if axis is None:
         return None
     if x.shape.rank is not None:

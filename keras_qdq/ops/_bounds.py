@@ -1,8 +1,11 @@
-"""From the range of a tensor to its grid, in plain TensorFlow. `kernels/grid.h` is the same in C++.
+"""Computes a grid from the range of a tensor, in plain TensorFlow.
+
+`kernels/grid.h` does the same in C++.
 
 `bounds` is a float32 tensor of shape `[2]` or `[2, channels]` that holds `(min <= 0, max >= 0)`.
-Exactly `(0, 0)` has seen nothing, and `(0, ZEROS_ONLY)` has seen only zeros. Either is *blank*:
-it says nothing about the size of the data.
+Bounds of exactly `(0, 0)` are *unseen*: no data has been observed. `(0, ZEROS_ONLY)` means that
+only zeros have been observed. Both are called *blank*, since they say nothing about the magnitude
+of the data.
 """
 
 import numpy as np
@@ -27,19 +30,19 @@ def is_blank(bounds: tf.Tensor) -> tf.Tensor:
 
 
 def unite(bounds: tf.Tensor, other: tf.Tensor) -> tf.Tensor:
-    """The smallest bounds that hold both. In a tie the gradient goes to `bounds`."""
+    """Returns the smallest bounds that cover both. In a tie the gradient goes to `bounds`."""
     (low, high), (other_low, other_high) = tf.unstack(bounds, 2), tf.unstack(other, 2)
     return tf.stack([tf.minimum(low, other_low), tf.maximum(high, other_high)])
 
 
 def widest(stacked: tf.Tensor) -> tf.Tensor:
-    """The union of many bounds, stacked along a new first axis."""
+    """Returns the union of many bounds, which are stacked along a new first axis."""
     lows, highs = tf.unstack(stacked, axis=1)
     return tf.stack([tf.reduce_min(lows, axis=0), tf.reduce_max(highs, axis=0)])
 
 
 def from_extremes(least: tf.Tensor, greatest: tf.Tensor) -> tf.Tensor:
-    """The bounds of data with these extremes; `least > greatest` stands for no data."""
+    """Returns the bounds of data with these extremes. `least > greatest` stands for no data."""
     low = clip(tf.cast(least, tf.float32), _FLOAT32.min, 0.0)
     high = clip(tf.cast(greatest, tf.float32), 0.0, _FLOAT32.max)
     zeros_only = (least <= greatest) & (high - low <= ZEROS_ONLY)
@@ -48,7 +51,10 @@ def from_extremes(least: tf.Tensor, greatest: tf.Tensor) -> tf.Tensor:
 
 @without_autograph
 def update_bounds(bounds: tf.Tensor, observed: tf.Tensor, momentum: float | None) -> tf.Tensor:
-    """Takes in one batch: as a moving average, or with no momentum as a running min and max."""
+    """Returns the bounds updated with the range of one batch.
+
+    The update is a moving average, or a running min and max if `momentum` is None.
+    """
     bounds = tf.convert_to_tensor(bounds, tf.float32)
     observed = tf.convert_to_tensor(observed, tf.float32)
     if momentum is None:
@@ -60,7 +66,10 @@ def update_bounds(bounds: tf.Tensor, observed: tf.Tensor, momentum: float | None
 
 
 def scale_for(low: tf.Tensor, high: tf.Tensor, element: IntType) -> tf.Tensor:
-    """`(high - low) / (quant_max - quant_min)`; if symmetric, the least that reaches both ends."""
+    """Returns the scale `(high - low) / (quant_max - quant_min)`.
+
+    For a symmetric type, it returns the smallest scale whose grid reaches both `low` and `high`.
+    """
     if not element.symmetric:  # Halved, the width cannot overflow.
         return divide(high * 0.5 - low * 0.5, _steps(element) / 2)
     scale = divide(high, _steps(element))
@@ -70,18 +79,18 @@ def scale_for(low: tf.Tensor, high: tf.Tensor, element: IntType) -> tf.Tensor:
 
 
 def zero_point_for(low: tf.Tensor, scale: tf.Tensor, element: IntType) -> tf.Tensor:
-    """`quant_min - low / scale`, not yet rounded, for a type that is not symmetric."""
+    """Returns the unrounded zero point, `quant_min - low / scale`, of an asymmetric type."""
     return float(element.quant_min) - divide(low, scale)
 
 
 def _steps(element: IntType) -> np.float32:
-    """How many a range from 0 upwards is cut into."""
+    """Returns the number of quantization steps in a range that starts at 0."""
     return np.float32(element.quant_max) - np.float32(0 if element.symmetric else element.quant_min)
 
 
 @without_autograph
 def grid(bounds: tf.Tensor, element: IntType) -> tuple[tf.Tensor, tf.Tensor]:
-    """The float32 `(scale, zero_point)` that cover `bounds`, differentiable in them.
+    """Returns the float32 `(scale, zero_point)` that cover `bounds`, differentiably.
 
     Unseen bounds give `(0, 0)`, which means "do not quantize". Bounds too narrow to give a scale
     get the grid of `(0, 1)`.
@@ -110,7 +119,7 @@ def grid_in_use(
     element: IntType,
     observe: tf.Tensor | float,
 ) -> tuple[tf.Tensor, tf.Tensor]:
-    """The grid of the old bounds; while observing, of the new ones where the old are blank."""
+    """Returns the grid of the old bounds. While observing, `new_bounds` replace blank ones."""
     if isinstance(observe, tf.Tensor) or observe:
         filled = tf.where(is_blank(bounds), tf.stop_gradient(new_bounds), bounds)
         bounds = _arithmetic.choose(observe, filled, bounds)

@@ -1,4 +1,4 @@
-"""The native kernels' argument checks, for the portable twin and for graphs being built."""
+"""The native kernels' argument checks, for the portable implementation and for graph tracing."""
 
 from collections.abc import Sequence
 
@@ -39,7 +39,7 @@ def check_element(element: IntType) -> None:
 
 
 def channel_shape(x: tf.Tensor, axis: int | None) -> list[int | None]:
-    """The static shape of one value per channel of `x`. Refuses an axis that `x` lacks."""
+    """Returns the static shape of one value per channel of `x`. Refuses an axis that `x` lacks."""
     rank = x.shape.rank
     if axis is None:
         return []
@@ -55,7 +55,7 @@ def check_shapes(shape: Sequence[int | None] | tf.TensorShape, **tensors: tf.Ten
 
 
 def with_shape(name: str, tensor: tf.Tensor, shape: tf.Tensor) -> tf.Tensor:
-    """`tensor`, checked when the graph runs, where it might otherwise broadcast unnoticed."""
+    """Returns `tensor` with a run-time check of its shape, so that it can't broadcast unnoticed."""
     actual = tf.shape(tensor)
     common = tf.minimum(tf.size(actual), tf.size(shape))
     same = (tf.size(actual) == tf.size(shape)) & tf.reduce_all(actual[:common] == shape[:common])
@@ -63,7 +63,7 @@ def with_shape(name: str, tensor: tf.Tensor, shape: tf.Tensor) -> tf.Tensor:
 
 
 def per_channel(name: str, tensor: tf.Tensor, x: tf.Tensor, axis: int | None) -> tf.Tensor:
-    """`tensor`, which must hold one value per channel of `x`."""
+    """Returns `tensor`, after checking that it holds one value per channel of `x`."""
     shape = channel_shape(x, axis)
     check_shapes(shape, **{name: tensor})
     if None not in shape and tensor.shape.is_fully_defined():
@@ -73,9 +73,10 @@ def per_channel(name: str, tensor: tf.Tensor, x: tf.Tensor, axis: int | None) ->
 
 
 def nan_or_error(values: tf.Tensor, valid: tf.Tensor, message: str) -> tf.Tensor:
-    """`values`, if every channel is valid. A `{}` in the message stands for the first that is not.
+    """Returns `values` if every channel is valid, and otherwise raises an error.
 
-    Under XLA and on a GPU, where raising would cost a synchronization, they become NaN instead.
+    A `{}` in the message stands for the first invalid channel. Under XLA and on a GPU, raising
+    would cost a synchronization, so the invalid channels become NaN instead.
     """
     values = tf.where(valid, values, tf.constant(float("nan"), values.dtype))
     if tf_api.in_xla() or _devices.may_be_on_gpu(values):

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 @functools.cache
 def gpus() -> list[str]:
-    """The names of those that TensorFlow can use."""
+    """Returns the names of the GPUs that TensorFlow can use."""
     return [f"GPU:{index}" for index in range(len(tf.config.get_visible_devices("GPU")))]
 
 
@@ -19,7 +19,7 @@ def may_be_on_gpu(x: tf.Tensor) -> bool:
 
 
 class OnCpu:
-    """Ops that stay on the CPU. Unpinned, one with a GPU kernel would go there with any tensor."""
+    """Pins ops to the CPU. Otherwise TensorFlow would place any op with a GPU kernel on the GPU."""
 
     def __init__(self, ops: Any) -> None:
         self._ops = ops

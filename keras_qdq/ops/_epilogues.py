@@ -1,4 +1,4 @@
-"""Arithmetic that a quantizer can do on its way, as in a layer norm or in attention's scaling.
+"""Merges the arithmetic before a quantizer, as in a layer norm or attention, into its native op.
 
 The op that is replaced stays in the graph with no reader, so it never runs.
 """
@@ -8,11 +8,14 @@ import tensorflow as tf
 from keras_qdq.ops import _library
 from keras_qdq.ops._types import Affine
 
-_SHORTEST_ROW = 32  # Each row costs the kernel a set-up.
+_SHORTEST_ROW = 32  # The native kernel has a set-up cost for each row.
 
 
 def as_epilogue(y: tf.Tensor) -> tuple[tf.Tensor, Affine | None]:
-    """Undoes a sum, a difference or a product with one number, or with one for each row."""
+    """Returns `(x, affine)` such that `y` is `affine` applied to `x`, or else `(y, None)`.
+
+    It recognizes a sum, a difference or a product with a scalar, or with one number for each row.
+    """
     if not tf.is_symbolic_tensor(y) or y.op.type not in ("AddV2", "Sub", "Mul"):
         return y, None
     kind, (x, number) = y.op.type, y.op.inputs

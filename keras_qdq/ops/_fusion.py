@@ -1,9 +1,9 @@
-"""Running a function of many small float64 ops as one native op.
+"""Runs a function made of many small float64 ops as one native op.
 
-A device's kernel takes hundreds of TensorFlow ops, most of them on scalars. In a model's graph they
-would be slow to trace, and each large one would be a pass over memory. XLA would fuse them, but it
-compiles again for each shape. So the function is traced once, and written as a program of text,
-which `kernels/program.h` interprets:
+Reproducing a runtime's integer kernel takes hundreds of TensorFlow ops, most of them on scalars. In
+a model's graph they would be slow to trace, and each large op would be a pass over memory. XLA
+would fuse them, but it compiles again for each shape. So the function is traced once, and written
+as a text program, which `kernels/program.h` interprets:
 
     tensor
     parameter
@@ -29,7 +29,7 @@ _MAPS = (
     *("Minimum", "Maximum", "Floor", "Rint", "IsNan", "LogicalAnd", "SelectV2"),
     *("Less", "LessEqual", "Greater", "GreaterEqual", "Equal"),
 )
-"""The TensorFlow ops that are instructions under their own names."""
+"""The TensorFlow ops that each have a program instruction of the same name."""
 
 
 class Fused:
@@ -48,7 +48,7 @@ class Fused:
     def __call__(
         self, *tensors: tf.Tensor, dtype: tf.DType, reduces: bool = False, **parameters: Any
     ) -> tf.Tensor:
-        """The result has the type `dtype`. If it `reduces`, its last axis has a size of 1."""
+        """Runs the function and returns a `dtype` tensor. With `reduces`, its last axis is 1."""
         if native := _library.cpu_ops(tensors[0]):
             given, settings, put_in = split_tensors(parameters)
             inputs, key = [*tensors, *given], (len(tensors), settings)
@@ -68,7 +68,7 @@ class Fused:
         return _in_float64(self._function, dtype, tensors, parameters)
 
     def _write(self, tensor_count: int, parameter_count: int, put_in: Any) -> str | None:
-        """Returns None if the function needs an op for which there is no instruction."""
+        """Traces the function into a program, or returns None if an op has no instruction."""
         token = recorded_calls.set(calls := Calls())
         try:
             with scratch_graph():  # In a plain `tf.Graph`, `==` would compare identities.
@@ -137,7 +137,7 @@ class _ProgramWriter:
 
 
 def _instruction_for(op: tf.Operation) -> tuple[str, list[tf.Tensor]]:
-    """Returns a name and its operands. The name is empty for an op that changes no value."""
+    """Returns the instruction name and operands for `op`. The name is empty for a no-op."""
     operands, (y, *_) = list(op.inputs), op.outputs
     if op.type in _MAPS and y.dtype != tf.float32:
         return op.type, operands

@@ -1,4 +1,7 @@
-"""Registers the gradients of the native ops. Each is one node, whose own gradient is the twin's."""
+"""Registers the gradients of the native ops.
+
+Each gradient is one graph node. Its second derivative comes from the portable implementation.
+"""
 
 import math
 from collections.abc import Sequence
@@ -86,7 +89,11 @@ def _quantize(op: tf.Operation, dy: tf.Tensor | None, *_: tf.Tensor) -> Gradient
 
 
 def _grid_of(op: tf.Operation) -> Sequence[tf.Tensor]:
-    """A loop would keep each step's outputs in lists, which is slower than to find them again."""
+    """Returns the scale and the zero point that a quantize op used.
+
+    In a loop, a frozen per-tensor grid is recomputed from the bounds. That is faster than having
+    the loop keep the outputs of every iteration in lists.
+    """
     is_in_loop = tf_api.is_loop_body(getattr(op, "graph", None))  # A tape's op has no graph.
     if not is_in_loop or op.get_attr("axis") or tf.get_static_value(op.inputs[3]) != 0:
         return op.outputs[2:]

@@ -1,4 +1,4 @@
-"""Rounding a kernel with a scale for each group. `Format` says what a group is."""
+"""Rounds a weight matrix with one scale for each group. `Format` defines the groups."""
 
 import math
 
@@ -15,7 +15,10 @@ _FINEST_SCALE, _COARSEST_SCALE = 2.0**-24, 65280.0
 
 
 def as_columns(x: tf.Tensor, fmt: Format) -> tf.Tensor:
-    """`[group_size, groups * channels]`. Zeros, which every grid has, fill a short last group."""
+    """Rearranges `x` to `[group_size, groups * channels]`, with one group in each column.
+
+    A short last group is padded with zeros, which lie on every grid.
+    """
     (groups, channels), size = fmt.scale_shape(x.shape), fmt.group_size or 1
     x = tf.reshape(x, [-1, channels])
     if missing := groups * size - x.shape[0]:
@@ -24,9 +27,9 @@ def as_columns(x: tf.Tensor, fmt: Format) -> tf.Tensor:
 
 
 def storable(scale: tf.Tensor) -> tf.Tensor:
-    """The nearest scale that both float16 and bfloat16 hold, with the gradient of `scale`.
+    """Returns the nearest scale that float16 and bfloat16 both hold, with `scale`'s gradient.
 
-    LiteRT stores the scales of groups in the first, and XNNPACK computes with the second.
+    LiteRT stores the scales of groups in float16, and XNNPACK computes with them in bfloat16.
     """
     unit = tf.maximum(tf.cast(binade(scale), scale.dtype) * 2.0 ** (1 - _SCALE_BITS), _FINEST_SCALE)
     nearest = clip(tf.round(scale / unit) * unit, _FINEST_SCALE, _COARSEST_SCALE)
@@ -36,9 +39,10 @@ def storable(scale: tf.Tensor) -> tf.Tensor:
 def quantize_groups(
     x: tf.Tensor, bounds: tf.Tensor, fmt: Format, enabled: tf.Tensor | float, gradient: str
 ) -> Quantization:
-    """As `quantize` while it observes, with bounds of shape `[2, groups, channels]`.
+    """Works like an observing `quantize`, with bounds of shape `[2, groups, channels]`.
 
-    The returned bounds are those in use: the given ones, and the group's own where those are blank.
+    It returns the bounds that it used: the given bounds, or a group's actual range where they are
+    blank.
     """
     is_on_cpu = x.dtype == tf.float32 and not _devices.may_be_on_gpu(x)
     if is_on_cpu and (native := _library.native_ops(x)):

@@ -17,7 +17,7 @@ from keras_qdq.ops._types import TensorLike
 
 Calls: TypeAlias = dict[tf.Operation, tuple[str, list[tf.Tensor]]]
 recorded_calls = contextvars.ContextVar[Calls | None]("recorded_calls", default=None)
-"""Set while a program is traced. It has the instruction and the operands behind each result."""
+"""While a program is traced, this maps each result to its instruction and operands."""
 
 
 def as_float64(x: TensorLike) -> tf.Tensor:
@@ -84,7 +84,7 @@ def rescale_twice_away(sums: tf.Tensor, factor: tf.Tensor, shift: tf.Tensor) -> 
 
 
 def _rounded_product(sums: tf.Tensor, factor: tf.Tensor) -> tf.Tensor:
-    """`round_up(sums * factor)`. The product has up to 62 bits, so it is taken in two parts."""
+    """Returns `round_up(sums * factor)`, in two parts since the product has up to 62 bits."""
     coarse = tf.floor(factor * 2.0**16) * 2.0**-16
     fine = sums * (factor - coarse) + 0.5
     return tf.floor(sums * coarse + tf.floor(fine * 2.0**16) * 2.0**-16)
@@ -92,7 +92,7 @@ def _rounded_product(sums: tf.Tensor, factor: tf.Tensor) -> tf.Tensor:
 
 @_instruction
 def entries_at(table: tf.Tensor, index: tf.Tensor) -> tf.Tensor:
-    """Drops the fraction of each index. An index beyond the table reads its nearest end."""
+    """Returns `table[index]`, with each index truncated and then clipped to the table's ends."""
     inside = tf.where(index > 0, tf.minimum(index, table.shape[0] - 1), as_float64(0))
     return tf.gather(table, tf.cast(inside, tf.int32))
 

@@ -27,7 +27,7 @@ from keras_qdq.ops._types import GRADIENTS, NO_CLAMP, Affine, Clamp, Quantizatio
 
 @without_autograph
 def finite_bounds(x: tf.Tensor, axis: int | None = None) -> tf.Tensor:
-    """The bounds of the finite values of `x`; unseen where it has none. No gradient."""
+    """Returns the bounds of the finite values of `x`, or (0, 0) if it has none. No gradient."""
     x = _checks.float_tensor(x)
     _checks.channel_shape(x, axis)
     if native := _library.native_ops(x):
@@ -37,9 +37,9 @@ def finite_bounds(x: tf.Tensor, axis: int | None = None) -> tf.Tensor:
 
 @without_autograph
 def channel_moments(x: tf.Tensor, live: tf.Tensor | float) -> tuple[tf.Tensor, tf.Tensor]:
-    """The mean and biased variance over all but the last axis. No gradient.
+    """Returns the mean and the biased variance over all but the last axis, with no gradient.
 
-    Both are zeros when `x` is empty, or when `live` is 0, which costs the native op no work.
+    Both are zeros when `x` is empty or `live` is 0. The native op then does no work.
     """
     x, live = _checks.float_tensor(x), as_tensor(live, tf.float32)
     _checks.channel_shape(x, -1)
@@ -61,13 +61,16 @@ def snap(
     gradient: str = "mask",
     strict: bool = False,
 ) -> tf.Tensor:
-    """`(clip(round(x / scale) + zero_point, quant_min, quant_max) - zero_point) * scale`.
+    """Rounds `x` to a given grid.
+
+    The result is `(clip(round(x / scale) + zero_point, quant_min, quant_max) - zero_point) *
+    scale`.
 
     A channel whose scale is 0 passes through unchanged, unless `strict` demands that every scale
     be positive. `gradient` is one of:
 
-    - `"identity"`: all of it goes to `x`.
-    - `"mask"`: it goes to `x` inside the grid's range, ends included.
+    - `"identity"`: the whole gradient goes to `x`.
+    - `"mask"`: the gradient goes to `x` inside the grid's range, ends included.
     - `"learned"`: as `"mask"`, and `scale` and `zero_point` get the gradients of LSQ and LSQ+.
     """
     x = _checks.float_tensor(x)
@@ -110,10 +113,11 @@ def quantize(
     affine: Affine | None = None,
     gradient: str = "mask",
 ) -> Quantization:
-    """Batch norm or bias, ReLU, observer and quantizer, natively in one pass over `x`.
+    """Applies a batch norm or bias and a ReLU, observes the range, and quantizes the result.
 
-    The grid comes from the bounds as they were before this batch. Only blank channels, while
-    observing, use the batch's own, at the cost of a second pass.
+    The native op does all of this in one pass over `x`, since the grid comes from the bounds as
+    they were before this batch. While observing, a channel with blank bounds uses the range of
+    this batch instead, which costs a second pass.
 
     Args:
         x: The tensor.
@@ -121,7 +125,7 @@ def quantize(
         element: The integers to round to.
         axis: The axis that has one range per channel.
         enabled: 0 or 1. At 0 nothing is rounded, and the returned scale is 0.
-        observe: 0 or 1. At 1 the returned bounds take in this batch, as in `update_bounds`.
+        observe: 0 or 1. At 1 the returned bounds include this batch, as in `update_bounds`.
         momentum: See `update_bounds`.
         shared: Bounds that the grid must cover as well.
         clamp: Limits, rounded to float32, to clip to after `affine`, with a ReLU's gradient.
@@ -166,7 +170,7 @@ def quantize(
 def quantize_to_own_range(
     x: tf.Tensor, element: IntType, axis: int | None, enabled: tf.Tensor | float
 ) -> Quantization:
-    """`quantize` with no bounds to keep, as for a weight. The gradient passes straight through."""
+    """Quantizes `x` to its current range, as for a weight, with a straight-through gradient."""
     if not in_xla():
         blank = tf.zeros([2] if axis is None else [2, x.shape[axis] or tf.shape(x)[axis]])
         return quantize(
@@ -197,10 +201,10 @@ def round_and_observe(
     affine: Affine | None,
     clamp: Clamp,
 ) -> tuple[tf.Tensor, tf.Tensor]:
-    """`quantize` for XLA, with a scale and a zero point that are known before the batch.
+    """Works like `quantize` under XLA, with a grid that is known before the batch.
 
-    The batch is rounded to its own range instead where `is_first` holds. With no grid, nothing is
-    rounded. Also returns the `finite_reach` of the batch.
+    Where `is_first` is true, the batch is rounded to its own range instead. If `known_grid` is
+    None, nothing is rounded. The second result is the `finite_reach` of the batch.
     """
     t = _portable.activate(x, Affine(*_affine_fields(affine, x, None)) if affine else None, clamp)
     y, reach = t, tf.cast(_portable.finite_reach(t, None), tf.float32)
@@ -223,7 +227,7 @@ def _axes(axis: int | None) -> list[int]:
 
 
 def _affine_fields(affine: Affine | None, x: tf.Tensor, axis: int | None) -> list[tf.Tensor]:
-    """The fields that are present, checked and in the compute type."""
+    """Returns the fields of `affine` that are set, checked and cast to the compute type."""
     if affine is None:
         return []
     fields = [as_tensor(field, compute_dtype(x.dtype)) for field in affine if field is not None]

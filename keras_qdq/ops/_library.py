@@ -41,7 +41,7 @@ _thread = _ThreadState()
 
 @contextlib.contextmanager
 def stock_ops() -> Iterator[None]:
-    """Makes this thread's ops emit only what a plain TensorFlow has."""
+    """Makes this thread use only stock TensorFlow ops, and none of the native ones."""
     previous, _thread.stock_ops = _thread.stock_ops, True
     try:
         yield
@@ -51,7 +51,7 @@ def stock_ops() -> Iterator[None]:
 
 @contextlib.contextmanager
 def stock_graphs() -> Iterator[None]:
-    """The same, but only for the graphs that it builds."""
+    """Works like `stock_ops` for the graphs that this thread builds. Eager calls stay native."""
     previous, _thread.stock_graphs = _thread.stock_graphs, True
     try:
         yield
@@ -60,7 +60,7 @@ def stock_graphs() -> Iterator[None]:
 
 
 def native_ops(x: tf.Tensor) -> Any:
-    """The native ops if they can serve `x` here, or None to ask for the portable twin."""
+    """Returns the native ops if they can run on `x` here, or None if the portable ones must."""
     library = load()
     if library.ops is None or _thread.stock_ops:
         return None
@@ -74,25 +74,29 @@ def native_ops(x: tf.Tensor) -> Any:
 
 
 def cpu_ops(x: tf.Tensor) -> Any:
-    """Like `native_ops`, for the ops that have no GPU kernel."""
+    """Works like `native_ops`, for the ops that have no GPU kernel."""
     return None if _devices.may_be_on_gpu(x) else native_ops(x)
 
 
 def usable_ops() -> Any:
-    """The native ops, kept off any GPU that they can't serve."""
+    """Returns the native ops, pinned to the CPU if they can't run on this machine's GPUs."""
     ops = load().ops
     return _devices.OnCpu(ops) if _devices.gpus() and not _can_serve_gpus() else ops
 
 
 @functools.cache
 def _can_serve_gpus() -> bool:
-    """Only a trial tells: the driver may be too old, or compile the kernels wrongly."""
+    """Returns whether the CUDA kernels pass the self-test on every GPU.
+
+    Only running them can tell, since the driver may be too old, or may compile them wrongly.
+    """
     library = load()
     if not library.has_cuda:
         return False
     for gpu in _devices.gpus():
         try:
-            with ThreadPoolExecutor(1) as apart:  # From the caller's graph, tapes and strategy.
+            # Another thread is outside of the caller's graph, tapes and strategy.
+            with ThreadPoolExecutor(1) as apart:
                 wrong = apart.submit(_self_test.differences, library.ops, gpu).result()
         except tf.errors.OpError as error:
             _warn_about_cuda(f"failed on {gpu} ({error.message})")
@@ -104,12 +108,16 @@ def _can_serve_gpus() -> bool:
 
 
 def build_info() -> dict[str, Any]:
-    """Says which kernels are in use.
+    """Reports whether the compiled CPU and CUDA kernels are in use, and how they were built.
 
     Returns:
         A dict of `native` (whether the op library is loaded), `simd` (the instruction set that it
         chose for this CPU), `cuda` (whether the GPU kernels are loaded) and `tensorflow` (the
         version that it was built against). `simd` and `tensorflow` are None when unknown.
+
+    Example:
+        >>> sorted(qdq.build_info())
+        ['cuda', 'native', 'simd', 'tensorflow']
     """
     library = load()
     simd = None
@@ -151,7 +159,7 @@ def load() -> _Library:
 
 
 def _find_folder() -> Path | None:
-    """Where the build put the libraries. An editable install keeps them outside the checkout."""
+    """Returns the built libraries' folder, which an editable install has outside the checkout."""
     spec = importlib.util.find_spec("keras_qdq")
     roots = spec.submodule_search_locations if spec else None
     folders = (Path(root, "lib") for root in roots or ())

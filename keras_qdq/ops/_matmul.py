@@ -1,7 +1,8 @@
-"""Quicker ways to the product of a dense layer, for training in a graph on a CPU.
+"""Faster matrix products for dense layers that train in a graph on a CPU.
 
-Where both sides have been rounded to 8 bits, the forward pass multiplies bytes, which is at least
-twice as fast. In a loop, the small products of both passes stay out of TensorFlow's thread pool.
+If both operands have been rounded to 8 bits, the forward pass multiplies bytes, which is at least
+twice as fast. In a loop, the small products of the forward and the backward pass bypass
+TensorFlow's thread pool.
 """
 
 import keras
@@ -12,12 +13,12 @@ from keras_qdq.ops import _library
 from keras_qdq.ops._tables import quantizer_of
 
 _MOST_WEIGHTS_OF_A_SMALL_PRODUCT = 2**18
-# With smaller sizes, turning the two sides into bytes costs more than it saves.
+# With smaller sizes, converting the operands to bytes costs more than it saves.
 _FEWEST_TERMS, _FEWEST_COLUMNS = 256, 128
 
 
 def training_matmul(x: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
-    """`x @ kernel`, with derivatives of any order."""
+    """Returns `x @ kernel`, with derivatives of any order."""
     is_plain = tf.is_symbolic_tensor(x) and x.dtype == tf.float32 and x.shape.rank
     if not (native := is_plain and _library.cpu_ops(x)):
         return keras.ops.matmul(x, kernel)

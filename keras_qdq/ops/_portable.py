@@ -1,7 +1,7 @@
-"""The twin, in plain TensorFlow, of the native ops that layers use. `_layer_ops` documents them.
+"""The portable implementation, in plain TensorFlow, of the ops that `_layer_ops` documents.
 
 Gradients come from adding `tangent` terms, which are zero, to values that carry no gradient. So
-forward mode, higher orders, vectorization and SavedModel need nothing from us.
+forward mode, higher-order derivatives, vectorization and SavedModel work with no extra code.
 """
 
 import math
@@ -29,7 +29,7 @@ def widen(x: tf.Tensor) -> tf.Tensor:
 
 
 def finite_reach(x: tf.Tensor, axis: int | None) -> tf.Tensor:
-    """The greatest finite value of `-x` and of `x`, in one reduction; -inf where there is none."""
+    """Returns the greatest finite value of `-x` and of `x` in one reduction, or -inf if none."""
     x = tf.stop_gradient(widen(x))
     both = tf.where(is_finite(x), tf.stack([-x, x]), tf.constant(-math.inf, x.dtype))
     if (axes := other_axes(x, axis)) is None:
@@ -38,7 +38,7 @@ def finite_reach(x: tf.Tensor, axis: int | None) -> tf.Tensor:
 
 
 def finite_extremes(x: tf.Tensor, axis: int | None) -> tuple[tf.Tensor, tf.Tensor]:
-    """The least and greatest finite value; `(inf, -inf)` where there is none."""
+    """Returns the least and the greatest finite value, or `(inf, -inf)` if there is none."""
     negated_low, high = tf.unstack(finite_reach(x, axis), 2)
     return -negated_low, high
 
@@ -59,7 +59,7 @@ def channel_moments(x: tf.Tensor, live: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor
 
 
 def activate(x: tf.Tensor, affine: Affine | None, clamp: tuple[float, float]) -> tf.Tensor:
-    """`clip(x * gain + offset, *clamp)` in the compute type, with a ReLU's gradient."""
+    """Returns `clip(x * gain + offset, *clamp)` in the compute type, with a ReLU's gradient."""
     t = widen(x)
     if affine is not None:
         if affine.live is not None and not values_only.get():
@@ -76,7 +76,7 @@ def activate(x: tf.Tensor, affine: Affine | None, clamp: tuple[float, float]) ->
 
 
 def _batch_statistics_tangent(x: tf.Tensor, affine: Affine) -> tf.Tensor:
-    """Zero, with the gradient that reaches `x` through its own mean and variance."""
+    """Returns zeros with the gradient that reaches `x` through the batch's mean and variance."""
     live = tf.not_equal(affine.live, 0.0) & is_finite(x)
     axes, zero = other_axes(x, -1), tf.zeros([], x.dtype)
     change = tf.where(live, tangent(x), zero)
@@ -118,7 +118,7 @@ def snap(
 
 @tf.custom_gradient
 def with_gradient_of(x: tf.Tensor, y: tf.Tensor) -> tuple[tf.Tensor, object]:
-    """`y`, with its whole gradient sent to `x`. Unlike `tangent`, this bears an infinite `x`."""
+    """Returns `y`, and sends its whole gradient to `x`. Unlike `tangent`, it allows inf in `x`."""
     return tf.identity(y), lambda dy: (dy, None)
 
 

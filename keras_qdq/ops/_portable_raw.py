@@ -1,4 +1,4 @@
-"""The twin, in plain TensorFlow, of QuantizeAndDequantize V1 to V4 and V4Grad."""
+"""The portable implementation, in plain TensorFlow, of QuantizeAndDequantize V1-V4 and V4Grad."""
 
 import tensorflow as tf
 
@@ -34,7 +34,7 @@ def quantize_and_dequantize(
     quant_min, quant_max = _limits(num_bits, options, t.dtype)
     floor, ceiling, inverse_step, step, valid = _grid(low, high, quant_min, quant_max)
     if not options.range_given:
-        # TensorFlow does not clip to a found range, so the limits must spare the data that set it.
+        # TensorFlow does not clip to a found range, so widen the limits to cover the data.
         floor = tf.where(quant_min < 0, tf.minimum(floor, low), floor)
         ceiling = tf.maximum(ceiling, high)
         valid |= tf.size(x, tf.int64) == 0
@@ -48,7 +48,7 @@ def quantize_and_dequantize(
         y += tf.where(_inside(t, low, high, axis), tangent(t), zero)
     else:
         y = with_gradient_of(t, y)
-    if masked_gradient:  # V4 gives its range a gradient of zero, where the others give None.
+    if masked_gradient:  # V4 gives its range a zero gradient, where V1 to V3 give None.
         y += tf.where(False, widen(tf.reduce_sum(input_min) + tf.reduce_sum(input_max)), zero)
     return tf.cast(y, x.dtype)
 
@@ -90,7 +90,7 @@ def _limits(
 def _grid(
     low: tf.Tensor, high: tf.Tensor, quant_min: tf.Tensor, quant_max: tf.Tensor
 ) -> tuple[tf.Tensor, ...]:
-    """`RangeGrid` of kernels/grid.h: `(floor, ceiling, inverse_step, step, valid)`."""
+    """Returns `(floor, ceiling, inverse_step, step, valid)`, like `RangeGrid` in kernels/grid.h."""
     largest = tf.constant(low.dtype.max, low.dtype)
 
     def inverse_step(limit: tf.Tensor, end: tf.Tensor) -> tf.Tensor:

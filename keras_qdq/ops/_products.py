@@ -1,7 +1,7 @@
-"""Exact sums of products of codes, on the CPU. See `kernels/product.h`.
+"""Exact matrix products and convolutions of integer codes, on the CPU. See `kernels/product.h`.
 
-These need the native library. Elsewhere the same sums come from TensorFlow's own products of
-whole numbers, in a float type that is wide enough.
+These functions need the native library. Without it, the same sums come from TensorFlow's products
+of whole numbers, in a float type that is wide enough.
 """
 
 import math
@@ -13,13 +13,13 @@ from keras_qdq._formats import IntType
 from keras_qdq.ops import _library
 
 FLOAT32_WHOLE_NUMBERS = 2**24
-"""Up to here float32 has every integer, and so adds them without error in any order."""
+"""float32 holds every integer up to this limit, so such sums are exact in any order."""
 
 
 class Coding(NamedTuple):
     """The grid that a tensor of floats lies on, as its quantizer gives it.
 
-    The scale is 0 while that quantizer passes floats.
+    The scale is 0 while that quantizer passes its input through unrounded.
     """
 
     element: IntType
@@ -28,7 +28,7 @@ class Coding(NamedTuple):
 
 
 def pack(matrices: tf.Tensor, coding: Coding) -> tf.Tensor:
-    """Prepares the right side of `product`. Symmetric codes may have a scale for each column."""
+    """Packs the right operand of `product`. Symmetric codes may have a scale for each column."""
     packed = _library.usable_ops().keras_qdq_pack(*_operand(matrices, coding), **_limits(coding))
     packed.set_shape([*matrices.shape[:-2], matrices.shape[-1], None])
     return packed
@@ -37,10 +37,10 @@ def pack(matrices: tf.Tensor, coding: Coding) -> tf.Tensor:
 def product(
     x: tf.Tensor, coding: Coding, packed: tf.Tensor, packed_element: IntType, **geometry: Any
 ) -> tf.Tensor:
-    """Multiplies `code - zero_point` on both sides, as `tf.matmul` would.
+    """Returns the matrix product of two operands, each taken as `code - zero_point`.
 
-    With a `window`, `strides`, `dilations` and a `padding`, it is a convolution. The sums are
-    float32 where that holds them all, and else float64.
+    With a `window`, `strides`, `dilations` and a `padding`, it computes a convolution. The result
+    is float32 if that type holds every possible sum, and otherwise float64.
     """
     window = geometry.get("window", ())
     depth = (x.shape[-1] or math.inf) * math.prod(window)
@@ -70,7 +70,7 @@ def _leading_sizes(x: tf.TensorShape, packed: tf.TensorShape, **geometry: Any) -
 
 
 def sums_fit_float32(depth: float, *elements: IntType) -> bool:
-    """Whether float32 holds any sum of `depth` products of such codes, less their zero points."""
+    """Returns whether float32 holds any sum of `depth` products of `code - zero_point` values."""
 
     def reach(element: IntType) -> int:
         if element.symmetric:

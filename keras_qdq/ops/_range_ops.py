@@ -1,4 +1,4 @@
-"""QuantizeAndDequantize V1 to V4 and V4Grad, natively where they can be and portably elsewhere."""
+"""Runs QuantizeAndDequantize V1 to V4 and V4Grad, natively if possible and else portably."""
 
 import tensorflow as tf
 
@@ -35,13 +35,13 @@ def quantize_and_dequantize(
     masked_gradient: bool,
     name: str | None = None,
 ) -> tf.Tensor:
-    """V2, or with `masked_gradient` V4, or with a tensor for `num_bits` V3."""
+    """Runs V2 by default, V4 with `masked_gradient`, and V3 if `num_bits` is a tensor."""
     x = _checks.float_tensor(x)
     low, high = tf.convert_to_tensor(input_min, x.dtype), tf.convert_to_tensor(input_max, x.dtype)
     signed, narrow, given, round_mode, axis = options
     # The native ops count axes from the front, which takes a known rank.
     native = _library.native_ops(x) if axis is None or axis >= 0 else None
-    if native is None or not tf.executing_eagerly():  # Otherwise the kernel checks, and faster.
+    if native is None or not tf.executing_eagerly():  # Else the native kernel checks, faster.
         _check_bits(num_bits, options)
         _checks.check_choice("round_mode", round_mode, ROUND_MODES)
         shape = _checks.channel_shape(x, axis)
@@ -73,7 +73,7 @@ def range_gradient(
     axis: int | None,
     name: str | None,
 ) -> RangeGradients:
-    """V4Grad."""
+    """Runs QuantizeAndDequantizeV4Grad."""
     x = _checks.float_tensor(x)
     dy, low, high = (tf.convert_to_tensor(value, x.dtype) for value in (dy, input_min, input_max))
     native = _library.native_ops(x)

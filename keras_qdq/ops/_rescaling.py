@@ -1,4 +1,4 @@
-"""Bringing integer sums to the scale of an output, as a device's kernels do."""
+"""Rescales integer sums to the scale of an output, as a runtime's integer kernels do."""
 
 from typing import NamedTuple
 
@@ -9,7 +9,9 @@ from keras_qdq.ops._types import TensorLike
 
 
 class Multiplier(NamedTuple):
-    """A real factor as a kernel applies it. `factor` and `shift` are scalars, or one per channel.
+    """A real factor, and the way in which an integer kernel rounds its product with a sum.
+
+    `factor` and `shift` are scalars, or have one value per channel. `rounding` is one of:
 
     "float":       even(float32(sum) * float32(factor))
     "twice_away":  away(up(sum * factor) * shift)
@@ -25,7 +27,7 @@ class Multiplier(NamedTuple):
 
 
 def rescale(sums: TensorLike, multiplier: Multiplier) -> tf.Tensor:
-    """Takes whole numbers, and returns whole numbers in float64."""
+    """Applies the multiplier to integer sums, and returns whole numbers in float64."""
     rounding, factor, shift = multiplier
     if rounding == "float":
         return rescale_in_float(sums, factor)

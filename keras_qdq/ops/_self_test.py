@@ -1,4 +1,4 @@
-"""Compares the native kernels, on any device, with their portable twin on the CPU."""
+"""Compares the native kernels, on any device, with the portable implementation on the CPU."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -10,7 +10,8 @@ from keras_qdq._formats import IntType
 from keras_qdq.ops import _portable, _portable_raw
 from keras_qdq.ops._types import Affine, RangeOptions, compute_dtype
 
-# One for each of a device's loops: whole vectors of channels, odd ones, and long runs.
+# One case for each loop of the native kernels: channels that fill whole vectors, an odd number of
+# channels, and long runs.
 SMALL_CASES = [((70, 24), tf.float32), ((9, 13), tf.float16), ((3, 301), tf.float32)]
 
 _ELEMENT = IntType.of_width(8)
@@ -18,12 +19,12 @@ _RELU6 = 0.0, 6.0
 
 
 class Job(NamedTuple):
-    """One use of a kernel, as two functions of the same tensor."""
+    """One use of a native kernel and its portable implementation, as functions of one tensor."""
 
     native: Callable[[tf.Tensor], Sequence[tf.Tensor]]
-    twin: Callable[[tf.Tensor], Sequence[tf.Tensor]]
+    portable: Callable[[tf.Tensor], Sequence[tf.Tensor]]
     has_sums: bool = False
-    """Sums depend on their order. All other results must be equal."""
+    """Whether the results have sums, which vary with their order. Other results must be equal."""
 
 
 def sample(shape: Sequence[int], dtype: tf.DType) -> tf.Tensor:
@@ -33,7 +34,7 @@ def sample(shape: Sequence[int], dtype: tf.DType) -> tf.Tensor:
 def differences(
     ops: Any, device: str, cases: Sequence[tuple[Sequence[int], tf.DType]] = SMALL_CASES
 ) -> list[str]:
-    """Names each job in which `ops` go wrong on `device`. An op that fails raises its error."""
+    """Returns the names of the jobs with wrong results on `device`. An op's error propagates."""
     wrong = []
     for shape, dtype in cases:
         with tf.device("CPU"):
@@ -42,7 +43,7 @@ def differences(
             with tf.device(device):
                 results = job.native(x)
             with tf.device("CPU"):
-                pairs = zip(results, job.twin(x), strict=True)
+                pairs = zip(results, job.portable(x), strict=True)
                 if not all(_agree(result, wanted, job.has_sums) for result, wanted in pairs):
                     wrong.append(f"{name} ({dtype.name}{list(shape)})")
     return wrong
@@ -55,7 +56,7 @@ def _agree(result: tf.Tensor, wanted: tf.Tensor, has_sums: bool) -> bool:
 
 
 def jobs(ops: Any, shape: Sequence[int], dtype: tf.DType) -> dict[str, Job]:
-    """Jobs for tensors of this shape, which between them take every pass of the kernels."""
+    """Returns jobs for tensors of this shape, which together run every pass of the kernels."""
     real = compute_dtype(dtype)
     ramp = tf.cast(tf.linspace(0.5, 1.5, shape[-1]), real)
     batch_norm = Affine(ramp - 1, ramp, ramp / 9, ramp / 4, tf.ones([], real))
@@ -101,7 +102,7 @@ def _quantize(
 
 
 def _gradient(ops: Any, real: tf.DType, gradient: str, affine: Affine | None) -> Job:
-    """`x` serves as its own upstream gradient."""
+    """Returns a job for the backward pass, in which `x` also serves as the upstream gradient."""
     grid = [tf.constant(0.02, real), tf.constant(-100, real)]
     fields = [field for field in affine or () if field is not None]
     sources = [*(grid if gradient == "learned" else ()), *fields[:2]]
@@ -112,14 +113,14 @@ def _gradient(ops: Any, real: tf.DType, gradient: str, affine: Affine | None) ->
         )
         return [dx, *(others if gradient == "learned" else others[2:])[: len(sources)]]
 
-    def twin(x: tf.Tensor) -> Sequence[tf.Tensor]:
+    def portable(x: tf.Tensor) -> Sequence[tf.Tensor]:
         with tf.GradientTape() as tape:
             tape.watch([x, *sources])
             t = _portable.activate(x, affine, _RELU6)
             y = tf.cast(_portable.snap(t, grid[0], grid[1], _ELEMENT, None, gradient), x.dtype)
         return tape.gradient(y, [x, *sources], x)
 
-    return Job(native, twin, has_sums=affine is not None)
+    return Job(native, portable, has_sums=affine is not None)
 
 
 def _fake_quantize(ops: Any, scale: tf.Tensor) -> Job:

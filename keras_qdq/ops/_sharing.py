@@ -1,4 +1,4 @@
-"""Tracing a portable op once for all of its calls under XLA, which inlines them anyway.
+"""Traces a portable op once for all of its calls under XLA, which inlines them anyway.
 
 A portable quantizer is over a hundred TensorFlow ops, and a model has hundreds of quantizers.
 """
@@ -18,7 +18,11 @@ _traces: dict[Hashable, Any] = {}
 
 
 def split_tensors(nested: Any) -> tuple[list[tf.Tensor], Hashable, Callable[..., Any]]:
-    """Returns the tensors in `nested`, a key for all else, and a function that puts others in."""
+    """Separates the tensors in `nested` from its other leaves.
+
+    Returns the tensors, a hashable key for everything else, and a function that rebuilds `nested`
+    around new tensors.
+    """
     leaves = tf.nest.flatten(nested)
     layout = tf.nest.pack_sequence_as(nested, [0] * len(leaves))
     settings = tuple(tf.Tensor if tf.is_tensor(leaf) else leaf for leaf in leaves)
@@ -32,11 +36,11 @@ def split_tensors(nested: Any) -> tuple[list[tf.Tensor], Hashable, Callable[...,
 
 
 def shared_under_xla(function: _Function) -> _Function:
-    """All arguments of `function` that are not tensors must be hashable."""
+    """Makes calls of `function` under XLA share traces. Non-tensor arguments must be hashable."""
 
     @functools.wraps(function)
     def call(*args: Any) -> Any:
-        # In a loop's body, `hoisting` has to see the single ops.
+        # In a loop's body, `hoisting` has to see the individual ops.
         if not tf_api.in_xla() or values_only.get() or tf_api.is_loop_body(tf_api.current_graph()):
             return function(*args)
         tensors, key, put_in = split_tensors(args)
@@ -48,7 +52,9 @@ def shared_under_xla(function: _Function) -> _Function:
 
 
 def _call(function: Callable[..., Any], key: Hashable, tensors: list[tf.Tensor]) -> Any:
-    """The gradient is another shared function, of the inputs alone.
+    """Calls the shared trace of `function`. Its gradient is a second shared function.
+
+    The gradient function starts again from the inputs, and takes nothing from the forward call.
 
     TensorFlow's own gradient of a call would pass shapes from one function to the other. XLA needs
     those as constants, and would then compile the model anew for each batch of data.
@@ -90,7 +96,7 @@ def _leaving_out_gradients(is_so: bool) -> Iterator[None]:
 
 
 def _gradient(function: Callable[..., Any], count: int, *tensors: tf.Tensor) -> list[Any]:
-    """The first `count` tensors are the inputs, and the others the gradients of the outputs."""
+    """Returns the gradients of the first `count` tensors. The rest are the upstream gradients."""
     inputs = list(tensors[:count])
     with _leaving_out_gradients(False), tf.GradientTape() as tape:
         tape.watch([x for x in inputs if x.dtype.is_floating])

@@ -1,6 +1,6 @@
-"""A function of a rounded tensor, worked out once for each point of the grid.
+"""Computes a function of a quantized tensor from a table, with one entry for each grid point.
 
-GELU and its gradient take a dozen passes over the tensor. From two tables they take three.
+GELU and its gradient take a dozen passes over the tensor. With two tables they take three.
 """
 
 import functools
@@ -21,7 +21,7 @@ _MOVING_OPS = ("Identity", "Reshape", "Transpose")
 
 
 class Points(NamedTuple):
-    """`(first + i) * scale` for `size` values of i. With a scale of 0, nothing has been rounded."""
+    """The `size` grid points `(first + i) * scale`. A scale of 0 means that nothing was rounded."""
 
     scale: tf.Tensor
     first: tf.Tensor
@@ -39,9 +39,9 @@ def quantizer_of(x: tf.Tensor) -> tf.Operation | None:
 
 
 def points_of(x: tf.Tensor) -> Points | None:
-    """Those to which the native op in this graph has rounded `x`, if a table of them would pay.
+    """Returns the grid points to which `x` has been rounded, if a table of them would save time.
 
-    The quantizer can't tell: by now it has moved its range.
+    They come from the native op in the graph, since the quantizer has already updated its range.
     """
     if (op := quantizer_of(x)) is None or op.get_attr("axis") or x.shape.rank is None:
         return None
@@ -54,7 +54,7 @@ def points_of(x: tf.Tensor) -> Points | None:
 
 
 def tabulated(function: Function, x: tf.Tensor, points: Points) -> tf.Tensor:
-    """`function(x)`, with derivatives of any order. It must take each element on its own."""
+    """Returns the elementwise `function(x)` from a table, with derivatives of any order."""
 
     def fill() -> tf.Tensor:
         return function((points.first + tf.range(float(points.size))) * points.scale)
@@ -82,7 +82,7 @@ def look_up(
 
 
 def filled_once(fill: Callable[[], tf.Tensor], scale: tf.Tensor) -> tf.Tensor:
-    """Outside of a branch, XLA would work out the table anew for each index."""
+    """Returns `fill()`. Under XLA it runs in a branch, or XLA would repeat it for each index."""
     if tf_api.in_xla():
         return tf.cond(scale > 0, fill, lambda: tf.zeros_like(fill()))
     return fill()

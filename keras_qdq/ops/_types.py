@@ -30,20 +30,24 @@ class RangeOptions(NamedTuple):
 
 
 class RangeGradients(NamedTuple):
-    """The outputs of V4Grad, under TensorFlow's names."""
+    """The outputs of `QuantizeAndDequantizeV4Grad`, under TensorFlow's names."""
 
     input_backprop: tf.Tensor
+    """The gradient of `input`: the upstream gradient inside the range, and 0 outside it."""
     input_min_backprop: tf.Tensor
+    """The gradient of `input_min`, which is all zeros."""
     input_max_backprop: tf.Tensor
+    """The gradient of `input_max`, which is all zeros."""
 
 
 class Affine(NamedTuple):
-    """`x * gain + offset` over the last axis: a bias, or a batch norm.
+    """A bias or a batch norm, which computes `x * gain + offset` along the last axis.
 
     When `live` is 1, `gain` and `offset` came from this batch's `mean` and `inverse_variance`, and
-    the gradient of `x` includes the path through those statistics. Each field needs those before
-    it, and the last three come together. Without those, the first two may also be scalars, or
-    columns with an entry for each row of `x`.
+    the gradient of `x` includes the path through those statistics.
+
+    Either the first one, the first two or all five fields are set. Without the statistics, `offset`
+    and `gain` may also be scalars, or columns with an entry for each row of `x`.
     """
 
     offset: tf.Tensor
@@ -63,5 +67,5 @@ class Quantization(NamedTuple):
 
 
 def compute_dtype(dtype: tf.DType) -> tf.DType:
-    """The type in which tensors of `dtype` are quantized."""
+    """Returns the type in which tensors of `dtype` are quantized."""
     return tf.float64 if dtype == tf.float64 else tf.float32

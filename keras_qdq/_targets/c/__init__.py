@@ -1,4 +1,4 @@
-"""Plain C with no runtime. The kernels are ours, so activations may have any width."""
+"""Plain C with no runtime. keras_qdq supplies the C kernels, so activations may have any width."""
 
 from keras_qdq._formats import IntType
 from keras_qdq._targets.c import rules

@@ -16,22 +16,23 @@ from keras_qdq.ops._instructions import binade, clip, entries_at, round_up
 from keras_qdq.ops._rescaling import Multiplier, rescale
 
 BLOCK = 512
-"""A curve treats each run of this many 16-bit codes by itself."""
+"""A piecewise linear curve is fitted separately to each block of this many 16-bit codes."""
 _KNOTS_IN_A_BLOCK = (1, 4, 16, 64, BLOCK)
 _POWER_OF_HALF = (28924, -223760, 1004664, -2906972, 2**22)
-"""A polynomial for `2^(22 - x)` from 0 to 1, with its highest power first. It is 2.3e-6 off."""
+"""A polynomial for `2^(22 - x)` on [0, 1], with the highest power first. Its error is 2.3e-6."""
 LARGEST_EXPONENT = 24 * 2**16
-"""Softmax takes a share of 2^-24 for 0. The exponent has 16 bits below the point."""
+"""Softmax treats an exponential of 2^-24 as 0. The exponent has 16 fractional bits."""
 MEAN_FRACTION, PIXEL_FRACTION = 2**12, 2**15
-"""A masked mean, and a position between two pixels, are held as multiples of one over these."""
+"""The fixed-point denominators of a masked mean, and of a position between two pixels."""
 
 
 def fixed_point(real: tf.Tensor, is_long: bool = False) -> tuple[tf.Tensor, tf.Tensor]:
-    """Returns a whole multiplier and a power of two, whose product is nearest to `real`.
+    """Returns an integer multiplier and a power of two, whose product is nearest to `real`.
 
-    For a sum of 32 bits, the multiplier has 31, and the power is 2^-32 unless `real` needs more.
-    Then the result is the high half of one product. A long sum leaves room for only 17 bits.
-    The caps are so large that any sum but 0 saturates.
+    For a 32-bit sum, the multiplier has 31 bits, and the power is 2^-32 unless `real` needs a
+    larger one. With 2^-32, the result is the high half of one product. A 64-bit sum (`is_long`)
+    leaves room for a multiplier of only 17 bits. `real` is capped at a value so large that any sum
+    but 0 saturates.
     """
     real = tf.minimum(real, 2.0**16 if is_long else 2.0**22)
     bits, finest = (17, 2.0**-62) if is_long else (31, 2.0**-32)
@@ -58,8 +59,8 @@ def product_factor(a: LiveGrid, b: LiveGrid, y: LiveGrid, count: Any = 1) -> tf.
 def softmax_factors(x: LiveGrid, y: LiveGrid) -> tuple[tf.Tensor, tf.Tensor]:
     """Returns the two factors of a softmax, which computes each exponential as a power of 1/2.
 
-    The first turns a code's distance from the largest code into the exponent, with 16 bits below
-    the point. The second turns a probability with 26 bits below the point into an output code.
+    The first factor turns a code's distance from the largest code into the exponent, with 16
+    fractional bits. The second turns a probability with 26 fractional bits into an output code.
     """
     return x.scale * (2**16 / math.log(2)), ratio(2.0**-26, y.scale)
 
@@ -75,12 +76,12 @@ def term_weights(a: LiveGrid, b: LiveGrid, y: LiveGrid) -> tuple[tf.Tensor, ...]
 
 
 def pixel_positions(old: tf.Tensor, new: tf.Tensor) -> tf.Tensor:
-    """Returns where bilinear resizing reads each result, with 15 bits below the point."""
+    """Returns where bilinear resizing reads each result, with 15 fractional bits."""
     return round_up(half_pixel_centres(old, new) * PIXEL_FRACTION) / PIXEL_FRACTION
 
 
 def fit_curve(exact: Steps) -> tuple[Steps, tf.Tensor]:
-    """Fits straight lines to the results for all 16-bit codes, so that none is over a step off.
+    """Fits a piecewise linear curve to the results for all 16-bit codes, with errors of at most 1.
 
     Returns the fitted results, and how many evenly spaced knots each block needs for them.
     """
@@ -108,7 +109,7 @@ def _power_of_half(exponent: tf.Tensor) -> tf.Tensor:
 
 
 class CKernels(Kernels):
-    """Each result is rounded once, with ties upward. Only an average's ties go away from zero."""
+    """The C kernels round each result once, with ties upward, or away from zero in pooling."""
 
     average_pool = ReferenceKernels.average_pool
 
@@ -181,6 +182,9 @@ class CKernels(Kernels):
         return clip(super().table(x, y, function), low, high)
 
     def table(self, x: Operand, y: LiveGrid, function: Function, **_: Any) -> Steps:
-        """`x` holds every code. A whole table for 16 bits would take 128 kB, so it is a curve."""
+        """Returns the table for an `x` that holds every code.
+
+        A whole table for 16 bits would take 128 kB, so a piecewise linear curve replaces it.
+        """
         exact = self.true_table(x, y, function)
         return fit_curve(exact)[0] if x.grid.is_wide else exact

@@ -1,4 +1,4 @@
-"""The rules that write each op with those that the C kernels have. None of them changes a code."""
+"""The rules that rewrite each op with ops that the C kernels have. None of them changes a code."""
 
 import itertools
 from typing import Any
@@ -15,7 +15,11 @@ _MOST_WIDE_PRODUCTS = 2**16
 
 
 def function(b: Any, x: Any, *, grid: Any, **attrs: Any) -> Any:
-    """Every function of one value is looked up. A curve may be a step off, so it gets 16 bits."""
+    """Computes every elementwise function with a lookup table.
+
+    A table for 16-bit inputs is a curve, which may be one quantization step off. So it always
+    writes 16 bits, which are then requantized if the output is narrower.
+    """
     if grid.is_wide or not x.grid.is_wide:
         return b.table(x, grid=grid, **attrs)
     fine = b.grid(IntType.of_width(16, symmetric=True), grid.scale / 128)
@@ -31,7 +35,7 @@ def check_kernel(b: Builder, node: Node) -> None:
 
 @rule("einsum", "sum_of_squares", "mean_of_squares")
 def check_long_sum(b: Builder, node: Node) -> None:
-    """A sum of products of 16-bit codes, times its multiplier, has to fit 64 bits."""
+    """Refuses a sum of 16-bit products that, times its multiplier, might not fit 64 bits."""
     x = node.inputs[0]
     if node.op == "einsum":
         sizes, result = shapes.einsum_sizes(*node.inputs, **node.attrs)
@@ -39,24 +43,24 @@ def check_long_sum(b: Builder, node: Node) -> None:
     else:
         terms = shapes.product([x.shape[axis] for axis in node.attrs["axes"]])
     if x.grid and x.grid.is_wide and (terms or 0) >= _MOST_WIDE_PRODUCTS:
-        problem = f"adds up {terms:,} products, which can overflow from {_MOST_WIDE_PRODUCTS:,} on"
+        problem = f"adds up {terms:,} products, and {_MOST_WIDE_PRODUCTS:,} or more can overflow"
         raise Unsupported(node, f"{problem}. Sum in two steps, or {NARROW}.")
 
 
 @rule("resize_bilinear")
 def check_image(b: Builder, node: Node) -> None:
-    """A position between two pixels has to fit 32 bits."""
+    """Refuses an image so large that a position between two pixels would not fit 32 bits."""
     if max(size or 0 for size in shapes.image_sizes(node.inputs[0], **node.attrs)) > 2**16:
         raise Unsupported(node, f"resizes an axis of over {2**16:,} values. Resize it in parts.")
 
 
 @rule("quantize")
 def quantize_integers(b: Builder, node: Node) -> Value | None:
-    """Integers that were cast to float get codes of up to 8 bits with no float in between."""
+    """Quantizes int32 values that were cast to float directly, if the codes have at most 8 bits."""
     (x,), grid = node.inputs, node.output.grid
     if x.op != "cast" or x.grid or grid.is_wide or x.node.inputs[0].dtype != "int32":
         return None
-    return b.quantize(b.barrier(x.node.inputs[0]), grid=grid)  # An input stays what it is.
+    return b.quantize(b.barrier(x.node.inputs[0]), grid=grid)  # So an input keeps its type.
 
 
 @rule("scaling")
@@ -115,7 +119,7 @@ def reflect_by_gathering(b: Builder, node: Node) -> Value | None:
 
 @rule("resize_nearest")
 def resize_by_gathering(b: Builder, node: Node) -> Value | None:
-    """TensorFlow's own op tells which rows and columns it takes."""
+    """Resizes with gathers, whose indices come from running TensorFlow's op on the positions."""
     x, attrs = node.inputs[0], node.attrs
     if attrs.get("channels_first") or None in node.output.shape:
         return None

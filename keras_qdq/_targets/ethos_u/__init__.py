@@ -1,4 +1,4 @@
-"""Arm's Ethos-U: Vela compiles a file for TFLite Micro, and leaves to Micro what the NPU lacks."""
+"""Arm's Ethos-U NPU. Vela compiles a TFLite Micro file, and Micro runs the ops the NPU lacks."""
 
 import dataclasses
 
@@ -13,7 +13,7 @@ TARGET = dataclasses.replace(
     rules=(rules.table_as_staircase, rules.stride_into_channels, *micro.TARGET.rules),
     finish=rules.with_ports,
     packed_products=(),  # Vela takes no int4, and compresses weights by itself.
-    # A 16-bit product leaves the NPU, so it waits until 30 dB are at stake.
+    # A 16-bit product can't run on the NPU, so 8 bits are kept down to 30 dB of signal to noise.
     most_keys_at_fixed_steps=64,
     most_keys_at_8_bits=64,
     npu="ethos-u55-128",

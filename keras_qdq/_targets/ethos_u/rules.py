@@ -21,7 +21,7 @@ _ON_FLAGS |= {op: op for op in ("reshape", "expand_dims", "squeeze", "slice", "c
 
 @rule("loop")
 def unroll(b: Builder, node: Node) -> list[Value]:
-    """Vela fails on the bool that a loop's condition returns. All steps share their weights."""
+    """Unrolls a loop, since Vela fails on its bool condition. All time steps share the weights."""
     count, attrs = node.attrs["sequences"], node.attrs
     sequences, states, outputs = node.inputs[:count], list(node.inputs[count:]), []
     times = range(sequences[0].shape[1] or 0)
@@ -33,9 +33,10 @@ def unroll(b: Builder, node: Node) -> list[Value]:
 
 @rule("table")
 def table_as_staircase(b: Builder, node: Node) -> Value | None:
-    """The NPU has no GATHER, so a table becomes two dense layers.
+    """Replaces a lookup table by two dense layers, since the NPU has no GATHER.
 
-    Unit `k` of the first is 1 from stair `k` on, and 0 below it. The second adds up the heights.
+    The table is read as a staircase. Unit `k` of the first layer is 1 from stair `k` on, and 0
+    below it. The second layer adds up the heights of the stairs.
     """
     (x,), y = node.inputs, node.output.grid
     if x.grid.is_wide or y.is_wide or x.grid.is_blank or y.is_blank:
@@ -52,7 +53,7 @@ def table_as_staircase(b: Builder, node: Node) -> Value | None:
         return None
 
     def dense(x: Value, kernel: np.ndarray, bias: np.ndarray, grid: Grid, **attrs: object) -> Value:
-        """The scales cancel, so it computes in steps."""
+        """Adds a dense layer whose scales cancel, so that it computes on plain integers."""
         weights = Grid.of(Format(IntType.of_width(8, symmetric=True)), grid.scale / x.grid.scale)
         offsets = constant(bias, Grid.of(Format(b.target.bias), grid.scale), role="bias")
         return b.dense(x, constant(kernel, weights, role="kernel"), offsets, grid=grid, **attrs)
@@ -64,9 +65,9 @@ def table_as_staircase(b: Builder, node: Node) -> Value | None:
 
 @rule("conv")
 def stride_into_channels(b: Builder, node: Node) -> Value | None:
-    """An Ethos-U55 takes long strides only along a row, where CMSIS-NN gets them wrong.
+    """Removes a long stride, by merging each run of `stride` positions into one with more channels.
 
-    So each stride's worth of positions becomes one position, with their channels side by side.
+    An Ethos-U55 takes long strides only along a row, and CMSIS-NN computes those wrongly.
     """
     (x, kernel, bias, *_), attrs = node.inputs, node.attrs
     if (
@@ -107,7 +108,7 @@ def select_by_products(b: Builder, node: Node) -> Value | None:
 
 
 def with_ports(graph: Graph, integer_io: bool) -> Graph:
-    """Vela fails on a bool output, so such an output is an int8 of 0 or 1."""
+    """Applies LiteRT's `with_ports`, after casting bool outputs, which Vela fails on, to int8."""
     outputs = [
         Builder(y.node.origin).cast(y, dtype="int8") if y.dtype == "bool" else y
         for y in graph.outputs
@@ -116,7 +117,7 @@ def with_ports(graph: Graph, integer_io: bool) -> Graph:
 
 
 def _flag(b: Builder, mask: Value) -> Value | None:
-    """Returns the flags for a mask that is an input, or that comes from a test for zero."""
+    """Returns a mask as codes of 0 or 1, if it is an input or comes from a test for zero."""
     node = mask.node
     if node.op == "input":  # A bool has the same bytes as such a code.
         return b.as_codes(mask, grid=Grid.of(Format(IntType.of_width(8)), 1.0))
@@ -130,7 +131,7 @@ def _flag(b: Builder, mask: Value) -> Value | None:
 
 
 def _is_nonzero(b: Builder, x: Value) -> Value:
-    """Squares `x`, counts the square in steps, and cuts it off at 1."""
+    """Returns 1 where `x` is not zero, by squaring its integers and saturating at 1."""
     unit, scale = _unit(x), np.float64(x.grid.scale)
     square = b.multiply(x, x, grid=Grid.of(unit.format, scale**2))
     steps = b.multiply(square, constant([1], Grid.of(unit.format, 1 / scale**2)), grid=unit)

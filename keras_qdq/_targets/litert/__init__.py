@@ -27,6 +27,6 @@ TARGET = LiteRTTarget(
     dynamic_products=("dense", "conv"),
     narrow_sum_products=("dense", "conv", "transposed"),
     multiplies_symmetric_faster=True,
-    most_keys_at_8_bits=200,  # A ViT has 197. The 16-bit product takes 25 times as long.
+    most_keys_at_8_bits=200,  # A ViT has 197 keys. A 16-bit product takes 25 times as long.
     group_scale_bytes=2,
 )

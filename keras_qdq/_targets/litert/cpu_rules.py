@@ -1,6 +1,6 @@
 """The rules for LiteRT on a CPU, which TFLite Micro does not need. None of them changes a code.
 
-Most keep the file away from a kernel whose results depend on the build, or on a value's position.
+Most of them avoid a runtime kernel whose results depend on the build, or on a value's position.
 """
 
 import numpy as np
@@ -13,7 +13,7 @@ from keras_qdq._targets.rules import convolutions
 from keras_qdq._targets.rules.expansions import unrounded_table
 
 _NEAR_A_TIE = 2.0**-13
-"""A table that a kernel fills in float32 is less than this many steps off."""
+"""A table that the runtime fills in float32 is off by less than this many quantization steps."""
 
 # With a free batch XNNPACK declines a transposed convolution, and then the results change.
 transposed_by_phases = convolutions.transposed_by_phases
@@ -21,7 +21,10 @@ transposed_by_phases = convolutions.transposed_by_phases
 
 @rule("sigmoid", "tanh", "gelu")
 def table_near_ties(b: Builder, node: Node) -> Value | None:
-    """These 8-bit kernels fill a table with the C library's functions, which differ near ties."""
+    """Stores the table of an 8-bit function in the file, if an entry is near a rounding tie.
+
+    The runtime would fill the table with the C library's functions, whose results differ near ties.
+    """
     if not node.grid or node.grid.is_wide or node.inputs[0].grid.is_blank:
         return None
     is_near = np.abs(unrounded_table(node) % 1 - 0.5) < _NEAR_A_TIE
@@ -39,7 +42,10 @@ def count_from_the_end(b: Builder, node: Node) -> Value | None:
 
 @rule("add")
 def add_by_subtracting(b: Builder, node: Node) -> Value | None:
-    """The built-in 8-bit ADD wraps around where its result is 128 times outside of its range."""
+    """Computes `x - (-y)` in place of an 8-bit `x + y` whose output range is very narrow.
+
+    The built-in 8-bit ADD wraps around where its result is 128 times outside of its range.
+    """
     (x, y), grid = node.inputs, node.grid
     if not grid or grid.is_wide or grid.is_blank:
         return None
@@ -52,11 +58,14 @@ def add_by_subtracting(b: Builder, node: Node) -> Value | None:
 
 @rule("quantize")
 def requantize_by_table(b: Builder, node: Node) -> Value | None:
-    """On ARM, the built-in kernel rounds a tie up in its vector loop, and down in the rest."""
+    """Requantizes int8 codes with a lookup table, if the built-in kernel could meet a tie.
+
+    On ARM, that kernel rounds a tie up in its vector loop, and down in the remaining elements.
+    """
     (x,), grid = node.inputs, node.output.grid
     if not (x.grid and x.dtype == node.output.dtype == "int8") or grid.is_blank:
         return None
-    if not 1 / 512 < x.grid.scale / grid.scale < 1 / 256:  # Only there can it meet a tie.
+    if not 1 / 512 < x.grid.scale / grid.scale < 1 / 256:  # Only these ratios can give a tie.
         return None
     source, result = LiveGrid.like(x.grid), LiveGrid.like(grid)
     codes = Operand(b.target.kernels.quantize(source.points(), result), result).codes()
@@ -66,7 +75,10 @@ def requantize_by_table(b: Builder, node: Node) -> Value | None:
 
 @rule("conv")
 def strided_row_as_column(b: Builder, node: Node) -> Value | None:
-    """A file with no target often ends up in TFLite Micro, where CMSIS-NN needs this form."""
+    """Runs a strided convolution over one row as one over one column.
+
+    A file with no target often ends up in TFLite Micro, where CMSIS-NN needs this form.
+    """
     x, kernel, _ = node.inputs[:3]
     if x.dtype != "int8" or None in x.shape[1:] or node.attrs["strides"][1] == 1:
         return None
@@ -76,9 +88,9 @@ def strided_row_as_column(b: Builder, node: Node) -> Value | None:
 
 @rule("conv")
 def add_spare_column(b: Builder, node: Node) -> Value | None:
-    """On ARM, a packed convolution with one output position would run in a kernel of its own.
+    """Gives a packed convolution with one output position a second position, and then drops it.
 
-    That is `CustomGemv`, which rounds differently. So the file computes one more, and drops it.
+    On ARM, a single position would run in `CustomGemv`, a runtime kernel that rounds differently.
     """
     (x, kernel, bias), attrs = node.inputs, node.attrs
     is_built_in = node.grid and kernel.is_packed and kernel.shape[-1] == x.shape[-1]

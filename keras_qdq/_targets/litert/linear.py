@@ -1,4 +1,4 @@
-"""The rules that give a linear op the kernel and the bias that LiteRT's kernels take."""
+"""The rules that give a linear op its weights and bias in the form that LiteRT takes."""
 
 import dataclasses
 
@@ -23,8 +23,9 @@ def check_formats(b: Builder, node: Node) -> None:
     if dynamic and dynamic.element != target.dynamic_activations:
         raise Unsupported(
             node,
-            "has dynamic activations of another format than the 8 bits with a zero point to which "
-            f"{target.runtime} rounds them. Use the scheme 'dynamic-int8', or export to ONNX.",
+            f"has dynamic activations in a format that {target.runtime} does not have: it always "
+            "rounds them to 8 bits with a zero point. Use the scheme 'dynamic-int8', or export to "
+            "ONNX.",
         )
     if kernel.grid and kernel.data is not None:
         lowest = 0 if kernel.grid.is_blank else int(kernel.data.min())
@@ -41,7 +42,7 @@ def check_formats(b: Builder, node: Node) -> None:
 
 @rule("conv", "transposed")
 def put_window_first(b: Builder, node: Node) -> Value | None:
-    """The 3-D ops, which have only float kernels, take their weights with the window first."""
+    """Moves the window axes of 3-D weights to the front, as the float-only 3-D ops require."""
     x, kernel, *others = node.inputs
     if x.rank != 5 or node.attrs.get("has_window_first"):
         return None
@@ -68,13 +69,16 @@ dequantize_kernel = convolutions.dequantize_kernel
 
 @rule("dense")
 def clamp_behind_groups(b: Builder, node: Node) -> Value | None:
-    """Without XNNPACK, LiteRT before 2.2 would ignore the ReLU of a dense layer with groups."""
+    """Moves the ReLU of a dense layer with groups of weights into a separate op.
+
+    Without XNNPACK, LiteRT before 2.2 would ignore the fused ReLU.
+    """
     return convolutions.clamp_apart(b, node) if node.inputs[1].is_grouped else None
 
 
 @rule(*_LINEAR)
 def repeat_single_scale(b: Builder, node: Node) -> Value | None:
-    """The kernels for packed weights and for dynamic inputs want a scale for each channel."""
+    """Repeats a single weight scale for each channel, as packed weights and dynamic inputs need."""
     x, kernel, bias, *others = node.inputs
     if not kernel.grid or kernel.grid.format.per_channel:
         return None
@@ -87,7 +91,7 @@ def repeat_single_scale(b: Builder, node: Node) -> Value | None:
 
 @rule(*_LINEAR)
 def round_bias(b: Builder, node: Node) -> Value | None:
-    """It also lowers any scale that the runtime would refuse.
+    """Rounds the bias to integers, and lowers any weight scale that the runtime would refuse.
 
     At such a scale every sum but 0 saturates an 8-bit output, so a lower one changes nothing.
     """

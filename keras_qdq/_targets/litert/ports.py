@@ -9,7 +9,10 @@ def with_ports(graph: Graph, integer_io: bool) -> Graph:
 
 
 def with_integer_ports(graph: Graph, integer_io: bool) -> Graph:
-    """With `integer_io`, the application quantizes the inputs and dequantizes the outputs."""
+    """Makes the inputs and outputs integers where possible, if `integer_io` is set.
+
+    The application then quantizes the inputs and dequantizes the outputs.
+    """
     if not integer_io:
         return graph
     outputs = [codes_behind(y) or y for y in graph.outputs]
@@ -17,7 +20,7 @@ def with_integer_ports(graph: Graph, integer_io: bool) -> Graph:
 
 
 def _with_integer_inputs(graph: Graph) -> Graph:
-    """An input becomes integer if quantizing it is all that the graph does with its values."""
+    """Makes an input integer if the graph does nothing with its values but quantize them."""
     codes = {}
     for x in set(graph.inputs) - set(graph.outputs):
         readers = [node for node in graph.nodes if x in node.inputs and node.op != "shape"]

@@ -1,4 +1,4 @@
-"""The recipes for runtimes that read LiteRT files. `predict` and the file both follow them."""
+"""The integer recipes for runtimes that read LiteRT files. `predict` and the file follow them."""
 
 import functools
 import math
@@ -17,14 +17,17 @@ from keras_qdq._targets.recipes import (
 
 _VECTOR_LENGTH = 16
 _FIXED_OUTPUTS = {"sigmoid": (2.0**-8, -128), "tanh": (2.0**-7, 0)}
-"""The scale and the zero point that a kernel writes at 8 bits. At 16, they are 2^-15 and 0."""
+"""The output scale and zero point of each 8-bit op. At 16 bits they are 2^-15 and 0."""
 _MOST_CLASSES_AT_8_BITS = 511
 _LONGEST_MASKED_MEAN = 1024
-"""By way of 16 bits, a mean of `count` values is at most `length / (256 * count)` steps off."""
+"""The longest masked mean that is computed in 16 bits.
+
+A mean of `count` values is then at most `length / (256 * count)` quantization steps off.
+"""
 
 
 def function(b: Any, x: Any, *, grid: Any, name: str, **attrs: Any) -> Any:
-    """Uses the runtime's own op for a function where that op takes the grids, and else a table."""
+    """Uses the runtime's op for a function if that op accepts the grids, and otherwise a table."""
     table = functools.partial(b.table, x, grid=grid, **attrs)
     own_op = functools.partial(b.op, name, x, grid=grid, **attrs)
     dtype = grid.element.dtype
@@ -33,15 +36,16 @@ def function(b: Any, x: Any, *, grid: Any, name: str, **attrs: Any) -> Any:
     if name in _FIXED_OUTPUTS:
         scale, zero_point = (2.0**-15, 0) if grid.is_wide else _FIXED_OUTPUTS[name]
         return b.where((grid.scale == scale) & (grid.zero_point == zero_point), own_op, table)
-    if name == "hard_silu":  # Its kernel refuses an output that is 128 times as fine as its input.
+    if name == "hard_silu":  # HARD_SWISH refuses an output scale 128 times finer than the input's.
         return b.where(x.grid.scale < 128 * grid.scale, own_op, table)
     return own_op()
 
 
 def softmax(b: Any, x: Any, *, grid: Any, has_unit_range: bool = False, **attrs: Any) -> Any:
-    """The kernel writes only fixed grids. Any other result goes by way of 16 bits.
+    """Computes a softmax in 16 bits and requantizes it, unless SOFTMAX can write `grid` directly.
 
-    Rounding twice does no harm, since the first grid is much finer. With an 8-bit result, the
+    The runtime kernel writes only a few fixed grids. Rounding twice costs no accuracy, since the
+    first grid is much finer. A long softmax also takes this way: with an 8-bit result, the
     reference kernel would abort on a sum of 512.
     """
     is_long = (attrs["shapes"][0][attrs["axis"]] or 0) > _MOST_CLASSES_AT_8_BITS
@@ -54,9 +58,9 @@ def softmax(b: Any, x: Any, *, grid: Any, has_unit_range: bool = False, **attrs:
 
 
 def add(b: Any, x: Any, y: Any, *, grid: Any, shapes: Any, **attrs: Any) -> Any:
-    """The 16-bit ADD rounds one way in its vector loop, and another way in the rest.
+    """Computes a 16-bit sum as `x - (-y)`, unless each sample fills whole SIMD vectors.
 
-    So unless each sample fills whole vectors, the file computes `x - (-y)`.
+    The 16-bit ADD rounds one way in its vector loop, and another way in the remaining elements.
     """
     first, second = (math.prod(filter(None, shape)) for shape in shapes)
     fills_vectors = shapes[0] == shapes[1] and first % _VECTOR_LENGTH == 0
@@ -67,7 +71,7 @@ def add(b: Any, x: Any, y: Any, *, grid: Any, shapes: Any, **attrs: Any) -> Any:
 
 
 def average_pool(b: Any, x: Any, *, window: Any, strides: Any, **attrs: Any) -> Any:
-    """There is no kernel for a volume, so the file pools each plane, and then across the planes."""
+    """Pools each plane of a volume, and then across the planes, since LiteRT has no 3-D pooling."""
     if len(window) < 3:
         return None
     y = b.average_pool(x, window=(1, *window[1:]), strides=(1, *strides[1:]), **attrs)
@@ -75,7 +79,7 @@ def average_pool(b: Any, x: Any, *, window: Any, strides: Any, **attrs: Any) -> 
 
 
 def masked_mean(b: Any, x: Any, valid: Any, *, grid: Any, shapes: Any, **attrs: Any) -> Any:
-    """Takes the mean of all steps at 16 bits, and multiplies it by `length / count` in 32."""
+    """Averages all time steps at 16 bits, and multiplies the mean by `length / count` in int32."""
     length = shapes[0][attrs["axes"][0]]
     if length is None or length > _LONGEST_MASKED_MEAN:
         return masked_mean_in_64_bits(b, x, valid, grid=grid, shapes=shapes, **attrs)

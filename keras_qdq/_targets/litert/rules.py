@@ -16,7 +16,7 @@ from keras_qdq._targets.target import NARROW, Unsupported
 _MOST_WHOLE_NUMBERS = 4096
 _MIRRORED = {"less": "greater", "less_equal": "greater_equal", "equal": "equal"}
 _MIRRORED |= {new: old for old, new in _MIRRORED.items()} | {"not_equal": "not_equal"}
-"""For each comparison, the one that gives the same result if the operands are swapped."""
+"""For each comparison, the comparison that gives the same result on swapped operands."""
 
 
 @rule("softmax", "log_softmax")
@@ -39,7 +39,7 @@ def check_wide_softmax(b: Builder, node: Node) -> None:
             f"has logits of up to {x.grid.scale * 2**15:.3g}, which overflow the 16-bit softmax. "
             f"Scale them down, or {NARROW}.",
         )
-    # With a second free axis, as in attention, so long a row would not fit in memory.
+    # With a second free axis, as in attention, a row that overflows would not fit in memory.
     if x.shape[-1] is None and x.shape[1:].count(None) == 1:
         raise Unsupported(
             node,
@@ -57,14 +57,14 @@ def check_sum(b: Builder, node: Node) -> None:
         raise Unsupported(
             node,
             f"has a result whose range is {narrowing:,.0f} times narrower than that of its "
-            "operands, which overflows the kernel. Center the operands, or keep the layer in float "
-            "with Rule(name, None).",
+            "operands, which overflows the runtime's integers. Center the operands, or keep the "
+            "layer in float with Rule(name, None).",
         )
 
 
 @rule("matmul")
 def transpose_in_product(b: Builder, node: Node) -> Value | None:
-    """The kernel prefers a second operand that has the summed axis last."""
+    """Passes the second operand with its summed axis last, which the runtime kernel prefers."""
     (x, y), sizes = node.inputs, node.inputs[1].shape
     if node.attrs or not (sizes[-1] == 1 or _last_axis_moves_up(y)):
         return None
@@ -81,7 +81,10 @@ def _last_axis_moves_up(y: Value) -> bool:
 
 @rule("quantize")
 def requantize_from_32_bits(b: Builder, node: Node) -> Value | None:
-    """From 16 bits to 16, QUANTIZE takes no zero point. From 32 bits it does."""
+    """Requantizes int16 codes with a zero point by way of int32.
+
+    From int16 to int16, QUANTIZE takes no zero point. From int32 it does.
+    """
     (x,) = node.inputs
     if not (x.dtype == node.output.dtype == "int16" and x.grid.zero_point):
         return None
@@ -94,14 +97,17 @@ def table_as_gather(b: Builder, node: Node) -> Value:
     (x,) = node.inputs
     if not b.target.has("gather", node.output.dtype):
         what = f"needs a table of 16-bit values, which {b.target.runtime} can't look up"
-        raise Unsupported(node, f"{what}. So {NARROW}.")
+        raise Unsupported(node, f"{what}. To avoid that, {NARROW}.")
     index = b.add(b.cast(x, dtype="int32"), -np.iinfo(x.dtype).min)
     return b.gather(table_entries(node), index, axis=0)
 
 
 @rule("float_rows")
 def look_up_list(b: Builder, node: Node) -> Value | None:
-    """EMBEDDING_LOOKUP takes a list of int32 ids, and a symmetric table of an even width."""
+    """Flattens the ids for EMBEDDING_LOOKUP, or uses GATHER if that op can't take the table.
+
+    EMBEDDING_LOOKUP takes a list of int32 ids, and a symmetric table of an even width.
+    """
     table, ids = node.inputs
     grid, width = table.grid, table.shape[-1] or 0
     fits = table.rank == 2 and width % 2 == 0 and (table.dtype, ids.dtype) == ("int8", "int32")
@@ -114,14 +120,14 @@ def look_up_list(b: Builder, node: Node) -> Value | None:
 
 @rule("dequantize")
 def dequantize_groups(b: Builder, node: Node) -> Value | None:
-    """DEQUANTIZE has no groups, so this looks up all rows."""
+    """Dequantizes grouped weights by looking up all of their rows. DEQUANTIZE has no groups."""
     (x,) = node.inputs
     return b.exactly().float_rows(x, np.arange(len(x.data))) if x.is_grouped else None
 
 
 @rule(*_MIRRORED)
 def compare_codes(b: Builder, node: Node) -> Value | None:
-    """Compares in int32, since the 8-bit kernel rescales first and takes small values for 0."""
+    """Compares in int32, since the 8-bit kernel rescales first and rounds small values to 0."""
     op, (x, y) = node.op, (codes_behind(own) or own for own in node.inputs)
     if x.grid and y.grid:
         operands = (b.cast(own, dtype="int32") for own in (x, y))
@@ -139,7 +145,7 @@ def compare_codes(b: Builder, node: Node) -> Value | None:
 
 @rule("quantize")
 def look_up_whole_numbers(b: Builder, node: Node) -> Value | None:
-    """Flags and indices that were cast to float get their codes with no float in between."""
+    """Quantizes bools and int32 values that were cast to float by a lookup, with no float op."""
     (x,), grid = node.inputs, node.output.grid
     if x.op != "cast" or x.grid or (whole := x.node.inputs[0]).grid:
         return None
@@ -186,7 +192,7 @@ def move_flags_as_integers(b: Builder, node: Node) -> list[Value] | None:
 
 @rule("arg_max", "arg_min")
 def widen_for_arg_max(b: Builder, node: Node) -> Value | None:
-    """There is no ARG_MAX for int16 or int64, so this casts first."""
+    """Casts the input first where ARG_MAX and ARG_MIN lack its type, such as int16 or int64."""
     (x,) = node.inputs
     if b.target.has(node.op, x.dtype) or x.dtype == "float32":
         return None
@@ -196,7 +202,7 @@ def widen_for_arg_max(b: Builder, node: Node) -> Value | None:
 
 @rule("conv", "depthwise", "max_pool", "average_pool")
 def pad_apart(b: Builder, node: Node) -> Value | None:
-    """An op has "same" padding or none."""
+    """Moves explicit padding into a PAD op, since a built-in op has "same" padding or none."""
     (x, *weights), widths = node.inputs, node.attrs["padding"]
     if widths == "same" or not np.any(widths):
         return None
@@ -208,7 +214,10 @@ def pad_apart(b: Builder, node: Node) -> Value | None:
 
 @rule("loop")
 def loop_as_while(b: Builder, node: Node) -> list[Value]:
-    """A WHILE has to carry all that it reads: the time, the last time, and the sequences."""
+    """Writes a loop as a WHILE.
+
+    A WHILE has to carry everything that it reads: the time, the last time, and the sequences.
+    """
     count, attrs = node.attrs["sequences"], node.attrs
     y, (batch, length, *_) = node.output, b.sizes(node.inputs[0])
     sizes = [batch, *[length] * attrs["return_sequences"]]

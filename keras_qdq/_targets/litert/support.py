@@ -87,9 +87,15 @@ _BUILT_INS |= dict(pair.split(":") for pair in _RENAMED.split())
 TYPES = {name: set(versions) for name, versions in VERSIONS.items()}
 
 _FEWEST_PACKED_TAPS = 4096
-"""XNNPACK takes no packed convolution. A smaller kernel is not worth the slower, built-in op."""
+"""The fewest weights for which a convolution is packed.
+
+XNNPACK takes no packed convolution, and fewer weights are not worth the slower, built-in op.
+"""
 _FEWEST_DYNAMIC_TERMS = 64
-"""In each sum of a convolution. With fewer, rounding the input takes longer than it saves."""
+"""The fewest terms in each sum of a convolution with a dynamic input.
+
+With fewer terms, rounding the input takes longer than it saves.
+"""
 
 
 def built_in_op(node: Node) -> str | None:
@@ -110,7 +116,7 @@ def built_in_op(node: Node) -> str | None:
 
 
 def operand_type(node: Node) -> str:
-    """Returns the dtype that selects the kernel for `node`."""
+    """Returns the dtype that selects the runtime kernel for `node`."""
     is_pixels = node.op == "as_codes" and node.inputs[0].dtype == "uint8"
     return "int8" if is_pixels else node.inputs[OPS[node.op].data][0].dtype
 
@@ -120,15 +126,15 @@ class LiteRTTarget(Target):
     """A runtime that reads LiteRT files."""
 
     types: Mapping[str, set[str]]
-    """The built-in ops that it has, each with the dtypes of its operands."""
+    """The runtime's built-in ops, each with the dtypes that its operands may have."""
     largest_ranks: Mapping[str, int]
     largest_rescaling: float = 255.9
-    """The most by which a linear kernel multiplies its sums. XNNPACK refuses 256."""
+    """The largest factor by which a linear op may rescale its sums. XNNPACK refuses 256."""
     one_scale_products: tuple[str, ...] = ()
     """The linear ops that take packed weights with a single scale."""
     reads_int2: bool = False
     reads_op_versions: bool = True
-    """Whether it refuses an op of a later version than it knows."""
+    """Whether the runtime refuses an op of a later version than it knows."""
 
     def has(self, op: str, dtype: str | None = None) -> bool:
         types = self.types.get(_BUILT_INS.get(op, ""), set())
@@ -148,7 +154,11 @@ class LiteRTTarget(Target):
         return None if dtype in self.types[name] else f"{name} on {dtype}"
 
     def packs(self, product: str | None, shape: Sizes, weights: IntType, x: IntType) -> bool:
-        """XNNPACK takes 4-bit weights only in a dense layer, with an even number of inputs."""
+        """Returns whether weights of at most 4 bits are packed in an integer layer.
+
+        XNNPACK takes 4-bit weights only in a dense layer with an even number of inputs. Large
+        convolutions are packed too, and run in the built-in op.
+        """
         if weights.num_bits > 4 or x.num_bits > 8 or product not in ("dense", "conv"):
             return False
         return shape[-2] % 2 == 0 if product == "dense" else math.prod(shape) >= _FEWEST_PACKED_TAPS
@@ -161,7 +171,10 @@ class LiteRTTarget(Target):
         return weights.element.symmetric  # Dequantizing reads any such tensor.
 
     def packed_bits(self, product: str | None, shape: Sizes, weights: Format) -> int:
-        """XNNPACK takes 2 bits in a dense layer whose rows fill whole bytes."""
+        """Returns 2 where XNNPACK takes 2-bit weights, and otherwise 4.
+
+        XNNPACK takes them in a dense layer whose rows fill whole bytes.
+        """
         is_narrow = weights.element.num_bits <= 2 and not weights.group_size
         return (
             2 if self.reads_int2 and is_narrow and product == "dense" and shape[-2] % 4 == 0 else 4
@@ -171,7 +184,7 @@ class LiteRTTarget(Target):
         self, product: str, shape: Sizes, weights: Format, wanted: IntType
     ) -> Format | None:
         is_thin = product == "conv" and math.prod(shape[:-1]) < _FEWEST_DYNAMIC_TERMS
-        if is_thin and weights.element.num_bits > 4:  # Packed ones would be unpacked on each run.
+        if is_thin and weights.element.num_bits > 4:  # Packed weights would be unpacked each run.
             return None
         return super().dynamic_format(product, shape, weights, wanted)
 
@@ -183,7 +196,7 @@ class LiteRTTarget(Target):
         if element.num_bits > 4 or not element.symmetric:
             lack = f"groups of {element.num_bits}-bit weights"
             lack += "" if element.symmetric else " with a zero point"
-            cure = "symmetric ones of at most 4 bits, as the scheme 'weights-int4-g32' does"
+            cure = "symmetric weights of at most 4 bits, as the scheme 'weights-int4-g32' does"
         elif size % (unit := 32 if is_dynamic else 2):
             lack = f"groups of {size} weights{' and dynamic ranges' * is_dynamic}"
             cure = f"a `group_size` that is a multiple of {unit}"

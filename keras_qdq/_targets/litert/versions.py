@@ -1,6 +1,7 @@
 """The version of each op in a file, and the oldest release of LiteRT that computes the file.
 
-Releases have TensorFlow's numbers, as `min_runtime_version` does. Those from 2.7 on were tried.
+Releases go by TensorFlow's version numbers, as `min_runtime_version` does. The releases from 2.7
+on were tested.
 """
 
 from collections.abc import Callable, Iterable
@@ -45,14 +46,14 @@ _NARROW_SUMS = {"dense": 11, "conv": 8}
 
 
 class LateFeature(NamedTuple):
-    """A use of an op that has come later than the op's version says."""
+    """A use of an op that needs a later release than the op's version implies."""
 
     release: str
     is_used_by: Callable[[Node], Any]
     guard: tuple[str, int] | None = None
-    """If earlier releases compute it wrongly, an op and a version of it that none of them has.
+    """An op and a version that no earlier release has, if those releases compute it wrongly.
 
-    The file lists that among its op codes, and never uses it. A runtime ignores
+    The file lists the guard among its op codes, and never uses it. A runtime ignores
     `min_runtime_version`, but it refuses a file with an op code that it does not know.
     """
 
@@ -62,7 +63,10 @@ def _is_packed_dense(node: Node) -> bool:
 
 
 def _has_second_zero_point(node: Node) -> bool:
-    """From ai-edge-litert 2.0 to 2.1.2, XNNPACK takes such a product and ignores the zero point."""
+    """Returns whether `node` is an int8 matrix product whose second operand has a zero point.
+
+    From ai-edge-litert 2.0 to 2.1.2, XNNPACK accepts such a product and ignores the zero point.
+    """
     return node.op == "matmul" and node.output.dtype == "int8" and node.inputs[1].grid.zero_point
 
 

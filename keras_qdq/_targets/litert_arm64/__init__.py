@@ -1,4 +1,4 @@
-"""LiteRT on a 64-bit ARM CPU. Its files are those of `"litert"`."""
+"""LiteRT on a 64-bit ARM CPU. It reads the same files as `"litert"`."""
 
 import dataclasses
 

@@ -15,11 +15,11 @@ from keras_qdq.ops._rescaling import Multiplier
 
 
 def _softmax_by_16_bit_table(x: Operand, bits: int) -> Steps:
-    """Follows `SoftmaxInt8LUT` in `internal/optimized/optimized_ops.h`. Steps are `2^-bits`.
+    """Follows `SoftmaxInt8LUT` in `internal/optimized/optimized_ops.h`, at a scale of `2^-bits`.
 
-    Only a build by clang has this kernel, as those for Android, iOS and PyPI are. It writes only 8
-    bits, and its ties go up in whole vectors and away from zero in the rest. No value is negative,
-    so those are the same.
+    Only builds by clang have this kernel, which includes the builds for Android, iOS and PyPI. It
+    writes only 8 bits. Its ties go up in the vector loop, and away from zero in the remaining
+    elements. No value is negative, so the two roundings agree.
     """
     if bits > 8:
         return XnnpackKernels.narrow_softmax(x, bits)
@@ -47,5 +47,5 @@ class XnnpackNeonKernels(XnnpackKernels):
         return Multiplier("twice_up", factor)
 
     def _multiply_add(self, a: tf.Tensor, b: tf.Tensor, c: tf.Tensor) -> tf.Tensor:
-        """Every such CPU has a fused instruction, so both clang and GCC round only once."""
+        """Returns `a * b + c` rounded once, since clang and GCC use ARM64's fused multiply-add."""
         return round_to_float32(a * b + c)

@@ -1,10 +1,10 @@
 """The nodes that CMSIS-NN computes wrongly or aborts on, and for each a form that it gets right.
 
-Nearly all Cortex-M firmware replaces TFLite Micro's reference kernels with these. The table is for
-TFLite Micro 90b983c (August 2026) and the CMSIS-NN that it pins, 4ab83cc. A source that ends in
+Nearly all Cortex-M firmware replaces TFLite Micro's reference kernels with CMSIS-NN's. The table is
+for TFLite Micro 90b983c (August 2026) and the CMSIS-NN that it pins, 4ab83cc. A source that ends in
 `.c` is in CMSIS-NN, and one that ends in `.cc` is in Micro's `kernels/cmsis_nn/`.
 
-One fault depends on the data, so no form avoids it: `firmware.py` replaces that kernel.
+One fault depends on the data, so no form avoids it: `firmware.py` replaces that runtime kernel.
 """
 
 import math
@@ -19,7 +19,7 @@ from keras_qdq._targets.rules import convolutions, fewer_axes
 from keras_qdq._targets.target import Unsupported
 
 _LARGEST_SIZE = 2**16 - 1
-"""The convolutions and one transposition hold sizes in 16 bits."""
+"""CMSIS-NN's convolutions and one of its transposes hold sizes in 16 bits."""
 _MOST_AXES = 4
 
 
@@ -29,7 +29,7 @@ class Fault(NamedTuple):
     """The file that has the fault, and what goes wrong there."""
     is_met_by: Callable[[Node], Any]
     cure: Callable[[Builder, Node], Value]
-    """Returns the same codes, from other nodes."""
+    """Rewrites the node with other nodes that give the same codes."""
 
 
 def is_pointwise(x: Any, kernel: Any, dilations: Any) -> bool:
@@ -64,7 +64,10 @@ def _is_wrong_along_a_row(node: Node) -> bool:
 
 
 def _spreads_one_row(node: Node) -> bool:
-    """With Helium, a depthwise convolution of one channel runs as a plain one."""
+    """Returns whether an int8 depthwise convolution spreads one row of one channel over several.
+
+    With Helium, CMSIS-NN runs a depthwise convolution of one channel as a plain convolution.
+    """
     x, kernel, *_ = node.inputs
     is_row = x.shape[1] == kernel.shape[1] == x.shape[3] == 1
     return _is_int8(node) and is_row and 1 not in kernel.shape[2:]
@@ -134,7 +137,7 @@ def _one_convolution_per_group(b: Builder, node: Node) -> Value:
 
 
 def _whole_product_and_crop(b: Builder, node: Node) -> Value:
-    """Zeros make the kernel reach each output position, and a slice drops the cropped ones."""
+    """Pads the weights with zeros to reach every output position, and crops in a separate op."""
     (x, kernel, bias), attrs = node.inputs, node.attrs
     rows = zip(attrs["window"], attrs["strides"], attrs["crops"], strict=True)
     zeros = [max(stride - taps, -end, 0) for taps, stride, (_, end) in rows]
@@ -241,11 +244,14 @@ FAULTS = [
     ),
 ]
 _IN_FLOAT_TOO = ("dense", "maximum", "minimum", "matmul")
-"""The wrappers of these ops check the axes before they look at the type."""
+"""These ops fail on floats too, since CMSIS-NN's wrappers check the axes before the type."""
 
 
 def fault_met_by(node: Node) -> Fault | None:
-    """Takes a node as LiteRT's built-in ops have it, with images of four axes."""
+    """Returns the first fault that `node` would meet, or None.
+
+    The node must have the form of a LiteRT built-in op, with images of four axes.
+    """
     if node.output.dtype not in ("int8", "int16") and node.op not in _IN_FLOAT_TOO:
         return None
     faults = (fault for fault in FAULTS if node.op in fault.ops.split())
@@ -258,6 +264,6 @@ def _cured(b: Builder, node: Node) -> Value | None:
 
 
 LINEAR_RULE = rule(*ops_of(Kind.LINEAR))(_cured)
-"""It applies while a bias is still float."""
+"""The rule that avoids the faults of linear ops. It applies while the bias is still float."""
 LATE_RULE = rule(*OPS.keys() - ops_of(Kind.LINEAR))(_cured)
-"""It waits until transpositions in a row have been merged."""
+"""The rule that avoids all other faults. It applies after consecutive transposes have merged."""

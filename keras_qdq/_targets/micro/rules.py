@@ -1,4 +1,4 @@
-"""The rules and the recipes that work around the ops and the types that TFLite Micro lacks."""
+"""The rules and integer recipes that work around the ops and types that TFLite Micro lacks."""
 
 from typing import Any
 
@@ -16,7 +16,10 @@ from keras_qdq._targets.rules.convolutions import POINTWISE, clamp_apart
 
 @rule("dense")
 def dense_as_convolution(b: Builder, node: Node) -> Value | None:
-    """FULLY_CONNECTED has no scale per channel for packed weights, nor in CMSIS-NN for 16 bits."""
+    """Runs a dense layer as a 1x1 convolution where FULLY_CONNECTED lacks per-channel scales.
+
+    It lacks them for packed weights, and in CMSIS-NN also for 16-bit inputs.
+    """
     x, kernel, bias = node.inputs
     if not (node.grid and kernel.grid.format.per_channel and (kernel.is_packed or x.grid.is_wide)):
         return None
@@ -37,7 +40,7 @@ def dense_flattens(b: Builder, node: Node) -> Value | None:
 
 @rule("transposed")
 def clamp_behind_transposed(b: Builder, node: Node) -> Value | None:
-    """CMSIS-NN would ignore the ReLU of a transposed convolution."""
+    """Moves a transposed convolution's ReLU, which CMSIS-NN would ignore, into a separate op."""
     return clamp_apart(b, node) if node.grid else None
 
 
@@ -56,7 +59,7 @@ def top_k_by_arg_max(b: Builder, node: Node) -> list[Value] | None:
     values, indices, taken = [], [], constant(np.int32(0))
     for _ in range(node.attrs["k"]):
         values.append(b.reduce_max(x, axes=(axis,), keepdims=True))
-        codes = b.subtract(b.cast(x, dtype="int32"), taken)  # A taken one lies below every code.
+        codes = b.subtract(b.cast(x, dtype="int32"), taken)  # So a taken value can't match again.
         hits = b.cast(b.equal(codes, b.cast(values[-1], dtype="int32")), dtype="int8")
         indices.append(b.reshape(b.arg_max(hits, axes=(axis,)), values[-1].shape))
         is_taken = b.equal(indices[-1], np.arange(x.shape[axis] or 0))
@@ -67,13 +70,19 @@ def top_k_by_arg_max(b: Builder, node: Node) -> list[Value] | None:
 
 @rule("transpose")
 def move_unit_axes_by_reshaping(b: Builder, node: Node) -> Value | None:
-    """RESHAPE takes more axes and more types than TRANSPOSE does."""
+    """Replaces an unsupported transpose that moves only axes of size 1 by a reshape.
+
+    RESHAPE takes more axes and more types than TRANSPOSE does.
+    """
     return reshapes.merge_reshapes.apply(b, node) if b.target.lacks(node) else None
 
 
 @rule("concatenate")
 def concatenate_as_tree(b: Builder, node: Node) -> Value | None:
-    """Equal branches merge later, so that a thousand repeats of one tensor take three ops."""
+    """Splits a concatenation with too many inputs into a tree of smaller ones.
+
+    Equal branches merge later, so that a thousand repeats of one tensor take three ops.
+    """
     if len(node.inputs) <= MOST_CONCATENATED:
         return None
     starts = range(0, len(node.inputs), MOST_CONCATENATED)
@@ -92,7 +101,10 @@ def tile_by_concatenating(b: Builder, node: Node) -> Value | None:
 
 @rule("reduce_max")
 def maximum_by_pooling(b: Builder, node: Node) -> Value | None:
-    """A pooling over a whole image takes 16 bits too, and less memory than REDUCE_MAX does."""
+    """Replaces a maximum over a whole image by a max pooling.
+
+    Unlike REDUCE_MAX, the pooling takes 16 bits too, and it needs less memory.
+    """
     (x,), axes = node.inputs, node.attrs["axes"]
     ranks = {"int8": (4,), "int16": (3, 4)}.get(x.dtype, ())
     if x.rank not in ranks or axes != tuple(range(1, x.rank - 1)):
@@ -103,7 +115,7 @@ def maximum_by_pooling(b: Builder, node: Node) -> Value | None:
 
 @rule("gather")
 def gather_one_by_cropping(b: Builder, node: Node) -> Value | None:
-    """A loop reads one frame at a time, and GATHER takes few types."""
+    """Replaces a gather of one index, as in a loop, by a SLICE where GATHER lacks the type."""
     (x, ids), axis = node.inputs, node.attrs["axis"]
     if ids.shape != (1,) or not b.target.lacks(node):
         return None
@@ -113,7 +125,7 @@ def gather_one_by_cropping(b: Builder, node: Node) -> Value | None:
 
 @rule("slice")
 def slice_by_cropping(b: Builder, node: Node) -> Value | None:
-    """SLICE takes one more axis than STRIDED_SLICE does."""
+    """Replaces an unsupported STRIDED_SLICE by a SLICE, which takes one more axis."""
     x, begin, end = node.inputs
     if not b.target.lacks(node) or set(node.attrs["strides"]) != {1} or None in x.shape:
         return None
@@ -126,7 +138,11 @@ def slice_by_cropping(b: Builder, node: Node) -> Value | None:
 
 
 def function(b: Any, x: Any, *, grid: Any, name: str, **attrs: Any) -> Any:
-    """TFLite Micro has no table of 16-bit values to fall back on."""
+    """Writes a hard sigmoid, or a 16-bit hard SiLU, with ADD and MUL.
+
+    TFLite Micro has no table of 16-bit values to fall back on. Other functions follow LiteRT's
+    integer recipe.
+    """
     is_one_width = x.grid.is_wide == grid.is_wide
     if name == "hard_sigmoid" and is_one_width:
         return _hard_sigmoid(b, x, 6 * as_float64(grid.scale), grid)

@@ -1,4 +1,4 @@
-"""What TFLite Micro supports: a part of LiteRT's ops, for a part of their types."""
+"""What TFLite Micro supports: a subset of LiteRT's ops, for a subset of their types."""
 
 import dataclasses
 import functools
@@ -31,12 +31,12 @@ _MISSING = {
 }
 _FOR_ANY_TYPE = """BROADCAST_TO EQUAL GREATER GREATER_EQUAL LESS LESS_EQUAL NOT_EQUAL RESHAPE
     REVERSE_V2 SHAPE SQUEEZE"""
-"""These are all of its ops that we use on int64 and uint8."""
+"""The only ops of TFLite Micro that exported files use on int64 and uint8."""
 LARGEST_RANKS = dict.fromkeys(("STRIDED_SLICE", "MAX_POOL_2D", "AVERAGE_POOL_2D"), 4)
 LARGEST_RANKS |= dict.fromkeys(("SLICE", "PAD", "PADV2", "TRANSPOSE", "BROADCAST_TO"), 5)
 MOST_CONCATENATED = 10
 MOST_CLASSES = 4095
-"""The longest softmax of 8-bit values. The kernel sums their exps in 12 whole bits."""
+"""The most classes in an 8-bit softmax. The runtime kernel sums the exps with 12 integer bits."""
 
 
 @functools.cache
@@ -67,7 +67,7 @@ class MicroTarget(litert.LiteRTTarget):
         return super().lacks(node)
 
     def would_misread(self, graph: Graph) -> bool:
-        """Returns whether it would load a file for LiteRT, and then compute it wrongly."""
+        """Returns whether TFLite Micro would load a file for LiteRT, and compute it wrongly."""
         nodes = list(graph.all_operations())
         islands = [node.attrs["island"] for node in nodes if node.op == "island"]
         ops = [self.name_of(node) for node in nodes if node.op != "island"]

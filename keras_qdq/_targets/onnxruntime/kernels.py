@@ -23,7 +23,7 @@ class MlasKernels(Kernels):
         return Multiplier("float", product_ratio(x.scale, weights.scale, y.scale))
 
     def einsum(self, a: Operand, b: Operand, y: LiveGrid, **_: Any) -> Steps:
-        """QLinearMatMul rescales as a linear layer does."""
+        """Follows QLinearMatMul, which rescales as a linear layer does."""
         multiplier = Multiplier("float", product_ratio(a.grid.scale, b.grid.scale, y.scale))
         return rescale(a.steps * b.steps, multiplier)
 
@@ -31,7 +31,7 @@ class MlasKernels(Kernels):
         return _quantize_linear(x.real(), y)
 
     def subtract(self, a: Operand, b: Operand, y: LiveGrid, **_: Any) -> Steps:
-        """There is no integer kernel, so the runtime subtracts floats."""
+        """Subtracts in float and quantizes, since the runtime has no integer kernel for this."""
         return _quantize_linear(a.real() - b.real(), y)
 
     def add(self, a: Operand, b: Operand, y: LiveGrid, **_: Any) -> Steps:

@@ -16,7 +16,7 @@ _LINEAR = ops_of(Kind.LINEAR)
 
 @rule("dense")
 def dense_on_matrices(b: Builder, node: Node) -> Value | None:
-    """Only Gemm takes a bias, and it takes only matrices."""
+    """Flattens a dense layer's input to a matrix. Only Gemm takes a bias, and it needs matrices."""
     x, kernel, bias = node.inputs
     if x.rank == 2:
         return None
@@ -30,7 +30,7 @@ fill_last_group = convolutions.fill_last_group
 
 @rule("dense")
 def round_input_in_float(b: Builder, node: Node) -> Value | None:
-    """Rounds each row or group of a dynamic input to a range of its own, if no kernel does that."""
+    """Rounds each row or group of a dynamic input to its range, if no runtime kernel does that."""
     (x, kernel, bias), fmt = node.inputs, node.attrs.get("dynamic")
     if fmt is None or _has_dynamic_kernel(node):
         return None
@@ -51,7 +51,7 @@ def round_input_in_float(b: Builder, node: Node) -> Value | None:
 
 def _has_dynamic_kernel(node: Node) -> bool:
     kernel, fmt = node.inputs[1], node.attrs["dynamic"]
-    if fmt.group_size:  # The runtime fuses no product whose kernel another one reads.
+    if fmt.group_size:  # The runtime fuses no product whose weights another product reads too.
         return not node.attrs.get("is_shared")
     weights = kernel.grid.element
     is_plain = weights.symmetric and weights.num_bits <= 8 and not kernel.is_grouped
@@ -61,7 +61,10 @@ def _has_dynamic_kernel(node: Node) -> bool:
 
 @rule(*_LINEAR)
 def round_bias(b: Builder, node: Node) -> Value | list[Value] | None:
-    """Integer kernels take one zero point for all channels, and a bias of 32 bits."""
+    """Rounds the bias to integers, or computes the op in float if no integer kernel fits.
+
+    The integer kernels take one weight zero point for all channels, and a bias of 32 bits.
+    """
     x, kernel, bias = node.inputs
     if not node.grid or bias.grid:
         return None
@@ -75,15 +78,19 @@ def round_bias(b: Builder, node: Node) -> Value | list[Value] | None:
 
 @rule(*_LINEAR, "add", "subtract", "multiply")
 def _clamp_behind_codes(b: Builder, node: Node) -> Value | None:
-    """The runtime fuses no ReLU. Most often the output's range does that work by itself."""
+    """Moves the ReLU of an integer op into a separate node, since the runtime fuses no ReLU.
+
+    Most often the output's range already clips as the ReLU would.
+    """
     return convolutions.clamp_apart(b, node) if node.grid else None
 
 
 @rule("multiply")
 def _multiply_in_single_steps(b: Builder, node: Node) -> Value | None:
-    """QLinearMul scales a product and adds the zero point. On ARM, GCC fuses those two steps.
+    """Writes a product as separate float ops, if QLinearMul's result would depend on the CPU.
 
-    With a few scales in a hundred that tips some result. The file then has one op for each step.
+    QLinearMul scales a product and adds the zero point. On ARM, GCC fuses that multiplication and
+    addition, which changes some result for a few scales in a hundred.
     """
     if not node.grid or any(x.grid.is_blank for x in (*node.inputs, node.output)):
         return None
@@ -106,7 +113,10 @@ def _multiply_in_single_steps(b: Builder, node: Node) -> Value | None:
 
 @rule("einsum")
 def _sum_squares_in_float(b: Builder, node: Node) -> Value | None:
-    """QLinearMatMul would take a layer norm's rows one at a time, which is ten times as slow."""
+    """Computes a layer norm's sum of squares on whole numbers in float.
+
+    QLinearMatMul would take the rows one at a time, which is ten times as slow.
+    """
     x, other = node.inputs
     is_square = other.op in ("reshape", "expand_dims") and other.node.inputs[0] is x
     if not (node.grid and is_square and node.attrs["equation"] == "...i,...ji->...j"):
@@ -125,7 +135,7 @@ def _sum_squares_in_float(b: Builder, node: Node) -> Value | None:
 def fold_weight(b: Builder, codes: Value, ids: Value | None = None) -> Value:
     """Returns `(codes - zero_point) * scale`, which the runtime works out as it loads the file.
 
-    Behind a DequantizeLinear, it would convert the weights on every run. With `ids`, only those
+    With a DequantizeLinear, it would convert the weights on every run. With `ids`, only those
     rows become floats, so that a table stays small in memory too.
     """
     b, grid, size = b.exactly(), codes.grid, codes.grid.format.group_size
@@ -156,4 +166,4 @@ OWN_RULES = (
     _multiply_in_single_steps,
     _sum_squares_in_float,
 )
-"""TensorRT does not use these rules."""
+"""The rules for ONNX Runtime alone, which TensorRT does not use."""

@@ -1,4 +1,4 @@
-"""The first and the last steps for an ONNX file, which allow for what its runtime fuses."""
+"""The first and the last passes for an ONNX file, which allow for what its runtime fuses."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -17,10 +17,11 @@ _REDUCTIONS = ("mean", "sum", "reduce_max", "reduce_min")
 
 @rule("quantize")
 def accept_single_step(b: Builder, node: Node) -> Value | None:
-    """On paper every operator computes in float, and a runtime fuses what it can.
+    """Marks the float ops before a quantizer as one integer op, if a runtime can fuse them.
 
-    So float ops count as one integer step if they lead from codes to codes, and if at most one of
-    them combines many values.
+    By ONNX's specification every operator computes in float, and a runtime fuses what it can. So
+    float ops count as one integer op if they lead from codes to codes, and if at most one of them
+    combines many values.
     """
 
     def may_belong(own: Node) -> bool:
@@ -73,7 +74,7 @@ def _was_channels_first(x: Value) -> bool:
 
 @rule(*ELEMENTWISE, *_REDUCTIONS, "concatenate", "pad", "slice")
 def _delay_transpose(b: Builder, node: Node) -> Value | None:
-    """Moves a transposition behind the node, so that those between two convolutions cancel."""
+    """Moves a transpose to after the node, so that transposes between two convolutions cancel."""
     inputs, attrs = list(node.inputs), dict(node.attrs)
     data = {"select": slice(None), "pad": slice(1)}.get(node.op, OPS[node.op].data)
     rank = max(x.rank for x in inputs[data])
@@ -114,7 +115,10 @@ def _fold_weight(b: Builder, node: Node) -> Value | None:
 
 @rule("island", *OPS.keys() - ops_of(Kind.INSPECTION, Kind.CONVERSION, Kind.STRUCTURE))
 def _keep_float(b: Builder, node: Node) -> Any:
-    """ONNX Runtime would quantize a float op that follows a DequantizeLinear, by its own rules."""
+    """Puts a barrier between a DequantizeLinear and a float op that reads it.
+
+    Otherwise ONNX Runtime would quantize that op by its own rules.
+    """
     operands = node.inputs[OPS[node.op].data]
     if node.origin.is_exact or not any(x.op == "dequantize" for x in operands):
         return None
@@ -125,6 +129,9 @@ def _keep_float(b: Builder, node: Node) -> Any:
 
 @rule("quantize")
 def _keep_both_grids(b: Builder, node: Node) -> Value | None:
-    """ONNX Runtime would merge two quantizers in a row into one, with a scale of its own."""
+    """Puts a barrier between two consecutive quantizers.
+
+    Otherwise ONNX Runtime would merge them into one quantizer with a new scale.
+    """
     (x,) = node.inputs
     return b.redo(node, b.barrier(b.dequantize(x))) if x.grid and x.op != "as_codes" else None

@@ -1,4 +1,4 @@
-"""The recipes for ONNX Runtime. `predict` and the file both follow them.
+"""The integer recipes for ONNX Runtime. `predict` and the file both follow them.
 
 Where the runtime has no integer kernel, it computes in float32. The file then works on whole
 numbers, whose sums are exact in any order.
@@ -20,7 +20,7 @@ from keras_qdq._targets.recipes import (
 from keras_qdq.ops._products import FLOAT32_WHOLE_NUMBERS
 
 _TIE_NUDGE = 2.0**-10
-"""This share of a step takes a mean that is halfway away from code 0, as LiteRT's kernel does."""
+"""The fraction of a quantization step that rounds a tied mean away from code 0, as LiteRT does."""
 _EXACT_FACTORS = {0.25, 0.5, 1, 2, 4, 8}
 
 
@@ -29,14 +29,20 @@ def function(b: Any, x: Any, *, name: str, **attrs: Any) -> Any:
 
 
 def add(b: Any, x: Any, y: Any, *, grid: Any, shapes: Any, **attrs: Any) -> Any:
-    """With broadcasting, QLinearAdd would round by the layout that the optimizer has chosen."""
+    """Adds 8-bit tensors of different shapes in float.
+
+    With broadcasting, QLinearAdd's rounding would depend on the layout that the optimizer chose.
+    """
     if grid.is_wide or shapes[0] == shapes[1]:
         return None
     return b.quantize(b.add(b.barrier(b.dequantize(x)), b.dequantize(y), **attrs), grid=grid)
 
 
 def product(op: str, b: Any, x: Any, y: Any, *, grid: Any, clamp: Any = None, **attrs: Any) -> Any:
-    """There is no kernel for 16-bit products, and only float64 has all of their sums."""
+    """Computes a 16-bit product on whole numbers in float, since there is no integer kernel.
+
+    An einsum uses float64, the only float type that holds all of its sums.
+    """
     if not grid.is_wide:
         return None
     dtype = "float64" if op == "einsum" else "float32"
@@ -69,7 +75,10 @@ def interpolate(op: str, b: Any, x: Any, *others: Any, grid: Any, **attrs: Any) 
 
 
 def resize(b: Any, x: Any, *sizes: Any, grid: Any, **attrs: Any) -> Any:
-    """Resize is exact only by a few factors. For others, the file spells out each float step."""
+    """Resizes bilinearly with Resize where that is exact, which holds only for a few factors.
+
+    For other factors, the file spells out each float operation.
+    """
     first = 2 if attrs.get("channels_first") else 1
     pairs = zip(attrs.get("size", ()), attrs["shapes"][0][first:], strict=False)
     factors = attrs.get("factors") or [old and new / old for new, old in pairs]
@@ -91,7 +100,7 @@ def resize(b: Any, x: Any, *sizes: Any, grid: Any, **attrs: Any) -> Any:
 
 
 def softmax(b: Any, x: Any, *, grid: Any, axis: int, **_: Any) -> Any:
-    """QLinearSoftmax has changed between releases, so the file has a table of exps of its own."""
+    """Computes an 8-bit softmax from a table of exps, since QLinearSoftmax varies by release."""
     if x.grid.is_wide:
         return None
     exps = tf.exp(-tf.range(256, dtype=tf.float64) * as_float64(x.grid.scale))

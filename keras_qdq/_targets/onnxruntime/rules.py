@@ -9,9 +9,9 @@ from keras_qdq._targets.rules.expansions import table_entries
 
 @rule("conv", "depthwise", "max_pool", "average_pool")
 def skip_by_slicing(b: Builder, node: Node) -> Value | None:
-    """The runtime's own "same" padding would be negative where a stride skips positions.
+    """Computes every position, and picks those that Keras would, if a stride skips positions.
 
-    At a free size, the file then computes every position, and picks those that Keras would.
+    This is for "same" padding at a free size, which the runtime would make negative there.
     """
     (x, *_), attrs, reaches = node.inputs, node.attrs, shapes.reaches(**node.attrs)
     skips = any(reach < stride for reach, stride in zip(reaches, attrs["strides"], strict=True))
@@ -73,7 +73,7 @@ def drop_axes_by_gathering(b: Builder, node: Node) -> Value | None:
 
 @rule("select")
 def select_flags_by_logic(b: Builder, node: Node) -> Value | None:
-    """ONNX Runtime has no Where for bools."""
+    """Selects between bools with logical ops, since ONNX Runtime has no Where for bools."""
     mask, chosen, other = node.inputs
     if chosen.dtype != "bool":
         return None
@@ -88,14 +88,17 @@ def reduce_flags_as_integers(b: Builder, node: Node) -> Value:
 
 @rule("modulo")
 def modulo_of_floats(b: Builder, node: Node) -> Value | None:
-    """For floats, Mod would take the sign of the dividend."""
+    """Computes a float modulo as `x - floor(x / y) * y`, since Mod takes the dividend's sign."""
     x, y = node.inputs
     return b.subtract(x, b.multiply(b.floor_divide(x, y), y)) if x.dtype == "float32" else None
 
 
 @rule("resize_nearest")
 def resize_by_gathering(b: Builder, node: Node) -> Value | None:
-    """With a factor that is not whole, Resize may round to another row than TensorFlow does."""
+    """Resizes with gathers if the factor is not an integer.
+
+    With such a factor, Resize may round to another row than TensorFlow does.
+    """
     (x, sizes), old = node.inputs, shapes.image_sizes(node.inputs[0], **node.attrs)
     pairs = zip(old, shapes.entries(sizes), strict=True)
     is_whole = all(before and after and after % before == 0 for before, after in pairs)
@@ -115,7 +118,7 @@ def resize_by_gathering(b: Builder, node: Node) -> Value | None:
 
 @rule("loop")
 def last_step_by_gathering(b: Builder, node: Node) -> list[Value] | None:
-    """A Scan returns the outputs of all steps."""
+    """Picks the last time step from a Scan, which always returns the outputs of all time steps."""
     if node.attrs["return_sequences"]:
         return None
     y, length = node.types[0], node.inputs[0].shape[1]

@@ -32,7 +32,7 @@ _EXACT_AT_16_BITS = """move function add subtract multiply einsum masked_mean me
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
 class OnnxTarget(Target):
-    """A runtime that reads ONNX files, and itself picks the kernels between their quantizers."""
+    """A runtime that reads ONNX files, and chooses the kernels between their quantizers itself."""
 
     signed: bool
     """Whether 8-bit tensors are stored as int8, and not as uint8."""
@@ -54,13 +54,20 @@ class OnnxTarget(Target):
         return None
 
     def packs(self, product: str | None, shape: Sizes, weights: IntType, x: IntType) -> bool:
-        """The runtime casts a packed kernel to int8 as it loads, which TensorRT does not do."""
+        """Returns whether weights of at most 4 bits are packed.
+
+        ONNX Runtime casts a linear layer's packed weights to int8 as it loads the file. TensorRT
+        does not, so such weights stay unpacked for it.
+        """
         return weights.num_bits <= 4 and not (self.signed and product)
 
     def dynamic_format(
         self, product: str, shape: Sizes, weights: Format, wanted: IntType
     ) -> Format | None:
-        """The kernel for groups of 4-bit weights rounds its input in the same groups."""
+        """Returns the format of a dynamic input, or None for floats.
+
+        The runtime kernel for groups of 4-bit weights rounds its input in the same groups.
+        """
         fmt = super().dynamic_format(product, shape, weights, wanted)
         fits = weights.element.num_bits <= 4 and wanted.num_bits == 8
         if fmt and fits and weights.group_size in _FUSED_GROUP_SIZES:

@@ -1,4 +1,4 @@
-"""ONNX Runtime's CPU provider on a 64-bit ARM CPU. Its files are those of `"onnxruntime"`."""
+"""ONNX Runtime's CPU provider on a 64-bit ARM CPU. It reads the same files as `"onnxruntime"`."""
 
 import dataclasses
 

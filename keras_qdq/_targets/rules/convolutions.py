@@ -44,13 +44,13 @@ def scaling_as_depthwise(b: Builder, node: Node) -> Value:
 
 @rule(*WINDOWED)
 def sequence_as_image(b: Builder, node: Node) -> Value | None:
-    """The image has one row."""
+    """Runs a 1-D convolution or pooling as a 2-D one, on an image of one row."""
     x, *weights = node.inputs
     if x.rank != 3 or node.attrs.get("channels_first"):
         return None
     weights[:1] = [b.rearranged(b.expand_dims(kernel, axis=1)) for kernel in weights[:1]]
     attrs = dict(node.attrs, window=(1, *node.attrs["window"]))
-    for name in attrs.keys() & {"strides", "dilations"}:  # Some depthwise kernels want both alike.
+    for name in attrs.keys() & {"strides", "dilations"}:  # Some runtimes need both axes alike.
         attrs[name] = (1, *attrs[name]) if node.op == "transposed" else attrs[name] * 2
     for name in attrs.keys() & {"padding", "crops"}:
         attrs[name] = attrs[name] if attrs[name] == "same" else ((0, 0), *attrs[name])
@@ -59,7 +59,10 @@ def sequence_as_image(b: Builder, node: Node) -> Value | None:
 
 @rule("conv")
 def volume_as_images(b: Builder, node: Node) -> Value | None:
-    """Moves the depth into the batch, and the window's depth into the channels."""
+    """Runs a 3-D convolution as a 2-D one.
+
+    The depth moves into the batch, and the window's depth moves into the channels.
+    """
     (x, kernel, bias), attrs = node.inputs, node.attrs
     is_grouped = kernel.shape[-1] != x.shape[-1] and "has_window_first" not in attrs
     is_needed = node.grid or "dynamic" in attrs or is_grouped or b.target.lacks(node)
@@ -123,7 +126,7 @@ def padded(b: Builder, x: Value, widths: dict[int, Sequence[Any]]) -> Value:
 
 @rule("transposed")
 def transposed_by_phases(b: Builder, node: Node) -> Value | None:
-    """Writes a plain convolution that has a set of channels for each phase of the stride.
+    """Replaces a transposed convolution by a plain one, with channels for each phase of the stride.
 
     Output `q * stride + r` is the sum over `j` of `x[q - j] * kernel[j * stride + r]`.
     """
@@ -164,7 +167,7 @@ def transposed_by_phases(b: Builder, node: Node) -> Value | None:
 
 @rule("dense")
 def fill_last_group(b: Builder, node: Node) -> Value | None:
-    """A kernel's short last group has been filled with zeros, so the input needs as many."""
+    """Pads the input with as many zeros as were added to fill the last group of weights."""
     x, kernel, bias = node.inputs
     missing = (kernel.shape[1] or 0) - (x.shape[-1] or 0) if kernel.is_grouped else 0
     return b.redo(node, padded(b, x, {x.rank - 1: (0, missing)}), kernel, bias) if missing else None
@@ -179,7 +182,7 @@ def dequantize_kernel(b: Builder, node: Node) -> Value | None:
 
 
 def row_as_column(b: Builder, node: Node) -> Value:
-    """Turns an image of one row, and the window on it, by a quarter. No value moves in memory."""
+    """Runs a convolution over one row as one over one column. No value moves in memory."""
     (x, kernel, bias), attrs = node.inputs, dict(node.attrs)
     for name in attrs.keys() & {"window", "strides", "dilations", "padding"}:
         attrs[name] = attrs[name] if attrs[name] == "same" else attrs[name][::-1]
@@ -189,13 +192,13 @@ def row_as_column(b: Builder, node: Node) -> Value:
 
 
 def unpacked(b: Builder, node: Node) -> Value:
-    """Stores the 4-bit codes of a linear op's kernel in a byte each."""
+    """Stores the 4-bit weights of a linear op in one byte each."""
     x, kernel, *others = node.inputs
     return b.redo(node, x, constant(kernel.data, kernel.grid, role="kernel"), *others)
 
 
 def by_channels(b: Builder, node: Node, inputs: Sequence[Value]) -> Value:
-    """Computes a share of the output channels from each of the `inputs`, and joins the shares."""
+    """Splits the output channels evenly among the `inputs`, and concatenates the results."""
     _, kernel, bias = node.inputs
     results = []
     for x, rows in zip(inputs, np.array_split(range(len(bias.data)), len(inputs)), strict=True):
@@ -210,13 +213,13 @@ def by_channels(b: Builder, node: Node, inputs: Sequence[Value]) -> Value:
 
 
 def clamp_apart(b: Builder, node: Node) -> Value | None:
-    """Applies the ReLU of a node as a node of its own."""
+    """Moves the fused ReLU of a node into a separate node."""
     clamp = node.attrs.get("clamp")
     return b.clamp(b.redo(node, clamp=None), clamp=clamp) if clamp else None
 
 
 def integer_bias(b: Builder, node: Node) -> Value:
-    """Returns a linear op's bias as the codes that training had."""
+    """Returns a linear op's bias as the same integer codes that training used."""
     x, kernel, bias = node.inputs[:3]
     grid = b.target.bias_grid(x.grid, kernel.grid)
     if not grid.holds(bias.data):

@@ -14,7 +14,7 @@ _MOST_BATCH_AXES = 3
 
 
 def _gelu(b: Builder, x: Value, approximate: bool = False) -> Value:
-    """ONNX Runtime recognizes these two forms, and fuses each into one kernel."""
+    """Writes GELU in one of the two forms that ONNX Runtime fuses into a single kernel."""
     if approximate:
         cubic = b.add(x, b.multiply(b.power(x, 3.0), 0.044715))
         gate = b.tanh(b.multiply(cubic, math.sqrt(2 / math.pi)))
@@ -39,7 +39,7 @@ def _floor_divide(b: Builder, x: Value, y: Value) -> Value:
 
 
 def _modulo(b: Builder, x: Value, y: Value) -> Value | None:
-    """Dividing integers rounds toward zero, so the rest may have the wrong sign."""
+    """Writes an int32 modulo. Integer division rounds toward zero, so the sign is corrected."""
     if x.dtype != "int32":
         return None
     rest = b.subtract(x, b.multiply(b.divide(x, y), y))
@@ -78,7 +78,7 @@ def expand_missing_op(b: Builder, node: Node) -> Value | None:
 
 @rule("einsum")
 def einsum_as_matmul(b: Builder, node: Node) -> Value:
-    """Writes a matrix product, between transposes and reshapes.
+    """Writes an einsum as a matrix product, between transposes and reshapes.
 
     Each label must occur once in each of at least two of the operands and the result.
     """
@@ -112,7 +112,7 @@ def einsum_as_matmul(b: Builder, node: Node) -> Value:
 
 
 def unrounded_table(node: Node) -> np.ndarray:
-    """Returns the function's result for each code of its input, in steps of the output's grid."""
+    """Returns the function's result for each input code, in units of the output's scale."""
     x, y = node.inputs[0].grid, node.output.grid
     if x.is_blank or y.is_blank:
         return np.zeros(2**16 if x.is_wide else 2**8)

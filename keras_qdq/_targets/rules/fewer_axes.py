@@ -8,7 +8,7 @@ from keras_qdq._graph import Builder, Node, Value
 
 
 def transpose(b: Builder, node: Node) -> Value:
-    """Brings one run of neighbouring axes into place at a time, by a transposition of four axes."""
+    """Writes a transpose as a series of 4-D ones, which each move one run of neighbouring axes."""
     (y,), wanted = node.inputs, node.attrs["axes"]
     sizes: Any = y.shape
     order = [axis for axis in range(y.rank) if sizes[axis] != 1]
@@ -26,7 +26,7 @@ def transpose(b: Builder, node: Node) -> Value:
 
 
 def pad(b: Builder, node: Node) -> Value:
-    """Pads the last three axes with the others merged, and then the other way round."""
+    """Pads the last three axes with the leading axes merged, and then the other way round."""
     x, widths, value = node.inputs
     first, last, idle = widths.data[:-3].tolist(), widths.data[-3:].tolist(), [[0, 0]]
     y = b.pad(b.reshape(x, [-1, *x.shape[-3:]]), idle + last, value)
@@ -36,7 +36,7 @@ def pad(b: Builder, node: Node) -> Value:
 
 
 def merge_first_two(b: Builder, node: Node) -> Value:
-    """Makes one axis of the first two, over which the op must broadcast its operands."""
+    """Merges the first two axes of an op that broadcasts its operands over them."""
     result: Any = node.output.shape
 
     def merged(x: Value) -> Value:

@@ -1,4 +1,4 @@
-"""LiteRT's built-in kernels for functions of one value, and for softmax over the last axis."""
+"""LiteRT's built-in kernels for elementwise functions, and for softmax over the last axis."""
 
 import functools
 from collections.abc import Callable
@@ -47,7 +47,7 @@ def _in_fixed_point(function: Function, x: Operand, bits: int, saturated: tuple[
 
 
 def _table_position(x: Operand, exact_scales: tuple[int, ...]) -> tf.Tensor:
-    """Returns `x` in units of 1/12288. A scale near one of `2**exact_scales` counts as that."""
+    """Returns `x` in units of 1/12288. A scale near one of `2**exact_scales` is rounded to it."""
     scale = x.grid.scale
     for exponent in exact_scales:
         is_near = tf.abs(tf.math.log(scale) / np.log(2) - exponent) < 1e-3
@@ -114,7 +114,10 @@ def exps_by_table(x: Operand, exp_of: Callable[[Steps], tf.Tensor]) -> tf.Tensor
 
 
 def softmax_in_fixed_point(x: Operand, bits: int) -> Steps:
-    """Follows the 8-bit `Softmax` in `internal/reference/softmax.h`. Steps are `2^-bits`."""
+    """Follows the 8-bit `Softmax` in `internal/reference/softmax.h`.
+
+    The output scale is `2^-bits`.
+    """
     multiplier = QuantizedMultiplier.of(tf.minimum(x.grid.scale * 2**26, fixed_point.ONE))
     radius = tf.floor(ratio(31 * 2**26, multiplier.power))
 
@@ -124,14 +127,14 @@ def softmax_in_fixed_point(x: Operand, bits: int) -> Steps:
 
     exps = exps_by_table(x, exp_of)
     terms = fixed_point.rounding_divide_by_pot(exps, 12)
-    power = binade(total := tf.reduce_sum(terms, -1, keepdims=True))  # It is Q12.19.
+    power = binade(total := tf.reduce_sum(terms, -1, keepdims=True))  # The sum is in Q12.19.
     reciprocal = fixed_point.one_over_one_plus((ratio(total, power) - 1) * 2**31)
     shares = fixed_point.doubling_high_mul(exps, reciprocal)
     return round_up(shares * ratio(2.0 ** (bits - 12), power))
 
 
 def softmax_by_interpolation(x: Operand, table_type: Any) -> Steps:
-    """Follows `SoftmaxInt16` in `internal/reference/softmax.h`. Steps are `2^-15`."""
+    """Follows `SoftmaxInt16` in `internal/reference/softmax.h`. The output scale is `2^-15`."""
     multiplier = QuantizedMultiplier.of(ratio(x.grid.scale, 10 / 65535))
     exp_table, reciprocal_table = _softmax_tables(table_type)
     exps = _interpolate(exp_table, rescale(-_below_largest(x), multiplier.rounding_twice()) + 65535)
@@ -168,7 +171,10 @@ def _softmax_tables(dtype: Any) -> tuple[np.ndarray, np.ndarray]:
 
 
 def softmax_in_float32(x: Operand, bits: int) -> Steps:
-    """Follows the 8-bit `Softmax` in `internal/optimized/optimized_ops.h`. Steps are `2^-bits`."""
+    """Follows the 8-bit `Softmax` in `internal/optimized/optimized_ops.h`.
+
+    The output scale is `2^-bits`.
+    """
     exps = exps_by_table(
         x, lambda steps: round_to_float32(tf.exp(round_to_float32(-steps * x.grid.scale)))
     )

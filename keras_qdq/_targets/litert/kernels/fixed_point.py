@@ -15,11 +15,11 @@ from keras_qdq.ops._rescaling import Multiplier, rescale
 from keras_qdq.ops._types import TensorLike
 
 ONE = 2**31 - 1
-"""The nearest that Q0.31 gets to 1."""
+"""The Q0.31 number that is nearest to 1."""
 
 
 class QuantizedMultiplier(NamedTuple):
-    """The real number `fraction * power`: 31 bits below the point, and a power of two."""
+    """The real number `fraction * power`, with a 31-bit fraction and a power of two."""
 
     fraction: tf.Tensor
     power: tf.Tensor
@@ -75,7 +75,10 @@ def _saturating_shift_left(a: tf.Tensor, bits: int) -> tf.Tensor:
 
 
 def exp_on_negative_values(a: tf.Tensor, whole_bits: int) -> tf.Tensor:
-    """Returns Q0.31: a Taylor series around -1/8, times a factor for each higher bit of `a`."""
+    """Follows gemmlowp's `exp_on_negative_values`, and returns Q0.31.
+
+    It multiplies a Taylor series around -1/8 by a factor for each higher bit of `a`.
+    """
     quarter, times = 2 ** (29 - whole_bits), doubling_high_mul
     quarters = -tf.floor(a * (1 / quarter)) - 1
     x = _saturating_shift_left(a + quarters * quarter, whole_bits) + _constant(1 / 8)
@@ -91,7 +94,7 @@ def exp_on_negative_values(a: tf.Tensor, whole_bits: int) -> tf.Tensor:
 
 
 def _two_over_one_plus(a: tf.Tensor) -> tf.Tensor:
-    """Takes Q0.31 and returns Q2.29, by three steps of Newton's method."""
+    """Returns `2 / (1 + a)`, from Q0.31 to Q2.29, by three iterations of Newton's method."""
     half, times = round_up((a + ONE) * 0.5), doubling_high_mul
     y = _constant(48 / 17, 2) + times(half, _constant(-32 / 17, 2))
     for _ in range(3):

@@ -16,7 +16,10 @@ from keras_qdq.ops._rescaling import Multiplier, rescale
 
 
 def finer_by(is_wide: bool) -> int:
-    """Returns how much finer a sum's common scale is than twice that of its coarser term."""
+    """Returns the factor by which ADD and SUB scale up their terms, to keep precision.
+
+    The terms are added on a common scale, which is twice the coarser scale divided by this factor.
+    """
     return 2 ** (15 if is_wide else 20)
 
 
@@ -27,7 +30,7 @@ def on_common_scale(
     combine: Callable[..., Steps],
     scale_term: Callable[..., Steps] = multiply_quantized,
 ) -> Steps:
-    """Follows `AddFunc` in `internal/reference/integer_ops/add.h`, and its twin in `sub.h`."""
+    """Follows `AddFunc` in `internal/reference/integer_ops/add.h`, and its match in `sub.h`."""
     common, finer = 2 * tf.maximum(a.grid.scale, b.grid.scale), finer_by(y.is_wide)
     terms = [scale_term(x.steps * finer, ratio(x.grid.scale, common)) for x in (a, b)]
     return multiply_quantized(combine(*terms), ratio(common, finer * y.scale))
@@ -40,7 +43,7 @@ class ReferenceKernels(Kernels):
     def linear(self, x: LiveGrid, weights: Weights, y: LiveGrid) -> Multiplier:
         """Follows `PopulateConvolutionQuantizationParams` in `kernel_util.cc`.
 
-        `GetQuantizedConvolutionMultipler` there, for one scale, also multiplies in float64.
+        For a single scale, that file's `GetQuantizedConvolutionMultipler` also works in float64.
         """
         multiplier = QuantizedMultiplier.of(ratio(x.scale * weights.scale, y.scale))
         return multiplier.rounding_once() if x.is_wide else multiplier.rounding_twice()
@@ -90,7 +93,7 @@ class ReferenceKernels(Kernels):
     def average_pool(self, x: Operand, y: LiveGrid, **attrs: Any) -> Steps:
         """Follows `AveragePool` in `internal/reference/integer_ops/pooling.h`."""
         means = window_means(x.steps, **attrs) + y.zero_point
-        # The factor keeps a tie that float64 has just missed on its way.
+        # The factor restores an exact tie that float64 rounding has left slightly too small.
         return round_away(means * (1 + 2.0**-40)) - y.zero_point
 
     def resize_bilinear(self, x: Operand, y: LiveGrid, **attrs: Any) -> Steps:

@@ -26,7 +26,7 @@ from keras_qdq.ops._instructions import binade, round_away, round_up
 from keras_qdq.ops._rescaling import Multiplier, rescale
 
 LARGEST_FACTOR = 256
-"""XNNPACK declines an op whose output's steps are this many times finer than its input's."""
+"""XNNPACK declines an op whose output scale is this many times finer than its input scale."""
 
 
 class XnnpackKernels(ReferenceKernels):
@@ -34,7 +34,7 @@ class XnnpackKernels(ReferenceKernels):
     _table_type = np.float64
 
     def linear(self, x: LiveGrid, weights: Weights, y: LiveGrid) -> Multiplier:
-        """At 8 bits it follows `xnn_qs8_requantize_fp32` in `src/xnnpack/requantization.h`."""
+        """Follows `xnn_qs8_requantize_fp32` in `src/xnnpack/requantization.h`, at 8 bits."""
         real = ratio(x.scale * weights.scale, y.scale)
         if weights.has_narrow_sums:
             return self._ruy_multiplier(real)
@@ -47,7 +47,7 @@ class XnnpackKernels(ReferenceKernels):
         return Multiplier("float", product_ratio(x.scale, weights.scale, y.scale))
 
     def _ruy_multiplier(self, real: tf.Tensor) -> Multiplier:
-        """The built-in kernels multiply matrices with ruy. This follows `kernel_avx2_fma.cc`."""
+        """Follows `kernel_avx2_fma.cc` in ruy, the built-in kernels' matrix library."""
         return QuantizedMultiplier.of(real).rounding_twice(ties="up")
 
     def quantize(self, x: Operand, y: LiveGrid) -> Steps:
@@ -59,7 +59,7 @@ class XnnpackKernels(ReferenceKernels):
         return tf.where(_fits_8_bits(factor), _times_8_bits(x.steps, factor), built_in)
 
     def add(self, a: Operand, b: Operand, y: LiveGrid, **attrs: Any) -> Steps:
-        """Without broadcasting, 16 bits follow `AddElementwiseInt16` in `optimized/integer_ops`."""
+        """Follows `AddElementwiseInt16` in `optimized/integer_ops`, for int16 of equal shapes."""
         if y.is_wide and len(set(attrs["shapes"])) == 1:
             return on_common_scale(a, b, y, tf.add, _shifting_first)
         return _add_or_subtract(a, b, y, tf.add)
@@ -81,7 +81,7 @@ class XnnpackKernels(ReferenceKernels):
         return Multiplier("float", factor)
 
     def _rescale_products(self, sums: Steps, a: LiveGrid, b: LiveGrid, y: LiveGrid) -> Steps:
-        """XNNPACK takes a product whose second operand has no zero point, as a linear layer."""
+        """Rescales as a linear layer if `b` has no zero point, since XNNPACK then runs the op."""
         built_in = super()._rescale_products(sums, a, b, y)
         if y.is_wide:
             return built_in
@@ -96,7 +96,7 @@ class XnnpackKernels(ReferenceKernels):
         if y.is_wide:
             return round_away(round_to_float32(round_to_float32(sums.steps) * factor))
         factor = round_to_float32(factor * ratio32(1, count)) if is_mean else factor
-        zeros = count * sums.grid.zero_point  # It sums the codes, and takes these out in float32.
+        zeros = count * sums.grid.zero_point  # XNNPACK subtracts these from the sum in float32.
         offset = self._multiply_add(-round_to_float32(zeros), factor, y.zero_point)
         codes = self._multiply_add(round_to_float32(sums.steps + zeros), factor, offset)
         return tf.math.rint(codes) - y.zero_point
@@ -117,7 +117,8 @@ class XnnpackKernels(ReferenceKernels):
             return super().resize_bilinear(x, y, **attrs)
         return round_up(resize(x.steps, positions, **attrs))
 
-    # At 8 bits these three fill a table, with `LUTPopulate` in `internal/common.h` or its like.
+    # At 8 bits, the runtime fills a table for sigmoid, tanh and GELU, with `LUTPopulate` in
+    # `internal/common.h` or a similar function.
 
     def sigmoid(self, x: Operand, y: LiveGrid, **attrs: Any) -> Steps:
         return (activations.logistic if y.is_wide else self.table)(x, y, **attrs)
@@ -163,5 +164,5 @@ def _fits_8_bits(factor: tf.Tensor) -> tf.Tensor:
 
 
 def _times_8_bits(steps: Steps, factor: tf.Tensor) -> Steps:
-    """The kernel keeps only 8 bits of `factor` below the point."""
+    """Multiplies by `factor`, rounded to 8 fractional bits as in the runtime kernel."""
     return round_up(steps * tf.math.rint(factor * 256) / 256)
