@@ -1,6 +1,7 @@
-"""What each kind of layer and operation means to quantization, in one module per family.
+"""How each kind of layer and operation is quantized, with one module for each family of layers.
 
-A family enters its rows and expansions in the `registry` when it is imported, which happens here.
+Importing a family's module adds its traits (`Row`) and expansions to the `registry`. This module
+imports all families.
 """
 
 # ruff: noqa: F401, I001

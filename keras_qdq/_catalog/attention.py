@@ -1,4 +1,4 @@
-"""Attention, written out as its projections, its products and its softmax."""
+"""Expands attention layers into their projections, matrix products and softmax."""
 
 import functools
 import math
@@ -23,7 +23,7 @@ from keras_qdq._saving import serializable
 
 @serializable
 class Window(Primitive):
-    """Which keys each query may attend to, by position alone: a `[1, queries, keys]` mask."""
+    """Makes the `[1, queries, keys]` mask of the keys that each query may attend to by position."""
 
     fields = ("causal", "width")
     is_exact = True
@@ -59,7 +59,8 @@ def _attention(
     layer = parts.source
     config = layer.get_config()
     if isinstance(layer, layers.MultiHeadAttention):
-        query_mask = keras_api.get_mask(query)  # It ignores the argument.
+        # MultiHeadAttention ignores its `query_mask` argument.
+        query_mask = keras_api.get_mask(query)
     given = (query_mask, -1), (value_mask, -2), (key_mask, -2)
     masks = [ops.expand_dims(_as_bool(mask), axis) for mask, axis in given if mask is not None]
     masks += [] if attention_mask is None else [_as_bool(attention_mask)]
@@ -74,7 +75,7 @@ def _attention(
     order = [0, *others, *axes, len(positions) + 1, len(positions) + 2]
 
     def in_rows(x: Tensor) -> Tensor:
-        """The axes that it attends over become one, and the others join the batch."""
+        """Merges the attention axes into one axis, and moves other position axes into the batch."""
         if len(positions) == 1:
             return x
         length = product([x.shape[axis] for axis in axes])
@@ -112,9 +113,9 @@ def _attend(
     shows_weights: bool = False,
     bias: Any = None,
 ) -> tuple[Tensor, Tensor]:
-    """`softmax(where(mask, q @ k.T + bias, -1e9)) @ v`, and that softmax.
+    """Returns `softmax(where(mask, q @ k.T + bias, -1e9)) @ v` and the attention weights.
 
-    The tensors are `[batch, length, heads, width]`, and heads may share keys and values.
+    The tensors are `[batch, length, heads, width]`. Several heads may share keys and values.
     """
     if None in (*queries.shape[2:], *keys.shape[2:]):
         raise CannotExpand("its heads are of unknown number or width")
@@ -127,7 +128,7 @@ def _attend(
     while mask is not None and len(mask.shape) < 4:
         mask = ops.expand_dims(mask, -3)
     weights = softmax(scores if mask is None else mask_out(mask, scores))
-    # Only on this path does Keras give no weight at all to a row that is wholly masked.
+    # Keras zeroes the weights of a fully masked row only with dropout or returned scores.
     if mask is not None and (drop or shows_weights):
         weights = ops.where(mask, weights, 0.0)
     y = ops.matmul(drop(weights) if drop else weights, values)
@@ -159,7 +160,7 @@ def _plain_attention(
     return_attention_scores: bool = False,
     use_causal_mask: bool = False,
 ) -> Any:
-    """Luong's attention, and Bahdanau's, which is `AdditiveAttention`."""
+    """Expands Luong attention (`Attention`) and Bahdanau attention (`AdditiveAttention`)."""
     layer, (query, value, key) = parts.source, [*inputs, inputs[1]][:3]
     query_mask, allowed = (
         own if own is None else _as_bool(own) for own in (mask or [None] * 2)[:2]
@@ -208,7 +209,10 @@ def between_projections(
     return_attention_scores: bool = False,
     use_causal_mask: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    """For the `call` of a subclass. Keras's own step does not run on symbolic tensors."""
+    """Computes attention from the projected inputs, for tracing the `call` of a subclass.
+
+    It replaces Keras's `_compute_attention`, which does not run on symbolic tensors.
+    """
     if len(query.shape) != 4:
         raise CannotExpand("it attends over several axes")
     masks = [] if attention_mask is None else [_as_bool(attention_mask)]
@@ -220,7 +224,7 @@ def between_projections(
 
 
 def _project(parts: Parts, dense: layers.EinsumDense, x: Tensor, summed: int = 1) -> Tensor:
-    """One of attention's projections, in a form that does not forget the sequence's length."""
+    """Applies one projection of attention, with an equation that keeps the sequence length."""
     axes = string.ascii_lowercase[: len(dense.kernel.shape)]
     return parts.call(
         dense.name,

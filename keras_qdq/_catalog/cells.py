@@ -1,4 +1,4 @@
-"""One time step of each of Keras's recurrent cells, as linear layers and arithmetic."""
+"""Expands one time step of each Keras recurrent cell into linear layers and arithmetic."""
 
 from typing import Any
 
@@ -19,7 +19,7 @@ _KEEPS_SIZE = {"strides": 1, "padding": "same", "dilation_rate": 1}
 
 @serializable
 class Projection(Holder):
-    """A dense layer on some `columns` of a cell's kernel, and of one row of its bias."""
+    """A dense layer that uses some `columns` of a cell's kernel and of one row of its bias."""
 
     fields = ("shape", "columns", "bias_shape", "bias_row")
 
@@ -67,7 +67,7 @@ class ConvColumns(Columns, Conv):
 
 @serializable
 class SteadyDropout(layers.Dropout):
-    """In a loop over time it keeps its seed, and so drops the same units at every step."""
+    """Dropout that keeps its seed in a loop, and so drops the same units at every time step."""
 
 
 _CELL = Row(weights={"kernel": -1, "recurrent_kernel": -1})
@@ -82,7 +82,7 @@ def is_cell(operation: keras.Operation) -> bool:
 
 
 class _Gates:
-    """The products of a cell. A run of gates is one product, unless each has its own dropout."""
+    """Builds a cell's gates. Adjacent gates share one product, unless each has its own dropout."""
 
     def __init__(self, parts: Parts, *names: str) -> None:
         self._parts, self._cell, self._names = parts, parts.source, names
@@ -92,7 +92,7 @@ class _Gates:
         self._are_apart = has_own_masks and any(rates)
 
     def of_input(self, x: Tensor, count: int) -> list[Tensor]:
-        """For the first `count` gates."""
+        """Returns the products of the input with the kernel, for the first `count` gates."""
         return self._products("kernel", x, range(count), self._cell.dropout, bias_row=0)
 
     def of_state(self, h: Tensor, gates: range, reset: Tensor | None = None) -> list[Tensor]:
@@ -101,11 +101,11 @@ class _Gates:
         return self._products("recurrent_kernel", h, gates, self._cell.recurrent_dropout, bias_row)
 
     def each(self, products: list[Tensor], count: int) -> list[Tensor]:
-        """One tensor for each of `count` gates."""
+        """Returns one tensor for each of `count` gates, splitting a shared product."""
         axis = 1 if getattr(self._cell, "data_format", None) == "channels_first" else -1
         return products if len(products) == count else ops.split(products[0], count, axis=axis)
 
-    def open(self, gate: int, x: Tensor) -> Tensor:
+    def activate(self, gate: int, x: Tensor) -> Tensor:
         is_candidate = self._names[gate] == "candidate"
         function = self._cell.activation if is_candidate else self._cell.recurrent_activation
         return self._parts.call(self._names[gate], layers.Activation, x, activation=function)
@@ -145,7 +145,7 @@ class _Gates:
 def _lstm(parts: Parts, x: Tensor, states: Any) -> tuple[Tensor, Any]:
     gates, (h, c) = _Gates(parts, "input_gate", "forget_gate", "candidate", "output_gate"), states
     sums = list(map(ops.add, gates.of_input(x, 4), gates.of_state(h, range(4))))
-    admit, keep, candidate, show = map(gates.open, range(4), gates.each(sums, 4))
+    admit, keep, candidate, show = map(gates.activate, range(4), gates.each(sums, 4))
     c = keep * c + admit * candidate
     h = show * parts.call("activation", layers.Activation, c, activation=parts.source.activation)
     return h, [h, c]
@@ -157,9 +157,9 @@ def _gru(parts: Parts, x: Tensor, states: Any) -> tuple[Tensor, Any]:
     (h,) = keras.tree.flatten(states)
     direct, early = gates.each(gates.of_input(x, 3), 3), 3 if parts.source.reset_after else 2
     fed_back = gates.each(gates.of_state(h, range(early)), early)
-    keep, reset = (gates.open(gate, direct[gate] + fed_back[gate]) for gate in (0, 1))
+    keep, reset = (gates.activate(gate, direct[gate] + fed_back[gate]) for gate in (0, 1))
     (recalled,) = [reset * fed_back[2]] if early == 3 else gates.of_state(h, range(2, 3), reset)
-    candidate = gates.open(2, direct[2] + recalled)
+    candidate = gates.activate(2, direct[2] + recalled)
     h = candidate + keep * (h - candidate)  # One op fewer than `keep * h + (1 - keep) * candidate`.
     return h, keras.tree.pack_sequence_as(states, [h])
 
@@ -167,7 +167,7 @@ def _gru(parts: Parts, x: Tensor, states: Any) -> tuple[Tensor, Any]:
 @expands(layers.SimpleRNNCell)
 def _simple(parts: Parts, x: Tensor, states: Any) -> tuple[Tensor, Any]:
     gates, (h,) = _Gates(parts, "candidate"), keras.tree.flatten(states)
-    h = gates.open(0, gates.of_input(x, 1)[0] + gates.of_state(h, range(1))[0])
+    h = gates.activate(0, gates.of_input(x, 1)[0] + gates.of_state(h, range(1))[0])
     return h, keras.tree.pack_sequence_as(states, [h])
 
 

@@ -57,7 +57,8 @@ class Conv(View):
         return sizes | {"dilations": layer.dilation_rate, "padding": padding}
 
     def taps(self, sizes: tuple[int, ...]) -> np.ndarray:
-        # A kernel with one channel for each tap copies the numbers of the positions that it meets.
+        # Number the positions, and convolve with a one-hot kernel that has one output channel for
+        # each tap. Each channel then holds the number of the position that its tap reads.
         positions = np.arange(1.0, math.prod(sizes) + 1).reshape(1, *sizes, 1)
         count = math.prod(self.layer.kernel_size)
         one_hot = np.eye(count).reshape(*self.layer.kernel_size, 1, count)
@@ -92,7 +93,7 @@ class ConvTranspose(Conv):
 
 @serializable
 class Convolution(Holder):
-    """Applies one of the `_FUNCTIONS` with a kernel that no layer of Keras holds."""
+    """A convolution (one of `_FUNCTIONS`) whose kernel belongs to no Keras convolution layer."""
 
     fields: tuple[str, ...] = ("product", "shape", "learns", *_GEOMETRY, "output_padding")
     product, learns, output_padding = "conv", True, None
@@ -181,7 +182,7 @@ def _separable(parts: Parts, x: Tensor) -> Tensor:
 
 
 def _dilated(kernel: tf.Tensor, rates: Sequence[int]) -> tf.Tensor:
-    """The kernel with zeros between its taps, for an op that has no dilation."""
+    """Returns the kernel with zeros between its taps, for an op that does not support dilation."""
     for axis, rate in enumerate(rates):
         if rate > 1:
             taps = tf.unstack(kernel, axis=axis)

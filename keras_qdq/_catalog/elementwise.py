@@ -28,7 +28,7 @@ def _binary_op(name: str, usage: Usage) -> DeviceOp | None:
 
 
 def _aligned(*inputs: Any) -> list[Any]:
-    """Keras's merging layers give their inputs one rank by adding axes behind the batch."""
+    """Gives all inputs the same rank by adding axes after the batch, as Keras's merge layers do."""
     rank = max(len(x.shape) for x in inputs)
     return [
         functools.reduce(lambda x, _: ops.expand_dims(x, 1), range(rank - len(x.shape)), x)
@@ -42,13 +42,13 @@ for _name in ("add", "subtract", "multiply"):
 
 @registry.expands(layers.Add, layers.Multiply, layers.Average)
 def _pairwise(parts: Parts, inputs: list[Tensor]) -> Tensor:
-    """Integer kernels take two operands at a time."""
+    """Expands a merge layer into binary operations, since integer kernels take two operands."""
     is_product = isinstance(parts.source, layers.Multiply)
     is_average = isinstance(parts.source, layers.Average)
     if len(inputs) == 2 and not is_average:
-        raise CannotExpand("it is one step already")
+        raise CannotExpand("it is a single operation already")
     if is_product and any(keras_api.get_mask(x) is not None for x in inputs):
-        raise CannotExpand("it leaves masked factors out")
+        raise CannotExpand("it skips the masked values of its inputs")
     total = functools.reduce(ops.multiply if is_product else ops.add, _aligned(*inputs))
     return total * (1 / len(inputs)) if is_average else total
 

@@ -1,4 +1,4 @@
-"""Functions of one value. A device looks each up in a table, unless it has a kernel for it."""
+"""Elementwise functions of one value. A device without a kernel for one uses a lookup table."""
 
 import dataclasses
 import functools
@@ -55,12 +55,13 @@ registry.add_layers(registry.FUNCTIONS["elu"], "ELU")
 
 @serializable
 class WithNumber(Primitive):
-    """A function of two values from `keras.ops`, of which one is a constant `number`."""
+    """Applies a binary function of `keras.ops` to the input and a constant `number`."""
 
     fields = ("function", "number", "number_is_first")
 
     def call(self, inputs: tf.Tensor) -> tf.Tensor:
-        if self.function not in _OF_TWO_VALUES:  # So loading a saved model stays safe.
+        # A saved model must not be able to call arbitrary functions.
+        if self.function not in _OF_TWO_VALUES:
             raise ValueError(f"This model has the function {self.function!r}, which is unknown.")
         pair = inputs, tf.constant(self.number, inputs.dtype)
         return getattr(ops, self.function)(*(pair[::-1] if self.number_is_first else pair))
@@ -97,7 +98,10 @@ for _name in _OF_TWO_VALUES:
 
 
 def _as_activation(function: Any, *settings: str) -> Callable[[Any], None]:
-    """Export then sees a call of the activation, and not the TensorFlow ops behind it."""
+    """Returns an export change that makes an operation call the activation `function`.
+
+    Export then sees a call of the activation instead of the TensorFlow ops that implement it.
+    """
 
     def change(operation: Any) -> None:
         operation.call = functools.partial(function, **{n: getattr(operation, n) for n in settings})

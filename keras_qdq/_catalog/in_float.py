@@ -11,4 +11,4 @@ _BY_REASON = {
     "it rounds its weights in a way of its own": "TernaryDense",
 }
 IN_FLOAT = {name: reason for reason, names in _BY_REASON.items() for name in names.split()}
-"""By the name in `keras.layers`."""
+"""The reason for each such layer, by its name in `keras.layers`."""

@@ -19,7 +19,7 @@ class _KeepsMask(Primitive):
 
 @serializable
 class TrainingSwitch(_KeepsMask):
-    """An `if training:` of a traced layer."""
+    """Stands for an `if training:` in a traced layer, by returning one of its two inputs."""
 
     def call(
         self, inputs: tf.Tensor, in_training: tf.Tensor, training: bool | None = None
@@ -34,7 +34,7 @@ class TrainingSwitch(_KeepsMask):
 
 @serializable
 class HalfCast(_KeepsMask):
-    """A cast to half precision as a layer with a mixed policy, so that it can be float32 too."""
+    """Casts to half precision by a mixed dtype policy, which can be switched to float32."""
 
     def call(self, inputs: tf.Tensor) -> tf.Tensor:
         return tf.cast(inputs, self.compute_dtype)
@@ -45,7 +45,7 @@ class HalfCast(_KeepsMask):
 
 @serializable
 class Penalty(_KeepsMask):
-    """Carries the activity regularizer of a layer that was opened."""
+    """Carries the activity regularizer of a layer that was expanded into basic layers."""
 
     def call(self, inputs: tf.Tensor) -> tf.Tensor:
         return inputs
@@ -53,7 +53,7 @@ class Penalty(_KeepsMask):
 
 @serializable
 class AddLoss(_KeepsMask):
-    """An `add_loss` that a traced layer makes in training."""
+    """Stands for an `add_loss` call that a traced layer makes in training."""
 
     def call(self, inputs: tf.Tensor, loss: tf.Tensor, training: bool | None = None) -> tf.Tensor:
         if training:
@@ -66,7 +66,7 @@ class AddLoss(_KeepsMask):
 
 @serializable
 class WithMask(Primitive):
-    """Attaches a mask, or none, to a tensor whose reader looks for one there."""
+    """Attaches a mask to a tensor, or removes it, for a layer that reads the tensor's mask."""
 
     def call(self, inputs: tf.Tensor, attached: tf.Tensor | None = None) -> tf.Tensor:
         outputs = tf.identity(inputs)

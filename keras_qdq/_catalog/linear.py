@@ -22,12 +22,12 @@ class EinsumDense(Dense):
     """An einsum that is a matrix product once its axes are reordered and merged."""
 
     def _labels(self) -> tuple[str, str, str]:
-        """The axes of input, kernel and output. A dot stands for an ellipsis."""
+        """Returns the axis labels of the input, kernel and output. A dot stands for an ellipsis."""
         x, kernel, y = self.layer.equation.replace("...", ".").replace("->", ",").split(",")
         return x, kernel, y
 
     def _kernel_axes(self) -> tuple[dict[str, int], dict[str, int]]:
-        """The sizes of the kernel's summed axes, and of those that reach the output."""
+        """Returns the sizes of the kernel's summed axes, and of its axes that reach the output."""
         x, kernel, y = self._labels()
         sizes = dict(zip(kernel, self.layer.kernel.shape, strict=True))
         return {a: sizes[a] for a in x if a in sizes}, {a: sizes[a] for a in y if a in sizes}
@@ -73,7 +73,10 @@ class EinsumDense(Dense):
 
 
 def passing_axes(layer: keras.Operation) -> int:
-    """How many leading axes an `EinsumDense` passes on, if its `output_shape` hides their sizes."""
+    """Counts the leading axes that an `EinsumDense` passes from its input to its output.
+
+    Returns 0 unless the layer's `output_shape` contains None, which hides the sizes of those axes.
+    """
     if type(layer) is not layers.EinsumDense or None not in layer.partial_output_shape:
         return 0
     x, kernel, y = layer.equation.replace("->", ",").split(",")
@@ -83,7 +86,7 @@ def passing_axes(layer: keras.Operation) -> int:
 
 
 def keeping_sizes(layer: layers.EinsumDense) -> dict[str, object]:
-    """The changes to the config of such a layer with which it keeps them."""
+    """Returns config changes that make an `EinsumDense` keep the sizes of its `passing_axes`."""
     if not (count := passing_axes(layer)):
         return {}
     x, kernel, y = layer.equation.replace("->", ",").split(",")
@@ -131,10 +134,16 @@ def _spectral_norm(parts: Parts, x: Tensor) -> Tensor:
 
 @expands(layers.EinsumDense, in_any_scheme=True)
 def _any_einsum_dense(parts: Parts, x: Tensor) -> Tensor:
-    """A bias that differs between positions is added afterwards, and so is any other kernel's."""
+    """Expands an `EinsumDense` that does not fit the view `x @ kernel + bias`.
+
+    Either its bias differs between positions, or its einsum is not a matrix product. In both cases,
+    the bias is added by a separate operation.
+    """
     layer, view = parts.source, EinsumDense(parts.source)
     if view.fits() or layer.lora_enabled:
-        raise CannotExpand("it is one step already" if view.fits() else "it has LoRA factors")
+        raise CannotExpand(
+            "it is a single operation already" if view.fits() else "it has LoRA factors"
+        )
     if view.is_matrix_product():
         config = {"equation": layer.equation, "output_shape": layer.partial_output_shape}
         y = parts.call("kernel", layers.EinsumDense, x, [layer.kernel], **config)

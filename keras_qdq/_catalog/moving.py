@@ -17,7 +17,7 @@ from keras_qdq._saving import serializable
 
 @serializable
 class RepeatBatch(Primitive):
-    """Repeats a batch of one until it is as long as the batch `like`."""
+    """Repeats a batch of one sample until it has the batch size of `like`."""
 
     def call(self, inputs: tf.Tensor, like: tf.Tensor) -> tf.Tensor:
         return tf.gather(inputs, tf.zeros(tf.shape(like)[:1], tf.int32))
@@ -28,7 +28,7 @@ class RepeatBatch(Primitive):
 
 @serializable
 class Rounded(Primitive):
-    """Returns its input, which the rewrite puts on a grid for it."""
+    """Returns its input. Its purpose is to make the rewrite put that input on a grid."""
 
     def call(self, inputs: tf.Tensor) -> tf.Tensor:
         return tf.identity(inputs)
@@ -56,7 +56,10 @@ registry.MASK_READERS.extend([layers.Maximum, layers.Minimum])
 
 
 def _skip_choosing_a_crop(layer: layers.RandomCrop) -> None:
-    """In inference Keras crops nothing, but it still chooses a place, which needs fixed sizes."""
+    """Stops `RandomCrop` from choosing a crop position, which needs fixed sizes.
+
+    Keras chooses a position even in inference, where it makes no random crop.
+    """
     layer.get_random_transformation = lambda *args, **kwargs: None
 
 
@@ -65,7 +68,10 @@ registry.EXPORT_CHANGES[layers.RandomCrop] = _skip_choosing_a_crop
 
 @registry.expands("ExtractPatches")
 def _patches(parts: Parts, x: Tensor) -> Tensor:
-    """Patches that tile the image are a transposition. Others take one slice for each tap."""
+    """Expands patch extraction into a transpose if the patches tile the image, else into slices.
+
+    There is one slice for each tap of the window.
+    """
     op = parts.source
     size, strides, rates = (
         (keras.tree.flatten(v or op.size) * 2)[:2] for v in (op.size, op.strides, op.dilation_rate)
@@ -76,7 +82,7 @@ def _patches(parts: Parts, x: Tensor) -> Tensor:
     if is_known and strides == size and rates == [1, 1] and not np.mod(x.shape[1:3], size).any():
         return _tiles(x, *size)
     if op.padding.lower() == "same" and not is_known:
-        raise CannotExpand("it pads an image of a free size")
+        raise CannotExpand("it pads an image of unknown size")
     x = parts.call("rounded", Rounded, x)
     for axis in (2, 1):
         stride, rate = strides[axis - 1], rates[axis - 1]
@@ -99,11 +105,14 @@ def _tiles(x: Tensor, height: int, width: int) -> Tensor:
 
 @registry.expands("ZerosLike", "OnesLike", "FullLike")
 def _filled_like(parts: Parts, x: Tensor, fill_value: Any = None) -> Tensor:
-    """Zeros take the grid of `x`, since they have no range. Other numbers get one of their own."""
+    """Expands `zeros_like`, `ones_like` and `full_like` into a `where`.
+
+    Zeros have no range, so they take the grid of `x`. Any other number gets its own grid.
+    """
     dtype = keras.backend.standardize_dtype(parts.source.dtype or x.dtype)
     number = {"ZerosLike": 0, "OnesLike": 1}.get(type(parts.source).__name__, fill_value)
     if not isinstance(number, int | float) or not keras.backend.is_float_dtype(dtype):
-        raise CannotExpand("it fills with something else than a real number")
+        raise CannotExpand("its fill value is not a float constant")
     if number == 0 and dtype == x.dtype:
         return ops.where(False, x, 0.0)
     return ops.cast(ops.where(flags_like(x), float(number), 0.0), dtype)
@@ -111,5 +120,5 @@ def _filled_like(parts: Parts, x: Tensor, fill_value: Any = None) -> Tensor:
 
 @registry.expands("Fmax", "Fmin")
 def _without_nan(parts: Parts, a: Any, b: Any) -> Tensor:
-    """No code stands for NaN."""
+    """Replaces `fmax` and `fmin` by `maximum` and `minimum`, since no code stands for NaN."""
     return (ops.maximum if type(parts.source).__name__ == "Fmax" else ops.minimum)(a, b)

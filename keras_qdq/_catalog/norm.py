@@ -17,7 +17,7 @@ from keras_qdq._saving import serializable
 
 @serializable
 class InverseNorm(Primitive):
-    """`1 / sqrt(x / size + epsilon)`, where `x` is a sum of `size` squares."""
+    """Computes `1 / sqrt(x / size + epsilon)`, where `x` is a sum of `size` squares."""
 
     fields = ("size", "epsilon")
 
@@ -27,9 +27,9 @@ class InverseNorm(Primitive):
 
 @serializable
 class InverseLength(Primitive):
-    """`1 / max(x ** exponent, epsilon)`, which brings a vector to a length of 1.
+    """Computes `1 / max(x ** exponent, epsilon)`, the factor that scales a vector to length 1.
 
-    Any factor will do for a vector of zeros. It gets 0, since `1 / epsilon` would ruin the range.
+    Any factor works for a vector of zeros. It gets 0, since `1 / epsilon` would ruin the range.
     """
 
     fields = ("exponent", "epsilon")
@@ -41,7 +41,10 @@ class InverseLength(Primitive):
 
 
 def _inverse_row(layer: Primitive) -> Row:
-    """A sum of squares rounds to 0 long before its vector does. A plain length does not."""
+    """Returns the traits of an inverse norm, which has a pole if its input is a sum of squares.
+
+    A sum of squares rounds to 0 long before its vector does. A plain length does not.
+    """
     return Row(function="inverse_norm", has_pole=getattr(layer, "exponent", 0.5) == 0.5)
 
 
@@ -103,10 +106,10 @@ def _rms_norm_op(parts: Parts, x: Tensor, scale: Any = None) -> Tensor:
 
 @expands(layers.GroupNormalization)
 def _group_norm(parts: Parts, x: Tensor) -> Tensor:
-    """Each statistic is taken for each channel first, so that the input need not be reshaped."""
+    """Expands group norm. Statistics are taken per channel first, to avoid reshaping the input."""
     layer, last = parts.source, len(x.shape) - 1
     if layer.axis < -1:
-        raise CannotExpand("Keras groups another axis than a negative `axis` names")
+        raise CannotExpand("Keras groups the wrong axis when `axis` is below -1")
     x, restore = with_merged_axes(x, [layer.axis % (last + 1)])
     positions, width = list(range(1, last)), x.shape[-1] // layer.groups
 
@@ -130,7 +133,7 @@ def unit_length(parts: Parts, x: Tensor, axis: Any, order: int, epsilon: float |
     require_floats(x)
     axes, epsilon = axes_of(x, axis), keras.config.epsilon() if epsilon is None else epsilon
     if order != 2 and len(axes) > 1:
-        raise CannotExpand("of the norms of a matrix, only Frobenius's has an integer form")
+        raise CannotExpand("the only matrix norm with an integer form is the Frobenius norm")
     if order == 2:
         total, exponent = squares(parts, x, axes, is_mean=False)[0], 0.5
     else:
@@ -152,7 +155,7 @@ def _normalize(parts: Parts, x: Tensor) -> Tensor:
 @expands(layers.Dot)
 def _cosine(parts: Parts, inputs: list[Tensor]) -> Tensor:
     if not parts.source.normalize:
-        raise CannotExpand("it is one step already")
+        raise CannotExpand("it is a single operation already")
     axes = (keras.tree.flatten(parts.source.axes) * 2)[:2]
     units = [ops.normalize(x, axis) for x, axis in zip(inputs, axes, strict=True)]
     return parts.call("dot", layers.Dot, units, axes=parts.source.axes)

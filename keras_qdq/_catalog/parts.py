@@ -1,4 +1,4 @@
-"""What expansions are made of: small layers of our own, and stand-ins for a layer's pieces."""
+"""The building blocks of expansions: small layers of ours, and a factory for a layer's parts."""
 
 import contextlib
 import inspect
@@ -19,11 +19,11 @@ Tensor: TypeAlias = keras.KerasTensor
 
 
 class CannotExpand(Exception):
-    """A layer can't be turned into a graph. The message completes "it stays float because"."""
+    """A layer can't be expanded into a graph. The message completes "it stays float because"."""
 
 
 def require_floats(*values: Any) -> None:
-    """Operations on indices and flags are integer as they are."""
+    """Raises `CannotExpand` for indices and flags, whose operations are integer already."""
     if not all(is_float(x) for x in values if isinstance(x, keras.KerasTensor)):
         raise CannotExpand("it computes with integers")
 
@@ -40,7 +40,7 @@ def along(x: Tensor, axis: int, key: slice) -> Tensor:
 
 
 def first_line(error: Exception) -> str:
-    """What went wrong, without the lines in which Keras names the layers that it was in."""
+    """Returns the error's type and first line, skipping the lines in which Keras names layers."""
     lines = re.sub(r"\x1b\[\d+m", "", str(error)).splitlines()
     lines = [line.strip() for line in lines if not line.startswith("Exception encountered")]
     return f"{type(error).__name__}: {next(filter(None, lines), '')}".removesuffix(": ")
@@ -48,7 +48,7 @@ def first_line(error: Exception) -> str:
 
 @contextlib.contextmanager
 def starting_from(layer: keras.Layer, weights: list[Any]) -> Iterator[None]:
-    """Spares `layer` drawing a kernel or a table as it builds, if `weights` will replace that."""
+    """Keeps `layer` from drawing a random kernel or table at build, as `weights` replace it."""
 
     def initial(shape: Any, dtype: Any = None) -> Any:
         alike = [w for w in weights if tuple(w.shape) == tuple(shape) and w.dtype == dtype]
@@ -72,14 +72,14 @@ def policy_for(x: Tensor) -> str | None:
 
 
 class Parts:
-    """Makes the layers that stand in for pieces of one source layer, once for all of its calls."""
+    """Makes the layers that replace the parts of one source layer. All of its calls share them."""
 
     def __init__(self, source: keras.Operation, learnable: Container[int] = ()) -> None:
         self.source = source
         self.learnable = learnable
-        """The ids of the model's weights that train, or that would if their layers did."""
+        """The ids of the model's weights that are trainable, or would be if their layers were."""
         self.notes: list[str] = []
-        """Where the steps can't do what Keras does with the source."""
+        """Notes for the user on where the expansion behaves differently from the source layer."""
         self._made: dict[Hashable, keras.Layer] = {}
 
     def call(self, name: str, cls: type, x: Tensor, *args: Any, **config: Any) -> Tensor:
@@ -95,7 +95,10 @@ class Parts:
         key: Hashable = None,
         **config: Any,
     ) -> keras.Layer:
-        """A `cls(**config)` for `x` that holds the `weights` of `owner`, by default the source."""
+        """Returns a `cls(**config)`, built for `x`, that holds the given `weights`.
+
+        The weights belong to `owner`, which is the source layer by default.
+        """
         if (key := key or name) not in self._made:
             source = owner or self.source
             first = keras.tree.flatten(x)[0]  # An operation has no policy, and is never frozen.
@@ -106,7 +109,7 @@ class Parts:
                 part.build(keras.tree.map_structure(lambda own: own.shape, x))
             for own, weight in zip(part.weights, given, strict=True):
                 keras_api.replace_weight(part, own, weight)
-                # Saving goes by the layer's settings, and not by those of its weights.
+                # Saving reads these settings from the layer, and not from its weights.
                 role = "depthwise" if name == "depthwise" else own.name
                 for setting in ("regularizer", "constraint"):
                     if hasattr(part, f"{role}_{setting}"):
@@ -116,9 +119,10 @@ class Parts:
 
 
 class Primitive(BaseLayer):
-    """A small layer of ours. Masks are passed explicitly between these.
+    """The base class of our small layers. Masks are passed between them explicitly.
 
-    `fields` names its arguments. An attribute of the class gives one of them a default.
+    `fields` names the constructor's arguments. A class attribute of the same name gives an argument
+    its default.
     """
 
     fields: tuple[str, ...] = ()
@@ -140,12 +144,12 @@ class Primitive(BaseLayer):
 
 
 class Holder(Primitive):
-    """Holds weights of a layer that was opened, and saves their regularizers and constraints."""
+    """Holds weights of an expanded layer, and saves their regularizers and constraints."""
 
     def __init__(self, **kwargs: Any) -> None:
         settings = kwargs.pop("weight_settings", {})
         super().__init__(**kwargs)
-        # As a string, it is safe from Keras's and TensorFlow's tracking.
+        # A string is safe from the attribute tracking of Keras and TensorFlow.
         self._saved_settings = json.dumps(settings)
 
     def hold(self, name: str, shape: Any = None, **options: Any) -> keras.Variable:
@@ -165,7 +169,7 @@ class Holder(Primitive):
                 found.setdefault(weight.name, {})[kind] = config
             else:
                 warnings.warn(
-                    f"The {kind} {cls.__name__!r} of a weight of an opened layer is not saved. "
+                    f"The {kind} {cls.__name__!r} of the weight {weight.name!r} is not saved. "
                     "Register it with `keras.saving.register_keras_serializable`.",
                     stacklevel=2,
                 )

@@ -19,7 +19,7 @@ from keras_qdq._saving import serializable
 
 @serializable
 class MaskedMean(Primitive):
-    """Divides the sum along `axis` by the number of `valid` steps. The other steps must be 0."""
+    """Divides the sum along `axis` by the number of `valid` time steps. Other steps must be 0."""
 
     fields = ("axis", "keepdims")
 
@@ -123,7 +123,7 @@ def _masked_mean_op(usage: Usage) -> DeviceOp:
 @registry.expands(layers.GlobalAveragePooling1D)
 def _masked_average(parts: Parts, x: Tensor, mask: Tensor | None = None) -> Tensor:
     if mask is None:
-        raise CannotExpand("it is one step already")
+        raise CannotExpand("it is a single operation already")
     axis = 1 if parts.source.data_format == "channels_last" else 2
     valid = ops.expand_dims(mask if mask.dtype == "bool" else ops.cast(mask, "bool"), 3 - axis)
     mean = parts.make("mean", MaskedMean, x, axis=axis, keepdims=parts.source.keepdims)
@@ -135,11 +135,11 @@ def _masked_average(parts: Parts, x: Tensor, mask: Tensor | None = None) -> Tens
 def _skipping_pooling(parts: Parts, x: Tensor) -> Tensor:
     layer = parts.source
     if len(x.shape) != 5 or layer.padding.lower() != "same":
-        raise CannotExpand("it is one step already")
+        raise CannotExpand("it is a single operation already")
     sizes = layer.pool_size, layer.strides or layer.pool_size
     window, strides = (np.broadcast_to(own, 3).tolist() for own in sizes)
     if max(np.subtract(strides, window)) < 2:
-        raise CannotExpand("it is one step already")
+        raise CannotExpand("it is a single operation already")
     is_max = isinstance(layer, layers.MaxPooling3D) or registry.operation_name(layer) == "MaxPool"
     cls = SkippingMaxPool if is_max else SkippingAveragePool
     order = layer.data_format or keras.config.image_data_format()
@@ -148,7 +148,7 @@ def _skipping_pooling(parts: Parts, x: Tensor) -> Tensor:
 
 @registry.expands(*_ADAPTIVE, "AdaptiveAveragePool", "AdaptiveMaxPool", needs_fixed_sizes=True)
 def _adaptive_pooling(parts: Parts, x: Tensor) -> Tensor:
-    """Windows that tile the input are a plain pooling. Others are reduced one by one."""
+    """Expands into plain pooling where windows tile the input, else one reduction per window."""
     layer, rank = parts.source, len(x.shape) - 2
     is_max, first = "Max" in type(layer).__name__, 1 + (layer.data_format == "channels_first")
     sizes, counts = x.shape[first:][:rank], np.broadcast_to(layer.output_size, rank).tolist()

@@ -17,7 +17,7 @@ from keras_qdq._graph.shapes import einsum_labels
 
 _GRAY = 0.2989, 0.587, 0.114
 _LONGEST_RUNNING_SUM = 1024
-"""Its matrix grows with the square of its length, and takes a megabyte here."""
+"""The longest `cumsum` to expand. Its matrix has length squared entries, here a megabyte."""
 
 registry.add_layers(COMPUTES, "Dot")
 registry.add_operations(COMPUTES, "Matmul Einsum Tensordot")
@@ -67,7 +67,7 @@ def rowwise_product(arrange: Callable[..., Any]) -> DeviceOp:
 
 @registry.runs_as("Einsum")
 def _einsum_op(usage: Usage) -> DeviceOp | None:
-    """It is a matrix product if it sums over an axis of both operands, and over no other."""
+    """Returns a matrix product if the einsum sums only over axes that both operands have."""
     equation = usage.layer.subscripts.replace(" ", "")
     operands, arrow, result = equation.replace(".", "").partition("->")
     if not (arrow and len(labels := operands.split(",")) == len(usage.shapes) == 2):
@@ -79,11 +79,11 @@ def _einsum_op(usage: Usage) -> DeviceOp | None:
 
 @registry.expands("Einsum")
 def _einsum(parts: Parts, *operands: Any) -> Tensor:
-    """Takes the operands two at a time, and sums over each label as early as it can."""
+    """Expands an einsum into products of two operands, summing each label as early as possible."""
     require_floats(*operands)
     equation = parts.source.subscripts.replace(" ", "")
     if _einsum_op(Usage(parts.source, [x.shape for x in operands])):
-        raise CannotExpand("it is one step already")
+        raise CannotExpand("it is a single operation already")
     if "->" not in equation:
         single = sorted(a for a in equation if a.isalpha() and equation.count(a) == 1)
         equation += "->" + "..." * ("." in equation) + "".join(single)
@@ -140,7 +140,7 @@ def _running_sum(parts: Parts, x: Tensor) -> Tensor:
     require_floats(x)
     axis = parts.source.axis
     if axis is None or (x.shape[axis] or np.inf) > _LONGEST_RUNNING_SUM:
-        raise CannotExpand(f"its axis has a free size, or more than {_LONGEST_RUNNING_SUM} values")
+        raise CannotExpand(f"its axis has an unknown size, or over {_LONGEST_RUNNING_SUM} values")
     return times_matrix(x, np.tri(x.shape[axis]), axis)
 
 

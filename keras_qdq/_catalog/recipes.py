@@ -1,7 +1,7 @@
-"""A few TensorFlow ops, written down so that they can be saved and run on tensors of any size.
+"""Size recipes: a few TensorFlow ops, recorded so that they can be saved and run at any size.
 
-A recipe is a list of steps, each with an `op`, its `inputs` and its `attrs`. An input is
-`[step, output]`, or a list of those. The last step makes the result.
+A size recipe is a list of steps, each with an `op`, its `inputs` and its `attrs`. An input is
+`[step, output]`, or a list of such pairs. The last step makes the result.
 """
 
 import inspect
@@ -17,7 +17,7 @@ from keras_qdq._graph.graph import nodes_behind
 
 Recipe: TypeAlias = list[dict[str, Any]]
 
-# A saved model can run no others, so loading one stays safe.
+# A saved model can run only these ops, so that loading a model stays safe.
 _OPS = frozenset(
     """Abs AddN AddV2 All Any ArgMax ArgMin BatchMatMulV2 BroadcastArgs BroadcastTo Cast Ceil
     ClipByValue ConcatV2 Cos Cumprod Cumsum DivNoNan Einsum Equal Exp ExpandDims Fill Floor FloorDiv
@@ -31,7 +31,7 @@ _OPS = frozenset(
 
 
 def operand(number: int, axis: int | None = None) -> dict[str, Any]:
-    """The step that takes one of the recipe's tensors, or only its size along `axis`."""
+    """Returns the step that reads one of the recipe's tensors, or only its size along `axis`."""
     return step("Operand", number=number, axis=axis)
 
 
@@ -45,17 +45,17 @@ def constant(value: Any) -> dict[str, Any]:
 
 
 def for_size(recipe: Recipe, size: int) -> Recipe:
-    """One that reads only sizes, with this number for each of them."""
+    """Returns `recipe`, which must read only sizes, with the number `size` in place of each."""
     return [constant(np.int32(size)) if own["op"] == "Operand" else own for own in recipe]
 
 
 def behind(result: tf.Tensor) -> list[tf.Operation]:
-    """The ops of a graph that `result` depends on, each after its inputs."""
+    """Returns the graph ops that `result` depends on, each after its inputs."""
     return nodes_behind([result], lambda x: x.op, lambda op: op.inputs)
 
 
 def write_down(result: tf.Tensor, given: Mapping[tf.Operation, dict[str, Any]]) -> Recipe:
-    """`given` has the step for each placeholder."""
+    """Returns the size recipe that computes `result`. `given` has each placeholder's step."""
     ops = behind(result)
     numbers = {op: number for number, op in enumerate(ops)}
 
@@ -68,7 +68,7 @@ def write_down(result: tf.Tensor, given: Mapping[tf.Operation, dict[str, Any]]) 
         if op.type == "Const":
             return constant(tf.get_static_value(op.outputs[0]))
         if op.type not in _OPS:
-            raise CannotExpand(f"it computes a tensor of its own with TensorFlow's {op.type}")
+            raise CannotExpand(f"it computes a tensor with the TensorFlow op {op.type}")
         inputs, implied, remaining = [], set(), iter(op.inputs)
         for argument in op.op_def.input_arg:
             implied |= {argument.type_attr, argument.number_attr}
@@ -104,7 +104,8 @@ def run(recipe: Recipe, operands: Sequence[tf.Tensor] = ()) -> tf.Tensor:
         elif op == "Const":
             y = tf.constant(np.array(attrs["value"], attrs["dtype"]).reshape(attrs["shape"]))
         elif op in _OPS:
-            function = getattr(tf.raw_ops, op)  # It takes only keywords, and the inputs come first.
+            # Raw ops take only keyword arguments, and their inputs come first.
+            function = getattr(tf.raw_ops, op)
             inputs = zip(inspect.signature(function).parameters, entry["inputs"], strict=False)
             y = function(**{name: read(reference) for name, reference in inputs}, **attrs)
         else:

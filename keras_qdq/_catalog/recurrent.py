@@ -43,9 +43,12 @@ add_classes(COMPUTES, NonzeroSteps)
 
 @expands(layers.Masking)
 def _masking(parts: Parts, x: Tensor) -> Tensor:
-    """A device gets only integers, so those decide. A range always has an integer for 0."""
+    """Expands `Masking` so that the mask is computed from the rounded input.
+
+    A device gets only integers, and every grid has an integer for 0.
+    """
     if np.any(parts.source.mask_value) or not is_float(x):
-        raise CannotExpand("only a `mask_value` of 0 is on every grid")
+        raise CannotExpand("only a `mask_value` of 0 is sure to survive rounding")
     x = parts.call("rounded", Rounded, x)
     return WithMask()(x, parts.call("mask", NonzeroSteps, x))
 
@@ -56,8 +59,8 @@ def _time_distributed(parts: Parts, x: Tensor, mask: Any = None) -> Tensor:
     is_dense = type(inner) is layers.Dense
     if inner.activity_regularizer:
         parts.notes.append(
-            "Keras ignores the activity regularizer of the layer inside it, and now it counts. "
-            "Drop it, or give it to the TimeDistributed."
+            "Keras ignores the activity regularizer of the layer inside it, but the quantized "
+            "model applies it. Drop the regularizer, or give it to the TimeDistributed."
         )
     if is_dense:
         return inner(x)
@@ -86,11 +89,14 @@ def _unroll(layer: layers.RNN) -> None:
     if shape is not None and shape[1] is not None:
         layer.unroll = True
     for rate in {"dropout", "recurrent_dropout"} & vars(layer.cell).keys():
-        setattr(layer.cell, rate, 0.0)  # Keras draws the masks in inference too.
+        setattr(layer.cell, rate, 0.0)  # Keras draws dropout masks in inference too.
 
 
 def _time_as_batch(layer: layers.TimeDistributed) -> None:
-    """Over a free number of steps, Keras's own `call` is a loop with lists of tensors."""
+    """Makes `TimeDistributed` merge the time axis into the batch when its length is free.
+
+    For a free length, Keras's own `call` is a loop with lists of tensors.
+    """
     own_call = layer.call
 
     def call(inputs: Any, training: Any = None, mask: Any = None) -> Any:

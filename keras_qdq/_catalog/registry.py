@@ -1,4 +1,4 @@
-"""Entering rows and expansions, and finding those of a layer."""
+"""Registers the traits (`Row`) and expansions of layers, and looks them up."""
 
 from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
@@ -10,16 +10,16 @@ from keras_qdq._catalog.views import VIEWS, View
 from keras_qdq._schemes import check_choice
 
 RowRule: TypeAlias = Row | Callable[[Any], Row | None]
-"""A row, or a function that chooses one by the settings of a layer."""
+"""A layer's traits, or a function that chooses them from the layer's settings."""
 
 
 class Expansion(NamedTuple):
-    """Writes a compound layer out as the steps that an integer device takes."""
+    """Expands a compound layer into the basic layers that an integer device runs."""
 
     expand: Callable[..., Any]
-    """Takes `Parts` and the layer's arguments. Raises `CannotExpand` for settings that it lacks."""
+    """Takes `Parts` and the layer's arguments. Raises `CannotExpand` for unsupported settings."""
     in_any_scheme: bool = False
-    """Whether it is opened under any scheme, and not only where activations are integers."""
+    """Whether the layer is expanded under any scheme, and not only with integer activations."""
     takes_weights: bool = False
     """Whether a weight among the arguments arrives as its variable, and not as a tensor."""
     needs_fixed_sizes: bool = False
@@ -46,7 +46,7 @@ class DeviceOp(NamedTuple):
     """An op of `_graph/ops.py`; or "linear", or "move" for a layer that computes nothing."""
     attrs: Mapping[str, Any] = {}
     arrange: Callable[..., Sequence[Any]] | None = None
-    """Makes the op's operands from the layer's, by moving values."""
+    """Rearranges the layer's operands into the op's operands, without computing anything."""
 
     @property
     def computes(self) -> bool:
@@ -56,19 +56,19 @@ class DeviceOp(NamedTuple):
 OpRule: TypeAlias = Callable[[Usage], DeviceOp | None]
 
 LAYERS: dict[str, RowRule] = {}
-"""By the name in `keras.layers`."""
+"""The traits of layers, by their name in `keras.layers`."""
 OPERATIONS: dict[str, RowRule] = {}
-"""By the class name behind a function of `keras.ops`."""
+"""The traits of operations, by the name of the class behind the function of `keras.ops`."""
 FUNCTIONS: dict[str, Row] = {}
-"""By the name in `keras.activations` or `keras.ops`."""
+"""The traits of functions, by their name in `keras.activations` or `keras.ops`."""
 EXPANSIONS: dict[type | str, Expansion] = {}
-"""By a layer's class, an operation's class name, or a function's name."""
+"""The expansions, by a layer's class, an operation's class name, or a function's name."""
 SETTINGS = ("__class__", "activation", "interpolation", "max_value", "negative_slope", "threshold")
-"""The attributes by which rows are chosen."""
+"""The attributes of a layer that decide which traits it has."""
 REGISTERED: dict[type, Row] = {}
-"""What users have given to `register_layer`."""
+"""The traits of the classes that users have passed to `register_layer`."""
 EXPORT_CHANGES: dict[type | str, Callable[[Any], None]] = {}
-"""By class or operation name: what export changes in its own copy of such a layer."""
+"""The changes that export makes to its own copy of a layer, by class or operation name."""
 MASK_READERS: list[type] = []
 """The layers that look for a mask on their input tensors, and not among their arguments."""
 _BY_CLASS: dict[type, RowRule] = {}
@@ -76,7 +76,7 @@ _DEVICE_OPS: dict[str, OpRule] = {}
 
 
 def add_layers(row: RowRule, names: str) -> None:
-    """Names that this release of Keras lacks are left out."""
+    """Registers traits for Keras layers by name, skipping classes that this Keras lacks."""
     LAYERS.update(dict.fromkeys(names.split(), row))
     add_classes(row, *(getattr(keras.layers, n) for n in names.split() if hasattr(keras.layers, n)))
 
@@ -95,12 +95,12 @@ def add_operations(row: RowRule, names: str) -> None:
 
 
 def add_function(row: Row, name: str) -> None:
-    """As an activation, and as an operation."""
+    """Registers the traits of a function, both as an activation and as an operation."""
     FUNCTIONS[name] = OPERATIONS["".join(map(str.capitalize, name.split("_")))] = row
 
 
 def runs_as(names: str) -> Callable[[OpRule], OpRule]:
-    """Enters the rule by which the layers and operations of these class names get their op."""
+    """Returns a decorator that registers how to choose the `DeviceOp` for these class names."""
 
     def enter(rule: OpRule) -> OpRule:
         _DEVICE_OPS.update(dict.fromkeys(names.split(), rule))
@@ -110,7 +110,7 @@ def runs_as(names: str) -> Callable[[OpRule], OpRule]:
 
 
 def expands(*kinds: type | str, **facts: bool) -> Callable[[Any], Any]:
-    """The `facts` are fields of `Expansion`."""
+    """Returns a decorator that registers an expansion. The `facts` are fields of `Expansion`."""
 
     def enter(expand: Any) -> Any:
         EXPANSIONS.update(dict.fromkeys(kinds, Expansion(expand, **facts)))
@@ -122,16 +122,20 @@ def expands(*kinds: type | str, **facts: bool) -> Callable[[Any], Any]:
 def register_layer(
     layer_class: type, *, weights: Mapping[str, int | None] | None = None, output: str = "own"
 ) -> None:
-    """Tells keras_qdq how to quantize a layer of your own as a whole.
+    """Tells keras_qdq how to quantize a custom layer as a whole, without tracing it.
 
-    Layers written with `keras.ops` need none of this: they are traced.
+    Layers written with `keras.ops` are traced, and need no registration.
 
     Args:
-        layer_class: The class.
-        weights: The attributes that hold the weights to round, each with its output-channel
-            axis, or `None` for one scale in all.
+        layer_class: The layer's class, a subclass of `keras.Layer`.
+        weights: Maps the name of each attribute that holds a weight to quantize to the weight's
+            output-channel axis, or to `None` for one scale for the whole weight.
         output: `"own"` if the output needs a range of its own, or `"input"` if the layer only
             moves or selects its input's values.
+
+    Raises:
+        TypeError: If `layer_class` is not a layer class, or `weights` is not a mapping.
+        ValueError: If `output` is neither `"own"` nor `"input"`.
 
     Example:
 
@@ -157,7 +161,7 @@ def register_layer(
 
 
 def row_of(operation: keras.Operation) -> Row | None:
-    """What `operation` means, or None if the catalog does not know it."""
+    """Returns the traits of `operation`, or None if the catalog does not know it."""
     if cls := known_class(operation, _BY_CLASS):
         rule: RowRule | None = _BY_CLASS[cls]
     else:
@@ -168,7 +172,7 @@ def row_of(operation: keras.Operation) -> Row | None:
 
 
 def device_op_of(row: Row, usage: Usage) -> DeviceOp | None:
-    """Returns None if no single integer op does the call's work."""
+    """Returns the single integer op that does all of the call's work, or None if there is none."""
     if row.view:
         return DeviceOp("linear")
     if row.clamp or (row.inherits_range and not row.makes_values):
@@ -181,7 +185,10 @@ def device_op_of(row: Row, usage: Usage) -> DeviceOp | None:
 
 
 def _function_op(name: str, layer: keras.Operation) -> DeviceOp:
-    """An `Activation` layer has no settings, and so computes with its function's defaults."""
+    """Returns the op of an elementwise function, with the layer's settings.
+
+    An `Activation` layer has no settings, so it gets the defaults of its function.
+    """
     is_usual = name != "elu" or getattr(layer, "alpha", 1) == 1  # Runtimes have no other ELU.
     settings = {
         "leaky_relu": {"slope": float(getattr(layer, "negative_slope", 0.2))},
@@ -191,7 +198,7 @@ def _function_op(name: str, layer: keras.Operation) -> DeviceOp:
 
 
 def function_row(function: Any) -> Row | None:
-    """The row of an activation function. Only Keras's own are known."""
+    """Returns the traits of one of Keras's activation functions, or None for any other function."""
     is_builtin = getattr(function, "__module__", "").startswith("keras.")
     return FUNCTIONS.get(getattr(function, "__name__", "")) if is_builtin else None
 
@@ -209,7 +216,10 @@ def change_for_export(operation: keras.Operation) -> None:
 
 
 def known_class(operation: keras.Operation, known: Container[Any]) -> type | None:
-    """The nearest class in `known` that `operation` is, unless it overrides what that computes."""
+    """Returns the nearest class of `operation` that is in `known`.
+
+    Returns None if there is no such class, or if a subclass overrides what that class computes.
+    """
     for cls in type(operation).__mro__:
         if cls in known:
             return cls
@@ -226,7 +236,7 @@ def _overrides_a_step(cls: type) -> bool:
 
 
 def operation_name(operation: keras.Operation) -> str | None:
-    """The class name of one of Keras's own operations, such as `x + y`; None for a layer."""
+    """Returns the class name of a built-in Keras operation such as `x + y`, or else None."""
     is_builtin = type(operation).__module__.startswith("keras.")
     return type(operation).__name__ if is_builtin and not is_layer(operation) else None
 
@@ -236,7 +246,7 @@ def is_layer(operation: keras.Operation) -> bool:
 
 
 def is_custom(operation: keras.Operation) -> bool:
-    """Whether it is a layer that may run any code: one that is unknown, or only registered."""
+    """Whether `operation` is a layer that may run any code: an unknown or user-registered one."""
     cls = known_class(operation, _BY_CLASS)
     is_registered = cls is not None and not cls.__module__.startswith(("keras.", "keras_qdq."))
     return is_layer(operation) and (is_registered or row_of(operation) is None)

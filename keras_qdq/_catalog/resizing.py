@@ -52,7 +52,7 @@ class ToAspectRatio(Primitive):
 
 @serializable
 class ToCentre(ToAspectRatio):
-    """Crops an image of a free size to `size`. If it is too small, it only gets the proportions."""
+    """Crops an image of a free size to `size`, or only to its aspect ratio if it is too small."""
 
     def _margins(self, shape: list[Any], fill: float | None) -> list[Any]:
         margins = super()._margins(shape, fill)
@@ -94,10 +94,13 @@ def _resize_op(usage: Usage) -> DeviceOp | None:
 
 @registry.expands(layers.UpSampling2D, layers.Resizing, "Resize")
 def _resize(parts: Parts, x: Any) -> Tensor:
-    """Crops or pads first. A filter that devices lack becomes a matrix for each axis."""
+    """Expands a resize that changes the aspect ratio, or that uses a filter that devices lack.
+
+    The crop or padding becomes a separate layer. The filter becomes one matrix product per axis.
+    """
     layer = parts.source
     if not _changes_aspect(layer) and (_is_bilinear(layer) or layer.interpolation == "nearest"):
-        raise CannotExpand("it is one step already")
+        raise CannotExpand("it is a single operation already")
     if not isinstance(x, keras.KerasTensor):
         raise CannotExpand("it takes a dict of images and labels")
     require_floats(result := layer.compute_output_spec(x))
@@ -123,7 +126,7 @@ def _resize(parts: Parts, x: Any) -> Tensor:
 
 @registry.expands(layers.CenterCrop, needs_fixed_sizes=True)
 def _center_crop(parts: Parts, x: Any) -> Tensor:
-    """Keras enlarges an image that is too small to crop."""
+    """Expands `CenterCrop` into a crop and a resize, since Keras enlarges too small an image."""
     layer = parts.source
     if not isinstance(x, keras.KerasTensor):
         raise CannotExpand("it takes a dict of images and labels")
@@ -131,18 +134,19 @@ def _center_crop(parts: Parts, x: Any) -> Tensor:
     first = len(x.shape) - (2 if layer.data_format == "channels_first" else 3)
     is_free = None in (old := x.shape[first:][:2])
     if not is_free and np.all(np.subtract(old, size) >= 0):
-        raise CannotExpand("it is one step already")
+        raise CannotExpand("it is a single operation already")
     x = ops.cast(x, layer.compute_dtype)
     x = parts.call("crop", ToCentre if is_free else ToAspectRatio, x, size=size, first_axis=first)
     return ops.image.resize(x, size, data_format=layer.data_format)
 
 
 def _upsample_by_resizing(layer: layers.UpSampling2D) -> None:
-    """Keras's own repeats each axis with a TILE and two reshapes."""
+    """Makes nearest upsampling one resize op. Keras uses a TILE and two reshapes for each axis."""
 
     def call(inputs: tf.Tensor) -> tf.Tensor:
         sizes = [n * factor for n, factor in zip(dimensions(inputs)[1:3], layer.size, strict=True)]
-        # Only powers of two have exact reciprocals. For others, the centres are the safe places.
+        # Only powers of two have exact reciprocals. For other factors, sampling at the pixel
+        # centres is safe from the rounding error.
         is_centred = any(factor & (factor - 1) for factor in layer.size)
         resize = tf.raw_ops.ResizeNearestNeighbor
         return resize(images=inputs, size=sizes, half_pixel_centers=is_centred)

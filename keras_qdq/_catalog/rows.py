@@ -1,4 +1,4 @@
-"""A row: the facts about one kind of layer that quantization needs."""
+"""`Row`, a layer's traits: the facts about one kind of layer that quantization needs."""
 
 import dataclasses
 import enum
@@ -32,7 +32,10 @@ class Range(enum.StrEnum):
 
 @dataclasses.dataclass(frozen=True)
 class Row:
-    """Each wrapper saves its row. So a field keeps its meaning, and a new one needs a default."""
+    """The traits of one kind of layer.
+
+    Each wrapper saves its `Row`. So a field must keep its meaning, and a new field needs a default.
+    """
 
     range: Range = Range.OWN
     weights: Mapping[str, int | None] = dataclasses.field(default_factory=dict)
@@ -40,33 +43,33 @@ class Row:
     linear: str | None = None
     """The name of a linear layer's `View`, through which batch norm folds and the bias rounds."""
     function: str | None = None
-    """The name of the function that it applies to each element, if that is all it does."""
+    """The name of the function that the layer applies to each element, if that is all it does."""
     absorbs_clamp: bool = False
-    """A ReLU that follows is fused into it."""
+    """A ReLU that follows the layer is fused into it."""
     makes_values: bool = False
-    """Under `Range.OPERANDS`: its results fall between the points of the grid."""
+    """With `Range.OPERANDS`: the layer's results fall between the points of the grid."""
     has_ties: bool = False
-    """Its results often lie exactly halfway, where the target's own rule decides."""
+    """Results often lie exactly halfway between grid points, where the target's rule decides."""
     has_pole: bool = False
-    """It is infinite at 0, or at the ends of its domain, so its input must not round to there."""
+    """The function is infinite at 0 or at the ends of its domain. No input may round to there."""
     is_discrete: bool = False
-    """It jumps, as `floor` does. Its output's grid holds whole numbers exactly."""
+    """The function jumps, as `floor` does. Its output's grid holds whole numbers exactly."""
     is_steep_at_zero: bool = False
-    """Its derivative is infinite at 0, so an input of 0 gets no gradient."""
+    """The derivative is infinite at 0, so an input of 0 gets no gradient."""
     reads_first_only: bool = False
-    """Any tensor after its first argument only lends its shape."""
+    """The layer reads only the shapes of the tensors after its first argument."""
     reads_sizes_only: bool = False
-    """It reads only the shapes of its tensors."""
+    """The layer reads only the shapes of its inputs."""
     reads_ids: bool = False
-    """Its input holds indices, even if they are floats."""
+    """The layer's input holds indices, even if they are floats."""
     takes_constants: bool = False
-    """It is a layer that accepts arrays among its operands, as every operation does."""
+    """The layer accepts constant arrays among its operands, as every operation does."""
     fills: bool = False
-    """It writes the numbers among its arguments into its output."""
+    """The layer writes the numbers among its arguments into its output, as padding does."""
     slices: bool = False
-    """It returns a part of its input, which may deserve a narrower range than the whole."""
+    """The layer returns a part of its input, which may deserve a narrower range than the whole."""
     is_operand: bool = False
-    """Under `Range.WEIGHT`: it returns the whole weight, for arithmetic to read."""
+    """With `Range.WEIGHT`: the layer returns the whole weight, as an operand for arithmetic."""
 
     @property
     def view(self) -> type[View] | None:
@@ -89,7 +92,7 @@ class Row:
         return self.range in (Range.OPERANDS, Range.UNTOUCHED)
 
     def operands(self, args: Any, kwargs: Mapping[str, Any]) -> list[keras.KerasTensor]:
-        """The symbolic arguments of a call that carry numbers to quantize: no masks, no indices."""
+        """Returns the symbolic arguments of a call to quantize, without masks and indices."""
         if self.range is Range.WEIGHT or self.reads_sizes_only:
             return []
         if self.view or self.is_inert or self.reads_first_only:
@@ -98,11 +101,11 @@ class Row:
         return [v for v in given if isinstance(v, keras.KerasTensor) and is_float(v)]
 
     def only_moves(self, args: Any, kwargs: Mapping[str, Any]) -> bool:
-        """Whether each value of a call's output is 0 or one of its operands'."""
+        """Whether each value in a call's output is either 0 or a value of one of its operands."""
         return self.inherits_range and not (self.makes_values or self.fill_values(args, kwargs))
 
     def fill_values(self, args: Any, kwargs: Mapping[str, Any]) -> list[float]:
-        """The nonzero numbers that a call writes among the values of its input."""
+        """Returns the nonzero numbers that a call writes among the values of its input."""
         given = [*args, *kwargs.values()] if self.fills else []
         return [float(v) for v in given if isinstance(v, numbers.Real) and v != 0]
 

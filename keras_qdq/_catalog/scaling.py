@@ -61,7 +61,7 @@ class Rescaling(Scaling):
 
 
 def pure_gain(layer: keras.Operation) -> float | None:
-    """The factor of a layer that only multiplies by a positive number."""
+    """Returns the factor of a `Rescaling` that only multiplies by a positive number, else None."""
     if type(layer) is not layers.Rescaling or layer.activity_regularizer:
         return None
     is_pure = np.ndim(layer.scale) == 0 and layer.scale > 0 and not np.any(layer.offset)
@@ -93,7 +93,7 @@ class Normalization(Scaling):
 
 @serializable
 class ChannelScale(Holder):
-    """`x * gain + bias` along the last axis: the trained half of a layer norm."""
+    """Computes `x * gain + bias` along the last axis, which is the trained part of a layer norm."""
 
     fields = ("shape", "use_gain", "use_bias")
 
@@ -126,7 +126,7 @@ add_classes(linear_row(Scaling), ChannelScale)
 def _batch_norm(
     parts: Parts, x: Tensor, mean: Any, variance: Any, offset: Any = None, scale: Any = None
 ) -> Tensor:
-    """Statistics that are constants leave one product and one sum."""
+    """Expands a batch norm with constant statistics into one multiplication and one addition."""
     given = [own for own in (mean, variance, offset, scale) if own is not None]
     if any(isinstance(own, keras.KerasTensor) for own in given):
         raise CannotExpand("its statistics are not constants; use the layer BatchNormalization")

@@ -24,7 +24,7 @@ def is_comparison(operation: keras.Operation) -> bool:
 
 @serializable
 class ArgExtreme(Primitive):
-    """`argmax` or `argmin` as devices have it. Keras's own ranks -0 below 0."""
+    """Computes `argmax` or `argmin` as devices do. Keras's version ranks -0 below 0."""
 
     fields = ("largest", "axis", "keepdims")
 
@@ -58,7 +58,7 @@ def _arg_extreme(parts: Parts, x: Tensor) -> Tensor:
 
 
 def _avoid_bit_operations(operation: keras.Operation) -> None:
-    """Keras's own use some that no runtime has."""
+    """Replaces Keras's `argmax` or `argmin`, which uses bit operations that no runtime has."""
     operation.call = functools.partial(_find_extreme, **_settings(operation))
 
 
@@ -82,15 +82,16 @@ def _find_extreme(x: tf.Tensor, largest: bool, axis: int | None, keepdims: bool)
 @registry.expands("TopK")
 def _top_k(parts: Parts, x: Tensor) -> Any:
     if parts.source.sorted:
-        raise CannotExpand("it is one step already")
-    return ops.top_k(x, parts.source.k)  # Any order will do, and only this one is the same always.
+        raise CannotExpand("it is a single operation already")
+    # Any order is valid here, but only the sorted order is reproducible.
+    return ops.top_k(x, parts.source.k)
 
 
 @registry.expands("Sort")
 def _sort(parts: Parts, x: Tensor) -> Tensor:
     require_floats(x)
     if (axis := parts.source.axis) is None or x.shape[axis] is None:
-        raise CannotExpand("it sorts along a free size")
+        raise CannotExpand("it sorts along an axis of unknown size")
     descending, _ = ops.top_k(ops.swapaxes(x, axis, -1), x.shape[axis])
     return ops.swapaxes(ops.flip(descending, -1), axis, -1)
 
@@ -103,7 +104,10 @@ def _select(parts: Parts, conditions: Any, choices: Any, default: Any = 0) -> Te
 
 
 def _take_from_flat(operation: keras.Operation) -> None:
-    """Keras's own gathers within each row, which few runtimes can do."""
+    """Makes `take_along_axis` gather from the flattened tensor.
+
+    Keras's version gathers within each row, which few runtimes can do.
+    """
 
     def call(x: tf.Tensor, indices: tf.Tensor) -> tf.Tensor:
         x = tf.reshape(x, [-1]) if operation.axis is None else tf.convert_to_tensor(x)

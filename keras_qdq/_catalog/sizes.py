@@ -1,4 +1,4 @@
-"""What a layer's code computes from sizes that are free: positions, causal masks, reshapes."""
+"""Layers for what traced code computes from free sizes: positions, causal masks and reshapes."""
 
 import json
 from collections.abc import Callable, Sequence
@@ -17,7 +17,7 @@ from keras_qdq._saving import serializable
 
 
 class _Recorded(Primitive):
-    """Runs a `recipe`, which is JSON, on its input and on the `others`."""
+    """Runs a size recipe, stored as JSON in `recipe`, on its input and on the `others`."""
 
     fields: tuple[str, ...] = ("recipe", "shape", "result_type")
 
@@ -35,7 +35,7 @@ class _Recorded(Primitive):
 
 @serializable
 class FromSizes(_Recorded):
-    """It reads only the sizes of its tensors."""
+    """Computes a tensor from only the sizes of its inputs."""
 
     @property
     def is_constant(self) -> bool:
@@ -49,18 +49,19 @@ class FromSizes(_Recorded):
     def call(self, inputs: tf.Tensor, others: Any = ()) -> tf.Tensor:
         if not self.is_constant:
             return super().call(inputs, others)
-        with tf.init_scope():  # So that no runtime works it out in an arithmetic of its own.
+        # Compute the constant here, so that no runtime computes it with different arithmetic.
+        with tf.init_scope():
             return super().call(inputs)
 
 
 @serializable
 class ToSizes(_Recorded):
-    """Reshapes, slices or repeats its input, by the sizes of the others."""
+    """Reshapes, slices or repeats its first input, according to the sizes of its other inputs."""
 
 
 @serializable
 class WithSizes(_Recorded):
-    """Any other operation that has a free size among its settings."""
+    """Runs an operation that has a free size among its settings and does more than move values."""
 
 
 add_classes(Row(reads_sizes_only=True), FromSizes)
@@ -79,7 +80,7 @@ def sizes_of(x: Tensor) -> list[SizeOf]:
 
 
 def reshaped(x: Tensor, sizes: Sequence[int | SizeOf]) -> Tensor:
-    """Unlike `keras.ops.reshape`, this takes any number of free sizes. One size may be -1."""
+    """Reshapes `x`. Unlike `keras.ops.reshape`, it takes several free sizes. One may be -1."""
     known = [n.tensor.shape[n.axis] if isinstance(n, SizeOf) else n for n in sizes]
     if known.count(None) + known.count(-1) <= 1:
         return keras.ops.reshape(x, [-1 if n is None else n for n in known])
@@ -102,7 +103,7 @@ def flags_like(x: Tensor) -> Tensor:
 
 
 def with_merged_axes(x: Tensor, axes: Sequence[int]) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
-    """Moves `axes` to the end, and makes them one. Also returns the function that undoes this."""
+    """Moves `axes` to the end and merges them. Returns the result and the inverse function."""
     order = [axis for axis in range(len(x.shape)) if axis not in axes] + list(axes)
     is_in_order = order == sorted(order)
     moved = x if is_in_order else keras.ops.transpose(x, order)

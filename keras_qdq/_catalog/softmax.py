@@ -15,7 +15,7 @@ from keras_qdq._saving import serializable
 from keras_qdq.ops._arithmetic import tangent
 
 MASKED_OUT = -1e4
-"""A number this negative stands for "masked out"."""
+"""A number at or below this value stands for "masked out"."""
 _MASKED_SCORE = -1e9
 
 
@@ -29,9 +29,9 @@ class Shares(Primitive):
 
 @serializable
 class LogSumGradient(Primitive):
-    """Returns its first input. In training, it gives it the gradient of `logsumexp(scores)`.
+    """Returns its first input, which in training gets the gradient of `logsumexp(scores)`.
 
-    The device's steps take two maxima, which may fall on different classes once they are rounded.
+    The device's computation takes two maxima, which may pick different classes after rounding.
     """
 
     def call(self, inputs: tf.Tensor, scores: tf.Tensor, training: bool = False) -> tf.Tensor:
@@ -60,7 +60,7 @@ def _softmax_op(usage: Usage) -> DeviceOp | None:
 
 
 def softmax_axis(layer: keras.Operation) -> int | None:
-    """Returns None if the softmax runs over several axes."""
+    """Returns the axis of a softmax, or None if it runs over several axes."""
     first, *others = keras.tree.flatten(getattr(layer, "axis", -1))
     return None if others else first
 
@@ -72,13 +72,16 @@ def _softmax(parts: Parts, x: Tensor, mask: Tensor | None = None) -> Tensor:
         y = parts.call("softmax", layers.Softmax, mask_out(mask, x), axis=parts.source.axis)
         return ops.where(mask, y, 0.0)
     if softmax_axis(parts.source) is not None:
-        raise CannotExpand("it is one step already")
+        raise CannotExpand("it is a single operation already")
     rows, restore = with_merged_axes(x, axes_of(x, parts.source.axis))
     return restore(parts.call("shares", Shares, rows))
 
 
 def _log_sum(parts: Parts, rows: Tensor) -> Tensor:
-    """Computes `max(x) - log(max(softmax(x)))`, since a softmax's kernel rounds no exponential."""
+    """Computes logsumexp as `max(x) - log(max(softmax(x)))`.
+
+    This form is used since an integer softmax kernel does not round its exponentials.
+    """
     largest_share = ops.max(parts.call("shares", Shares, rows), -1, keepdims=True)
     y = ops.max(rows, -1, keepdims=True) - ops.log(largest_share)
     return parts.make("gradient", LogSumGradient, y)(y, rows)

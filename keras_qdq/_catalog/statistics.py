@@ -25,7 +25,7 @@ from keras_qdq._graph.shapes import product
 from keras_qdq._saving import serializable
 
 _MOST_SQUARES = 2**15
-"""So many squares of 8-bit values fit the 32-bit sum of a matrix product."""
+"""The most squares of 8-bit values that fit the 32-bit accumulator of a matrix product."""
 
 
 def _sum_of_squares(x: tf.Tensor) -> tf.Tensor:
@@ -34,13 +34,13 @@ def _sum_of_squares(x: tf.Tensor) -> tf.Tensor:
 
 @tf.custom_gradient
 def _with_quick_gradient(x: tf.Tensor) -> tuple[tf.Tensor, Any]:
-    """The gradient takes one pass over `x`, where TensorFlow's takes three."""
+    """Sums the squares. Its gradient takes one pass over `x`, where TensorFlow's takes three."""
     return _sum_of_squares(x), lambda dy: x * (2 * dy)
 
 
 @serializable
 class SumOfSquares(Primitive):
-    """Sums over the last axis. Devices run it as a matrix product, which rounds no square."""
+    """Sums squares over the last axis. Devices use a matrix product, which rounds no square."""
 
     def call(self, inputs: tf.Tensor, training: bool = False) -> tf.Tensor:
         return _with_quick_gradient(inputs) if training else _sum_of_squares(inputs)
@@ -74,20 +74,21 @@ def _long_sum_op(usage: Usage) -> DeviceOp:
 
 
 def without_float16(parts: Parts, x: Tensor) -> dict[str, Any]:
-    """Returns the options of a step that sums the squares of `x`, which float16 can't hold."""
+    """Returns layer options that use float32 where float16 could not hold the squares of `x`."""
     dtypes = x.dtype, getattr(parts.source, "compute_dtype", None)
     return {"dtype": "float32"} if "float16" in dtypes else {}
 
 
 def like(y: Tensor, x: Tensor) -> Tensor:
-    """Gives `y` the dtype of `x`. It takes a layer's policy, which export sets to float32."""
+    """Casts `y` to the dtype of `x` through a layer's policy, which export can set to float32."""
     return y if y.dtype == x.dtype else Rounded(dtype=policy_for(x))(y)
 
 
 def squares(parts: Parts, x: Tensor, axes: list[int], *, is_mean: bool) -> tuple[Tensor, int]:
     """Returns the sum or the mean of the squares, as a tensor and a number to divide it by.
 
-    A matrix product takes as many of the last axes as fit it, and a plain reduction the others.
+    A matrix product sums over as many of the last axes as fit its accumulator. A plain reduction
+    handles the remaining axes.
     """
     sizes, wide = [x.shape[axis] for axis in axes], without_float16(parts, x)
     if None in sizes or sizes[-1] > _MOST_SQUARES:
@@ -131,7 +132,7 @@ def _deviation(parts: Parts, x: Tensor) -> Tensor:
 
 
 def vector_norm(parts: Parts, x: Tensor, order: Any, axes: list[int]) -> Tensor:
-    """The result keeps its `axes`."""
+    """Returns the vector norm over `axes`, which stay in the result with a size of 1."""
     if order == 2:
         return like(ops.sqrt(squares(parts, x, axes, is_mean=False)[0]), x)
     reduce = {1: ops.sum, np.inf: ops.max, -np.inf: ops.min}.get(order)
@@ -145,7 +146,7 @@ def _norm(parts: Parts, x: Tensor) -> Tensor:
     require_floats(x)
     order, axes = parts.source.ord, axes_of(x, parts.source.axis)
     if len(axes) > 1 and order not in (None, "fro"):
-        raise CannotExpand("of the norms of a matrix, only Frobenius's has an integer form")
+        raise CannotExpand("the only matrix norm with an integer form is the Frobenius norm")
     y = vector_norm(parts, x, 2 if order in (None, "fro") else order, axes)
     return _kept_or_dropped(y, axes, parts.source.keepdims)
 

@@ -18,7 +18,7 @@ from keras_qdq._saving import BaseLayer, serializable
 
 @serializable
 class Weight(Holder):
-    """Returns a weight or a constant. Its input only ties it into the graph."""
+    """Returns a weight or a constant. The input serves only to connect the layer to the graph."""
 
     fields = ("shape", "learns")
 
@@ -67,7 +67,7 @@ class TiedWeight(Primitive):
 
 @serializable
 class TableHead(keras.layers.Embedding):
-    """`x @ embeddings.T`: the output layer of a language model, tied to its embedding."""
+    """The output layer of a language model, tied to its embedding: `x @ embeddings.T`."""
 
     def call(self, inputs: tf.Tensor) -> tf.Tensor:
         return ops.matmul(inputs, ops.transpose(ops.cast(self.embeddings, inputs.dtype)))
@@ -100,7 +100,7 @@ def table_head(parts: Parts, x: Tensor, weights: list[Any], **options: Any) -> k
 def _table_part(
     parts: Parts, name: str, cls: type, x: Tensor, weights: list[Any], **options: Any
 ) -> keras.Layer:
-    """`weights` are a table, and any LoRA factors."""
+    """Makes an embedding-like layer. `weights` holds the table, followed by any LoRA factors."""
     rows, width = weights[0].shape
     options |= {"input_dim": rows, "output_dim": width}
     if weights[1:]:

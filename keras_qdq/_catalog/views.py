@@ -15,7 +15,7 @@ from keras_qdq._internals import keras_api
 from keras_qdq.ops._matmul import training_matmul
 
 VIEWS: dict[str, type["View"]] = {}
-"""By class name. Saved plans hold those names, so they never change."""
+"""The views, by class name. Saved plans hold these names, so they must never change."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,10 +25,10 @@ class View:
     product: ClassVar[str] = "dense"
     """What a device runs: "dense", "conv", "depthwise", "transposed" or "scaling"."""
     kernel_axis: ClassVar[int] = -1
-    """That of the output channels in the layer's own kernel."""
+    """The axis of the output channels in the layer's own kernel."""
     is_batch_norm: ClassVar[bool] = False
     is_table: ClassVar[bool] = False
-    """Whether its kernel is an embedding's table, and has to be rounded as that is."""
+    """Whether the kernel is an embedding table, and must be rounded as the embedding rounds it."""
 
     @classmethod
     def has_kernel(cls) -> bool:
@@ -39,7 +39,7 @@ class View:
         return True
 
     def is_pointwise(self) -> bool:
-        """Whether it is a convolution that computes as a dense layer would."""
+        """Whether the layer is a convolution that computes the same as a dense layer."""
         return False
 
     def kernel(self) -> tf.Tensor | None:
@@ -47,25 +47,25 @@ class View:
         return self.arrange(tf.cast(kernel, self.layer.variable_dtype))
 
     def stored_kernel(self) -> Any:
-        """As the layer lays it out, with any LoRA factors merged in."""
+        """Returns the kernel in the layer's own layout, with any LoRA factors merged in."""
         return self.layer.kernel
 
     def kernel_variable(self) -> keras.Variable:
-        """Under LoRA, the one that the factors are added to."""
+        """Returns the kernel's variable. With LoRA, that is the base weight without the factors."""
         return next(iter(keras_api.lora_weights(self.layer) or [self.stored_kernel()]))
 
     def arrange(self, kernel: tf.Tensor) -> tf.Tensor:
-        """Rearranges a tensor of the shape of the layer's kernel."""
+        """Rearranges a tensor from the layout of the layer's kernel into the layout of the view."""
         return kernel
 
     def put_back(self, kernel: Any, stored: Any) -> np.ndarray:
-        """The inverse of `arrange`. `stored` fills what the view leaves out, as other gates."""
+        """Undoes `arrange`. `stored` supplies what the view leaves out, such as other gates."""
         values = np.asarray(stored).copy()
         values.put(self.arrange(tf.reshape(tf.range(values.size), values.shape)), kernel)
         return values
 
     def gain(self) -> tf.Tensor | None:
-        """A factor for each channel, applied before the bias."""
+        """Returns the factor for each channel that is applied before the bias, if there is one."""
         return None
 
     def bias(self) -> tf.Tensor | None:
@@ -73,7 +73,7 @@ class View:
         return None if bias is None else tf.convert_to_tensor(bias)
 
     def channel_axis(self, rank: int) -> int | None:
-        """Where the layer's own output has its channels; None if they span several axes."""
+        """Returns the channel axis of the layer's output, or None if the channels span several."""
         return rank - 1
 
     def count_channels(self, kernel: tf.Tensor | None, output_shape: Any) -> int:
@@ -96,13 +96,15 @@ class View:
             return training_matmul(x, kernel)
         if not self.is_pointwise():
             return self.multiply(x, kernel)
-        # TensorFlow's gradient of a convolution takes one small product for each image.
+        # Use a matmul, since TensorFlow's gradient of a convolution takes one small product for
+        # each image.
         return training_matmul(x, tf.reshape(kernel, kernel.shape[-2:]))
 
     def taps(self, sizes: tuple[int, ...]) -> np.ndarray | None:
-        """For an input with these spatial `sizes`, which position each output reads with each tap.
+        """Returns the input position that each output reads with each tap of the kernel.
 
-        Positions count from 1, and 0 is padding. None if each output reads only its own position.
+        `sizes` are the input's spatial sizes. Positions count from 1, and 0 is padding. Returns
+        None if each output reads only its own position.
         """
         return None
 
@@ -112,15 +114,15 @@ class View:
 
 
 def dimensions(x: tf.Tensor) -> list[int | tf.Tensor]:
-    """The shape of `x`, with a tensor only for each size that is unknown."""
+    """Returns the shape of `x`, with an int for each known size and a tensor for each other."""
     return [tf.shape(x)[axis] if size is None else size for axis, size in enumerate(x.shape)]
 
 
 def up_to_last_window(x: tf.Tensor, window: Any, strides: Any, first_axis: int = 1) -> tf.Tensor:
     """Cuts off the end of a volume that no window reaches under "same" padding.
 
-    Without oneDNN, TensorFlow's 3-D kernels for the CPU shift each window by half of that end,
-    which their own gradients, XLA and all runtimes do not.
+    Without oneDNN, TensorFlow's 3-D CPU kernels shift each window by half the length of that end.
+    Their own gradients, XLA and all runtimes do not shift the windows.
     """
     if len(x.shape) != 5:
         return x

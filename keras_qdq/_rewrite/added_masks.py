@@ -1,7 +1,7 @@
-"""Masks before a softmax, brought from any arithmetic form to `where(keeps, scores, -1e9)`.
+"""Rewrites masks that are added before a softmax into `where(keeps, scores, -1e9)`.
 
-A range that took in the -1e9 of a mask would leave the scores a single step. In this one form, the
-quantizers know that the number belongs in no range.
+If a range included the -1e9 of a mask, all real scores would fall within one quantization step. In
+the `where` form, the quantizers know to leave that number out of every range.
 """
 
 import functools
@@ -25,13 +25,13 @@ from keras_qdq._rewrite.graph import calls_behind, substitute
 
 _RESHAPES = ("ExpandDims", "GetItem", "Reshape", "BroadcastTo", "Squeeze", "Transpose")
 _ELEMENTWISE = ("Add", "Subtract", "Multiply", "Rescaling", "Negative", "Log", "OnesLike")
-_LOG_OF_NOTHING = -13.0  # As in `log(mask + 1e-6)`.
+_LOG_OF_NOTHING = -13.0  # A logarithm at or below this masks, as in `log(mask + 1e-6)`.
 _TRIAL_SIZE = 8
-_SMALLEST_FACTOR = 1e-3  # Times this, a penalty of -1e4 still masks.
+_SMALLEST_FACTOR = 1e-3  # A penalty of -1e4 still masks after it is multiplied by this.
 
 
 class _Split(NamedTuple):
-    """A sum, as its ordinary terms and the masks of the values that its penalties leave alone."""
+    """A sum, split into its ordinary terms and the masks of the values that no penalty hits."""
 
     terms: list[Any]
     keeps: list[Any]
@@ -45,7 +45,7 @@ class _Split(NamedTuple):
 
 
 def without_added_masks(scores: keras.KerasTensor) -> keras.KerasTensor:
-    """Returns `scores` itself if no arithmetic lies between its masks and it."""
+    """Returns `scores` with its masks in the `where` form, or `scores` itself if they all are."""
     if (call := producer(scores)) is None:
         return scores
     row = row_of(call.operation)
@@ -60,7 +60,10 @@ def without_added_masks(scores: keras.KerasTensor) -> keras.KerasTensor:
 
 
 def _split(x: Any, sign: int = 1, beside: Any = None) -> _Split:
-    """With a `sign` of -1, `x` is to be subtracted. `beside` is the term that it is added to."""
+    """Splits `x` into ordinary terms and masks.
+
+    With a `sign` of -1, `x` is to be subtracted. `beside` is the term that `x` is added to.
+    """
     if not isinstance(x, keras.KerasTensor):
         return _split_constant(x, sign)
     call = producer(x)
@@ -107,7 +110,7 @@ def _split_where(condition: Any, chosen: Any, other: Any) -> _Split | None:
 
 
 def _split_minimum(scores: Any, ceiling: Any) -> _Split | None:
-    """For a `ceiling` such as `(2 * mask - 1) * 1e9`, which either masks or does nothing."""
+    """Splits a `minimum` whose `ceiling` masks or does nothing, as `(2 * mask - 1) * 1e9` does."""
     if not (isinstance(scores, keras.KerasTensor) and isinstance(ceiling, keras.KerasTensor)):
         return None
     calls, flags = _chain(ceiling)
@@ -119,7 +122,7 @@ def _split_minimum(scores: Any, ceiling: Any) -> _Split | None:
 
 
 def _scaled_operand(call: Call) -> keras.KerasTensor | None:
-    """That of a call which multiplies it by a positive number, or by a learned temperature."""
+    """Returns the operand that `call` scales by a positive number or a learned temperature."""
     name, operands = _kind(call), keras.tree.flatten(call.args)
     if name == "Rescaling":
         return operands[0] if np.all(np.asarray(call.operation.scale) >= _SMALLEST_FACTOR) else None
@@ -129,7 +132,8 @@ def _scaled_operand(call: Call) -> keras.KerasTensor | None:
         "TrueDivide": [operands],
     }
     for x, factor, *_ in orders.get(name, ()):
-        if isinstance(factor, keras.KerasTensor):  # A weight has no batch axis, nor one for keys.
+        # A weight has no batch axis and no axis for the keys.
+        if isinstance(factor, keras.KerasTensor):
             is_scale = is_float(factor) and factor.shape[-1:] in ((), (1,)) and all(factor.shape)
         else:
             is_scale = bool(np.all(np.asarray(factor) >= _SMALLEST_FACTOR))
@@ -153,7 +157,7 @@ def _split_move(call: Call) -> _Split | None:
 
 
 def _broadcast(mask: Any, x: keras.KerasTensor, parts: _Split) -> Any:
-    """`mask` in the shape of `x`. None if it would have to be repeated along a free size."""
+    """Returns `mask` in the shape of `x`, or None if it would have to repeat along a free size."""
     while len(mask.shape) < len(x.shape):
         mask = ops.expand_dims(mask, 0)
     sizes = list(zip(mask.shape, x.shape, strict=True))
@@ -167,7 +171,7 @@ def _broadcast(mask: Any, x: keras.KerasTensor, parts: _Split) -> Any:
 
 
 def _split_penalty(x: keras.KerasTensor, sign: int, beside: Any) -> _Split | None:
-    """For a function of one mask, such as `(1 - mask) * -1e9`. Trying it tells what it does."""
+    """Splits a function of one mask, such as `(1 - mask) * -1e9`, by trying it on 0, 0.5 and 1."""
     calls, flags = _chain(x)
     with np.errstate(all="ignore"):
         off, between, on = sign * _evaluate(calls, [0.0, 0.5, 1.0])
@@ -178,7 +182,8 @@ def _split_penalty(x: keras.KerasTensor, sign: int, beside: Any) -> _Split | Non
         mask = _mask_from(calls, flags, kept := off <= limit)
         rest = float(sign * (on if kept else off))
         return _Split([rest] if rest else [], [mask])
-    # These two may hold other values beside the mask's, so only the data can tell them apart.
+    # A logarithm or a float input may hold other values beside the mask's, so the mask has to be
+    # found from the data at run time.
     is_logarithm = has_log and off <= limit < between and _is_given(flags)
     is_input = (off, between, on) == (0, 0.5, 1) and _is_bias(flags, beside)
     if sign < 0 or not (is_logarithm or is_input):
@@ -191,7 +196,7 @@ def _split_penalty(x: keras.KerasTensor, sign: int, beside: Any) -> _Split | Non
 
 
 def _mask_from(calls: list[Call], flags: keras.KerasTensor, kept: Any) -> keras.KerasTensor:
-    """Where `flags` has the value that is `kept`, in the shape that `calls` give to it."""
+    """Returns the mask `flags == kept`, in the shape that `calls` give to `flags`."""
     mask = ops.equal(flags if is_float(flags) else ops.cast(flags, "int32"), int(kept))
     for call in calls:
         mask = _again(call, call.inputs[0], mask) if _kind(call) in _RESHAPES else mask
@@ -199,7 +204,7 @@ def _mask_from(calls: list[Call], flags: keras.KerasTensor, kept: Any) -> keras.
 
 
 def _is_given(x: keras.KerasTensor) -> bool:
-    """Whether it holds an input's values, or whole numbers."""
+    """Whether `x` holds whole numbers, or the unchanged values of an input."""
     return not is_float(x) or all(map(_moves, calls_behind(x)))
 
 
@@ -212,7 +217,7 @@ def _is_bias(x: keras.KerasTensor, scores: Any) -> bool:
 
 
 def _chain(x: keras.KerasTensor) -> tuple[list[Call], keras.KerasTensor]:
-    """The elementwise steps and reshapes that have made `x` of one tensor, and that tensor."""
+    """Returns the elementwise ops and reshapes that made `x` from one tensor, and that tensor."""
     calls: list[Call] = []
     while (call := producer(x)) and len(call.inputs) == 1 and x.dtype != "bool":
         name, others = _kind(call), [v for v in call.args if v is not call.inputs[0]]
@@ -237,7 +242,7 @@ def _evaluate(calls: list[Call], values: list[float]) -> np.ndarray:
 
 
 def _constant(value: Any) -> float | None:
-    """The one number in `value`, which may be a tensor such as `ones_like(x) * -1e9`."""
+    """Returns the single number that fills `value`, which may be like `ones_like(x) * -1e9`."""
     if not isinstance(value, keras.KerasTensor):
         return _number(value)
     calls, _ = _chain(value)
@@ -250,7 +255,7 @@ def _kind(call: Call) -> str:
 
 
 def _moves(call: Call) -> bool:
-    """Whether it only rearranges one tensor, or returns it."""
+    """Whether the call only rearranges one tensor, or returns it unchanged."""
     row = row_of(call.operation)
     is_reshape = _kind(call) in (*_RESHAPES, "Flatten", "Permute", "Swapaxes", "Moveaxis")
     is_inert = row is not None and row.is_inert and is_float(call.outputs[0])
@@ -258,7 +263,7 @@ def _moves(call: Call) -> bool:
 
 
 def _again(call: Call, old: keras.KerasTensor, new: Any) -> Any:
-    """The same call, with `new` in the place of `old`."""
+    """Repeats the call with `new` in place of `old`."""
     is_layer = isinstance(call.operation, keras.Layer)
     operation = call.operation if is_layer else copy_operation(call.operation)
     args, kwargs = substitute((call.args, call.kwargs), lambda x: new if x is old else x)

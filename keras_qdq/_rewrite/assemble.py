@@ -1,4 +1,4 @@
-"""From fused groups to the quantized model: wrappers, and quantizers where a tensor lacks one."""
+"""Builds the quantized model from fused groups, adding wrappers and any missing quantizers."""
 
 import collections
 import dataclasses
@@ -41,11 +41,11 @@ from keras_qdq.layers._quantized import Quantized
 from keras_qdq.layers._recurrence import Entry, Recurrence
 
 _SHARES = Row(Range.OPERANDS, makes_values=True)
-"""For a reader that needs its operand's range to be one with its own."""
+"""The traits of a reader that must share one range with its operand."""
 
 
 def assemble(flat: FlatModel, groups: list[Group], output_names: list[str]) -> tuple[Any, Any]:
-    """The inputs and outputs of the quantized model."""
+    """Returns the inputs and outputs of the quantized model."""
     assembler = _Assembler(flat, groups)
     for group in groups:
         assembler.add(group)
@@ -57,7 +57,7 @@ def assemble(flat: FlatModel, groups: list[Group], output_names: list[str]) -> t
 
 
 def copy_inputs(inputs: Any) -> Any:
-    """New model inputs, with the same names and structure."""
+    """Returns new model inputs with the same names and structure."""
 
     def copy(x: keras.KerasTensor) -> keras.KerasTensor:
         return keras.layers.InputLayer.from_config(keras_api.input_layer(x).get_config()).output
@@ -86,7 +86,8 @@ class _Assembler:
 
     def add(self, group: Group) -> None:
         call, origin = group.head, self.flat.origin(group.head)
-        if call.outputs[0] in self.values:  # A mask that was needed earlier.
+        # This call computes a mask, and was added earlier when the mask was needed.
+        if call.outputs[0] in self.values:
             return
         layer, arguments = call.operation, self.values[call.args, call.kwargs]
         if isinstance(layer, loops.FlatLoop):
@@ -152,7 +153,7 @@ class _Assembler:
     def as_loop_body(
         self, groups: list[Group], specs: list[QuantSpec], loop: CallOrigin
     ) -> keras.Model:
-        """The model that a `Recurrence` runs. `specs` are those of its frame and its states."""
+        """Returns the model that a `Recurrence` runs. `specs` are for its frame and its states."""
         roles = ["input", *(f"state_{n}" for n in range(len(specs) - 1))]
         entered = []
         for x, spec, role in zip(self.inputs, specs, roles, strict=True):
@@ -169,9 +170,10 @@ class _Assembler:
         return keras.Model(self.inputs, [y, *states, *entered], name="step")
 
     def output_for(self, y: keras.KerasTensor) -> keras.KerasTensor:
-        """Rounds the two kinds of results that are left for their readers to round.
+        """Returns the quantized model's output for `y`, rounded if its layer left that to a reader.
 
-        These are a leading `Normalization`'s result, and a slice of an input.
+        Two kinds of results are left for their readers to round: that of a leading `Normalization`,
+        and a slice of an input.
         """
         if (call := self._producers.get(id(y))) is None:
             return self.values[y]
@@ -195,7 +197,7 @@ class _Assembler:
         return is_float(x) and id(x) not in self._unrounded.ids
 
     def _ready_to_compare(self, call: Call, spec: QuantSpec, args: Any, kwargs: Any) -> Any:
-        """A device compares codes, so the values that a call compares must share one grid."""
+        """Returns the arguments of a comparison on one grid, since a device compares codes."""
         origin, tensors = self.flat.origin(call), tensors_in(args)
         if isinstance(call.operation, ArgExtreme) and self._is_from_input(call.inputs[0]):
             return (self._on_grid(args[0], spec, MOVES, origin),), kwargs
@@ -231,17 +233,17 @@ class _Assembler:
         if row is None or row.slices or call in self._unrounded.calls or not _makes_floats(call):
             return FLOAT
         if scheme.weights and self._tied_tables.intersection(map(id, _tables_of(layer))):
-            # Two ranges that are learned would part.
+            # If each holder of a tied table learned its own range, the ranges would diverge.
             weights = dataclasses.replace(scheme.weights, learn_range=False)
             scheme = dataclasses.replace(scheme, weights=weights)
-        # If only weights are rounded, that leaves out traced biases and gains.
+        # A scheme that rounds only weights leaves traced biases and gains in float.
         is_vector = isinstance(layer, Weight) and len(layer.shape) < 2
         return FLOAT if is_vector and not stored_activations(scheme) else scheme
 
     def _round_operands(
         self, call: Call, row: Row, scheme: Scheme, args: Any, kwargs: Any
     ) -> tuple[Any, Scheme, dict[str, Any]]:
-        """The arguments on grids, the scheme that is left to apply, and the placement's changes."""
+        """Returns the arguments on grids, the scheme still to apply, and the placement changes."""
         layer, origin = call.operation, self.flat.origin(call)
         assert scheme.activations is not None
         spec = self._moves.widest_need(call, scheme.activations)
@@ -265,7 +267,7 @@ class _Assembler:
             return (args, kwargs), scheme, {}
         sources = [_links.source_of(x) for x in rounded.values()]
         only_moves = row.only_moves(args, kwargs)
-        if only_moves and len(sources) == 1:  # That needs no wrapper.
+        if only_moves and len(sources) == 1:  # Moving the values of one operand needs no wrapper.
             return (args, kwargs), FLOAT, {"rounds_output": False}
         is_one_grid = only_moves and _is_on_one_grid(list(rounded.values()))
         may_widen = not (is_one_grid or row.makes_values or reader is _SHARES)
@@ -278,7 +280,7 @@ class _Assembler:
         )
 
     def _without_sentinels(self, call: Call, args: Any) -> Any:
-        """Sets what a `where` masks out to 0 in float first, if it may be a sentinel like -999."""
+        """Zeroes what a `where` masks out before rounding, if it may be a sentinel like -999."""
         if self._unrounded.ids.isdisjoint(map(id, call.inputs)):
             return args
         condition, *choices = args
@@ -289,7 +291,10 @@ class _Assembler:
     def _operands_apart(
         self, call: Call, operands: list[Any], rounded: dict[int, Any]
     ) -> tuple[int, ...]:
-        """Those whose range must not grow to that of the others, since other layers read them."""
+        """Returns the positions of the operands that must not widen to a shared range.
+
+        Other layers read these operands too, or they are the states of a loop.
+        """
         wanted_elsewhere = {
             id(rounded.get(id(self.values[x])))
             for x in call.inputs
@@ -338,7 +343,7 @@ class _Assembler:
     def _wrapper_key(self, group: Group) -> Hashable:
         call, row = group.head, row_of(group.head.operation)
         if row and row.range is Range.OPERANDS and not (row.makes_values or row.weights):
-            return call  # Each call shares ranges in a way of its own.
+            return call  # Each call shares ranges with its own operands.
         return id(call.operation), self.flat.origin(call).variant(), call in self._unrounded.calls
 
     def _wrapper(self, group: Group, scheme: Scheme, placement: Placement) -> Quantized:
@@ -378,9 +383,10 @@ class _Assembler:
         reader: CallOrigin,
         role: str = "input",
     ) -> keras.KerasTensor:
-        """`x`, behind a new quantizer unless it has one that its reader can use."""
+        """Returns `x` after a new quantizer, unless `x` already has a grid its reader can use."""
         source = _links.source_of(x)
-        if row.makes_values:  # Its kernel has one grid for both ends, which a fixed one can't be.
+        # The integer kernel has one grid for its input and output, so that grid can't be fixed.
+        if row.makes_values:
             if _links.can_share(source, spec):
                 return x
         elif source and (row.range is Range.OPERANDS or _links.is_readable(source, spec)):
@@ -388,7 +394,7 @@ class _Assembler:
         is_optional = bool(source and not (row.makes_values or _links.widens_alike(source, spec)))
         if (key := (id(x), spec, is_optional)) not in self._rounded:
             call = keras_api.producer(x)
-            # An input may have any name, and a layer only that of a scope.
+            # An input may have any name, but a layer's name must be a valid scope name.
             stem = (
                 re.sub(r"[^A-Za-z0-9.>-]", "_", x.name) if call is None else f"{reader.name}_{role}"
             )
@@ -435,14 +441,14 @@ def _is_on_one_grid(operands: list[keras.KerasTensor]) -> bool:
 
 
 def _keeping_cell_bits(spec: QuantSpec, operands: list[keras.KerasTensor]) -> QuantSpec:
-    """A 16-bit state keeps its bits when it is packed together with 8-bit ones."""
+    """Returns a spec that keeps a 16-bit state at 16 bits when it is packed with 8-bit ones."""
     roles = [source.last.role for source in map(_links.source_of, operands) if source]
     wider = [with_role(widened(spec), r) for r in roles if r and r.kind in ("cell", "state")]
     return spec if _schemes.role_of(spec) else loops.widest([spec, *wider])
 
 
 def _fixed_range(whole: IntType, spec: QuantSpec) -> dict[str, Any]:
-    """The options for a quantizer in `spec` that keeps each of these integers, if one can."""
+    """Returns quantizer options that keep each integer of `whole` exact, if `spec` allows that."""
     element = _schemes.spec_format(spec).element
     if spec.learn_range or spec.per_channel or spec.narrow_range or whole.num_bits > spec.num_bits:
         return {}
@@ -482,7 +488,7 @@ def _needs_wrapper(group: Group, row: Row | None, scheme: Scheme, placement: Pla
     layer = group.head.operation
     if group.absorbed or placement.float_reason or placement.is_identity:
         return True
-    # A wrapper also freezes batch norm, restores a tie, and gives a name to a layer not ours.
+    # A wrapper also freezes batch norm, restores tied weights, and names a layer that is not ours.
     is_special = row is None or row.view or row.range is Range.WEIGHT or isinstance(layer, Holder)
     if isinstance(layer, keras.Layer) and (is_special or placement.training is not None):
         return True

@@ -1,4 +1,4 @@
-"""The formats inside attention: of masked scores, of probabilities, and of keys and values."""
+"""Chooses the formats in attention: of masked scores, probabilities, and keys and values."""
 
 import collections
 from typing import Any
@@ -28,7 +28,10 @@ def adapt_attention(outputs: Any, origins: dict[int, CallOrigin]) -> None:
 
 
 def _mask_as_it_reads(reader: Call, origins: dict[int, CallOrigin]) -> None:
-    """A quantizer between a mask and its reader would take -1e9 into its range."""
+    """Gives each masking call that feeds `reader` the format that `reader` reads.
+
+    Otherwise a quantizer would lie between the two, and would take -1e9 into its range.
+    """
     if not (row_of(reader.operation) and (spec := _spec(reader, origins))):
         return
     spec, call = origins[id(reader.outputs[0])].reads or spec, reader
@@ -40,7 +43,10 @@ def _mask_as_it_reads(reader: Call, origins: dict[int, CallOrigin]) -> None:
 
 
 def _mark_probabilities(calls: list[Call], origins: dict[int, CallOrigin]) -> None:
-    """Over many keys they need a range of their own, or 16 bits up to their product."""
+    """Gives a role to softmax outputs over many keys, and to the calls up to their product.
+
+    Such probabilities need their own range, or 16 bits.
+    """
     behind: dict[int, list[Call]] = {}
     for call in calls:
         row, is_8_bit = _row(call), _narrow_spec(call, origins) is not None
@@ -66,7 +72,10 @@ def _give_role(call: Call, origins: dict[int, CallOrigin], role: Role) -> None:
 def _mark_second_factor(
     product: Call, origins: dict[int, CallOrigin], readers: collections.Counter[int]
 ) -> None:
-    """Only if nothing else reads it, and it is about as often negative as positive."""
+    """Gives a role to the second operand of a product, such as the keys or the values.
+
+    The operand must have no other reader, and be about as often negative as positive.
+    """
     spec, x = _narrow_spec(product, origins), product.inputs[-1]
     while spec and len(product.inputs) == 2 and readers[id(x)] == 1 and (call := producer(x)):
         if (row := _row(call)) in (INERT, MOVES) and len(row.operands(call.args, call.kwargs)) == 1:

@@ -1,7 +1,7 @@
-"""Tracing code that reads the batch size, as in `reshape(x, (shape(x)[0], -1))`.
+"""Traces code that reads the batch size, as in `reshape(x, (shape(x)[0], -1))`.
 
-A symbolic batch has no size to read. So the trace runs with a made-up one, and afterwards every
-call that has picked that number up is rewritten to work with any.
+A symbolic batch has no size to read. So the trace runs with a stand-in size, and afterwards every
+call that uses that number is rewritten to work with any batch size.
 """
 
 import numbers
@@ -22,7 +22,7 @@ STAND_IN = 7919  # A prime, so that its multiples are unlikely to be anything el
 
 
 def generalize(graph: CallGraph, batch: keras.KerasTensor) -> CallGraph:
-    """`graph` without the stand-in size. `batch` is any tensor of it that has a batch axis."""
+    """Returns `graph` for any batch size. `batch` is any of its tensors that has a batch axis."""
     repeats = any(type(call.operation) is RepeatBatch for call in graph.calls)
     if not (repeats or any(_uses_stand_in(c.operation, c.args, c.kwargs) for c in graph.calls)):
         return graph
@@ -34,7 +34,7 @@ def generalize(graph: CallGraph, batch: keras.KerasTensor) -> CallGraph:
             kwargs = {**kwargs, "initial_state": None}
         if _uses_stand_in(call.operation, args, kwargs):
             values.bind(call.outputs, _rewrite(call, args[0], batch))
-        elif is_custom(call.operation):  # It may not take symbolic tensors.
+        elif is_custom(call.operation):  # A custom layer may not accept symbolic tensors.
             values.bind(call.outputs, call_like(call, args, kwargs))
         else:
             values.bind(call.outputs, call.operation(*args, **kwargs))
@@ -47,7 +47,7 @@ def _is_batch_size(value: Any) -> bool:
 
 
 def _is_same_for_each_sample(value: Any) -> bool:
-    """Whether it is a constant such as `zeros((batch, units))`."""
+    """Whether `value` is a constant with equal samples, such as `zeros((batch, units))`."""
     is_constant = hasattr(value, "shape") and not isinstance(value, keras.KerasTensor)
     return is_constant and value.shape[:1] == (STAND_IN,) and bool(np.all(value == value[:1]))
 
@@ -60,7 +60,7 @@ def _repeated(value: Any, batch: keras.KerasTensor) -> Any:
 
 
 def _is_default_state(layer: keras.Operation, given: Any) -> bool:
-    """Whether a recurrent layer would start from `given` anyway, so that the state can stream."""
+    """Whether `given` is the layer's default initial state. Dropping it lets the state stream."""
     calls = list(map(producer, keras.tree.flatten(given)))
     states = [call.args[0] for call in calls if call and type(call.operation) is RepeatBatch]
     if not isinstance(layer, keras.layers.RNN) or len(states) < len(calls) or tensors_in(states):

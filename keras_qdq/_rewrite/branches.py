@@ -1,4 +1,4 @@
-"""Joining a layer's inference trace and training trace into one graph."""
+"""Joins a layer's inference trace and training trace into one graph."""
 
 import collections
 import dataclasses
@@ -15,10 +15,10 @@ from keras_qdq._rewrite.graph import CallGraph, Values, calls_behind
 
 
 def fingerprints(graph: CallGraph, inputs: list[Any], lasting: set[int]) -> dict[Hashable, Call]:
-    """Keys the calls of a trace, so that the same call in another trace gets the same key.
+    """Returns the calls of a trace by keys that are the same for the same call in another trace.
 
-    A layer in `lasting` is known by its identity. All else is made anew in each trace, and is
-    known by what it computes.
+    A layer whose id is in `lasting` is keyed by its identity. All other operations are made anew in
+    each trace, so they are keyed by what they compute.
     """
     keys: dict[int, Hashable] = {id(x): ("input", n) for n, x in enumerate(inputs)}
     times_seen: collections.Counter[Hashable] = collections.Counter()
@@ -37,7 +37,7 @@ def fingerprints(graph: CallGraph, inputs: list[Any], lasting: set[int]) -> dict
 
 
 def settings(operation: keras.Operation) -> dict[str, Any]:
-    """What an operation was constructed with, but for its name."""
+    """Returns the arguments that an operation was constructed with, except for its name."""
     if isinstance(operation, keras.Layer):
         return {name: value for name, value in operation.get_config().items() if name != "name"}
     return {k: v for k, v in vars(operation).items() if k != "name" and not k.startswith("_")}
@@ -46,7 +46,7 @@ def settings(operation: keras.Operation) -> dict[str, Any]:
 def merge(
     inference: CallGraph, training: CallGraph, inputs: list[Any], lasting: set[int]
 ) -> CallGraph:
-    """One graph that is either trace, by a switch wherever a call's arguments differ."""
+    """Merges both traces into one graph, with a `TrainingSwitch` wherever arguments differ."""
     inferring, learning = (fingerprints(graph, inputs, lasting) for graph in (inference, training))
     shared = Values()
     for key in inferring.keys() & learning.keys():
@@ -59,9 +59,9 @@ def merge(
         if not all(isinstance(x, keras.KerasTensor) for x in (plain, in_training)):
             if _value_key(plain) == _value_key(in_training):
                 return plain
-            raise CannotExpand("it passes other arguments in training")
+            raise CannotExpand("it passes different arguments in training and inference")
         if plain.shape != in_training.shape:
-            raise CannotExpand("its tensors have other shapes in training")
+            raise CannotExpand("its tensors have different shapes in training and inference")
         output = keras.KerasTensor(plain.shape, plain.dtype)
         calls.append(Call(TrainingSwitch(), (plain, in_training), {}, [output]))
         return output
@@ -70,15 +70,15 @@ def merge(
         try:
             return keras.tree.map_structure(switch, plain, shared[in_training])
         except (TypeError, ValueError) as error:
-            raise CannotExpand("it passes or returns other structures in training") from error
+            raise CannotExpand("its nested arguments or results differ in training") from error
 
     given_mode = set()
     for key, call in inferring.items():
-        if (twin := learning.get(key)) is not None:
-            is_explicit = "training" in call.kwargs | twin.kwargs
-            args = join(call.args, twin.args)
-            kwargs = join(_without_training(call.kwargs), _without_training(twin.kwargs))
-            call = dataclasses.replace(call, args=args, kwargs=kwargs | _pinned(call, twin))
+        if (match := learning.get(key)) is not None:
+            is_explicit = "training" in call.kwargs | match.kwargs
+            args = join(call.args, match.args)
+            kwargs = join(_without_training(call.kwargs), _without_training(match.kwargs))
+            call = dataclasses.replace(call, args=args, kwargs=kwargs | _pinned(call, match))
             if is_explicit and "training" not in call.kwargs:
                 given_mode.add(call)
         calls.append(call)
@@ -98,7 +98,7 @@ def merge(
 
 
 def _pinned(plain: Call, in_training: Call) -> dict[str, bool]:
-    """The `training` argument, if the layer gets the same one in both modes."""
+    """Returns `training` as a keyword argument, if the layer gets the same value in both modes."""
     modes = plain.kwargs.get("training"), in_training.kwargs.get("training")
     if modes == (True, False):
         raise CannotExpand("it inverts the `training` flag")

@@ -15,11 +15,11 @@ from keras_qdq._rewrite.rehearsal import rehearse
 
 
 class CannotRebuild(Exception):
-    """A layer's config does not give the same layer."""
+    """Rebuilding a layer from its config does not give the same layer."""
 
 
 class Copier:
-    """Copies each layer once, and each weight once, so what was shared stays shared."""
+    """Copies each layer and each weight once, so that shared layers and weights stay shared."""
 
     def __init__(self, notes: list[str]) -> None:
         self._notes = notes
@@ -30,7 +30,7 @@ class Copier:
     def call_copy(
         self, source: keras.Operation, args: Any, kwargs: Any, variant: Hashable, **changes: Any
     ) -> tuple[keras.Operation, Any]:
-        """Calls the copy of `source` that belongs to `variant`. Returns it, and its outputs."""
+        """Calls the copy of `source` for this `variant`. Returns the copy and its outputs."""
         key = (id(source), variant)
         if key in self._layers:
             copy = self._layers[key][1]
@@ -40,7 +40,8 @@ class Copier:
             outputs = copy(*args, **kwargs)
             self._fill(copy, source)
         elif isinstance(source, keras.Layer) and not source.variables and row_of(source) is None:
-            return source, source(*args, **kwargs)  # It may hold code that no config can rebuild.
+            # The layer may hold code that no config can rebuild.
+            return source, source(*args, **kwargs)
         elif isinstance(source, keras.Layer):
             copy, outputs = self._call_new_layer(source, args, kwargs, changes)
             self._fill(copy, source)
@@ -73,7 +74,7 @@ class Copier:
             with starting_from(copy := _rebuild(source, changes), source.weights):
                 outputs = copy(*args, **kwargs)
             if [w.shape for w in copy.weights] != [w.shape for w in source.weights]:
-                raise CannotRebuild("it gets other weights")
+                raise CannotRebuild("the rebuilt layer has different weight shapes")
         except CannotRebuild as error:
             self._notes.append(f"{source.name}: {_what_saving_loses(source, error)}")
             copy = clone_of(source)
@@ -109,7 +110,7 @@ class Copier:
 
 
 def _foreign_variables(layer: keras.Layer, args: Any, kwargs: Any) -> list[keras.Variable]:
-    """The weights of other layers that its code reads, through a closure or a global."""
+    """Returns the weights of other layers that `layer` reads through a closure or a global."""
     run, own = rehearse(layer, args, kwargs), set(map(id, layer.variables))
     read = [v for v in run.variables if v.name != "seed_generator_state"] if run else []
     return [variable for variable in read if id(variable) not in own]
@@ -117,17 +118,15 @@ def _foreign_variables(layer: keras.Layer, args: Any, kwargs: Any) -> list[keras
 
 def _what_saving_loses(layer: keras.Layer, error: CannotRebuild) -> str:
     if error.__cause__ is None and any(map(keras_api.lora_weights, keras_api.sublayers(layer))):
-        return (
-            "its config knows nothing of LoRA, so a .keras file loads with the factors merged in."
-        )
+        return "its config does not record LoRA, so a .keras file loads with the factors merged in."
     return (
         f"a .keras file will not load, as this {type(layer).__name__} can't be rebuilt from its "
-        f"config ({error}). Mend its `get_config`, or use `save_weights`."
+        f"config ({error}). Fix its `get_config`, or use `save_weights`."
     )
 
 
 def _copy_other_state(copy: keras.Layer, source: keras.Layer) -> None:
-    """What a layer knows beside its weights: a recurrent state, or an adapted vocabulary."""
+    """Copies the state that is not in weights: a recurrent state, or an adapted vocabulary."""
     if isinstance(source, keras.layers.RNN) and source.stateful:
         ours, theirs = keras.tree.flatten(copy.states), keras.tree.flatten(source.states)
         for state, value in zip(ours, theirs, strict=True):
@@ -148,7 +147,7 @@ def _rebuild(source: keras.Layer, changes: dict[str, Any]) -> keras.Layer:
             copy = type(source).from_config({**_config_of(source), **changes})
     except Exception as error:
         raise CannotRebuild(first_line(error)) from error
-    # A function that went through a config has lost its globals.
+    # A function that went through a config has lost its globals, so restore the original.
     for part, original in zip(keras_api.with_sublayers(copy), parts, strict=False):
         if type(part) is type(original):
             functions = {k: v for k, v in vars(original).items() if _is_setting(k, v, original)}
@@ -157,7 +156,11 @@ def _rebuild(source: keras.Layer, changes: dict[str, Any]) -> keras.Layer:
 
 
 def _config_of(layer: keras.Layer) -> dict[str, Any]:
-    """Keras has none for a layer without a `get_config` that was given a dtype policy."""
+    """Returns the layer's config.
+
+    Keras has no config for a layer that lacks a `get_config` and was given a dtype policy, so this
+    function makes one.
+    """
     try:
         return dict(layer.get_config())
     except NotImplementedError:
@@ -174,7 +177,7 @@ def _is_setting(name: str, value: Any, layer: keras.Layer) -> bool:
 
 
 def _custom_objects(parts: list[keras.Layer]) -> dict[str, Any]:
-    """The user's classes and functions that the configs of `parts` refer to by name."""
+    """Returns the user's classes and functions that the configs of `parts` refer to by name."""
     found = [value for part in parts for value in (part, *vars(part).values()) if callable(value)]
     named = [value if inspect.isfunction(value) else type(value) for value in found]
     return {x.__name__: x for x in named if not (x.__module__ or "").startswith("keras.")}

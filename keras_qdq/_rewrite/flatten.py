@@ -1,4 +1,4 @@
-"""From a model of any structure to one flat graph of copied layers, still in float."""
+"""Turns a model of any structure into one flat graph of copied layers, still in float."""
 
 import collections
 import copy
@@ -47,15 +47,15 @@ class FlatModel:
     graph: CallGraph
     output_masks: list[masks.Mask]
     origins: dict[int, CallOrigin]
-    """By the id of a call's first output. The calls that compute masks have none."""
+    """Each call's origin, by the id of its first output. Calls that compute masks have none."""
     call_masks: dict[int, masks.CallMasks]
-    """Likewise."""
+    """Each call's masks, by the id of its first output. Calls that compute masks have no entry."""
     producers: dict[int, Call]
-    """By the id of each output. It includes the calls behind masks that no call takes."""
+    """The call behind each tensor, by the tensor's id. It covers masks that no call takes too."""
     weights: list[keras.Variable | None]
     """The copy of each weight of the source, in the source's order."""
     notes: list[str]
-    """Where this graph can't do what Keras does with the source."""
+    """Notes for the user on where this graph behaves differently from the source model."""
 
     def origin(self, call: Call) -> CallOrigin:
         return self.origins.get(id(call.outputs[0])) or CallOrigin(name=call.operation.name)
@@ -81,7 +81,7 @@ class _Flattener:
     def __init__(self, model: keras.Model, rules: Rules, anchor: keras.KerasTensor) -> None:
         self.rules = rules
         self._expands_float_layers = is_language_task(type(model))
-        """`generate` has to find the attention and the positions, also in a float layer."""
+        """True for language models: `generate` must find attention and positions in float too."""
         self.notes: list[str] = []
         self.copier = Copier(self.notes)
         self.masks = masks.SourceMasks(self.notes)
@@ -97,7 +97,7 @@ class _Flattener:
         self._start_graph(anchor)
 
     def _start_graph(self, anchor: keras.KerasTensor) -> None:
-        """No tensor of one graph may be used in another."""
+        """Resets the state that belongs to one graph, whose tensors no other graph may use."""
         self.anchor = anchor
         self._weight_tensors: dict[int, dict[Scheme, Any]] = collections.defaultdict(dict)
         self._weight_owners: dict[int, tuple[keras.KerasTensor, int]] = {}
@@ -114,7 +114,7 @@ class _Flattener:
         return FlatModel(inputs, graph, output_masks, *tables, weights=[], notes=notes)
 
     def inline(self, operation: keras.Operation, args: Any, kwargs: Any, origin: CallOrigin) -> Any:
-        """Does to symbolic tensors what `operation` does, by calling copies of its leaves."""
+        """Applies `operation` to symbolic tensors, by calling copies of its innermost layers."""
         kwargs = dict(kwargs)
         if (training := kwargs.pop("training", None)) is not None:
             origin, self._pin = dataclasses.replace(origin, training=training), training
@@ -195,7 +195,7 @@ class _Flattener:
     def _expand(
         self, operation: keras.Operation, args: Any, kwargs: Any, origin: CallOrigin
     ) -> tracing.Trace | None:
-        """The graph inside `operation`, or None if the catalog knows it as it is."""
+        """Returns the graph inside `operation`, or None if the catalog handles it as a whole."""
         is_integer = stored_activations(origin.scheme) is not None
         expansion = registry.expansion_of(operation)
         if expansion and (is_integer or expansion.applies_in_float(args)):
@@ -221,7 +221,7 @@ class _Flattener:
         return as_dense_layers(trace, parts)
 
     def _inline_loop(self, layer: Any, args: Any, kwargs: Any, origin: CallOrigin) -> Any:
-        """Calls a `FlatLoop`, if `layer` is a recurrence whose cell is to be integer."""
+        """Calls a `FlatLoop` if `layer` is a recurrence with an integer cell. Else returns None."""
         if not loops.is_plain_loop(layer) or not isinstance(layer.cell, keras.Layer):
             return None
         inside = self.rules.enter(origin, layer.cell, layer.cell.name)
@@ -255,14 +255,14 @@ class _Flattener:
     def as_loop_body(
         self, layer: Any, x: Any, start: Any, mask: Any, origin: CallOrigin
     ) -> FlatModel:
-        """The layer's cell, from a frame of `x` and all states to an output and all states."""
+        """Flattens the cell, which maps one frame of `x` and the states to an output and states."""
         frame = keras.Input(x.shape[2:], dtype=x.dtype, name="frame")
         states = keras.tree.map_structure(lambda state: keras.Input(state.shape[1:]), tuple(start))
         self._start_graph(frame)
         self._kept_alive.append(frame)
         origin = dataclasses.replace(origin, loop=id(frame), widens=True)
         if (trace := self._expand(layer.cell, (frame, states), {}, origin)) is None:
-            raise CannotExpand("its cell is registered as a whole")
+            raise CannotExpand("its cell is registered with `register_layer`, so it is not traced")
         y, updated = self._inline_trace(layer.cell, trace, (frame, states), {}, origin)
         inputs, outputs = [frame, *keras.tree.flatten(states)], [y, *keras.tree.flatten(updated)]
         if loops.options_of(layer, mask).repeats_output:
@@ -272,7 +272,7 @@ class _Flattener:
         return self.finished(inputs, outputs)
 
     def _activation_step(self, layer: keras.Layer, origin: CallOrigin) -> keras.Layer | None:
-        """A layer's built-in activation, if it has to be opened or to differ from the layer."""
+        """Returns the built-in activation as a layer, if it needs expanding or has its own rule."""
         step = getattr(layer, "activation", keras.activations.linear)
         row = registry.function_row(step)
         if row == INERT:
@@ -300,7 +300,8 @@ class _Flattener:
             outputs = self._replay(trace.graph, values, origin, is_model=False)
         finally:
             self._traces_in_progress -= 1
-        if trace.is_expansion:  # Its steps are ours, so what they do to masks does not count.
+        # The layers of an expansion are ours, so their effect on masks does not count.
+        if trace.is_expansion:
             for output in tensors_in(outputs):
                 if not isinstance(getattr(keras_api.producer(output), "operation", None), WithMask):
                     keras_api.set_mask(output, None)
@@ -316,7 +317,7 @@ class _Flattener:
         return self.inline(penalty, (outputs,), {}, self._enter(origin, penalty, "activity", False))
 
     def _replay(self, graph: CallGraph, values: Values, parent: CallOrigin, is_model: bool) -> Any:
-        """Goes in the source's own order, on which its masks and its `training` flags depend."""
+        """Inlines each call of `graph`, in the source's order, which masks and `training` need."""
         names = {call: call.operation.name for call in graph.calls}
         names |= {} if is_model else steady_names(graph.calls)
         own_pin = self._pin
@@ -352,9 +353,9 @@ class _Flattener:
         except (TypeError, ValueError) as error:
             if not (registry.is_custom(source) and self._traces_in_progress):
                 raise
-            # It may run only on real tensors, inside the layer around it.
+            # The layer may run only on real tensors, so the layer around it must stay whole.
             reason = origin.float_reason or first_line(error)
-            raise CannotExpand(f"{source.name!r} inside it can't be opened: {reason}") from error
+            raise CannotExpand(f"{source.name!r} inside it can't be traced: {reason}") from error
         first = self._note(outputs, origin)
         if registry.is_custom(source):
             self.masks.check_reader((args, kwargs), origin.path)
@@ -368,7 +369,7 @@ class _Flattener:
         return outputs
 
     def _follow_inner_pins(self, layer: keras.Layer, args: Any, kwargs: Any) -> None:
-        """A `training=` inside a layer that stays whole reaches later layers too."""
+        """Records a `training=` set inside a layer that stays whole, as later layers get it too."""
         if keras_api.sublayers(layer):
             modes = (False, True) if self._pin is None else (self._pin,)
             runs = [rehearse(layer, args, kwargs, mode) for mode in modes]
@@ -390,7 +391,7 @@ class _Flattener:
         return first
 
     def _read(self, weight: keras.Variable, reader: CallOrigin) -> keras.KerasTensor:
-        """A symbolic tensor for a weight that traced code uses as an operand."""
+        """Returns a symbolic tensor for a weight that traced code uses as an operand."""
         by_scheme = self._weight_tensors[id(weight)]
         if reader.training_only and by_scheme:
             return next(iter(by_scheme.values()))
@@ -419,7 +420,10 @@ class _Flattener:
 
 
 def _depends_on_mode(operation: keras.Operation) -> bool:
-    """Whether `training` may change what it does. A switch goes by the layer that it came from."""
+    """Whether `training` may change what `operation` does.
+
+    A `TrainingSwitch` does not count, since it follows the layer that it was traced from.
+    """
     if isinstance(operation, Primitive | keras.layers.Dense | keras.layers.EinsumDense):
         return False
     takes_flag = "training" in inspect.signature(operation.call).parameters

@@ -1,4 +1,4 @@
-"""Which calls become one integer kernel: a layer, its batch norm, and its ReLU."""
+"""Groups the calls that become one integer kernel: a layer, its batch norm and its ReLU."""
 
 import collections
 import dataclasses
@@ -24,7 +24,7 @@ class Group:
     batch_norm: keras.Layer | None = None
     placement: Placement = dataclasses.field(default_factory=Placement)
     is_folded: bool = False
-    """Whether a later group has taken over its work."""
+    """Whether this group is folded into a later group, which does its work."""
 
     @property
     def outputs(self) -> list[keras.KerasTensor]:
@@ -32,7 +32,7 @@ class Group:
 
 
 def fuse(flat: FlatModel) -> list[Group]:
-    """The graph's calls, in order, as groups."""
+    """Returns the graph's calls as groups, in order."""
     calls = flat.graph.calls
     readers: dict[int, list[Call | None]] = collections.defaultdict(list)
     for call in calls:
@@ -65,7 +65,10 @@ def fuse(flat: FlatModel) -> list[Group]:
 def _fold_input_gains(
     groups: dict[Call, Group], flat: FlatModel, readers: dict[int, list[Call | None]]
 ) -> dict[Call, Group]:
-    """Moves each pure `Rescaling` into the kernel that reads it. An offset would not pad alike."""
+    """Folds each `Rescaling` without an offset into the kernel of the layer that reads it.
+
+    An offset can't be folded, since it would change what the layer's padding stands for.
+    """
     changes = {}
     for head, group in groups.items():
         gain, scheme = pure_gain(head.operation), flat.origin(head).scheme
@@ -88,12 +91,12 @@ def _scales_take_gains(scheme: Scheme) -> bool:
 
 
 def _past_moves(call: Call, readers: dict[int, list[Call | None]]) -> Call | None:
-    """The one call that reads the output of `call`, after others have only moved it."""
+    """Returns the only reader of the output of `call`, skipping layers that only move values."""
     while True:
         (reader, *others) = readers[id(call.outputs[0])] or [None]
         if others or reader is None or len(reader.inputs) != 1 or len(reader.outputs) != 1:
             return None
-        # An operation may have constants among its operands.
+        # Skip only layers, since an operation may have constants among its operands.
         if not is_layer(reader.operation) or row_of(reader.operation) != MOVES:
             return reader
         call = reader
@@ -108,7 +111,7 @@ def _grow(head: Call, flat: FlatModel, readers: dict[int, list[Call | None]]) ->
         return group
 
     def follower() -> Call | None:
-        """The only call that reads the group's output, if nothing keeps the two apart."""
+        """Returns the only call that reads the group's output, if nothing prevents fusing it."""
         (call, *others) = readers[id(group.outputs[0])] or [None]
         if others or call is None or "mask" in call.kwargs:
             return None

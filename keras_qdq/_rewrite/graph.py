@@ -1,4 +1,4 @@
-"""A graph of symbolic calls, apart from any Keras model."""
+"""A graph of symbolic calls that is independent of any Keras model."""
 
 import dataclasses
 import graphlib
@@ -15,7 +15,7 @@ from keras_qdq._internals.keras_api import Call, get_mask, producer, serial_numb
 @dataclasses.dataclass(frozen=True)
 class CallGraph:
     calls: list[Call]
-    """Each comes after the calls that it reads from."""
+    """The calls, each after the calls that it reads from."""
     outputs: Any
     training_only: frozenset[Call] = frozenset()
     """The calls whose results are not used in inference."""
@@ -36,7 +36,7 @@ def tensors_and_masks(args: Any, kwargs: dict[str, Any]) -> list[keras.KerasTens
 
 
 def substitute(structure: Any, replace: Callable[[keras.KerasTensor], Any]) -> Any:
-    """`structure` with each symbolic tensor replaced."""
+    """Returns `structure` with `replace` applied to each symbolic tensor."""
     return keras.tree.map_structure(
         lambda x: replace(x) if isinstance(x, keras.KerasTensor) else x, structure
     )
@@ -45,24 +45,24 @@ def substitute(structure: Any, replace: Callable[[keras.KerasTensor], Any]) -> A
 def calls_behind(
     outputs: Any, producer_of: Callable[[keras.KerasTensor], Call | None] = producer
 ) -> list[Call]:
-    """All calls that `outputs` depend on, in an order in which they can run."""
+    """Returns all calls that `outputs` depend on, in an order in which they can run."""
     try:
         return nodes_behind(
             tensors_in(outputs), producer_of, lambda c: c.inputs, lambda c: id(c.outputs[0])
         )
     except graphlib.CycleError as error:
-        raise CannotExpand("it calls its layers in another order in training") from error
+        raise CannotExpand("it calls its layers in a different order in training") from error
 
 
 def in_source_order(calls: list[Call]) -> list[Call]:
-    """The calls of a trace as its code made them, but each after those that it reads from."""
+    """Sorts the calls of a trace as its code made them, but each after the calls that it reads."""
     producers = {id(y): call for call in calls for y in call.outputs}
     outputs = [call.outputs for call in sorted(calls, key=serial_number)]
     return calls_behind(outputs, lambda x: producers.get(id(x)))
 
 
 class Values:
-    """What each tensor of one graph has become in another."""
+    """Maps the tensors of one graph to their counterparts in another graph."""
 
     def __init__(self) -> None:
         self._by_id: dict[int, Any] = {}

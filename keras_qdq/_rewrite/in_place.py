@@ -1,4 +1,4 @@
-"""Choosing what to quantize inside a layer that stays whole."""
+"""Chooses the layers to quantize inside a layer that stays whole."""
 
 import collections
 from typing import Any
@@ -19,7 +19,10 @@ from keras_qdq.layers._planning import NO_KERNELS, has_kernels
 def inner_layers(
     block: keras.Layer, args: Any, kwargs: Any, origin: CallOrigin, rules: Rules
 ) -> tuple[Inner, ...]:
-    """Those with a kernel or a table that `block` calls. It may only read the weights of others."""
+    """Returns the layers with a kernel or a table that `block` calls.
+
+    Layers whose weights `block` only reads, without calling them, are left out.
+    """
     numbers = {id(part): number for number, part in enumerate(keras_api.with_sublayers(block))}
     found: dict[keras.Layer, Inner] = {}
     for layer, own in rules.inside(origin, block):

@@ -23,7 +23,7 @@ _GATES = ("sigmoid", "hard_sigmoid", "tanh")
 
 
 class FlatLoop(Primitive):
-    """It is only ever symbolic. `assemble` makes a `Recurrence` of it."""
+    """A symbolic placeholder for a recurrent layer. `assemble` turns it into a `Recurrence`."""
 
     fields = ("body", "options", "parts", "state_values")
 
@@ -38,7 +38,7 @@ registry.add_classes(COMPUTES, FlatLoop)
 
 
 def is_plain_loop(layer: keras.Operation) -> bool:
-    """Whether all that it does is to run its cell, as `RNN` does."""
+    """Whether `layer` does nothing but run its cell over time, as `RNN` does."""
     steps = "call", "inner_loop", "get_initial_state"
     return isinstance(layer, keras.layers.RNN) and all(
         any(getattr(type(layer), name) is getattr(cls, name) for cls in _PLAIN_LOOPS)
@@ -47,7 +47,7 @@ def is_plain_loop(layer: keras.Operation) -> bool:
 
 
 def arguments_of(layer: keras.Layer, args: Any, kwargs: Any) -> tuple[Any, Any, Any]:
-    """The sequences, the initial state and the mask."""
+    """Returns the sequences, the initial state and the mask of a call."""
     given = inspect.signature(layer.call).bind(*args, **kwargs).arguments
     return args[0], given.get("initial_state"), given.get("mask")
 
@@ -73,9 +73,10 @@ def values(states: list[Any]) -> list[np.ndarray]:
 
 
 def scheme_in_cell(operation: keras.Operation, scheme: Scheme) -> Scheme:
-    """The scheme of an operation in a cell. Gates, sums and products feed the state.
+    """Returns the scheme of an operation in a cell, with more bits if it feeds the state.
 
-    There errors add up over time, and an 8-bit gate is never more than 255/256 open.
+    Gates, sums and products feed the state. Their errors add up over time, and an 8-bit gate is
+    never more than 255/256 open.
     """
     row, spec = registry.row_of(operation), stored_activations(scheme)
     feeds_state = row and (row.function in _GATES or (row.absorbs_clamp and not row.view))
@@ -85,7 +86,10 @@ def scheme_in_cell(operation: keras.Operation, scheme: Scheme) -> Scheme:
 
 
 def state_role(cell: keras.Layer, length: int | None) -> Role:
-    """A state that has been seen for many steps needs little room, and a GRU's stays within 1."""
+    """Returns the role of a cell's state, which says how much room its range needs to grow.
+
+    A state that is observed over many time steps needs little room. A GRU's state stays within ±1.
+    """
     is_bounded = type(cell) is keras.layers.GRUCell and cell.activation is keras.activations.tanh
     room = min(max(_LONG_STREAM / (length or 1), 2.0), _MOST_ROOM)
     return Role("state", room=room, reach=1.0 if is_bounded else _LARGEST_ROOMY_STATE)
@@ -114,7 +118,7 @@ def mark_accumulators(
 
 
 def state_spec(body: Any, state: keras.KerasTensor, default: QuantSpec) -> QuantSpec:
-    """The widest format in which the `FlatModel` of a cell reads `state`."""
+    """Returns the widest format in which `body`, the `FlatModel` of a cell, reads `state`."""
     specs, reached = [default], {id(state)}
     for call in body.graph.calls:
         if reached.intersection(map(id, call.inputs)):
@@ -127,12 +131,12 @@ def state_spec(body: Any, state: keras.KerasTensor, default: QuantSpec) -> Quant
 
 
 def widest(specs: list[QuantSpec]) -> QuantSpec:
-    """The first with the most bits, and of those one with room for a state."""
+    """Returns the first spec with the most bits, preferring the most room for a state."""
     return max(
         specs, key=lambda spec: (spec.num_bits, getattr(_schemes.role_of(spec), "room", 1.0))
     )
 
 
 def input_specs(body: Any, frame: QuantSpec) -> list[QuantSpec]:
-    """The formats of a loop's frames and of its states."""
+    """Returns the formats of a loop's frames and of its states."""
     return [frame, *(state_spec(body, state, frame) for state in body.inputs[1:])]

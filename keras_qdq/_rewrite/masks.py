@@ -1,8 +1,9 @@
-"""Following Keras's masks, which are attributes that layers read, set and clear as a model runs.
+"""Tracks Keras's masks, which are attributes that layers read, set and clear as a model runs.
 
-A symbolic call shows only part of that: attention also clears the masks of its inputs, a nested
-model sets them, and a layer that returns its input shares that input's fate. `SourceMasks` plays
-all of it through on the flat graph, and `FlatMasks` makes the quantized model agree with it.
+A symbolic call shows only part of what happens: attention also clears the masks of its inputs, a
+nested model sets them, and a layer that returns its input shares every later change of that input's
+mask. `SourceMasks` simulates all of this on the flat graph, and `FlatMasks` makes the quantized
+model agree with the result.
 """
 
 import collections
@@ -41,9 +42,9 @@ def masks_in(structure: Any) -> list[Mask]:
 def explicit_arguments(
     operation: keras.Operation, args: Any, kwargs: dict[str, Any]
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """Makes the first argument positional, and passes the masks that Keras would pass unseen.
+    """Makes the first argument positional, and adds the masks that Keras would pass implicitly.
 
-    Operations drop masks, so after flattening only an explicit one is sure to arrive.
+    Operations drop masks, so after flattening only an explicit mask is sure to arrive.
     """
     names = _parameters(operation)
     kwargs = dict(kwargs)
@@ -62,7 +63,7 @@ def explicit_arguments(
 
 
 def reads_attributes(operation: keras.Operation) -> bool:
-    """Whether it may look for a mask on the tensor itself, and not among its arguments."""
+    """Whether `operation` may look for a mask on its input tensor, and not among its arguments."""
     parts = operation, *keras_api.sublayers(operation)
     return is_custom(operation) or any(isinstance(part, tuple(MASK_READERS)) for part in parts)
 
@@ -77,14 +78,14 @@ def _parameters(operation: keras.Operation) -> list[str]:
 
 
 class SourceMasks:
-    """Keeps on each symbolic tensor the mask that it would have now, as the source runs."""
+    """Keeps on each symbolic tensor the mask that it would have at this point of the source."""
 
     def __init__(self, notes: list[str]) -> None:
         self._notes = notes
-        self._twins: dict[int, list[tuple[Tensor, str | None]]] = collections.defaultdict(list)
-        """The symbols for one and the same tensor; with a layer's path, in inference only."""
+        self._aliases: dict[int, list[tuple[Tensor, str | None]]] = collections.defaultdict(list)
+        """The other symbols of each tensor, with a layer's path if they match only in inference."""
         self._doubts: dict[int, tuple[Tensor, str]] = {}
-        """The tensors whose mask depends on `training`, and the layer that causes that."""
+        """The tensors whose mask depends on `training`, each with the layer that causes this."""
 
     def attach(self, x: Tensor, mask: Mask) -> None:
         pending: list[tuple[Tensor, str | None]] = [(x, None)]
@@ -94,13 +95,14 @@ class SourceMasks:
                 set_mask(x, mask)
                 if cause:
                     self._doubts[id(x)] = x, cause
-                pending += [(twin, cause or layer) for twin, layer in self._twins[id(x)]]
+                pending += [(alias, cause or layer) for alias, layer in self._aliases[id(x)]]
 
     def check_reader(self, inputs: Any, reader: str) -> None:
         for cause in self._causes(inputs):
             self._notes.append(
                 f"{reader}: in Keras, {cause!r} lets a mask get here in only one of training and "
-                "inference. Now both are as inference was. Pass the mask explicitly."
+                "inference. The quantized model always behaves as in inference. "
+                "Pass the mask explicitly."
             )
 
     def follow(
@@ -112,7 +114,7 @@ class SourceMasks:
         origin: CallOrigin,
         is_expanded: bool = False,
     ) -> None:
-        """Does to the masks what the call would do, beyond what `compute_mask` says."""
+        """Applies the call's effects on masks that `compute_mask` does not declare."""
         flat, masks = keras.tree.flatten(outputs), masks_in((args, kwargs))
         if isinstance(operation, TrainingSwitch):
             set_mask(flat[0], masks[bool(origin.training)])
@@ -159,15 +161,15 @@ class SourceMasks:
                 set_mask(y, MaskOf(shape=tuple(mask.shape))(y))
             if (x := run.symbol_for(actual)) is not None and x is not y:
                 is_sure = origin.training is not None or "training" not in _parameters(operation)
-                self._twins[id(x)].append((y, None if is_sure else origin.path))
-                self._twins[id(y)].append((x, None if is_sure else origin.path))
+                self._aliases[id(x)].append((y, None if is_sure else origin.path))
+                self._aliases[id(y)].append((x, None if is_sure else origin.path))
         for x, stand_in in run.stand_ins:
             if get_mask(stand_in) is None:
                 self.attach(x, None)
 
 
 class FlatMasks:
-    """Knows which mask each tensor of the quantized model carries, and corrects it for readers."""
+    """Tracks the mask on each tensor of the quantized model, and corrects it for mask readers."""
 
     def __init__(self, compute: Callable[[Tensor], Tensor]) -> None:
         self._compute = compute
@@ -190,7 +192,7 @@ class FlatMasks:
             self.note(y, [self._carried[id(x)][1]])
 
     def with_masks(self, structure: Any, masks: list[Mask], *, only_strip: bool = False) -> Any:
-        """`structure`, with each tensor carrying its entry of `masks`."""
+        """Returns `structure` with each tensor carrying its entry of `masks`."""
         remaining = iter(masks)
 
         def correct(x: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
-"""The formats of layers that only move or select values, which follow from their readers.
+"""Chooses the formats of layers that only move or select values, from what their readers need.
 
-Such a layer computes nothing. So it must not round a tensor more coarsely than the layers behind it
-need, nor widen a range that other layers read.
+Such a layer computes nothing. So it must not round a tensor more coarsely than later layers need,
+nor widen a range that other layers read.
 """
 
 import collections
@@ -29,7 +29,7 @@ class Moves:
         self._producers = {id(y): call for call in self._calls for y in call.outputs}
         self._readers = collections.Counter(map(id, tensors_in(flat.graph.outputs)))
         self._needs: dict[int, list[QuantSpec | None]] = collections.defaultdict(list)
-        """The formats in which each tensor is read in the end. None stands for float."""
+        """The formats in which each tensor is finally read. None stands for float."""
         for y in self._float_outputs():
             self._needs[id(y)].append(None)
         for call in reversed(self._calls):
@@ -38,11 +38,11 @@ class Moves:
                 self._needs[id(x)] = list({*self._needs[id(x)], *needs})
 
     def stays_float(self, call: Call) -> bool:
-        """Whether `call` moves values that are wanted unrounded."""
+        """Whether `call` moves values that are needed in float."""
         return self._moves(call) and None in self._needs_behind(call)
 
     def widest_need(self, call: Call, own: QuantSpec) -> QuantSpec:
-        """The format in which `call` is to move values. A rule that matches it has the say."""
+        """Returns the format in which `call` moves values. A matching rule takes priority."""
         if not self._moves(call) or self._flat.origin(call).rule is not None:
             return own
         wider = [spec for spec in self._needs_behind(call) if spec and spec.num_bits > own.num_bits]
@@ -77,7 +77,8 @@ class Moves:
             yield from ((x, [own]) for x, own in zip(given, specs, strict=False))
         elif self._moves(call) or origin.is_identity:
             yield from ((x, self._needs_behind(call)) for x in operands)
-        elif id(call.outputs[0]) in self._flat.origins:  # The others only compute masks.
+        # Calls without an origin only compute masks.
+        elif id(call.outputs[0]) in self._flat.origins:
             yield from ((x, [None if self._is_float(call) else spec]) for x in operands)
 
     def _is_float(self, call: Call) -> bool:
@@ -86,7 +87,7 @@ class Moves:
         return not (has_format and is_known) or call in self._unrounded
 
     def _float_outputs(self) -> list[keras.KerasTensor]:
-        """The model's outputs that hold only what float layers have made."""
+        """Returns the model's outputs that hold only values computed by float layers."""
         floats: set[int] = set()
         for call in self._calls:
             operands = set(map(id, _operands(call)))

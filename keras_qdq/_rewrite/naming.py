@@ -13,7 +13,7 @@ from keras_qdq._internals.keras_api import Call, producer
 
 
 def steady_names(calls: list[Call]) -> dict[Call, str]:
-    """Names for the calls that a trace made anew. Keras's counter differs from run to run."""
+    """Returns stable names for the operations that a trace made. Keras's counters vary by run."""
     names, counts = {}, collections.Counter[str]()
     for call in calls:
         if isinstance(call.operation, Primitive) or not registry.is_layer(call.operation):
@@ -33,7 +33,7 @@ class LayerNames:
         return layer
 
     def settle(self, outputs: Iterable[tuple[keras.KerasTensor, str]] = ()) -> None:
-        """Makes all names unique. Losses go by those of the `outputs`, so these come first."""
+        """Makes all names unique. The `outputs` get theirs first, since losses refer to them."""
         first = {}
         for output, name in outputs:
             if (call := producer(output)) is not None:

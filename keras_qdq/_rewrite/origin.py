@@ -18,22 +18,22 @@ class CallOrigin:
     path: str = ""
     """The names from the top of the model down, joined by slashes."""
     name: str = ""
-    """The name that its layer would like in the quantized model."""
+    """The name proposed for the call's layer in the quantized model."""
     scheme: Scheme = FLOAT
     rule: int | None = None
-    """The number of the first rule that matches it or a layer around it."""
+    """The index of the first rule that matches the layer or a layer around it."""
     training: bool | None = None
     training_only: bool = False
     is_identity: bool = False
     float_reason: str | None = None
     loop: int | None = None
-    """The number of the loop over time that it is in."""
+    """The id of the loop over time that the call is in."""
     widens: bool = False
-    """Whether it is part of a cell's own arithmetic, which has 16 bits."""
+    """Whether the call is part of a cell's own arithmetic, which has 16 bits."""
     reads: QuantSpec | None = None
-    """The format of its operands, if that is not the one of its result."""
+    """The format of the call's operands, if it differs from the format of the result."""
     reads_mask: bool = False
-    """Whether it is a step that the rewrite has added, to apply a mask before a softmax."""
+    """Whether the rewrite added this call to apply a mask before a softmax."""
     inner: tuple[Inner, ...] = ()
     """For a layer that stays whole: the layers that are quantized inside it."""
 
@@ -42,7 +42,7 @@ class CallOrigin:
         return dataclasses.replace(self, scheme=scheme, **changes)
 
     def variant(self) -> Hashable:
-        """The calls of a shared layer need one wrapper for each value of this."""
+        """Returns a key. Calls of a shared layer need one wrapper for each distinct key."""
         return self.scheme, self.training, self.training_only, self.loop
 
 
@@ -65,7 +65,10 @@ class Rules:
         self._names_seen: set[str] = set()
 
     def top(self) -> CallOrigin:
-        """A rule reaches the model itself by its exact name, unless a layer has that name too."""
+        """Returns the origin of the model itself.
+
+        A rule matches the model by its exact name, unless a layer has that name too.
+        """
         name = self._model.name
         matches = [number for number, rule in enumerate(self._rules) if rule.match == name]
         if not matches or any(layer.name == name for layer in keras_api.sublayers(self._model)):
@@ -105,7 +108,7 @@ class Rules:
     def inside(
         self, origin: CallOrigin, layer: keras.Operation
     ) -> Iterator[tuple[keras.Layer, CallOrigin]]:
-        """All layers within `layer`, each with its origin."""
+        """Yields all layers within `layer`, each with its origin."""
         for child in keras_api.sublayers(layer, recursive=False):
             yield child, (inner := self.enter(origin, child, child.name))
             yield from self.inside(inner, child)

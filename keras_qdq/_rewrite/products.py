@@ -1,4 +1,4 @@
-"""A traced product with a weight is a dense layer, and has its formats and its kernels."""
+"""Turns traced products with a weight into dense layers, for their formats and integer kernels."""
 
 import dataclasses
 from typing import Any
@@ -26,14 +26,14 @@ def as_dense_layers(trace: Trace, parts: Parts) -> Trace:
         weight = matrices.get(id(kernel))
         if weight is not None and x.dtype == parts.source.compute_dtype:
             layer = _dense(parts, x, weight, is_transposed)
-            # The switches of the trace know a call by its identity.
+            # Change the call in place, since the trace refers to its calls by identity.
             vars(call).update(operation=layer, args=(x,), kwargs={})
     calls = calls_behind(trace.graph.outputs, lambda x: producers.get(id(x)))
     return dataclasses.replace(trace, graph=dataclasses.replace(trace.graph, calls=calls))
 
 
 def _layout(call: Call) -> bool | None:
-    """Whether it is `x @ kernel.T`, and not `x @ kernel`. None if it is neither."""
+    """Returns True for `x @ kernel.T`, False for `x @ kernel`, and None for any other call."""
     name = operation_name(call.operation)
     if len(call.args) != 2 or len(call.inputs) != 2 or len(call.args[0].shape) < 2:
         return None
@@ -45,7 +45,7 @@ def _layout(call: Call) -> bool | None:
 
 
 def _swaps(call: Call) -> bool | None:
-    """Whether it transposes a matrix. None if it does more."""
+    """Returns whether a cast or transpose swaps a matrix's axes, and None for any other call."""
     name = operation_name(call.operation)
     if name == "Transpose" and len(call.outputs[0].shape) == 2:
         return (call.operation.axes or (1, 0))[0] % 2 == 1

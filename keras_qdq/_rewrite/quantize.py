@@ -1,4 +1,4 @@
-"""Checks of the source, the three stages of the rewrite, and a check of the result."""
+"""Checks the source model, runs the three stages of the rewrite, and checks the result."""
 
 import contextlib
 import statistics
@@ -32,13 +32,13 @@ _FLOAT_TYPES = ("float16", "bfloat16", "float32", "float64")
 def rewrite(
     model: keras.Model, scheme: Scheme | str, rules: Iterable[Rule], sample_input: Any
 ) -> keras.Model:
-    """The result has no target yet. Its layers are the same for all of them."""
+    """Returns the quantized model, without a target. Its layers are the same for all targets."""
     check_source(model)
     matcher = Rules(model, get_scheme(scheme), rules)
     sample = None if sample_input is None else _small_batch(sample_input)
     inputs = _inputs_for(model, sample)
     with warnings.catch_warnings(), _under_policy_of(model):
-        warnings.simplefilter("ignore")  # Keras has said these about the source already.
+        warnings.simplefilter("ignore")  # Keras has already given these warnings for the source.
         flat = flatten(model, inputs, matcher)
         matcher.check_all_used()
         names = [keras_api.producer_name(y) for y in getattr(model, "outputs", [])]
@@ -55,7 +55,7 @@ def rewrite(
     _warn_of_float_layers(quantized)
     if flat.notes:
         lines = "".join(f"\n  {note}" for note in flat.notes)
-        warnings.warn(f"The quantized model can't follow its source here:{lines}", stacklevel=3)
+        warnings.warn(f"The quantized model differs from the float model:{lines}", stacklevel=3)
     return quantized
 
 
@@ -119,7 +119,7 @@ def _inputs_for(model: keras.Model, sample: Any) -> Any:
 
 @contextlib.contextmanager
 def _stack_for(depth: int) -> Iterator[None]:
-    """Keras recurses once per layer when it builds a model."""
+    """Raises the recursion limit, since Keras recurses once per layer when it builds a model."""
     limit = sys.getrecursionlimit()
     sys.setrecursionlimit(limit + 3 * depth)
     try:
@@ -130,7 +130,7 @@ def _stack_for(depth: int) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _under_policy_of(model: keras.Model) -> Iterator[None]:
-    """New layers get the dtype policy of most of the source, whatever the global one is."""
+    """Gives new layers the source's most common dtype policy, whatever the global policy is."""
     layers = (x for x in keras_api.with_sublayers(model) if keras_api.own_weights(x))
     names = [layer.dtype_policy.name for layer in layers] or [model.dtype_policy.name]
     floats = [name for name in names if name.removeprefix("mixed_") in _FLOAT_TYPES]
@@ -182,7 +182,7 @@ def _warn_of_float_layers(quantized: keras.Model) -> None:
     if lines:
         warnings.warn(
             f"These layers stay in float, between quantizers:{''.join(lines)}\nWrite them with "
-            "keras.ops, describe them with `register_layer`, or accept it with Rule(name, None), "
-            "which keeps all inside them in float too.",
+            "keras.ops, describe them with `register_layer`, or accept this with Rule(name, None), "
+            "which keeps every layer inside them in float too.",
             stacklevel=4,
         )

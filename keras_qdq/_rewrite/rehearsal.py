@@ -1,4 +1,4 @@
-"""Running a layer in a scratch graph, to see what its symbolic call does not show."""
+"""Runs a layer in a scratch graph, to see what its symbolic call does not show."""
 
 import dataclasses
 from collections.abc import Callable
@@ -20,7 +20,7 @@ class Rehearsal:
     """The `training` that Keras would give to the layer that is called next."""
 
     variables: list[keras.Variable]
-    """Those that it has read."""
+    """The variables that the layer read."""
 
     def symbol_for(self, tensor: Any) -> keras.KerasTensor | None:
         return next((x for x, stand_in in self.stand_ins if stand_in is tensor), None)
@@ -31,7 +31,7 @@ class Rehearsal:
         is_goal: Callable[[tf.Operation, tf.Tensor], bool],
         passes: Callable[[tf.Operation], bool],
     ) -> bool:
-        """Whether `x` flows, through ops that pass it, into an op that is a goal."""
+        """Whether `x` reaches an op that `is_goal` accepts, through ops that `passes` accepts."""
         pending = [stand_in for symbol, stand_in in self.stand_ins if symbol is x]
         seen = set()
         while pending:
@@ -60,7 +60,7 @@ class ReadDetector(keras.StatelessScope):
 def rehearse(
     operation: keras.Operation, args: Any, kwargs: dict[str, Any], training: bool = False
 ) -> Rehearsal | None:
-    """Changes no variable. Returns None if the layer does not run that way."""
+    """Runs a layer on placeholders, changing no variable. Returns None if the layer fails."""
     try:
         return run_on_placeholders(operation, args, kwargs, training)
     except Exception:  # A user's code may need real values.

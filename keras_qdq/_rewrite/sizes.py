@@ -1,8 +1,8 @@
-"""Tracing code that reads free sizes, as in `arange(shape(x)[1])`.
+"""Traces code that reads free sizes, as in `arange(shape(x)[1])`.
 
-A symbolic tensor has None for such a size. Here `ops.shape` gives a placeholder of a scratch graph
-instead, as it would in `fit`, so whatever the code makes of it is in that graph too. Where the
-result meets a symbolic tensor, the ops behind it become a layer.
+A symbolic tensor has None for such a size. Here `ops.shape` returns a placeholder of a scratch
+graph instead, as it would in `fit`, so whatever the code computes from the size is in that graph
+too. Where the result meets a symbolic tensor, the ops that computed it become a layer.
 """
 
 import contextlib
@@ -30,16 +30,19 @@ from keras_qdq._rewrite.rehearsal import run_on_placeholders
 
 _FILLS = {"ZerosLike": 0.0, "OnesLike": 1.0, "FullLike": None}
 _LARGEST_CONSTANT = 4096
-"""A saved model spells out each value of a constant, so a larger one stays a recipe."""
+"""A saved model lists every value of a constant, so a larger constant stays a size recipe."""
 
 
 class SizeTracer:
-    """With a `batch` that has the stand-in size, that size is the only free one."""
+    """Intercepts Keras calls during a trace, and turns computations on free sizes into layers.
+
+    If `batch` is given, it has the stand-in batch size, and that is the only free size.
+    """
 
     def __init__(self, anchor: keras.KerasTensor, batch: keras.KerasTensor | None) -> None:
         self._anchor, self._batch = anchor, batch
         self._results: dict[Any, Any] = {}
-        """What the custom layers inside return, which is the same in both modes."""
+        """The cached outputs of inner custom layers, which are the same in both modes."""
         self._read_from: dict[tf.Operation, tuple[keras.KerasTensor, int | None]] = {}
         """For each placeholder, the tensor that it stands for, or whose axis it is the size of."""
         self._lifted: dict[Any, Any] = {}
@@ -53,7 +56,7 @@ class SizeTracer:
             yield
 
     def _is_active(self) -> bool:
-        """Not while Keras runs a layer, in a graph of its own, to find its output's shape."""
+        """Whether to intercept calls: not while Keras finds an output shape in another graph."""
         return tf.compat.v1.get_default_graph() is self._graph
 
     def _shape(self, original: Callable[..., Any], x: Any) -> Any:
@@ -77,7 +80,8 @@ class SizeTracer:
     def _layer(
         self, original: Callable[..., Any], layer: keras.Layer, /, *args: Any, **kwargs: Any
     ) -> Any:
-        # A layer whose weights are symbols can take constants. Any other would read variables.
+        # A layer whose weights are symbols can take constants. Any other layer with weights would
+        # read its variables.
         needs_symbols = bool(layer.weights) and not tensors_in(list(vars(layer).values()))
         needs_symbols &= not tensors_in((args, kwargs))
         lift = self.as_symbol if needs_symbols else self.lift
@@ -89,7 +93,7 @@ class SizeTracer:
     def _operation(
         self, original: Callable[..., Any], operation: keras.Operation, /, *args: Any, **kwargs: Any
     ) -> Any:
-        """A size may be among its settings, or among the positions that a slice takes."""
+        """Calls an operation, which may have a size among its settings or its slice positions."""
         name, row = registry.operation_name(operation), registry.row_of(operation)
         if name in _FILLS and not tensors_in(args[1:]):
             return self._filled(args[0], (*args[1:], _FILLS[name])[0], operation.dtype)
@@ -110,14 +114,17 @@ class SizeTracer:
         return y
 
     def _as_fill(self, x: Any, other: Any) -> Any:
-        """A number for `zeros_like(other)`, where it would be broadcast to that anyway."""
+        """Returns the fill number if `x` is like `zeros_like(other)`, as it broadcasts the same."""
         like, value = self._fills.get(x.ref(), (None, x)) if tf.is_symbolic_tensor(x) else (None, x)
         return value if like is other else x
 
     def _layer_spec(
         self, original: Callable[..., Any], layer: keras.Layer, /, *args: Any, **kwargs: Any
     ) -> Any:
-        """A custom layer is run. Nothing has tested what it declares, or its base class for it."""
+        """Returns a layer's symbolic outputs. A custom layer is run to find their shapes.
+
+        Nothing has tested the shapes that a custom layer declares, or inherits from its base class.
+        """
         if count := passing_axes(layer):
             x, y = tensors_in((args, kwargs))[0], original(layer, *args, **kwargs)
             return keras.KerasTensor(x.shape[:count] + y.shape[count:], y.dtype)
@@ -139,7 +146,7 @@ class SizeTracer:
         return keras.KerasTensor(y.shape, y.dtype.name)
 
     def lift(self, value: Any) -> Any:
-        """A tensor of the scratch graph as a constant, or else as a symbolic tensor."""
+        """Converts a tensor of the scratch graph to a constant, or else to a symbolic tensor."""
         if not tf.is_symbolic_tensor(value):
             return value
         if value.ref() not in self._lifted:
@@ -147,7 +154,7 @@ class SizeTracer:
         return self._lifted[value.ref()]
 
     def as_symbol(self, value: Any) -> Any:
-        """Also a constant becomes a symbolic tensor."""
+        """Does what `lift` does, but turns constants into symbolic tensors too."""
         lifted = self.lift(value)
         if isinstance(lifted, keras.KerasTensor) or not hasattr(lifted, "shape"):
             return lifted
@@ -171,7 +178,7 @@ class SizeTracer:
     def _recipe(
         self, result: tf.Tensor, first: keras.KerasTensor | None = None
     ) -> tuple[Recipe, list[keras.KerasTensor]]:
-        """And the symbolic tensors that it takes."""
+        """Returns the size recipe for `result`, and the symbolic tensors that the recipe reads."""
         captured = {inner.op: outer for outer, inner in self._graph.captures}
         tensors, given = {} if first is None else {id(first): first}, {}
         for op in recipes.behind(result):
@@ -235,7 +242,7 @@ class SizeTracer:
 
 
 def _for_batch_of(size: int, recipe: Recipe) -> tuple[Recipe, tf.Tensor]:
-    """The recipe with that number for each size that it reads, and its result."""
+    """Returns the size recipe with `size` for each size that it reads, and its result."""
     fixed = recipes.for_size(recipe, size)
     with tf.init_scope():
         return fixed, recipes.run(fixed)

@@ -1,4 +1,4 @@
-"""Opening a composite layer: running its `call` on symbolic tensors to get a graph."""
+"""Expands a composite layer into a graph, by running its `call` on symbolic tensors."""
 
 import collections
 import contextlib
@@ -27,13 +27,14 @@ from keras_qdq._rewrite.graph import CallGraph, calls_behind, tensors_and_masks,
 from keras_qdq._rewrite.rehearsal import ReadDetector
 from keras_qdq._rewrite.sizes import SizeTracer
 
-# A layer with inputs of unknown size is traced at both, to show that it does not depend on them.
+# A layer with inputs of unknown size is traced at both sizes, to show that its graph does not
+# depend on the size.
 _TRIAL_SIZES = (64, 128)
 _LIBRARIES = ("keras", "keras_qdq", "numpy", "optree", "tensorflow")
 
 
 class ActsInTrainingOnly(CannotExpand):
-    """The layer can't be opened, but in inference it returns its input."""
+    """The layer can't be expanded, but in inference it returns its input."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,7 +46,7 @@ class Trace:
 
 
 def trace_function(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Trace:
-    """Traces a function of ours, which copes with unknown sizes."""
+    """Traces one of our expansion functions, all of which handle unknown sizes."""
     actual = tensors_and_masks(args, kwargs)
     placeholders, (args, kwargs) = _on_placeholders(args, kwargs, lambda shape: shape)
     outputs = function(*args, **kwargs)
@@ -53,13 +54,14 @@ def trace_function(function: Callable[..., Any], args: Any, kwargs: dict[str, An
 
 
 def trace_layer(layer: keras.Layer, args: Any, kwargs: dict[str, Any]) -> Trace:
-    """Traces a layer's own `call`, in both modes.
+    """Traces a layer's own `call`, in both training and inference mode.
 
     Raises:
         CannotExpand: If the graph might not do what the layer does.
     """
     if all(None not in x.shape[1:] for x in tensors_and_masks(args, kwargs)):
-        with contextlib.suppress(CannotExpand):  # This way keeps every other size known.
+        # A stand-in batch size keeps every other size known.
+        with contextlib.suppress(CannotExpand):
             return _trace_at(_TRIAL_SIZES[0], layer, args, kwargs, follows_sizes=True)
     try:
         return _trace_at(None, layer, args, kwargs, follows_sizes=True)
@@ -72,7 +74,7 @@ def trace_layer(layer: keras.Layer, args: Any, kwargs: dict[str, Any]) -> Trace:
 
 
 def _trace_with_numbers(layer: keras.Layer, args: Any, kwargs: dict[str, Any]) -> Trace:
-    """Each size is a number and each constant has its value, as NumPy needs them."""
+    """Traces with a number for each size and a value for each constant, as NumPy code needs."""
     actual = tensors_and_masks(args, kwargs)
     has_unknown_size = any(None in x.shape[1:] for x in actual)
     lasting = set(map(id, keras_api.sublayers(layer)))
@@ -86,7 +88,7 @@ def _trace_with_numbers(layer: keras.Layer, args: Any, kwargs: dict[str, Any]) -
 
 
 def trace_initial_state(layer: keras.layers.RNN) -> Trace:
-    """For a batch of one. A state that is learned is symbolic, and any other a constant."""
+    """Traces the initial state for one sample. A learned state is symbolic, any other constant."""
     with _symbolic_weights(layer.cell) as weights:
         try:
             states = layer.get_initial_state(1)
@@ -99,7 +101,10 @@ def trace_initial_state(layer: keras.layers.RNN) -> Trace:
 def _trace_at(
     size: int | None, layer: keras.Layer, args: Any, kwargs: Any, *, follows_sizes: bool
 ) -> Trace:
-    """With a `size`, that stands in for each free size but the batch, which has its own."""
+    """Traces a layer, with `size`, if given, in place of each free size.
+
+    The batch size gets a separate stand-in.
+    """
 
     def concrete(shape: tuple[int | None, ...]) -> tuple[int | None, ...]:
         if size is None:
@@ -170,7 +175,7 @@ def _call(layer: keras.Layer, args: Any, kwargs: dict[str, Any], sizes: SizeTrac
 
 
 def _describe(error: Exception) -> str:
-    """With the last line outside of the libraries that the error came through."""
+    """Says why a trace failed, with the last line of user code that the error came through."""
     if isinstance(error, CannotExpand):
         return first_line(error).partition(": ")[2]
     frames = [
@@ -185,7 +190,10 @@ def _describe(error: Exception) -> str:
 
 
 def _generator_states(layer: keras.Layer) -> bytes:
-    """Changes when `layer` draws from Python or NumPy, which a trace takes for a constant."""
+    """Returns the states of the Python and NumPy random generators that `layer` may use.
+
+    A change shows that the layer drew a random number, which a trace would take for a constant.
+    """
     kinds = (random.Random, np.random.Generator, np.random.RandomState)
     nearby = [*vars(layer).values(), *getattr(layer.call, "__globals__", {}).values()]
     generators = [x for x in nearby if type(x) in kinds]
@@ -202,7 +210,7 @@ class _WeightSymbol(keras.KerasTensor):
 def _symbolic_weights(
     layer: keras.Layer,
 ) -> Iterator[list[tuple[keras.KerasTensor, keras.Variable]]]:
-    """Puts symbols in place of the weights that `layer.call` can reach, so that it reads those."""
+    """Temporarily replaces the weights that `layer.call` can reach with symbolic tensors."""
     children = keras_api.sublayers(layer, recursive=False)
     # Keras finds the output shape of a composite child by running it, on its real weights.
     nested = collections.Counter(id(part) for c in children for part in keras_api.sublayers(c))
@@ -234,7 +242,7 @@ def _read_as(layer: keras.Layer, variable: keras.Variable) -> str:
 def _on_placeholders(
     args: Any, kwargs: dict[str, Any], shape_for: Callable[[Any], Any]
 ) -> tuple[list[keras.KerasTensor], Any]:
-    """Returns one placeholder for each of `tensors_and_masks`, and the arguments on those."""
+    """Returns a placeholder for each of `tensors_and_masks`, and the arguments that use them."""
     actual = tensors_and_masks(args, kwargs)
     by_id = {id(x): keras.KerasTensor(shape_for(x.shape), x.dtype) for x in actual}
     for x in actual:

@@ -1,6 +1,6 @@
-"""The values that must not be rounded: ids, categories and sentinels, divisors, and raw features.
+"""Finds values that must not be rounded: ids, categories, sentinels, divisors and raw features.
 
-A float is taken for an id if something casts, floors or compares it, and if no learned weight lies
+A float counts as an id if something casts, floors or compares it, and if no learned weight lies
 between it and the model's input or an integer.
 """
 
@@ -31,7 +31,7 @@ def _ops(names: str) -> frozenset[str]:
     return frozenset(names.split())
 
 
-# The last few hide what they do.
+# Ops that treat their input as discrete. The last few are listed since they hide what they do.
 _DISCRETE = _ops("""Equal NotEqual Less LessEqual Greater GreaterEqual IsNan IsInf IsFinite Floor
     Ceil Round Rint Sign FloorDiv FloorMod TruncateMod Bucketize UpperBound LowerBound Unique
     AsString Bitcast PyFunc PyFuncStateless EagerPyFunc PartitionedCall
@@ -52,7 +52,7 @@ class Unrounded:
     calls: dict[Call, str] = dataclasses.field(default_factory=dict)
     """The calls that stay in float, and why."""
     ids: set[int] = dataclasses.field(default_factory=set)
-    """The tensors that hold ids, in some of their places."""
+    """The `id()` of each tensor that holds ids in at least some of its elements."""
     id_operands: dict[Call, set[int]] = dataclasses.field(default_factory=dict)
     """For a call that reads ids, their positions among its tensors."""
     divisors: dict[Call, tuple[int, ...]] = dataclasses.field(default_factory=dict)
@@ -89,7 +89,8 @@ def _find_ids(flat: FlatModel, found: Unrounded) -> None:
         if is_unlearned:
             unlearned |= _keys(call.outputs)
 
-    # Forward: a known id stays whole on its way to an output, and a sentinel until it is replaced.
+    # Forward pass: a known id stays unrounded on its way to an output, and a sentinel stays
+    # unrounded until it is replaced.
     known, from_integers, needed = set(read_as_ids), set[int](), set(read_as_ids)
     for call in calls:
         inputs, outputs = _keys(call.inputs), _keys(call.outputs)
@@ -114,13 +115,16 @@ def _find_ids(flat: FlatModel, found: Unrounded) -> None:
 
 
 def _masks_out(call: Call) -> bool:
-    """Such a call is integer, since the number that it writes would ruin its reader's range."""
+    """Whether the call writes a "masked out" number such as -1e9.
+
+    Such a call must be quantized, since in float that number would ruin its reader's range.
+    """
     row = row_of(call.operation)
     return row is not None and masks_out(row, call.args, call.kwargs)
 
 
 def _fills_small_numbers(call: Call) -> bool:
-    """Whether it chooses among numbers, as `where(flags, 1.0, -1.0)` does, which codes can hold."""
+    """Whether the call picks among numbers that codes can hold, like `where(flags, 1.0, -1.0)`."""
     row = row_of(call.operation)
     return bool(row and 0 < max(map(abs, row.fill_values(call.args, call.kwargs)), default=0) < 128)
 
@@ -152,7 +156,10 @@ def _is_discrete(op: tf.Operation, _: tf.Tensor) -> bool:
 
 
 def _find_raw_features(flat: FlatModel, found: Unrounded) -> None:
-    """One range for all features would lose the small ones. Bytes fit a range as they are."""
+    """Keeps a leading `Normalization` and the calls before it in float.
+
+    One range for all raw features would lose the small ones. Inputs of bytes fit a range already.
+    """
     raw = _keys(x for x in tensors_in(flat.inputs) if x.dtype not in ("uint8", "int8", "bool"))
     before, wanted = [], set[int]()
     for call in flat.graph.calls:
@@ -174,7 +181,7 @@ def _find_raw_features(flat: FlatModel, found: Unrounded) -> None:
 
 
 def _find_divisors(flat: FlatModel, found: Unrounded) -> None:
-    """Division runs in float, so the steps that serve only a divisor may as well."""
+    """Keeps the calls that serve only a divisor in float, since the division runs in float too."""
     uses = collections.Counter(id(x) for call in flat.graph.calls for x in call.inputs)
     uses.update(map(id, tensors_in(flat.graph.outputs)))
     as_divisor: collections.Counter[int] = collections.Counter()

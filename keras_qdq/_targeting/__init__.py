@@ -1,1 +1,1 @@
-"""Giving a model a target, and refusing up front what that can't run."""
+"""Gives a model a target, and rejects up front a model that the target can't run."""

@@ -25,7 +25,7 @@ def quantize_model(
     sample_input: Any = None,
     target: str | None = None,
 ) -> keras.Model:
-    """Returns a model that trains with, and predicts by, the arithmetic of an integer device.
+    """Returns a quantized copy of a model, which trains and predicts as an integer device computes.
 
     The result is a new, flat Functional model with copies of the weights, and with the same
     inputs and outputs. `model` is left as it was. Compile the result before you train it.
@@ -36,14 +36,20 @@ def quantize_model(
             `"w8a16"`, `"w4a4"`, `"weights-int8"`, `"weights-int4"`, `"weights-int4-g32"`,
             `"dynamic-int8"` and `"dynamic-int4-g32"`.
         rules: `Rule`s that give some layers another scheme. The first match wins.
-        sample_input: A batch of inputs, on which the result is checked against `model`. A
-            subclassed model needs it, and gets its input shapes from it.
+        sample_input: A batch of inputs, used to check that the result without rounding matches
+            `model`. It is required for a subclassed model, whose input shapes come from it.
         target: Where the model will run: `"c"`, `"micro"`, `"ethos-u"`, `"litert"`,
             `"litert-arm64"`, `"onnxruntime"`, `"onnxruntime-arm64"` or `"tensorrt"`. See
             `set_target`.
 
+    Returns:
+        The quantized model, not yet compiled.
+
     Raises:
-        ValueError: If the target can't run a layer.
+        TypeError: If `model` is not a Keras 3 model, or an entry of `rules` is not a `Rule`.
+        ValueError: If `model` is not built or is already quantized, if a subclassed model has no
+            `sample_input`, if a rule matches no layer, if the result does not match `model` on
+            `sample_input`, or if the target can't run a layer.
 
     Example:
 
@@ -58,21 +64,27 @@ def quantize_model(
 
 
 def set_target(model: keras.Model, target: str | None) -> None:
-    """Says where a quantized model will run. It is saved with the model, and `export` follows it.
+    """Sets the runtime that a quantized model will run on, changing the model in place.
 
-    The result is the model that `quantize_model(target=...)` gives: a target changes formats and
-    arithmetic, and no layer, weight or range. From now on `predict`, `evaluate` and any call with
-    `training=False` compute the integers of that runtime, bit for bit. (`"tensorrt"` only sets the
-    formats.) A `tf.function` of your own has to be traced anew.
+    The target is saved with the model, and `export` follows it. The model becomes the same as one
+    from `quantize_model(target=...)`, since a target changes only formats and arithmetic, and no
+    layer, weight or range.
 
-    It warns of layers that may still differ, such as those in float.
+    Afterwards, `predict`, `evaluate` and any call with `training=False` compute the same integers
+    as that runtime, bit for bit. (`"tensorrt"` only sets the formats.) If you call the model in
+    your own `tf.function`, trace that function again.
+
+    A warning lists the layers whose results may still differ from the runtime's, such as layers
+    that stay in float.
 
     Args:
         model: A Functional or Sequential model with quantizers.
-        target: As in `quantize_model`, or `None` for none.
+        target: One of the targets listed in `quantize_model`, or `None` to remove the target.
 
     Raises:
-        ValueError: If the target can't run a layer. The model is then left as it was.
+        TypeError: If `model` is not a Keras model.
+        ValueError: If `model` has no quantizers, is subclassed or is not built, or if the target
+            can't run a layer. The model is then left as it was.
 
     Example:
 
@@ -90,7 +102,7 @@ def set_target(model: keras.Model, target: str | None) -> None:
         )
     if target and not hasattr(model, "inputs"):
         raise ValueError(
-            f"Model {model.name!r} is subclassed or not built, so its layers can't find the grids "
+            f"Model {model.name!r} is subclassed or not built, so its layers can't find the scales "
             "of their inputs. Build it from `keras.Input`, or give the target to the quantized "
             "model inside it."
         )
