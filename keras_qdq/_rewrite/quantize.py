@@ -55,7 +55,10 @@ def rewrite(
     _warn_of_float_layers(quantized)
     if flat.notes:
         lines = "".join(f"\n  {note}" for note in flat.notes)
-        warnings.warn(f"The quantized model differs from the float model:{lines}", stacklevel=3)
+        warnings.warn(
+            f"The quantized model can't follow the float model exactly in these places:{lines}",
+            stacklevel=3,
+        )
     return quantized
 
 
