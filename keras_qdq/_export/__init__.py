@@ -1,1 +1,1 @@
-"""Capture a model as a graph, lower that for a target, write it, and verify the file."""
+"""Captures a model as a graph, lowers it for a target, writes the file, and verifies it."""

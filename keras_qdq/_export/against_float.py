@@ -1,4 +1,4 @@
-"""How a file compares with the float model, and the refusal of a model that rounding has ruined."""
+"""Compares a file with the float model, and refuses a model that quantization has ruined."""
 
 import dataclasses
 from typing import Any
@@ -20,7 +20,7 @@ _FEWEST_LABELS = 16
 
 @dataclasses.dataclass
 class Share:
-    """Counts how many of some comparisons hold."""
+    """Counts the fraction of comparisons that are true."""
 
     holding: int = 0
     count: int = 0
@@ -34,7 +34,7 @@ class Share:
 
 
 def answers(y: np.ndarray, is_probability: bool) -> np.ndarray | None:
-    """The class that an output chooses, if it chooses one."""
+    """Returns the predicted classes for the output `y`, or None if it does not classify."""
     if y.dtype.kind != "f":
         return y
     if y.ndim > 1 and y.shape[-1] > 1:
@@ -43,7 +43,10 @@ def answers(y: np.ndarray, is_probability: bool) -> np.ndarray | None:
 
 
 def is_right(y: np.ndarray, labels: np.ndarray, is_probability: bool) -> np.ndarray | None:
-    """Marks the right answers, if the labels are classes in a form that Keras's losses take."""
+    """Returns whether each prediction matches its label, or None if the labels are not classes.
+
+    The labels may be in any form that Keras's losses take: class ids, one-hot or binary.
+    """
     if labels.dtype.kind not in "fiub" or np.any(labels != np.round(labels)):
         return None
     is_binary = labels.size == y.size and np.isin(labels, (0, 1)).all()
@@ -59,7 +62,10 @@ def is_right(y: np.ndarray, labels: np.ndarray, is_probability: bool) -> np.ndar
 
 
 class FloatTally:
-    """Takes in the batches of `verify`. It keeps only the first few, and the worst one."""
+    """Accumulates the error against the float model over the batches of `verify`.
+
+    For a later diagnosis, it keeps only the first few batches and the worst one.
+    """
 
     def __init__(self, model: keras.Model) -> None:
         self._model = model
@@ -73,13 +79,14 @@ class FloatTally:
     def add(
         self, inputs: Any, labels: Any, outputs: list[Output], *results: list[np.ndarray]
     ) -> None:
-        """The results are those of the float weights, of `predict` and of the file."""
+        """Adds a batch. `results` are the outputs of the float model, `predict` and the file."""
         if not self._file_noise:
             self._model_noise, self._file_noise = ([Noise() for _ in outputs] for _ in range(2))
         before = sum(noise.error for noise in self._model_noise)
         given = keras.tree.flatten(labels)
         for n, (exact, ours, theirs, output) in enumerate(zip(*results, outputs, strict=True)):
-            if not exact.shape == ours.shape == theirs.shape:  # As behind a threshold.
+            # Data can decide a shape, as after a threshold.
+            if not exact.shape == ours.shape == theirs.shape:
                 continue
             counted = without_masked(self._symbols[n], exact) if self._symbols else exact
             self._model_noise[n].add(counted, ours)
@@ -103,7 +110,7 @@ class FloatTally:
             self._worst = error, entry
 
     def facts(self) -> dict[str, Any]:
-        """Fields of the `ExportReport`."""
+        """Returns the fields of the `ExportReport` that compare the file with the float model."""
         return {
             "float_error": self._error(self._file_noise),
             "float_agreement": self._agreement.value(),
@@ -116,7 +123,7 @@ class FloatTally:
         return max(map(Noise.relative_error, noises, map(least_size, symbols)))
 
     def check(self, max_error: float | None, first_mismatch: str | None) -> None:
-        """Raises for a model, or a file, that is ruined or further from float than `max_error`."""
+        """Raises if the model or the file is ruined, or is further from float than `max_error`."""
         batches, *outputs = zip(*self._kept, *filter(None, self._worst[1:]), strict=True)
         gap = Gap(self._model, *(list(map(list, zip(*side, strict=True))) for side in outputs))
         error = self._error(self._model_noise)
@@ -129,8 +136,9 @@ class FloatTally:
         if not (has_lost or error > limit or (max_error is None and gap.drowned)):
             if first_mismatch and (error := self._error(self._file_noise)) > limit:
                 raise ExportError(
-                    f"The file's output is {error:.0%} off float, and `predict` is not. The first "
-                    f"layer that differs is {first_mismatch!r}; Rule(name, None) keeps it in float."
+                    f"The file's output is {error:.0%} off the float model's, although the output "
+                    "of `predict` is within the limit. The first layer that differs is "
+                    f"{first_mismatch!r}. Keep that layer in float with Rule(name, None)."
                 )
             return
         may_be_adapted = max_error is None and not has_lost and adapted_quantizers(self._model)
@@ -142,7 +150,7 @@ class FloatTally:
 
 
 def check_last_measurement(model: keras.Model, max_error: float | None) -> float | None:
-    """Without data, it raises by what was measured last. Returns that error, if there is one."""
+    """Checks the stored diagnosis when there is no data. Returns its error, or None if none."""
     if (found := verdict.recall(model)) is None:
         if max_error not in (None, np.inf):
             raise ExportError(
@@ -166,5 +174,5 @@ def refuse(found: Diagnosis, max_error: float | None, data: str) -> None:
     raise ExportError(
         f"{state}: on {data}, its output is {found.error:.1%} off float.{hint}"
         f"{listed(found.findings)} "
-        'To write the file all the same, pass `max_error=float("inf")`.'
+        'To write the file anyway, pass `max_error=float("inf")`.'
     )

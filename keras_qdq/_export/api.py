@@ -1,4 +1,4 @@
-"""`export`: write a draft, load it, verify it, and only then move into place."""
+"""Defines `export`, which writes a draft, verifies it, and only then moves it into place."""
 
 import contextlib
 import dataclasses
@@ -48,7 +48,7 @@ from keras_qdq.layers._quantizer import Quantizer
 _C_SUFFIXES = (".cc", ".cpp", ".c")
 _SUFFIXES = {".tflite": "litert", ".onnx": "onnx", ".c": "c", ".cc": "litert", ".cpp": "litert"}
 _SUFFIXES[".litertlm"] = "litertlm"
-"""The format that each suffix names. For C source, a model's own target has the last word."""
+"""The format for each suffix. For C source, the model's target overrides this choice."""
 _MODEL_INSIDE = {"litertlm": "litert", "onnxruntime-genai": "onnx"}
 """The formats that only generate text, each with the format of the model that it holds."""
 _STALE = ("variables.data-", "fingerprint.pb")
@@ -73,49 +73,65 @@ def export(
 ) -> ExportReport:
     """Writes a quantized model with exactly its trained scales, and checks the written file.
 
-    A model without a target is written for the one that the suffix names: `"litert"` for `.tflite`
-    and `.litertlm`, `"onnxruntime"` for `.onnx`, `"c"` for `.c`, and `"micro"` for `.cc`.
+    If the model has no target, the suffix of `path` chooses one: `"litert"` for `.tflite` and
+    `.litertlm`, `"onnxruntime"` for `.onnx`, `"c"` for `.c`, and `"micro"` for `.cc`.
 
     Args:
         model: A trained or calibrated model from `quantize_model`, or one built by hand.
-        path: Where to write. A failed export leaves what is there as it was. For a
+        path: Where to write. A failed export leaves an existing file unchanged. For a
             microcontroller, `.c` or `.cc` writes C source, with a `.h` beside it.
         verify: Data, in any form that `predict` or `evaluate` takes, to run in the real runtime.
-            The report compares the file with `predict`, where any difference in integer kernels is
-            an error, and with the float model. For that, `predict` has the arithmetic of this
-            machine's CPU, so each target verifies on x86 and on ARM. The file is also timed.
-            With `context_length` it takes prompts, from which the runtime generates.
-        max_error: The largest relative RMS error against float to accept, such as 0.05. By default
-            only a ruined model is refused, and `float("inf")` writes any. The error is that on the
-            `verify` data, or else the one that `calibrate`, `optimize_weights` or `fit` measured.
+            The file is compared with `predict` and with the float model, and is timed. Any
+            difference from `predict` in an integer kernel is an error. During the comparison,
+            `predict` uses the arithmetic of this machine's CPU, so every target can be verified on
+            both x86 and ARM. With `context_length`, pass prompts for the runtime to continue.
+        max_error: The largest relative RMS error to accept against the float model, such as 0.05.
+            By default only a model that quantization has ruined is refused. `float("inf")` accepts
+            any model. The error is measured on the `verify` data. Without `verify`, the error that
+            `calibrate`, `optimize_weights` or `fit` last measured is used.
         allow_float: Whether to accept float ops that no rule or scheme asked for.
         format: `"litert"`, `"litertlm"`, `"onnx"` or `"c"`; or for a folder, `"saved_model"` or
             `"onnxruntime-genai"`. By default the suffix decides.
-        batch_size: A fixed batch size. By default it is free, or 1 for a microcontroller.
+        batch_size: A fixed batch size. By default the file takes any batch size, or 1 on a
+            microcontroller.
         integer_io: For LiteRT and plain C: whether the file takes and returns integers. By default
-            it does if it has no float op.
+            a file uses integers if it has no float op.
         int8_weights: ONNX only. True stores int8 weights, which are fast, but inexact on an x86 CPU
-            without VNNI. False stores uint8 ones, which are exact everywhere. By default a file for
-            a target lets ONNX Runtime choose as it loads, and any other file has uint8.
+            without VNNI. False stores uint8 weights, which are exact everywhere. By default, ONNX
+            Runtime chooses when it loads the file; if the model has no target, uint8 is stored.
         accelerator: For the target `"ethos-u"`: Vela's name for the NPU. By default it is
             `"ethos-u55-128"`.
         streaming: Whether to write one time step, with each state as an input and an output. A
-            stateful model is always written so.
-        golden: Whether to write random inputs with their right outputs, so that a device can test
-            itself. They go into `<path>.golden.json`. C source holds them itself; for
-            TFLite Micro, along with the result of each layer.
-        context_length: For a language model: the most tokens of a prompt and its answer together.
-            With it, the file generates text with a cache of keys and values. The formats
-            `"litertlm"` and `"onnxruntime-genai"` need it, and `"litert"` takes it.
+            stateful model is always written this way.
+        golden: Whether to write random inputs and their expected outputs, so that a device can test
+            itself. They go into `<path>.golden.json`, or for C source into the source itself. C
+            source for TFLite Micro also gets the expected result of each layer.
+        context_length: For a language model: the maximum number of tokens in a prompt and its
+            answer together. If it is given, the file generates text with a key-value cache. It is
+            required for the formats `"litertlm"` and `"onnxruntime-genai"`, and optional for
+            `"litert"`.
         chat_template: The Jinja text of the model's chat template, or False for none. By default
-            it is the format whose markers are in the vocabulary: ChatML, Gemma's or Llama 3's.
+            the special tokens in the vocabulary choose among ChatML, Gemma's and Llama 3's format.
+
+    Returns:
+        An `ExportReport`, which describes the file and the results of its checks. Print it for a
+        summary.
 
     Raises:
-        ExportError: If the file would not compute what was trained, or if the model is ruined.
+        ExportError: If the file would not compute what was trained, or if the model is ruined or
+            exceeds `max_error`.
+        TypeError: If `model` is not a `keras.Model`.
+        ValueError: If an option is invalid, or does not apply to the format or the target.
 
     Example:
 
-    >>> print(export(q, "model.tflite", verify=x_test))  # doctest: +SKIP
+    >>> model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(2)])
+    >>> x = np.random.default_rng(0).normal(size=(32, 4)).astype("float32")
+    >>> q = qdq.quantize_model(model, target="litert")
+    >>> _ = qdq.calibrate(q, x, verbose=False)
+    >>> report = qdq.export(q, "model.tflite", verify=x)
+    >>> report.identical_fraction
+    1.0
     """
     destination = Path(path).expanduser()
     _check_model(model)
@@ -134,7 +150,7 @@ def export(
         unused |= {"integer_io": integer_io, "int8_weights": int8_weights}
         generation.check_arguments(format, context_length, chat_template, **unused)
     elif chat_template is not None:
-        raise ValueError("`chat_template` is for a file that generates. Pass `context_length` too.")
+        raise ValueError("`chat_template` is for text generation. Pass `context_length` too.")
     is_source, has_target = destination.suffix.lower() in _C_SUFFIXES, bool(target_of(model))
     inner = _MODEL_INSIDE.get(format, format)
     assumed = (
@@ -168,10 +184,10 @@ def export(
         program = make_program(model, first and first.inputs, batch_size)
         program.check_trained()
         with _drafting(destination) as folder:
-            # An ONNX file may name a second one after itself, so the draft has its final name.
+            # An ONNX file refers to its weights file by name, so the draft has its final name.
             file = folder / (f"draft{_suffix_of(format)}" if is_source else destination.name)
             draft = write_draft(program, file, options)
-            if target and not allow_float:  # A SavedModel is all float.
+            if target and not allow_float:  # Only a SavedModel has no target, and it is all float.
                 checks.refuse_float_ops(draft.float_ops)
             data = first and itertools.chain([first], batches)
             report = _check(draft, destination, data, max_error)
@@ -189,7 +205,7 @@ def export(
 
 @contextlib.contextmanager
 def _drafting(destination: Path) -> Iterator[Path]:
-    """Yields a temporary folder, from which a file moves to `destination` in one step."""
+    """Yields a temporary folder beside `destination`, so that a file can move there atomically."""
     destination.parent.mkdir(parents=True, exist_ok=True)
     temporary = tempfile.TemporaryDirectory(dir=destination.parent, prefix=".qdq-")
     with temporary as folder, exporting(), spilling_into(Path(folder)):
@@ -203,7 +219,7 @@ def write_draft(program: Program, path: Path, options: Options) -> Draft:
 
 
 def _check(draft: Draft, destination: Path, batches: Any, max_error: float | None) -> ExportReport:
-    """Runs the file in its runtime: on the batches if there are any, and else once on zeros."""
+    """Runs the file in its runtime on `batches`, or else once on zeros. Returns the report."""
     program, backend = draft.program, backend_for(draft.program.target)
     runner = backend.load(draft, saves_memory=not batches)
     float_error = None if batches else check_last_measurement(program.original, max_error)
@@ -225,23 +241,23 @@ def _check(draft: Draft, destination: Path, batches: Any, max_error: float | Non
             facts |= verification.verify(draft, runner, batches, is_exact, max_error)
         if hasattr(backend, "one_inference"):
             facts["speed"] = measure_speed(draft, backend, first.inputs)
-    elif "arena_bytes" not in facts:  # Finding that has run the file already.
+    elif "arena_bytes" not in facts:  # Measuring the arena has already run the file.
         run_once(draft, runner)
     return ExportReport(destination, draft.size_bytes, **draft.facts(), **facts)
 
 
 def _why_no_layer_is_exact(program: Program, runtime: str) -> str | None:
     if program.target is None:
-        return "it computes the rounded numbers in float"
+        return "the file simulates quantization with float ops"
     if program.target.kernels is None or STANDS_IN in runtime:
-        return f"the arithmetic of {program.target.runtime} was not at hand"
+        return f"the arithmetic of {program.target.runtime} is not available on this machine"
     if not layers_of(program.model, FakeQuant):
         return "its activations are float, and float sums depend on their order"
     return None
 
 
 def _program_for(model: keras.Model, format: str, streaming: bool) -> Callable[..., Program]:
-    if format == "saved_model":  # It can keep a state by itself.
+    if format == "saved_model":  # A SavedModel keeps its state in its own variables.
         if streaming:
             raise ValueError("`streaming` is an option of LiteRT and ONNX files, and of C source.")
         return Program
@@ -249,7 +265,9 @@ def _program_for(model: keras.Model, format: str, streaming: bool) -> Callable[.
         return StreamingProgram if streaming else stateful_program
     target = target_of(model)
     if target and (problem := target.objection_to_sizes(getattr(model, "inputs", ()))):
-        raise ExportError(f"{problem} For one time step, export with `streaming=True`.")
+        raise ExportError(
+            f"{problem} To write a file for one time step, export with `streaming=True`."
+        )
     return Program
 
 
@@ -339,12 +357,12 @@ def _move_into_place(draft: Path, destination: Path) -> None:
         return
 
     def are_replaced(folder: str, names: list[str]) -> list[str]:
-        twin = draft / Path(folder).relative_to(destination)
-        return [n for n in names if (twin / n).is_file() or n.startswith(_STALE)]
+        counterpart = draft / Path(folder).relative_to(destination)
+        return [n for n in names if (counterpart / n).is_file() or n.startswith(_STALE)]
 
-    # The new folder gets all that the user has put into the old one.
+    # Keep any files that the user has added to the old folder.
     shutil.copytree(destination, draft, symlinks=True, ignore=are_replaced, dirs_exist_ok=True)
-    old = draft.with_name(f"{draft.name}.old")  # A folder can't be replaced in one step.
+    old = draft.with_name(f"{draft.name}.old")  # A folder can't be replaced atomically.
     os.replace(destination, old)
     try:
         os.replace(draft, destination)

@@ -1,4 +1,4 @@
-"""What all C sources and their headers share, with a runtime or without one."""
+"""Helpers for writing C sources and headers, shared by plain C and TFLite Micro."""
 
 import math
 import os
@@ -24,7 +24,7 @@ _GUARD = """#if defined({MACRO}_H_) && {MACRO}_H_ != {number}u
 def header_fields(
     path: Path, facts: Mapping[str, object], inputs: list[Port], outputs: list[Port]
 ) -> dict[str, Any]:
-    """Returns the fields that every template has. Each fact, and each port, becomes macros."""
+    """Returns the fields that every header template has. `facts` and the ports become macros."""
     macro = (name := c_text.identifier(path.stem)).upper()
     facts = {**facts, **port_facts("INPUT", inputs), **port_facts("OUTPUT", outputs)}
     return {
@@ -53,7 +53,7 @@ def port_facts(role: str, ports: list[Port]) -> dict[str, object]:
 
 
 def golden_arrays(runs: list[Run]) -> dict[str, np.ndarray]:
-    """Returns an array for each port, with a row for each run, by the end of its name in C."""
+    """Returns an array for each port, with a row for each run. Keys are suffixes of C names."""
     arrays = {}
     for role, sides in zip(("input", "output"), zip(*runs, strict=True), strict=False):
         for n, values in enumerate(zip(*sides, strict=True)):
@@ -62,7 +62,7 @@ def golden_arrays(runs: list[Run]) -> dict[str, np.ndarray]:
 
 
 def check_replaceable(source: Path) -> None:
-    """Raises if writing `source` and its header would harm the user's files, or clash with them."""
+    """Raises if `source` or its header would replace a user's file, or reuse an export's names."""
     header = source.with_suffix(".h")
     for path in (header, source):
         if path.exists() and not _is_ours(path):
@@ -75,8 +75,8 @@ def check_replaceable(source: Path) -> None:
         is_alike = c_text.identifier(other.stem).upper() == name.upper()
         if is_alike and other.name != header.name and _is_ours(other):
             raise ExportError(
-                f"{other.name!r} beside it has the same C identifiers, which start with {name!r}. "
-                "Choose a name that differs in a letter or a digit."
+                f"{other.name!r} in the same folder has the same C identifiers, which start with "
+                f"{name!r}. Choose a file name that differs in a letter or a digit."
             )
 
 

@@ -1,4 +1,4 @@
-"""Names, strings and arrays as C source."""
+"""Formats names, strings and arrays as C source."""
 
 import math
 import re
@@ -13,7 +13,7 @@ _C_TYPES = {"float32": "float", "bool": "uint8_t", "object": "char* const"}
 
 
 def identifier(text: str) -> str:
-    """A letter that C does not have stands as its code point."""
+    """Returns `text` as a C identifier. A non-ASCII character is spelled as its code point."""
     spelled = re.sub(r"[^\x00-\x7f]", lambda match: f" u{ord(match[0]):x} ", text)
     name = "_".join(re.findall(r"[A-Za-z0-9]+", spelled))
     return name if name[:1].isalpha() else f"model_{name}".rstrip("_")
@@ -61,7 +61,7 @@ def braced(entries: Iterable[str]) -> str:
 
 
 def wrapped(code: str) -> str:
-    """Breaks a long statement behind its commas."""
+    """Breaks a long statement into lines, after its commas."""
     unbroken = code.replace(" ", "\0").replace(",\0", ", ")
     lines = textwrap.wrap(unbroken, _LINE_LENGTH, subsequent_indent="    ", break_long_words=False)
     return "\n".join(lines).replace("\0", " ")

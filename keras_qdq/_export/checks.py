@@ -1,4 +1,4 @@
-"""Whether a target can run a model. These checks need no data, and they write no file."""
+"""Checks whether a target can run a model. These checks need no data, and they write no file."""
 
 import dataclasses
 import gc
@@ -46,15 +46,15 @@ _CURES = {
 }
 
 
-def _otherwise(target: Target) -> str:
-    """Returns the way out that ends a cure."""
+def _float_fallback(target: Target) -> str:
+    """Returns the last clause of an error's advice, which says how to keep a layer in float."""
     if target.has_float_layers:
         return "or keep it in float with Rule(name, None)"
     return "or keep it in float with Rule(name, None) and the target 'micro'"
 
 
 def check_model(model: keras.Model, target: Target) -> str | None:
-    """Raises for what `target` can't run. Returns a warning if layers may differ there."""
+    """Raises if `target` can't run the model. Returns a warning if `predict` may differ from it."""
     holders, calls = target_holders(model), list(calls_in(model))
     wrappers = [holder for holder in holders if isinstance(holder, Quantized)]
     steps = [w.step(site) for w in wrappers for site in range(w.placement.sites)]
@@ -84,12 +84,12 @@ def check_model(model: keras.Model, target: Target) -> str | None:
         reason = next(iter(unwanted.values()))
         refuses_float = wanted and not target.has_float_layers
         advice = "In place of float, try Rule(name, 'w8a16')" if refuses_float else "Replace each"
-        cure = _CURES.get(reason, f"{advice}, {_otherwise(target)}")
+        cure = _CURES.get(reason, f"{advice}, {_float_fallback(target)}")
         raise ValueError(
             f"The target {target.name!r} can't run these layers in integers:{_listed(unwanted)}\n"
             f"{_NARROW if reason.endswith('16 bits') else cure}."
         )
-    # With no integer between its layers, a model has no bits for `predict` to get right.
+    # If no activation is quantized, `predict` is not expected to be bit-exact, so do not warn.
     if not (unwanted or wanted) or not layers_of(model, FakeQuant):
         return None
     return (
@@ -99,7 +99,10 @@ def check_model(model: keras.Model, target: Target) -> str | None:
 
 
 def check_size(model: keras.Model, target: Target | None) -> None:
-    """With no target, the model is for a SavedModel, which holds its codes in the graph."""
+    """Raises if the weights are too large for the file format.
+
+    No target means a SavedModel, which stores the integer weights inside its graph.
+    """
     if (not target or target.has_firmware) and (size := stored_bytes(model)) > LARGEST_MESSAGE:
         raise ExportError(
             f"The weights of model {model.name!r} take {size:,} bytes, and a file for "
@@ -111,7 +114,7 @@ def check_size(model: keras.Model, target: Target | None) -> None:
 def check_ops(model: keras.Model, target: Target) -> str | None:
     """Lowers the model's graph, and raises if the target lacks an op. May return a warning."""
     was_collecting = gc.isenabled()
-    gc.disable()  # The many short-lived objects would set off a collection of all of TensorFlow's.
+    gc.disable()  # The many short-lived objects would trigger a scan of all TensorFlow objects.
     try:
         check_size(model, target)
         with exporting(), np.errstate(all="ignore"):  # A scale is 0 until its range has seen data.
@@ -131,12 +134,16 @@ def check_ops(model: keras.Model, target: Target) -> str | None:
 
 
 def check_float_ops(ops: list[FloatOp], target: Target) -> str | None:
-    """Returns a warning of the float ops that nothing asks for, or raises if the target says so."""
-    cure = f"If one has 16 bits, try Rule(name, 'int8'). Else replace it, {_otherwise(target)}."
+    """Returns a warning about unrequested float ops, or raises if the target needs integers."""
+    cure = (
+        "If such a layer has 16 bits, try Rule(name, 'int8'). Otherwise replace it, "
+        f"{_float_fallback(target)}."
+    )
     if target.needs_integers and (complaint := complaint_about(ops, cure)):
         raise ExportError(complaint)
     cure = (
-        f"So `export` will need `allow_float=True`, unless you replace each {_otherwise(target)}."
+        "`export` will need `allow_float=True`, unless you replace each of these layers "
+        f"{_float_fallback(target)}."
     )
     return complaint_about(ops, cure)
 
@@ -151,7 +158,7 @@ def refuse_float_ops(ops: list[FloatOp]) -> None:
 
 
 def complaint_about(ops: list[FloatOp], cure: str) -> str | None:
-    """Returns a message that names the float ops which nothing has asked for, if there are any."""
+    """Returns a message that lists the float ops that no rule or scheme asked for, or None."""
     unwanted: dict[str, set[str]] = {}
     for name, origin in (op for op in ops if not op.origin.is_float_wanted):
         unwanted.setdefault(origin.layer, set()).add(name)
@@ -169,7 +176,7 @@ def _listed(reasons: dict[str, str]) -> str:
 
 
 def program_to_check(model: keras.Model, target: Target, batch: int | None = 1) -> Program:
-    """Returns one time step, if the target can take the model in no other form."""
+    """Returns the program to check. It is one time step if the target can take no other form."""
     if stateful_layers(model):
         return stateful_program(model, None, 1)
     if problem := target.objection_to_sizes(model.inputs):
@@ -195,17 +202,17 @@ def calls_in(model: keras.Model) -> Iterator[Call]:
 
 def _objection_to_activations(fmt: Format, target: Target) -> str | None:
     has_zero_point = not fmt.element.symmetric or fmt.element.quant_min == 0
-    return target.objection_to_activations(fmt, _otherwise(target)) or (
+    return target.objection_to_activations(fmt, _float_fallback(target)) or (
         target.objection_to_zero_point(fmt.element) if has_zero_point else None
     )
 
 
 def _objections_to_step(step: Step, target: Target) -> Iterator[str | None]:
-    """Each objection completes the sentence "Layer 'name' has"."""
+    """Yields why `target` can't run this layer call. Each text continues "Layer 'name' has"."""
     plan, runtime = step.plan, target.runtime
     yield from (_objection_to_activations(q.format, target) for q in step.outputs)
     for element in (q.format.element for q in step.weights if plan.row.view):
-        yield target.objection_to_kernel(element, element.quant_min, _otherwise(target))
+        yield target.objection_to_kernel(element, element.quant_min, _float_fallback(target))
     for fmt in (q.format for q in step.weights if q.format.group_size):
         yield target.objection_to_groups(fmt, plan.arithmetic is Arithmetic.DYNAMIC)
     if plan.arithmetic is Arithmetic.DYNAMIC and not target.dynamic_products:
@@ -213,14 +220,14 @@ def _objections_to_step(step: Step, target: Target) -> Iterator[str | None]:
     if target.needs_integers and step.weights and plan.arithmetic is not Arithmetic.INTEGER:
         yield (
             f"integer weights and float activations, which {runtime} can't compute. Use "
-            f"'int8', 'w4a8' or 'w8a16', {_otherwise(target)}."
+            f"'int8', 'w4a8' or 'w8a16', {_float_fallback(target)}."
         )
     if (op := step.link.op) and op.name == "softmax" and step.outputs:
         classes = step.link.shapes[0][op.attrs["axis"]] or 0
         if classes > target.most_classes and step.outputs[0].num_bits <= 8:
             yield (
-                f"a softmax of {classes} values, and {runtime}'s takes {target.most_classes}. End "
-                f"the model with the logits, {_otherwise(target)}."
+                f"a softmax of {classes} values, and {runtime}'s takes {target.most_classes} at "
+                f"most. End the model with the logits, {_float_fallback(target)}."
             )
 
 
@@ -231,16 +238,16 @@ def _check_types_and_shapes(model: keras.Model, target: Target) -> None:
         )
         if computes and layer.dtype_policy.name in ("float16", "bfloat16", "float64"):
             raise ValueError(
-                f"Layer {layer.name!r} computes in {layer.compute_dtype}, and the integers of "
-                f"{target.runtime} follow from float32. Quantize a model whose dtype policy "
-                "is 'float32', 'mixed_float16' or 'mixed_bfloat16'."
+                f"Layer {layer.name!r} computes in {layer.compute_dtype}, but matching the "
+                f"integers of {target.runtime} needs float32. Quantize a model whose dtype "
+                "policy is 'float32', 'mixed_float16' or 'mixed_bfloat16'."
             )
     for layer in layers_of(model, keras.layers.Masking) if target.needs_integers else ():
         if np.any(layer.mask_value):
             raise ValueError(
-                f"Layer {layer.name!r} looks for the value {layer.mask_value}, and of the integers "
-                f"that {target.runtime} gets, only 0 is sure to be exact. Pad with zeros and use "
-                "mask_value=0, or make the mask an input."
+                f"Layer {layer.name!r} masks the value {layer.mask_value}, but {target.runtime} "
+                "gets quantized inputs, in which only 0 is sure to be exact. Pad with zeros and "
+                "use mask_value=0, or make the mask an input."
             )
     for x in model.inputs:
         if target.input_types and x.dtype not in target.input_types:
@@ -248,13 +255,13 @@ def _check_types_and_shapes(model: keras.Model, target: Target) -> None:
                 f"Input {x.name!r} has the dtype {x.dtype}, which {target.runtime} can't compute "
                 f"with. Give `keras.Input`, or `sample_input`, one of {target.input_types}."
             )
-    has_free_size = any(None in x.shape[2:] for x in model.inputs)  # Time may be streamed.
+    has_free_size = any(None in x.shape[2:] for x in model.inputs)  # The time axis may be streamed.
     if has_free_size and (problem := target.objection_to_sizes(model.inputs)):
         raise ValueError(problem)
 
 
 def _check_link(call: Call) -> None:
-    """A layer computes with the grids that it met first, so it must meet no others."""
+    """Raises if this call's inputs are on other grids than the layer was first linked to."""
 
     def quantizer(source: Any) -> Any:
         return getattr(source, "quantizer", None)
@@ -266,14 +273,14 @@ def _check_link(call: Call) -> None:
         known = {0: layer.arrival.source} if isinstance(layer, FakeQuant) else {}
     if any(quantizer(_links.source_of(flat[n])) is not quantizer(s) for n, s in known.items()):
         raise ValueError(
-            f"Layer {layer.name!r} is also called on tensors with other grids, in this model or in "
-            "another, and can follow only one. Use a new FakeQuant or Quantized for each call, or "
-            "save this model and load it."
+            f"Layer {layer.name!r} is also called on tensors with other scales or zero points, in "
+            "this model or in another, but it can follow only one input quantizer. Use a new "
+            "FakeQuant or Quantized for each call, or save this model and load it."
         )
 
 
 def _leaves_the_grid(call: Call) -> bool:
-    """Whether it is a bare layer that computes floats from integers."""
+    """Returns whether the call is to an unwrapped layer that computes floats from integers."""
     if isinstance(call.operation, Quantized | FakeQuant | keras.Model):
         return False
     makes_floats = any(is_float(y) and _links.source_of(y) is None for y in call.outputs)

@@ -1,6 +1,6 @@
-"""Random inputs and their right outputs, with which a device can test itself.
+"""Golden values: random inputs and their expected outputs, with which a device can test itself.
 
-None of the user's samples is among them, since firmware and apps are handed to others.
+They never include the user's samples, since firmware and apps are distributed to other people.
 """
 
 import base64
@@ -21,14 +21,17 @@ _RUNS = 3
 
 
 class Run(NamedTuple):
-    """Its arrays have the file's own types."""
+    """The inputs and outputs of one inference, in the file's dtypes."""
 
     inputs: list[np.ndarray]
     outputs: list[np.ndarray]
 
 
 def golden_runs(draft: Draft, report: ExportReport, run: Runner) -> list[Run]:
-    """`run` takes and returns the file's own types. Of a stream, the runs are steps in a row."""
+    """Returns a few runs on random inputs. For a streaming file they are consecutive time steps.
+
+    `run` must take and return arrays in the file's dtypes.
+    """
     generator, runs = np.random.default_rng(0), []
     states = [state.initial for state in report.states]
     for _ in range(_RUNS):
@@ -39,7 +42,7 @@ def golden_runs(draft: Draft, report: ExportReport, run: Runner) -> list[Run]:
 
 
 def predicting(draft: Draft) -> Runner:
-    """Returns `predict`, as a function that takes and returns the file's own types."""
+    """Returns `predict`, as a function that takes and returns arrays in the file's dtypes."""
 
     def predict(inputs: list[np.ndarray]) -> list[np.ndarray]:
         reals = draft.program.as_inputs(list(map(Port.decode, draft.inputs, inputs)))
@@ -52,9 +55,14 @@ def predicting(draft: Draft) -> Runner:
 
 
 def write_json(draft: Draft, report: ExportReport) -> ExportReport:
-    """Writes beside `report.path`. The outputs are those of `predict`, whatever CPU this is."""
+    """Writes the golden values beside `report.path`, and returns the report with their path.
+
+    The expected outputs come from `predict`, so they do not depend on this machine's CPU.
+    """
     if texts := [port.name for port in (*draft.inputs, *draft.outputs) if port.dtype == "object"]:
-        raise ExportError(f"Golden values are numbers, and {texts[0]!r} is text. Drop `golden`.")
+        raise ExportError(
+            f"Golden values must be numbers, but {texts[0]!r} is text. Export without `golden`."
+        )
 
     runs = [
         {

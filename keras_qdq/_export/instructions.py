@@ -1,8 +1,8 @@
-"""An estimate of the instructions that one run of a model takes on a Cortex-M4.
+"""Estimates the number of instructions that one inference takes on a Cortex-M4.
 
-The work of a graph is counted by kind, and each kind has a price. The prices are a least-squares
-fit to counts from the emulator, with GCC 12.2 at -O2; for TFLite Micro, with CMSIS-NN.
-tests/arm/test_cortex_m.py fails if those of plain C no longer hold.
+The work of a graph is counted by kind, and each kind has a price in instructions. The prices are a
+least-squares fit to counts from the emulator, with GCC 12.2 at -O2, and with CMSIS-NN for TFLite
+Micro. tests/arm/test_cortex_m.py fails if the prices for plain C are out of date.
 """
 
 import collections
@@ -52,7 +52,7 @@ _PRICES: dict[str, tuple[float, float]] = {
 
 
 def estimate_instructions(graph: Graph, target: Target) -> float:
-    """The graph has its integer ops, and is not lowered yet."""
+    """Returns the estimate for a graph that has its integer ops but is not lowered yet."""
     column = target.format != "c"
     return sum(_PRICES[kind][column] * n for kind, n in count_work(graph).items())
 

@@ -1,4 +1,4 @@
-"""Inputs that the user has not given: zeros, random values, and data at other sizes."""
+"""Makes inputs that the user has not given: zeros, random values, and data at other sizes."""
 
 import functools
 import itertools
@@ -19,10 +19,16 @@ _USUAL_SIZE = 32
 _GOLDEN_SIZES = (32, 16, 8, 64, 256)
 """The sizes that are tried for the free axes of random inputs, in this order."""
 _CHANGES_OF_SIZE = (lambda n: n + 1, lambda n: n - 2, lambda n: n // 2, lambda n: 2 * n)
-"""Padding and pooling depend on a size's remainder. Some models take only multiples of a stride."""
+"""How free sizes are varied, to test a file at other input sizes.
+
+Padding and pooling depend on a size's remainder, and some models take only multiples of a stride.
+"""
 _OTHER_SIZES = 2
 _MOST_WEIGHTS = 100_000_000
-"""A run takes up to the float weights' memory, which is more than all the rest of an export."""
+"""Larger models skip the run on zeros.
+
+A run can take as much memory as the float weights, which is more than the rest of an export.
+"""
 
 
 def run_once(draft: Draft, runner: Runner) -> None:
@@ -33,12 +39,12 @@ def run_once(draft: Draft, runner: Runner) -> None:
     try:
         runner(inputs)
     except (ExportError, tf.errors.OpError):
-        if _takes(draft.program, inputs):
+        if _accepts(draft.program, inputs):
             raise
 
 
 def _zeros(program: Program, shapes: Sequence[Any]) -> list[np.ndarray]:
-    """An input without a shape in `shapes` gets one sample of a usual size."""
+    """Returns zeros for each input. Without a shape in `shapes`, free sizes get a default."""
     inputs = []
     for spec, given in itertools.zip_longest(program.input_specs, shapes):
         zero = "0" if spec.dtype == tf.string else 0
@@ -51,12 +57,12 @@ def _sized(spec: tf.TensorSpec, size: int) -> list[int]:
 
 
 def random_inputs(draft: Draft, generator: np.random.Generator) -> list[np.ndarray]:
-    """Returns inputs in the file's own types, which span the range that each is meant to take."""
+    """Returns random inputs in the file's dtypes, each spanning the range it is meant to take."""
     program = draft.program
     trials = [[_sized(spec, size) for spec in program.input_specs] for size in _GOLDEN_SIZES]
     shapes = trials[0]
     if trials[0] != trials[1]:
-        taken = (own for own in trials if _takes(program, _zeros(program, own)))
+        taken = (own for own in trials if _accepts(program, _zeros(program, own)))
         shapes = next(taken, [list(x.shape) for x in _zeros(program, draft.example_shapes)])
 
     def draw(ranges: Sequence[Any]) -> list[np.ndarray]:
@@ -64,10 +70,10 @@ def random_inputs(draft: Draft, generator: np.random.Generator) -> list[np.ndarr
 
     inputs = draw(draft.input_ranges)
     has_ids = any(isinstance(ends, Ids) for ends in draft.input_ranges)
-    if has_ids and not _takes(
+    if has_ids and not _accepts(
         program, program.as_inputs(list(map(Port.decode, draft.inputs, inputs)))
     ):
-        # The model computes other ids from these. Any table has the first two.
+        # The model derives out-of-range ids from these. The ids 0 and 1 are valid in any table.
         return draw([Ids(0, 1) if isinstance(ends, Ids) else ends for ends in draft.input_ranges])
     return inputs
 
@@ -100,10 +106,10 @@ def at_other_sizes(program: Program, inputs: list[np.ndarray]) -> Iterator[list[
     if any(None in list(spec.shape)[1:] for spec in specs):
         pairs = list(zip(inputs, specs, strict=True))
         trials = ([resized(*pair, change) for pair in pairs] for change in _CHANGES_OF_SIZE)
-        yield from itertools.islice((own for own in trials if _takes(program, own)), _OTHER_SIZES)
+        yield from itertools.islice((own for own in trials if _accepts(program, own)), _OTHER_SIZES)
 
 
-def _takes(program: Program, inputs: list[Any]) -> bool:
+def _accepts(program: Program, inputs: list[Any]) -> bool:
     try:
         outputs = program(QUICK, list(map(tf.constant, inputs)))
     except (ValueError, tf.errors.OpError):

@@ -1,4 +1,4 @@
-"""From a program to the graph that a writer gets."""
+"""Captures a program as a graph, and lowers that graph for a writer."""
 
 import contextlib
 import math
@@ -30,14 +30,17 @@ _EXAMPLE_SIZES = (1, 32, 64, 256, 8, 1024, 16384)
 
 @contextlib.contextmanager
 def exporting() -> Iterator[None]:
-    """Exports take turns, since neither the converters nor our hooks into Keras are thread-safe."""
+    """Sets up an export: on the CPU, with steady ranges, and one export at a time.
+
+    Neither the converters nor our hooks into Keras are thread-safe.
+    """
     with _ONE_AT_A_TIME, tf.device("CPU"), steady_ranges():
         yield
 
 
 @contextlib.contextmanager
 def showing_progress(program: Program) -> Iterator[None]:
-    """Around the writing of a file, whose time goes into rounding the weights."""
+    """Shows a progress bar while a file is written. It counts weights, as rounding them is slow."""
     total = sum(math.prod(q.weight_shape) for q in layers_of(program.model, WeightQuantizer))
     with weights_progress(f"Converting {program.model.name!r}", total) as program.on_weights:
         yield
@@ -52,21 +55,21 @@ def captured(program: Program, options: Options) -> tuple[Graph, list[str]]:
 
 
 def lowered(graph: Graph, program: Program, options: Options) -> tuple[Graph, list[FloatOp]]:
-    """Returns the graph in the target's ops, and its float ops, if the target can run it."""
+    """Returns the lowered graph and its float ops. Raises if the target lacks an op."""
     target: Any = program.target
     try:
         graph = lower(graph, target)
     except Unsupported as error:
         raise ExportError(str(error)) from None
     floats = float_ops(graph, target)
-    if options.contents is not Contents.STRUCTURE:  # Only a file needs the target's last step.
+    if options.contents is not Contents.STRUCTURE:  # A mere check can skip `target.finish`.
         integer_io = not floats if options.integer_io is None else options.integer_io
         graph = target.finish(graph, integer_io)
     return graph, floats
 
 
 def example_of(graph: Graph, program: Program) -> dict[Value, Shape]:
-    """Returns each tensor's shape for inputs that the graph takes, if they have a free size."""
+    """Returns each tensor's shape for some valid input sizes, or {} if no input size is free."""
 
     def trials() -> Iterator[list[Any]]:
         for size in _EXAMPLE_SIZES:

@@ -1,6 +1,7 @@
-"""A model as every format sees it: a function with named inputs and outputs.
+"""A model as every file format sees it: a function with named inputs and outputs.
 
-It runs export's own copy of the model, which is set up as the device runs it.
+The function runs a copy of the model that belongs to export, and that is set up as the device would
+run it.
 """
 
 import bisect
@@ -44,7 +45,7 @@ def path_of(operation: keras.Operation) -> str:
 
 
 class Origins:
-    """Finds the layer behind each TensorFlow op: the layers of export's copy note when they run."""
+    """Finds the layer that made each TensorFlow op, by wrapping the layers of export's copy."""
 
     def __init__(self, model: keras.Model, operations: set[keras.Operation]) -> None:
         layers = layers_of(model, keras.Layer)
@@ -91,7 +92,8 @@ class Origins:
         finally:
             self._graph = None
         versions = [version for version, _ in self._changes]
-        for number, op in enumerate(graph.get_operations(), 1):  # The version counts the ops.
+        # A graph's version is its op count.
+        for number, op in enumerate(graph.get_operations(), 1):
             found[op] = self._changes[bisect.bisect_left(versions, number) - 1][1]
 
 
@@ -106,9 +108,10 @@ def _origin_of(wrapper: Quantized) -> Origin:
 
 
 def _deployed_copy(model: keras.Model, *, will_run: bool) -> tuple[keras.Model, Origins]:
-    """Returns a copy that computes in float32, and that shares the weights of `model`.
+    """Returns a copy that computes in float32 and shares the weights of `model`, and its origins.
 
-    If it `will_run` and is not only traced, it gets a running state and switches of its own.
+    If the copy `will_run`, rather than only be traced, it gets its own running state and its own
+    `enabled` switches.
     """
     switches = [quantizer.enabled for quantizer in layers_of(model, Quantizer)]
     copy = copy_sharing_weights(model, [*running_state(model), *switches] if will_run else [])
@@ -125,7 +128,7 @@ def _deployed_copy(model: keras.Model, *, will_run: bool) -> tuple[keras.Model, 
 
 
 class ResultNames:
-    """Numbers the results of each layer, in the order in which a run of the model meets them."""
+    """Names the results of each layer, numbering them in the order in which they are computed."""
 
     def __init__(self) -> None:
         self._seen: collections.Counter[str] = collections.Counter()
@@ -136,7 +139,7 @@ class ResultNames:
 
 
 class StockHook(LayerHook):
-    """Writes each bias and ReLU as TensorFlow's own ops, and not as a part of our quantizer."""
+    """Applies each bias and ReLU as standard TensorFlow ops, instead of inside our quantizer op."""
 
     def value(self, x: Pending) -> tf.Tensor:
         y, affine, (low, high), _ = x
@@ -145,7 +148,7 @@ class StockHook(LayerHook):
 
 
 class Output(NamedTuple):
-    """What is known of one output of a model."""
+    """One output of a model: its layer, and its quantization step and bits if it has a grid."""
 
     layer: str
     step: float | None = None
@@ -171,7 +174,7 @@ class Program:
         default_batch: int | None = 1,
         will_run: bool = True,
     ) -> None:
-        """`default_batch` is for a target with fixed shapes, if nothing else gives the batch."""
+        """`default_batch` applies if the target needs fixed shapes and no batch size is known."""
         self.original, self.target = model, target_of(model)
         self.model, self.origins = _deployed_copy(model, will_run=will_run)
         self.wrappers = layers_of(self.model, Quantized)
@@ -189,11 +192,11 @@ class Program:
         ]
         self.output_names: list[str] = []
         self.on_weights: Callable[[int], None] = lambda count: None
-        """Hears how many weights each step of a trace has rounded."""
+        """A progress callback, which gets the number of weights that a layer has just rounded."""
         self.sample_shapes = [] if sample is None else [x.shape for x in keras.tree.flatten(sample)]
 
     def owner(self, quantizer: Quantizer) -> str:
-        """The layer by which users know a quantizer."""
+        """Returns the name of the layer that `quantizer` belongs to, for messages."""
         return self._owners.get(_key(quantizer)) or str(quantizer.name)
 
     def as_inputs(self, batch: Any) -> list[np.ndarray]:
@@ -208,7 +211,7 @@ class Program:
             with using_hook(hook):
                 outputs = self.model(self.packed(inputs), training=False)
         except ExportError as error:
-            while isinstance(error.__context__, ExportError):  # Keras wraps it at each layer.
+            while isinstance(error.__context__, ExportError):  # Keras re-raises at each layer.
                 error = error.__context__
             raise error from None
         self.name_outputs(outputs)
@@ -221,7 +224,10 @@ class Program:
         self.output_names = _names(structure, "output", layer_names)
 
     def parts(self, inputs: list[np.ndarray]) -> Iterator[tuple[list[np.ndarray], int]]:
-        """A batch in parts of the program's size, the last filled up, each with its real length."""
+        """Splits a batch into parts of the program's batch size, and yields each with its length.
+
+        The last part is padded by repeating its last sample. The length does not count the padding.
+        """
         total = len(inputs[0])
         size = self.input_specs[0].shape[0] or total
         for start in range(0, total, size):
@@ -233,7 +239,10 @@ class Program:
         return path_of(call.operation) if call else keras_api.producer_name(y)
 
     def outputs(self) -> list[Output]:
-        """A subclassed model tells nothing of them, and their number only once it has run."""
+        """Describes each output of the model.
+
+        For a subclassed model only the number of outputs is known, and only after it has run.
+        """
         unit = [w for w in self.wrappers if w.plan.row.range is Range.UNIT]
         probabilities = {_key(q) for wrapper in unit for q in wrapper.output_quantizers}
 
@@ -268,9 +277,10 @@ class Program:
             norm = layer.norm() if layer.placement.training else None
             if norm is not None and norm.trainable and np.asarray(layer.statistics_live):
                 raise ExportError(
-                    f"Batch norm {norm.name!r} gets `training=True`, its own or that of an "
-                    "earlier call, so it normalizes by each batch, which no device does. Call "
-                    "`keras_qdq.freeze_batch_norm(model)` and calibrate, or drop the argument."
+                    f"Batch norm {norm.name!r} gets `training=True`, directly or from an "
+                    "earlier call, so it uses the statistics of each batch, which no device does. "
+                    "Call `keras_qdq.freeze_batch_norm(model)` and calibrate, or remove that "
+                    "argument."
                 )
             for weight in layer.weights:
                 values = np.asarray(tf.convert_to_tensor(weight))  # This makes no copy.
@@ -282,7 +292,7 @@ class Program:
 
 
 def target_of(model: keras.Model) -> Any:
-    """Returns the model's `Target`, or None. Raises unless all of its layers have the same."""
+    """Returns the model's `Target`, or None. Raises if its layers have different targets."""
     layers = {holder.target_name: holder.name for holder in target_holders(model)}
     if len(layers) > 1:
         listed = ", ".join(f"{name!r} in layer {layer!r}" for name, layer in layers.items())
@@ -294,7 +304,10 @@ def target_of(model: keras.Model) -> Any:
 
 
 def _ends_in_embedding_table(model: keras.Model) -> bool:
-    """A language model's output layer is its embedding in reverse, and has that layer's name."""
+    """Returns whether the model ends in its embedding table in reverse, as a language model may.
+
+    The output would then be named after the embedding layer.
+    """
     outputs = _symbols(model)[1]
     if len(outputs) != 1 or (call := keras_api.producer(outputs[0])) is None:
         return False
@@ -306,7 +319,7 @@ def _ends_in_embedding_table(model: keras.Model) -> bool:
 
 
 def _key(quantizer: Quantizer) -> int:
-    """Returns the same number for a quantizer and its copy, which share this variable."""
+    """Returns an id that is equal for a quantizer and its copy, since they share `live`."""
     return id(quantizer.live)
 
 
@@ -331,7 +344,7 @@ def _input_structure(model: keras.Model, sample: Any) -> Any:
 
 
 def _names(structure: Any, role: str, layer_names: list[str]) -> list[str]:
-    """A name for each tensor: its dict key, or else its layer's name, or else a number."""
+    """Returns a name for each tensor: its dict key, or else its layer's name, or else a number."""
     names: list[str] = []
     for number, (path, _) in enumerate(keras.tree.flatten_with_path(structure)):
         name = path[0] if len(path) == 1 and isinstance(path[0], str) else None

@@ -1,4 +1,4 @@
-"""Keeping the logs of converters and runtimes off the screen, and all other output on it."""
+"""Hides the logs of converters and runtimes, and lets all other output through."""
 
 import contextlib
 import logging
@@ -37,7 +37,7 @@ def without_python_logs() -> Iterator[None]:
     finally:
         for logger in loggers:
             logger.removeFilter(is_from_elsewhere)
-        # absl calls `basicConfig`, after which the user's own call of it would do nothing.
+        # absl calls `logging.basicConfig`. Undo that, or the user's later call would do nothing.
         for handler in [] if had_handlers else logging.root.handlers[:1]:
             if type(handler) is logging.StreamHandler:
                 logging.root.removeHandler(handler)
@@ -45,7 +45,7 @@ def without_python_logs() -> Iterator[None]:
 
 @contextlib.contextmanager
 def without_native_logs() -> Iterator[None]:
-    """Holds back standard error, and then passes on all but TensorFlow's and LiteRT's lines."""
+    """Buffers standard error, and then prints it without TensorFlow's and LiteRT's log lines."""
     with tempfile.TemporaryFile() as held, open(os.dup(2), "wb") as stderr:
         os.dup2(held.fileno(), 2)
         try:

@@ -9,11 +9,28 @@ import numpy as np
 
 
 class ExportError(ValueError):
-    """The file would not compute what was trained. No file has been written or changed."""
+    """Raised by `export` if the file would not compute what was trained.
+
+    No file has been written or changed. The message names the cause and how to fix it.
+
+    Example:
+
+    >>> model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(2)])
+    >>> try:
+    ...     qdq.export(model, "model.tflite")
+    ... except qdq.ExportError as error:
+    ...     print("has no quantizers" in str(error))
+    True
+    """
 
 
 class ConversionError(ExportError):
-    """A converter or a runtime has failed. Before a model is trained, only `cause` applies."""
+    """Raised if a converter or a runtime fails on the model.
+
+    Args:
+        cause: What failed. The checks that run before training report only this part.
+        cure: Advice for a failed export, which follows `cause` in the message.
+    """
 
     def __init__(
         self, cause: str, cure: str = "Replace the layer, or export with format='saved_model'."
@@ -23,11 +40,11 @@ class ConversionError(ExportError):
 
 
 class MissingPackage(ExportError):
-    """An optional package that this export needs is not installed."""
+    """Raised if an optional package that this export needs is not installed."""
 
 
 def require_packages(subject: str, *names: str) -> None:
-    """`names` are those that pip knows."""
+    """Raises `MissingPackage` unless all packages are installed. `names` are their pip names."""
     modules = {name: name.removesuffix("-api").replace("-", "_") for name in names}
     if missing := " ".join(name for name in names if not importlib.util.find_spec(modules[name])):
         raise MissingPackage(f"{subject} needs more packages. Run: pip install {missing}")
@@ -35,31 +52,60 @@ def require_packages(subject: str, *names: str) -> None:
 
 @dataclasses.dataclass(frozen=True)
 class Port:
-    """An input or output of a file. With a scale, `real = (integer - zero_point) * scale`."""
+    """An input or output of an exported file.
+
+    If the port is quantized, `real = (integer - zero_point) * scale`.
+
+    Example:
+
+    >>> port = Port("x", (None, 2), "int8", scale=0.5, zero_point=0)
+    >>> port.encode(np.array([1.0, -2.0])).tolist()
+    [2, -4]
+    """
 
     name: str
+    """The name of the input or output in the file."""
     shape: tuple[int | None, ...]
+    """The shape, with None for each size that is not fixed."""
     dtype: str
+    """The NumPy name of the dtype, such as `"int8"` or `"float32"`."""
     scale: float | None = None
+    """The distance between the real values of two adjacent integers, or None if not quantized."""
     zero_point: int | None = None
+    """The integer that stands for the real value 0, or None if not quantized."""
     num_bits: int | None = None
-    """Set if the integers have fewer bits than `dtype` has."""
+    """The bit width of the integers if it is less than that of `dtype`, and otherwise None."""
 
     @property
     def limits(self) -> tuple[int, int]:
-        """The lowest and the highest integer."""
+        """The lowest and the highest integer that the port can hold."""
         if self.num_bits:
             return -(2 ** (self.num_bits - 1)), 2 ** (self.num_bits - 1) - 1
         return np.iinfo(self.dtype).min, np.iinfo(self.dtype).max
 
     def encode(self, x: np.ndarray) -> np.ndarray:
-        """The port's integers for real values, rounded as `predict` does."""
+        """Converts real values to the port's integers, rounding as `predict` does.
+
+        Args:
+            x: Real values.
+
+        Returns:
+            The integers in the port's dtype, or `x` itself if the port has no scale.
+        """
         if not self.scale:
             return x
         rounded = np.rint(np.asarray(x, np.float32) / np.float32(self.scale)) + self.zero_point
         return np.clip(rounded, *self.limits).astype(self.dtype)
 
     def decode(self, y: np.ndarray) -> np.ndarray:
+        """Converts the port's integers to real values.
+
+        Args:
+            y: Integers, as the file takes or returns them.
+
+        Returns:
+            The real values in float32, or `y` itself if the port has no scale.
+        """
         if not self.scale:
             return y
         return (y.astype(np.float32) - np.float32(self.zero_point)) * np.float32(self.scale)
@@ -72,12 +118,17 @@ class Port:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class State:
-    """What a streaming file remembers. After each step, copy the output to the input."""
+    """A tensor that a streaming file carries from one time step to the next.
+
+    After each time step, copy the file's `output` to its `input`.
+    """
 
     input: str
+    """The name of the file's input that takes the state."""
     output: str
+    """The name of the file's output that returns the updated state."""
     initial: np.ndarray
-    """The value for the first step, in the input's shape and dtype."""
+    """The value for the first time step, in the input's shape and dtype."""
 
     def __str__(self) -> str:
         values = np.unique(self.initial)
@@ -87,16 +138,20 @@ class State:
 
 @dataclasses.dataclass(frozen=True)
 class NpuReport:
-    """What Vela makes of a file. The figures are its estimates."""
+    """Vela's estimates for a file that it has compiled for an Ethos-U NPU."""
 
     accelerator: str
+    """Vela's name for the NPU, such as `"ethos-u55-128"`."""
     cpu_ops: list[str]
     """One `"layer: OP"` for each operation that the NPU leaves to the CPU."""
     sram_bytes: int
+    """The SRAM that the compiled model uses."""
     flash_bytes: int
+    """The flash memory that the NPU's weights take."""
     cycles: int
+    """The total number of cycles for one inference."""
     cache_bytes: int = 0
-    """The fast memory that the driver of an Ethos-U65 or U85 must get, beside the arena."""
+    """The fast memory that the driver of an Ethos-U65 or U85 needs, in addition to the arena."""
 
     def __str__(self) -> str:
         memory = f"{self.sram_bytes:,} bytes of SRAM{' as a cache' * bool(self.cache_bytes)}"
@@ -106,11 +161,12 @@ class NpuReport:
 
 @dataclasses.dataclass(frozen=True)
 class Packing:
-    """What two 4-bit weights in a byte change on a microcontroller, against one in a byte."""
+    """The effect on a microcontroller of packing two 4-bit weights in a byte, instead of one."""
 
     saved_flash_bytes: int
+    """The flash memory that packing saves. It is 0 if the weights were left unpacked."""
     added_ram_bytes: dict[str, int]
-    """It has the keys of `ExportReport.board_arena_bytes`."""
+    """The change in arena size, with the same keys as `ExportReport.board_arena_bytes`."""
 
     def __str__(self) -> str:
         if not self.saved_flash_bytes:
@@ -121,22 +177,24 @@ class Packing:
 
 @dataclasses.dataclass(frozen=True)
 class LayerMemory:
-    """What one layer takes in plain C."""
+    """The memory that one layer takes in plain C."""
 
     name: str
+    """The name of the layer."""
     flash_bytes: int
-    """Its weights, tables and settings. An array that layers share counts for the first."""
+    """The size of its weights, tables and settings. A shared array counts for its first layer."""
     arena_bytes: int
-    """The most of the arena that is in use while it runs."""
+    """The peak use of the arena while the layer runs."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Speed:
-    """Of one inference on one thread of the CPU that has exported the file."""
+    """The time of one inference, on one thread of the CPU that exported the file."""
 
     latency_ms: float
+    """The median latency of the file, in milliseconds."""
     float_latency_ms: float | None
-    """Of the same network in float. None if it is too large, or if it runs only in integers."""
+    """The latency of the float network, or None if that is too large or runs only in integers."""
     slow_ops: list[str]
     """One `"layer: OP"` for each operation that misses the runtime's fast kernels."""
 
@@ -150,27 +208,34 @@ class Speed:
 
 @dataclasses.dataclass(frozen=True)
 class Generation:
-    """Of a file that generates text. The fields from `token_ids` on need `verify`."""
+    """Describes a file that generates text.
+
+    `token_ids` and the fields after it are filled only if `export` got prompts as `verify`.
+    """
 
     context_length: int
+    """The maximum number of tokens in a prompt and its answer together."""
     cache_bytes: int
-    """The keys and values of one sequence of that length."""
+    """The size of the key-value cache for one sequence of `context_length` tokens."""
     stop_token_ids: list[int]
+    """The ids of the tokens that end an answer."""
     chat_template: str | None
     """Where the chat template comes from, or None if there is none."""
     token_ids: list[list[int]] = dataclasses.field(default_factory=list)
-    """For each prompt, the tokens that the runtime has chosen greedily, also past a stop token."""
+    """For each prompt, the tokens that the runtime chose greedily, even past a stop token."""
     texts: list[str] = dataclasses.field(default_factory=list)
-    """The same as text, up to the first stop token."""
+    """For each prompt, the generated text up to the first stop token."""
     log_probability_error: float | None = None
-    """The RMS difference of those tokens' log-probabilities, between runtime and model."""
+    """The RMS difference between runtime and model in the log-probabilities of `token_ids`."""
     log_probability_limit: float | None = None
-    """The most that dynamic rounding explains. `export` refuses a larger error."""
+    """The largest error that dynamic quantization explains. `export` refuses a larger error."""
     prefill_tokens_per_second: float | None = None
+    """The speed of reading a prompt, on one thread of the CPU that exported the file."""
     decode_tokens_per_second: float | None = None
-    """Both speeds are of one thread of the CPU that has exported the file."""
+    """The speed of generating tokens, on one thread of the CPU that exported the file."""
 
     def rows(self, top1_agreement: float | None) -> list[tuple[str, str]]:
+        """Returns the title and the text of each line that this adds to a printed report."""
         rows = [
             ("context", f"{self.context_length:,} tokens, in {self.cache_bytes:,} bytes of cache"),
             ("stop tokens", ", ".join(map(str, self.stop_token_ids))),
@@ -179,7 +244,7 @@ class Generation:
         if top1_agreement is None:
             return [*rows, ("against model", "not verified; pass prompts as `verify`")]
         comparison = (
-            f"{top1_agreement:.1%} of {sum(map(len, self.token_ids))} tokens are its choice too; "
+            f"{top1_agreement:.1%} of {sum(map(len, self.token_ids))} tokens match the model's; "
             f"log-probabilities are {self.log_probability_error:.2g} apart, and rounding allows "
             f"{self.log_probability_limit:.2g}"
         )
@@ -193,73 +258,94 @@ class Generation:
 
 @dataclasses.dataclass(frozen=True)
 class ExportReport:
-    """What was written, how the file compares with `predict`, and how it compares with float.
+    """The result of `export`: what was written, and how it compares with `predict` and with float.
 
-    A step is the distance between two integers of an output. For a float output it is 1/255 of
-    the output's range.
+    Print the report for a summary. The comparisons with `predict` are None unless `export` got
+    `verify` data.
+
+    Differences are measured in quantization steps. A step is the distance between two adjacent
+    integers of an output, or 1/255 of the output's range if the output is float. An answer is the
+    class that an output predicts.
+
+    Example:
+
+    >>> model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(2)])
+    >>> q = qdq.quantize_model(model, target="litert")
+    >>> _ = qdq.calibrate(q, np.random.default_rng(0).normal(size=(32, 4)), verbose=False)
+    >>> report = qdq.export(q, "model.tflite")
+    >>> report.inputs[0].dtype, report.float_ops
+    ('int8', [])
     """
 
     path: Path
+    """The file or folder that was written."""
     size_bytes: int
+    """The size of the exported model. For C source, this is its size on the device."""
     float_ops: list[str] = dataclasses.field(default_factory=list)
     """One `"layer: OP"` for each operation that computes in float."""
     samples: int | None = None
+    """The number of samples that `verify` ran."""
     top1_agreement: float | None = None
-    """The share, 0 to 1, of answers that equal those of `predict`; None if there are no classes."""
+    """The fraction of answers that equal those of `predict`, or None if there are no classes."""
     max_error_steps: float | None = None
+    """The largest difference from `predict` in any output value, in quantization steps."""
     mismatch_fraction: float | None = None
-    """The share of output values that are not the same integer."""
+    """The fraction of output values that differ from `predict` by half a step or more."""
     first_mismatch: str | None = None
-    """The first layer that is further off than rounding explains, if there is one."""
+    """The first layer that differs from `predict` by more than rounding explains, if any."""
 
     inputs: list[Port] = dataclasses.field(default_factory=list)
+    """The name, shape, dtype and quantization of each input of the file."""
     outputs: list[Port] = dataclasses.field(default_factory=list)
+    """The name, shape, dtype and quantization of each output of the file."""
     ops: dict[str, int] = dataclasses.field(default_factory=dict)
-    """How often the file has each kind of op."""
+    """The number of ops of each kind in the file."""
     arena_bytes: int | None = None
-    """For a microcontroller: an arena that the model can run in, on any machine."""
+    """For a microcontroller: a size of arena (working memory) that is enough on any machine."""
     npu: NpuReport | None = None
+    """For the target `"ethos-u"`: Vela's estimates, and the ops that stay on the CPU."""
     runtime: str | None = None
-    """The one that has loaded the file, and that `verify` has run."""
+    """The runtime that loaded the file, and that ran the `verify` data."""
     states: list[State] = dataclasses.field(default_factory=list)
-    """Of a streaming file. They are its last inputs and its last outputs, in this order."""
+    """The states of a streaming file. They are its last inputs and last outputs, in this order."""
     speed: Speed | None = None
-    """With `verify`, in LiteRT and ONNX Runtime."""
+    """The file's latency. It is measured only with `verify`, in LiteRT and ONNX Runtime."""
     identical_fraction: float | None = None
-    """The share of output values that have the same bits as those of `predict`."""
+    """The fraction of output values that have the same bits as those of `predict`."""
     assumed_target: str | None = None
-    """The target that the suffix has named, if the model has none. `predict` means that one's."""
+    """The target that the suffix chose, if the model has none. `verify` uses its arithmetic."""
     why_not_exact: str | None = None
-    """Set if the file need not equal `predict` bit for bit, as where activations are float."""
+    """Why the file may differ from `predict`, such as float activations. None if it must not."""
     float_error: float | None = None
     """The relative RMS error of the worst output, against the model with float weights."""
     float_agreement: float | None = None
-    """The share of answers that equal those of that float model."""
+    """The fraction of answers that equal those of the model with float weights."""
     accuracy: float | None = None
-    """The share of right answers from the file, if `verify` has classes for labels."""
+    """The fraction of correct answers from the file, if the `verify` data has class labels."""
     float_accuracy: float | None = None
+    """The fraction of correct answers from the model with float weights, on the same data."""
     board_arena_bytes: dict[str, int] = dataclasses.field(default_factory=dict)
-    """The arena on a 32-bit board, for `"reference"`, `"cmsis-nn"` and `"cmsis-nn-helium"`."""
+    """Arena sizes on a 32-bit board, for `"reference"`, `"cmsis-nn"` and `"cmsis-nn-helium"`."""
     packing: Packing | None = None
-    """For a microcontroller, if the model has 4-bit weights."""
+    """For a microcontroller: the effect of packing 4-bit weights, if the model has any."""
     golden_path: Path | None = None
-    """The file of golden inputs and outputs, if one was asked for beside a model's file."""
+    """The JSON file of test inputs and expected outputs, if `golden=True` wrote one."""
     target: str | None = None
     """The target that the file was written for."""
     verified_target: str | None = None
-    """The target whose arithmetic `verify` has used, which is that of the CPU that has exported."""
+    """The target whose arithmetic `verify` used. It matches the CPU that exported the file."""
     cpu: str | None = None
-    """The kind of that CPU, `"x86-64"` or `"ARM64"`, if the runtime's arithmetic depends on it."""
+    """The exporting CPU, `"x86-64"` or `"ARM64"`, if the runtime's arithmetic depends on it."""
     flash_bytes: int | None = None
-    """For plain C: the constants of all layers, and an estimate of the code on a Cortex-M4."""
+    """For plain C: the size of all constants, plus an estimate of the code on a Cortex-M4."""
     layers: list[LayerMemory] = dataclasses.field(default_factory=list)
     """For plain C: the memory of each layer, in the order in which they run."""
     state_bytes: int = 0
-    """For plain C that streams: how much of the arena lasts from one run to the next."""
+    """For streaming plain C: the bytes of the arena that persist from one run to the next."""
     float_conversions: list[str] = dataclasses.field(default_factory=list)
     """For plain C: the layers that convert an input or an output with floating point."""
     generation: Generation | None = None
-    """For a file that generates text. `samples` then counts prompts, and an answer is a token."""
+    """Details of a file that generates text. `samples` then counts prompts; answers are tokens."""
 
     def _flash(self) -> str:
         constants = sum(layer.flash_bytes for layer in self.layers)

@@ -1,4 +1,4 @@
-"""SavedModel folders: the deployed numbers, computed in float by ops that TensorFlow has anyway."""
+"""Writes SavedModel folders, which compute the quantized values with standard float ops."""
 
 import collections
 import dataclasses
@@ -59,15 +59,15 @@ def write(program: Program, path: Path, options: Options) -> Draft:
                 f"{node.name!r} needs the op {node.op}, which runs only in this process. "
                 "Write the layer with TensorFlow's or Keras's own ops."
             )
-    # Only what the graph still reads is saved, and not the float weights behind the rounded ones.
-    # They go in the order of reading, since `function.variables` is ordered by memory address.
+    # Save only the variables that the graph reads, not the float originals of rounded weights.
+    # Keep the order of reading, since `function.variables` is ordered by memory address.
     root, variables = tf.Module(), {id(own.handle): own for own in function.variables}
     root.weights = [variables[id(x)] for x in function.captured_inputs if id(x) in variables]
     layers = layers_of(program.model, keras.Layer)
     root.tables = [layer.lookup_table for layer in layers if hasattr(layer, "lookup_table")]
     tf.saved_model.save(root, str(path), signatures={_SIGNATURE: function})
     _renumber(path / "saved_model.pb")
-    (path / "fingerprint.pb").unlink(missing_ok=True)  # It is optional, and holds a random id.
+    (path / "fingerprint.pb").unlink(missing_ok=True)  # This optional file has a random id.
     inputs = [Port(spec.name, tuple(spec.shape), spec.dtype.name) for spec in specs]
     results = [(name, function.structured_outputs[name]) for name in program.output_names]
     outputs = [Port(name, tuple(y.shape or ()), y.dtype.name) for name, y in results]
@@ -76,14 +76,18 @@ def write(program: Program, path: Path, options: Options) -> Draft:
 
 
 def _renumber(file: Path) -> None:
-    """TensorFlow names functions by a counter of the process, which would differ in each export."""
+    """Renumbers the functions in a SavedModel, so that repeated exports give the same bytes.
+
+    TensorFlow names functions with a process-wide counter, which differs in each export.
+    """
     saved = SavedModel.FromString(file.read_bytes())
 
     def tensors() -> list[Any]:
         nodes = _nodes(saved.meta_graphs[0].graph_def)
         return [node.attr["value"].tensor for node in nodes if node.op == "Const"]
 
-    contents = [tensor.tensor_content for tensor in tensors()]  # As text, they would take minutes.
+    # The constants are set aside, since converting them to text would take minutes.
+    contents = [tensor.tensor_content for tensor in tensors()]
     for tensor in tensors():
         tensor.ClearField("tensor_content")
     text = str(saved)
@@ -117,7 +121,7 @@ def _computes_in_float(op: tf.Operation) -> bool:
 
 
 class _FreezingHook(StockHook):
-    """Replaces ranges, batch norms and float weights by the constants that they come to."""
+    """Replaces ranges, batch norms and float weights with the constants that they yield."""
 
     def __init__(self, program: Program) -> None:
         self._program = program
@@ -152,7 +156,7 @@ class _FreezingHook(StockHook):
         return super().loop(dataclasses.replace(step, reads_variables=False), *args, **kwargs)
 
     def _stored(self, weight: QuantizedTensor) -> tf.Tensor:
-        """Stores integers, which TensorFlow turns back into floats when it loads the graph."""
+        """Stores a weight as integers, which TensorFlow dequantizes when it loads the graph."""
         self._program.on_weights(weight.codes.size)
         with tf.name_scope(_GRID_SCOPE):
             codes = tf.constant(weight.codes, name="values")
@@ -161,7 +165,7 @@ class _FreezingHook(StockHook):
 
 
 def _constants(grid: Grid, x: tf.Tensor) -> list[tf.Tensor]:
-    """Scale and zero point, in the shape that broadcasts against `x`."""
+    """Returns the scale and the zero point, in a shape that broadcasts against `x`."""
     axis, named = grid.format.axis, {"scale": grid.scale, "zero_point": grid.zero_point}
     constants = [tf.constant(values, tf.float32, name=name) for name, values in named.items()]
     if size := grid.format.group_size:

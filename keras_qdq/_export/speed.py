@@ -1,4 +1,4 @@
-"""Timing a file in its runtime, in turns with the same network as a float file."""
+"""Times a file in its runtime, alternating with a float file of the same network."""
 
 import contextlib
 import time
@@ -23,7 +23,9 @@ def measure_speed(draft: Draft, backend: Backend, sample: Any) -> Speed | None:
         (run := backend.one_inference(draft, inputs))()
     except Exception as error:  # The runtimes' errors have no common class.
         message = f"The file was not timed, since it fails on one sample alone: {error}"
-        warnings.warn(f"{message}\nGive it the batch size that `verify` has run.", stacklevel=3)
+        warnings.warn(
+            f"{message}\nExport with the `batch_size` of the `verify` data.", stacklevel=3
+        )
         return None
     runs = [run]
     with contextlib.suppress(Exception):  # Some models run only in their integer form.
@@ -48,7 +50,10 @@ def _in_float(draft: Draft, backend: Backend, inputs: list[np.ndarray]) -> Calla
 
 
 def median_times(runs: list[Callable[[], object]]) -> list[float]:
-    """Returns milliseconds. The runs take turns, so that a slow spell hits all alike."""
+    """Returns the median time of each function in `runs`, in milliseconds.
+
+    The functions take turns, so that a temporary slowdown affects all of them equally.
+    """
     rounds: list[list[float]] = []
     deadline = time.perf_counter() + _SECONDS
     while len(rounds) < (_MOST_ROUNDS if time.perf_counter() < deadline else _FEWEST_ROUNDS):

@@ -1,4 +1,4 @@
-"""Running the written file beside the model, and finding where they part."""
+"""Runs the written file and the model on the same data, and finds where they start to differ."""
 
 import dataclasses
 import functools
@@ -40,12 +40,14 @@ from keras_qdq.layers._quantized import Quantized
 from keras_qdq.layers._quantizer import Quantizer
 
 _FLOAT_STEPS = 255
-# How far a layer that reads the runtime's own inputs may be off, in steps.
+# The error allowed in a layer that gets the runtime's inputs, in quantization steps.
 _ALLOWED_AT_8_BITS = 1.0
-_ALLOWED_AT_16_BITS = 32.0  # A runtime's own sigmoid, tanh and softmax take a few.
-_ALLOWED_IF_DYNAMIC = 1.5  # An input that rounds the other way moves the result by about one.
+_ALLOWED_AT_16_BITS = 32.0  # A runtime's sigmoid, tanh and softmax are off by a few steps.
+_ALLOWED_IF_DYNAMIC = 1.5  # One input that rounds the other way moves a result by about a step.
 _ALLOWED_IN_FLOAT = 0.05
-_ALLOWED_ON_AVERAGE = 0.75  # Rounding goes both ways, so a step that all values share is a fault.
+# The fraction of the allowed error that the mean error may reach. Rounding errors go both ways, so
+# an error of one step in all values is a fault.
+_ALLOWED_ON_AVERAGE = 0.75
 _VALUES_FOR_AN_AVERAGE = 16
 _MOST_EAGER_BATCHES = 3  # Tracing and optimizing a graph takes as long as several eager calls.
 _RANDOM_OPS = ("Random", "TruncatedNormal", "Multinomial", "StatelessRandom", "StatelessMulti")
@@ -75,9 +77,9 @@ class _Tally:
 def verify(
     draft: Draft, runner: Runner, batches: Iterable[Batch], is_exact: bool, max_error: float | None
 ) -> dict[str, Any]:
-    """Returns the fields of an `ExportReport` that need data. It holds a few batches at a time.
+    """Returns the fields of an `ExportReport` that need data. Only a few batches stay in memory.
 
-    `is_exact` says that `runner` is the runtime whose arithmetic the model follows.
+    `is_exact` says whether `runner` is the runtime whose arithmetic the model follows.
     """
     whole = program = draft.program
     run_whole = runner
@@ -117,7 +119,7 @@ def verify(
         compare(part, slice(None))
 
     mismatch = None
-    # Only a model with noise gives two answers, and only its graph tells in which layer.
+    # Two runs differ only if the model draws random numbers. Its graph shows which layer does.
     is_noisy = tally.worst_error and (not is_short or _is_noisy(whole, tally.worst_batch))
     if draws := _drawing_layers(whole) if is_noisy else []:
         warnings.warn(
@@ -147,7 +149,7 @@ def verify(
 
 
 def _parts(program: Program, batches: Iterable[Batch]) -> Iterator[tuple[Any, int, Any]]:
-    """Yields what `Program.parts` does, and the labels of each part."""
+    """Yields each part and its length, as `Program.parts` does, along with the part's labels."""
     for inputs, labels in batches:
         start = 0
         for part, count in program.parts(program.as_inputs(inputs)):
@@ -175,7 +177,7 @@ def _compiled(program: Program, hook: LayerHook) -> tf.types.experimental.Concre
 
 
 def _worst_step(program: StreamingProgram, runner: Runner, sequences: Any) -> list[np.ndarray]:
-    """The inputs of the step on which the file is furthest off, given its own states."""
+    """Returns the inputs, with the file's states, of the time step where the file differs most."""
     predict, outputs, tally = _compiled(program, DEVICE), program.outputs(), _Tally()
     for part, _ in program.parts(sequences):
         for inputs, results in program.stream(runner, part, program.first_states(part)):
@@ -187,7 +189,7 @@ def _worst_step(program: StreamingProgram, runner: Runner, sequences: Any) -> li
 
 
 def _check_exact_layers(program: Program, comparison: "LayerComparison", tally: _Tally) -> None:
-    """Raises, unless the differences start in layers that were never said to be exact."""
+    """Raises, unless the differences start in layers that are not expected to be bit-exact."""
     layer = next(iter(comparison.broken), None)
     if layer is None and not comparison.has_inexact:
         layer = tally.worst_layer
@@ -195,46 +197,47 @@ def _check_exact_layers(program: Program, comparison: "LayerComparison", tally: 
         raise ExportError(
             f"{tally.differing:,} of {tally.same_bits.count:,} outputs differ from `predict` in "
             f"{program.target.runtime}, by up to {tally.worst_error:.3g} step(s). The first layer "
-            f"that differs is {layer!r}. This CPU or this release of the runtime may have another "
-            "kernel for it than the target describes; please report that. To write the file all "
-            "the same, export without `verify`."
+            f"that differs is {layer!r}. This CPU or this release of the runtime may compute "
+            "that layer differently than keras_qdq expects; please report this. To write the file "
+            "anyway, export without `verify`."
         )
 
 
 def describe_mismatch(report: ExportReport, target: Target | None) -> str:
-    """The warning for a report with a `first_mismatch`."""
+    """Returns the warning for a report that has a `first_mismatch`."""
     start = f"The file is up to {report.max_error_steps:.3g} steps off"
     if target and target.kernels:
         return (
             f"{start}. The first layer that differs is {report.first_mismatch!r}, whose results "
-            f"in {report.runtime} are not known to the bit."
+            f"in {report.runtime} can't be predicted bit for bit."
         )
     return (
         f"{start}, which is more than rounding explains. The first layer that differs is "
-        f"{report.first_mismatch!r}; Rule(name, None) keeps a layer in float."
+        f"{report.first_mismatch!r}. To keep that layer in float, use Rule(name, None)."
     )
 
 
 class LayerComparison(DeviceHook):
-    """Compares each activation with the runtime's, and then goes on with the runtime's.
+    """Compares each activation with the runtime's, and then continues with the runtime's values.
 
-    In a deep network one value that rounds the other way moves many after it. That is harmless,
-    and this comparison does not see it.
+    In a deep network, one value that rounds the other way changes many later values. That is
+    harmless, and continuing with the runtime's values keeps it out of the comparison.
     """
 
     def __init__(self, draft: Draft, inputs: Any) -> None:
         self.errors: list[tuple[str, float]] = []
-        """For each result, its layer and how many steps it is off."""
+        """For each result, its layer and its largest error in quantization steps."""
         self.faults: list[str] = []
-        """The layers that are further off than rounding explains."""
+        """The layers that differ by more than rounding explains."""
         self.first_difference: str | None = None
         self.broken: list[str] = []
-        """The layers that differ, although their target says how they compute."""
+        """The layers that differ although they are expected to be bit-exact on the target."""
         self.has_inexact = False
-        """Whether there is a layer of which it does not say that."""
-        self._is_exact: bool | None = None  # None between steps.
+        """Whether any layer is not expected to be bit-exact."""
+        self._is_exact: bool | None = None  # None between layer calls.
         self._names, self._program = ResultNames(), (program := draft.program)
-        if program.target:  # The same graph gives the same bytes, so this file has the same ops.
+        # Writing is deterministic, so this second file has the same ops as the draft.
+        if program.target:
             backend, path = backend_for(program.target), draft.beside("layers")
             options = dataclasses.replace(draft.options, contents=Contents.EVERY_LAYER)
             shown = backend.write(program, path, options)
@@ -254,7 +257,10 @@ class LayerComparison(DeviceHook):
         return self._compare_codes(layer, Source(quantizer), ours, is_exact)
 
     def loop(self, step: LoopStep, *args: Any, **kwargs: Any) -> list[tf.Tensor]:
-        """No runtime shows what is inside, and there small differences add up."""
+        """Compares only a loop's results, since no runtime exposes the tensors inside a loop.
+
+        Small differences inside the loop can add up.
+        """
         results = super().loop(step, *args, **kwargs)
         inner = [wrapper.step() for wrapper in layers_of(step.body, Quantized)]
         is_exact = all(map(_is_exact, inner))
@@ -267,7 +273,7 @@ class LayerComparison(DeviceHook):
             return ours
         y, allowed = ours.value(), _ALLOWED_IN_FLOAT
         if step.dynamic and step.dynamic.element.num_bits == 8:
-            # Inputs that come from a table often lie on ties, a whole row of them at once.
+            # Inputs from a lookup table often lie on rounding ties, a whole row of them at once.
             unrounded = dataclasses.replace(step, dynamic=None).run(x, training).value()
             errors = _errors_in_steps(np.asarray(y), np.asarray(unrounded), None)
             allowed = 2 * errors.max(initial=0)
@@ -304,10 +310,10 @@ def _allowed_at(num_bits: int) -> float:
 
 
 def _faulty_output(program: Program, runner: Runner, inputs: list[np.ndarray]) -> str | None:
-    """The first output that is further off than if every value had been rounded the other way.
+    """Returns the layer of the first output whose error is more than rounding noise explains.
 
-    Two independent roundings differ by sqrt(2) times the noise of one. This finds the faults that
-    lie behind the last tensor that a runtime shows.
+    Two independent roundings differ by sqrt(2) times the noise of one. This check finds faults that
+    occur after the last intermediate tensor that a runtime exposes.
     """
     tensors = [tf.constant(x) for x in inputs]
     outputs = program(DEVICE, tensors), runner(inputs), program(UNROUNDED, tensors)
@@ -325,7 +331,7 @@ def _faulty_output(program: Program, runner: Runner, inputs: list[np.ndarray]) -
 
 
 def _errors_in_steps(ours: np.ndarray, theirs: np.ndarray, step: float | None) -> np.ndarray:
-    if ours.dtype.kind not in "fiub":  # Text is right or wrong.
+    if ours.dtype.kind not in "fiub":  # Strings are either equal or not.
         return (ours != theirs).astype(np.float64)
     step = step if ours.dtype.kind == "f" else 1
     ours, theirs = ours.astype(np.float64), theirs.astype(np.float64)

@@ -1,7 +1,7 @@
-"""The hook that records each step of a model, in place of running it.
+"""The hook that records each layer call of a model as graph nodes, instead of running it.
 
-The nodes that it records compute in float, between `dequantize` and `quantize` nodes. That is what
-training simulates, and `find_integer_ops` turns it into integer ops.
+The recorded nodes compute in float, between `dequantize` and `quantize` nodes. Training simulates
+the same computation, and `find_integer_ops` turns it into integer ops.
 """
 
 import math
@@ -42,7 +42,7 @@ class CaptureHook(StockHook):
         self._program, self._contents, self._target = program, contents, program.target
         self._names = ResultNames()
         self._results: dict[str, tf.Tensor] = {}
-        """What `verify` can compare layer by layer. No runtime shows what is inside a loop."""
+        """The results that `verify` can compare. No runtime exposes the tensors inside a loop."""
         self._is_in_loop = False
         self._grids: dict[Any, Grid] = {}
 
@@ -72,13 +72,17 @@ class CaptureHook(StockHook):
         """Lets a program add nodes that no layer makes."""
         return self._trace.record(build, *inputs)
 
-    def _show(self, y: tf.Tensor, layer: str) -> tf.Tensor:
+    def _expose(self, y: tf.Tensor, layer: str) -> tf.Tensor:
         if not self._is_in_loop:
             self._results[self._names.next_for(layer)] = y
         return y
 
     def _grid(self, source: Source | None) -> Grid | None:
-        """Quantizers that share a range get one object, since a blank grid equals only itself."""
+        """Returns the grid of `source`, or None if it is float.
+
+        Quantizers that share a range get the same object, since a grid with no range yet equals
+        only itself.
+        """
         if source is None or self._contents is Contents.FLOAT_MODEL:
             return None
         quantizer, fmt = source.quantizer, source.format
@@ -119,7 +123,7 @@ class CaptureHook(StockHook):
 
     def activation(self, quantizer: ActivationQuantizer, x: Pending, training: bool) -> tf.Tensor:
         y = self._rounded(self.value(x), Source(quantizer))
-        return self._show(y, self._program.owner(quantizer))
+        return self._expose(y, self._program.owner(quantizer))
 
     def state(self, x: tf.Tensor, source: Source | None, layer: str) -> tf.Tensor:
         return self._rounded(x, source)
@@ -128,7 +132,7 @@ class CaptureHook(StockHook):
         if self._contents is Contents.FLOAT_MODEL:
             return slot.value()
         if self._contents is Contents.STRUCTURE:
-            weight = _blank(quantizer.format, quantizer.weight_shape)
+            weight = _zero_weight(quantizer.format, quantizer.weight_shape)
         else:
             with tf.init_scope():
                 weight = quantizer.deployed(slot.value())
@@ -158,13 +162,13 @@ class CaptureHook(StockHook):
                 self._refuse(objection, step.weights[0])
         y = self._trace.record(builder_of(step, kernel, bias, packed, attrs), x)
         has_no_grid = step.weights and step.plan.arithmetic is not Arithmetic.INTEGER
-        return Pending(self._show(y, step.path) if has_no_grid else y)
+        return Pending(self._expose(y, step.path) if has_no_grid else y)
 
     def _deployed(self, step: LinearStep) -> tuple[Any, np.ndarray | None, bool]:
         """Returns the kernel, the bias, and whether 16-bit inputs are summed in 32 bits."""
         if self._contents is Contents.STRUCTURE and (fmt := step.kernel_format()):
             shape = step.weights[0].weight_shape if step.weights else (step.channels,)
-            return _blank(fmt, shape), None, False
+            return _zero_weight(fmt, shape), None, False
         with tf.init_scope():
             kernel, bias = step.deployed()
             is_narrow = bool(exact_kernels(step)) and has_narrow_sums(step)
@@ -172,7 +176,7 @@ class CaptureHook(StockHook):
         return kernel, bias, is_narrow
 
     def operation(self, step: OperationStep, args: Any, kwargs: Any, training: bool) -> Any:
-        if exact_kernels(step):  # The operands are requantized where `predict` does that.
+        if exact_kernels(step):  # Requantize the same operands that `predict` requantizes.
             flat = keras.tree.flatten(args)
             for n in foreign_operands(step):
                 flat[n] = self._rounded(flat[n], Source(step.outputs[0]))
@@ -181,7 +185,8 @@ class CaptureHook(StockHook):
         if op and op.computes and step.outputs and (exact_kernels(step) or op.name == "softmax"):
             operands, attrs = device_call(step, args)
             return self._trace.record(lambda b, *x: b.op(op.name, *x, **attrs), *operands)
-        if step.plan.row.has_ties and self._target.has_integer_moves:  # Its kernel breaks ties.
+        # The target's integer kernel breaks the ties itself.
+        if step.plan.row.has_ties and self._target.has_integer_moves:
             return step.layer(*args, **kwargs)
         return super().operation(step, args, kwargs, training)
 
@@ -215,10 +220,10 @@ class CaptureHook(StockHook):
             return list(map(b.floats, results))
 
         results = self._trace.record(build, *sequences, *states, *returns)
-        return [self._show(y, step.path) if step.output else y for y in results]
+        return [self._expose(y, step.path) if step.output else y for y in results]
 
 
-def _blank(fmt: Format, shape: tuple[int, ...]) -> QuantizedTensor:
-    """Returns a stand-in for a weight, which takes no memory."""
+def _zero_weight(fmt: Format, shape: tuple[int, ...]) -> QuantizedTensor:
+    """Returns an all-zero stand-in for a weight. It takes no memory."""
     grid = Grid.of(fmt, np.zeros(fmt.scale_shape(shape), np.float32))
     return QuantizedTensor(np.broadcast_to(grid.dtype(0), shape), grid)

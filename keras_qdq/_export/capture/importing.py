@@ -1,4 +1,4 @@
-"""Turning a trace into a graph."""
+"""Converts a TensorFlow trace into a graph."""
 
 import dataclasses
 import itertools
@@ -24,7 +24,7 @@ class Importer:
         self._trace, self._target = trace, target
         self._values = {x.ref(): graph_input(type_of(x)) for x in trace.inputs}
         self._known = {inner.ref(): outer for outer, inner in trace.graph.captures}
-        """The eager tensor behind each weight, and behind each tensor that follows from weights."""
+        """The eager value of each weight, and of each tensor that depends only on weights."""
         self._live = trace.live_ops()
 
     def run(self) -> Graph:
@@ -34,9 +34,9 @@ class Importer:
             if op.type.startswith("Assign") and op.inputs[0].op in self._live:
                 raise ExportError(
                     f"Layer {trace.origins[op].layer!r} keeps state from one call to the next, "
-                    "which the file would not: it updates a weight, or draws random numbers in "
-                    "inference. Make the state an input and an output, or drop any `training=True` "
-                    "at or before the layer, or export with format='saved_model'."
+                    "which the file can't do. The layer updates a weight, or draws random numbers "
+                    "in inference. Make the state an input and an output, or remove any "
+                    "`training=True` at or before the layer, or export with format='saved_model'."
                 )
         keys = {op: (trace.origins[op], op in trace.recordings) for op in ops}
         for (origin, is_recorded), run in itertools.groupby(ops, keys.__getitem__):
@@ -55,7 +55,7 @@ class Importer:
         return None if data is None else tf.constant(data, x.dtype)
 
     def _bind(self, tensors: Any, values: Any) -> None:
-        """TensorFlow may know more of a shape than our own inference does."""
+        """Maps each tensor to its value, and takes TensorFlow's shape if that is more specific."""
         values = [values] if isinstance(values, Value) else values
         for x, value in zip(tensors, values, strict=True):
             node, (_, shape, _) = value.node, type_of(x)
@@ -70,14 +70,15 @@ class Importer:
             self._bind(results, build(Builder(origin), *map(self._value, inputs)))
 
     def _import_layer(self, ops: list[tf.Operation], origin: Origin) -> None:
-        """The ops from the first unknown one to the last become an island."""
+        """Imports a layer's ops. All from the first unknown op to the last become an island."""
         ops = [op for op in ops if op.type != "Placeholder"]
         b = Builder(origin, target=self._target)
         unknown = [number for number, op in enumerate(ops) if not self._import(b, op)]
         if not unknown:
             return
         first, last = unknown[0], unknown[-1] + 1
-        if any(ops[number].type.startswith("Erf") for number in unknown):  # It may be in a GELU.
+        # An Erf may be part of a GELU, which the converter must see whole.
+        if any(ops[number].type.startswith("Erf") for number in unknown):
             first, last = 0, len(ops)
         inside = [op for op in ops[first:last] if op.outputs[0].ref() not in self._known]
         self._make_island(b, inside)
@@ -85,7 +86,7 @@ class Importer:
             self._import(b, op)
 
     def _import(self, b: Builder, op: tf.Operation) -> bool:
-        """Returns whether the op is known. If not, its results get placeholders for now."""
+        """Imports `op`, and returns whether it is known. If not, its results get placeholders."""
         if self._fold(op):
             return True
         try:
@@ -100,7 +101,7 @@ class Importer:
             result = IMPORTS[op.type](b, op, *map(self._value, op.inputs))
             is_small = isinstance(result, Value) and result.dtype in SMALL_INTEGERS
             if is_small and OPS[result.op].kind in (Kind.KERNEL, Kind.PLAIN):
-                raise UnknownOp  # A runtime's kernels for these types take codes.
+                raise UnknownOp  # Runtime kernels for these types expect quantized values.
             self._bind(op.outputs, result)
         except UnknownOp:
             self._bind(op.outputs, [graph_input(type_of(y)) for y in op.outputs])
@@ -108,7 +109,10 @@ class Importer:
         return True
 
     def _import_branch(self, b: Builder, op: tf.Operation) -> bool:
-        """Keras chooses by the sizes of an image with a `tf.cond`, even if they are known."""
+        """Imports the chosen branch of a `tf.cond` whose condition is constant.
+
+        Keras branches on the sizes of an image with a `tf.cond`, even if those sizes are known.
+        """
         if (condition := self._eager(op.inputs[0])) is None:
             raise UnknownOp
         branch = tf_api.branch_of(op, bool(condition))
@@ -120,7 +124,7 @@ class Importer:
         return True
 
     def _fold(self, op: tf.Operation) -> bool:
-        """Runs an op now if all of its inputs are known."""
+        """Folds `op` into constants if all of its inputs are known. Returns whether it did."""
         is_pure = not op.op_def.is_stateful or op.type in ("ReadVariableOp", "ResourceGather")
         has_function = any(attr.type == "func" for attr in op.op_def.attr)
         if not is_pure or has_function or any(y.dtype == tf.variant for y in op.outputs):

@@ -1,4 +1,4 @@
-"""Recording nodes as placeholders in a TensorFlow graph, and building those of linear layers."""
+"""Records nodes as placeholders in a TensorFlow graph, and builds the nodes of linear layers."""
 
 import contextlib
 import dataclasses
@@ -39,25 +39,31 @@ def _categorical(logits: Any, num_samples: int, dtype: Any = "int64") -> tf.Tens
 
 
 _DRAWS = {own.__name__[1:]: own for own in (_uniform, _normal, _randint, _categorical)}
-"""Keras keeps a generator's state in a variable. In a file, the runtime's own op keeps one."""
+"""Replacements for Keras's random functions, which keep a generator's state in a variable.
+
+In a file, the runtime's random op keeps the state instead.
+"""
 
 
 class Recording(NamedTuple):
     build: Callable[..., Any]
-    """Takes a builder and a value for each of the `inputs`. Returns one for each of the results."""
+    """A function from a builder and a value for each input to a value for each result."""
     inputs: Sequence[tf.Tensor]
     results: list[tf.Tensor]
 
 
 def type_of(x: tf.Tensor) -> Type:
-    """A tensor of unknown rank counts as a vector. Only islands and quantizers can read one."""
+    """Returns the type of `x` in the graph.
+
+    A tensor of unknown rank counts as a vector. Only islands and quantizers can read such a tensor.
+    """
     dtype = "object" if x.dtype == tf.string else x.dtype.name
     return Type(dtype, (None,) if x.shape.rank is None else tuple(x.shape))
 
 
 @dataclasses.dataclass
 class RecordedTrace:
-    """A TensorFlow graph with recordings in it."""
+    """A TensorFlow graph in which some placeholders stand for recorded nodes."""
 
     graph: tf.Graph
     watcher: Origins
@@ -68,13 +74,14 @@ class RecordedTrace:
     recordings: dict[tf.Operation, Recording] = dataclasses.field(default_factory=dict)
 
     def is_current(self) -> bool:
-        """Returns whether this thread's ops go into the graph, and not into one inside it."""
+        """Returns whether this thread's ops go into `graph` itself, and not into a nested graph."""
         return tf.compat.v1.get_default_graph() is self.graph
 
     def record(self, build: Callable[..., Any], *inputs: Any, like: Any = None) -> Any:
         """Returns a placeholder for each value that `build` makes, in the same structure.
 
-        `build` is called once now, to find their types, unless `like` has tensors of those types.
+        To find the types of those values, `build` is called once immediately, unless `like` gives
+        tensors of the same types.
         """
         if not self.is_current():
             raise ExportError(
@@ -101,9 +108,10 @@ class RecordedTrace:
 
 @contextlib.contextmanager
 def recording_ops(trace: RecordedTrace, model: keras.Model) -> Iterator[None]:
-    """Makes the functions that stock layers call record nodes. `model` must be export's own copy.
+    """Patches the functions that Keras's layers call, so that they record nodes.
 
-    A float convolution or loop would be hard to import, since each setting traces to other ops.
+    `model` must be export's copy. Importing a float convolution or a loop from the trace would be
+    hard, since each combination of settings traces to different TensorFlow ops.
     """
 
     def convolution(
@@ -164,7 +172,7 @@ def recording_ops(trace: RecordedTrace, model: keras.Model) -> Iterator[None]:
 def _loop(
     rnn: keras.layers.RNN, sequences: Any, initial_state: Any, mask: Any, training: bool = False
 ) -> tuple[tf.Tensor, tf.Tensor, Any]:
-    """Stands in for `RNN.inner_loop`. Returns the last output, all outputs, and the states."""
+    """Replaces `RNN.inner_loop`. Returns the last output, all outputs, and the states."""
     states, mask = keras.tree.flatten(initial_state), keras.tree.flatten(mask)[0]
     count, repeats_output = len(states), mask is not None and not rnn.zero_output_for_mask
 
@@ -190,7 +198,10 @@ def builder_of(
     packed_bits: int | None,
     attrs: dict[str, Any],
 ) -> Callable[[Builder, Value], Value]:
-    """Returns a function that makes the step's node, from what `LinearStep.deployed` returns."""
+    """Returns a function that builds the node of a linear layer call.
+
+    `kernel` and `bias` are the results of `LinearStep.deployed`.
+    """
     op, layer = step.device_product(), step.layer
     codes, grid = getattr(kernel, "codes", kernel), getattr(kernel, "grid", None)
     if op != "scaling":
@@ -198,7 +209,7 @@ def builder_of(
     shape = (len(codes), -1) if op == "dense" else codes.shape
     size = codes.size // len(codes)
     missing = -size % ((grid and grid.format.group_size) or 1)
-    if grid and grid.format.group_size:  # LiteRT has no short last group.
+    if grid and grid.format.group_size:  # Pad the last group, since LiteRT needs whole groups.
         codes = codes.reshape(len(codes), size)
         codes = np.hstack([codes, grid.zero_point[:, [-1] * missing]]) if missing else codes
     else:
@@ -210,7 +221,7 @@ def builder_of(
         if op in ("dense", "scaling"):
             return b.op(op, x, weights, offsets, **attrs)
         own = weights
-        if own.shape != shape:  # Neither format has groups in a convolution.
+        if own.shape != shape:  # Neither LiteRT nor ONNX has scales per group in a convolution.
             own = b.reshape(b.index(b.dequantize(own), 1, np.s_[:size]), shape)
         extra = getattr(layer, "output_padding", None)
         geometry = layer.strides, layer.dilation_rate, layer.padding, extra
@@ -220,7 +231,10 @@ def builder_of(
 
 
 def convolve_floats(b: Builder, op: str, x: Value, kernel: Value, *geometry: Any) -> Value:
-    """Takes a kernel as Keras holds it, and the strides, dilations, padding and output padding."""
+    """Builds a float convolution from a kernel in Keras's layout.
+
+    `geometry` is the strides, the dilations, the padding and the output padding.
+    """
     if op == "depthwise":
         kernel = b.reshape(kernel, [*kernel.shape[:-2], -1])
     outputs = kernel.rank - (2 if op == "transposed" else 1)
@@ -230,7 +244,7 @@ def convolve_floats(b: Builder, op: str, x: Value, kernel: Value, *geometry: Any
 
 
 def _convolve(b: Builder, op: str, inputs: list[Value], geometry: Any, **attrs: Any) -> Value:
-    """Takes an image with its channels last, and a kernel with its outputs first."""
+    """Builds a convolution of a channels-last image with a kernel whose output axis is first."""
     (x, kernel, bias), (strides, dilations, padding, output_padding) = inputs, geometry
     rank = x.rank - 2
     strides, dilations = (tuple(np.broadcast_to(v, rank).tolist()) for v in (strides, dilations))
@@ -247,7 +261,7 @@ def _convolve(b: Builder, op: str, inputs: list[Value], geometry: Any, **attrs: 
 
 
 def _crops(reach: int, stride: int, extra: int | None, is_same: bool) -> Sequence[int]:
-    """Returns what each end of the full product loses, so that the result has Keras's size."""
+    """Returns how much to crop from each end of a full transposed convolution for Keras's size."""
     if extra is None:
         size_from_one = stride if is_same else max(reach, stride)
     else:

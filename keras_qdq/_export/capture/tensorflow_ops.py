@@ -13,7 +13,7 @@ from keras_qdq._graph import Builder, Value, constant, shapes
 
 
 class UnknownOp(Exception):
-    """The table has no form for this use of an op, so a converter has to translate it."""
+    """Raised if `IMPORTS` can't handle this use of an op, so that a converter must translate it."""
 
 
 def _known(x: Value) -> Any:
@@ -31,13 +31,13 @@ def _require(condition: object) -> Any:
 
 
 def _cast(b: Builder, op: tf.Operation, x: Value) -> Value:
-    """Gives `x` the dtype of the op's result."""
+    """Casts `x` to the dtype of the op's result."""
     dtype = op.outputs[0].dtype.name
     return x if x.dtype == dtype else b.cast(x, dtype=dtype)
 
 
 def _indices(b: Builder, x: Value) -> Value:
-    if x.dtype == "int64" and x.data is not None:  # A huge bound stands for an open end.
+    if x.dtype == "int64" and x.data is not None:  # A huge bound means an open-ended slice.
         x = constant(x.data.clip(shapes.FIRST, shapes.LAST))
     return x if x.dtype == "int32" else b.cast(x, dtype="int32")
 
@@ -210,7 +210,10 @@ def _bucketize(b: Builder, op: tf.Operation, x: Value) -> Value:
 
 
 def _erf(b: Builder, x: Value) -> Value:
-    """LiteRT has no such op, but its converter recognizes a GELU that is written with it."""
+    """Imports Erf if the target has it.
+
+    LiteRT has no Erf op, but its converter recognizes a GELU that is written with Erf.
+    """
     _require(b.target.has("erf"))
     return b.erf(x)
 
@@ -302,4 +305,4 @@ IMPORTS: dict[str, Callable[..., Any]] = {
     "StridedSlice": _strided_slice,
     "TopKV2": _top_k,
 }
-"""Each takes a builder, TensorFlow's op, and the values of its inputs."""
+"""The import function for each op type. It takes a builder, the op, and its inputs' values."""

@@ -1,4 +1,4 @@
-"""A LiteRT file in the objects of its schema."""
+"""Reads a LiteRT file into the objects of its FlatBuffers schema."""
 
 import collections
 import math
@@ -14,14 +14,14 @@ from keras_qdq._export.result import Port
 TYPES = {name.lower(): code for name, code in vars(schema.TensorType).items() if name.isupper()}
 TYPES["object"] = TYPES.pop("string")
 NOT_FOR_MICRO = "not_for_tflite_micro"
-"""The name of a graph that never runs. It keeps TFLite Micro from loading the file."""
+"""The name of a dummy graph that never runs, and that stops TFLite Micro from loading the file."""
 RUNTIME_VERSION = b"min_runtime_version"
 _DTYPES = {code: name for name, code in TYPES.items()}
 _OP_NAMES = {code: name for name, code in vars(schema.BuiltinOperator).items() if name.isupper()}
 
 
 class File:
-    """Tensors are numbered within one graph, which is the main one unless another is named."""
+    """One graph of a LiteRT file, by default the main graph. Tensors are numbered per graph."""
 
     def __init__(self, model: schema.ModelT, graph: int = 0) -> None:
         self.model, self.graph = model, model.subgraphs[graph]
@@ -30,7 +30,7 @@ class File:
     @classmethod
     def read(cls, source: Path | bytes) -> "File":
         content = source
-        if isinstance(source, Path):  # The bytes beyond FlatBuffers' reach are only weights.
+        if isinstance(source, Path):  # Only weights lie beyond FlatBuffers' limit of 2 GiB.
             with source.open("rb") as file:
                 content = file.read(min(source.stat().st_size, 2**31))
         return cls(schema.ModelT.InitFromPackedBuf(content, 0))
@@ -59,7 +59,7 @@ class File:
         return math.prod(self.shape(tensor)) * np.dtype(self.dtype(tensor)).itemsize
 
     def bytes_in_arena(self, tensor: int) -> int:
-        """A constant takes none, since it is read from the file."""
+        """Returns a tensor's arena bytes. A constant takes none, as it is read from the file."""
         data = self.model.buffers[self.tensors[tensor].buffer].data
         return self.size_bytes(tensor) if data is None or not len(data) else 0
 
@@ -67,7 +67,7 @@ class File:
         return [File(self.model, number) for number in range(len(self.model.subgraphs))]
 
     def ops_by_graph(self) -> list[tuple["File", schema.OperatorT]]:
-        """Returns the ops that can run, also those in loops, each with its graph."""
+        """Returns the ops that can run, including those in loops, each with its graph."""
         graphs = (own for own in self.graphs() if own.graph.name != NOT_FOR_MICRO.encode())
         return [(own, op) for own in graphs for op in own.graph.operators or ()]
 
@@ -86,7 +86,7 @@ class File:
         return self._metadata(RUNTIME_VERSION).rstrip(b"\0").decode()
 
     def planned_offsets(self) -> list[int]:
-        """Returns where Vela has put each tensor in the arena, or -1; or nothing if it has not."""
+        """Returns Vela's arena offset for each tensor, or -1. The list is empty without Vela."""
         return np.frombuffer(self._metadata(b"OfflineMemoryAllocation"), np.int32)[3:].tolist()
 
     def _metadata(self, name: bytes) -> bytes:

@@ -110,7 +110,7 @@ def _window_options(name: str, node: Node) -> Any:
 
 
 def _strided_slice(node: Node) -> tuple[list[Value], Any]:
-    """LiteRT marks an open end with a bit of a mask."""
+    """Returns the inputs and options of STRIDED_SLICE, which marks open ends in bit masks."""
     (x, *bounds), strides, dropped = node.inputs, node.attrs["strides"], node.attrs["dropped"]
     open_ends, masks = np.transpose(list(map(shapes.open_ends, strides))), []
     for n, (bound, ends) in enumerate(zip(list(bounds), open_ends, strict=True)):
@@ -118,7 +118,7 @@ def _strided_slice(node: Node) -> tuple[list[Value], Any]:
         masks.append(sum(1 << axis for axis in np.flatnonzero(is_open).tolist()))
         bounds[n] = bound if bound.data is None else _indices(np.where(is_open, 0, bound.data))
     options = schema.StridedSliceOptionsT(*masks, shrinkAxisMask=sum(1 << axis for axis in dropped))
-    # XNNPACK would take an end of 0 as open. A stride of 2 makes it decline the empty slice.
+    # XNNPACK reads an end of 0 as open. A stride of 2 makes it leave that empty slice to LiteRT.
     ends = zip(shapes.entries(node.inputs[2]), strides, strict=True)
     strides = [2 if own == (0, 1) and a not in dropped else own[1] for a, own in enumerate(ends)]
     return [x, *bounds, _indices(strides)], options

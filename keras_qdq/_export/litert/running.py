@@ -1,4 +1,4 @@
-"""Running and timing a file in the LiteRT interpreter, with floats in and out."""
+"""Runs and times a file in the LiteRT interpreter, taking and returning real values."""
 
 import contextlib
 import re
@@ -18,14 +18,18 @@ from keras_qdq.layers._plan import Arithmetic
 
 RUNTIME = "LiteRT"
 _CURE = "Keep the layer in float with Rule(name, None), or export with format='saved_model'."
-# Each takes several times as long as in XNNPACK. The other built-in ops are cheap or vectorized.
+# These ops are several times slower outside XNNPACK. Other built-in ops are cheap or vectorized.
 _SLOW = """ADD BATCH_MATMUL CONV_2D CONV_3D DEPTHWISE_CONV_2D FULLY_CONNECTED MEAN MUL QUANTIZE RELU
     RELU6 SOFTMAX SUB SUM TRANSPOSE_CONV WHILE"""
 _UNPACKING = ("DEQUANTIZE", "EMBEDDING_LOOKUP")
 
 
 def load(draft: Draft, saves_memory: bool = False, **options: Any) -> Runner:
-    """If only weights are integers, XNNPACK would make a second float copy of each."""
+    """Loads the file in the interpreter.
+
+    If only the weights are integers, `saves_memory` turns off XNNPACK, which would make a second
+    float copy of each weight.
+    """
     kinds = {wrapper.plan.arithmetic for wrapper in draft.program.wrappers}
     if saves_memory and not options and not kinds & {Arithmetic.INTEGER, Arithmetic.DYNAMIC}:
         options["experimental_op_resolver_type"] = OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
@@ -50,7 +54,7 @@ def load(draft: Draft, saves_memory: bool = False, **options: Any) -> Runner:
 
 
 def _allocate(draft: Draft, shapes: Any = (), **options: Any) -> Interpreter:
-    with without_native_logs():  # LiteRT announces XNNPACK, and has no switch for that.
+    with without_native_logs():  # LiteRT logs its use of XNNPACK, with no switch to stop that.
         interpreter = Interpreter(str(draft.path), **options)
         for details, shape in zip(interpreter.get_input_details(), shapes, strict=False):
             interpreter.resize_tensor_input(details["index"], shape)
@@ -59,7 +63,7 @@ def _allocate(draft: Draft, shapes: Any = (), **options: Any) -> Interpreter:
 
 
 def _encoded_inputs(draft: Draft, interpreter: Interpreter, inputs: list[Any]) -> dict[int, Any]:
-    """Returns the inputs as the file takes them, by the numbers of their tensors."""
+    """Returns the inputs in the file's dtypes, keyed by tensor number."""
     numbers = (details["index"] for details in interpreter.get_input_details())
     return dict(zip(numbers, map(Port.encode, draft.inputs, inputs), strict=True))
 
@@ -68,7 +72,7 @@ def _encoded_inputs(draft: Draft, interpreter: Interpreter, inputs: list[Any]) -
 def as_conversion_errors(
     draft: Draft, runtime: str = RUNTIME, cure: str = _CURE, kind: Any = (RuntimeError, ValueError)
 ) -> Iterator[None]:
-    """The new error names the layer of the op whose number the runtime's message has."""
+    """Turns a runtime's error into a `ConversionError` that names the failing op's layer."""
     try:
         yield
     except kind as error:
@@ -84,7 +88,8 @@ def one_inference(draft: Draft, inputs: list[np.ndarray]) -> Callable[[], object
     encoded = _encoded_inputs(draft, interpreter, inputs)
 
     def run() -> None:
-        for number, x in encoded.items():  # The interpreter may reuse their memory.
+        # Set the inputs each time, since the interpreter may reuse their memory.
+        for number, x in encoded.items():
             interpreter.set_tensor(number, x)
         interpreter.invoke()
 
@@ -105,7 +110,7 @@ def slow_ops(draft: Draft, inputs: list[np.ndarray]) -> list[str]:
 
     def is_slow(op: schema.OperatorT) -> bool:
         if (kind := file.kind(op)) in _UNPACKING:
-            return varying.isdisjoint(op.inputs)  # Of a weight, on each run.
+            return varying.isdisjoint(op.inputs)  # It unpacks a weight on every run.
         is_on_indices = kind != "WHILE" and file.dtype(op.outputs[0]) in ("int32", "int64")
         return kind in _SLOW.split() and not is_on_indices
 

@@ -1,4 +1,4 @@
-"""Writing a lowered graph as a LiteRT file. TensorFlow's converter translates its islands."""
+"""Writes a lowered graph as a LiteRT file. TensorFlow's converter translates its islands."""
 
 import collections
 import copy
@@ -68,7 +68,7 @@ class _TrailingBuffer(schema.BufferT):
 
 
 class _SharedScales(schema.QuantizationParametersT):
-    """The scales of a weight, which the file holds once however many signatures read them."""
+    """The scales of a weight, stored once in the file even if several signatures read them."""
 
     _packed: tuple[Any, int] = (None, 0)
 
@@ -84,7 +84,7 @@ class ModelWriter:
         self.program, self.target = program, program.target
         self.layers: dict[str, str] = {}
         self.releases: list[str] = []
-        """Releases that the file needs, whatever the versions of its ops are."""
+        """Runtime releases that the file needs, in addition to those its op versions imply."""
         self.example: dict[Value, Any] = {}
         self.scales: dict[Any, _SharedScales] = {}
         self._buffers: dict[Any, int] = {}
@@ -99,7 +99,10 @@ class ModelWriter:
         return name.encode()
 
     def buffer(self, values: Any, bits: int | None = None) -> int:
-        """Equal bytes are stored once, as those of a tied table are. `values` may be spilled."""
+        """Returns the number of the buffer for `values`, which may have been spilled to disk.
+
+        Equal contents are stored once, as for a tied embedding table.
+        """
         key = digest_of(values), bits
         if self._buffers.setdefault(key, len(self.model.buffers)) == len(self.model.buffers):
             self.model.buffers.append(_TrailingBuffer(values, bits))
@@ -109,14 +112,15 @@ class ModelWriter:
         if (name, version) not in self._op_codes:
             code, codes = getattr(schema.BuiltinOperator, name), self.model.operatorCodes
             self._op_codes[name, version] = len(codes)
-            codes.append(schema.OperatorCodeT(min(code, 127), None, version, code))  # Old and new.
+            # The schema has an old op code field, limited to 127, and a new one.
+            codes.append(schema.OperatorCodeT(min(code, 127), None, version, code))
         return self._op_codes[name, version]
 
     def add_signature(
         self, name: str, graph: Graph, input_names: list[str], output_names: list[str]
     ) -> File:
         """Writes a graph that applications call by `name`. The first is the file's main graph."""
-        # Interpreters work shapes out again, but microcontrollers and compilers trust the file.
+        # Interpreters infer shapes again, but microcontrollers and compilers use the stored ones.
         self.example |= example_of(graph, self.program)
         number = _GraphWriter(self, name if self.model.subgraphs else "main").write(graph)
         for feature in late_features(graph):
@@ -135,7 +139,10 @@ class ModelWriter:
         return File(self.model, number)
 
     def lock_out_micro(self) -> None:
-        """TFLite Micro looks up the ops of all graphs, even of one that is never called."""
+        """Adds a dummy graph with an op that TFLite Micro lacks, so that it refuses the file.
+
+        TFLite Micro looks up the ops of all graphs, even of a graph that is never called.
+        """
         graph, zero = _GraphWriter(self, NOT_FOR_MICRO), constant(np.zeros(1, np.int32))
         rank = graph.add(schema.TensorT([], TYPES["int32"], name=b"rank"))
         graph.emit("RANK", 1, [graph.tensor(zero, "")], [rank])
@@ -148,10 +155,10 @@ class ModelWriter:
         buffers, end = self.model.buffers[1:], 0
         if is_large := sum(buffer.length for buffer in buffers) > LARGEST_MESSAGE:
             buffers.sort(key=lambda buffer: buffer.length)
-        for buffer in buffers:  # Four bytes with its length come before each.
+        for buffer in buffers:  # Each buffer is preceded by its length, in four bytes.
             buffer.start = end + 4 + -(end + 4) % _ALIGNMENT
             end = buffer.start + buffer.length
-        # FlatBuffers' own offsets have 31 bits. The format has a field for a place beyond them.
+        # FlatBuffers offsets have 31 bits. Buffers beyond that use LiteRT's `offset` field instead.
         beyond = [own for own in buffers if is_large and own.start + own.length > LARGEST_MESSAGE]
         head = b""
         for _ in range(1 + is_large):  # The first pass finds the size of the head.
@@ -184,10 +191,12 @@ class _GraphWriter:
         for node in [node for node in nodes if node.op == "as_codes"]:
             (x,) = node.inputs
             is_alike = x.dtype.replace("bool", "int8") == node.output.dtype
-            if x.op == "input" and is_alike and readers[x] == 1:  # No byte changes.
+            # The bytes stay the same, so the input can have the quantized type itself.
+            if x.op == "input" and is_alike and readers[x] == 1:
                 self._tensors[x] = self.tensor(node.output, node.origin.layer)
                 nodes.remove(node)
-        # TFLite Micro plans the first tensors last, which suits the inputs and the outputs.
+        # Add the inputs and outputs first. TFLite Micro places the first tensors in its arena last,
+        # which suits inputs and outputs.
         self.subgraph.inputs = [self.tensor(x, "") for x in graph.inputs]
         for y in (y for y in graph.outputs if y.op != "island"):
             self.tensor(y, y.node.origin.layer)
@@ -237,7 +246,7 @@ class _GraphWriter:
             tensor.shapeSignature = [-1 if n is None else n for n in value.shape]
         if value.data is not None and value.data.size:
             tensor.buffer = parent.buffer(value.node.attrs["data"], value.packed_bits)
-        if value.is_grouped:  # The scales of groups are a tensor of their own.
+        if value.is_grouped:  # Scales per group are stored in a separate tensor.
             scales = self.tensor(constant(grid.scale.astype(np.float16), role="scales"), layer)
             blocks = schema.BlockwiseQuantizationT(scales, -1, grid.format.group_size)
             kind = schema.QuantizationDetails.BlockwiseQuantization
@@ -251,7 +260,7 @@ class _GraphWriter:
         return tensor
 
     def _splice(self, node: Node) -> None:
-        """Copies the ops that the converter has made, and the graphs that those call."""
+        """Copies an island's ops into this graph, along with the graphs that those ops call."""
         parent, file, layer = self._parent, node.attrs["island"].model, node.origin.layer
         writers = [self, *(_GraphWriter(parent, layer) for _ in file.model.subgraphs[1:])]
         parent.releases.append(file.runtime_version())
@@ -286,11 +295,13 @@ def translate(function: Any, specs: list[tf.TensorSpec], layer: str) -> Island:
             file = File.read(converter.convert())
     except Exception as error:  # The converter's errors have no public class.
         raise ConversionError(
-            f"Layer {layer!r} is more than TensorFlow's converter can take: {str(error)[:300]}."
+            f"Layer {layer!r} can't be converted by TensorFlow's converter: {str(error)[:300]}."
         ) from error
     for code in (code for code in file.model.operatorCodes or () if code.customCode):
         cause = f"Layer {layer!r} needs the TensorFlow op {code.customCode.decode()}"
         if code.customCode.startswith(b"TensorList") and [None] in (x.shape[:1] for x in specs):
-            raise ExportError(f"{cause} while its batch is free. Export with `batch_size=1`.")
+            raise ExportError(
+                f"{cause} unless the batch size is fixed. Export with `batch_size=1`."
+            )
         raise ConversionError(f"{cause}, which LiteRT does not have, not even in float.")
     return Island(file, list(file.count_ops()), file.float_ops())

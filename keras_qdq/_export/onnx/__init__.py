@@ -1,4 +1,4 @@
-"""ONNX files."""
+"""Writes and runs ONNX files."""
 
 from keras_qdq._export.result import require_packages
 

@@ -1,4 +1,4 @@
-"""The nodes and constants of an ONNX file that is being written, and tf2onnx's islands in it."""
+"""Builds the nodes and constants of an ONNX file, and splices in the islands from tf2onnx."""
 
 import collections
 import contextlib
@@ -23,7 +23,10 @@ OPSET, _OPSET_OF_NEWER_TYPES = 18, 21
 UNSIGNED_OFFSET = 128
 """This is added to signed codes, and to their zero point, to store them as uint8."""
 _LARGEST_INNER_TENSOR, _PAGE = 1024, 4096
-"""Beside a file, only larger tensors go. Each starts a page, so that a runtime can map it."""
+"""The size above which a tensor goes into the external weights file, and its alignment there.
+
+Each external tensor starts on a page boundary, so that a runtime can memory-map it.
+"""
 _COMPUTE_NOTHING = ("Cast", "Identity", "Reshape", "Shape", "Squeeze", "Transpose", "Unsqueeze")
 
 
@@ -62,7 +65,10 @@ class OnnxBuilder:
         return name
 
     def emit(self, operator: str, *inputs: Any, count: int | None = None, **attrs: Any) -> Any:
-        """Adds a node. Returns its output, or with a `count` a list. An input may be an array."""
+        """Adds a node, and returns its output's name, or a list of names if `count` is given.
+
+        Each input is a name or an array.
+        """
         names = [x if isinstance(x, str) else self.constant(x) for x in inputs]
         key = repr((operator, names, attrs))
         if key not in self._emitted or operator == "Identity":
@@ -71,7 +77,10 @@ class OnnxBuilder:
         return self._emitted[key] if count else self._emitted[key][0]
 
     def constant(self, values: Any, role: str = "constant", storage: int | None = None) -> str:
-        """Equal constants are stored once, as a tied table is. Codes may have another `storage`."""
+        """Adds a constant, and returns its name. `storage` can set another ONNX type for codes.
+
+        Equal constants are stored once, as for a tied embedding table.
+        """
         values = spilled(np.asarray(values))
         key = digest_of(values), values.dtype, values.shape, storage
         if key not in self._constants:
@@ -79,12 +88,12 @@ class OnnxBuilder:
         return self._constants[key][0]
 
     def parameters(self, grid: Grid, storage: int) -> list[str]:
-        """Returns the scale and the zero point for codes that are stored in this type."""
+        """Returns the names of the scale and the zero point, for codes of the type `storage`."""
         zero_point = self.constant(grid.zero_point.astype(grid.dtype), "zero_point", storage)
         return [self.constant(grid.scale, "scale"), zero_point]
 
     def subgraph(self, name: str, write: Any) -> onnx.GraphProto:
-        """`write` adds the nodes of a branch or a body, and returns its inputs and outputs."""
+        """Builds a branch or loop body. `write` adds its nodes and returns inputs and outputs."""
         outer, self.nodes, self._emitted = (self.nodes, self._emitted), [], {}
         inputs, outputs = write()
         graph = helper.make_graph(_needed(self.nodes, outputs), name, inputs, outputs)
@@ -94,9 +103,9 @@ class OnnxBuilder:
     def save(
         self, path: Path, name: str, inputs: Sequence[Any], outputs: Sequence[Any], apart: bool
     ) -> None:
-        """Writes one constant at a time, where protobuf would hold two copies of all of them.
+        """Writes the file one constant at a time, since protobuf would hold two copies of them all.
 
-        The weights go into a second file if they are to be `apart`, or if they are too many.
+        The weights go into a second file if `apart` is set, or if they are too large for one file.
         """
         self.nodes = _needed(self.nodes, outputs)
         nodes = [inner for node in self.nodes for inner in nested(node)]
@@ -124,7 +133,7 @@ class OnnxBuilder:
 
 
 def _size_of(values: Any, storage: int) -> int:
-    """Strings count as nothing, since they always stay inside the file."""
+    """Returns a constant's size in bytes. Strings count as 0, as they always stay in the file."""
     widths: dict[int, float] = {TensorProto.INT4: 0.5, TensorProto.STRING: 0}
     return math.ceil(math.prod(values.shape) * widths.get(storage, values.dtype.itemsize))
 
@@ -142,12 +151,12 @@ def _write_beside(path: Path, constants: list[tuple[str, Any, int]]) -> Iterator
 
 @contextlib.contextmanager
 def _field(file: BinaryIO, number: int) -> Iterator[None]:
-    """Makes what is written meanwhile a field of the protobuf message around it."""
+    """Wraps the bytes written inside this block as the protobuf field with the given number."""
     file.write(bytes([number << 3 | 2, 0, 0, 0, 0, 0]))
     start = file.tell()
     yield
     length = file.tell() - start
-    file.seek(start - 5)  # The length has seven bits in each byte, with the lowest first.
+    file.seek(start - 5)  # The length is a varint: seven bits per byte, lowest first.
     file.write(bytes(length >> 7 * n & 127 | 128 * (n < 4) for n in range(5)))
     file.seek(start + length)
 
@@ -169,7 +178,7 @@ def _bytes_of(held: Any, storage: int) -> Any:
 
 
 def translate(function: Any, specs: list[tf.TensorSpec], layer: str) -> Island:
-    require_packages(f"Layer {layer!r} has ops of TensorFlow's own, so its export", "tf2onnx")
+    require_packages(f"Layer {layer!r} has TensorFlow ops to convert, so its export", "tf2onnx")
     import tf2onnx
 
     try:
@@ -177,9 +186,10 @@ def translate(function: Any, specs: list[tf.TensorSpec], layer: str) -> Island:
             model = tf2onnx.convert.from_function(function, specs, opset=OPSET)[0]
         ops = [inner.op_type for node in model.graph.node for inner in nested(node)]
         if not (unknown := [op for op in ops if not onnx.defs.has(op)]):
-            onnx.checker.check_model(model, full_check=True)  # It finds a result of a wrong shape.
-    except Exception as error:  # Its errors have no common class.
-        cause = f"Layer {layer!r} is more than tf2onnx can take: {str(error)[-300:]}."
+            # The checker catches results with a wrong shape.
+            onnx.checker.check_model(model, full_check=True)
+    except Exception as error:  # The errors of tf2onnx have no common class.
+        cause = f"Layer {layer!r} can't be converted by tf2onnx: {str(error)[-300:]}."
         raise ConversionError(cause) from error
     for op in unknown:
         raise ConversionError(f"Layer {layer!r} needs the op {op}, which tf2onnx cannot convert.")
@@ -190,7 +200,10 @@ def translate(function: Any, specs: list[tf.TensorSpec], layer: str) -> Island:
 
 
 def splice(builder: OnnxBuilder, island: Island, inputs: list[str]) -> list[str]:
-    """Copies the island's nodes, and returns its outputs. tf2onnx's own names vary between runs."""
+    """Copies the island's nodes, and returns the names of its outputs.
+
+    Everything is renamed, since the names from tf2onnx vary between runs.
+    """
     graph, input_names = island.model
     names = {"": "", **dict(zip(input_names, inputs, strict=True))}
 

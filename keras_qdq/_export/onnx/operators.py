@@ -13,7 +13,7 @@ _RESIZE_MODES = {"resize_nearest": "nearest", "resize_bilinear": "linear"}
 
 
 def arguments(writer: Any, node: Node, first: str) -> tuple[list[Any], dict[str, Any]]:
-    """`first` is the name that the file has for the node's first input."""
+    """Returns the inputs and attributes of the node's operator. `first` names its first input."""
     attrs, (x, *others) = node.attrs, node.inputs
     match node.op:
         case "cast":
@@ -47,7 +47,7 @@ def arguments(writer: Any, node: Node, first: str) -> tuple[list[Any], dict[str,
                 return [first, "", np.array([1, 1, *factors], np.float32)], options
             if node.op == "resize_bicubic":
                 # ONNX Runtime would move the channels last, where its kernel can't shrink an image.
-                # It moves no Transpose across this Reshape, which keeps every size.
+                # This Reshape changes no size, but ONNX Runtime moves no Transpose across it.
                 first = writer.emit("Reshape", first, np.zeros(4, np.int64))
             kept = writer.emit("Shape", first, end=2)
             sizes = writer.emit("Concat", kept, writer.sizes(others[0]), axis=0)
@@ -87,7 +87,7 @@ def window_attributes(node: Node) -> dict[str, Any]:
 
 
 def _resize_attributes(node: Node) -> dict[str, Any]:
-    """Follows the kernels in TensorFlow's `core/kernels/image/`."""
+    """Returns Resize attributes that match the ops in TensorFlow's `core/kernels/image/`."""
     is_centred, is_aligned = node.attrs["half_pixel"], node.attrs.get("align")
     places = "half_pixel" if is_centred else "align_corners" if is_aligned else "asymmetric"
     found = {"mode": _RESIZE_MODES.get(node.op, "cubic"), "coordinate_transformation_mode": places}
@@ -99,21 +99,26 @@ def _resize_attributes(node: Node) -> dict[str, Any]:
 
 
 def dense_in_groups(writer: Any, x: str, node: Node, bias: str) -> str:
-    """ONNX Runtime makes a MatMulNBits of this, which rounds `x`."""
+    """Writes a dense layer with scales per group, in a form that becomes a MatMulNBits.
+
+    ONNX Runtime does that fusion, and its MatMulNBits quantizes `x`.
+    """
     grid = (kernel := node.inputs[1]).grid.along(-1)
     codes = writer.constant(kernel.data.T, "kernel", TensorProto.INT4)
     parameters = writer.parameters(grid, TensorProto.INT4)
     layout = {"axis": 0, "block_size": grid.format.group_size}
     weights = writer.emit("DequantizeLinear", codes, *parameters, **layout)
-    return writer.emit("Sum", writer.emit("MatMul", x, weights), bias)  # An Add would make a Gemm.
+    # With Add in place of Sum, ONNX Runtime would fuse this into a Gemm.
+    return writer.emit("Sum", writer.emit("MatMul", x, weights), bias)
 
 
 def dense_by_rows(writer: Any, x: str, node: Node, bias: str) -> str:
-    """Rounds each row of `x` to a range of its own, as in training.
+    """Writes a dense layer that quantizes each row of `x` to its own range, as in training.
 
     DynamicQuantizeLinear takes one range for the whole batch, so a sample's result would depend on
-    the others. With `x = (codes - zero_point) * scale`, the result is
-    `codes @ kernel * scale + (-zero_point * scale) * sum(kernel) + bias`.
+    the other samples. With `x = (codes - zero_point) * scale`, the result is
+
+        codes @ kernel * scale + (-zero_point * scale) * sum(kernel) + bias
     """
     op, kernel, zero, last = writer.emit, node.inputs[1], np.float32(0), np.array([1])
     low, high = op("Min", op("ReduceMin", x, last), zero), op("Max", op("ReduceMax", x, last), zero)
@@ -125,7 +130,7 @@ def dense_by_rows(writer: Any, x: str, node: Node, bias: str) -> str:
     sums = _integer_product(writer, codes, node)
     units = writer.constant(kernel.grid.scale, "scale")
     y = op("Mul", op("Cast", sums, to=TensorProto.FLOAT), op("Mul", scale, units))
-    # One small product adds both the zero point's share and the bias, in one pass.
+    # One small matrix product adds both the zero point's term and the bias, in one pass.
     totals = op("Mul", -kernel.data.sum(axis=1)[None].astype(np.float32), units)
     rows = op("Concat", totals, op("Unsqueeze", bias, np.array([0])), axis=0)
     columns = op("Pad", op("Mul", zero_point, scale), np.array([0, 0, 0, 1]), np.float32(1))
@@ -133,7 +138,7 @@ def dense_by_rows(writer: Any, x: str, node: Node, bias: str) -> str:
 
 
 def dense_on_one_row(writer: Any, x: str, node: Node, bias: str | None) -> str:
-    """As `dense_by_rows`, in a form that the runtime fuses. `x` must have a single row."""
+    """Computes `dense_by_rows` in a form that the runtime fuses. `x` must have a single row."""
     op, kernel = writer.emit, node.inputs[1]
     codes, scale, zero_point = op("DynamicQuantizeLinear", x, count=3)
     sums = op("Cast", _integer_product(writer, codes, node, zero_point), to=TensorProto.FLOAT)
@@ -143,9 +148,10 @@ def dense_on_one_row(writer: Any, x: str, node: Node, bias: str | None) -> str:
 
 def _integer_product(writer: Any, codes: str, node: Node, *zero_point: str) -> str:
     op, kernel = writer.emit, node.inputs[1]
-    if node.attrs.get("is_shared") or kernel.is_packed:  # So that a tied table is stored once.
+    # Transpose in the graph, so that a tied table is stored once.
+    if node.attrs.get("is_shared") or kernel.is_packed:
         weights = op("Transpose", writer.signed_codes(kernel))
-    else:  # The runtime would keep a transposed copy in memory.
+    else:  # Store the weights transposed, or the runtime would keep a transposed copy in memory.
         weights = writer.constant(kernel.data.T, "kernel")
     if writer.int8_weights:
         return op("MatMulInteger", codes, weights, *zero_point)
@@ -160,7 +166,7 @@ def _integer_product(writer: Any, codes: str, node: Node, *zero_point: str) -> s
 
 
 def unsigned(writer: Any, codes: str) -> str:
-    """Turns int8 codes into uint8 ones, which the runtime does as it loads the file."""
+    """Converts int8 codes to uint8. The runtime does the conversion once, as it loads the file."""
     wide = writer.emit("Cast", codes, to=TensorProto.INT16)
     return writer.emit(
         "Cast", writer.emit("Add", wide, np.int16(UNSIGNED_OFFSET)), to=TensorProto.UINT8
@@ -174,12 +180,14 @@ def unless_it_saturates(
     with_uint8: Callable[[], str],
     result_type: Any,
 ) -> str:
-    """Uses int8 weights if this CPU gets a worst case right, and else the slower uint8 ones.
+    """Writes an If that uses int8 weights where they are exact, and else slower uint8 weights.
 
-    Without VNNI, x86 saturates each pair of products at 16 bits. The runtime folds the trial as it
-    loads the file, and drops the other branch.
+    Without VNNI, x86 saturates the sum of each pair of products at 16 bits. The If's condition
+    tests for that with a worst-case product. The runtime folds the condition as it loads the file,
+    and drops the other branch.
     """
-    if 2 * 255 * max(-int(kernel.data.min()), int(kernel.data.max())) < 2**15:  # Up to 7 bits.
+    # Weights of up to 7 bits can't saturate.
+    if 2 * 255 * max(-int(kernel.data.min()), int(kernel.data.max())) < 2**15:
         return with_int8()
     op, size = writer.emit, 4
 

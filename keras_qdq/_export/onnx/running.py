@@ -1,4 +1,4 @@
-"""Running and timing a file in ONNX Runtime's CPU provider."""
+"""Runs and times a file in ONNX Runtime's CPU provider."""
 
 import contextlib
 import functools
@@ -38,7 +38,7 @@ def one_inference(draft: Draft, inputs: list[np.ndarray]) -> Callable[[], object
 
 
 def slow_ops(draft: Draft, inputs: list[np.ndarray]) -> list[str]:
-    """Lists the products that the runtime feeds by dequantizing, in its optimized graph."""
+    """Lists the convolutions and matrix products that the runtime runs on dequantized data."""
     if "DequantizeLinear" not in draft.ops:
         return []
     with tempfile.TemporaryDirectory(dir=draft.path.parent) as folder:
@@ -62,7 +62,7 @@ def slow_ops(draft: Draft, inputs: list[np.ndarray]) -> list[str]:
 
 def _session(draft: Draft, settings: Any = None, **options: Any) -> onnxruntime.InferenceSession:
     settings = settings or onnxruntime.SessionOptions()
-    settings.log_severity_level = 4  # Its errors arrive as exceptions too.
+    settings.log_severity_level = 4  # Log nothing, since errors are also raised as exceptions.
     with _as_conversion_errors(draft):
         providers = ["CPUExecutionProvider"]
         return onnxruntime.InferenceSession(draft.path, settings, providers, **options)

@@ -1,4 +1,4 @@
-"""Chains of nodes that one ONNX operator computes to the same bits, in one pass over a tensor."""
+"""Replaces a chain of nodes with one ONNX operator that gives the same bits in a single pass."""
 
 import dataclasses
 from typing import Any
@@ -10,7 +10,10 @@ from keras_qdq._graph import Node, Value
 
 
 def in_one_operator(writer: Any, node: Node) -> str | None:
-    """Writes the chain that ends in `node`, if there is one. Its other nodes lose their reader."""
+    """Writes the chain that ends in `node` as one operator. Returns its output, or None.
+
+    The chain's other nodes are then unused, unless something else reads them.
+    """
     x = (*node.inputs, node.output)[0]
     if x.op != "multiply" or x.grid or x.node.attrs.get("clamp"):
         return None

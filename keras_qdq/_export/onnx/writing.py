@@ -1,7 +1,7 @@
-"""Writing a lowered graph as an ONNX file.
+"""Writes a lowered graph as an ONNX file.
 
-An op on codes is written as its float operator, between DequantizeLinear and QuantizeLinear. That
-is the pattern which runtimes fuse into an integer kernel.
+An op on integer codes is written as its float operator, between DequantizeLinear and
+QuantizeLinear. Runtimes fuse that pattern into an integer kernel.
 """
 
 import collections
@@ -26,7 +26,7 @@ from keras_qdq.layers._control import target_holders
 
 _FEWEST_TABLE_ENTRIES = 256
 _FEWEST_WEIGHTS_TO_CHOOSE = 512
-"""A smaller kernel gains nothing from VNNI."""
+"""Layers with fewer weights gain nothing from VNNI, so they get no choice of int8 or uint8."""
 
 
 def write(program: Program, path: Path, options: Options) -> Draft:
@@ -35,7 +35,8 @@ def write(program: Program, path: Path, options: Options) -> Draft:
     # Inputs and outputs share one namespace.
     taken = [*program.input_names, *names]
     names = [unused(n, "_output", taken) if n in program.input_names else n for n in names]
-    # Only ONNX Runtime judges its own kernels rightly, and a file with no target may go elsewhere.
+    # The load-time choice of weight type is reliable only in ONNX Runtime, and a file with no
+    # target may run elsewhere.
     has_target = any(layer.target_name for layer in target_holders(program.original))
     may_choose = options.int8_weights is None and has_target
     writer = OnnxWriter(program.target, bool(options.int8_weights), may_choose)
@@ -65,7 +66,7 @@ class OnnxWriter(OnnxBuilder):
         self._may_choose = may_choose
         self.target, self.int8_weights, self._is_in_loop = target, int8_weights, False
         self._stored: dict[Value, str] = {}
-        """The name of each value in its own type: as integers, if it has a grid."""
+        """The name of each value as it is stored: as integers if it has a grid."""
 
     def write(self, graph: Graph, input_names: list[str]) -> None:
         self._stored.update(zip(graph.inputs, input_names, strict=True))
@@ -78,7 +79,7 @@ class OnnxWriter(OnnxBuilder):
                 results = self._loop(node) if node.op == "loop" else [self._table(*node.inputs)]
             elif shorter := shortcuts.in_one_operator(self, node):
                 results = [shorter]
-            elif node.grid and is_around_loop:  # A loop carries plain codes.
+            elif node.grid and is_around_loop:  # A loop's tensors are raw integer codes.
                 inputs, attrs = operators.arguments(self, node, self.stored(x))
                 results = [self.emit(OPERATORS[node.op], *inputs, **attrs)]
             else:
@@ -87,7 +88,7 @@ class OnnxWriter(OnnxBuilder):
             self._stored.update(zip(node.outputs, results, strict=True))
 
     def real(self, x: Value) -> str:
-        """Returns the name of a value. Codes are dequantized."""
+        """Returns the name of a tensor with the real values of `x`, dequantized if necessary."""
         return self._dequantize(x, self.stored(x), self.storage(x)) if x.grid else self.stored(x)
 
     def stored(self, x: Value) -> str:
@@ -99,7 +100,7 @@ class OnnxWriter(OnnxBuilder):
         return self._stored[x]
 
     def sizes(self, x: Value) -> Any:
-        """Returns a vector of sizes in int64, as ONNX has them. A scalar becomes a vector."""
+        """Returns `x` as an int64 vector, as ONNX takes sizes. A scalar becomes a vector."""
         inputs = x.node.inputs
         if x.data is not None:
             return np.int64(x.data).reshape(x.shape or 1)
@@ -117,7 +118,7 @@ class OnnxWriter(OnnxBuilder):
         return wide if x.rank else self.emit("Reshape", wide, [1])
 
     def signed_codes(self, x: Value) -> str:
-        """Returns a constant's codes in their signed type. The file has them packed if they fit."""
+        """Returns the name of a constant's signed codes. Packed 4-bit codes are cast to int8."""
         if self.storage(x) != TensorProto.INT4:
             return self.constant(x.data, x.node.attrs.get("role", "constant"))
         return self.emit("Cast", self.stored(x), to=TensorProto.INT8)
@@ -128,7 +129,10 @@ class OnnxWriter(OnnxBuilder):
         )
 
     def storage_of(self, grid: Grid) -> int:
-        """With uint8 weights, ONNX Runtime picks kernels that are exact on CPUs without VNNI."""
+        """Returns the ONNX element type that stores the codes of `grid`.
+
+        With uint8 weights, ONNX Runtime picks integer kernels that are exact on CPUs without VNNI.
+        """
         is_unsigned = not (grid.is_wide or self.target.signed)
         return TensorProto.UINT8 if is_unsigned else element_type(grid.dtype)
 
@@ -194,7 +198,8 @@ class OnnxWriter(OnnxBuilder):
             inputs.append(self.real(kernel))
         if bias.grid or not node.grid or self.int8_weights:
             return self.emit(operator, *inputs, self.real(bias), **attrs)
-        # These are the same sums, in forms that ONNX Runtime keeps out of its saturating kernels.
+        # These forms compute the same sums, but keep ONNX Runtime from choosing its integer kernels
+        # that saturate.
         if node.op == "dense":
             return self.emit(operator, *inputs, bias.data * 2, beta=0.5, **attrs)
         per_channel = bias.data.reshape(-1, *[1] * (x.rank - 2))
@@ -223,14 +228,18 @@ class OnnxWriter(OnnxBuilder):
         return self._look_up(entries, self.constant(entries, "table", self.storage(table)), ids)
 
     def _look_up(self, entries: np.ndarray, table: str, ids: str) -> str:
-        """GatherElements takes a tenth of Gather's time. A loop's tensors are too small to gain."""
+        """Looks `ids` up in a table, with GatherElements where that is faster.
+
+        GatherElements takes a tenth of Gather's time, but the tensors in a loop are too small to
+        gain.
+        """
         if self._is_in_loop or len(entries) < _FEWEST_TABLE_ENTRIES:
             return self.emit("Gather", table, ids)
         found = self.emit("GatherElements", table, self.emit("Reshape", ids, [-1]))
         return self.emit("Reshape", found, self.emit("Shape", ids), allowzero=1)
 
     def _loop(self, node: Node) -> list[str]:
-        """A Scan takes its states first, and returns them first."""
+        """Writes a loop as a Scan, which has the states first among its inputs and its outputs."""
         attrs, body, count = node.attrs, node.attrs["body"], node.attrs["sequences"]
         inputs = list(map(self.stored, (*node.inputs[count:], *node.inputs[:count])))
 

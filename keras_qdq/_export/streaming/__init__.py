@@ -1,1 +1,1 @@
-"""A model as one time step, with all that it remembers among its inputs and outputs."""
+"""Turns a model into one time step, whose states are extra inputs and outputs."""

@@ -1,7 +1,7 @@
-"""Following time through a model, to choose each call's form for one frame, and its state.
+"""Follows the time axis through a model, to choose each call's form for one frame and its state.
 
-No table says whether a layer can do without the rest of the sequence. Each layer is tried: on a
-random sequence, and on a few single steps of it.
+No table says whether a layer can run without the rest of the sequence. Instead, each layer runs on
+a random sequence and on a few single time steps of it, and the results are compared.
 """
 
 import itertools
@@ -35,7 +35,7 @@ _IN_FLOAT = (
 _NEEDS_THE_FUTURE = (
     "its result for one step depends on later steps, or on the whole sequence. Time is axis 1 of "
     "the inputs. Use recurrent layers that go forwards, and convolutions with a stride of 1 and "
-    "padding='causal', or zeros in front only; to sum a sequence up, take `x[:, -1]`"
+    "padding='causal', or zeros in front only; to summarize a sequence, take `x[:, -1]`"
 )
 
 
@@ -45,7 +45,7 @@ class CannotStream(ExportError):
 
 
 class Planner:
-    """It runs the layers, so it needs a hook that does not round."""
+    """Plans the calls for one frame. It runs the layers, so use it under a non-rounding hook."""
 
     def __init__(self, length: int) -> None:
         """If no input has a `Timing`, a frame is a whole call. Only stateful layers get slots."""
@@ -116,13 +116,14 @@ class Planner:
     def _tried(
         self, call: Call, frame_call: FrameCall, arguments: Any, first: Sample, wholes: list[Any]
     ) -> Planned | None:
-        """Returns the plan, if single frames give what the whole sequence gave."""
+        """Returns the plan if single frames reproduce the whole sequence's result, or else None."""
         last, frames = self._length - 1, {}
         for time in set(np.linspace(0, last, _STEPS_TRIED, dtype=int).tolist()):
             args, kwargs = steps.each_sample(arguments, Sample.at, time)
             try:
                 frames[time] = keras.tree.flatten(frame_call(args, kwargs, {}))
-            except (ValueError, IndexError, tf.errors.OpError):  # One frame is too short for it.
+            # The layer needs more than one frame.
+            except (ValueError, IndexError, tf.errors.OpError):
                 return None
         timings = [Timing.of(*pair, self._length) for pair in zip(wholes, frames[0], strict=True)]
         outputs = [
@@ -131,7 +132,7 @@ class Planner:
         ]
 
         def expected(number: int, time: int) -> tf.Tensor:
-            """An output with no time axis may depend on the last step alone."""
+            """Returns an output at `time`. One with no time axis may depend only on that step."""
             if outputs[number].timing:
                 return outputs[number].at(time)
             args, kwargs = steps.each_sample(arguments, Sample.ending_at, time)
@@ -144,7 +145,7 @@ class Planner:
     def _as_padding(
         self, call: Call, frame_call: FrameCall, x: Sample, y: Sample, last_frame: tf.Tensor
     ) -> Planned | None:
-        """If the call puts zeros before the sequence, a frame gets its history there."""
+        """Returns a plan that stores earlier frames, if the call pads zeros before the sequence."""
         if not (x.timing and y.timing and y.timing.axis and y.timing.lead > x.timing.lead):
             return None
         axis, added = y.timing.axis, y.timing.lead - x.timing.lead
@@ -164,9 +165,9 @@ class Planner:
         given, is_streamed = call.kwargs.get("initial_state") or [], x.timing == Timing(1)
         is_within_a_frame = x.timing in (None, Timing(0))
         if not (is_streamed or is_within_a_frame) or (x.timing == Timing(0) and layer.stateful):
-            raise CannotStream(step.path, "its steps are not those of the model's input")
+            raise CannotStream(step.path, "its time axis is not that of the model's input")
         if is_streamed and step.go_backwards:
-            raise CannotStream(step.path, "it goes backwards, and so needs the future")
+            raise CannotStream(step.path, "it goes backwards, and so needs later time steps")
         rows, lasting = x.value.shape[0], 0 if given else len(layer.states)
         slots = []
         for n, (state, start) in enumerate(itertools.zip_longest(layer.body.inputs[1:], given)):

@@ -1,4 +1,4 @@
-"""The program of one time step, and running its file over whole sequences as firmware would."""
+"""The program of one time step, and a runner that feeds it whole sequences as firmware would."""
 
 import itertools
 import re
@@ -23,23 +23,23 @@ from keras_qdq.layers._control import effective_row, reset_states, stateful_laye
 from keras_qdq.layers._hook import DEVICE, UNROUNDED, LayerHook, using_hook
 from keras_qdq.layers._recurrence import Recurrence
 
-_TRIAL_LENGTH = 37  # For a free size. A prime is unlikely to be any other size too.
+_TRIAL_LENGTH = 37  # Stands in for a free size. A prime is unlikely to equal another size.
 
 
 class StreamingProgram(Program):
-    """Its inputs and its outputs are the model's, for one step, and then the states."""
+    """A model as one time step. The states follow the model's inputs and the model's outputs."""
 
     def __init__(
         self, model: keras.Model, sample: Any, batch_size: int | None, *, by_calls: bool = False
     ) -> None:
-        """With `by_calls`, a step is whatever one call of a stateful model takes."""
+        """With `by_calls`, the file takes all time steps of a stateful model's call at once."""
         super().__init__(model, sample, batch_size)
         self.whole = Program(model, sample, None, default_batch=None)
         """The same model, on whole sequences."""
         reset_states(self.whole.model)
         if (graph := keras_api.graph_of(self.model)) is None:
             raise ExportError(
-                f"Model {model.name!r} is subclassed, so time can't be followed through it. "
+                f"Model {model.name!r} is subclassed, so its time axis can't be traced. "
                 "Export what `quantize_model` returned, or build the model from `keras.Input`."
             )
         timed = [] if by_calls else _timed_inputs(graph)
@@ -64,7 +64,7 @@ class StreamingProgram(Program):
             samples.append(Sample(value, Timing(1) if is_timed else None))
         planner = Planner(length)
         with using_hook(UNROUNDED), keras_api.within_a_call(False), warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # Keras has said these about the model already.
+            warnings.simplefilter("ignore")  # Keras has already shown these warnings.
             self._step, outputs = planner.plan(self._graph, samples)
         self.slots, self._timings = planner.slots, [y.timing for y in outputs]
         for y, timing in zip(self._graph.outputs, self._timings, strict=True):
@@ -73,7 +73,7 @@ class StreamingProgram(Program):
                 raise CannotStream(layer, "its output has more steps than the model's input")
 
     def _keep_ports(self, batch: int | None) -> None:
-        """An input that is only a layer's initial state gives way to that state."""
+        """Chooses the file's inputs. An input that is only an initial state becomes that state."""
         inputs, starts = self._graph.inputs, {slot: _input_behind(slot) for slot in self.slots}
         read = _inputs_read(self._graph, [slot.start for slot in self.slots])
         self._kept = [n for n, x in enumerate(inputs) if id(x) in read or self._is_timed[n]]
@@ -107,7 +107,7 @@ class StreamingProgram(Program):
         return super().outputs() + [Output.on(slot.layer, slot.source) for slot in self.slots]
 
     def first_states(self, sequences: list[np.ndarray] | None = None) -> list[np.ndarray]:
-        """For these inputs of the whole model, or by default for one sample of zeros."""
+        """Returns the initial states for the model's inputs, by default for one sample of zeros."""
         sequences = sequences or [
             np.zeros([1, *(size or 1 for size in x.shape[1:])], x.dtype) for x in self._graph.inputs
         ]
@@ -121,7 +121,7 @@ class StreamingProgram(Program):
     def stream(
         self, run: Runner, sequences: list[np.ndarray], states: list[np.ndarray]
     ) -> Iterator[tuple[list[np.ndarray], list[np.ndarray]]]:
-        """The inputs and outputs of each step. `run` gets the states that it returned before."""
+        """Yields the inputs and outputs of each time step, feeding the states back into `run`."""
         timed = itertools.compress(sequences, self._is_timed)
         for time in range(next((x.shape[1] for x in timed), 1)):
             frames = [
@@ -133,13 +133,13 @@ class StreamingProgram(Program):
             states = outputs[len(self._timings) :]
 
     def joined(self, steps: list[list[np.ndarray]]) -> list[np.ndarray]:
-        """The outputs of the whole model, from those of all steps."""
+        """Returns the outputs of the whole model, assembled from the outputs of all time steps."""
         pairs = zip(self._timings, zip(*steps, strict=True), strict=False)
         return [np.concatenate(parts, own.axis) if own else parts[-1] for own, parts in pairs]
 
 
 def stateful_program(model: keras.Model, sample: Any, batch_size: int | None) -> StreamingProgram:
-    """Returns the program of one time step if there is one, and else that of one call."""
+    """Returns the program of one time step if the model can stream, or else of one whole call."""
     try:
         return StreamingProgram(model, sample, batch_size)
     except CannotStream as error:
@@ -152,14 +152,15 @@ def stateful_program(model: keras.Model, sample: Any, batch_size: int | None) ->
             f"which the file must take as an input. {error} Or export with format='saved_model'."
         ) from error
     warnings.warn(
-        f"{reason} So the file of this stateful model takes as many steps at once as the model.",
+        f"{reason} The file of this stateful model therefore takes as many steps at once as the "
+        "model.",
         stacklevel=3,
     )
     return program
 
 
 def _timed_inputs(model: keras.Model) -> list[keras.KerasTensor]:
-    """The inputs with time on axis 1: as a rule those with features or ids after it."""
+    """Returns the inputs with time on axis 1, which are usually sequences of features or ids."""
     loops = [call for call in keras_api.calls_of(model) if isinstance(call.operation, Recurrence)]
     starts = [call.kwargs.get("initial_state") for call in loops]
     read = _inputs_read(model, keras.tree.flatten(starts))
@@ -175,21 +176,24 @@ def _timed_inputs(model: keras.Model) -> list[keras.KerasTensor]:
 
 
 def _inputs_read(model: keras.Model, skipped: list[Any]) -> set[int]:
-    """The ids of the inputs on which the outputs depend, other than through `skipped` tensors."""
+    """Returns the ids of the inputs that the outputs depend on, other than through `skipped`."""
     ends = set(map(id, skipped))
     calls = calls_behind(model.outputs, lambda x: None if id(x) in ends else _reader(x))
     return {id(x) for call in calls for x in call.inputs} | set(map(id, model.outputs))
 
 
 def _reader(tensor: keras.KerasTensor) -> keras_api.Call | None:
-    """The call that made `tensor`, unless its values are the same for any input."""
+    """Returns the call that made `tensor`, or None if its values do not depend on the inputs."""
     call = keras_api.producer(tensor)
     layer = call and getattr(call.operation, "layer", call.operation)
     return None if isinstance(layer, Weight | TiedWeight | RepeatBatch) else call
 
 
 def _input_behind(slot: Slot) -> keras.KerasTensor | None:
-    """The model's input that is a state's first value. Raises if that is computed from one."""
+    """Returns the model input that is the slot's initial value, or None.
+
+    Raises if the initial value is computed from an input, rather than being one.
+    """
     calls = calls_behind(slot.start, _reader)
     inputs = [x for call in calls for x in call.inputs if keras_api.producer(x) is None]
     if inputs and not all(effective_row(call.operation).is_inert for call in calls):
@@ -202,7 +206,10 @@ def _input_behind(slot: Slot) -> keras.KerasTensor | None:
 
 
 def sequence_runner(program: StreamingProgram, runner: Runner) -> Runner:
-    """Streams whole sequences. Between two batches it keeps the states that Keras keeps."""
+    """Returns a runner that streams whole sequences.
+
+    Between batches, it keeps the same states that Keras keeps.
+    """
     kept: dict[Slot, np.ndarray] = {}
 
     def step(inputs: list[np.ndarray]) -> list[np.ndarray]:  # The file may take another batch size.

@@ -1,4 +1,7 @@
-"""Where time lies in a tensor, and what each call becomes when it gets one frame at a time."""
+"""Tracks the time axis of tensors, and defines how each kind of call runs on one frame.
+
+A frame is one time step of a sequence.
+"""
 
 import dataclasses
 from collections.abc import Callable
@@ -20,7 +23,7 @@ from keras_qdq.layers._recurrence import Recurrence
 class Timing:
     axis: int
     lead: int = 0
-    """How many steps have been padded on in front. A frame comes with that many earlier ones."""
+    """The number of time steps padded on in front. A frame includes that many earlier steps."""
 
     @classmethod
     def of(cls, whole: tf.Tensor, frame: tf.Tensor, length: int) -> "Timing | None":
@@ -40,12 +43,12 @@ class Sample:
 
     value: tf.Tensor
     timing: Timing | None = None
-    """None if it has no time axis."""
+    """The tensor's time axis, or None if it has no time axis."""
     is_summary: bool = False
-    """Whether it has none, and yet changes with each step, as the last output of an RNN does."""
+    """Whether the tensor has no time axis but changes with time, like an RNN's last output."""
 
     def ending_at(self, time: int) -> tf.Tensor:
-        """The whole sequence, rotated until that step is its last."""
+        """Returns the whole sequence, rotated so that the time step `time` comes last."""
         if self.timing is None:
             return self.value
         rotated = tf.roll(self.value, -time - self.timing.lead - 1, self.timing.axis)
@@ -62,7 +65,7 @@ class Sample:
         return window
 
     def scrambled(self, rng: np.random.Generator) -> "Sample":
-        """Gives it values in which no dependence hides, as one might behind a dead ReLU."""
+        """Returns a copy with random values, so that a dead ReLU can't hide a dependence."""
         x = self.value
         if self.timing is None or not (x.dtype.is_floating or x.dtype.is_bool):
             return self
@@ -82,7 +85,7 @@ def each_sample(structure: Any, function: Callable[..., Any], *args: Any) -> Any
 
 
 def agree(a: tf.Tensor, b: tf.Tensor) -> bool:
-    """Up to the order of a float sum."""
+    """Returns whether two tensors are equal, up to the error from reordering a float sum."""
     first, second = np.asarray(a, np.float64), np.asarray(b, np.float64)
     size = np.abs(first[np.isfinite(first)]).max(initial=0)
     return first.shape == second.shape and np.allclose(first, second, 0, 1e-5 * size, True)
@@ -90,25 +93,28 @@ def agree(a: tf.Tensor, b: tf.Tensor) -> bool:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Slot:
-    """One tensor that a layer keeps from step to step."""
+    """One tensor that a layer keeps from one time step to the next."""
 
     layer: str
     name: str
     inner_shape: tuple[int, ...]
-    """As the layer sees it, for one sample. The first size is 1 unless an axis is in the batch."""
+    """The shape that the layer sees for one sample.
+
+    The first size is 1, unless another axis has been merged into the batch.
+    """
     source: Source | None
     lasts: bool = False
-    """Whether Keras too keeps it from one batch to the next."""
+    """Whether Keras also keeps this state from one batch to the next."""
     start: keras.KerasTensor | None = None
-    """Its first value, if that is not zero."""
+    """The initial value, or None if that is zero."""
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """In the file, after the batch."""
+        """The shape in the file, without the batch axis."""
         return self.inner_shape[self.inner_shape[0] == 1 :]
 
     def filled(self, start: tf.Tensor | None, batch: int) -> np.ndarray:
-        """In the file's shape, from a value that may serve the whole batch, or else with zeros."""
+        """Returns `start` broadcast to `batch` samples in the file's shape, or zeros for None."""
         values = np.zeros((batch * self.inner_shape[0], *self.inner_shape[1:]), np.float32)
         values[:] = 0 if start is None else start
         return values.reshape(batch, *self.shape)
@@ -124,7 +130,7 @@ class Slot:
 
 Memory: TypeAlias = dict[Slot, tf.Tensor]
 FrameCall: TypeAlias = Callable[[Any, dict[str, Any], Memory], Any]
-"""Takes the arguments of a call for one frame. It reads the memory, and updates it."""
+"""A function that runs a call on one frame's arguments. It reads and updates the memory."""
 
 
 def unchanged(operation: keras.Operation) -> FrameCall:
@@ -143,7 +149,10 @@ def graph(model: keras.Model, calls: list[tuple[Call, FrameCall]]) -> FrameCall:
 
 
 def recurrent(layer: Recurrence, slots: list[Slot]) -> FrameCall:
-    """`slots` are for its first states. The others start as in any call."""
+    """Returns the frame call of a recurrent layer.
+
+    `slots` hold the layer's first few states. Its remaining states start as in an ordinary call.
+    """
 
     def run(args: Any, kwargs: Any, memory: Memory) -> Any:
         step, valid = layer.step, kwargs.get("valid")
@@ -162,7 +171,10 @@ def recurrent(layer: Recurrence, slots: list[Slot]) -> FrameCall:
 
 
 def causal(operation: keras.Layer, convolution: keras.Layer, slot: Slot) -> FrameCall:
-    """The past takes the place of the padding. `operation` is `convolution` or its wrapper."""
+    """Returns the frame call of a causal convolution, with stored frames in place of the padding.
+
+    `operation` is `convolution` or its wrapper.
+    """
 
     def run(args: Any, kwargs: Any, memory: Memory) -> Any:
         convolution.padding = "valid"
@@ -175,7 +187,10 @@ def causal(operation: keras.Layer, convolution: keras.Layer, slot: Slot) -> Fram
 
 
 def padded(rest: FrameCall | None, axis: int, slot: Slot) -> FrameCall:
-    """Likewise for a layer that pads. `rest` is the layer, if it does more than that."""
+    """Returns the frame call of a layer that pads, with stored frames in place of the padding.
+
+    `rest` runs the layer if it does more than pad, and is None otherwise.
+    """
 
     def run(args: Any, kwargs: Any, memory: Memory) -> Any:
         x = cut(rest(args, kwargs, memory), axis, slot.inner_shape[axis]) if rest else args[0]
@@ -185,13 +200,16 @@ def padded(rest: FrameCall | None, axis: int, slot: Slot) -> FrameCall:
 
 
 def reshaped(shape: list[int], timing: Timing) -> FrameCall:
-    """In place of a reshape to `shape`, which has the length of the sequence in it."""
+    """Returns the frame call of a reshape to `shape`, which includes the sequence length."""
     sizes = [timing.lead + 1 if axis == timing.axis else n for axis, n in enumerate(shape)]
     return lambda args, *_: tf.reshape(args[0], [-1, *sizes[1:]])
 
 
 def with_first_steps(inner: FrameCall, axes: dict[int, int]) -> FrameCall:
-    """For operands that repeat one value over time: by their positions, the axis of that."""
+    """Wraps `inner` so that operands which repeat one value over time are cut to one time step.
+
+    `axes` maps the position of each such operand to its time axis.
+    """
 
     def run(args: Any, kwargs: Any, memory: Memory) -> Any:
         flat = keras.tree.flatten(args)
