@@ -13,18 +13,20 @@
 namespace qdq {
 namespace {
 
-// Few enough elements for a sum in float to stay accurate.
+// The elements in a unit of work: few enough for a sum in float to stay accurate.
 constexpr int64_t kUnitSize = 1 << 14;
 // Below this, waking a thread costs more than it saves.
 constexpr int64_t kElementsPerThread = 1 << 16;
 
-// Rows cost a table entry per column, and runs a short set-up each.
+// Returns whether a RowsJob suits the layout better than a RunsJob. Rows cost a table entry per
+// column, and runs cost a short set-up each.
 bool SuitsRows(const Layout& layout) {
   return layout.channels > 1 && layout.inner < 256 && layout.outer >= layout.inner &&
          (layout.inner < kMaxLanes || layout.channels * layout.inner <= kUnitSize);
 }
 
-// A multiple of the channels' period: whole vectors if that keeps the table small beside the data.
+// Returns a row width that is a multiple of `channels * inner`. The width also fills whole vectors,
+// if the table of constants then stays small compared with the data.
 int64_t RowWidth(const Layout& layout) {
   const int64_t period = layout.channels * layout.inner;
   const int64_t whole_vectors = std::lcm(period, kMaxLanes);
@@ -43,8 +45,9 @@ void* CpuDevice::AllocateBytes(size_t bytes) {
   return ok_ ? std::align(kCacheLine, bytes, memory, space) : nullptr;
 }
 
-// The caller works too, and waits only for units that are under way. A helper that starts late
-// finds nothing left, so a busy pool can slow an op to one thread's pace but cannot stall it.
+// The calling thread works too, and waits only for units that are under way. A pool thread that
+// starts late finds nothing left, so a busy pool can slow an op to one thread's pace but cannot
+// stall it.
 void CpuDevice::Share(int64_t units, int64_t elements,
                       const std::function<void(int64_t, int64_t)>& work) {
   const int64_t threads = std::min({int64_t{threads_}, units, elements / kElementsPerThread});
@@ -139,7 +142,7 @@ void CpuDevice::SweepRows(P pass, const Tensors& tensors, const R* channels, Tot
   Share(units, layout.size(), [&](int64_t begin, int64_t end) { RunUnits(job, begin, end); });
 
   if constexpr (P::reduces) {
-    // Down the columns first, which the compiler can vectorize, and then across.
+    // Merge down the columns first, which the compiler can vectorize, and then across them.
     std::copy_n(partials, 2 * padded, columns);
     for (int64_t unit = 1; unit < units; ++unit) {
       const R* row = partials + unit * 2 * padded;

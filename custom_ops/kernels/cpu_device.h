@@ -1,4 +1,4 @@
-// The CPU as a Device (see kernels-inl.h): it cuts a pass into units and shares them among threads.
+// The CPU as a Device (see kernels-inl.h). It cuts a pass into units of work for its threads.
 
 #ifndef KERAS_QDQ_KERNELS_CPU_DEVICE_H_
 #define KERAS_QDQ_KERNELS_CPU_DEVICE_H_
@@ -19,7 +19,7 @@ namespace qdq {
 // The name of the instruction set that the loops use on this CPU.
 const char* SimdTarget();
 
-// Memory for one thread's share of an op. It starts on a cache line, and holds no values yet.
+// Uninitialized memory for one thread's share of an op. It starts on a cache line.
 template <class T>
 class Scratch {
  public:
@@ -67,7 +67,8 @@ class CpuDevice {
       for (int64_t i = 0; i < count; ++i) f(i);
     }
 
-    // Units depend on the layout alone and merge in order, so any number of threads gives one sum.
+    // Applies a pass to every element. The units depend only on the layout and are merged in order,
+    // so sums do not depend on the number of threads.
     template <class P, template <class> class Channel, class R>
     void Sweep(P pass, const Channel<R>* channels, Totals totals = {});
 
@@ -81,7 +82,8 @@ class CpuDevice {
     body(team);
   }
 
-  // Calls work(begin, end) on ranges that together cover `units`, which hold `elements` in all.
+  // Calls work(begin, end), in parallel, on ranges that together cover `units`. `elements` is the
+  // total amount of work, and limits the number of threads.
   void Share(int64_t units, int64_t elements, const std::function<void(int64_t, int64_t)>& work);
 
  private:

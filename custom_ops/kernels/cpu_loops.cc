@@ -38,12 +38,13 @@ HWY_INLINE V Constant(float value) {
 #include "kernels/rules-inl.h"
 #undef QDQ_RULE
 
-// Where the CPU cannot convert float16 itself, Highway's stand-in loses NaN and infinity.
+// Where the CPU cannot convert float16 itself, Highway's emulation loses NaN and infinity.
 template <class T>
 constexpr bool kHasVectors = !std::is_same_v<T, hwy::float16_t> || HWY_TARGET <= HWY_AVX2 ||
                              (HWY_ARCH_ARM_A64 && (HWY_TARGET & HWY_ALL_NEON) != 0);
 
-// Loads and stores vectors of the compute type R in arrays of T. A part has fewer elements.
+// Loads and stores vectors of the compute type R in arrays of T. A nonzero `part` is the number of
+// elements in a partial vector.
 template <class R, class T>
 struct Arrays {
   static constexpr Tag<R> d{};
@@ -88,8 +89,8 @@ struct Arrays {
   }
 };
 
-// Calls `access` with the `Arrays` for a storage. This branch around each load and store is always
-// predicted, and spares us a copy of every loop for each storage.
+// Calls `access` with the `Arrays` for a storage type. This branch around each load and store is
+// always predicted, and avoids a copy of every loop for each storage type.
 template <class R, class Access>
 HWY_INLINE void WithArrays(Storage storage, const Access& access) {
   if constexpr (std::is_same_v<R, float>) {
@@ -101,15 +102,15 @@ HWY_INLINE void WithArrays(Storage storage, const Access& access) {
 
 #define QDQ_INLINE_LAMBDA HWY_ATTR __attribute__((always_inline))
 
-// Asks for `kCount` vectors' worth of memory, well ahead of element `at`. The hardware's own
-// prefetcher falls behind these loops, and on a tensor that is not in cache they then take several
-// times longer.
+// Prefetches `kCount` vectors, well ahead of element `at`. The hardware's prefetcher falls behind
+// these loops, which then take several times longer on a tensor that is not in cache.
 template <int kCount, class P, class R>
 HWY_INLINE void Prefetch(const Tensors& tensors, int64_t at) {
   constexpr size_t kAhead = 4096;
   const auto ask = [&](size_t width) QDQ_INLINE_LAMBDA {
     for (size_t line = 0; line < kCount * kLanes<R> * width; line += kCacheLine) {
-      // In integers, since the address may lie past the end. A prefetch never faults.
+      // The address is computed as an integer, since it may lie past the end. A prefetch never
+      // faults.
       const auto ahead = [&](const void* array) QDQ_INLINE_LAMBDA {
         return reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(array) + at * width +
                                              kAhead + line);
@@ -164,7 +165,8 @@ HWY_NOINLINE void StoreHalves(V values, Storage storage, void* array, int64_t at
   WithArrays<R>(storage, [&](auto arrays) HWY_ATTR { arrays.Store(values, array, at, count); });
 }
 
-// Applies the pass to `count` elements, fewer than a vector holds. 16-bit ones take a call.
+// Applies the pass to `count` elements, fewer than a vector holds. 16-bit elements are loaded and
+// stored by functions that are not inlined.
 template <class P, class V, class R = hn::TFromV<V>>
 HWY_INLINE void ApplyToTail(P pass, const ChannelOf<P, V>& channel, const Tensors& tensors,
                             int64_t at, int64_t count, Pair<V>& totals) {
@@ -223,7 +225,7 @@ HWY_INLINE Pair<R> SweepRun(P pass, const R* constants, const Tensors& tensors, 
   }
 }
 
-// Does the first `columns` of `kCount` rows.
+// Applies the pass to the first `columns` columns of `kCount` rows.
 template <int kCount, class P, class R>
 HWY_INLINE void SweepRows(const RowsJob<P, R>& job, int64_t start, int64_t columns, R* partials) {
   const Tag<R> d;
@@ -235,7 +237,7 @@ HWY_INLINE void SweepRows(const RowsJob<P, R>& job, int64_t start, int64_t colum
       totals = {hn::LoadU(d, partials + i), hn::LoadU(d, partials + job.padded_width + i)};
     }
     if (HWY_LIKELY(i + kLanes<R> <= columns)) {
-      // In memory order, and past the rows in hand.
+      // Prefetch in memory order, beyond the current rows.
       Prefetch<kCount, P, R>(job.tensors, start + (kCount - 1) * job.width + kCount * i);
       ApplyToVectors<kCount>(job.pass, channel, job.tensors, start + i, job.width, totals);
     } else {

@@ -12,16 +12,17 @@
 namespace qdq {
 
 constexpr size_t kCacheLine = 64;
-constexpr int64_t kMaxLanes = 16;  // Of any instruction set that is compiled.
+constexpr int64_t kMaxLanes = 16;  // The most lanes of any compiled instruction set.
 
 // How many constants each channel of a pass has.
 template <class P>
 constexpr int64_t kConstants = sizeof(ChannelOf<P, float>) / sizeof(float);
 
-// Taking rows together spreads the cost of loading their constants and totals.
+// Processing several rows together spreads the cost of loading their constants and totals.
 constexpr int64_t kRowsAtOnce = 4;
 
-// For a long `inner`: a unit is a piece of one channel's run, whose constants fill every lane.
+// The job for a long `inner`. A run is `inner` consecutive elements of one channel, and a unit is a
+// piece of a run. The channel's constants are broadcast to every lane.
 template <class P, class R>
 struct RunsJob {
   P pass;
@@ -31,8 +32,8 @@ struct RunsJob {
   Pair<R>* partials;  // [units]
 };
 
-// For a short `inner`: the tensor is a matrix with `width` columns, of which each always belongs to
-// the same channel. A unit is some rows. The last row may be short.
+// The job for a short `inner`. The tensor is seen as a matrix with `width` columns, and each column
+// belongs to one channel. A unit is several rows. The last row may be short.
 template <class P, class R>
 struct RowsJob {
   P pass;

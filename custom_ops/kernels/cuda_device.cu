@@ -1,6 +1,6 @@
-// An op is one cooperative kernel, with a barrier between its steps. Each step strides over its
-// work, so any number of blocks is correct. Within a step, threads share nothing but a warp's
-// shuffles.
+// An op is one cooperative CUDA kernel, with a barrier between its stages. Each stage strides over
+// its work, so any number of blocks is correct. Within a stage, threads share data only through a
+// warp's shuffles.
 
 #include <cooperative_groups.h>
 #include <cuda_bf16.h>
@@ -71,7 +71,8 @@ __device__ void Store(Storage storage, void* array, int64_t index, const Pack<R,
 }
 
 // Applies the pass to packs that lie `stride` apart. A pack has `kChannels` channels: 1, or one for
-// each element. The loads go first by hand, since `out` may be an input.
+// each element. The loads are written before the stores, since `out` may alias an input and so the
+// compiler cannot reorder them.
 template <int kSize, int kChannels, class P, class R>
 __device__ void ApplyToPacks(P pass, const Tensors& tensors, int64_t begin, int64_t end,
                              int64_t stride, const ChannelOf<P, R>* channels, Pair<R>* totals) {
@@ -94,10 +95,10 @@ __device__ void ApplyToPacks(P pass, const Tensors& tensors, int64_t begin, int6
   }
 }
 
-// What threads merge with each other. In float, sums that cancel would lose most of their digits.
+// A partial result that threads merge. In float, sums that cancel would lose most of their digits.
 using Partial = Pair<double>;
 
-// Leaves the merger of the warp's values in its first lane. All lanes must call it.
+// Merges the values of a warp into its first lane. All lanes must call it.
 template <Reduction kKind>
 __device__ void MergeWarp(Partial& total) {
   for (int distance = kWarp / 2; distance > 0; distance /= 2) {
@@ -110,12 +111,12 @@ __device__ void MergeWarp(Partial& total) {
 // How an op's sweeps divide its tensors. Each part leaves one partial result for each channel.
 struct Plan {
   Tensors tensors;
-  bool by_runs;                // For a long `inner`; and otherwise by columns.
+  bool by_runs;                // True for a long `inner`. Otherwise the sweep goes by columns.
   bool packed;                 // Whether all of a thread's work starts on vector boundaries.
   int64_t piece_size, pieces;  // By runs: a warp takes one piece of one channel's run.
   int64_t bands;               // By columns: a thread takes a few columns of every `bands`-th row.
   int64_t parts;
-  int64_t threads;  // How many would have work.
+  int64_t threads;  // How many threads would have work.
 };
 
 template <class R>
@@ -208,7 +209,7 @@ class CudaDevice::Team {
  public:
   Team(const Plan& plan, Partial* partials) : plan_(plan), partials_(partials) {}
 
-  // Each block finds the answer for itself, and so need not wait for the others.
+  // Each block computes the whole answer, so it need not wait for other blocks.
   template <class F>
   __device__ bool Any(int64_t count, F f) {
     bool found = false;

@@ -1,6 +1,7 @@
 // An NVIDIA GPU as a Device (see kernels-inl.h). It only enqueues work, and never waits for it.
 //
-// This header needs no CUDA toolkit, so that it can sit beside TensorFlow's own copy of another.
+// This header includes nothing from the CUDA toolkit, so it can be used together with TensorFlow's
+// copy of a different toolkit.
 
 #ifndef KERAS_QDQ_KERNELS_CUDA_DEVICE_H_
 #define KERAS_QDQ_KERNELS_CUDA_DEVICE_H_
@@ -39,13 +40,13 @@ class CudaDevice {
 
   class Team;
 
-  // One launch. There are no atomics: the order of a sum depends only on the layout, the buffers'
-  // alignment and the model of the GPU.
+  // Runs `body` in one launch. There are no atomics: the order of a sum depends only on the layout,
+  // the buffers' alignment and the model of the GPU.
   template <class R, class Body>
   void Run(const Tensors& tensors, Body body);
 
  private:
-  // Keeps the first error. It takes a cudaError_t, which this header does without.
+  // Records the first error. `status` is a cudaError_t, a type that this header does not include.
   void Check(int status);
 
   void* stream_;

@@ -22,7 +22,7 @@ constexpr hn::ScalableTag<float> d;
 constexpr int64_t kLanes = hn::MaxLanes(d), kTileRows = 4, kTileColumns = 2 * kLanes;
 constexpr int64_t kBlockRows = 256;
 
-// Copies `width` columns of `b`, so that those of one row lie side by side. The rest are zeros.
+// Copies `width` columns of `b` into a row-major panel, and fills its other columns with zeros.
 void CopyPanel(const Matrix b, int64_t first, int64_t width, float* HWY_RESTRICT panel) {
   for (int64_t k = 0; k < b.rows; ++k, panel += kTileColumns) {
     const float* HWY_RESTRICT row = b.values + k * b.row_stride + first * b.column_stride;
@@ -37,7 +37,7 @@ void CopyPanel(const Matrix b, int64_t first, int64_t width, float* HWY_RESTRICT
   }
 }
 
-// Rows beyond the end repeat the last one.
+// Multiplies `a` by one panel. If the last tile has too few rows, it repeats the last row.
 void MultiplyPanel(const Matrix a, const float* panel, int64_t width, float* out,
                    int64_t row_stride, int64_t column_stride) {
   for (int64_t first = 0; first < a.rows; first += kTileRows) {

@@ -1,7 +1,7 @@
 // A product of float matrices, for the time steps of a recurrent layer. On the CPU only.
 //
-// TensorFlow's MatMul hands even small products to its thread pool, which takes longer than they
-// do.
+// TensorFlow's MatMul hands even small products to its thread pool, and the handoff takes longer
+// than the product.
 
 #ifndef KERAS_QDQ_KERNELS_FLOAT_PRODUCT_H_
 #define KERAS_QDQ_KERNELS_FLOAT_PRODUCT_H_
@@ -19,7 +19,7 @@ struct Matrix {
   Matrix Transposed() const { return {values, columns, rows, column_stride, row_stride}; }
 };
 
-// Writes `a.rows` rows of `b.columns` values.
+// Writes the product of `a` and `b` to `out`, as `a.rows` rows of `b.columns` values.
 void MultiplyFloats(CpuDevice& device, const Matrix& a, const Matrix& b, float* out);
 
 }  // namespace qdq

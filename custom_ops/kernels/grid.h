@@ -1,5 +1,5 @@
-// From a channel's range to its grid. keras_qdq/ops/_bounds.py and _portable_raw.py are the same,
-// step for step and bit for bit, in Python.
+// Computes a channel's grid from its range. keras_qdq/ops/_bounds.py and _portable_raw.py do the
+// same operations in Python, and give the same bits.
 
 #ifndef KERAS_QDQ_KERNELS_GRID_H_
 #define KERAS_QDQ_KERNELS_GRID_H_
@@ -10,7 +10,8 @@
 
 namespace qdq {
 
-// The grid of QuantizeAndDequantize for the range [low, high]. Its step is NaN if there is none.
+// Returns the grid of QuantizeAndDequantize for the range [low, high]. If the range has no valid
+// grid, the quantization step is NaN.
 template <class R>
 QDQ_HOST_DEVICE RangePass::Channel<R> RangeGrid(R low, R high, const IntType& format) {
   const R quant_min = static_cast<R>(format.quant_min);
@@ -32,8 +33,8 @@ QDQ_HOST_DEVICE RangePass::Channel<R> RangeGrid(R low, R high, const IntType& fo
   return {low, high, kNaN<R>, kNaN<R>};
 }
 
-// What a quantizer has seen: low <= 0 <= high. Exactly (0, 0) has seen nothing, and
-// (0, kZerosOnly) nothing but zeros.
+// The range that a quantizer has observed, with low <= 0 <= high. Exactly (0, 0) means that it has
+// seen no data, and (0, kZerosOnly) that it has seen only zeros.
 struct Bounds {
   static constexpr float kZerosOnly = 1e-30f;
 
@@ -42,7 +43,7 @@ struct Bounds {
   QDQ_HOST_DEVICE bool unseen() const { return low == 0 && high == 0; }
   QDQ_HOST_DEVICE bool blank() const { return high - low <= kZerosOnly; }
 
-  // From and to a tensor of shape [2, count].
+  // Load and Store access column `index` of a tensor of shape [2, count].
   QDQ_HOST_DEVICE static Bounds Load(const float* tensor, int64_t count, int64_t index) {
     return {tensor[index], tensor[count + index]};
   }
@@ -76,7 +77,8 @@ struct ScaleAndZeroPoint {
   float scale, zero_point;
 };
 
-// The least that is not below the normal, positive `x`; or else the largest that a float holds.
+// Returns the smallest power of two that is at least `x`, which must be normal and positive. If
+// that power would overflow, it returns the largest power of two that a float holds.
 QDQ_HOST_DEVICE inline float NextPowerOfTwo(float x) {
   int exponent;
   const bool is_one_already = frexpf(x, &exponent) == 0.5f;
@@ -88,7 +90,7 @@ QDQ_HOST_DEVICE inline ScaleAndZeroPoint Cover(Bounds bounds, const IntType& for
   const float quant_min = static_cast<float>(format.quant_min);
   const float quant_max = static_cast<float>(format.quant_max);
   const float steps = format.symmetric ? quant_max : quant_max - quant_min;
-  // Halved, the width cannot overflow.
+  // Both ends are halved, so that the width cannot overflow.
   float scale = format.symmetric ? bounds.high / steps
                                  : (bounds.high * 0.5f - bounds.low * 0.5f) / (steps / 2);
   if (format.symmetric && quant_min < 0) scale = scalar::AtLeast(scale, bounds.low / quant_min);

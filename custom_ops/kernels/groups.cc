@@ -1,5 +1,6 @@
 // Each group of rows is a small tensor with a range per column, which stays in the cache for all of
-// its passes. So this file has only the work per range, and cpu_loops.cc that per element.
+// its passes. So this file does only the work per range, and cpu_loops.cc does the work per
+// element.
 
 #include "kernels/groups.h"
 
@@ -15,7 +16,7 @@
 namespace qdq {
 namespace {
 
-// The nearest scale that both float16 and bfloat16 hold.
+// Returns the nearest scale that both float16 and bfloat16 can represent.
 float Storable(float scale) {
   constexpr float kFinest = 0x1p-24f, kCoarsest = 65280.f;
   uint32_t bits;
@@ -27,7 +28,7 @@ float Storable(float scale) {
   return std::clamp(rounded, kFinest, kCoarsest);
 }
 
-// One thread's constants for the columns of the group in hand, laid out as a GradChannel.
+// One thread's constants for the columns of the current group, laid out as a GradChannel.
 class GroupSweeper {
  public:
   explicit GroupSweeper(const GroupsArgs& args)
@@ -39,7 +40,7 @@ class GroupSweeper {
     totals_.resize(2 * padded_);
   }
 
-  // Returns the grid as it covers the bounds, before its scale is made storable.
+  // Sets a column's grid from its bounds. Returns the grid before Storable has rounded its scale.
   ScaleAndZeroPoint SetGrid(int64_t column, Bounds bounds) {
     const ScaleAndZeroPoint grid = Cover(bounds, args_.format);
     float* const entry = &table_[kScaleLine * padded_ + column];
@@ -74,7 +75,7 @@ class GroupSweeper {
   std::vector<float> table_, totals_;
 };
 
-// The chain rule through Cover, from the gradients of its scale and its zero point.
+// Returns the gradient of the bounds, given the gradients `d` of Cover's scale and zero point.
 Bounds ThroughCover(Bounds bounds, ScaleAndZeroPoint grid, Pair<double> d, const IntType& format) {
   const float quant_min = format.quant_min, quant_max = format.quant_max;
   const float d_scale = d.first, d_zero_point = d.second;

@@ -1,5 +1,5 @@
-// Rounds a matrix that has a range for each run of rows in each column. On the CPU only.
-// keras_qdq/ops/_groups.py is the same in Python.
+// Quantizes a matrix that has one range for each group of rows in each column. On the CPU only.
+// keras_qdq/ops/_groups.py is the portable implementation.
 
 #ifndef KERAS_QDQ_KERNELS_GROUPS_H_
 #define KERAS_QDQ_KERNELS_GROUPS_H_
@@ -15,13 +15,14 @@ struct GroupsArgs {
   int64_t rows, columns, group_size;  // The last group may be short.
   IntType format;
   const float* x;       // [rows, columns]
-  const float* bounds;  // [2, groups, columns]. Blank ones give way to those of x.
+  const float* bounds;  // [2, groups, columns]. Blank bounds are replaced by the range of x.
   bool enabled;
 
   int64_t groups() const { return CeilDiv(rows, group_size); }
 };
 
-// `y` may be `x`. The other results have the shape of the bounds, or of one half of them.
+// `y` may be `x`. `bounds_in_use` has the shape of the bounds, and `scale` and `zero_point` are
+// [groups, columns].
 void QuantizeGroups(CpuDevice& device, const GroupsArgs& args, float* y, float* bounds_in_use,
                     float* scale, float* zero_point);
 

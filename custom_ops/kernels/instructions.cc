@@ -43,7 +43,7 @@ HWY_INLINE V Magnitude(V x) { return Abs(x); }
 HWY_INLINE V Sign(V x) { return IfThenElse(Gt(Abs(x), All(0)), CopySign(All(1), x), Abs(x)); }
 HWY_INLINE V Binade(V x) { return And(x, All(kInfinity<double>)); }
 
-// In all three, NaN stays NaN.
+// In these three functions, NaN stays NaN.
 HWY_INLINE V Minimum(V a, V b) { return IfThenElse(IsNaN(b), b, AtMost(a, b)); }
 HWY_INLINE V Maximum(V a, V b) { return IfThenElse(IsNaN(b), b, AtLeast(a, b)); }
 HWY_INLINE V Clip(V x, V low, V high) { return AtLeast(AtMost(x, high), low); }
@@ -63,7 +63,7 @@ HWY_INLINE V RoundAway(V x) { return CopySign(RoundUp(Abs(x)), x); }
 HWY_INLINE V RoundToFloat32(V x) { return hn::PromoteTo(d, hn::DemoteTo(Floats(), x)); }
 HWY_INLINE V NearestProduct(V a, V b) { return Round(Mul(a, b)); }
 
-// floor(sum * factor + 1/2), although the product has up to 62 bits.
+// Returns floor(sum * factor + 1/2) exactly, although the product has up to 62 bits.
 HWY_INLINE V RoundedProduct(V sum, V factor) {
 #if HWY_NATIVE_FMA  // The guess is too high only if the sum has been rounded up to an integer.
   const V guess = Floor(MulAdd(sum, factor, All(0.5)));
@@ -109,7 +109,7 @@ Instruction Map(std::string_view name) {
   return Map<kFunction>(name, std::make_index_sequence<kArity>());
 }
 
-// Only scales and small tables go through these two.
+// Exp and Log are scalar loops, since only scales and small tables go through them.
 void Exp(const Operand* x, double* out, int64_t count, int64_t) {
   for (int64_t i = 0; i < count; ++i) out[i] = std::exp(x->values[i]);
 }
@@ -129,7 +129,7 @@ void EntriesAt(const Operand* operands, double* out, int64_t count, int64_t widt
   }
 }
 
-// The terms are whole numbers, so their order does not matter.
+// Sums each row. The terms are whole numbers, so their order does not matter.
 void RowSums(const Operand* x, double* out, int64_t count, int64_t width) {
   for (int64_t row = 0; row < count; ++row) {
     const double* values = x->values + row * width;

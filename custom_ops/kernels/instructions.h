@@ -1,7 +1,7 @@
 // The instructions of a fused program (see program.h). Each is a loop over doubles.
 //
-// An instruction is named after the TensorFlow op, or after the function in keras_qdq/ops, whose
-// results it has. Integers are held in doubles, since few instruction sets can multiply and shift
+// An instruction is named after the TensorFlow op, or the function in keras_qdq/ops, whose results
+// it reproduces. Integers are held in doubles, since few instruction sets can multiply and shift
 // 64-bit lanes. True is 1, and false is 0.
 
 #ifndef KERAS_QDQ_KERNELS_INSTRUCTIONS_H_
@@ -18,11 +18,11 @@ constexpr int64_t kChunk = 16;
 
 struct Operand {
   const double* values;
-  // From one chunk to the next. It is 0 for a scalar, which is stored as one chunk of copies.
+  // The distance between chunks. It is 0 for a scalar, which is stored as one chunk of copies.
   int64_t stride;
 };
 
-// Writes `count` results. `width` is the length of each row to reduce, or that of a table.
+// Writes `count` results. `width` is the length of each row to reduce, or the length of a table.
 using Loop = void (*)(const Operand* operands, double* out, int64_t count, int64_t width);
 
 struct Instruction {

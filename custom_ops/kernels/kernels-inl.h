@@ -7,14 +7,14 @@
 //   Clear(memory, bytes)   Writes zeros.
 //   Run<R>(tensors, body)  Calls body(team), where the device's memory can be read.
 //
-// The Team carries out these steps in order:
+// The body consists of these stages, which the Team runs in order:
 //
 //   ForEach(n, f)                  Calls f(0) to f(n - 1), in any order.
 //   Sweep(pass, channels, totals)  Applies a pass to every element of the tensors.
 //
-// On a GPU every thread runs the body, and all must take the same steps. So between two steps it
-// may read the op's inputs, but nothing that a step wrote. Any(n, f) does that for many: it tells
-// whether f is true for any of 0 to n - 1.
+// On a GPU every thread runs the body, and all threads must run the same stages. So between two
+// stages the body may read the op's inputs, but nothing that a stage wrote. To test many inputs
+// there, Any(n, f) returns whether f is true for any of 0 to n - 1.
 
 #ifndef KERAS_QDQ_KERNELS_KERNELS_INL_H_
 #define KERAS_QDQ_KERNELS_KERNELS_INL_H_
@@ -66,7 +66,8 @@ const RangePass::Channel<R>* Kernels<Device, R>::QuantizeAndDequantize(Device& d
         const R low = static_cast<R>(scalar::AtMost(extremes.values[c].first, 0.0));
         const R high = static_cast<R>(scalar::AtLeast(extremes.values[c].second, 0.0));
         RangePass::Channel<R> grid = RangeGrid(low, high, args.format);
-        // TensorFlow does not clip to a found range, so these limits spare the data that set it.
+        // TensorFlow does not clip to a range that it found in the data, so the limits are widened
+        // to include that data.
         if (args.format.quant_min < 0) grid.low = scalar::AtMost(grid.low, low);
         grid.high = scalar::AtLeast(grid.high, high);
         channels[c] = grid;
@@ -212,8 +213,9 @@ void Kernels<Device, R>::FiniteBounds(Device& device, const Tensors& tensors, fl
   });
 }
 
-// One pass is enough when it sums deviations from a value near the mean, so that the variance is
-// not the small difference of two large numbers. The mean of a few spread-out rows is near enough.
+// Computes the mean and the variance in one pass. It sums deviations from a value near the mean, so
+// that the variance is not the small difference of two large numbers. The mean of a few spread-out
+// rows is near enough.
 template <class Device, class R>
 void Kernels<Device, R>::ChannelMoments(Device& device, const Tensors& tensors, const float* live,
                                         R* mean, R* variance) {

@@ -15,15 +15,15 @@ struct IntType {
   int64_t quant_min = 0, quant_max = 0;
   bool symmetric = false;
   bool half_up = false;
-  bool power_of_two = false;  // Whether a scale that comes from bounds must be one.
+  bool power_of_two = false;  // Whether a scale computed from bounds must be a power of two.
 };
 
-// What happens to x before it is quantized. The arrays have one entry per channel, or are null.
+// The ops applied to x before it is quantized. The arrays have one entry per channel, or are null.
 template <class R>
 struct Epilogue {
   const R* offset = nullptr;
   const R* gain = nullptr;
-  // A batch norm's statistics, and a 0/1 scalar: whether they are this batch's.
+  // A batch norm's statistics. `live` is a 0/1 scalar: whether they come from the current batch.
   const R* mean = nullptr;
   const R* inverse_variance = nullptr;
   const R* live = nullptr;
@@ -34,7 +34,7 @@ struct RangeArgs {
   Tensors tensors;
   IntType format;
   bool range_given = false;
-  // A given range: arrays in x's storage, or where those are null, the constants.
+  // The given range, as arrays in x's storage type. If they are null, the two constants are used.
   const void* min = nullptr;
   const void* max = nullptr;
   float constant_min = 0, constant_max = 0;
@@ -75,8 +75,8 @@ struct SnapGradArgs {
   int64_t grids;
   const R* scale;
   const R* zero_point;
-  bool masked;  // Whether the grid's range stops the gradient.
-  // Each is null unless it is wanted. The first two come together.
+  bool masked;  // Whether the gradient is zero outside the grid's range.
+  // Each gradient is null unless it is wanted. d_scale and d_zero_point are set together.
   R* d_scale;
   R* d_zero_point;
   R* d_offset;
@@ -88,8 +88,8 @@ template <class Device, class R>
 struct Kernels {
   using Team = typename Device::Team;
 
-  // These two return each channel's grid, which lives as long as `device`. A channel that has no
-  // valid grid has a NaN step or scale, and NaN output.
+  // These two functions return each channel's grid, which lives as long as `device`. A channel that
+  // has no valid grid gets a NaN `step` or `scale`, and NaN output.
   static const RangePass::Channel<R>* QuantizeAndDequantize(Device& device, const RangeArgs& args);
   static const SnapChannel<R>* Snap(Device& device, const SnapArgs<R>& args);
 

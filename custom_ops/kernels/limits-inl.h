@@ -1,9 +1,9 @@
-// The lesser and the greater of two vectors, with the same results on every CPU.
+// The elementwise minimum and maximum of two vectors, with the same results on every CPU.
 //
 // This file has no include guard. It is included inside Highway's namespace for each instruction
 // set.
 
-// If either is NaN these return `x`, which x86 does in one instruction.
+// If either argument is NaN, both functions return `x`, which x86 does in one instruction.
 template <class V>
 HWY_INLINE V AtMost(V x, V limit) {
   return HWY_ARCH_X86 && HWY_TARGET <= HWY_SSE2 ? Min(limit, x)

@@ -7,14 +7,14 @@
 
 namespace qdq {
 
-// Entry i is the result for `(first + i) * scale`. There is at least one.
+// Entry i is the result for `(first + i) * scale`. A table has at least one entry.
 struct Table {
   const float* entries;
   int32_t size;
   float scale, first;
 };
 
-// Takes the nearest entry, whatever the value and the scale. NaN stays NaN. `out` may be `x`.
+// Maps each value to its nearest entry, for any value and scale. NaN stays NaN. `out` may be `x`.
 void LookUp(const Table& table, const float* x, float* out, int64_t size);
 
 }  // namespace qdq

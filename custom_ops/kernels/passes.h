@@ -1,7 +1,7 @@
-// Every trip that an op makes over a large tensor: what it reads, writes and reduces, and the
+// The passes that ops make over a large tensor: what each reads, writes and reduces, and the
 // constants that it needs for each channel. rules-inl.h says what each does to an element.
 //
-// A `Channel<V>` is nothing but a run of Vs, so that a device may rearrange it freely.
+// A `Channel<V>` contains only consecutive Vs, so that a device may rearrange it freely.
 
 #ifndef KERAS_QDQ_KERNELS_PASSES_H_
 #define KERAS_QDQ_KERNELS_PASSES_H_
@@ -33,7 +33,7 @@ struct Pass {
   static constexpr Reduction reduction = kKind;
 };
 
-// QuantizeAndDequantize V1 to V4, which multiply by an inverse step.
+// The pass of QuantizeAndDequantize V1 to V4, which multiply by the inverse quantization step.
 struct RangePass : Pass<kWrites> {
   template <class V>
   struct Channel {
@@ -42,7 +42,7 @@ struct RangePass : Pass<kWrites> {
   bool half_up;
 };
 
-// QuantizeAndDequantizeV4Grad.
+// The pass of QuantizeAndDequantizeV4Grad.
 struct RangeGradPass : Pass<kReadsGradient | kWrites> {
   template <class V>
   struct Channel {
@@ -50,7 +50,7 @@ struct RangeGradPass : Pass<kReadsGradient | kWrites> {
   };
 };
 
-// The least and greatest finite activation.
+// Finds the smallest and the largest finite activation.
 struct ObservePass : Pass<kReadOnly, Reduction::kExtremes> {
   template <class V>
   using Channel = Activation<V>;
@@ -62,7 +62,7 @@ struct SnapChannel {
   Grid<V> grid;
 };
 
-// Activates and rounds to the grid, optionally observing on the way.
+// Applies the activation and rounds to the grid. With kObserves, it also finds the extremes.
 template <bool kObserves>
 struct SnapPass : Pass<kWrites, kObserves ? Reduction::kExtremes : Reduction::kNone> {
   template <class V>
@@ -70,7 +70,7 @@ struct SnapPass : Pass<kWrites, kObserves ? Reduction::kExtremes : Reduction::kN
   bool half_up;
 };
 
-// The gradients of scale and zero point, after LSQ and LSQ+.
+// Sums the gradients of the scale and the zero point, as in LSQ and LSQ+.
 struct GridGradPass : Pass<kReadsGradient, Reduction::kSums> {
   template <class V>
   using Channel = SnapChannel<V>;
@@ -84,23 +84,24 @@ struct GradChannel {
   V mean;
 };
 
-// With g the gradient that passes grid and clip: writes g * gain, sums g and g * (x - mean).
+// Writes g * gain, and sums g and g * (x - mean). Here g is the incoming gradient, masked by the
+// grid's range and by the activation's clip.
 template <int kAccess, Reduction kKind>
 struct SnapGradPass : Pass<kReadsGradient | kAccess, kKind> {
   template <class V>
   using Channel = GradChannel<V>;
 };
 
-// The gradient of x through a batch norm on the batch's own statistics.
+// Computes the gradient of x through a batch norm that uses the batch's own statistics.
 struct BatchNormGradPass : Pass<kReadsGradient | kWrites> {
   template <class V>
   struct Channel {
     GradChannel<V> base;
-    V intercept, slope;  // The line in x - mean that the statistics take out of g.
+    V intercept, slope;  // The statistics subtract intercept + slope * (x - mean) from g.
   };
 };
 
-// The sums of x - shift and of its square.
+// Sums x - shift and its square.
 struct MomentsPass : Pass<kReadOnly, Reduction::kSums> {
   template <class V>
   struct Channel {

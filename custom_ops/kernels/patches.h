@@ -1,4 +1,4 @@
-// The rows of a convolution as a matrix product: the values under each position of its window.
+// Turns a convolution into a matrix product (im2col). Each row holds the values under one window.
 
 #ifndef KERAS_QDQ_KERNELS_PATCHES_H_
 #define KERAS_QDQ_KERNELS_PATCHES_H_
@@ -12,19 +12,19 @@ namespace qdq {
 struct WindowAxis {
   int64_t size = 1, window = 1, stride = 1, dilation = 1, padding_before = 0, positions = 1;
 
-  // Where a tap of the window lies in the input. It may be in the padding.
+  // Returns where a tap of the window lies in the input. The result may be in the padding.
   int64_t At(int64_t position, int64_t tap) const {
     return position * stride + tap * dilation - padding_before;
   }
   bool Has(int64_t at) const { return 0 <= at && at < size; }
 };
 
-// For inputs of the shape [batch, depth, height, width, channels].
+// The windows over an input of the shape [batch, depth, height, width, channels].
 struct Patches {
   std::array<WindowAxis, 3> axes;
   int64_t channels;
 
-  // Writes the taps in the order of a kernel's entries, and zeros for the padding.
+  // Writes one window's values in the order of the weights, with zeros for the padding.
   void Copy(const float* x, int64_t row, float* out) const {
     const auto& [depth, height, width] = axes;
     const int64_t column = row % width.positions, line = row / width.positions % height.positions;

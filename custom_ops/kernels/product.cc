@@ -46,15 +46,15 @@ constexpr int64_t kTileRows = 4, kTileColumns = 2 * kLanes;
 constexpr int64_t kBlockRows = 32, kBlockColumns = 512;
 // Packing reads this many columns of each row at a time, which are whole lines of the cache.
 constexpr int64_t kStripColumns = 128;
-// This many groups of products of bytes can't overflow 32 bits.
+// The most groups whose byte products can be summed without overflowing 32 bits.
 constexpr int64_t kLongestRun = (1 << 16) / kGroup;
 
 // A packed matrix is a run of panels, each with the columns of one tile.
 struct alignas(64) Panel {
-  double sums[kTileColumns];  // Of each column's `code - zero_point`.
+  double sums[kTileColumns];  // The sum of `code - zero_point` in each column.
   double scales[kTileColumns];
   double offset;  // Added to a stored code, this gives `code - zero_point`.
-  // Then come the words, as [plane, group, column].
+  // The words follow this header in memory, as [plane, group, column].
   const int32_t* words() const { return reinterpret_cast<const int32_t*>(this + 1); }
   int32_t* words() { return reinterpret_cast<int32_t*>(this + 1); }
 };
@@ -78,7 +78,8 @@ class Coder {
   // Added to a stored code, this gives `code - zero_point`.
   double offset() const { return (is_wide_ ? 128 : 0) - double{zero_point_}; }
 
-  // Returns one plane of the codes. A lane of `nans` becomes NaN if it meets one.
+  // Returns one plane of the codes. A lane of `nans` becomes NaN if that lane's input is not
+  // finite.
   HWY_INLINE hn::Vec<Words> Code(hn::Vec<Floats> reals, hn::Vec<Floats> scales, int plane,
                                  hn::Vec<Floats>& nans) const {
     const Floats f;

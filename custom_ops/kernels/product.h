@@ -1,5 +1,5 @@
 // Exact products of integer matrices, whose entries come as floats on a grid. On the CPU only.
-// keras_qdq/ops/_products.py is the same in Python.
+// keras_qdq/ops/_products.py is the portable implementation.
 //
 // Both sides are turned into bytes, which VNNI and NEON multiply four at a time. Other CPUs widen
 // them to 16 bits, where nothing saturates. A 16-bit code is split into two planes of bytes.
@@ -27,7 +27,7 @@ struct Packed {
   int64_t depth, columns;
   int planes;
 
-  // The size of one matrix, as a multiple of `columns`.
+  // Returns the bytes of one packed matrix, divided by `columns`.
   int64_t BytesPerColumn() const;
 };
 
@@ -47,7 +47,7 @@ struct ProductJob {
   bool is_double;
 };
 
-// Sums the products of `code - zero_point`. A NaN spoils its row, or its column.
+// Sums the products of `code - zero_point`. A NaN makes its whole row or column of results NaN.
 void Multiply(CpuDevice& device, const ProductJob& job);
 
 }  // namespace qdq

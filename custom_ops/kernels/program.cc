@@ -24,7 +24,7 @@ std::string_view BytesOf(const Array& array) {
   return {static_cast<const char*>(array.data), count * (array.is_double ? 8 : 4)};
 }
 
-// The row of a tensor of `shape` that becomes `row` when the tensor is broadcast to `whole`.
+// Returns the row of a tensor of `shape` that becomes `row` when it is broadcast to `whole`.
 int64_t SourceRow(int64_t row, const std::vector<int64_t>& shape,
                   const std::vector<int64_t>& whole) {
   int64_t source = 0, stride = 1;
@@ -54,7 +54,7 @@ Plan::Plan(const Program& program, const std::vector<Array>& inputs)
 
   ComputeFixedValues(inputs);
   if (values_.back().extent == kFixed) return;
-  // Where rows do not matter, blocks get the best size, however long the rows are.
+  // If nothing depends on where rows end, flatten them, so that blocks get the best size.
   if (!needs_rows_) rows_ *= std::exchange(width_, 1);
   const int64_t width = std::max<int64_t>(width_, 1);
   rows_per_block_ = std::max<int64_t>(1, std::min(kBlockSize / width, rows_));
@@ -163,7 +163,8 @@ void Plan::ComputeFixedValues(const std::vector<Array>& inputs) {
   }
 }
 
-// Follows each choice that the parameters have made, so that the other side is never computed.
+// Returns the line that supplies the value of line `number`. It skips each SelectV2 whose condition
+// is a fixed scalar, so that the other branch is never computed.
 int Plan::Chosen(int number) const {
   const Line& line = program_[number];
   if (line.kind != Line::kInstruction || values_[number].extent == kFixed ||
@@ -176,8 +177,9 @@ int Plan::Chosen(int number) const {
   return values_[side].extent == values_[number].extent ? Chosen(side) : number;
 }
 
-// Goes back from the result. A value gets its register at its last use, and frees it where it is
-// made. A value with no register at that point has no use.
+// Lists the work for each block, and allocates registers, going backwards from the result. A value
+// gets its register at its last use, and frees it where it is computed. A value that has no
+// register at that point is unused.
 void Plan::ListSteps() {
   std::vector<int> free;
   const auto take = [&] {
@@ -228,7 +230,7 @@ void Plan::ListSteps() {
   std::reverse(steps_.begin(), steps_.end());
 }
 
-// A vector is repeated for each row of a block.
+// Returns the operand for a fixed value. A vector is repeated for each row of a block.
 Operand Plan::FixedOperand(const Value& value) {
   if (value.length == 1) return {value.fixed, 0};
   if (rows_per_block_ == 1) return {value.fixed, kChunk};

@@ -1,9 +1,9 @@
 // Runs a chain of arithmetic on tensors in one pass over memory. On the CPU only.
 //
 // keras_qdq/ops/_fusion.py writes the programs, one for each kind of layer on each target. All
-// tensors broadcast against one another, and are seen as rows along their last axis. What follows
-// from the parameters alone, such as a multiplier from three scales, is computed once. The rest
-// runs on a few rows at a time, which stay in the cache from one instruction to the next.
+// tensors broadcast against one another, and are seen as rows along their last axis. Values that
+// depend only on the parameters, such as a multiplier from three scales, are computed once. The
+// rest runs on a few rows at a time, which stay in the cache from one instruction to the next.
 
 #ifndef KERAS_QDQ_KERNELS_PROGRAM_H_
 #define KERAS_QDQ_KERNELS_PROGRAM_H_
@@ -48,7 +48,7 @@ class Plan {
   // There must be one input for each line that takes one.
   Plan(const Program& program, const std::vector<Array>& inputs);
 
-  // Empty, unless the shapes of the inputs do not fit together. Then the plan is of no use.
+  // Empty, unless the shapes of the inputs are incompatible. A plan with an error cannot be run.
   const std::string& error() const { return error_; }
   const std::vector<int64_t>& result_shape() const { return result_shape_; }
   // Whether these inputs would get the same plan. From batch to batch, they usually do.
@@ -62,13 +62,13 @@ class Plan {
 
   struct Value {
     Extent extent = kFixed;
-    int64_t length = 1;  // Of a fixed value.
+    int64_t length = 1;  // The length of a fixed value.
     int input = -1;
     double* fixed = nullptr;
-    int slot = -1;  // The register of any other value.
+    int slot = -1;  // The register of a value that is not fixed.
   };
 
-  // What runs for each block of rows: it loads an input, or runs a loop.
+  // One action that runs for each block of rows: it loads an input, or runs a loop.
   struct Step {
     int input;
     Loop loop;
@@ -82,7 +82,7 @@ class Plan {
 
   struct Input {
     std::vector<int64_t> shape;
-    std::string bytes;  // Those of a parameter.
+    std::string bytes;  // The contents, if the input is a parameter.
   };
 
   void BroadcastShapes();
@@ -103,8 +103,8 @@ class Plan {
   std::vector<Input> inputs_;
   std::vector<Value> values_;
   std::vector<Step> steps_;
-  std::list<Scratch<double>> memory_;  // It holds the fixed values.
-  std::vector<int64_t> shape_;         // That of all tensors, once they are broadcast.
+  std::list<Scratch<double>> memory_;  // Storage for the fixed values.
+  std::vector<int64_t> shape_;         // The shape that all tensors broadcast to.
   std::vector<int64_t> result_shape_;
   int64_t rows_ = 1, width_ = 1, rows_per_block_ = 1, register_size_ = 0;
   int register_count_ = 0;

@@ -45,7 +45,7 @@ QDQ_HOST_DEVICE void MergeWider(Pair<double>& total, const Pair<R>& part) {
   Merge<kKind>(total, Pair<double>{part.first, part.second});
 }
 
-// Element `index` of an array in any storage. For the odd value; loops have faster ways.
+// Reads element `index` of an array in any storage type. It is too slow for inner loops.
 template <class R>
 QDQ_HOST_DEVICE R Read(Storage storage, const void* array, int64_t index) {
   if (storage == Storage::kReal) return static_cast<const R*>(array)[index];
@@ -63,7 +63,7 @@ QDQ_HOST_DEVICE R Read(Storage storage, const void* array, int64_t index) {
   return bits >> 15 ? -size : size;
 }
 
-// The bits of the nearest 16-bit float with this many bits of fraction; ties go to the even one.
+// Returns the bits of the nearest 16-bit float with `fraction_bits`. Ties round to even.
 inline uint16_t ToHalfBits(float value, int fraction_bits) {
   const int bias = (1 << (14 - fraction_bits)) - 1, infinity = (2 * bias + 1) << fraction_bits;
   const int sign = std::signbit(value) << 15;

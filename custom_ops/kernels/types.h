@@ -1,4 +1,4 @@
-// The vocabulary of the kernels: pointers and sizes, and nothing from TensorFlow.
+// The basic types of the native kernels: pointers and sizes, and nothing from TensorFlow.
 //
 // Throughout, R is the real type that a kernel computes in (float or double), and V is either an R
 // or a SIMD vector of them.
@@ -50,7 +50,7 @@ struct Tensors {
   void* out;
 };
 
-// What a reduction carries: (min, max), or two sums.
+// The running result of a reduction: (min, max), or two sums.
 template <class V>
 struct Pair {
   V first, second;
@@ -63,7 +63,7 @@ QDQ_HOST_DEVICE constexpr Pair<R> Neutral() {
   return kKind == Reduction::kExtremes ? Pair<R>{kInfinity<R>, -kInfinity<R>} : Pair<R>{0, 0};
 }
 
-// Where a reduction goes: one pair per channel, or with `count == 1` one for the whole tensor.
+// The output of a reduction: one pair per channel, or with `count == 1` one for the whole tensor.
 struct Totals {
   Pair<double>* values = nullptr;
   int64_t count = 0;

@@ -28,7 +28,7 @@ inline absl::Status CheckShape(const char* name, const tf::Tensor& tensor,
                  ". Received: ", tensor.shape().DebugString());
 }
 
-// The elements of a tensor that must have this shape, and the type T.
+// Checks that a tensor has this shape and the type T, and points `elements` at its data.
 template <class T>
 absl::Status Elements(const char* name, const tf::Tensor& tensor, const tf::TensorShape& shape,
                       const T** elements) {
@@ -52,7 +52,8 @@ absl::Status NewOutput(tf::OpKernelContext* context, int index, const tf::Tensor
   return absl::OkStatus();
 }
 
-// Output 0, shaped like `x`: one of the `reusable` inputs' buffers if nothing else holds it.
+// Allocates output 0 in the shape of `x`. It reuses the buffer of one of the `reusable` inputs, if
+// nothing else holds that buffer.
 inline absl::Status MainOutput(tf::OpKernelContext* context, absl::Span<const int> reusable,
                                const tf::Tensor& x, Tensors* tensors) {
   tf::Tensor* output;
@@ -92,7 +93,8 @@ inline absl::Status SplitAlong(const tf::Tensor& x, std::optional<int64_t> axis,
   return absl::OkStatus();
 }
 
-// Changes `split` if `shape` is that of one number, or of one for each row of `x`.
+// Splits `x` for parameters of `shape`, if they are a scalar or have one value per row of `x`. For
+// any other shape, `split` is unchanged.
 inline void SplitToBroadcast(const tf::Tensor& x, const tf::TensorShape& shape, Split* split) {
   bool is_column = shape.dims() == x.dims() && shape != split->per_channel;
   for (int i = 0; is_column && i < x.dims(); ++i) {
@@ -104,7 +106,7 @@ inline void SplitToBroadcast(const tf::Tensor& x, const tf::TensorShape& shape, 
   split->per_channel = shape;
 }
 
-// An attribute that only some versions of an op have.
+// Reads an attribute that only some versions of an op have.
 template <class T>
 absl::Status OptionalAttr(tf::OpKernelConstruction* op, const char* name, T* value) {
   return op->HasAttr(name) ? op->GetAttr(name, value) : absl::OkStatus();
@@ -117,7 +119,7 @@ inline absl::Status ReadRoundMode(tf::OpKernelConstruction* op, IntType* format)
   return absl::OkStatus();
 }
 
-// The axis of V2 to V4, where -1 means the whole tensor.
+// Reads the axis of QuantizeAndDequantize V2 to V4, where -1 means the whole tensor.
 inline absl::Status ReadRawAxis(tf::OpKernelConstruction* op, std::optional<int64_t>* axis) {
   int64_t value = -1;
   TF_RETURN_IF_ERROR(OptionalAttr(op, "axis", &value));

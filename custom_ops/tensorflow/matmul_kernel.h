@@ -14,7 +14,7 @@
 namespace qdq {
 
 struct MatMulOp {
-  // With fewer rows, packing the right side costs more than bytes save.
+  // With fewer rows, packing the right side costs more time than multiplying bytes saves.
   static constexpr int64_t kFewestRowsForBytes = 64;
 
   bool transposes_a = false, transposes_b = false;
@@ -61,7 +61,7 @@ struct MatMulOp {
     return transposes ? stored.Transposed() : stored;
   }
 
-  // A quantizer that passes floats has a scale of 0.
+  // Returns whether all scales are positive. A quantizer that passes floats through has scale 0.
   static bool IsRounding(const Coding& coding, int64_t count) {
     return std::all_of(coding.scales, coding.scales + count, [](float scale) { return scale > 0; });
   }

@@ -24,7 +24,7 @@ constexpr char kGradient[] = "gradient: {'identity', 'mask', 'learned'} = 'mask'
 // Empty for the whole tensor, or one axis, counted as in NumPy.
 constexpr char kOptionalAxis[] = "axis: list(int) = []";
 
-// The shape of one value per channel of `x`: [] with no axis, or [channels].
+// Finds the shape of one value per channel of `x`: [] with no axis, or [channels].
 absl::Status ChannelShape(InferenceContext* c, ShapeHandle x, const std::vector<int64_t>& axis,
                           ShapeHandle* shape) {
   *shape = c->Scalar();
@@ -37,7 +37,7 @@ absl::Status ChannelShape(InferenceContext* c, ShapeHandle x, const std::vector<
   return absl::OkStatus();
 }
 
-// The same for the op's `axis` attribute, checked against the inputs that must have that shape.
+// Finds the per-channel shape for the op's `axis` attribute, and checks that `inputs` have it.
 absl::Status ChannelShape(InferenceContext* c, int x, std::vector<int> inputs, ShapeHandle* shape) {
   std::vector<int64_t> axis;
   if (int64_t raw_axis; c->GetAttr("axis", &raw_axis).ok()) {
@@ -305,7 +305,7 @@ REGISTER_OP("KerasQdqPack")
     .Attr("quant_max: int")
     .SetShapeFn(UnknownShape);
 
-// With a `window`, it is a convolution with channels last.
+// With a `window`, this op is a convolution with channels last.
 REGISTER_OP("KerasQdqProduct")
     .Input("x: float")
     .Input("scale: float")
@@ -322,8 +322,8 @@ REGISTER_OP("KerasQdqProduct")
     .Attr("padding: {'SAME', 'VALID'} = 'VALID'")
     .SetShapeFn(UnknownShape);
 
-// `a` may have more axes, unless it is transposed. `grids` is empty, or it has the scale and the
-// zero point of `a`, and then those of `b`, whose codes must be signed bytes.
+// `a` may have more than two axes, unless it is transposed. `grids` is empty, or it holds the scale
+// and zero point of `a` and then of `b`, whose codes must be signed bytes.
 REGISTER_OP("KerasQdqMatMul")
     .Input("a: float")
     .Input("b: float")

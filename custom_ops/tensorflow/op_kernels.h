@@ -39,7 +39,7 @@ class Kernel : public tf::OpKernel {
 template <class Backend, class R>
 using KernelsOf = Kernels<typename Backend::Device, R>;
 
-// V1 has its range in attributes, and V3 its bits in an input.
+// QuantizeAndDequantize V1 to V4. V1 has its range in attributes, and V3 has num_bits as an input.
 template <class Backend, class R>
 struct RangeOp {
   RangeArgs fixed;

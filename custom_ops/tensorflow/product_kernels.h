@@ -32,7 +32,8 @@ struct CodingAttrs {
     return absl::OkStatus();
   }
 
-  // Reads a scale and the zero point behind it. All columns must have the same zero point.
+  // Reads the scale from input `first`, and the zero point from the next input. All columns must
+  // have the same zero point.
   absl::Status ReadGrid(tf::OpKernelContext* context, int first, std::optional<int64_t> columns,
                         Coding* coding) const {
     const bool per_column = columns && context->input(first).dims() > 0;
@@ -96,7 +97,7 @@ struct ProductOp {
     ProductJob job{};
     TF_RETURN_IF_ERROR(attrs.ReadGrid(context, 1, std::nullopt, &job.left_coding));
     job.layout = {x.dim_size(x.dims() - 1), packed.dim_size(packed.dims() - 2), 1 + is_right_wide};
-    tf::TensorShape shape;  // That of the result, without its last axis.
+    tf::TensorShape shape;  // The shape of the result, without its last axis.
     if (!window.empty()) {
       TF_RETURN_IF_ERROR(Convolve(x, packed, &job, &shape));
     } else {

@@ -17,7 +17,7 @@
 
 namespace qdq {
 
-// Reads a name and its numbers, as in "constant 0.5" or "Mul 3 7". `number` is that of the line.
+// Parses a name and its numbers, as in "constant 0.5" or "Mul 3 7". `number` is the line's index.
 inline bool ParseLine(std::string_view text, int number, Line* line) {
   const std::vector<std::string_view> words = absl::StrSplit(text, ' ');
   const std::string_view name = words[0];
@@ -52,7 +52,7 @@ inline Array ArrayOf(const tf::Tensor& tensor) {
 
 struct ProgramOp {
   Program program;
-  std::vector<int> tensors;  // The positions of the inputs that are no parameters.
+  std::vector<int> tensors;  // The positions of the inputs that are not parameters.
   mutable std::shared_ptr<const Plan> last_plan;
 
   absl::Status Read(tf::OpKernelConstruction* op) {

@@ -1,4 +1,4 @@
-"""Number formats, grids and integer tensors. Nothing here knows a layer or a runtime."""
+"""Number formats, grids and integer tensors. Nothing here depends on a layer or a runtime."""
 
 import dataclasses
 import functools
@@ -9,7 +9,7 @@ from typing import Any, Self
 
 import numpy as np
 
-_VALUES_AT_ONCE = 2**18  # So a large table takes no copies of its size.
+_VALUES_AT_ONCE = 2**18  # Quantizing in chunks avoids full-size copies of a large table.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,7 +44,7 @@ class IntType:
 
     @property
     def is_narrow(self) -> bool:
-        """Whether it leaves out an integer that its bits could hold."""
+        """Whether the type leaves out an integer that its bits could hold."""
         return self.quant_max - self.quant_min < 2**self.num_bits - 1
 
     @property
@@ -54,7 +54,7 @@ class IntType:
 
     @property
     def dtype(self) -> type[np.signedinteger]:
-        """The narrowest NumPy type for its signed form."""
+        """The narrowest NumPy type that holds the signed form of this type."""
         types = np.int8, np.int16, np.int32, np.int64
         return types[max((self.num_bits - 1).bit_length() - 3, 0)]
 
@@ -76,10 +76,13 @@ class Format:
 
     element: IntType
     axis: int | None = None
-    """The granularity: one scale for each entry of this axis, or with None one in all."""
+    """The axis with one scale per entry, or None for one scale for the whole tensor."""
     group_size: int | None = None
-    """If set, all axes but that of the channels count as one, and each run of this many along it
-    has a scale of its own. The channels come last, or else first."""
+    """If set, each group of this many values of a channel has its own scale.
+
+    The channels are on the first or the last axis. All other axes are flattened into one, along
+    which the groups lie.
+    """
 
     @property
     def per_channel(self) -> bool:
@@ -107,7 +110,7 @@ class Format:
         return xp.reshape(spread, shape)
 
     def broadcast_shape(self, rank: int) -> list[int]:
-        """The shape in which scales broadcast against a tensor of `rank`."""
+        """Returns the shape in which scales broadcast against a tensor of `rank`."""
         return [] if self.axis is None else [-1] + [1] * (rank - 1 - self.axis % rank)
 
 
@@ -116,18 +119,21 @@ class Grid:
     """The real numbers that a format's integers stand for: `(code - zero_point) * scale`."""
 
     format: Format
-    """Its element type is signed."""
+    """The format, whose element type is always signed."""
     scale: np.ndarray
-    """float32, in the format's `scale_shape`."""
+    """The scales as float32, in the format's `scale_shape`."""
     zero_point: np.ndarray
-    """int64, in the shape of `scale`."""
+    """The zero points as int64, in the shape of `scale`."""
 
     @staticmethod
     def of(format: Format, scale: Any, zero_point: Any = 0) -> "Grid":
-        """Takes tensors or numbers. It shifts an unsigned format, along with its zero point."""
+        """Builds a grid from tensors or numbers.
+
+        An unsigned format is shifted to its signed form, along with its zero point.
+        """
         element, scale = format.element.signed(), np.asarray(scale, np.float32)
         shifted = np.asarray(zero_point) + (element.quant_min - format.element.quant_min)
-        # Zeros alone, as a symmetric weight has, take no memory.
+        # If all zero points are 0, as for a symmetric weight, the broadcast takes no memory.
         zero_point = np.broadcast_to(np.int64(shifted if shifted.any() else 0), scale.shape)
         return Grid(dataclasses.replace(format, element=element), scale, zero_point)
 
@@ -141,17 +147,17 @@ class Grid:
 
     @property
     def is_wide(self) -> bool:
-        """Whether its codes take 16 bits or more."""
+        """Whether the grid's codes need more than 8 bits."""
         return self.element.num_bits > 8
 
     @functools.cached_property
     def is_blank(self) -> bool:
-        """Whether it has no range yet. Its scale is then 0, and it equals no grid but itself."""
+        """Whether the grid has no range yet. Its scale is then 0, and it equals only itself."""
         return not self.scale.any()
 
     @functools.cached_property
     def key(self) -> tuple[object, ...]:
-        """A value that two grids share if a runtime would read the codes of both alike."""
+        """A key that two grids share if a runtime would read their codes in the same way."""
         if self.is_blank:
             return (id(self),)
         numbers = self.scale.tobytes() + self.zero_point.astype(self.dtype).tobytes()
@@ -162,7 +168,7 @@ class Grid:
         return bool(self.key == other.key)
 
     def along(self, axis: int) -> Self:
-        """The same grid, for a tensor that has its channels on another axis."""
+        """Returns this grid for a tensor that has its channels on `axis`."""
         if not self.format.per_channel:
             return self
         moved = dataclasses.replace(self, format=dataclasses.replace(self.format, axis=axis))
@@ -171,7 +177,7 @@ class Grid:
         return moved
 
     def tiled(self, times: int) -> Self:
-        """The grid of a tensor that has all of its channels `times` times over."""
+        """Returns the grid of a tensor whose channels are all repeated `times` times."""
         if not self.format.per_channel:
             return self
         scale, zero_point = (np.tile(values, times) for values in (self.scale, self.zero_point))
@@ -183,18 +189,18 @@ class Grid:
         return self.format.spread(scale, shape), self.format.spread(zero_point, shape)
 
     def holds(self, values: np.ndarray) -> bool:
-        """Whether `quantize` would clip none of the values."""
+        """Returns whether `quantize` would clip none of the values."""
         return self.is_blank or np.array_equal(
             self._nearest(values, *self.broadcast(values.shape)), self.quantize(values).codes
         )
 
     def lies_within(self, clamp: tuple[float, float]) -> bool:
-        """Whether clamping a tensor on the grid, and rounding it again, leaves it as it is."""
+        """Returns whether clamping to `clamp` and rounding again leaves every code unchanged."""
         ends = [self.element.quant_min, self.element.quant_max]
         return self.quantize(clamp).codes.tolist() == ends
 
     def quantize(self, values: Any) -> "QuantizedTensor":
-        """`clip(round(values / scale) + zero_point)`, with ties to even."""
+        """Returns `clip(round(values / scale) + zero_point)`, with ties rounded to even."""
         codes = np.zeros_like(values := np.asarray(values), self.dtype)
         if self.is_blank:
             return QuantizedTensor(codes, self)
@@ -208,7 +214,7 @@ class Grid:
         return QuantizedTensor(codes, self)
 
     def from_steps(self, steps: np.ndarray) -> "QuantizedTensor":
-        """The inverse of `QuantizedTensor.steps`."""
+        """Adds the zero point to `steps`, which inverts `QuantizedTensor.steps`."""
         codes = np.empty_like(steps, self.dtype)
         np.add(steps, self.broadcast(steps.shape)[1], out=codes, casting="unsafe")
         return QuantizedTensor(codes, self)
@@ -216,7 +222,7 @@ class Grid:
     def _nearest(self, values: Any, scale: np.ndarray, zero_point: np.ndarray) -> np.ndarray:
         # Training divides in float32, which has too few digits for a 32-bit code.
         values = np.asarray(values, np.float32 if self.element.num_bits <= 16 else np.float64)
-        with np.errstate(over="ignore"):  # A masked score may be the least float.
+        with np.errstate(over="ignore"):  # A masked score may be the lowest finite float.
             return np.rint(values / scale) + zero_point.astype(values.dtype)
 
 
@@ -231,12 +237,12 @@ class QuantizedTensor:
         expected = self.grid.format.scale_shape(self.codes.shape)
         if not expected == self.grid.scale.shape == self.grid.zero_point.shape:
             raise ValueError(
-                f"Codes of shape {self.codes.shape} need scales and zero points of shape "
+                f"Integers of shape {self.codes.shape} need scales and zero points of shape "
                 f"{expected}. Received: {self.grid.scale.shape} and {self.grid.zero_point.shape}"
             )
 
     def steps(self) -> np.ndarray:
-        """`codes - zero_point`, in which 0 stands for 0, so that they can be padded."""
+        """Returns `codes - zero_point`. A real 0 is then 0, so the result can be zero-padded."""
         dtype = np.int16 if self.grid.dtype == np.int8 else np.int32
         return np.subtract(self.codes, self.grid.broadcast(self.codes.shape)[1], dtype=dtype)
 
@@ -246,7 +252,7 @@ class QuantizedTensor:
 
 
 def pack_codes(codes: np.ndarray, bits: int = 4) -> bytes:
-    """Returns int8 codes with `bits` bits each and no gaps. The first takes the lowest bits."""
+    """Packs int8 codes into `bits` bits each, without gaps. The first takes the lowest bits."""
     flat = np.pad(codes.ravel().view(np.uint8), (0, -codes.size % 8))
     flat &= 2**bits - 1
     for size in (1, 2, 4):  # Each pass closes the gap within pairs of words of this many bytes.
@@ -258,7 +264,7 @@ def pack_codes(codes: np.ndarray, bits: int = 4) -> bytes:
 
 
 def unpack_codes(packed: np.ndarray, bits: int, count: int) -> np.ndarray:
-    """The inverse of `pack_codes`, for an array of bytes."""
+    """Unpacks `count` codes from an array of bytes, which inverts `pack_codes`."""
     digits = np.unpackbits(packed, count=count * bits, bitorder="little").reshape(count, bits)
     return (
         np.packbits(digits, axis=1, bitorder="little").ravel().view(np.int8) << 8 - bits >> 8 - bits

@@ -1,4 +1,4 @@
-"""The graph that stands between a Keras model and a file. It needs only NumPy."""
+"""The intermediate graph that export builds from a Keras model. It needs only NumPy."""
 
 from keras_qdq._graph.builder import Builder
 from keras_qdq._graph.graph import Graph, Node, Origin, Type, Value, constant, graph_input

@@ -1,4 +1,4 @@
-"""Making nodes, with their types inferred and their constants folded."""
+"""Builds graph nodes, infers their types, and folds constants."""
 
 import dataclasses
 import functools
@@ -12,16 +12,16 @@ from keras_qdq._graph.graph import Graph, Node, Origin, Type, Value, constant
 from keras_qdq._graph.ops import OPS
 
 _LARGEST_GROWTH = 4096
-"""Folding may make a constant larger by this many values, which the file then has to store."""
+"""The most values that folding may add to a constant, since the file has to store them."""
 
 
 @dataclasses.dataclass
 class Builder:
-    """Makes the nodes of one layer. Each op is a method too, as in `b.add(x, 1.0)`."""
+    """Builds the nodes of one layer. Every op is also a method, as in `b.add(x, 1.0)`."""
 
     origin: Origin
     finish: Callable[[Node], list[Value]] = lambda node: node.outputs
-    """Takes each new node, and returns the values that stand for it. A pass applies rules here."""
+    """Maps each new node to the values that replace its outputs. A pass applies its rules here."""
     readers: Mapping[Value, int] = dataclasses.field(default_factory=dict)
     """How often each value is read. A value that a rule has just made is not counted."""
     target: Any = None
@@ -33,10 +33,11 @@ class Builder:
         return functools.partial(self.op, name)
 
     def op(self, name: str, /, *inputs: Any, grid: Any = None, **attrs: Any) -> Any:
-        """Returns the op's result, or a list for an op with several. `dtype` may name its type.
+        """Builds one op, and returns its result, or a list if it has several results.
 
-        An input may be an array or a number. A number takes the dtype and the grid of the op's
-        other operands, or is an int32 if it is no operand.
+        The attribute `dtype` may set the result's type. An input may be an array or a number. As an
+        operand, a number takes the dtype and the grid of the op's other operands. Any other
+        integer, such as a size or an index, becomes an int32.
         """
         op = OPS[name]
         like = next((x for x in inputs[op.data] if isinstance(x, Value)), None)
@@ -57,7 +58,7 @@ class Builder:
     def node(
         self, name: str, inputs: Sequence[Value], types: Sequence[Type], attrs: dict[str, Any]
     ) -> list[Value]:
-        """As `op`, but with the types given."""
+        """Builds a node with the given output types, which `op` would infer instead."""
         node = Node(name, tuple(inputs), tuple(types), attrs, self.origin)
         return [result] if (result := _folded(node)) else self.finish(node)
 
@@ -75,7 +76,7 @@ class Builder:
         return [values.get(y, y) for y in graph.outputs]
 
     def exactly(self) -> "Builder":
-        """Returns a builder whose float ops count as parts of an integer step."""
+        """Returns a builder that marks its float ops as parts of an exact integer computation."""
         return dataclasses.replace(self, origin=self.origin._replace(is_exact=True))
 
     def is_read_once(self, x: Value) -> bool:
@@ -106,7 +107,10 @@ class Builder:
         return self.slice(x, *bounds, strides=tuple(strides), dropped=dropped)
 
     def rearranged(self, kernel: Value) -> Value:
-        """Works out the moves that were applied to a constant's codes. Any other value stays."""
+        """Folds the moves (such as transposes and pads) of a quantized constant into its codes.
+
+        Any other value is returned unchanged.
+        """
         node = kernel.node
         if not (kernel.grid and node.inputs and OPS[node.op].evaluate):
             return kernel
@@ -115,7 +119,7 @@ class Builder:
             return kernel
         grid, move = source.grid, functools.partial(OPS[node.op].evaluate or np.copy, **node.attrs)
         arguments = [x.data for x in others]
-        if node.op == "pad":  # Each channel may have its own code for 0.
+        if node.op == "pad":  # Each channel may have a different zero point.
             zeros = grid.broadcast(source.shape)[1]
             codes = move(source.data - zeros, arguments[0], 0) + zeros
         else:
@@ -138,7 +142,10 @@ def _as_value(x: Any, like: Value | None) -> Value:
 
 
 def _folded(node: Node) -> Value | None:
-    """Returns the result as a constant if it is known. Codes are left to `Builder.rearranged`."""
+    """Returns the node's result as a constant, or None if the result can't be folded.
+
+    Moves of quantized constants are left to `Builder.rearranged`.
+    """
     (dtype, shape, grid), evaluate = node.types[0], OPS[node.op].evaluate
     size = shapes.product(shape)
     if grid and node.op == "quantize" and (x := node.inputs[0]).data is not None and not x.grid:

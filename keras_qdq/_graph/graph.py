@@ -21,7 +21,7 @@ class Type(NamedTuple):
     Invariants:
     - A tensor has a grid exactly when it holds integer codes. Its dtype is then the grid's.
     - The rank is always known. A size is None if the caller chooses it, as it does the batch.
-    - Only a constant, or what a cast or a lookup reads, has more than one scale.
+    - Only a constant, or the input of a cast or a lookup, has more than one scale.
     """
 
     dtype: str
@@ -43,7 +43,7 @@ class Origin(NamedTuple):
     is_float_wanted: bool = False
     """Whether a rule or a scheme has asked for float ops here."""
     is_exact: bool = False
-    """Whether its float ops are part of an integer step. Reports do not list them as float."""
+    """Whether its float ops are part of an integer op. Reports do not list them as float."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -53,7 +53,7 @@ class Node:
     Invariants:
     - `op` is in `ops.OPS`, and each shape agrees with the one that the op infers.
     - The data of a node that only moves or selects values has one dtype and one grid.
-    - A float op reads no codes. An integer kernel reads only codes, but for a linear op's bias.
+    - A float op reads no codes. An integer kernel reads only codes, except for a linear op's bias.
     - A graph among the attributes reads nothing from outside but constants.
     """
 
@@ -63,7 +63,7 @@ class Node:
     attrs: dict[str, Any]
     origin: Origin
     depth: int = dataclasses.field(init=False)
-    """How many nodes the longest path to it has."""
+    """The number of nodes before this node on the longest path that leads to it."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "depth", max((x.node.depth + 1 for x in self.inputs), default=0))
@@ -126,7 +126,7 @@ class Value:
 
     @property
     def packed_bits(self) -> int | None:
-        """What each value of a constant takes in the file, if several share a byte."""
+        """The bits per value of a constant that is packed in the file, and otherwise None."""
         return self.node.attrs.get("packed_bits")
 
     @property
@@ -135,19 +135,22 @@ class Value:
 
     @property
     def is_grouped(self) -> bool:
-        """Whether it is a weight with a scale for each group of its codes."""
+        """Whether the value is a weight with one scale for each group of its codes."""
         return bool(self.grid and self.grid.format.group_size)
 
     @property
     def is_zero(self) -> bool:
-        """Whether it is a constant that stands for 0 everywhere."""
+        """Whether the value is a constant whose real values are all 0."""
         zero = self.grid.zero_point if self.grid else np.zeros(())
         return self.data is not None and not zero.ndim and bool(np.all(self.data == zero))
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Graph:
-    """A function. It consists of the nodes that its outputs depend on, so it has no dead code."""
+    """A function from inputs to outputs.
+
+    A graph consists of the nodes that its outputs depend on, so it has no dead code.
+    """
 
     inputs: list[Value]
     outputs: list[Value]
@@ -167,7 +170,7 @@ class Graph:
         return [node for node in self.nodes if node.op not in ("input", "constant")]
 
     def all_operations(self) -> Iterator[Node]:
-        """Yields its operations, and also those inside its loops."""
+        """Yields the graph's operations, including those inside its loops."""
         for node in self.operations:
             for graph in (value for value in node.attrs.values() if isinstance(value, Graph)):
                 yield from graph.all_operations()
@@ -203,7 +206,10 @@ def nodes_behind(
     inputs_of: Callable[[_Node], Iterable[Any]],
     key_of: Callable[[_Node], Hashable] = id,
 ) -> list[_Node]:
-    """Sorts the nodes that `outputs` depend on, in a graph of any kind. It never recurses."""
+    """Returns the nodes that `outputs` depend on, in topological order.
+
+    The callbacks adapt it to a graph of any kind. It uses no recursion.
+    """
     ordered: list[_Node] = []
     is_finished: dict[Hashable, bool] = {}
     stack: list[tuple[_Node | None, Iterator[Any]]] = [(None, iter(outputs))]

@@ -13,35 +13,35 @@ class Kind(enum.Enum):
     """How an op relates to grids."""
 
     MOVE = enum.auto()
-    """It rearranges its data, and so keeps the grid."""
+    """The op rearranges its data, so the result keeps the input's grid."""
     SELECTION = enum.auto()
-    """It chooses among values of its data, and so keeps the grid too."""
+    """The op selects some of its input values, so the result keeps the input's grid."""
     INTERPOLATION = enum.auto()
-    """On codes, it rounds its results to the grid of its input."""
+    """On codes, the op rounds its results to the grid of its input."""
     KERNEL = enum.auto()
-    """On codes, it has an integer kernel whose result gets a grid of its own."""
+    """On codes, the op runs as an integer kernel, and its result gets a new grid."""
     LINEAR = enum.auto()
-    """It takes an input, a kernel and a bias. The kernel may be codes while the rest is float."""
+    """The op takes an input, weights and a bias. The weights may be codes in a float op."""
     INSPECTION = enum.auto()
-    """It may read codes, and returns indices or flags."""
+    """The op may read codes, and it returns indices or flags."""
     PLAIN = enum.auto()
-    """It computes on floats, indices or flags, and never on codes."""
+    """The op computes on floats, indices or flags, and never on codes."""
     CONVERSION = enum.auto()
-    """It changes the type of a tensor, and computes nothing."""
+    """The op only changes the type of a tensor."""
     STRUCTURE = enum.auto()
-    """It is a leaf of the graph, or it holds a graph of its own."""
+    """The op is a leaf of the graph, or it contains a subgraph."""
 
 
 class Op(NamedTuple):
     kind: Kind
     shape: Callable[..., Any] | None
-    """Takes the inputs and the attributes. It is None where the node's maker states the shapes."""
+    """Infers the output shape from inputs and attributes. If None, the caller gives the shapes."""
     evaluate: Callable[..., Any] | None = None
-    """The op in NumPy, if constants such as sizes and kernels need it."""
+    """The op in NumPy, if it is needed to fold constants such as sizes and weights."""
     data: slice = slice(1)
-    """Which inputs are its operands. The others are sizes, indices or conditions."""
+    """Which inputs are the op's operands. The remaining inputs are sizes, indices or conditions."""
     dtype: str | None = None
-    """The dtype of the result, unless that is the dtype of its operands."""
+    """The dtype of the result, or None if the result has the dtype of the operands."""
 
     @property
     def keeps_values(self) -> bool:
@@ -78,7 +78,8 @@ OPS: dict[str, Op] = {
     "split": Op(Kind.MOVE, shapes.split),
     "unstack": Op(Kind.MOVE, shapes.unstack),
     "slice": Op(Kind.MOVE, shapes.sliced, lambda x, *ends, **a: x[shapes.index_of(*ends, **a)]),
-    "crop": Op(Kind.MOVE, shapes.crop),  # Unlike a slice, it keeps its sizes wherever it begins.
+    # Unlike a slice, it has the same output sizes wherever it begins.
+    "crop": Op(Kind.MOVE, shapes.crop),
     "update": Op(Kind.MOVE, shapes.first, data=slice(2)),
     "pad": Op(Kind.MOVE, shapes.pad, lambda x, w, c: np.pad(x, w, constant_values=c), np.s_[::2]),
     "reflect": Op(Kind.MOVE, shapes.reflect),
@@ -99,19 +100,19 @@ OPS: dict[str, Op] = {
     "top_k": Op(Kind.SELECTION, shapes.top_k),  # It also returns the indices, as int32.
     "average_pool": Op(Kind.INTERPOLATION, shapes.sliding),
     "resize_bilinear": Op(Kind.INTERPOLATION, shapes.resize),
-    # These three, and the linear ops, may have a `clamp` of their own.
+    # `add`, `subtract`, `multiply` and the linear ops may have a fused `clamp` attribute.
     "add": _binary(Kind.KERNEL, np.add),
     "subtract": _binary(Kind.KERNEL, np.subtract),
     "multiply": _binary(Kind.KERNEL, np.multiply),
     "einsum": Op(Kind.KERNEL, shapes.einsum, data=_ALL),
     "matmul": Op(Kind.KERNEL, shapes.matmul, data=_ALL),
     **_each("mean sum mean_of_squares sum_of_squares", Op(Kind.KERNEL, shapes.reduce)),
-    # It divides a sum by the number of flags that are set in its second input.
+    # `masked_mean` divides a sum by the number of flags that are set in its second input.
     "masked_mean": Op(Kind.KERNEL, lambda x, valid, **attrs: shapes.reduce(x, **attrs)),
-    # A `function` is any function of each element. It becomes a runtime's own op, or a `table`.
+    # A `function` is any elementwise function. It is lowered to a runtime's op, or to a `table`.
     **_each("softmax function table", Op(Kind.KERNEL, shapes.first)),
     **_each("sigmoid tanh gelu hard_silu leaky_relu elu", Op(Kind.KERNEL, shapes.first)),
-    # A kernel is `[outputs, *window, inputs]`, or `[1, *window, outputs]` if it is depthwise.
+    # The weights are `[outputs, *window, inputs]`, or `[1, *window, outputs]` for `depthwise`.
     "dense": Op(Kind.LINEAR, shapes.dense),
     **_each("conv depthwise", Op(Kind.LINEAR, shapes.sliding)),
     "transposed": Op(Kind.LINEAR, shapes.transposed),
@@ -119,7 +120,7 @@ OPS: dict[str, Op] = {
     "shape": Op(Kind.INSPECTION, lambda x: (x.rank,), dtype="int32"),
     **_each("arg_max arg_min", Op(Kind.INSPECTION, shapes.reduce, dtype="int32")),
     **{name: _binary(Kind.INSPECTION, getattr(np, name), "bool") for name in _COMPARISONS},
-    # It looks up rows of a table that has a scale for each row, and returns them as floats.
+    # `float_rows` gathers from a table with one scale per row, and returns the rows as floats.
     "float_rows": Op(Kind.INSPECTION, shapes.gather, dtype="float32"),
     "floor_divide": _binary(Kind.PLAIN, np.floor_divide),
     "modulo": _binary(Kind.PLAIN, np.mod),
@@ -135,7 +136,8 @@ OPS: dict[str, Op] = {
     **_each("any all", Op(Kind.PLAIN, shapes.reduce)),
     "range": Op(Kind.PLAIN, shapes.arange, np.arange, _ALL),
     "resize_bicubic": Op(Kind.PLAIN, shapes.resize),
-    # Only files that generate text have these. An `attention` keeps its keys and values.
+    # These three ops occur only in files that generate text. An `attention` caches its keys and
+    # values.
     "attention": Op(Kind.PLAIN, lambda x, *_, form, **a: (x.shape[0], form.heads * form.head_size)),
     **_each("rotary rms_norm", Op(Kind.PLAIN, shapes.first)),
 }

@@ -1,4 +1,4 @@
-"""Applying rules to a graph, node by node."""
+"""Applies rules to a graph, node by node."""
 
 import collections
 import dataclasses
@@ -13,11 +13,11 @@ from keras_qdq._graph.graph import Graph, Node, Value
 class NodeRule(NamedTuple):
     ops: tuple[str, ...]
     apply: Callable[[Builder, Node], Any]
-    """Returns the value or the values that replace the node's outputs, or None to pass."""
+    """Returns the values that replace the node's outputs, or None if the rule does not apply."""
 
 
 Rules: TypeAlias = Sequence[NodeRule | ModuleType]
-"""A module stands for all of its rules that have public names, from top to bottom."""
+"""A list of rules. A module in it stands for the module's public rules, from top to bottom."""
 
 
 def rule(*ops: str) -> Callable[[Callable[[Builder, Node], Any]], NodeRule]:
@@ -34,10 +34,10 @@ def _each_rule(rules: Rules) -> Iterator[NodeRule]:
 def rewrite(
     graph: Graph, rules: Rules, target: Any = None, inputs: Mapping[Value, Value] | None = None
 ) -> Graph:
-    """Replaces each node by what the first rule that applies makes of it.
+    """Returns a graph in which each node is replaced by the result of its first matching rule.
 
-    A rule sees the node with its inputs already rewritten. The rules also apply to the nodes that
-    a rule makes, and inside loops. `inputs` gives other values for some of the graph's inputs.
+    A rule sees the node with its inputs already rewritten. The rules also apply to the nodes that a
+    rule makes, and inside loops. `inputs` maps some of the graph's inputs to replacements.
     """
     by_op = collections.defaultdict(list)
     for own in _each_rule(rules):

@@ -1,4 +1,4 @@
-"""The shape of each op's result. A function raises ValueError if its inputs do not fit together."""
+"""Shape inference for each op. A function raises ValueError if its inputs are incompatible."""
 
 import itertools
 import math
@@ -204,7 +204,8 @@ def same_padding(node: Node) -> tuple[tuple[int, int], ...] | None:
     attrs, widths = node.attrs, []
     sizes = image_sizes(node.inputs[0], **attrs)
     for size, reach, stride in zip(sizes, reaches(**attrs), attrs["strides"], strict=True):
-        if size is None and reach > 2 and stride > 1:  # Else the widths for size 1 fit all sizes.
+        # Otherwise the widths for size 1 fit all sizes.
+        if size is None and reach > 2 and stride > 1:
             return None
         total = max(reach - 1 - ((size or 1) - 1) % stride, 0)
         widths.append((total // 2, total - total // 2))
@@ -212,7 +213,10 @@ def same_padding(node: Node) -> tuple[tuple[int, int], ...] | None:
 
 
 def sliding(x: Value, *weights: Value, strides: Any, padding: Any, **attrs: Any) -> Shape:
-    """For a pooling or a convolution. `padding` is "same", or a pair of widths for each axis."""
+    """Returns the output shape of a pooling or a convolution.
+
+    `padding` is "same", or a pair of widths for each axis.
+    """
     sizes = list(image_sizes(x, **attrs))
     for axis, (size, reach) in enumerate(zip(sizes, reaches(**attrs), strict=True)):
         lost = 1 if padding == "same" else reach - sum(padding[axis])
@@ -221,14 +225,21 @@ def sliding(x: Value, *weights: Value, strides: Any, padding: Any, **attrs: Any)
 
 
 def transposed(x: Value, *weights: Value, strides: Any, crops: Any, **attrs: Any) -> Shape:
-    """`crops` is what each end of the full product loses. A negative crop adds positions."""
+    """Returns the output shape of a transposed convolution.
+
+    `crops` says how many positions are cut from each end of the full result. A negative crop adds
+    positions.
+    """
     rows = zip(image_sizes(x, **attrs), strides, reaches(**attrs), crops, strict=True)
     sizes = [n and (n - 1) * stride + reach - sum(ends) for n, stride, reach, ends in rows]
     return _image(x, sizes, weights[1].shape[0], attrs)
 
 
 def resize(x: Value, sizes: Value | None = None, **attrs: Any) -> Shape:
-    """In place of the input `sizes`, the attributes may have a `size`, or `factors`."""
+    """Returns the shape of a resized image.
+
+    The new size comes from the input `sizes`, or else from the attribute `factors` or `size`.
+    """
     if "factors" in attrs and sizes is None:
         pairs = zip(image_sizes(x, **attrs), attrs["factors"], strict=True)
         return _image(x, list(map(product, pairs)), None, attrs)
@@ -236,7 +247,10 @@ def resize(x: Value, sizes: Value | None = None, **attrs: Any) -> Shape:
 
 
 def blocks(x: Value, factor: float, **attrs: Any) -> Shape:
-    """For moves between depth and space, which multiply the height and the width by `factor`."""
+    """Returns the shape after `depth_to_space` or `space_to_depth`.
+
+    The height and the width are multiplied by `factor`.
+    """
     channels = x.shape[1 if attrs.get("channels_first") else -1]
     sizes = [size and round(size * factor) for size in image_sizes(x, **attrs)]
     return _image(x, sizes, channels and round(channels / factor**2), attrs)

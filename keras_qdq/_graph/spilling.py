@@ -1,4 +1,4 @@
-"""Keeping large constants on disk, so that an export's memory does not grow with the model."""
+"""Keeps large constants on disk, so that an export's memory does not grow with the model."""
 
 import contextlib
 import contextvars
@@ -31,7 +31,10 @@ class SpilledArray:
 
 @contextlib.contextmanager
 def spilling_into(folder: Path) -> Iterator[None]:
-    """Inside it, `spilled` writes to a file in `folder`. The system's own folder may be in RAM."""
+    """Makes `spilled` write to a scratch file in `folder` while the context is open.
+
+    The system's temporary folder is not used, since it may be in RAM.
+    """
     with tempfile.TemporaryFile(dir=folder) as file:
         token = _scratch.set((file, {}))
         try:
@@ -41,7 +44,10 @@ def spilling_into(folder: Path) -> Iterator[None]:
 
 
 def spilled(array: np.ndarray) -> np.ndarray | SpilledArray:
-    """Returns what to hold on to in place of `array`. `loaded` gives the array back."""
+    """Moves a large array to the scratch file, if one is open, and returns a handle to it.
+
+    Any other array is returned unchanged. `loaded` gives the array back in both cases.
+    """
     if (scratch := _scratch.get()) is None or array.nbytes < _FEWEST_BYTES or array.dtype == object:
         return array
     (file, offsets), content = scratch, np.ascontiguousarray(array).data
@@ -54,7 +60,10 @@ def spilled(array: np.ndarray) -> np.ndarray | SpilledArray:
 
 
 def loaded(held: Any) -> Any:
-    """Maps a spilled array anew. Its pages leave the process again when the result is dropped."""
+    """Returns the array for a result of `spilled`.
+
+    Each call maps the file again, so the pages leave the process when the result is dropped.
+    """
     if not isinstance(held, SpilledArray):
         return held
     return np.asarray(np.memmap(held.file, held.dtype, "r", held.offset, held.shape))

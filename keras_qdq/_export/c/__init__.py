@@ -10,7 +10,7 @@ __all__ = ["RUNTIME", "describe", "load", "translate", "write", "write_firmware"
 
 
 def translate(function: Any, specs: Any, layer: str) -> NoReturn:
-    """No converter writes C, so there are no islands."""
+    """Raises an error for a layer that needs a converter (an island), since none writes C."""
     raise ConversionError(
         f"Layer {layer!r} uses TensorFlow ops that plain C has no kernel for.",
         "Replace the layer, or use the target 'litert'.",

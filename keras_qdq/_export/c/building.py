@@ -1,4 +1,4 @@
-"""From a program to its calls of C kernels, with their ports, their states and their memory."""
+"""Turns a program into calls of C kernels, with their ports, states and memory plan."""
 
 import dataclasses
 from typing import Any
@@ -20,7 +20,7 @@ from keras_qdq._graph.shapes import product
 from keras_qdq._targets.lowering import FloatOp
 
 _MOST_VALUES = 2**27
-"""The kernels count the bits of a tensor in 32 bits."""
+"""The most values in one tensor, since the C kernels hold its bit offsets in 32-bit integers."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,7 +75,10 @@ def _port_tensor(x: Value, name: str) -> Tensor:
 
 
 def _read(calls: CallList, x: Value, name: str) -> Tensor:
-    """A port has a byte for each value, however few bits the codes inside have."""
+    """Returns the tensor of an input port, saturated and packed if its codes have under 8 bits.
+
+    The port itself has a whole byte for each such code.
+    """
     tensor = _port_tensor(x, name)
     if not x.grid or x.grid.element.num_bits >= 8:
         return tensor
@@ -84,7 +87,7 @@ def _read(calls: CallList, x: Value, name: str) -> Tensor:
 
 
 def _write(calls: CallList, y: Value, tensor: Tensor, name: str) -> None:
-    """The last layer writes straight into the port, if it can."""
+    """Copies a result to its output port, or lets the last layer write there directly."""
     port, buffer = _port_tensor(y, name), tensor.buffer
     if (
         buffer.is_in_arena

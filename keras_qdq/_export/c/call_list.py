@@ -1,4 +1,4 @@
-"""Making tensors, and appending the calls that fill them."""
+"""Creates tensors, and collects the calls of C kernels that fill them."""
 
 import dataclasses
 from typing import Any
@@ -31,7 +31,7 @@ class CallList:
     layer: str = ""
     op: str = "copy"
     spent: set[Buffer] = dataclasses.field(default_factory=set)
-    """The buffers that nothing reads but the node at hand, which may therefore overwrite them."""
+    """The buffers that only the current node reads, so that it may overwrite them."""
 
     def walk(self, function: str, tensors: list[Tensor], *args: Any, **options: Any) -> Tensor:
         if tensors[0].places.size:
@@ -39,7 +39,7 @@ class CallList:
         return tensors[0]
 
     def map(self, function: str, type: Type, *operands: Tensor, settings: Any = None) -> Tensor:
-        """Applies an elementwise function, in the place of an operand if that is free."""
+        """Applies an elementwise function, in place if an operand's buffer may be overwritten."""
         y = new_tensor(type)
         for x in (x for x in operands if x.is_whole and x.buffer in self.spent):
             if x.buffer.size == y.buffer.size and x.buffer.bits == y.buffer.bits:
@@ -65,14 +65,14 @@ class CallList:
         return self.reshaped(x.seen_as(places), (*places.shape[: places.ndim - len(axes)], -1))
 
     def reduce(self, function: str, type: Type, *lines: Tensor, settings: Any = None) -> Tensor:
-        """Applies a function that makes one value of each line."""
+        """Applies a function that reduces each line to one value."""
         y, shape = new_tensor(type), np.broadcast_shapes(*(x.places.shape for x in lines))
         column = y.seen_as(y.places.reshape(*shape[:-1], 1))
         self.walk(function, [column, *lines], settings, whole_lines=True, shape=shape)
         return y
 
     def assign(self, states: list[Tensor], values: list[Tensor]) -> None:
-        """Gives all states their next values at once, although a value may be another state."""
+        """Copies `values` into `states` as if all at once, since a value may be another state."""
         buffers = {state.buffer for state in states}
         values = [self.copy(x) if x.buffer in buffers else x for x in values]
         for state, x in zip(states, values, strict=True):

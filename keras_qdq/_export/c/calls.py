@@ -10,7 +10,7 @@ import numpy as np
 from keras_qdq._graph import Type
 
 Reach = Callable[[int, int], tuple[int, int]]
-"""For a range of a call's positions, it returns the range of the values that those touch."""
+"""Maps a range of a call's positions to the range of a buffer's values that they touch."""
 
 
 @dataclasses.dataclass(eq=False)
@@ -20,13 +20,13 @@ class Buffer:
     size: int
     bits: int
     port: str | None = None
-    """The argument of the `run` function that holds it."""
+    """For a port, the name of the `run` function's argument that points to the buffer."""
     data: np.ndarray | None = None
     """The values of a constant."""
     role: str = "values"
-    """What a constant is, for its name in the source."""
+    """The purpose of a constant, such as "weights", which becomes part of its name in C."""
     is_state: bool = False
-    """Whether it lasts from one run to the next."""
+    """Whether the buffer keeps its values from one run to the next."""
 
     @property
     def is_in_arena(self) -> bool:
@@ -42,7 +42,7 @@ def constant_buffer(values: Any, bits: int, role: str = "values") -> Buffer:
 
 
 def stored_bits(type: Type) -> int:
-    """Returns what each value takes inside the model. Indices of 64 bits are held in 32."""
+    """Returns the bits per value inside the model. 64-bit indices are stored in 32 bits."""
     if type.grid and not type.grid.is_wide:
         return type.grid.element.num_bits
     return min(8 * np.dtype(type.dtype).itemsize, 32)
@@ -53,7 +53,7 @@ class Tensor(NamedTuple):
 
     buffer: Buffer
     places: np.ndarray
-    """The index of each value in the buffer. It is a NumPy view, whose strides a kernel follows."""
+    """The index of each value in the buffer, as a NumPy view whose strides a C kernel follows."""
     zero_point: int = 0
 
     @staticmethod
@@ -62,7 +62,7 @@ class Tensor(NamedTuple):
 
     @property
     def is_whole(self) -> bool:
-        """Whether it has all values of its buffer, in their order."""
+        """Whether the tensor covers its whole buffer, in the buffer's order."""
         return self.places.size == self.buffer.size and self.places.flags.c_contiguous
 
     def seen_as(self, places: np.ndarray) -> "Tensor":
@@ -70,7 +70,7 @@ class Tensor(NamedTuple):
 
 
 class Struct(NamedTuple):
-    """A constant of one of the kernels' types.
+    """A constant of one of the struct types in `kernels/`.
 
     A field is a number, a list, a `Struct`, or the name of a C function. A `Buffer` stands for a
     pointer to that constant, and a `Tensor` for its `Layout`.
@@ -85,19 +85,19 @@ class Access(NamedTuple):
 
     buffer: Buffer
     reach: Reach | None = None
-    """None if the kernel may touch any value at any time, and so needs the buffer in one piece."""
+    """The values that each strip touches. If None, it may touch any, so the buffer stays whole."""
     grain: int = 1
     """The buffer may be split into pieces only at multiples of this many values."""
 
 
 def in_step(first: int, end: int) -> tuple[int, int]:
-    """The `Reach` of an access that goes through its buffer as the positions do."""
+    """Returns its arguments: the `Reach` of an access in which position `n` touches value `n`."""
     return first, end
 
 
 @dataclasses.dataclass(eq=False)
 class KernelCall:
-    """A kernel that runs over the positions from 0 up to `size`, at once or in strips."""
+    """A call of a C kernel over the positions from 0 up to `size`, at once or in strips."""
 
     layer: str
     op: str
@@ -108,9 +108,9 @@ class KernelCall:
     size: int
     scratch_bytes: int = 0
     frame: int | None = None
-    """If set, each turn of the loop around it runs over only this many positions."""
+    """If set, each iteration of the enclosing loop covers only this many positions."""
     accumulates: bool = False
-    """Whether it goes through its first operand, and updates all of its result along the way."""
+    """Whether the positions follow the first operand, and each strip updates the whole result."""
 
     @property
     def accesses(self) -> list[Access]:
@@ -118,13 +118,13 @@ class KernelCall:
 
     @property
     def pace(self) -> Buffer | None:
-        """The buffer of which each strip has one piece. It is None if the call must run at once."""
+        """The buffer whose pieces define the call's strips, or None if the call can't be split."""
         leading = self.operands[0] if self.accumulates else self.result
         return leading.buffer if leading.reach and self.frame is None else None
 
 
 class Repeat(NamedTuple):
-    """A loop over time."""
+    """A loop over time steps."""
 
     layer: str
     turns: int
@@ -135,6 +135,6 @@ Statement = KernelCall | Repeat
 
 
 def calls_in(statements: list[Statement]) -> list[KernelCall]:
-    """Returns all calls, also those inside loops."""
+    """Returns all calls, including those inside loops."""
     nested = (calls_in(own.body) if isinstance(own, Repeat) else [own] for own in statements)
     return [call for calls in nested for call in calls]

@@ -1,4 +1,4 @@
-"""An estimate of what the kernels take in flash, since export has no compiler for the board.
+"""An estimate of the C kernels' size in flash, since export has no compiler for the board.
 
 The figures are a least-squares fit to 142 models, compiled for a Cortex-M4 by GCC 12.2 at -O2.
 Nine in ten were within 1 kB. tests/arm/test_cortex_m.py fails if they no longer hold.
@@ -11,7 +11,7 @@ from keras_qdq._export.c.source import SourceWriter
 
 _BYTES_PER_STATEMENT = 6
 _BYTES_PER_ACCESS = 93
-"""For each place that reads or writes a value of any width, which the compiler inlines."""
+"""The cost of each read or write of a value of any width, which the compiler inlines."""
 _BYTES_PER_CALL = 121
 _BYTES_FOR_PACKING = 1090
 

@@ -1,4 +1,4 @@
-"""The whole numbers with which the C kernels compute, from the target's own formulas."""
+"""The integer constants of the C kernels, from the same formulas that `predict` uses."""
 
 from typing import Any
 
@@ -13,13 +13,13 @@ from keras_qdq.ops._types import NO_CLAMP
 
 
 def live_grids(node: Node) -> list[LiveGrid]:
-    """Returns the grids of the operands that have one scale, and then that of the result."""
+    """Returns the per-tensor grids of the operands, followed by the grid of the result."""
     grids = [x.grid for x in (*node.inputs, node.output) if x.grid and not x.grid.scale.ndim]
     return list(map(LiveGrid.like, grids))
 
 
 def limits(grid: Grid, clamp: Any = None) -> dict[str, int]:
-    """Returns the lowest and the highest result, as codes less the zero point."""
+    """Returns the lowest and the highest result, as codes minus the zero point."""
     ends = np.array([grid.element.quant_min, grid.element.quant_max]) - grid.zero_point
     low, high = np.clip(np.asarray(LiveGrid.like(grid).limits(clamp or NO_CLAMP)), *ends)
     return {"low": int(low), "high": int(high)}
@@ -54,7 +54,7 @@ def exponentials(node: Node) -> Struct:
 
 
 def thresholds(grid: Grid) -> Struct:
-    """Finds where each code starts among the integers of 32 bits, by bisection."""
+    """Finds, by bisection, the smallest int32 that quantizes to each code or a higher code."""
     codes = np.arange(grid.element.quant_min, grid.quantize(2**31 - 1).codes + np.int64(1))
     below, starts = np.full(codes.shape, -(2**31) - 1), np.full(codes.shape, 2**31 - 1)
     for _ in range(32):
@@ -67,7 +67,7 @@ def thresholds(grid: Grid) -> Struct:
 
 
 def table(node: Node) -> Struct:
-    """Returns a `Curve` for an input of 16 bits, and else a `Table`."""
+    """Returns a function as a piecewise linear `Curve` for 16-bit inputs, or else as a `Table`."""
     x, y = live_grids(node)
     steps = kernels.CKernels().true_table(x.points(), y, node.attrs["function"])
     codes = np.asarray(steps + y.zero_point, np.int32)

@@ -1,4 +1,4 @@
-"""The C files in `kernels/`, as definitions. An exported source takes those that it uses."""
+"""Splits the C files in `kernels/` into definitions, so that an export takes only those it uses."""
 
 import functools
 import importlib.resources
@@ -6,7 +6,7 @@ import re
 from typing import NamedTuple
 
 _HEADERS = ("tensors.h", "packing.h", "windows.h", "linear.h", "lines.h")
-"""Each builds on those before it, and the `.c` files build on them."""
+"""The headers in dependency order. The `.c` files come after all of them."""
 _DEFINED_NAME = re.compile(r"^(?:static [^(]*?(\w+)\(|\} (\w+);|#define (\w+) \d+\Z)", re.MULTILINE)
 _COMMENT = re.compile(r"/\*.*?\*/", re.DOTALL)
 
@@ -25,7 +25,7 @@ def _paragraphs(file: str) -> list[str]:
 
 @functools.cache
 def definitions() -> dict[str, Definition]:
-    """Returns all of them by name, in an order that compiles."""
+    """Returns all definitions by name, in an order that compiles."""
     folder = importlib.resources.files(__package__) / "kernels"
     sources = sorted(path.name for path in folder.iterdir() if path.name.endswith(".c"))
     return {
@@ -37,12 +37,12 @@ def definitions() -> dict[str, Definition]:
 
 
 def choice_of_loops() -> str:
-    """Returns the lines that pick the inner loops for the core."""
+    """Returns the preprocessor lines that choose the inner loops for the CPU core."""
     return next(text for text in _paragraphs(_HEADERS[0]) if "#define USES_HELIUM" in text)
 
 
 def used_by(names: set[str]) -> list[str]:
-    """Returns the definitions with these names, and all that those need, in order."""
+    """Returns the names of these definitions and of all their dependencies, in order."""
     known = definitions()
     pending = list(used := names & known.keys())
     for name in pending:
@@ -54,7 +54,10 @@ def used_by(names: set[str]) -> list[str]:
 
 @functools.cache
 def fields_of(struct: str) -> dict[str, str]:
-    """Returns the type of each field of a struct, in order. C++ has no designated initializers."""
+    """Returns the type of each field of a struct, in declaration order.
+
+    The order matters because the source also compiles as C++, without designated initializers.
+    """
     body = _COMMENT.sub("", definitions()[struct].text)
     found = re.findall(r"^  (?:const )?(\w+)\*? (?:\(\*)?(\w+)", body, re.MULTILINE)
     return {field: type for type, field in found}

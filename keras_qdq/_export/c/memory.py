@@ -1,4 +1,7 @@
-"""The static memory plan: which layers run in strips, and where each buffer lies in the arena."""
+"""The static memory plan: which layers run in strips, and where each buffer lies in the arena.
+
+`timeline.py` explains pieces and strips.
+"""
 
 import dataclasses
 import functools
@@ -15,12 +18,12 @@ _MOST_CALLS_IN_STRIPS = 12
 _WORTHWHILE_BYTES = 256
 """Strips cost tables in flash, so they have to save at least this much RAM."""
 _PIECE_BYTES = (128, 256, 512, 1024)
-"""The least sizes of pieces to try. Small ones are freed sooner, and equal ones leave no gaps."""
+"""The minimum piece sizes to try. Small pieces are freed sooner, and equal pieces leave no gaps."""
 _NEARLY_AS_SMALL = 1.02
 _ALIGNMENT = 16
-"""Of the arena and of scratch memory. A tensor starts at a multiple of 4."""
+"""The alignment of the arena and of scratch memory. A tensor starts at a multiple of 4."""
 _OVERREAD_BYTES = 3
-"""How far behind a packed tensor a kernel may read."""
+"""How many bytes past the end of a packed tensor a C kernel may read."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,7 +32,7 @@ class MemoryPlan:
     pieces: Pieces
     timeline: Timeline
     offsets: dict[Buffer, np.ndarray]
-    """Where each buffer starts; or where each of its pieces does, if they are scattered."""
+    """The offset of each buffer in the arena, or of each of its pieces if they are scattered."""
     arena_bytes: int
 
 
@@ -50,7 +53,11 @@ def plan_memory(statements: list[Statement], states: list[Buffer]) -> MemoryPlan
 
 
 def _with_strips(statements: list[Statement], pieces: Pieces) -> list[Stage]:
-    """Finds the least peak that any choice of strips has, and then the fewest strips near it."""
+    """Groups the statements into stages, of which some run in strips.
+
+    A first search finds the lowest peak of memory that any grouping has. A second search finds the
+    grouping with the fewest strips whose peak is nearly as low.
+    """
     spans: dict[Buffer, tuple[int, int]] = {}
     for number, statement in enumerate(statements):
         for access in (access for call in calls_in([statement]) for access in call.accesses):
@@ -77,7 +84,7 @@ def _with_strips(statements: list[Statement], pieces: Pieces) -> list[Stage]:
     rigid = (
         peak for peak, own in zip(whole, statements, strict=True) if not _can_take_turns([own])
     )
-    least = [max(rigid, default=0)]  # For the first `n` statements.
+    least = [max(rigid, default=0)]  # `least[n]` is the lowest peak for the first `n` statements.
     for end in range(1, len(statements) + 1):
         best = max(least[-1], whole[end - 1])
         for start in reversed(starts_before(end)):
@@ -99,7 +106,10 @@ def _with_strips(statements: list[Statement], pieces: Pieces) -> list[Stage]:
 
 
 def _can_take_turns(statements: list[Statement]) -> bool:
-    """No call may overwrite what an earlier one has yet to read, as the update of a state would."""
+    """Returns whether these statements can run interleaved, strip by strip.
+
+    No call may overwrite a buffer that an earlier call has yet to read, as a state update would.
+    """
     read: set[Buffer] = set()
     for call in statements:
         if not (isinstance(call, KernelCall) and call.pace):
@@ -111,7 +121,7 @@ def _can_take_turns(statements: list[Statement]) -> bool:
 
 
 class _Block(NamedTuple):
-    """Pieces that must lie in a row. Each has its own lifetime, so blocks may interlock."""
+    """Pieces that must be contiguous. Each piece has its own lifetime, so blocks may interlock."""
 
     buffer: Buffer
     alignment: int
@@ -151,11 +161,14 @@ _ORDERS = (
     lambda size, first, last: (-last, -size),
     lambda size, first, last: (-size * (last - first + 1), first),
 )
-"""No order of placing the blocks is best for all models, so each of these is tried."""
+"""Sort keys for placing the blocks. No order is best for all models, so all are tried."""
 
 
 def _first_fit(blocks: list[_Block], order: Callable[..., Any]) -> tuple[list[int], int]:
-    """Puts each block at the lowest address where it meets no other. Returns these, and the end."""
+    """Puts each block at the lowest address that is free for its lifetime.
+
+    Returns the start of each block, and the total size.
+    """
     keys = [order(rows[-1, 1], rows[:, 2].min(), rows[:, 3].max()) for *_, rows in blocks]
     starts, placed = [0] * len(blocks), np.zeros((0, 4), int)
     for number in sorted(range(len(blocks)), key=keys.__getitem__):

@@ -1,4 +1,4 @@
-"""Compiling a draft with this computer's C compiler, and calling it."""
+"""Compiles a draft with this computer's C compiler, and runs it."""
 
 import ctypes
 import functools
@@ -22,7 +22,7 @@ from keras_qdq._formats import unpack_codes
 RUNTIME = "the compiled C"
 _GET_A_COMPILER = (
     "Install one, as with `sudo apt install gcc` on Debian or Ubuntu, or `xcode-select --install` "
-    "on macOS; or name one in the environment variable CC. Without `verify`, none is needed."
+    "on macOS; or name one in the environment variable CC. Only `verify` needs a compiler."
 )
 _LEFTOVER = 0xA5
 """The arena is filled with this before each run, since firmware may use it for other things."""
@@ -52,7 +52,10 @@ def compile_library(source: Path) -> ctypes.CDLL:
 
 
 def load(draft: Draft, saves_memory: bool = False) -> Runner:
-    """The source is compiled with the first batch. The states go in and out through the arena."""
+    """Returns a function that runs the draft, and compiles the source on its first call.
+
+    The states are written into the arena before each run, and read from it afterwards.
+    """
     network: Network = draft.content.network
     compiled = functools.cache(lambda: compile_library(draft.path))
     count = len(network.inputs) - len(network.states)

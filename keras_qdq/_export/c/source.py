@@ -14,7 +14,7 @@ from keras_qdq._export.c.timeline import Stage, Strips, calls_of
 from keras_qdq._formats import pack_codes
 
 _OVERREAD = {"weights": 15, "biases": 7, "multipliers": 3, "shifts": 3}
-"""How many entries behind each array a tuned loop may read. Behind any packed one, it is three."""
+"""How many entries past the end of each array a tuned loop may read. Other packed arrays get 3."""
 _LAYOUT_BYTES = 12
 _LONGEST_NAME = 40
 
@@ -32,7 +32,7 @@ def stored_form(values: np.ndarray, bits: int) -> np.ndarray:
 
 
 class SourceWriter:
-    """Writes the statements of a plan, and collects the constants that those refer to."""
+    """Writes the statements of a memory plan, and collects the constants that they refer to."""
 
     def __init__(self, plan: MemoryPlan) -> None:
         self._plan = plan
@@ -47,9 +47,9 @@ class SourceWriter:
         self.has_packed_values = min([8, *widths, *(buffer.bits for buffer in buffers)]) < 8
         self.constants: list[str] = []
         self.flash_bytes: collections.Counter[str] = collections.Counter()
-        """What the constants of each layer take on a 32-bit core."""
+        """The bytes that the constants of each layer take on a 32-bit core."""
         self.used: set[str] = set()
-        """The kernels and the types that the text names."""
+        """The names of the C functions and types that the text refers to."""
         self.layers_with_floats: dict[str, None] = {}
         self._arrays: dict[Any, str] = {}
         self._taken: collections.Counter[str] = collections.Counter()
@@ -66,7 +66,8 @@ class SourceWriter:
             comment, count = f"The time steps of {c_text.string(stage.layer)}.", stage.turns
             lines = [line for inner in stage.body for line in self._stage(inner, depth + 1)]
         else:
-            comment, count = "In strips, so that few pieces exist at once.", len(stage.progress) - 1
+            comment = "These calls take turns on small pieces of their tensors, to save RAM."
+            count = len(stage.progress) - 1
             lines = self._turns(stage, turn)
         head = [f"/* {comment} */", f"for (int32_t {turn} = 0; {turn} < {count}; ++{turn}) {{"]
         return [*head, *(textwrap.indent(line, "  ") for line in lines), "}"]
@@ -113,7 +114,7 @@ class SourceWriter:
         return name + str(self._taken[name]) * (self._taken[name] > 1)
 
     def _array(self, values: np.ndarray, role: str, padding: int = 0) -> str:
-        """Equal arrays are stored once."""
+        """Defines a constant array, and returns its name. Equal arrays are stored once."""
         key = values.dtype, values.tobytes(), padding
         if key not in self._arrays:
             self._arrays[key] = name = self._name(role)

@@ -5,15 +5,15 @@ HEADER = """{banner}
 
 #include <stdint.h>
 
-/* Where there is a scale: real = (integer - ZERO_POINT) * SCALE. */
+/* For a tensor with a scale: real = (integer - ZERO_POINT) * SCALE. */
 {macros}
 
 #ifdef __cplusplus
 extern "C" {{
 #endif
 
-/* Runs the model. `arena` has {MACRO}_ARENA_BYTES bytes, and is aligned to 16. It is all the
-   memory that the model uses, but for a small stack. No two arguments may overlap.{arguments} */
+/* Runs the model. `arena` must have {MACRO}_ARENA_BYTES bytes, and be aligned to 16. The model
+   uses no other memory except a small stack. No two arguments may overlap.{arguments} */
 {run};
 {declarations}
 #ifdef __cplusplus
@@ -48,7 +48,7 @@ extern "C" {{
 #endif
 
 /* Each kernel gets its settings, its result, its operands, any scratch memory, and the range of
-   values to compute. A tensor that lies scattered has its addresses among the settings. */
+   values to compute. If a tensor is stored in pieces, the settings hold their addresses. */
 {run};
 {run} {{
   uint8_t* const memory = (uint8_t*)arena;
@@ -74,8 +74,8 @@ void {name}_reset(void* arena) {{
 """
 
 SELF_TEST_DECLARATION = """
-/* Runs random inputs, and returns 1 if each output has the bits that Keras predicts. It overwrites
-   the arena and the outputs. Link with --gc-sections, and it takes no flash unless it is called. */
+/* Runs stored random inputs, and returns 1 if every output matches Keras bit for bit. It overwrites
+   the arena and the outputs. If you link with --gc-sections, it takes flash only if you call it. */
 {self_test};
 {declarations}
 """

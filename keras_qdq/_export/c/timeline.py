@@ -1,8 +1,9 @@
-"""The order in which kernels run, and how long each piece of each buffer has to be kept.
+"""The order in which the C kernels run, and how long each piece of each buffer has to be kept.
 
-A tensor is divided into pieces. Layers that run in strips take turns, and each computes one piece
-at a time, just when the next layer needs it. So only a few pieces of their tensors exist at once.
-A single layer in strips works in place: its results take the memory of inputs that it is done with.
+A tensor is divided into pieces, and a strip is the part of a call that computes one piece. Layers
+that run in strips take turns, and each computes a piece just when the next layer needs it. So only
+a few pieces of their tensors exist at once. A single layer in strips works in place: its results
+reuse the memory of the inputs that it has finished reading.
 """
 
 import collections
@@ -16,11 +17,11 @@ import numpy as np
 from keras_qdq._export.c.calls import Access, Buffer, KernelCall, Repeat, Statement, calls_in
 
 _MOST_PIECES = 96
-"""Each piece costs an address in flash, and a call."""
+"""The most pieces per buffer. Each piece costs an address in flash, and a call."""
 
 
 class Strips(NamedTuple):
-    """Calls that take turns. In each round, each runs one strip or none."""
+    """Calls that take turns. In each round, each call runs at most one strip."""
 
     calls: list[KernelCall]
     progress: np.ndarray
@@ -49,12 +50,15 @@ def calls_of(stage: Stage) -> list[KernelCall]:
 
 
 def _lifetime(count: int, uses: list[tuple[int, slice]], loops: list[tuple[int, int]]) -> Lifetime:
-    """A use is a moment and the pieces that it touches. A loop is its first and its last moment."""
+    """Returns the lifetime of each of a buffer's `count` pieces.
+
+    Each use is a moment and the pieces touched then. Each loop is its first and its last moment.
+    """
     first, last = np.full(count, np.iinfo(int).max), np.full(count, -1)
     for moment, touched in uses:
         first[touched] = np.minimum(first[touched], moment)
         last[touched] = np.maximum(last[touched], moment)
-    for start, end in loops:  # Whatever enters a loop or leaves it is kept for all turns.
+    for start, end in loops:  # A piece that enters or leaves a loop is kept for all iterations.
         is_kept = (first <= end) & (last >= start) & ((first < start) | (last > end))
         first[is_kept] = np.minimum(first[is_kept], start)
         last[is_kept] = np.maximum(last[is_kept], end)
@@ -62,11 +66,12 @@ def _lifetime(count: int, uses: list[tuple[int, slice]], loops: list[tuple[int, 
 
 
 class Pieces:
-    """How the buffers of a model are divided."""
+    """Divides the buffers of a model into pieces, and schedules calls on those pieces."""
 
     def __init__(self, statements: list[Statement], least_bytes: int) -> None:
         self._least_bytes = least_bytes
-        self._grains: dict[Buffer, int] = collections.defaultdict(lambda: 8)  # Whole bytes.
+        # 8 values always fill whole bytes.
+        self._grains: dict[Buffer, int] = collections.defaultdict(lambda: 8)
         for access in (access for call in calls_in(statements) for access in call.accesses):
             self._grains[access.buffer] = math.lcm(self._grains[access.buffer], access.grain)
         self.needed = functools.cache(self._needed)
@@ -84,7 +89,7 @@ class Pieces:
         return math.ceil(buffer.size / self.size(buffer))
 
     def bytes(self, buffer: Buffer) -> np.ndarray:
-        """Returns what each piece takes."""
+        """Returns the size of each piece in bytes."""
         ends = np.minimum(np.arange(self.count(buffer) + 1) * self.size(buffer), buffer.size)
         return -(-np.diff(ends) * buffer.bits // 8)
 
@@ -96,7 +101,7 @@ class Pieces:
         return [slice(first // size, math.ceil(end / size)) for first, end in ranges]
 
     def strips(self, calls: list[KernelCall]) -> Strips:
-        """Schedules the calls so that each piece is computed as late as can be."""
+        """Schedules the calls so that each piece is computed as late as possible."""
         writers: dict[Buffer, int] = {}
         sources = []
         for number, call in enumerate(calls):
@@ -109,7 +114,8 @@ class Pieces:
         def advance(number: int, count: int) -> None:
             for strip in range(done[number], count):
                 for source, needed in sources[number]:
-                    is_total = calls[source].accumulates  # It is ready only with the last strip.
+                    # A running total is ready only after the last strip.
+                    is_total = calls[source].accumulates
                     advance(source, counts[source] if is_total else needed[strip].stop)
                 order.append(number)
                 done[number] += 1
@@ -127,7 +133,11 @@ class Pieces:
         before: Collection[Buffer] = (),
         after: Collection[Buffer] = (),
     ) -> Timeline:
-        """Of the buffers in the arena. Those `before` hold values already, and `after` stay."""
+        """Returns the order of the calls, and the lifetimes of the buffers in the arena.
+
+        The buffers in `before` hold values from the start, and those in `after` are kept to the
+        end.
+        """
         moments, loops, scratch = list[KernelCall](), list[tuple[int, int]](), {}
         uses: dict[Buffer, list[tuple[int, slice]]] = collections.defaultdict(list)
 
@@ -157,7 +167,7 @@ class Pieces:
             add(stage)
         lifetimes = {}
         for buffer in dict.fromkeys([*uses, *before, *after]):
-            # Moment -1 lies before the first, and `len(moments)` behind the last.
+            # Moment -1 is before the first call, and moment `len(moments)` is after the last call.
             uses[buffer] += [(-1, slice(None))] * (buffer.is_state or buffer in before)
             uses[buffer] += [(len(moments), slice(None))] * (buffer.is_state or buffer in after)
             lifetimes[buffer] = _lifetime(self.count(buffer), uses[buffer], loops)

@@ -1,6 +1,6 @@
-"""From a lowered graph to calls of the C kernels.
+"""Translates a lowered graph into calls of the C kernels.
 
-A move that strides can express costs no call: its result is a view of its operand's buffer.
+A move that strides can express needs no call: its result is a view of its operand's buffer.
 """
 
 import collections
@@ -24,14 +24,17 @@ _OPERATORS = """add:Plus subtract:Minus multiply:Times floor_divide:FloorDivide 
     less_equal:LessEqual greater_equal:GreaterEqual logical_and:Both logical_or:Either
     reduce_max:Max reduce_min:Min any:Either all:Both sum:Plus"""
 OPERATORS = dict(pair.split(":") for pair in _OPERATORS.split())
-"""The C function of two integers for each op. Those for floats start with `Float`."""
+"""The binary C function on integers for each op. The float versions have the prefix `Float`."""
 _LARGE_MAP_BYTES = 1024
 _Handler = Callable[..., Tensor | list[Tensor]]
 _HANDLERS: dict[str, _Handler] = {}
 
 
 def _handles(ops: str) -> Callable[[_Handler], _Handler]:
-    """A handler takes the list of calls, the node and its operands, and returns its results."""
+    """Registers a function as the handler of `ops`, whose names are separated by whitespace.
+
+    A handler takes the `CallList`, the node and its operands, and returns the node's results.
+    """
 
     def register(handler: _Handler) -> _Handler:
         _HANDLERS.update(dict.fromkeys(ops.split(), handler))
@@ -127,7 +130,7 @@ def _convert(calls: CallList, node: Node, x: Tensor) -> Tensor:
         return calls.map("Dequantize", y, x, settings=settings)
     if node.op == "as_codes" and x.buffer.bits != stored_bits(y):
         x = calls.map("Copy", y._replace(grid=None), x)
-    if node.op != "quantize":  # Every kernel reads every width, so the values stay as they are.
+    if node.op != "quantize":  # C kernels read integers of any width, so no copy is needed.
         is_float = source.dtype == "float32"
         return calls.map("Truncate", y, x) if is_float else x._replace(zero_point=zero_point_of(y))
     ends = constants.limits(node.output.grid)
@@ -216,7 +219,7 @@ def _pools_a_large_map(node: Node, x: Tensor) -> bool:
 
 
 def _running_reduction(calls: CallList, node: Node, x: Tensor) -> Tensor:
-    """Keeps a total for each result, so that the input may come in strips."""
+    """Reduces `x` with a running total per result, so that `x` can be computed in strips."""
     shape = shapes.reduce(node.inputs[0], node.attrs["axes"], keepdims=True)
     totals, is_maximum = new_tensor(type := Type("int32", shape)), node.op == "reduce_max"
     calls.copy(constant_tensor(np.asarray(-(2**16) * is_maximum, np.int32), type), totals)

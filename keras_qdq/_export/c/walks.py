@@ -1,4 +1,7 @@
-"""Calls of `Traverse` in `kernels/lines.h`, which applies a function to each line of values."""
+"""Builds calls of `Traverse` in `kernels/lines.h`, which applies a function to lines of values.
+
+A line is a run of values along the last axis, after axes have been merged where possible.
+"""
 
 import math
 from typing import Any
@@ -8,7 +11,7 @@ import numpy as np
 from keras_qdq._export.c.calls import Access, KernelCall, Struct, Tensor, in_step
 
 _LARGEST_BYTE_WEIGHT = 2**21
-"""Two codes of 8 bits times such weights, and their zero points, fit 32 bits."""
+"""The largest multiplier for which `AddBytes` sums two codes and their zero points in 32 bits."""
 
 
 def walk(
@@ -21,9 +24,11 @@ def walk(
     whole_lines: bool = False,
     shape: Any = None,
 ) -> KernelCall:
-    """`tensors` are the result and then the operands, which broadcast to `shape` or to the result.
+    """Returns a call that applies the C `function` to each line of `tensors`.
 
-    With `whole_lines`, the function gets exactly the last axis. Else a line is as long as can be.
+    `tensors` holds the result and then the operands. They broadcast to `shape`, which defaults to
+    the result's shape. With `whole_lines`, each line is exactly the last axis. Otherwise the lines
+    are as long as possible.
     """
     shape = tensors[0].places.shape if shape is None else shape
     views = [_stretched(tensor.places, shape, whole_lines) for tensor in tensors]
@@ -46,7 +51,10 @@ def walk(
 
 
 def _stretched(places: np.ndarray, shape: Any, whole_lines: bool) -> np.ndarray:
-    """A function of whole lines may write a line of another length than it reads."""
+    """Broadcasts `places` to `shape`, but keeps the length of a whole line.
+
+    A function of whole lines may write a line whose length differs from the one that it reads.
+    """
     if whole_lines and places.shape[-1] not in (1, shape[-1]):
         return np.broadcast_to(places, (*shape[:-1], places.shape[-1]))
     return np.broadcast_to(places, shape)

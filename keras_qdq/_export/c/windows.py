@@ -1,4 +1,4 @@
-"""Calls of the kernels that slide a window: dense layers, convolutions and poolings."""
+"""Builds the calls of the C kernels with a sliding window: dense, convolution and pooling."""
 
 import math
 from typing import Any, NamedTuple
@@ -15,16 +15,16 @@ from keras_qdq._targets.kernels import LiveGrid
 from keras_qdq._targets.rules.convolutions import POINTWISE, integer_bias
 
 _BLOCK = 32
-"""`BLOCK` in `kernels/linear.h`."""
+"""The most output channels summed at once. It must equal `BLOCK` in `kernels/linear.h`."""
 _SPARE_BYTES = 512
-"""The scratch memory to spend on unpacked weights, or on more pixels that share them."""
+"""The scratch budget for unpacked weights, or for the patches of more pixels that share them."""
 _DEPTHWISE_BYTES = 1408
-"""The scratch memory to spend on the patch and the weights of a depthwise convolution."""
+"""The scratch budget for the input patch and the weights of a depthwise convolution."""
 _OVERREAD_BYTES = 16
 
 
 class _Axis(NamedTuple):
-    """`Axis` in `kernels/windows.h`."""
+    """How a window slides along one axis. It mirrors `Axis` in `kernels/windows.h`."""
 
     size: int
     results: int
@@ -44,7 +44,7 @@ class _Axis(NamedTuple):
 
 
 class _Tiling(NamedTuple):
-    """How much a kernel computes at once, and the scratch memory that this takes on any core."""
+    """How much a C kernel computes at once, and the scratch memory that suffices on any core."""
 
     pixels: int = 1
     channels: int = 1
@@ -81,7 +81,7 @@ class _Window:
         )
 
     def _pixels_at(self, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
-        """Returns the number of a pixel of the input, for each pixel of the result."""
+        """Returns, for each output pixel, the index of the input pixel at `rows`, `columns`."""
         images = np.arange(self.pixels // rows.size // columns.size)[:, None, None]
         return ((images * self.rows.size + rows[:, None]) * self.columns.size + columns).ravel()
 
@@ -110,7 +110,7 @@ def linear(node: Node, x: Tensor, y: Tensor) -> KernelCall:
     fields = {
         "weights": constant_buffer(kernel.data, bits, "weights"),
         "weight_bits": bits,
-        "biases": constant_buffer(biases.astype(np.int32), 32, "biases"),  # They may wrap around.
+        "biases": constant_buffer(biases.astype(np.int32), 32, "biases"),  # Biases may wrap around.
         "multipliers": constant_buffer(multipliers, 32, "multipliers"),
         "shifts": constant_buffer(shifts, 8, "shifts") if (shifts != 32).any() else None,
         "low": ends["low"] + y.zero_point,
@@ -124,7 +124,7 @@ def linear(node: Node, x: Tensor, y: Tensor) -> KernelCall:
 
 
 def _convolution_tiling(window: _Window, length: int, is_wide: bool, bits: int) -> _Tiling:
-    """`length` is the number of weights in a filter."""
+    """Chooses the tiling of a convolution whose filters have `length` weights each."""
     if is_wide:
         return _Tiling(scratch_bytes=2 * length + length * (bits < 8))
     for_dsp, for_others = (math.ceil(length / unit) * unit for unit in (8, 16))
@@ -138,7 +138,7 @@ def _convolution_tiling(window: _Window, length: int, is_wide: bool, bits: int) 
 
 
 def _depthwise_tiling(window: _Window, is_wide: bool, bits: int) -> _Tiling:
-    """Takes the first choice that fits: as many channels as can be, and then as many pixels."""
+    """Chooses the most channels that fit the scratch budget, and then the most pixels."""
     columns, most_pixels = window.columns, 8 if window.channels <= 8 else 4
     shares_patches = not is_wide and columns.dilation == 1
     for channels in (window.channels, *(n for n in (128, 64, 32, 16) if n < window.channels)):

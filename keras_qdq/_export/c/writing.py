@@ -1,4 +1,4 @@
-"""Writing a network as one C source and one header."""
+"""Writes a network as one C source and one header."""
 
 import collections
 import dataclasses
@@ -21,7 +21,7 @@ from keras_qdq._graph.passes.input_ranges import input_ranges
 
 
 class Content(NamedTuple):
-    """What a draft in C holds."""
+    """The content of a `Draft` for the target "c"."""
 
     network: Network
     source: SourceWriter
@@ -32,7 +32,10 @@ class Content(NamedTuple):
 
 
 def write(program: Program, path: Path, options: Options) -> Draft:
-    """The draft lacks only the names, the first states and the self-test of the user's files."""
+    """Writes a draft of the source and the header.
+
+    The user's files differ from it only in their names, initial states and self-test.
+    """
     network = build(program, options)
     content = Content(network, SourceWriter(network.plan))
     for file, text in _texts(content, path, [], []).items():
@@ -61,7 +64,10 @@ def describe(draft: Draft) -> dict[str, Any]:
 
 
 def write_firmware(draft: Draft, report: ExportReport, has_runs: bool, _: bool) -> ExportReport:
-    """Writes to `report.path` and beside it. Its report has only the ports that `run` takes."""
+    """Writes the final source to `report.path`, and the header beside it.
+
+    The returned report lists only the ports that the `run` function takes.
+    """
     c_files.check_replaceable(report.path)
     runs = golden_runs(draft, report, predicting(draft)) if has_runs else []
     texts = _texts(draft.content, report.path, [state.initial for state in report.states], runs)
@@ -110,7 +116,7 @@ def _texts(
 
 
 def _state_facts(network: Network) -> dict[str, object]:
-    """With these, firmware can start a stream from a state of its own."""
+    """Returns the header's macros for the states, with which firmware can set an initial state."""
     facts = c_files.port_facts("STATE", network.inputs[len(network.inputs) - len(network.states) :])
     for n, state in enumerate(network.states):
         facts[f"STATE_{n}_OFFSET"] = network.plan.offsets[state.buffer][0]
@@ -123,7 +129,7 @@ def _indented(lines: Any, depth: int = 1) -> str:
 
 
 def _reset(network: Network, name: str, first_states: list[np.ndarray]) -> tuple[str, str]:
-    """This and `_self_test` return a text for the header, and one for the source."""
+    """Returns the declaration and the definition of the C function that resets the states."""
     lines = []
     for n, (state, values) in enumerate(zip(network.states, first_states, strict=True)):
         stored = stored_form(values.ravel(), state.buffer.bits)
@@ -140,6 +146,7 @@ def _reset(network: Network, name: str, first_states: list[np.ndarray]) -> tuple
 def _self_test(
     name: str, parameters: dict[str, str], runs: list[Run], has_states: bool
 ) -> tuple[str, str]:
+    """Returns the text of the self-test for the header, and its text for the source."""
     arrays = {
         f"{name}_{key}": values
         for key, values in c_files.golden_arrays(runs).items()

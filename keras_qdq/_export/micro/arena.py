@@ -1,8 +1,8 @@
-"""The arena that TFLite Micro needs on a 32-bit board, worked out from the file.
+"""Computes from a file the arena size that TFLite Micro needs on a 32-bit board.
 
-The tail of an arena holds what outlasts an inference. Its head holds tensors and scratch buffers,
-and before those the temporary records of `AllocateTensors`. Paths start at
-`tensorflow/lite/micro/`.
+The tail of an arena holds the data that outlasts an inference. The head first holds the temporary
+records of `AllocateTensors`, and later the tensors and scratch buffers. Upstream file names are
+relative to `tensorflow/lite/micro/`.
 """
 
 import dataclasses
@@ -25,15 +25,15 @@ _OP_DATA = {
     128: "BATCH_MATMUL STRIDED_SLICE",
     256: "ELU",
 }
-"""The most that the options and the state of these ops take. Any other op takes up to 80 bytes."""
+"""The most bytes that each op's options and state take. Any other op takes up to 80 bytes."""
 _OP_BYTES = {op: size for size, ops in _OP_DATA.items() for op in ops.split()}
 _ALLOWANCE = 256
-"""For other releases of Micro, and for its recording interpreter, whose records are larger."""
+"""A margin for other releases of Micro, and for its recording interpreter's larger records."""
 
 
 @dataclasses.dataclass
 class _Buffer:
-    """It lives from op `first` to op `last`. Vela has chosen the `offset` of some."""
+    """A buffer that is live from op `first` to op `last`. Vela may have chosen its `offset`."""
 
     size: int = 0
     offset: int = -1
@@ -45,13 +45,13 @@ class _Buffer:
 
 
 def arenas(file: File) -> dict[str, int]:
-    """Returns the bytes for each name in `KERNEL_SETS`, whichever of its variants is linked."""
+    """Returns the arena size for each name in `KERNEL_SETS`, enough for any of its variants."""
     sets = KERNEL_SETS.items()
     return {name: max(_arena(file, variant) for variant in variants) for name, variants in sets}
 
 
 def _arena(file: File, variant: str) -> int:
-    """Follows `MicroInterpreter::AllocateTensors`."""
+    """Returns the arena size for one variant, following `MicroInterpreter::AllocateTensors`."""
     graphs, ops = file.graphs(), file.ops_by_graph()
     needs = {id(op): buffers_of(graph, op, variant) for graph, op in ops}
     tensors = sum(len(graph.tensors) for graph in graphs)
@@ -79,7 +79,10 @@ def _aligned(size: int) -> int:
 
 
 def _temporary_bytes(graph: File, op: schema.OperatorT) -> int:
-    """An op unpacks its tensors, each with its zero points, as it prepares. Most do so twice."""
+    """Returns the temporary bytes that an op takes in `Prepare`.
+
+    The op unpacks each of its tensors, along with the zero points. Most ops do so twice.
+    """
     grids = [graph.tensors[n].quantization for n in (*op.inputs, *op.outputs) if n >= 0]
     zero_points = sum(np.size(grid.scale) for grid in grids if grid)
     times = 1 if graph.kind(op) == "FULLY_CONNECTED" else 2
@@ -87,7 +90,10 @@ def _temporary_bytes(graph: File, op: schema.OperatorT) -> int:
 
 
 def _lifetimes(graphs: list[File], scratch: dict[int, list[int]]) -> list[_Buffer]:
-    """Follows `MarkAllocationLifetimes` in `micro_allocation_info.cc`."""
+    """Returns all buffers with their lifetimes.
+
+    This follows `MarkAllocationLifetimes` in `micro_allocation_info.cc`.
+    """
     offsets = itertools.chain(graphs[0].planned_offsets(), itertools.repeat(-1))
     tensors = [
         [_Buffer(g.bytes_in_arena(n), next(offsets)) for n in range(len(g.tensors))] for g in graphs
@@ -119,7 +125,10 @@ def _lifetimes(graphs: list[File], scratch: dict[int, list[int]]) -> list[_Buffe
 
 
 def _planned_bytes(buffers: list[_Buffer]) -> int:
-    """Follows `greedy_memory_planner.cc`: the largest buffer goes first, into the first gap."""
+    """Places the buffers, and returns the bytes that they span.
+
+    As in `greedy_memory_planner.cc`, the largest buffer goes first, into the first gap that fits.
+    """
     placed = [buffer for buffer in buffers if buffer.offset >= 0]
     waiting = [buffer for buffer in reversed(buffers) if buffer.offset < 0]
     for new in sorted(waiting, key=lambda buffer: -_aligned(buffer.size)):

@@ -1,4 +1,4 @@
-"""A file as C source, with a header of all that firmware needs to run and to test it."""
+"""Writes a .tflite file as C source, with a header that lets firmware run and test it."""
 
 import dataclasses
 from typing import Any
@@ -22,17 +22,21 @@ _TYPED_KERNELS = """ADD_INT8 ADD_INT16 AVERAGE_POOL_2D_INT8 AVERAGE_POOL_2D_INT1
     CONV_2D_INT8 CONV_2D_INT16 DEPTHWISE_CONV_2D_INT8 DEPTHWISE_CONV_2D_INT16 FULLY_CONNECTED_INT4
     FULLY_CONNECTED_INT8 FULLY_CONNECTED_INT16 MAX_POOL_2D_INT8 MAX_POOL_2D_INT16 MUL_INT8
     SOFTMAX_INT8 SOFTMAX_INT8_INT16 SOFTMAX_INT16"""
-"""The kernels for one type that TFLite Micro has long had, each as `Register_NAME`."""
+"""The single-type kernels that TFLite Micro has long had, each as `Register_NAME`."""
 _LONGEST_SAFE_SOFTMAX = 8
-"""At 16 bits, the sum of so few exps has too few bits to be rounded."""
+"""The longest 16-bit softmax that is safe from CMSIS-NN's fault (see `templates.SOFTMAX`).
+
+The sum of so few exponentials has too few bits to be rounded.
+"""
 
 
 def write_firmware(
     draft: Draft, report: ExportReport, has_runs: bool, has_layers: bool
 ) -> ExportReport:
-    """Writes to `report.path` and beside it. Returns the report of the file that is inside.
+    """Writes the source to `report.path`, and the header beside it.
 
-    The flags say whether it gets golden runs, and whether also each layer's golden values.
+    Returns the report of the .tflite file that the source embeds. `has_runs` adds golden runs, and
+    `has_layers` also adds each layer's golden values.
     """
     name = c_text.identifier(report.path.stem)
     _check_tools(report, draft.program.target)
@@ -79,9 +83,9 @@ def write_firmware(
 
 def _check_tools(report: ExportReport, target: Target) -> None:
     if report.arena_bytes is None:
-        raise ExportError(f"C source needs TFLite Micro, which checks it. {INSTALL}")
+        raise ExportError(f"Exporting C source needs TFLite Micro to check the model. {INSTALL}")
     if target.npu and report.npu is None:
-        raise ExportError(f"C source for an NPU holds what Vela compiles. {INSTALL_VELA}")
+        raise ExportError(f"C source for an NPU needs Vela to compile the model. {INSTALL_VELA}")
 
 
 def _arena_macros(name: str, report: ExportReport) -> str:
@@ -101,7 +105,11 @@ def _arena_macros(name: str, report: ExportReport) -> str:
 
 
 def kernels_to_link(file: File) -> dict[str, str]:
-    """Returns each op's kernel: the one for its only type, or else the general one of its name."""
+    """Returns the name of the runtime kernel to link for each kind of op.
+
+    If the file uses the op with only one type, and Micro has a kernel for that type, that kernel is
+    chosen. Otherwise the general kernel is, which has the op's name.
+    """
     kernels: dict[str, set[str]] = {}
     for graph, op in file.ops_by_graph():
         kind = graph.kind(op)
@@ -137,7 +145,10 @@ def _registration(name: str, file: File) -> dict[str, str]:
 
 
 def _layer_arrays(draft: Draft, file: File, run: Run) -> dict[str, np.ndarray]:
-    """Returns what each op of `file` makes of one run. Vela keeps the names of tensors."""
+    """Returns the golden output of each op of `file` for one run.
+
+    The outputs come from the draft, and are matched by name, since Vela keeps the names of tensors.
+    """
     whole = File.read(draft.path)
     whole.graph.outputs = [y for op in whole.graph.operators or () for y in op.outputs]
     builder = flatbuffers.Builder()

@@ -1,7 +1,8 @@
-"""What a file for TFLite Micro takes on a board, with the code of the runtime.
+"""Estimates the flash and RAM that a file for TFLite Micro takes on a board, with the runtime.
 
-The sizes of the code come from linking each kernel of TFLite Micro 90b983c, with CMSIS-NN and with
-assertions on, for a Cortex-M4 by GCC 12.2 at -O2. Kernels share some code, so their sum is high.
+The code sizes come from linking each kernel of TFLite Micro 90b983c, with CMSIS-NN and with
+assertions on, for a Cortex-M4 by GCC 12.2 at -O2. The kernels share some code, so the sum of their
+sizes is an overestimate.
 """
 
 from typing import NamedTuple
@@ -30,14 +31,14 @@ _KERNELS_BY_SIZE = {
     20_500: "DEPTHWISE_CONV_2D",
     27_500: "CONV_2D",
 }
-"""Any other kernel takes about 4,000 bytes."""
+"""Micro's kernels by their code size in bytes. Any other kernel takes about 4,000 bytes."""
 _KERNEL_BYTES = {name: size for size, names in _KERNELS_BY_SIZE.items() for name in names.split()}
 
 
 class Footprint(NamedTuple):
     flash_bytes: int
     ram_bytes: int
-    """The arena, which holds the inputs and the outputs too. It is enough with any kernels."""
+    """The size of the arena, including the inputs and outputs. It suffices for every kernel set."""
     npu_cycles: int | None
 
 

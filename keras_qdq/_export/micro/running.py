@@ -1,4 +1,4 @@
-"""TFLite Micro in a process of its own, since its kernels abort on what they can't compute."""
+"""Runs TFLite Micro in a separate process, since its kernels abort on what they can't compute."""
 
 import bisect
 import functools
@@ -32,12 +32,12 @@ _CURE = "Replace the layer, or keep it in float with Rule(name, None)."
 
 
 class MicroError(RuntimeError):
-    """Its message is what TFLite Micro has logged."""
+    """A failure of TFLite Micro. The message is what Micro has logged."""
 
 
 class MicroInterpreter:
     def __init__(self, content: bytes) -> None:
-        """The arena has room for all tensors at once."""
+        """Starts the process, with an arena that has room for all tensors at once."""
         file = File.read(content)
         self.inputs, self.outputs = file.ports(file.graph.inputs), file.ports(file.graph.outputs)
         tensors = (tensor for graph in file.model.subgraphs for tensor in graph.tensors)
@@ -51,7 +51,7 @@ class MicroInterpreter:
         self._ask((content, arena_bytes, len(self.outputs)))
 
     def run(self, inputs: list[np.ndarray]) -> list[np.ndarray]:
-        """Takes and returns the file's own types."""
+        """Runs the model. The inputs and the outputs have the file's dtypes."""
         return self._ask([np.ascontiguousarray(x) for x in inputs])
 
     def fits(self, arena_bytes: int) -> bool:
@@ -78,7 +78,10 @@ class MicroInterpreter:
 
 
 def arena_bytes(content: bytes) -> int:
-    """Returns what the file uses on this computer, or more if planning that memory takes more."""
+    """Returns the arena size that the file needs on this computer.
+
+    The size exceeds the usage that Micro reports if planning the memory takes more than running.
+    """
     interpreter = MicroInterpreter(content)
     # Some kernels check their types only when they run.
     interpreter.run([np.zeros([n or 1 for n in p.shape], p.dtype) for p in interpreter.inputs])
@@ -98,12 +101,18 @@ def _stop(process: subprocess.Popen[bytes], log: IO[str]) -> None:
 
 
 def _is_missing() -> bool:
-    """Then LiteRT's reference kernels must do, which round a few results differently."""
+    """Returns whether TFLite Micro is not installed.
+
+    LiteRT's reference kernels then stand in for it, and they round a few results differently.
+    """
     return importlib.util.find_spec("tflite_micro") is None
 
 
 def load(draft: Draft, saves_memory: bool = False) -> Runner:
-    """The process starts with the first batch. `describe` finds out whether the file loads."""
+    """Returns a function that runs the draft, and starts the process on its first call.
+
+    `describe` is what checks that the file loads.
+    """
     if _is_missing():
         return litert.load(draft, experimental_op_resolver_type=OpResolverType.BUILTIN_REF)
     start = functools.cache(lambda: MicroInterpreter(draft.path.read_bytes()))
@@ -121,8 +130,8 @@ def describe(draft: Draft) -> dict[str, Any]:
     facts: dict[str, Any] = {"board_arena_bytes": on_boards, "packing": draft.packing}
     if _is_missing():
         warnings.warn(
-            "TFLite Micro is not installed, so LiteRT's reference kernels stand in for it. They "
-            f"may be a step off. {INSTALL}",
+            "TFLite Micro is not installed, so LiteRT's reference kernels stand in for it. Their "
+            f"results may differ from Micro's by one quantization step. {INSTALL}",
             stacklevel=3,
         )
         facts["runtime"] = f"LiteRT's reference kernels{STANDS_IN}TFLite Micro"

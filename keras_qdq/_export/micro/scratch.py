@@ -1,6 +1,6 @@
 """The buffers that each op asks TFLite Micro for, with the reference kernels and with CMSIS-NN.
 
-It follows `Prepare` in each of Micro's kernels, and CMSIS-NN's `*_get_buffer_sizes_*.c`.
+The sizes follow `Prepare` in each of Micro's kernels, and CMSIS-NN's `*_get_buffer_sizes_*.c`.
 """
 
 import math
@@ -21,18 +21,18 @@ KERNEL_SETS = {
 """CMSIS-NN has plain C for a Cortex-M0+, DSP code for an M4, and Helium code for an M55."""
 _SOFTMAX_TABLE_BYTES = 1026
 _HELIUM_CHANNELS = 124
-"""The depthwise kernel takes this many channels at a time."""
+"""CMSIS-NN's depthwise kernel for Helium processes this many channels at a time."""
 
 
 class Buffers(NamedTuple):
     lasting: list[int]
-    """The bytes of each buffer that the op keeps for good."""
+    """The bytes of each buffer that the op keeps between inferences."""
     scratch: list[int]
-    """The bytes of each buffer that it needs only while it runs."""
+    """The bytes of each buffer that the op needs only while it runs."""
 
 
 def buffers_of(file: File, op: schema.OperatorT, variant: str) -> Buffers:
-    """Takes one of the variants in `KERNEL_SETS`."""
+    """Returns the buffers that `op` requests under `variant`, which is listed in `KERNEL_SETS`."""
     kind, x, y = file.kind(op), file.shape(op.inputs[0]), file.shape(op.outputs[0])
     dtype = file.dtype(op.outputs[0])
     is_integer = dtype in ("int8", "int16")
@@ -62,7 +62,7 @@ def buffers_of(file: File, op: schema.OperatorT, variant: str) -> Buffers:
 
 
 def _unpacked(file: File, kernel: int) -> list[int]:
-    """A reference kernel unpacks all of its 4-bit weights each time that it runs."""
+    """Returns the buffer into which a reference kernel unpacks 4-bit weights on each run."""
     return [math.prod(file.shape(kernel))] * (file.dtype(kernel) == "int4")
 
 
@@ -72,10 +72,12 @@ def _dense_buffers(file: File, op: schema.OperatorT, variant: str) -> Buffers:
     multipliers = [4 * outputs] * 2 * has_scales
     if variant == "reference" or not file.dtype(kernel) == file.dtype(op.inputs[0]) == "int8":
         return Buffers(multipliers, _unpacked(file, kernel) * (variant == "reference"))
-    if len(file.shape(op.outputs[0])) > 2 and inputs % 4 == 0:  # It runs as a convolution.
+    # CMSIS-NN runs the op as a convolution.
+    if len(file.shape(op.outputs[0])) > 2 and inputs % 4 == 0:
         scratch = [8 * outputs] * (not has_scales) + [4 * inputs] * (variant == "dsp-armclang")
         return Buffers(multipliers, scratch)
-    return Buffers(multipliers + [4 * outputs] * (variant == "helium"), [])  # The kernel's sums.
+    # Helium keeps the sums of the weights.
+    return Buffers(multipliers + [4 * outputs] * (variant == "helium"), [])
 
 
 def _window_scratch(file: File, op: schema.OperatorT, variant: str) -> list[int]:
@@ -98,7 +100,10 @@ def _window_scratch(file: File, op: schema.OperatorT, variant: str) -> list[int]
 
 
 def _columns_bytes(terms: int, variant: str, is_wide: bool = False) -> int:
-    """A kernel gathers the windows of two output positions at 16 bits, or with Helium of four."""
+    """Returns the size of CMSIS-NN's im2col buffer, for windows of `terms` values.
+
+    The buffer holds the windows of two output positions at 16 bits, or of four with Helium.
+    """
     if variant != "helium":
         return 4 * (terms + -terms % 4)
     size = terms * (2 if is_wide else 1)
@@ -111,7 +116,7 @@ def _convolution_bytes(x: Any, kernel: Any, y: Any, options: Any, variant: str) 
     if cmsis_nn.is_pointwise(x, kernel, dilations):
         return 4 * x[3] * (variant == "dsp-armclang" and max(strides) == 1)
     is_padded_row = cmsis_nn.is_one_row(x, kernel, strides, dilations) and x[2] >= kernel[2]
-    if variant == "helium" and is_padded_row:  # It copies only the windows at the two ends.
+    if variant == "helium" and is_padded_row:  # CMSIS-NN copies only the windows at the two ends.
         padding = (y[2] - 1) * strides[1] + kernel[2] - x[2]
         return (kernel[2] + padding // 2) * x[3]
     return _columns_bytes(kernel[1] * kernel[2] * x[3], variant)
@@ -119,7 +124,8 @@ def _convolution_bytes(x: Any, kernel: Any, y: Any, options: Any, variant: str) 
 
 def _depthwise_bytes(x: Any, kernel: Any, y: Any, options: Any, variant: str) -> int:
     taps = kernel[1] * kernel[2]
-    if variant == "helium" and x[3] == 1 < y[3]:  # It transposes the kernel, and convolves.
+    # CMSIS-NN transposes the weights, and runs a plain convolution.
+    if variant == "helium" and x[3] == 1 < y[3]:
         return _convolution_bytes(x, (*kernel[:3], 1), y, options, variant) + taps * y[3]
     is_dense = options.dilationHFactor == options.dilationWFactor == 1
     if not (is_dense and x[0] == 1 and x[3] == y[3]) or variant == "plain":

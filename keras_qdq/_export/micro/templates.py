@@ -6,7 +6,7 @@ HEADER = """{banner}
 #include <stdint.h>
 #include <string.h>
 
-/* Where there is a scale: real = (integer - ZERO_POINT) * SCALE. */
+/* For a tensor with a scale: real = (integer - ZERO_POINT) * SCALE. */
 {macros}
 
 {arena}
@@ -16,14 +16,15 @@ extern "C" {{
 #endif
 
 /* The model. To put it into a linker section of your own, compile its source with a definition
-   such as -D{MACRO}_SECTION='".model"'. A golden array has one row per run, of a random input or of
-   the right output. */
+   such as -D{MACRO}_SECTION='".model"'. A golden array has one row per test run, which holds a
+   random input or the expected output. */
 {declarations}
 
 #ifdef __cplusplus
 }}
 {kernels}
-/* For a tflite::MicroMutableOpResolver<{MACRO}_OP_COUNT>. Returns whether it took them all. */
+/* Adds the model's ops to a tflite::MicroMutableOpResolver<{MACRO}_OP_COUNT>. Returns whether all
+   of them were added. */
 template <class Resolver>
 inline bool {name}_register_ops(Resolver& resolver) {{
   (void)resolver;
@@ -45,7 +46,7 @@ struct {name}_stream {{
     {resets}
   }}
 
-  /* Runs one time step on the frame that the interpreter has. Returns whether that worked. */
+  /* Runs one time step on the interpreter's current input. Returns whether it succeeded. */
   template <class Interpreter>
   bool Step(Interpreter& interpreter) {{
     {loads}
@@ -79,7 +80,8 @@ __attribute__((section({MACRO}_SECTION)))
 """
 
 ARENA_BY_BUILD = """\
-/* Define CMSIS_NN if the library has those kernels. Otherwise the arena suits either kind. */
+/* Define CMSIS_NN if your TFLite Micro is built with CMSIS-NN. Otherwise the arena is sized to suit
+   both CMSIS-NN and the reference kernels. */
 #if UINTPTR_MAX > 0xFFFFFFFFu
 #define {MACRO}_ARENA_BYTES {anywhere}
 #elif defined(__ARM_FEATURE_MVE) && defined(CMSIS_NN)
@@ -111,8 +113,8 @@ SOFTMAX = """
 #include "tensorflow/lite/micro/kernels/kernel_util.h"
 #include "tensorflow/lite/micro/kernels/softmax.h"
 
-/* CMSIS-NN's 16-bit softmax doubles a row whose sum rounds up to a power of two. This kernel gives
-   such a softmax to the reference code. */
+/* CMSIS-NN's 16-bit softmax doubles a row whose sum rounds up to a power of two. This kernel runs
+   every 16-bit softmax with the reference code instead. */
 inline TFLMRegistration {name}_softmax() {{
   TFLMRegistration kernel = tflite::Register_SOFTMAX();
   kernel.invoke = [](TfLiteContext* context, TfLiteNode* node) {{

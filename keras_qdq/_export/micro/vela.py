@@ -1,4 +1,4 @@
-"""Compiling a file for an Ethos-U with Arm's Vela."""
+"""Compiles a file for an Ethos-U with Arm's Vela."""
 
 import csv
 import importlib.util
@@ -21,10 +21,10 @@ def compiled_path(path: Path) -> Path:
 
 
 def compile_file(draft: Draft, accelerator: str) -> NpuReport | None:
-    """Writes to `compiled_path`, unless Vela is missing."""
+    """Compiles the draft to `compiled_path`. If Vela is missing, it warns and returns None."""
     if importlib.util.find_spec("ethosu") is None:
         warnings.warn(
-            f"Vela is not installed, so it is unknown which ops the NPU takes. {INSTALL_VELA}",
+            f"Vela is not installed, so it is unknown which ops run on the NPU. {INSTALL_VELA}",
             stacklevel=4,
         )
         return None
@@ -36,13 +36,13 @@ def compile_file(draft: Draft, accelerator: str) -> NpuReport | None:
         said = re.split("(?i)error: ", result.stdout + result.stderr)[-1].split() or ["it crashed"]
         raise ExportError(
             f"Vela can't compile the model for {accelerator!r}: {' '.join(said)[-400:]}. Change "
-            "what it names, or use the target 'micro'."
+            "the part of the model that Vela names, or use the target 'micro'."
         )
     (summary,) = csv.DictReader(next(path.parent.glob("*_summary_*.csv")).read_text().splitlines())
     file = File.read(compiled_path(path))
     on_cpu = [op for op in file.graph.operators or () if file.kind(op) != NPU_OP]
 
-    # After its commands, each op of the NPU reads the weights, the arena and the cache.
+    # An NPU op's inputs are its command stream, and then the weights, the arena and the cache.
     memories = [op.inputs[1:4] for op in file.graph.operators or () if op not in on_cpu]
     return NpuReport(
         accelerator,

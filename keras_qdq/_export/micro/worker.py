@@ -1,7 +1,8 @@
-"""A script that runs TFLite Micro, for `running.py`. It imports nothing of ours.
+"""A script that runs TFLite Micro for `running.py`. It imports nothing from keras_qdq.
 
-It answers each pickle on standard input with one on standard output. The first is a file. Each
-later one is a list of inputs to run, or a number of bytes to try as the arena.
+It answers each pickled request on standard input with a pickle on standard output. The first
+request holds the model file. Each later request is a list of inputs to run, or an arena size to
+try.
 """
 
 import os
@@ -20,7 +21,10 @@ def run(interpreter: Any, inputs: list[Any], output_count: int) -> list[Any]:
 
 
 def fits(content: bytes, arena_bytes: int, inputs: list[Any]) -> bool:
-    """Tries the arena in a child process, since too small a one may abort or corrupt it."""
+    """Returns whether the model runs in an arena of this size.
+
+    The trial runs in a child process, since too small an arena may abort or corrupt the process.
+    """
     if child := os.fork():
         return os.waitpid(child, 0)[1] == 0
     try:

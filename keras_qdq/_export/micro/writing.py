@@ -1,4 +1,4 @@
-"""Writing a file for TFLite Micro, with 4-bit weights packed only as far as that pays.
+"""Writes a file for TFLite Micro, and packs 4-bit weights only where that saves memory.
 
 A reference kernel unpacks all the weights of its op into the arena, which takes twice the bytes
 that packing them has saved. All ops share that buffer, so a large layer is written as several ops.
@@ -21,7 +21,7 @@ from keras_qdq._targets.rules import convolutions
 
 _FEWEST_WEIGHTS_IN_A_SHARE = 2048
 _WIDER_RECORDS = 192
-"""What each op takes in the arena of a 64-bit computer, beyond what it takes on a board."""
+"""The extra bytes that each op takes in the arena on a 64-bit computer, compared with a board."""
 
 
 class _Cost(NamedTuple):
@@ -30,12 +30,12 @@ class _Cost(NamedTuple):
     ops: int
 
     def ram_beyond(self, other: "_Cost") -> int:
-        """Returns how much more RAM this takes, with the kernels for which that is the most."""
+        """Returns the extra RAM compared with `other`, for the kernel set where it is largest."""
         return max(size - other.ram[kernels] for kernels, size in self.ram.items())
 
 
 def write(program: Program, path: Path, options: Options) -> Draft:
-    """Of the limits on the weights of one op, it takes the one with the least flash plus RAM."""
+    """Writes the file, with the limit on packed weights per op that minimizes flash plus RAM."""
     graph, names = captured(program, options)
     costs: dict[int, _Cost] = {}
 
@@ -63,7 +63,10 @@ def write(program: Program, path: Path, options: Options) -> Draft:
 
 
 def _with_packed_weights_up_to(graph: Graph, limit: int) -> Graph:
-    """Splits each op that has more by its output channels. What can't be split is not packed."""
+    """Splits each op with more than `limit` packed weights along its output channels.
+
+    An op that can't be split gets unpacked weights.
+    """
 
     @rule(*ops_of(Kind.LINEAR))
     def split(b: Builder, node: Node) -> Value | None:

@@ -1,4 +1,4 @@
-"""Merging the padding before an op, and the bias and the ReLU behind it, into that op."""
+"""Merges the padding before an op, and the bias and the ReLU after it, into that op."""
 
 import numpy as np
 
@@ -19,7 +19,10 @@ def merge_padding(b: Builder, node: Node) -> Value | None:
 
 @rule("einsum")
 def constant_matrix_as_kernel(b: Builder, node: Node) -> Value | None:
-    """Runtimes prepare the kernel of a dense layer once, and an operand on every run."""
+    """Replaces an einsum with a constant matrix by a dense op.
+
+    Runtimes prepare the weights of a dense op once, but the operands of an einsum on every run.
+    """
     x, matrix = node.inputs
     stored = matrix.node.inputs[0] if matrix.op == "dequantize" else matrix
     if node.grid or stored.data is None or matrix.rank != 2 or x.rank < 2 or stored.is_grouped:
@@ -35,7 +38,7 @@ def constant_matrix_as_kernel(b: Builder, node: Node) -> Value | None:
 @rule("add")
 def merge_bias(b: Builder, node: Node) -> Value | None:
     x, bias = node.inputs
-    if not (_is_open(b, x) and OPS[x.op].kind is Kind.LINEAR and x.node.inputs[2].is_zero):
+    if not (_is_mergeable(b, x) and OPS[x.op].kind is Kind.LINEAR and x.node.inputs[2].is_zero):
         return None
     if bias.data is None or bias.shape != (*[1] * (min(bias.rank, x.rank) - 1), x.shape[-1]):
         return None
@@ -47,10 +50,10 @@ def merge_bias(b: Builder, node: Node) -> Value | None:
 def merge_clamp(b: Builder, node: Node) -> Value | None:
     (x,) = node.inputs
     takes_clamp = OPS[x.op].kind is Kind.LINEAR or x.op in ("add", "subtract", "multiply")
-    return b.redo(x.node, **node.attrs) if takes_clamp and _is_open(b, x) else None
+    return b.redo(x.node, **node.attrs) if takes_clamp and _is_mergeable(b, x) else None
 
 
-def _is_open(b: Builder, x: Value) -> bool:
+def _is_mergeable(b: Builder, x: Value) -> bool:
     """Returns whether `x` is a float result of the same layer, which nothing else reads."""
     is_float = x.dtype == "float32" and "clamp" not in x.node.attrs
     return is_float and b.is_read_once(x) and x.node.origin.layer == b.origin.layer

@@ -1,4 +1,4 @@
-"""Finding the shape that each tensor has for one example input."""
+"""Finds the shape that each tensor has for one example input."""
 
 import contextlib
 from collections.abc import Iterable, Sequence
@@ -8,7 +8,7 @@ from keras_qdq._graph.graph import Shape
 
 
 def example_shapes(graph: Graph, trials: Iterable[Sequence[Shape]]) -> dict[Value, Shape]:
-    """Returns the shapes for the first of the `trials` that the graph takes as input shapes.
+    """Returns each tensor's shape, for the first input shapes in `trials` that fit the graph.
 
     A size that depends on the data stays None. The result is empty if no trial fits.
     """
@@ -23,7 +23,7 @@ def _with_shapes(graph: Graph, input_shapes: Sequence[Shape]) -> dict[Value, Val
     values = {x: graph_input(x.type._replace(shape=shape)) for x, shape in pairs}
     for node in graph.operations:
         inputs, results = [values.get(x, x) for x in node.inputs], node.outputs
-        if node.op == "while":  # It returns tensors like those that it takes.
+        if node.op == "while":  # A loop's results have the types of its inputs.
             for name in ("condition", "body"):
                 values |= _with_shapes(node.attrs[name], [x.shape for x in inputs])
             results = [graph_input(x.type) for x in inputs]

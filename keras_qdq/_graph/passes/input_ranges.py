@@ -1,4 +1,4 @@
-"""Finding the values that each input of a graph is meant to take."""
+"""Finds the range of values that each input of a graph is meant to take."""
 
 from typing import Any, NamedTuple
 
@@ -10,21 +10,22 @@ _INVERSES = {"add": np.subtract, "subtract": np.add, "multiply": np.divide, "div
 
 
 class Ids(NamedTuple):
-    """The ids that every table has for which an input holds them."""
+    """The range of ids that is valid in every table that an input indexes."""
 
     first: int
     last: int
 
 
 def input_ranges(graph: Graph) -> list[tuple[Any, Any] | None]:
-    """Returns the two ends for each input, as numbers or as arrays that broadcast to its shape.
+    """Returns the lowest and the highest value for each input of the graph.
 
-    They are `Ids` if it indexes a table, and else those of its first quantizer, taken back through
-    a normalization. An input that meets neither has None.
+    The ends are numbers, or arrays that broadcast to the input's shape. An input that indexes a
+    table gets `Ids`. Any other input gets the range of its first quantizer, mapped back through any
+    normalization before that quantizer. An input that reaches neither gets None.
     """
     ranges: dict[Value, Any] = {}
     readers = [node for node in graph.operations if node.inputs]
-    for node in reversed(readers):  # So the first reader of a value has the last word.
+    for node in reversed(readers):  # In reverse, so that a value's first reader decides its range.
         for x, ends in _ranges_of_operands(node, ranges.get(node.output)).items():
             ids = [own for own in (ends, ranges.get(x)) if isinstance(own, Ids)]
             ranges[x] = min(ids, default=ends)
@@ -32,7 +33,7 @@ def input_ranges(graph: Graph) -> list[tuple[Any, Any] | None]:
 
 
 def _ranges_of_operands(node: Node, ends: Any) -> dict[Value, Any]:
-    """Takes the ends of the node's result, or None."""
+    """Returns the ranges of a node's operands, given the range `ends` of its result, or None."""
     (x, *others), op = node.inputs, OPS[node.op]
     if node.op in ("quantize", "as_codes") and not x.grid:
         grid = node.output.grid

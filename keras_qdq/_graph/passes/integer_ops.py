@@ -1,7 +1,7 @@
-"""Finding the ops on codes, in two passes.
+"""Finds the ops that can run on integer codes, in two passes.
 
-The public rules delay each `dequantize` for as long as the nodes behind it only move or select
-values. Then `KERNEL_RULES` merge each `quantize` into the op whose result it rounds.
+The public rules move each `dequantize` past the following nodes that only move or select values.
+Then `KERNEL_RULES` merge each `quantize` into the op whose result it rounds.
 """
 
 import dataclasses
@@ -12,7 +12,7 @@ from keras_qdq._graph import OPS, Builder, Kind, Node, Value, constant, ops_of, 
 
 _TAKE_A_CLAMP = ("add", "subtract", "multiply")
 _FLOAT_FUNCTIONS = ("sigmoid", "tanh", "gelu", "hard_silu", "leaky_relu", "elu")
-"""Their integer kernels are reached only through a `function` node, which knows their limits."""
+"""These ops get integer kernels only through a `function` node, which knows the kernels' limits."""
 
 
 def codes_behind(x: Value) -> Value | None:
@@ -23,7 +23,7 @@ def codes_behind(x: Value) -> Value | None:
 
 @rule("cast")
 def keep_small_integers(b: Builder, node: Node) -> Value | None:
-    """Pixels and samples that are cast to float are codes already, with a scale of 1."""
+    """Treats small integers that are cast to float, such as pixels, as codes with a scale of 1."""
     (x,) = node.inputs
     if x.dtype not in SMALL_INTEGERS or node.output.dtype != "float32":
         return None
@@ -32,7 +32,7 @@ def keep_small_integers(b: Builder, node: Node) -> Value | None:
 
 @rule("gather")
 def look_up_rows(b: Builder, node: Node) -> Value | None:
-    """Of a table with a scale for each row, only the rows in use have to become floats."""
+    """Gathers from a quantized table first, so that only the rows in use are dequantized."""
     table, ids = node.inputs
     if table.op != "dequantize" or node.attrs["axis"]:
         return None
@@ -44,7 +44,10 @@ def look_up_rows(b: Builder, node: Node) -> Value | None:
 
 @rule(*ops_of(Kind.MOVE, Kind.SELECTION))
 def move_codes(b: Builder, node: Node) -> list[Value] | None:
-    """The operands must all be on one grid, or be zeros, which every grid has."""
+    """Runs an op that moves or selects values on codes, and dequantizes its result instead.
+
+    All operands must be on one grid, or be zeros, which every grid can represent.
+    """
     data = OPS[node.op].data
     sources: list[Any] = [codes_behind(x) for x in node.inputs[data] if not _is_zeros(x)]
     if not (sources and all(sources) and all(x.grid.equals(sources[0].grid) for x in sources)):
@@ -66,7 +69,10 @@ def _is_zeros(x: Value) -> bool:
 
 @rule(*ops_of(Kind.INSPECTION))
 def inspect_codes(b: Builder, node: Node) -> list[Value] | None:
-    """Codes can be compared only with 0, which every grid has."""
+    """Lets an op such as `arg_max` or a comparison read codes without dequantizing them.
+
+    Codes can be compared only with 0, which every grid can represent.
+    """
     codes, others = codes_behind(node.inputs[0]), node.inputs[1:]
     if codes and all(other.is_zero and not other.rank for other in others):
         return b.node(node.op, [codes, *others], node.types, node.attrs)
@@ -75,7 +81,7 @@ def inspect_codes(b: Builder, node: Node) -> list[Value] | None:
 
 @rule("quantize")
 def keep_codes(b: Builder, node: Node) -> Value | None:
-    """Rounding changes nothing about values that are on the grid already."""
+    """Drops a `quantize` whose input is already on the same grid."""
     codes = codes_behind(node.inputs[0])
     return codes if codes and codes.grid.equals(node.grid) else None
 
@@ -104,7 +110,7 @@ def _round_early(b: Builder, node: Node) -> Value | None:
 
 
 def _only_picks(x: Value) -> bool:
-    """Returns whether `x` picks from values that are there already, with no kernel behind it."""
+    """Returns whether `x` only selects from inputs, constants or dequantized tensors."""
     if x.op in ("slice", "concatenate", "maximum", "minimum", "clamp"):
         return all(map(_only_picks, x.node.inputs[OPS[x.op].data]))
     return x.op in ("input", "constant", "dequantize")

@@ -1,4 +1,4 @@
-"""Merging chains of reshapes and of transposes, and dropping the nodes that change nothing."""
+"""Merges chains of reshapes and of transposes, and drops the nodes that change nothing."""
 
 import numpy as np
 
@@ -8,7 +8,7 @@ _RESHAPES = ("reshape", "expand_dims", "squeeze")
 
 
 def _only_reshapes(node: Node) -> bool:
-    """A transposition that moves only axes of size 1 leaves the values in their order too."""
+    """Returns whether the node is a reshape, or a transpose that moves only axes of size 1."""
     if node.op != "transpose" or (node.grid and node.grid.scale.ndim):
         return node.op in _RESHAPES
     moved = [axis for axis in node.attrs["axes"] if node.inputs[0].shape[axis] != 1]
@@ -25,7 +25,7 @@ def merge_transposes(b: Builder, node: Node) -> Value | None:
 
 @rule(*_RESHAPES, "transpose")
 def merge_reshapes(b: Builder, node: Node) -> Value | None:
-    """With at most one free size, any chain of reshapes is one reshape to constant sizes."""
+    """Merges a chain of reshapes into one with constant sizes, if at most one size is free."""
     x, shape = node.inputs[0], node.output.shape
     if x.op == "squeeze" and x.node.attrs["axes"] == (node.attrs.get("axis"),):
         return x.node.inputs[0]

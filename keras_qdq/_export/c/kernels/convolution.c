@@ -4,8 +4,8 @@
    those pixels, and is unpacked once for all of them. */
 #include "linear.h"
 
-/* A tile has room for this many codes for each pixel. Those behind the patch are 0, so the inner
-   loops need no tails. They read up to 15 bytes behind the last weight, which has that room. */
+/* Returns how many codes a tile holds per pixel. The codes after the patch are 0, so the inner
+   loops need no remainder loop. They read up to 15 bytes past the weights, which are padded. */
 static inline int32_t PaddedLength(int32_t length) {
 #if defined(USES_DSP)
   return (length + 7) & ~7;
@@ -14,7 +14,7 @@ static inline int32_t PaddedLength(int32_t length) {
 #endif
 }
 
-/* Returns what a tile takes for each pixel. For the DSP extension, its codes have 16 bits. */
+/* Returns the bytes per pixel of a tile. With the DSP extension, its codes have 16 bits. */
 static inline int32_t TileBytes(int32_t length) {
 #if defined(USES_DSP)
   return 2 * PaddedLength(length);
@@ -23,8 +23,8 @@ static inline int32_t TileBytes(int32_t length) {
 #endif
 }
 
-/* Copies a patch to place `n` in a tile of `count`. For the tuned loops, the patches of four pixels
-   take turns, so that one pointer serves them all. */
+/* Copies a patch to position `n` in a tile of `count` patches. For the tuned loops, the patches of
+   four pixels are interleaved, so that one pointer serves them all. */
 static inline void PutIntoTile(int8_t* tile, int32_t n, int32_t count, const int8_t* patch,
                                int32_t length) {
   const int8_t* const end = patch + PaddedLength(length);
@@ -68,8 +68,8 @@ static void FillTile(const Linear* layer, int8_t* tile, const void* x, int32_t p
 }
 
 #ifdef USES_DSP
-/* Adds the products of the next four codes in a tile with four weights. GCC would not choose the
-   instruction that loads two words and moves the pointer on. */
+/* Adds the products of the next four codes in a tile with four weights. It uses assembly because
+   GCC does not choose the instruction that loads two words and advances the pointer. */
 static inline int32_t AddFourProducts(int32_t sum, const int8_t** codes, int32_t even,
                                       int32_t odd) {
   int32_t first, second;
@@ -168,7 +168,7 @@ static void ConvolveTile(const Linear* layer, int8_t* tile, void* y, int32_t pix
   }
 }
 
-/* As all kernels do, it computes the values of `y` from `first` up to `end`, or up to its last. */
+/* Like every kernel, computes the values of `y` from `first` up to `end`, or to the end of `y`. */
 static void Convolve(const Linear* layer, void* y, const void* x, void* scratch, int32_t first,
                      int32_t end) {
   const Window* window = &layer->window;

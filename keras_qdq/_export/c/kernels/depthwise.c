@@ -10,7 +10,7 @@ typedef struct {
 } Taps;
 
 /* Sums `code * weight` over the taps, for `count` channels. The tuned loops take several channels
-   at once, also at the end. */
+   at once, so they may run past `count`. */
 static inline void SumTaps(const Taps* taps, int32_t columns, const int8_t* codes,
                            const int8_t* weights, const int32_t* biases, int32_t count,
                            int32_t* sums) {
@@ -63,7 +63,7 @@ static inline void SumTaps(const Taps* taps, int32_t columns, const int8_t* code
 #endif
 }
 
-/* The compiler unrolls the usual width. */
+/* Passes the usual width of 3 as a constant, so that the compiler unrolls the loop. */
 static void MultiplyChannels(const Taps* taps, const int8_t* codes, const int8_t* weights,
                              const int32_t* biases, int32_t count, int32_t* sums) {
   if (taps->columns == 3) {
@@ -73,7 +73,8 @@ static void MultiplyChannels(const Taps* taps, const int8_t* codes, const int8_t
   }
 }
 
-/* Neighbouring pixels of one row share a patch, so each code is copied or unpacked less often. */
+/* Computes a run of neighbouring pixels in one row. They share a patch, so each code is copied or
+   unpacked less often. */
 static void DepthwiseRun(const Linear* layer, void* y, const void* x, int8_t* patch,
                          const int8_t* weights, int32_t pixel, int32_t pixels, int32_t channel,
                          int32_t count) {
@@ -94,7 +95,7 @@ static void DepthwiseRun(const Linear* layer, void* y, const void* x, int8_t* pa
   }
 }
 
-/* The scratch memory holds a patch, behind any weights that can't be read in place. */
+/* The scratch memory holds any weights that can't be read in place, followed by one patch. */
 static void Depthwise(const Linear* layer, void* y, const void* x, void* scratch, int32_t first,
                       int32_t end) {
   const Window* window = &layer->window;
@@ -106,7 +107,7 @@ static void Depthwise(const Linear* layer, void* y, const void* x, void* scratch
     const int8_t* weights = DepthwiseWeights(layer, taps, channel, count, (int8_t*)scratch);
     int8_t* patch = (int8_t*)scratch + (weights == scratch ? taps * count : 0);
     for (int32_t pixel = first / channels, pixels; pixel < end_pixel; pixel += pixels) {
-      /* A run ends with its row, and where a piece of `y` may end. */
+      /* A run stops at the end of its row, and wherever a piece of `y` may end. */
       pixels =
           Min(Min(at_once - pixel % at_once, row_length - pixel % row_length), end_pixel - pixel);
       DepthwiseRun(layer, y, x, patch, weights, pixel, pixels, channel, count);

@@ -6,7 +6,7 @@ typedef struct {
   int32_t high;
 } Limits;
 
-/* For a ReLU, and for an input whose type holds more than the codes of its tensor do. */
+/* Clamps values, for a ReLU or for an input whose C type is wider than its codes. */
 static void Saturate(const Line* line) {
   const Limits* limits = (const Limits*)line->settings;
   Cursor x = line->x[0], y = line->y;
@@ -43,7 +43,7 @@ static void Add(const Line* line) {
   }
 }
 
-/* As `Add`, for codes with a byte each, whose sums fit 32 bits. */
+/* Equals `Add`, for one-byte codes whose sums fit 32 bits. */
 static void AddBytes(const Line* line) {
   const Weighting by = *(const Weighting*)line->settings;
   const int8_t *a = BytesOf(&line->x[0]), *b = BytesOf(&line->x[1]);
@@ -81,10 +81,10 @@ static void Select(const Line* line) {
   }
 }
 
-/* Turns plain integers into codes of up to 8 bits. */
+/* The thresholds that turn plain integers into codes of up to 8 bits. */
 typedef struct {
-  const int32_t* starts; /* For each code, the least integer that gets it or a higher one. */
-  int32_t reached;       /* How many of the codes any integer gets. */
+  const int32_t* starts; /* For each code, the smallest integer that gets at least that code. */
+  int32_t reached;       /* The number of codes that some integer gets. */
 } Thresholds;
 
 static void QuantizeIntegers(const Line* line) {
@@ -103,9 +103,9 @@ static void QuantizeIntegers(const Line* line) {
   }
 }
 
-/* A function of codes of up to 8 bits. */
+/* A lookup table for a function of codes of up to 8 bits. */
 typedef struct {
-  const void* results; /* The code for each code of the input, from the lowest up. */
+  const void* results; /* The output code for each input code, from the lowest up. */
   int32_t result_bits;
 } Table;
 
@@ -122,7 +122,8 @@ static void LookUp(const Line* line) {
 /* A function of 16-bit codes. Each block of 512 codes has as many evenly spaced knots as the
    function needs there, and the results between two knots lie on a straight line. */
 typedef struct {
-  const uint16_t* first_knots; /* For each block, and for the end. They count modulo 65,536. */
+  /* The index of each block's first knot, and then of the last knot, modulo 65,536. */
+  const uint16_t* first_knots;
   const int16_t* knots;
 } Curve;
 

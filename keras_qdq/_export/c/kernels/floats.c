@@ -1,4 +1,4 @@
-/* Converting float inputs to codes. Only a model with such an input has any of this.
+/* Converts float inputs to codes. Only a model with a float input includes this code.
 
    Each result goes to memory before the next op reads it, so no compiler can fuse two roundings. */
 #include "lines.h"
@@ -41,7 +41,8 @@ static void Quantize(const Line* line) {
   const Scale by = *(const Scale*)line->settings;
   Cursor x = line->x[0], y = line->y;
   for (int32_t n = line->count; n > 0; --n) {
-    const volatile float quotient = AsFloat(Take(&x)) / by.scale; /* With no extra precision. */
+    /* Volatile drops any extra precision. */
+    const volatile float quotient = AsFloat(Take(&x)) / by.scale;
     int32_t nearest = quotient >= (float)by.high ? by.high : by.low;
     if (quotient > (float)by.low && quotient < (float)by.high) {
       const float rest = quotient - (float)(nearest = (int32_t)quotient);
@@ -52,14 +53,14 @@ static void Quantize(const Line* line) {
   }
 }
 
-/* With a scale of 1, it casts plain integers. */
+/* Multiplies by the scale. With a scale of 1, this casts plain integers to float. */
 static void Dequantize(const Line* line) {
   const float scale = ((const Scale*)line->settings)->scale;
   Cursor x = line->x[0], y = line->y;
   for (int32_t n = line->count; n > 0; --n) Put(&y, BitsOf((float)Take(&x) * scale));
 }
 
-/* Casts as C does, but for NaN and for values beyond 32 bits, which give the lowest integer. */
+/* Casts as C does, except that NaN and values beyond 32 bits give the lowest integer. */
 static void Truncate(const Line* line) {
   Cursor x = line->x[0], y = line->y;
   for (int32_t n = line->count; n > 0; --n) {

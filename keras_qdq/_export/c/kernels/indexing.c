@@ -2,11 +2,12 @@
 #include "lines.h"
 
 typedef struct {
-  int32_t size;   /* Of the axis that the ids choose from. */
-  int32_t stride; /* Of that axis. */
+  int32_t size;   /* The size of the axis that the ids index. */
+  int32_t stride; /* The stride of that axis. */
 } Choices;
 
-/* A negative id counts from the end. An id beyond the table takes the nearest row. */
+/* Copies the row for one id. A negative id counts from the end, and an id beyond the table takes
+   the nearest row. */
 static void Gather(const Line* line) {
   const Choices* choices = (const Choices*)line->settings;
   Cursor ids = line->x[1];
@@ -21,7 +22,7 @@ typedef struct {
   int32_t column_stride;
 } Image;
 
-/* Computes the channels of one pixel, whose row and column have 15 bits below the point. */
+/* Computes the channels of one pixel, whose row and column have 15 fractional bits. */
 static void ResizeBilinear(const Line* line) {
   const Image* image = (const Image*)line->settings;
   Cursor x = line->x[0], rows = line->x[1], columns = line->x[2], y = line->y;

@@ -1,4 +1,4 @@
-/* What dense layers and all kinds of convolutions share. */
+/* The code that dense layers and all kinds of convolutions share. */
 #pragma once
 
 #include "windows.h"
@@ -7,20 +7,20 @@
 
      clamp(round((sum(code * weight) + biases[c]) * multipliers[c] / 2^shifts[c]) + zero point).
 
-   The biases make up for the zero point of the input. A sum may wrap around in 32 bits on its
-   way, and ends up right. Behind each array there is room for a tuned loop to read on. */
+   The biases compensate for the zero point of the input. A partial sum may wrap around in 32 bits,
+   but the final sum is right. Each array is padded, since a tuned loop may read past its end. */
 typedef struct {
   Window window;
   const void* weights; /* [outputs, rows, columns, inputs], or depthwise [rows, columns, outputs] */
   int32_t weight_bits;
   const int32_t* biases;
   const int32_t* multipliers;
-  const int8_t* shifts; /* Null if all are 32. Only 16-bit layers have any above that. */
-  int32_t low;          /* The lowest code of a result, and the highest. */
+  const int8_t* shifts; /* Null if all shifts are 32. Only 16-bit layers have larger shifts. */
+  int32_t low;          /* The lowest and the highest output code. */
   int32_t high;
   int32_t groups;
-  int32_t is_pointwise; /* Whether each result reads all channels of its own pixel, and no more. */
-  /* These two set how much scratch memory the layer takes. */
+  int32_t is_pointwise; /* Whether each result reads exactly the channels of its own pixel. */
+  /* These two fields determine how much scratch memory the layer takes. */
   int32_t pixels_at_once;
   int32_t channels_at_once;
 } Linear;
@@ -73,7 +73,7 @@ static inline uint32_t ByteFor(int32_t sum, int32_t multiplier, int32_t zero_poi
 #endif
 
 /* Turns the sums of up to four pixels into codes of up to 8 bits, for `count` channels from
-   `channel`. `sums` is [4, BLOCK]. The tuned loops take four channels at once, also at the end. */
+   `channel` on. `sums` is [4, BLOCK]. The tuned loops round `count` up to a multiple of four. */
 static void RescaleSums(const Linear* layer, int32_t* sums, int32_t pixels, int32_t channel,
                         int32_t count, int8_t* codes, int32_t stride) {
   const int32_t* const multipliers = layer->multipliers + channel;
@@ -109,7 +109,7 @@ static void RescaleSums(const Linear* layer, int32_t* sums, int32_t pixels, int3
       word = (word & 0xFF00FFFF) |
              (ByteFor(sums[c + 2], multipliers[c + 2], zero_point) << 16 & 0xFF0000);
       word = (word & 0x00FFFFFF) | ByteFor(sums[c + 3], multipliers[c + 3], zero_point) << 24;
-      /* Each subtraction sets a flag for each byte, by which the selection then goes. */
+      /* Clamps four bytes: each ssub8 sets one flag per byte, and sel chooses by those flags. */
       __asm__("ssub8 ip, %0, %1; sel %0, %0, %1; ssub8 ip, %2, %0; sel %0, %0, %2"
               : "+&r"(word)
               : "r"(lows), "r"(highs)
@@ -125,7 +125,7 @@ static void RescaleSums(const Linear* layer, int32_t* sums, int32_t pixels, int3
 #endif
 }
 
-/* The pixels must lie in one piece of `y`. */
+/* Rescales the sums, and writes their codes to `y`. The pixels must lie in one piece of `y`. */
 static void WriteResults(const Linear* layer, int32_t* sums, void* y, int32_t pixel, int32_t pixels,
                          int32_t channel, int32_t count) {
   const int32_t depth = layer->window.output_channels;

@@ -1,4 +1,5 @@
-/* Walking over tensors of any shape. All layers without a window are a function of one line. */
+/* Walks over tensors of any shape. Every layer without a window is a function of one line of
+   values. */
 #pragma once
 
 #include "tensors.h"
@@ -12,7 +13,7 @@ typedef struct {
 
 /* A run of values along the last axis of a walk. */
 typedef struct {
-  const void* settings; /* Each function of a line has its own type for these. */
+  const void* settings; /* Each line function has its own type of settings. */
   int32_t count;
   Cursor y;
   Cursor x[3];
@@ -27,8 +28,8 @@ typedef struct {
   const View* views; /* The result, and then each operand. */
 } Walk;
 
-/* Visits the positions from `first` up to `end`. It splits a line where a piece of a tensor ends.
- */
+/* Calls the walk's function on the lines that cover the positions from `first` up to `end`. A line
+   is split where a piece of a tensor ends. */
 static void Traverse(const Walk* walk, void* y, const void* a, const void* b, const void* c,
                      int32_t first, int32_t end) {
   const void* const tensors[4] = {y, a, b, c};
@@ -44,7 +45,8 @@ static void Traverse(const Walk* walk, void* y, const void* a, const void* b, co
     }
     if (rest) return; /* The last strip may reach beyond the tensor. */
     line.count = Min(walk->sizes[last] - position[last], end - first);
-    /* Whole lines along the axis before the last need no new search for their positions. */
+    /* Whole lines that follow along the second-to-last axis need only one stride each, so their
+       positions are not computed again. */
     lines = last > 0 && !position[last] ? walk->sizes[last - 1] - position[last - 1] : 1;
     lines = Min(lines, (end - first) / line.count);
     for (int32_t n = 0; n < walk->view_count; ++n) {
@@ -63,12 +65,12 @@ static void Traverse(const Walk* walk, void* y, const void* a, const void* b, co
   }
 }
 
-/* For a cursor whose values take a byte each. */
+/* Returns the address of the cursor's value, which must take one byte. */
 static inline int8_t* BytesOf(const Cursor* cursor) {
   return (int8_t*)cursor->bytes + cursor->index;
 }
 
-/* For indices, flags and codes on one grid, which need no rescaling. */
+/* A binary function for values that need no rescaling: indices, flags, or codes on one grid. */
 typedef struct {
   int32_t (*function)(int32_t a, int32_t b);
 } Operator;

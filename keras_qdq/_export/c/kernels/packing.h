@@ -1,9 +1,9 @@
-/* Copying runs of codes between tensors and plain bytes, on which the inner loops work. */
+/* Copies runs of codes between tensors and the plain bytes on which the inner loops work. */
 #pragma once
 
 #include "tensors.h"
 
-/* The memcpy of small C libraries moves one byte at a time. */
+/* Copies bytes in blocks, since the memcpy of a small C library moves one byte at a time. */
 static void CopyBytes(int8_t* to, const uint8_t* from, int32_t count) {
 #if defined(USES_HELIUM)
   for (; count >= 16; count -= 16, to += 16, from += 16)
@@ -36,11 +36,11 @@ static void FillBytes(int8_t* to, int32_t code, int32_t count) {
 }
 
 #ifndef USES_HELIUM
-/* Gives each of the four codes in the low bits of `packed` a byte, and extends their signs. */
+/* Unpacks the four codes in the low bits of `packed` into one sign-extended byte each. */
 static inline void UnpackFour(int8_t* to, uint32_t packed, int32_t bits) {
   const uint32_t pair = (1u << 2 * bits) - 1, single = ((1u << bits) - 1) * 0x00010001u;
   uint32_t word = packed & ((1u << 4 * bits) - 1);
-  if (bits <= 4) { /* Then a shifted copy does not overlap the codes that stay. */
+  if (bits <= 4) { /* At these widths, a shifted copy does not overlap the codes that stay. */
     word = (word | word << (16 - 2 * bits)) & pair * 0x00010001u;
     word = (word | word << (8 - bits)) & single * 0x0101u;
   } else {
@@ -102,7 +102,7 @@ static void Unpack(int8_t* to, const uint8_t* from, int32_t index, int32_t bits,
   for (int32_t n = count & ~7; n < count; ++n) to[n] = (int8_t)LoadPacked(from, index + n, bits);
 }
 
-/* Keeps the bits of the values before the run and behind it. */
+/* Packs `count` codes into `to` from `index` on. The values before and after them are preserved. */
 static void Pack(uint8_t* to, int32_t index, int32_t bits, const int8_t* codes, int32_t count) {
   const uint32_t bit = (uint32_t)index * (uint32_t)bits, mask = (1u << bits) - 1;
   const int8_t* const end = codes + count;

@@ -7,13 +7,13 @@ static int64_t SumOf(Cursor x, int32_t count) {
   return sum;
 }
 
-/* For a mean too, whose rescaling also divides by the count. */
+/* Sums a line. It also computes means, whose rescaling divides by the count. */
 static void Sum(const Line* line) {
   Cursor y = line->y;
   Put(&y, Rescale((int32_t)SumOf(line->x[0], line->count), (const Rescaling*)line->settings));
 }
 
-/* Adds each value to its total of 32 bits. A global pooling does so while its input is computed. */
+/* Adds each value to its 32-bit total, so that a global pooling can take its input in strips. */
 static void Accumulate(const Line* line) {
   Cursor x = line->x[0], y = line->y;
   for (int32_t n = line->count; n > 0; --n, y.index += y.step) {
@@ -37,7 +37,7 @@ static void Fold(const Line* line) {
   Put(&y, result);
 }
 
-/* The compiler's own division of 64 bits would bring a large library function along. */
+/* Divides 64-bit integers, since the compiler's division would link a large library function. */
 static uint64_t Quotient(uint64_t dividend, uint64_t divisor) {
   uint64_t quotient = 0, bit = 1;
   while (divisor <= dividend >> 1) divisor <<= 1, bit <<= 1;
@@ -47,7 +47,8 @@ static uint64_t Quotient(uint64_t dividend, uint64_t divisor) {
   return quotient;
 }
 
-/* The masked values are 0 already. The mean has 12 bits below the point until it is rescaled. */
+/* Averages the valid values of a line, in which the masked values are 0 already. The mean has 12
+   fractional bits until it is rescaled. */
 static void MaskedMean(const Line* line) {
   const int64_t sum = SumOf(line->x[0], line->count) * 4096, valid = SumOf(line->x[1], line->count);
   const int64_t size =
@@ -56,7 +57,7 @@ static void MaskedMean(const Line* line) {
   Put(&y, Rescale((int32_t)(sum < 0 ? -size : size), (const Rescaling*)line->settings));
 }
 
-/* One value of a matrix product of two activations, or a sum of squares. */
+/* Computes one value of a matrix product of two activations, or a sum of squares. */
 static void DotProduct(const Line* line) {
   Cursor a = line->x[0], b = line->x[1], y = line->y;
   int64_t sum = 0;
@@ -64,7 +65,7 @@ static void DotProduct(const Line* line) {
   Put(&y, RescaleLong(sum, (const Rescaling*)line->settings));
 }
 
-/* As `DotProduct`, for codes with a byte each, and for a sum that fits 32 bits. */
+/* Equals `DotProduct`, for one-byte codes whose sum fits 32 bits. */
 static void DotProductOfBytes(const Line* line) {
   const Cursor *a = &line->x[0], *b = &line->x[1];
   const int8_t *first = BytesOf(a), *second = BytesOf(b);
@@ -87,12 +88,12 @@ static void DotProductOfBytes(const Line* line) {
 }
 
 typedef struct {
-  Rescaling to_exponent; /* From the distance to the largest value, to 16 bits below the point. */
-  Rescaling to_result;   /* From a share with 26 bits below the point. */
+  /* Maps a value's distance from the maximum to an exponent with 16 fractional bits. */
+  Rescaling to_exponent;
+  Rescaling to_result; /* Maps a probability with 26 fractional bits to the output. */
 } Exponentials;
 
-/* Returns `2^-exponent` with 22 bits below the point. A polynomial takes the exponent's fraction.
- */
+/* Returns `2^-exponent` with 22 fractional bits. A polynomial handles the exponent's fraction. */
 static int32_t PowerOfHalf(int32_t exponent) {
   const int32_t fraction = (exponent & 0xFFFF) << 15;
   int32_t power = HighHalf(2 * 28924, fraction) - 223760;
@@ -102,7 +103,7 @@ static int32_t PowerOfHalf(int32_t exponent) {
   return ((2 * power >> (exponent >> 16)) + 1) >> 1;
 }
 
-/* So many exponentials are kept on the stack. The others are computed twice. */
+/* This many exponentials are kept on the stack. Any further ones are computed twice. */
 #define KEPT_POWERS 64
 
 static void Softmax(const Line* line) {
@@ -132,7 +133,7 @@ typedef struct {
   int32_t gives_indices;
 } Ranking;
 
-/* Finds the largest values in order, or the smallest. Of equal values, the first comes first. */
+/* Finds the largest or the smallest values, in order. Among equal values, the lowest index wins. */
 static void TopK(const Line* line) {
   const Ranking* ranking = (const Ranking*)line->settings;
   const int32_t flip = -ranking->takes_smallest; /* Flipping all bits reverses the order. */

@@ -18,7 +18,7 @@
 #include <arm_acle.h>
 #define USES_DSP
 #endif
-#if defined(__clang__) /* A helper may serve only the inner loops of other cores. */
+#if defined(__clang__) /* Some helpers are used only by the inner loops for other cores. */
 #pragma clang diagnostic ignored "-Wunused-function"
 #endif
 #if UINTPTR_MAX < 0xFFFFFFFF || (-1 >> 1) != -1
@@ -34,15 +34,15 @@ static inline int32_t Clamp(int32_t x, int32_t low, int32_t high) { return Min(M
 /* The integers of a tensor are called codes, and `real value = (code - zero_point) * scale`.
    Codes of under 8 bits are packed without gaps, the first into the lowest bits of a byte. */
 typedef struct {
-  /* A tensor that is computed in strips may lie scattered over the arena, in pieces of
-     `piece_size` values. Then this is where each piece starts. For any other tensor it is null. */
+  /* A tensor that is computed in strips may be scattered over the arena, in pieces of `piece_size`
+     values. This array then holds the offset of each piece. Otherwise it is null. */
   const uint32_t* pieces;
   int32_t piece_size;
-  int16_t bits; /* What one value takes: 2 to 8, 16 or 32. */
+  int16_t bits; /* The bits per value: 2 to 8, 16 or 32. */
   int16_t zero_point;
 } Layout;
 
-/* Three bytes behind a packed tensor may be read. The arena and the constants have them. */
+/* Kernels may read three bytes past a packed tensor, so the arena and the constants are padded. */
 static inline int IsPacked(int32_t bits) { return HAS_PACKED_VALUES && bits < 8; }
 
 /* A position in a tensor, which moves on by `step` values with each read or write. */
@@ -50,12 +50,13 @@ typedef struct {
   uint8_t* bytes;
   int32_t index; /* In values, from `bytes`. */
   int32_t step;
-  int32_t room; /* How many values lie in a row from here on. */
+  int32_t room; /* How many values are contiguous from here on. */
   int32_t bits;
   int32_t zero_point;
 } Cursor;
 
-/* Cursors serve for reading and for writing. No kernel writes to its inputs. */
+/* Returns a cursor at `index`. The const is cast away because one cursor type serves for both
+   reading and writing. No kernel writes to its inputs. */
 static inline Cursor CursorAt(const void* data, const Layout* layout, int32_t index) {
   Cursor cursor = {(uint8_t*)(uintptr_t)data, index, 1, INT32_MAX, layout->bits,
                    layout->zero_point};
@@ -81,7 +82,7 @@ static void StorePacked(uint8_t* bytes, int32_t index, int32_t bits, int32_t cod
   if (mask >> 8) bytes[1] = (uint8_t)((bytes[1] & ~mask >> 8) | field >> 8);
 }
 
-/* The arena is an array of bytes, so C allows wider values in it only by way of memcpy. */
+/* Reads one code. The arena is an array of bytes, so C allows wider reads only through memcpy. */
 static inline int32_t Load(const uint8_t* bytes, int32_t index, int32_t bits) {
   int16_t half;
   int32_t word;
@@ -104,7 +105,7 @@ static inline void Store(uint8_t* bytes, int32_t index, int32_t bits, int32_t co
   }
 }
 
-/* Returns the next value, as its code less the zero point. */
+/* Returns the next value, as its code minus the zero point. */
 static inline int32_t Take(Cursor* x) {
   const int32_t code = Load(x->bytes, x->index, x->bits);
   x->index += x->step;
@@ -116,8 +117,8 @@ static inline void Put(Cursor* y, int32_t value) {
   y->index += y->step;
 }
 
-/* Takes sums to the scale of a result: it multiplies by `multiplier / 2^shift`, rounds with ties
-   upward, and clamps. The limits leave out the zero point, and they include any ReLU. */
+/* How to bring a sum to the scale of the result: multiply by `multiplier / 2^shift`, round with
+   ties upward, and clamp. The limits are relative to the zero point, and include any ReLU. */
 typedef struct {
   int32_t multiplier;
   int32_t shift;
@@ -144,14 +145,14 @@ static inline int32_t HighHalf(int32_t a, int32_t b) {
 #endif
 }
 
-/* Prepares a sum for `HighHalf`. A shift under 32 comes with a multiplier of at least 2^30, so a
-   sum that is clamped here still saturates its result. */
+/* Shifts a sum left by `32 - shift`, for `HighHalf`. A shift under 32 comes with a multiplier of at
+   least 2^30, so a sum that is clamped here still saturates its result. */
 static inline int32_t Lifted(int32_t sum, int32_t shift) {
   const int32_t limit = 1 << (shift - 2);
   return shift < 32 ? Clamp(sum, -limit, limit) * (1 << (32 - shift)) : sum;
 }
 
-/* As `RescaleLong`, for a sum of 32 bits and a shift of at most 32. */
+/* Equals `RescaleLong`, for a sum of 32 bits and a shift of at most 32. */
 static inline int32_t Rescale(int32_t sum, const Rescaling* by) {
   return Clamp(HighHalf(Lifted(sum, by->shift), by->multiplier), by->low, by->high);
 }

@@ -1,7 +1,7 @@
 /* Convolutions and dense layers with 16-bit activations, whose sums take 64 bits. */
 #include "linear.h"
 
-/* For the DSP extension, it puts each four 16-bit codes into the order 0, 2, 1, 3. */
+/* With the DSP extension, reorders each group of four 16-bit codes to 0, 2, 1, 3. */
 static inline void PrepareWidePatch(int8_t* codes, int32_t length) {
 #if defined(USES_DSP)
   for (const int8_t* const end = codes + 2 * (length & ~3); codes != end; codes += 8) {

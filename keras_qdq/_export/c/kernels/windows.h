@@ -1,4 +1,4 @@
-/* What convolutions and poolings share. Their tensors are [batch, rows, columns, channels]. */
+/* The code that convolutions and poolings share. Tensors are [batch, rows, columns, channels]. */
 #pragma once
 
 #include "packing.h"
@@ -10,7 +10,7 @@ typedef struct {
   int32_t taps;
   int32_t stride;
   int32_t dilation;
-  int32_t padding; /* Before the first position. */
+  int32_t padding; /* The padding before the first position. */
 } Axis;
 
 typedef struct {
@@ -18,7 +18,7 @@ typedef struct {
   Axis columns;
   int32_t input_channels;
   int32_t output_channels;
-  int32_t pixels; /* Of the result, in the whole batch. */
+  int32_t pixels; /* The number of output pixels in the whole batch. */
   Layout input;
   Layout output;
 } Window;
@@ -39,9 +39,9 @@ static inline Corner CornerOf(const Window* window, int32_t pixel) {
   return corner;
 }
 
-/* Copies the codes of `channels` channels from `first_channel`, in the rows of one window, and in
-   `width` columns that are `spacing` apart. The patch is [rows, width, channels]. It has the zero
-   point for each position in the padding. */
+/* Copies the input under one window into `patch`, as [rows, width, channels]. It takes `channels`
+   channels from `first_channel` on, and `width` columns that are `spacing` apart. Positions in the
+   padding get the zero point. */
 static void GatherPatch(int8_t* patch, const Window* window, const void* x, int32_t pixel,
                         int32_t width, int32_t spacing, int32_t first_channel, int32_t channels) {
   const Axis *rows = &window->rows, *columns = &window->columns;
