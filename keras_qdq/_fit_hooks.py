@@ -10,23 +10,33 @@ from keras_qdq._internals import keras_api
 
 
 def student_of(model: keras.Model) -> keras.Model:
-    """What `fit` trains. A teacher may be quantized too, and callbacks must leave it alone."""
+    """Returns the model that `fit` trains: a distiller's student, or else `model` itself.
+
+    A teacher may be quantized too, and callbacks must leave it alone.
+    """
     return model.student if isinstance(model, keras.distillation.Distiller) else model
 
 
 class StepHook(keras.callbacks.Callback):
-    """Its work goes into a training function of its own, and the model keeps the plain one."""
+    """A callback that works inside each training step.
+
+    Its work is traced into a separate training function, so the model keeps its plain one.
+    """
 
     def around_step(self) -> contextlib.AbstractContextManager[None]:
-        """The context in which each replica traces its step."""
+        """Returns the context in which each replica traces its training step."""
         raise NotImplementedError
 
     def figures(self) -> dict[str, Any]:
-        """They join the step's own logs, and so reach other callbacks in any order."""
+        """Returns values to add to the training step's logs.
+
+        Other callbacks then see these values, whatever the order of the callbacks.
+        """
         raise NotImplementedError
 
     def on_train_begin(self, logs: Any = None) -> None:
-        if isinstance(left := self.model.train_function, _StandIn):  # By a callback that raised.
+        # A stand-in is left behind if another callback raised an error before the batch ran.
+        if isinstance(left := self.model.train_function, _StandIn):
             left.withdraw()
         self._stand_in = _StandIn(self.model)
 
@@ -38,7 +48,7 @@ class StepHook(keras.callbacks.Callback):
 
 
 class _StandIn:
-    """Takes the place of the training function for one call. So an error in `fit` takes it away."""
+    """Replaces the model's training function for one call, so an error in `fit` can't keep it."""
 
     def __init__(self, model: keras.Model) -> None:
         self.hooks: list[StepHook] = []

@@ -14,7 +14,7 @@ _is_quiet = contextvars.ContextVar("is_quiet", default=False)
 
 
 def progress_bar(total: int | None, unit: str, verbose: bool = True) -> keras.utils.Progbar:
-    """In a terminal or a notebook the bar moves. A log gets one plain line at the end."""
+    """Returns a bar that moves in a terminal or notebook, and prints one final line in a log."""
     is_watched = "ipykernel" in sys.modules or (sys.stdout is not None and sys.stdout.isatty())
     moves = is_watched and keras.utils.is_interactive_logging_enabled()
     return keras.utils.Progbar(total, verbose=(1 if moves else 2) * verbose, unit_name=unit)
@@ -52,7 +52,7 @@ def weights_progress(title: str, total: int) -> Iterator[Callable[[int], None]]:
 
 @contextlib.contextmanager
 def without_weights_progress() -> Iterator[None]:
-    """A search converts many models, and has progress of its own to show."""
+    """Hides the bars of `weights_progress`, since a search over many models shows its own bar."""
     token = _is_quiet.set(True)
     try:
         yield

@@ -26,12 +26,12 @@ def check_version(version: int, subject: str) -> None:
 def refuse_legacy_h5() -> NoReturn:
     raise ValueError(
         "Keras's legacy .h5 format can't hold a quantized model. Save it as 'model.keras', or its "
-        "weights as 'model.weights.h5'. For a device's file, call `qdq.export`."
+        "weights as 'model.weights.h5'. To write a file for a device, call `qdq.export`."
     )
 
 
 def split_store(store: Any) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
-    """A layer's saved arrays: the weights that Keras has numbered, and those that we have named."""
+    """Splits a layer's saved arrays into the weights that Keras numbered and our named arrays."""
     keys = list(store.keys())
     numbered = {key: store[key] for key in keys if key.isdigit()}
     return numbered, {key: np.asarray(store[key]) for key in keys if key not in numbered}
@@ -45,7 +45,7 @@ class BaseLayer(keras.Layer):
 
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        # They are saved beside the weights, and play no part in what the layer computes.
+        # Records are saved beside the weights, and play no part in what the layer computes.
         self.records: dict[str, np.ndarray]
         keras_api.set_untracked(self, records={})
 
@@ -62,7 +62,10 @@ class BaseLayer(keras.Layer):
         self.records.update(records)
 
     def add_state(self, name: str, value: Any, shape: tuple[int, ...] = ()) -> keras.Variable:
-        """A float32 weight that no optimizer or dtype policy touches, equal on all replicas."""
+        """Adds a float32 weight that is equal on all replicas.
+
+        No optimizer or dtype policy touches it.
+        """
         return self.add_weight(
             name=name,
             shape=shape,

@@ -13,7 +13,7 @@ OBSERVERS = ("peak", "minmax", "ema")
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
-    """A sentence naming the choices that resemble `word`, or nothing."""
+    """Returns a sentence that names the choices that resemble `word`, or an empty string."""
     near = difflib.get_close_matches(word, sorted(set(choices)), n=3, cutoff=0.5)
     return f" Did you mean {' or '.join(map(repr, near))}?" if near else ""
 
@@ -39,30 +39,50 @@ def check_num_bits(num_bits: Any) -> None:
 
 @dataclasses.dataclass(frozen=True)
 class QuantSpec:
-    """One tensor's integer format.
+    """The integer format of one tensor, and the way in which its range is found.
 
     Args:
-        num_bits: 2 to 16.
+        num_bits: The width of the integers, from 2 to 16.
         symmetric: Whether the zero point is fixed at 0.
         narrow_range: Whether to leave out the lowest integer, as in -127 to 127.
-        per_channel: One scale for each output channel, and not one for the tensor.
-        observer: How an activation's range is found: `"peak"`, `"minmax"` or `"ema"`, as in
-            `FakeQuant`, or `"dynamic"` (from each sample, at run time). Weights need no observer.
-        learn_range: Whether the optimizer trains the range.
+        per_channel: Whether each output channel has a scale, instead of one for the whole tensor.
+        observer: How an activation's range is found. `"peak"` keeps the widest range seen in
+            training, and starts anew if typical batches become under half as wide. `"minmax"` keeps
+            the widest range ever seen. `"ema"` is a moving average. `layers.FakeQuant` has the
+            details of these three. `"dynamic"` takes the range from each sample, at run time.
+            Weights need no observer.
+        learn_range: Whether the optimizer trains the range. `layers.FakeQuant` has the formula.
         power_of_two: Whether each scale is rounded up to a power of two, in training too.
-        group_size: For the kernels of dense layers and convolutions: a scale for each run of this
-            many inputs of each output channel. The last run may be shorter. Embeddings, tied heads
-            and all other weights then get 8 bits, with a scale per channel.
+        group_size: For weights only. In the kernels of dense layers and convolutions, each run of
+            this many inputs of an output channel gets a scale. The last run may be shorter.
+            Embeddings, tied heads and all other weights then get 8 bits, with a scale per channel.
+
+    Raises:
+        ValueError: If an argument is invalid, or if `observer="dynamic"` is combined with
+            `learn_range`, `per_channel` or `power_of_two`.
+
+    Example:
+
+    >>> QuantSpec(4, symmetric=True, per_channel=True)
+    QuantSpec(4, symmetric=True, per_channel=True)
     """
 
     num_bits: int = 8
+    """The width of the integers, from 2 to 16."""
     symmetric: bool = False
+    """Whether the zero point is fixed at 0."""
     narrow_range: bool = False
+    """Whether the lowest integer is left out, as in -127 to 127."""
     per_channel: bool = False
+    """Whether each output channel has a scale, instead of one for the whole tensor."""
     observer: str = "peak"
+    """How an activation's range is found: `"peak"`, `"minmax"`, `"ema"` or `"dynamic"`."""
     learn_range: bool = False
+    """Whether the optimizer trains the range."""
     power_of_two: bool = False
+    """Whether each scale is rounded up to a power of two."""
     group_size: int | None = None
+    """How many weights of an output channel share a scale, or None for no groups."""
 
     def __post_init__(self) -> None:
         check_num_bits(self.num_bits)
@@ -101,17 +121,23 @@ class Role:
 
     kind: Literal["cell", "state", "probabilities", "second_factor"]
     keys: int | None = 0
-    """In attention, the number of keys. It is None if that size is free."""
+    """In attention, the number of keys, or None if that size is not fixed."""
     room: float = 1.0
+    """The factor by which a state's grid is wider than its observed range.
+
+    A state may keep growing for as long as its stream lasts, so it needs this margin.
+    """
     reach: float = 0.0
-    """A state may grow for as long as its stream lasts. So its grid goes `room` times as far as
-    its data did, but beyond `reach` only twice as far, or its steps would be too coarse to add up.
+    """The magnitude at which `room` stops widening the grid.
+
+    A wider grid would have quantization steps too coarse to accumulate in. The grid is always at
+    least twice as wide as the observed range.
     """
 
 
 @dataclasses.dataclass(frozen=True)
 class RoleSpec(QuantSpec):
-    """A format that the target may change. `Target.element_for` says how."""
+    """A spec whose format the target may change. `Target.element_for` says how."""
 
     role: Role | None = None
 
@@ -125,14 +151,14 @@ def role_of(spec: QuantSpec | None) -> Role | None:
 
 
 def spec_from_config(config: dict[str, Any]) -> QuantSpec:
-    """The inverse of `dataclasses.asdict`."""
+    """Rebuilds a spec from the result of `dataclasses.asdict`."""
     if "role" in config:
         return with_role(RoleSpec(**config), Role(**config["role"]))
     return QuantSpec(**config)
 
 
 def spec_format(spec: QuantSpec, channel_axis: int | None = -1) -> Format:
-    """The format that `spec` asks for, of a tensor that has its channels on `channel_axis`."""
+    """Returns the format that `spec` asks for, for a tensor with channels on `channel_axis`."""
     flags = {name: getattr(spec, name) for name in ("symmetric", "narrow_range", "power_of_two")}
     element = IntType.of_width(spec.num_bits, **flags)
     axis = channel_axis if spec.per_channel or spec.group_size else None
@@ -140,7 +166,7 @@ def spec_format(spec: QuantSpec, channel_axis: int | None = -1) -> Format:
 
 
 def can_read(wanted: Format, given: Format) -> bool:
-    """Whether a layer with activations in the format `wanted` takes a tensor as it is `given`."""
+    """Whether a layer with activations in the format `wanted` can read a tensor in `given`."""
     ours, theirs = wanted.element, given.element
     return (
         (wanted.per_channel or not given.per_channel)
@@ -153,7 +179,29 @@ def can_read(wanted: Format, given: Format) -> bool:
 
 @dataclasses.dataclass(frozen=True)
 class Scheme:
-    """The formats of a layer's weights and activations. `None` leaves that part in float.
+    """The formats of a layer's weights and activations.
+
+    Wherever a scheme is expected, one of these names will do:
+
+    - `"int8"`: 8-bit weights and activations.
+    - `"int8-per-tensor"`: as `"int8"`, with one scale for each weight tensor.
+    - `"int8-symmetric"`: as `"int8"`, with no zero point for activations.
+    - `"w4a8"`, `"w4a4"`: 4-bit weights, and 8-bit or 4-bit activations. 4-bit ranges are learned.
+    - `"w8a16"`: 8-bit weights, and 16-bit activations with no zero point.
+    - `"weights-int8"`, `"weights-int4"`: 8-bit or 4-bit weights, and float activations.
+    - `"dynamic-int8"`: 8-bit weights, and 8-bit activations whose range is found at run time.
+    - `"weights-int4-g32"`, `"dynamic-int4-g32"`: 4-bit weights with a learned range for each 32,
+      and float or dynamic activations.
+
+    In the named schemes, weights are symmetric, and by default have one scale per output channel.
+
+    Args:
+        weights: The format of the weights, or `None` to leave them in float.
+        activations: The format of the activations, or `None` to leave them in float.
+
+    Raises:
+        TypeError: If an argument is neither a `QuantSpec` nor `None`.
+        ValueError: If `activations` has a `group_size`.
 
     Example:
 
@@ -162,7 +210,9 @@ class Scheme:
     """
 
     weights: QuantSpec | None = None
+    """The format of the weights, or None if they stay in float."""
     activations: QuantSpec | None = None
+    """The format of the activations, or None if they stay in float."""
 
     def __post_init__(self) -> None:
         for name, spec in (("weights", self.weights), ("activations", self.activations)):
@@ -173,13 +223,16 @@ class Scheme:
 
 
 def stored_activations(scheme: Scheme) -> QuantSpec | None:
-    """The format of the tensors between layers. Under a dynamic scheme they are float."""
+    """Returns the spec of the tensors between layers, or None if they are float.
+
+    Under a dynamic scheme they are float.
+    """
     spec = scheme.activations
     return None if spec is None or spec.observer == "dynamic" else spec
 
 
 def widened(spec: QuantSpec) -> QuantSpec:
-    """The 16-bit activations that go with these 8-bit ones."""
+    """Returns the 16-bit activation spec that corresponds to an 8-bit one."""
     return QuantSpec(16, True, observer=spec.observer, power_of_two=spec.power_of_two)
 
 
@@ -206,7 +259,7 @@ NAMED_SCHEMES = {
 
 
 def without_groups(spec: QuantSpec) -> QuantSpec:
-    """The format of the weights that are no kernels, where kernels are in `spec`."""
+    """Returns the spec for weights other than kernels, given the spec of the kernels."""
     return _INT8_WEIGHTS if spec.group_size else spec
 
 
@@ -225,19 +278,29 @@ def get_scheme(scheme: Scheme | str | None) -> Scheme:
 
 
 def scheme_from_config(config: dict[str, Any]) -> Scheme:
-    """The inverse of `dataclasses.asdict`."""
+    """Rebuilds a scheme from the result of `dataclasses.asdict`."""
     return Scheme(**{part: spec and spec_from_config(spec) for part, spec in config.items()})
 
 
 @dataclasses.dataclass(frozen=True)
 class Rule:
-    """Gives some layers a scheme of their own. The first rule that matches a layer wins.
+    """Gives some layers a different scheme. The first rule that matches a layer wins.
 
-    A rule that matches a nested model or a composite layer covers everything inside it.
+    A rule that matches a nested model or a composite layer covers everything inside it. Batch norm
+    and ReLU follow the layer that they are fused into, unless a rule matches them directly.
+
+    A layer's path joins the names from the top of the model down, as in
+    `"encoder/attention/query"`. The built-in activation of a layer named `"head"` has the path
+    `"head/activation"`. The model's name, with no wildcard, matches the whole model, unless a layer
+    has that name too.
 
     Args:
         match: A glob on the layer's name or path, such as `"encoder/*/query"`, or a layer class.
-        scheme: A scheme or its name, or `None` to keep the layers in float.
+        scheme: A `Scheme` or its name, or `None` to keep the layers in float.
+
+    Raises:
+        TypeError: If `match` or `scheme` has none of these types.
+        ValueError: If no scheme has the given name.
 
     Example:
 
@@ -245,7 +308,9 @@ class Rule:
     """
 
     match: str | type
+    """A glob on a layer's name or path, or a layer class."""
     scheme: Scheme | str | None
+    """The scheme of the matching layers or its name, or None to keep them in float."""
 
     def __post_init__(self) -> None:
         is_class = isinstance(self.match, type) and issubclass(self.match, keras.Operation)

@@ -1,7 +1,13 @@
 """Callbacks that run a quantization schedule during `fit`, and one that watches the ranges.
 
-A schedule has no counter of its own. `after_steps` is compared with `optimizer.iterations`, and
-`after_epochs` with the epoch number of `fit`, so a resumed run goes on where it stopped.
+Like a learning-rate schedule, these schedules keep no counter, so a resumed run goes on where it
+stopped:
+
+- `after_steps` is compared with `optimizer.iterations`, which is saved with the optimizer. A new
+  optimizer starts at 0. With gradient accumulation, a training step is one update of the weights.
+- `after_epochs` is compared with the epoch number of `fit`, so resume with `initial_epoch` or
+  `BackupAndRestore`.
+- With `steps_per_execution`, a switch happens at the next boundary between executions.
 """
 
 import numbers
@@ -24,7 +30,7 @@ __all__ = [
 
 
 class _Scheduled(keras.callbacks.Callback):
-    """Switches something once, when a number of steps or epochs is complete."""
+    """Flips a switch of the model once, when a number of training steps or epochs is complete."""
 
     def __init__(self, *, after_steps: int | None = None, after_epochs: int | None = None) -> None:
         super().__init__()
@@ -55,7 +61,7 @@ class _Scheduled(keras.callbacks.Callback):
             self._is_due = is_due
 
     def on_train_begin(self, logs: Any = None) -> None:
-        # Other callbacks restore checkpoints in this hook, so the position is read later.
+        # Other callbacks restore checkpoints in this hook, so the step count is read later.
         _control.quantizers_of(student_of(self.model))
         self._is_due = None
 
@@ -72,7 +78,25 @@ class _Scheduled(keras.callbacks.Callback):
 class FreezeRanges(_Scheduled):
     """Freezes all ranges after a warm-up, so that the weights can settle on a fixed grid.
 
-    Example: `q.fit(x, y, epochs=3, callbacks=[FreezeRanges(after_epochs=1)])`
+    The callback calls `freeze_ranges`. It keeps no counter, so a resumed run goes on where it
+    stopped. With `steps_per_execution`, it acts at the next boundary between executions.
+
+    Args:
+        after_steps: The number of training steps to wait. It is compared with
+            `optimizer.iterations`, which is saved with the optimizer, and is 0 in a new one. With
+            gradient accumulation, a training step is one update of the weights.
+        after_epochs: The number of epochs to wait. It is compared with the epoch number of `fit`,
+            so resume with `initial_epoch` or `BackupAndRestore`.
+
+    Raises:
+        ValueError: Unless exactly one of the two is given, as a whole number from 0 up.
+
+    Example:
+
+    >>> model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(4)])
+    >>> q, x = qdq.quantize_model(model), np.ones((8, 4), "float32")
+    >>> q.compile("adam", "mse")
+    >>> history = q.fit(x, x, epochs=2, callbacks=[FreezeRanges(after_epochs=1)], verbose=0)
     """
 
     def _apply(self, is_due: bool) -> None:
@@ -81,7 +105,26 @@ class FreezeRanges(_Scheduled):
 
 
 class FreezeBatchNorm(_Scheduled):
-    """Switches batch norm to its moving statistics, which are the ones that get deployed."""
+    """Switches batch norm to its moving statistics, which are the ones that get deployed.
+
+    The callback calls `freeze_batch_norm`. Use it for the last part of training, so that the
+    weights adapt to those statistics. It keeps no counter, so a resumed run goes on where it
+    stopped. With `steps_per_execution`, it acts at the next boundary between executions.
+
+    Args:
+        after_steps: The number of training steps to wait. It is compared with
+            `optimizer.iterations`, which is saved with the optimizer, and is 0 in a new one. With
+            gradient accumulation, a training step is one update of the weights.
+        after_epochs: The number of epochs to wait. It is compared with the epoch number of `fit`,
+            so resume with `initial_epoch` or `BackupAndRestore`.
+
+    Raises:
+        ValueError: Unless exactly one of the two is given, as a whole number from 0 up.
+
+    Example:
+
+    >>> callbacks = [FreezeRanges(after_steps=800), FreezeBatchNorm(after_steps=800)]
+    """
 
     def _apply(self, is_due: bool) -> None:
         if is_due:
@@ -92,6 +135,23 @@ class EnableQuantization(_Scheduled):
     """Trains in float at first, while ranges are observed, and then switches rounding on.
 
     Validation is rounded from the start, so that its scores are those of the quantized model.
+
+    The callback keeps no counter, so a resumed run goes on where it stopped. With
+    `steps_per_execution`, it acts at the next boundary between executions.
+
+    Args:
+        after_steps: The number of training steps to wait. It is compared with
+            `optimizer.iterations`, which is saved with the optimizer, and is 0 in a new one. With
+            gradient accumulation, a training step is one update of the weights.
+        after_epochs: The number of epochs to wait. It is compared with the epoch number of `fit`,
+            so resume with `initial_epoch` or `BackupAndRestore`.
+
+    Raises:
+        ValueError: Unless exactly one of the two is given, as a whole number from 0 up.
+
+    Example:
+
+    >>> callbacks = [EnableQuantization(after_epochs=1), FreezeRanges(after_epochs=8)]
     """
 
     def _apply(self, is_due: bool) -> None:
@@ -99,7 +159,7 @@ class EnableQuantization(_Scheduled):
 
     def on_test_begin(self, logs: Any = None) -> None:
         self._apply(True)
-        # So it stays on for a checkpoint, until training goes on.
+        # Rounding stays on until training continues, so that a checkpoint saves it as on.
         self._is_due = self._is_due or None
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:

@@ -51,7 +51,7 @@ class Call:
 
 
 def producer(tensor: Any) -> Call | None:
-    """The call that returned a symbolic tensor, or None for an input or any other value."""
+    """Returns the call that made a symbolic tensor, or None for an input or any other value."""
     history = getattr(tensor, "_keras_history", None)
     if history is None or history.operation is None:
         return None
@@ -60,14 +60,14 @@ def producer(tensor: Any) -> Call | None:
 
 
 def calls_of(model: keras.Model) -> list[Call]:
-    """The calls of a Functional model, in the order in which it runs them."""
+    """Returns the calls of a Functional model, in the order in which it runs them."""
     by_depth = sorted(model._nodes_by_depth.items(), reverse=True)
     nodes = [node for _, level in by_depth for node in level]
     return [_call_of(node) for node in nodes if node.operation and not node.is_input]
 
 
 def graph_of(operation: keras.Operation) -> keras.Model | None:
-    """The Functional model that `operation` is, or that a Sequential one runs."""
+    """Returns the Functional model that `operation` is, or that a Sequential model runs."""
     model = operation._functional if type(operation) is keras.Sequential else operation
     return model if is_functional(model) else None
 
@@ -77,7 +77,7 @@ def output_structure(model: keras.Model) -> Any:
 
 
 def serial_number(call: Call) -> int:
-    """Larger for a call that was made later."""
+    """Returns a number that is larger for a call that was made later."""
     return int("0" + call.outputs[0].name.rpartition("_")[2].strip(string.ascii_letters))
 
 
@@ -91,28 +91,34 @@ def _call_of(node: Any) -> Call:
 
 
 def call_like(call: Call, args: Any, kwargs: Any) -> list[keras.KerasTensor]:
-    """The outputs of the same call on other tensors of the same shapes. It runs no code."""
+    """Records the same call on other tensors of the same shapes, and returns its outputs.
+
+    None of the operation's code runs.
+    """
     outputs = [keras.KerasTensor(y.shape, y.dtype) for y in call.outputs]
     Node(call.operation, args, kwargs, outputs)
     return outputs
 
 
 class Hooks(NamedTuple):
-    """Each takes the function that it stands in for, and then that function's arguments."""
+    """Replacements for Keras functions. Each takes the original function, then its arguments."""
 
     shape: Callable[..., Any]
-    """`keras.ops.shape`."""
+    """Replaces `keras.ops.shape`."""
     operation: Callable[..., Any]
-    """The call of an operation on symbolic tensors."""
+    """Replaces the call of an operation on symbolic tensors."""
     layer: Callable[..., Any]
-    """Any call of a layer."""
+    """Replaces any call of a layer."""
     layer_spec: Callable[..., Any]
-    """The step of a symbolic call that makes a layer's outputs."""
+    """Replaces the stage of a symbolic call that makes a layer's outputs."""
 
 
 @contextlib.contextmanager
 def intercepting(hooks: Hooks, is_active: Callable[[], bool]) -> Iterator[None]:
-    """Keras has no other way in. Other threads notice nothing, if `is_active` is false there."""
+    """Patches Keras to call `hooks`, since Keras has no extension point for these calls.
+
+    Other threads notice nothing, if `is_active` is false there.
+    """
     places = [
         (keras.ops, "shape", hooks.shape),
         (keras.src.ops, "shape", hooks.shape),
@@ -135,7 +141,7 @@ def replacing_ops_in_layers(
 def replacing_random_draws(
     functions: dict[str, Callable[..., Any]], is_active: Callable[[], bool]
 ) -> contextlib.AbstractContextManager[None]:
-    """Makes `keras.random` call these functions, with all arguments by name but for the seed.
+    """Makes `keras.random` call these functions, with all arguments but the seed, by name.
 
     A draw whose seed is a number gives the same values every time, and stays as it is.
     """
@@ -151,7 +157,7 @@ def replacing_random_draws(
 
 @contextlib.contextmanager
 def _hooking(places: list[tuple[Any, str, Any]], is_active: Callable[[], bool]) -> Iterator[None]:
-    """Each hook takes the original function, and then that function's arguments."""
+    """Patches each (owner, name) with a hook that takes the original and then its arguments."""
 
     def hooked(original: Callable[..., Any], hook: Callable[..., Any]) -> Callable[..., Any]:
         def choose(*args: Any, **kwargs: Any) -> Any:
@@ -187,12 +193,12 @@ def sublayers(layer: keras.Operation, *, recursive: bool = True) -> list[keras.L
 
 
 def with_sublayers(layer: keras.Operation) -> list[keras.Layer]:
-    """The layer, and then those inside it. An operation has none."""
+    """Returns the layer and then all layers inside it. A mere operation gives an empty list."""
     return [layer, *sublayers(layer)] if isinstance(layer, keras.Layer) else []
 
 
 def walk(layer: keras.Layer, *names: str) -> Iterator[tuple[tuple[str, ...], keras.Layer]]:
-    """Yields `layer` and then those inside it, once for each path of names that leads to them."""
+    """Yields `layer` and its sublayers, once for each path of names that leads to them."""
     yield names, layer
     for child in sublayers(layer, recursive=False):
         yield from walk(child, *names, child.name)
@@ -208,7 +214,7 @@ def learnable_weights(layer: keras.Operation) -> list[keras.Variable]:
 
 
 def lora_weights(layer: keras.Layer) -> tuple[keras.Variable, ...]:
-    """The base weight and the two factors that LoRA adds to it; nothing without LoRA."""
+    """Returns the base weight and the two factors that LoRA adds to it, or () without LoRA."""
     if not getattr(layer, "lora_enabled", False):
         return ()
     name = "embeddings" if isinstance(layer, keras.layers.Embedding) else "kernel"
@@ -216,30 +222,34 @@ def lora_weights(layer: keras.Layer) -> tuple[keras.Variable, ...]:
 
 
 def set_trainable(layer: keras.Layer, value: bool) -> None:
-    """Reaches the sublayers. An assignment does not, if `layer` has that value already."""
+    """Sets `trainable` on `layer` and its sublayers.
+
+    A plain assignment skips the sublayers, if `layer` has that value already.
+    """
     keras.Layer.trainable.fset(layer, value)
 
 
 class DeeplyTrainable:
-    """For a layer whose `trainable` always reaches its sublayers, at any depth."""
+    """A mixin that makes an assignment to `trainable` always reach all sublayers."""
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "trainable":
             set_trainable(self, value)
-            for part in sublayers(self):  # A loop's body may have that value, and its layers not.
+            # A loop's body may have the value already, while the layers inside it do not.
+            for part in sublayers(self):
                 part.trainable = value
         else:
             super().__setattr__(name, value)
 
 
 def set_untracked(layer: keras.Layer, **attributes: Any) -> None:
-    """Neither Keras nor TensorFlow takes these for weights or sublayers."""
+    """Sets attributes that neither Keras nor TensorFlow tracks as weights or sublayers."""
     vars(layer).update(attributes)
 
 
 @functools.cache
 def blank_model() -> keras.Model:
-    """It has the attributes that Keras gives to any model, and no others."""
+    """Returns a model with the attributes that Keras gives to any model, and no others."""
     inputs = keras.Input((), name="blank")
     return keras.Model(inputs, inputs, name="blank")
 
@@ -259,15 +269,15 @@ def replace_weight(layer: keras.Layer, old: keras.Variable, new: keras.Variable)
 
 
 def copy_operation(operation: keras.Operation) -> keras.Operation:
-    """A twin, not yet part of any graph, of an operation that is not a layer."""
-    twin = object.__new__(type(operation))
-    vars(twin).update(vars(operation), _inbound_nodes=[], _outbound_nodes=[])
-    return twin
+    """Returns a copy, not yet part of any graph, of an operation that is not a layer."""
+    duplicate = object.__new__(type(operation))
+    vars(duplicate).update(vars(operation), _inbound_nodes=[], _outbound_nodes=[])
+    return duplicate
 
 
 @contextlib.contextmanager
 def calling_through(hook: Callable[..., Any], layers: list[keras.Layer]) -> Iterator[None]:
-    """Hands the arguments of each layer's `call` to `hook`, after the layer."""
+    """Replaces each layer's `call` by `hook`, which gets the layer and then the arguments."""
     with contextlib.ExitStack() as stack:
         for layer in layers:
             stack.enter_context(mock.patch.dict(vars(layer), call=functools.partial(hook, layer)))
@@ -334,7 +344,7 @@ class Redirecting(Substituting):
     """Sends the reads and writes of some variables to others, on this thread only."""
 
     def __init__(self, stand_ins: dict[int, Any], **options: Any) -> None:
-        """`stand_ins` has a `tf.Variable` for the id of each Keras variable that it replaces."""
+        """`stand_ins` maps the id of each replaced Keras variable to a `tf.Variable`."""
         super().__init__(**options)
         self._stand_ins = stand_ins
 
@@ -351,7 +361,7 @@ class Redirecting(Substituting):
 
 
 def stored_value(variable: keras.Variable) -> tf.Tensor:
-    """Its own value, whatever scope is open."""
+    """Returns the variable's real value, even if an open scope substitutes another."""
     return tf.convert_to_tensor(variable._value)
 
 
@@ -368,7 +378,7 @@ def is_in_training_call() -> bool:
 
 
 def is_first_in_this_call() -> bool:
-    """True once in each call of an outermost layer."""
+    """Returns True the first time that it is asked, in each call of an outermost layer."""
     context = global_state.get_global_attribute("current_call_ctx")
     is_first = context is not None and not hasattr(context, "seen_by_keras_qdq")
     if is_first:
@@ -390,17 +400,20 @@ def save_as(cls: type, other: type) -> None:
 
 
 def train_function_within(model: keras.Model, context: Callable[[], Any]) -> Any:
-    """A second training function, whose steps run inside `context()` on each replica's thread."""
-    twin = object.__new__(type(model))
-    vars(twin).update(vars(model))
+    """Returns a second training function, which runs each training step inside `context()`.
+
+    The context is entered on each replica's thread.
+    """
+    duplicate = object.__new__(type(model))
+    vars(duplicate).update(vars(model))
 
     def train_step(data: Any) -> Any:
         with context():
             return model.train_step(data)
 
-    vars(twin).update(train_step=without_autograph(train_step))
-    twin.make_train_function(force=True)
-    return twin.train_function
+    vars(duplicate).update(train_step=without_autograph(train_step))
+    duplicate.make_train_function(force=True)
+    return duplicate.train_function
 
 
 def saved_key(layer: keras.Operation) -> str:
@@ -409,15 +422,15 @@ def saved_key(layer: keras.Operation) -> str:
 
 
 def first_input(layer: keras.Layer) -> keras.KerasTensor:
-    """Of its first call."""
+    """Returns the first input of the layer's first symbolic call."""
     return layer._inbound_nodes[0].input_tensors[0]
 
 
 class WeightsLoading(NamedTuple):
-    """Keras's walk through an HDF5 file, as it stands."""
+    """The current position of Keras's walk through an HDF5 file."""
 
     holders: list[tuple[Any, Any]]
-    """The object that it is loading and those around it, each with its group of the file."""
+    """The object being loaded and the objects around it, each with its group of the file."""
     visited: set[int]
 
     @property
@@ -429,7 +442,10 @@ class WeightsLoading(NamedTuple):
 
 
 def weights_being_loaded() -> WeightsLoading | None:
-    """Inside `load_own_variables`. It is None unless Keras reads a single HDF5 file."""
+    """Returns Keras's position in the file, when called inside `load_own_variables`.
+
+    The result is None unless Keras is reading a single HDF5 file.
+    """
     walks = [frame.f_locals for frame in callers() if frame.f_code.co_name == "_load_state"]
     if not walks or type(store := walks[0]["weights_store"]) is not H5IOStore:
         return None
@@ -438,13 +454,13 @@ def weights_being_loaded() -> WeightsLoading | None:
 
 
 def objects_being_loaded() -> dict[Any, Any]:
-    """A registry that lasts for one `load_model`. Outside of that, it is a new one each time."""
+    """Returns a registry that lasts for one `load_model`, or else a new, empty one."""
     registry = global_state.get_global_attribute("shared_objects/id_to_obj_map")
     return {} if registry is None else registry
 
 
 def trusting_configs() -> contextlib.AbstractContextManager[None]:
-    """Allows configs that hold code. Only for those just taken from live objects."""
+    """Allows configs that hold code. Use it only for configs just taken from live objects."""
     return SafeModeScope(False)
 
 
@@ -475,7 +491,7 @@ def carry_attributes(source: tf.Tensor, target: tf.Tensor) -> tf.Tensor:
 def batch_moments(
     layer: keras.layers.BatchNormalization, x: tf.Tensor, mask: tf.Tensor | None
 ) -> tuple[tf.Tensor, tf.Tensor]:
-    """A batch norm's own differentiable moments, which honor masks and other replicas."""
+    """Returns a batch norm's differentiable moments, which honor masks and other replicas."""
     return layer._moments(x, mask)
 
 
@@ -484,18 +500,18 @@ def attention_gate(layer: keras.Layer) -> keras.Layer | None:
 
 
 def attention_projections(layer: keras.Layer) -> list[keras.layers.EinsumDense]:
-    """Those of the queries, the keys, the values and the output."""
+    """Returns the dense layers for the queries, the keys, the values and the output."""
     return [layer._query_dense, layer._key_dense, layer._value_dense, layer._output_dense]
 
 
 def attention_steps(layer: keras.Layer) -> tuple[keras.Layer, keras.Layer]:
-    """Its softmax and its dropout."""
+    """Returns an attention layer's softmax and dropout layers."""
     return layer._softmax, layer._dropout_layer
 
 
 @contextlib.contextmanager
 def attending_by(layer: keras.Layer, attend: Callable[..., Any]) -> Iterator[None]:
-    """Replaces the step between the projections, if `layer` has that from `MultiHeadAttention`."""
+    """Replaces the stage between the projections, if it is that of `MultiHeadAttention`."""
     name = "_compute_attention"
     is_inherited = getattr(type(layer), name, None) is vars(keras.layers.MultiHeadAttention)[name]
     with mock.patch.dict(vars(layer), {name: attend}) if is_inherited else contextlib.nullcontext():
@@ -503,7 +519,7 @@ def attending_by(layer: keras.Layer, attend: Callable[..., Any]) -> Iterator[Non
 
 
 def is_higher_better(metric: Any) -> bool | None:
-    """Returns None for a function or a metric that does not say."""
+    """Returns whether higher values of `metric` are better, or None if it does not say."""
     if isinstance(metric, keras.Loss) or getattr(metric, "__module__", "").startswith(
         "keras.src.losses"
     ):

@@ -16,24 +16,24 @@ _HISTORY = ("_inbound_nodes", "_outbound_nodes")
 
 
 def copy_sharing_weights(model: keras.Layer, own_variables: list[keras.Variable]) -> Any:
-    """A copy of `model`, layer by layer, whose settings can change without touching the model's.
+    """Returns a copy of `model` whose layers' settings can change without touching the original.
 
-    It shares all variables but `own_variables`, and is for calling on real tensors only.
+    The copy shares all variables but `own_variables`, and may be called on real tensors only.
     """
     return _copy(model, own_variables, is_independent=False)
 
 
 def clone_of(layer: keras.Layer) -> Any:
-    """A copy that shares no variable with `layer`, and can be put in a graph of its own."""
+    """Returns a copy that shares no variable with `layer`, and can be put in another graph."""
     return _copy(layer, layer.variables, is_independent=True)
 
 
 def clone_with_reach(
     layer: keras.Layer, reached: list[tuple[keras.Variable, keras.Variable]]
 ) -> Any:
-    """As `clone_of`, for a layer whose code reaches other layers through closures or globals.
+    """Clones a layer whose code reaches other layers through closures or globals.
 
-    `reached` pairs each of their variables with the one that the clone is to use.
+    `reached` pairs each variable of those layers with the variable that the clone is to use.
     """
     clone = _copy((layer, type(layer).call), layer.variables, True, reached)
     vars(clone[0]).setdefault("call", types.MethodType(clone[1], clone[0]))
@@ -60,12 +60,12 @@ def _copy(
         if id(value) in seen:
             return seen[id(value)][1]
         if isinstance(value, objects):
-            seen[id(value)] = value, (twin := object.__new__(type(value)))
+            seen[id(value)] = value, (duplicate := object.__new__(type(value)))
             for name, entry in vars(value).items():
                 history = [] if is_independent else entry
-                vars(twin)[name] = history if name in _HISTORY else copy(entry)
-            vars(twin).update(_losses=[], _loss_ids=set())
-            return twin
+                vars(duplicate)[name] = history if name in _HISTORY else copy(entry)
+            vars(duplicate).update(_losses=[], _loss_ids=set())
+            return duplicate
         seen[id(value)] = value, value
         parts, rebuild = _take_apart(value, follows_globals=bool(reached))
         may_change = is_independent and isinstance(value, list | dict | set)
@@ -77,7 +77,7 @@ def _copy(
 
 
 def _take_apart(value: Any, follows_globals: bool) -> tuple[list[Any], Callable[[Any], Any]]:
-    """What a container or a function holds, and a way to make one like it that holds others."""
+    """Returns the parts of a container or function, and a function to rebuild it from new parts."""
     if isinstance(value, dict):
         return [list(value), list(value.values())], lambda new: dict(zip(*new, strict=True))
     for kind in (list, set, frozenset, tuple):
@@ -107,7 +107,7 @@ def _take_apart(value: Any, follows_globals: bool) -> tuple[list[Any], Callable[
 
 
 def names_in(code: types.CodeType) -> Iterator[str]:
-    """Those of the globals and attributes that it may use, also in the functions inside it."""
+    """Yields the names of the globals and attributes that `code` or its inner functions may use."""
     yield from code.co_names
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):

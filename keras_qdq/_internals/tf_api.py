@@ -15,7 +15,7 @@ from tensorflow.python.framework import op_callbacks, op_def_registry
 from tensorflow.python.ops.control_flow_v2_func_graphs import WhileBodyFuncGraph
 from tensorflow.python.saved_model import save_context
 
-# They depend on their graph: for its inputs, its functions, or a custom gradient.
+# These ops depend on their graph: for its inputs, its functions, or a custom gradient.
 _UNMOVABLE = ("Placeholder", "StatelessIf", "StatelessWhile", "PartitionedCall", "IdentityN")
 
 _Function = TypeVar("_Function", bound=Callable[..., object])
@@ -32,7 +32,7 @@ def in_xla() -> bool:
 
 
 def in_export() -> bool:
-    """Whether the graph that is being built is bound for a file."""
+    """Whether the graph that is being built will be written to a file."""
     if save_context.in_save_context():
         return True
     # Keras traces its endpoints before TensorFlow's save context opens, and sets no flag.
@@ -66,13 +66,13 @@ def is_loop_body(graph: Any) -> bool:
 
 
 def scratch_graph() -> contextlib.AbstractContextManager[tf.Graph]:
-    """A graph to trace into and throw away. It can read eager variables."""
+    """Opens a graph to trace into and throw away. The graph can read eager variables."""
     return tf.__internal__.FuncGraph("scratch").as_default()
 
 
 @contextlib.contextmanager
 def noting_stateful_ops() -> Iterator[list[str]]:
-    """Yields a list of the ops that this thread runs eagerly, and that draw or read state."""
+    """Yields a list that collects the random and stateful ops that this thread runs eagerly."""
     noted: list[str] = []
 
     def note(op_type: str | bytes, *_: Any, graph: tf.Graph | None = None, **__: Any) -> None:
@@ -128,7 +128,7 @@ def hoisting(outer: tf.Graph) -> Iterator[None]:
 
 
 def given_at_each_call(read: Callable[[], Any], like: Any) -> Any:
-    """Hidden arguments of the function being traced. Each call takes them from `read()`."""
+    """Adds hidden arguments to the function being traced. Each call takes them from `read()`."""
     specs = tf.nest.map_structure(tf.TensorSpec.from_tensor, like)
     return tf.compat.v1.get_default_graph().capture_call_time_value(read, specs)
 
@@ -143,7 +143,10 @@ def without_autograph(function: _Function) -> _Function:
 
 
 def xla_barrier(tensors: list[tf.Tensor]) -> list[tf.Tensor]:
-    """XLA fuses nothing across it. It takes as long to translate as forty plain ops do."""
+    """Returns the tensors behind a barrier, across which XLA fuses nothing.
+
+    The barrier takes as long to translate as forty plain ops do.
+    """
     return xla.optimization_barrier(*tensors) if tensors else []
 
 
@@ -167,7 +170,7 @@ def branch_of(op: tf.Operation, condition: bool) -> Any:
 def copy_ops(
     ops: list[tf.Operation], given: dict[str, tf.Tensor], results: list[tf.Tensor]
 ) -> list[tf.Tensor]:
-    """Copies ops into the function being traced. `given` has what they read, by its old name."""
+    """Copies ops into the function being traced. `given` has their inputs, by original name."""
     source, graph = ops[0].graph, tf.compat.v1.get_default_graph()
     definition = source.as_graph_def()
     del definition.node[:]
@@ -180,7 +183,7 @@ def copy_ops(
 
 
 class GrowsOnRestore:
-    """For a layer with a variable that a checkpoint may or may not have."""
+    """A mixin for a layer with a variable that a checkpoint may or may not have."""
 
     grow: Callable[..., None]
     release: Callable[..., None]
@@ -189,7 +192,7 @@ class GrowsOnRestore:
         self.release()
 
     def _lookup_dependency(self, name: str, children: Any = None) -> Any:
-        if children is not None:  # Only a restore passes them.
+        if children is not None:  # Only a restore passes `children`.
             self.grow(name)
         return super()._lookup_dependency(name)  # type: ignore[misc]
 
@@ -215,7 +218,7 @@ class SavedGraph:
         return [node for node in range(len(self._nodes)) if keys <= self.children(node).keys()]
 
     def variable_name(self, node: int) -> str:
-        """It is empty for a node that is no variable."""
+        """Returns the name of a node's variable, or "" if the node is not a variable."""
         return "".join(a.full_name or "?" for a in self._nodes[node].attributes[:1])
 
     def shape(self, node: int) -> tuple[int, ...]:
@@ -225,7 +228,7 @@ class SavedGraph:
         return self._reader.get_tensor(self._nodes[node].attributes[0].checkpoint_key)
 
     def keep_children(self, node: int, names: dict[str, str], *, drops_values: bool = True) -> None:
-        """Renames some of its children, and drops the others."""
+        """Renames the children of `node` that are in `names`, and drops all other children."""
         children = self._nodes[node].children
         for n in reversed(range(len(children))):
             if children[n].local_name in names:
@@ -238,18 +241,21 @@ class SavedGraph:
         self.keep_children(node, {})
 
     def count_as_restored(self, variables: list[Any]) -> None:
-        """So that the assertions of the restoration's status do not miss them."""
+        """Marks variables as restored, so that the assertions of the restore's status pass."""
         self._restoration.object_by_proto_id.update({-id(v): v for v in variables})
 
 
 def tracked_variables(layers: list[Any]) -> list[Any]:
-    """All that a checkpoint holds of these layers, also a variable that a tie has replaced."""
+    """Returns all variables that a checkpoint holds for these layers.
+
+    This includes a variable that a tied weight has replaced.
+    """
     views = (tf.train.TrackableView(x) for x in layers if hasattr(x, "_trackable_children"))
     return [v for view in views for v in view.descendants() if hasattr(v, "assign")]
 
 
 class SeesRestore:
-    """For a layer that looks at a checkpoint, just before TensorFlow restores its children."""
+    """A mixin for a layer that inspects a checkpoint before TensorFlow restores its children."""
 
     def before_restore(self, saved: SavedGraph, node: int) -> None:
         raise NotImplementedError

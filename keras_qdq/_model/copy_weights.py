@@ -23,15 +23,25 @@ from keras_qdq.layers._weight_quantizer import WeightQuantizer
 def copy_weights(source: keras.Layer, destination: keras.Layer, *, rounded: bool = False) -> None:
     """Copies the weights between two forms of one model, each of them float or quantized.
 
-    It reaches into layers that `quantize_model` has opened or fused. Between two quantized models
-    it also copies each range that has the same width in both; calibrate to get the others. If the
-    models do not match, it changes nothing.
+    This also works through layers that `quantize_model` has expanded or fused, and after loading.
+    The float model is the one that was quantized, one that is built in the same way, or a model
+    that holds either. Layer names do not matter, except for a file of format version 1.
+
+    Between two quantized models, each range that has the same bit width in both is copied too. If
+    the two differ in their layers or quantizers, ranges are matched by layer name. Learned weight
+    ranges of another format are fitted anew. Calibrate or train to get the remaining ranges.
 
     Args:
         source: The model to read.
-        destination: The model to write. A float model may also hold the matching one as a layer.
-        rounded: Whether to copy the kernels as the quantized source rounds them, and not the float
-            ones that it trains. LoRA factors are merged into them.
+        destination: The model to write.
+        rounded: Whether to copy the kernels as the quantized source rounds them, instead of the
+            float kernels that it trains. LoRA factors are merged into the kernels. Biases and batch
+            norms stay float.
+
+    Raises:
+        TypeError: If `source` or `destination` is not a Keras 3 model or layer.
+        ValueError: If the models do not match, in which case the message says how and nothing
+            changes. Also if a model is not built, or if `rounded=True` gets a float source.
 
     Example:
 
@@ -67,7 +77,7 @@ def copy_weights(source: keras.Layer, destination: keras.Layer, *, rounded: bool
 def _copy_history(
     source: keras.Layer, destination: keras.Layer, pairs: list[Pair], rounded: bool
 ) -> None:
-    """A quantized destination knows what its source knows of the float weights."""
+    """Copies the source's records: how far rounding moved its weights, and if they have trained."""
     known = () if rounded else _float_weights.shifts_of(source)
     shifts = {id(weight): shift for _, weight, shift in known}
     _float_weights.forget_shifts(destination)
@@ -78,7 +88,10 @@ def _copy_history(
 
 
 def _rounded_kernels(model: keras.Layer) -> dict[int, Any]:
-    """By the id of each variable. Where a value is rounded in several ways, the first counts."""
+    """Returns the rounded value of each kernel, by the id of its variable.
+
+    If layers round a shared weight in different ways, the first layer wins.
+    """
     rounded: dict[int, Any] = {}
     wrappers = [wrapper for wrapper in layers_of(model, Quantized) if wrapper.weight_quantizers]
     switches = [(q.enabled, 1.0) for wrapper in wrappers for q in wrapper.weight_quantizers]
@@ -97,8 +110,8 @@ def _rounded_kernels(model: keras.Layer) -> dict[int, Any]:
         ]
     if others:
         warnings.warn(
-            f"These layers share a weight with an earlier one, and round it in another way: "
-            f"{others}. The copy has the earlier one's values, so its outputs differ.",
+            f"These layers share a weight with an earlier layer, and round it in another way: "
+            f"{others}. The copy has the earlier layer's values, so its outputs differ.",
             stacklevel=3,
         )
     return rounded
@@ -115,24 +128,24 @@ def _rounded_in(wrapper: Quantized, known: dict[int, Any]) -> Iterator[tuple[ker
 
 
 def _copy_ranges(source: keras.Layer, destination: keras.Layer) -> None:
-    for twin, quantizer in _pair_quantizers(source, destination):
-        if not (hasattr(twin, "bounds") and _has_use_for_range(quantizer, twin)):
+    for original, quantizer in _pair_quantizers(source, destination):
+        if not (hasattr(original, "bounds") and _has_use_for_range(quantizer, original)):
             continue
-        is_learned = quantizer.learn_range or twin.learn_range
+        is_learned = quantizer.learn_range or original.learn_range
         if isinstance(quantizer, WeightQuantizer) and not is_learned:
-            quantizer.hold(twin.bounds)
-        elif hasattr(quantizer, "bounds") and quantizer.bounds.shape == twin.bounds.shape:
-            quantizer.bounds.assign(twin.bounds)
-            if isinstance(quantizer, FakeQuant) and isinstance(twin, FakeQuant):
-                quantizer.history.assign(twin.history)
+            quantizer.hold(original.bounds)
+        elif hasattr(quantizer, "bounds") and quantizer.bounds.shape == original.bounds.shape:
+            quantizer.bounds.assign(original.bounds)
+            if isinstance(quantizer, FakeQuant) and isinstance(original, FakeQuant):
+                quantizer.history.assign(original.history)
 
 
-def _has_use_for_range(quantizer: Quantizer, twin: Quantizer) -> bool:
-    if not (isinstance(quantizer, FakeQuant) and isinstance(twin, FakeQuant)):
-        return twin.asked_format == quantizer.asked_format
-    ours, theirs = quantizer.asked_format, twin.asked_format
+def _has_use_for_range(quantizer: Quantizer, original: Quantizer) -> bool:
+    if not (isinstance(quantizer, FakeQuant) and isinstance(original, FakeQuant)):
+        return original.asked_format == quantizer.asked_format
+    ours, theirs = quantizer.asked_format, original.asked_format
     is_alike = (ours.element.num_bits, ours.axis) == (theirs.element.num_bits, theirs.axis)
-    return is_alike and quantizer.observes and bool(np.any(twin.bounds))
+    return is_alike and quantizer.observes and bool(np.any(original.bounds))
 
 
 class _Place(NamedTuple):
@@ -144,7 +157,10 @@ class _Place(NamedTuple):
 def _pair_quantizers(
     source: keras.Layer, destination: keras.Layer
 ) -> list[tuple[Quantizer, Quantizer]]:
-    """By name; or by position, if the two differ in names alone, as Keras's own numbers do."""
+    """Pairs the quantizers of two models by name.
+
+    They are paired by position if the models differ in names alone, as Keras's automatic names do.
+    """
     old, new = _places(source), _places(destination)
     known = {place.names: place.quantizer for place in old}
     is_renamed = known.keys() != {place.names for place in new}

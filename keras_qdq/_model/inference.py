@@ -1,9 +1,10 @@
-"""`predict` and `evaluate` fold and round each weight once, and not for each batch.
+"""`predict` and `evaluate` fold and round each weight once per call, and not for each batch.
 
-The results are hidden arguments of the traced step. They belong to one call on one thread, and go
-when it returns, so they can't be stale.
+The prepared weights are hidden arguments of the traced step function. They belong to one call on
+one thread, and are dropped when it returns, so they can't be stale.
 
-With a target, a step also has a lean trace for when all quantizers round. See `layers/_settled.py`.
+With a target, the step function also has a lean trace for when all quantizers round. See
+`layers/_settled.py`.
 """
 
 import contextlib
@@ -29,7 +30,7 @@ from keras_qdq.layers._steps import prepared_weights
 from keras_qdq.ops._arithmetic import wide_division
 
 _EAGER_RUNS = 10
-"""Tracing a preparation takes about as long as this many eager ones, so it waits until then."""
+"""How often a preparation runs eagerly before it is traced. Tracing takes about as long."""
 _HOOKS = [
     f"on_{loop}_{at}"
     for loop in ("test", "predict")
@@ -51,7 +52,7 @@ _run: contextvars.ContextVar[_Run | None] = contextvars.ContextVar("run", defaul
 
 
 def _traced_on_first_call(function: Callable[[], Any]) -> Callable[[], Any]:
-    """Unlike a plain `tf.function`, it never counts toward TensorFlow's warning about retracing."""
+    """Traces `function` lazily, without counting toward TensorFlow's warning about retracing."""
     concrete = functools.cache(tf.function(function, autograph=False).get_concrete_function)
     return lambda: concrete()()
 
@@ -70,7 +71,7 @@ class _Preparation:
         return self._tensors() if self._runs <= _EAGER_RUNS else self._traced()
 
     def arguments(self) -> dict[Any, Any]:
-        """For the step that is being traced."""
+        """Returns the prepared weights, as hidden arguments of the function being traced."""
         self._packs = can_pack(tf.constant(0.0))
         with tf.init_scope():
             example = _weights_of_run()
@@ -113,7 +114,7 @@ def _entries(wrapper: Quantized, packs: bool) -> Iterator[tuple[Any, Any]]:
 
 @contextlib.contextmanager
 def rounding_weights_once(model: keras.Model) -> Iterator[None]:
-    """Around a loop that runs the model's layers many times, within one function."""
+    """Rounds the weights once, for a loop that runs the layers many times within one function."""
     entries: dict[Any, Any] = {}
     for wrapper in (layer for layer in model.layers if isinstance(layer, Quantized)):
         with wide_division(bool(wrapper.target_name)):
@@ -135,7 +136,7 @@ def _weights_of_run() -> list[tf.Tensor]:
 
 @contextlib.contextmanager
 def one_run(model: keras.Model, callbacks: Any) -> Iterator[None]:
-    """Around `predict` or `evaluate`. It prepares nothing if a weight may change on the way."""
+    """Wraps a call of `predict` or `evaluate`. If a weight may change, nothing is prepared."""
     listed = getattr(callbacks, "callbacks", None) or keras.tree.flatten(callbacks or [])
     hooks = [getattr(callback, name, None) for callback in listed for name in _HOOKS]
     may_change = any(not getattr(hook, "__module__", "").startswith("keras.src") for hook in hooks)
@@ -153,7 +154,11 @@ def one_run(model: keras.Model, callbacks: Any) -> Iterator[None]:
 
 
 def _can_settle(model: keras.Model) -> bool:
-    """A step that the user wrote, or a layer that always trains, may change a range or a switch."""
+    """Whether the model may use settled inference.
+
+    A custom `test_step` or `predict_step`, or a layer that always trains, may change a range or a
+    switch.
+    """
     own = model.own_steps.methods if model.own_steps else ()
     if "test_step" in own or "predict_step" in own or tf.distribute.has_strategy():
         return False
@@ -162,9 +167,10 @@ def _can_settle(model: keras.Model) -> bool:
 
 
 def with_preparation(model: keras.Model, make: Callable[[], Any]) -> Callable[..., Any]:
-    """Several step functions in one: for a run or for single batches, and settled or not.
+    """Returns a step function that chooses among four traces.
 
-    `make` gives one, untraced.
+    There are traces for a whole `predict` or `evaluate` and for single batches, each settled or
+    not. `make` returns a new, untraced step function.
     """
     variants = {key: (make(), _Preparation(model)) for key in itertools.product((0, 1), (0, 1))}
     can_settle = _can_settle(model)
@@ -188,7 +194,10 @@ def with_preparation(model: keras.Model, make: Callable[[], Any]) -> Callable[..
 
 @contextlib.contextmanager
 def using_preparation(model: keras.Model) -> Iterator[None]:
-    """Around the model's call in a step. A replica's thread is in no run, and rounds for itself."""
+    """Gives the prepared weights to the model's call in `predict_step` or `test_step`.
+
+    A replica's thread does not see the run, and so rounds the weights itself.
+    """
     run = _run.get()
     is_prepared = run and run.model is model and run.preparation and not tf.executing_eagerly()
     token = prepared_weights.set(run.preparation.arguments() if run and is_prepared else None)

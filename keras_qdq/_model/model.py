@@ -34,15 +34,16 @@ class QuantizedModel(keras_api.DeeplyTrainable, tf_api.SeesRestore, keras_api.Fu
     """The Functional model that `quantize_model` returns."""
 
     own_steps: Any = None
-    """The source's own `train_step` and its like, if it has any."""
+    """The source model's custom `train_step` and similar methods, if it has any."""
     source_addresses: Any = ()
-    """Where each weight is in the source, by which weights from older formats find their place."""
+    """Where each weight is in the source model. Weights from older formats are matched by this."""
     generate_function: Callable[..., Any] | None = None
     _has_ranges = False
     _training_samples: Callable[[], list[Any]] | None = None
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        if kwargs.get("trainable"):  # As a config has it. Assigning it would unfreeze everything.
+        # A config passes `trainable=True`, and assigning that would unfreeze every layer.
+        if kwargs.get("trainable"):
             del kwargs["trainable"]
         super().__init__(*args, **kwargs)
         tied: dict[Any, Any] = {}
@@ -53,10 +54,10 @@ class QuantizedModel(keras_api.DeeplyTrainable, tf_api.SeesRestore, keras_api.Fu
 
     @tf_api.without_autograph
     def _refuse_outer_mask(self, inputs: Any, mask: Any) -> None:
-        """Masks are tensors of the flat graph, so one from outside would be ignored."""
+        """Raises an error for a mask from outside, which the flat graph would silently ignore."""
         masks = [mask, *map(keras_api.get_mask, keras.tree.flatten(inputs))]
         has_mask = any(entry is not None for entry in keras.tree.flatten(masks))
-        if has_mask and not loading.has_old_graph(self):  # A saved model has to open.
+        if has_mask and not loading.has_old_graph(self):  # Old files must still load.
             raise ValueError(
                 f"Model {self.name!r} got a mask from outside, which its layers can't read. "
                 "Quantize the model that makes the mask, or make the mask an input."
@@ -76,7 +77,7 @@ class QuantizedModel(keras_api.DeeplyTrainable, tf_api.SeesRestore, keras_api.Fu
             return super().predict_step(data)
 
     def preprocess_samples(self, x: Any, y: Any = None, sample_weight: Any = None) -> Any:
-        """A keras-hub task's preprocessing, which skips a dict of the model's own inputs."""
+        """Runs a keras-hub task's preprocessing, unless `x` is a dict of the model's inputs."""
         if not Preprocessing(self).applies_to(x):
             return keras.utils.pack_x_y_sample_weight(x, y, sample_weight)
         return super().preprocess_samples(x, y, sample_weight)
@@ -84,7 +85,7 @@ class QuantizedModel(keras_api.DeeplyTrainable, tf_api.SeesRestore, keras_api.Fu
     @functools.wraps(keras.Model.fit)
     def fit(self, x: Any = None, *args: Any, **kwargs: Any) -> Any:
         seen = x
-        if inspect.isgenerator(x):  # It can be read only once.
+        if inspect.isgenerator(x):  # A generator can be read only once.
             x = _noting_first(x, seen := [])
 
         @functools.cache
@@ -104,7 +105,10 @@ class QuantizedModel(keras_api.DeeplyTrainable, tf_api.SeesRestore, keras_api.Fu
         return history
 
     def _judge(self) -> list[str]:
-        """During `fit`, measures on a few samples what `export` needs to know."""
+        """During `fit`, diagnoses the model on a few samples, and returns the findings.
+
+        The diagnosis is stored for `export` to check.
+        """
         if not (self._training_samples and layers_of(self, Quantizer)) or unranged_quantizers(self):
             return []
         if not (batches := self._training_samples()):
@@ -148,7 +152,10 @@ class QuantizedModel(keras_api.DeeplyTrainable, tf_api.SeesRestore, keras_api.Fu
         return super().test_on_batch(*args, **kwargs)
 
     def _check_ranges(self, *, once: bool = False) -> None:
-        """A single batch may take less time than this check, which then need pass only `once`."""
+        """Raises an error if a quantizer has seen no data.
+
+        The check may take longer than a single batch, so with `once` it is skipped after it passes.
+        """
         if once and self._has_ranges:
             return
         if blank := unranged_quantizers(self):
@@ -196,7 +203,7 @@ class QuantizedModel(keras_api.DeeplyTrainable, tf_api.SeesRestore, keras_api.Fu
         return super().save(filepath, *args, **kwargs)
 
     def save_own_variables(self, store: Any) -> None:
-        self._judge()  # So that a checkpoint from the middle of `fit` has a verdict of its own.
+        self._judge()  # A checkpoint from the middle of `fit` needs an up-to-date diagnosis.
         loading.record_origin(self, store)
 
     def load_own_variables(self, store: Any) -> None:

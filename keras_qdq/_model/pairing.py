@@ -1,7 +1,7 @@
-"""Which weight of one form of a model is which weight of another.
+"""Pairing the weights of two forms of one model, each of them float or quantized.
 
-`quantize_model` labels each weight with its index in the source. Models that it did not return, as
-those built by hand, are compared layer by layer.
+`quantize_model` labels each weight with its index in the source model. Other models, such as those
+built by hand, are compared layer by layer.
 """
 
 import difflib
@@ -21,7 +21,7 @@ Pair: TypeAlias = tuple[keras.Variable, keras.Variable]
 
 
 def pair_weights(source: keras.Layer, destination: keras.Layer) -> list[Pair]:
-    """Raises a ValueError if the two are not forms of one model."""
+    """Returns (source, destination) pairs of weights. Raises a ValueError if the models differ."""
     if _is_flat(source) and _is_flat(destination):
         pairs = _flat_with_flat(source, destination)
     elif _is_flat(source):
@@ -51,12 +51,12 @@ def _wrappers(model: keras.Layer) -> list[Quantized]:
 
 
 def _is_flat(model: keras.Layer) -> bool:
-    """Whether it came from `quantize_model`, or is a cut of such a model."""
+    """Whether `model` came from `quantize_model`, or is a cut of such a model."""
     return any(wrapper.placement.path for wrapper in _wrappers(model))
 
 
 def _labels(flat: keras.Model) -> list[tuple[int, keras.Variable]]:
-    """Each weight, with its index in the source. Format version 1 has none."""
+    """Returns each weight with its index in the source model. Format version 1 has no indices."""
     labels = [
         (index, weight)
         for w in _wrappers(flat)
@@ -67,7 +67,7 @@ def _labels(flat: keras.Model) -> list[tuple[int, keras.Variable]]:
     for weight in _float_weights(flat) if labels else ():
         if id(weight) not in labelled:
             raise ValueError(
-                f"Model {flat.name!r} has got the weight {weight.path!r} since it was quantized. "
+                f"Model {flat.name!r} gained the weight {weight.path!r} after it was quantized. "
                 "Pass the model that `quantize_model` returned."
             )
     return labels
@@ -84,7 +84,7 @@ def _flat_with_flat(source: keras.Model, destination: keras.Model) -> list[Pair]
     if not (known and wanted):
         raise ValueError(
             "One of these models has format version 1, which does not say where its weights came "
-            "from. Copy to the float model first, and on from there."
+            "from. Copy the weights to the float model first, and from there to the destination."
         )
     if _source_count(source) != _source_count(destination):
         raise _mismatch(source, destination, "they differ in their number of weights")
@@ -92,7 +92,7 @@ def _flat_with_flat(source: keras.Model, destination: keras.Model) -> list[Pair]
 
 
 def _flat_with_float(flat: keras.Model, other: keras.Layer) -> list[Pair]:
-    """`other` is the float model, or holds it."""
+    """Pairs the weights of a quantized model with those of the float model in or as `other`."""
     candidates = [other, *(x for x in keras_api.sublayers(other) if isinstance(x, keras.Model))]
     labels = _labels(flat)
     for model in sorted(candidates, key=lambda model: model.name != flat.name):
@@ -107,16 +107,16 @@ def _flat_with_float(flat: keras.Model, other: keras.Layer) -> list[Pair]:
 
 
 def _by_path(flat: keras.Model, model: keras.Layer) -> list[Pair] | None:
-    """For format version 1: by the paths of the layers, and within a layer by name and shape."""
+    """Pairs weights for format version 1: by layer path, and within a layer by name and shape."""
     by_path = {"/".join(names): layer for names, layer in keras_api.walk(model)}
     pairs: list[Pair] = []
     for wrapper in _wrappers(flat):
         for part in filter(_float_weights, keras_api.sublayers(wrapper, recursive=False)):
             path = wrapper.source_path()
-            if part is wrapper.batch_norm:  # Of those with its name, it is the nearest.
+            if part is wrapper.batch_norm:  # Take the closest path that ends in its name.
                 namesakes = [p for p in by_path if p.rpartition("/")[2] == part.name]
                 (path,) = difflib.get_close_matches(path, namesakes, 1, 0) or ["?"]
-            # A step of an opened layer, such as `depthwise`, has weights of the layer around it.
+            # A part of an expanded layer, such as `depthwise`, has weights of the layer around it.
             parent, _, step = path.rpartition("/")
             has_parent = parent or isinstance(part, Weight)
             owner = by_path.get(path) or (by_path.get(parent) if has_parent else None)
@@ -155,7 +155,7 @@ def _name(layer: keras.Layer) -> str:
 
 
 def _float_weights(layer: keras.Layer) -> list[keras.Variable]:
-    """Without the ranges and flags, and the constants that came from a layer's code."""
+    """Returns a layer's weights, without ranges, flags, and constants from a layer's code."""
     if isinstance(layer, Quantizer) or _is_constant(layer):
         return []
     own = [] if isinstance(layer, Quantized) else keras_api.own_weights(layer)

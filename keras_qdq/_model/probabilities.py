@@ -1,6 +1,6 @@
-"""The end of a model: from a softmax or sigmoid, past no weight, to an output.
+"""A model's probability tail: from a softmax or sigmoid to an output, with no weights between.
 
-A device rounds probabilities to steps of 1/256, so most of them become 0, and a loss that takes
+A device rounds probabilities to multiples of 1/256, so most of them become 0, and a loss that takes
 their logarithm is infinite or flat. Losses therefore get this part of the model unrounded.
 """
 
@@ -22,7 +22,7 @@ from keras_qdq.layers._quantized import Quantized
 
 
 class OperationRecorder(DeviceHook):
-    """Keeps the arguments of each operation, by the link of its step."""
+    """Records the arguments of each `OperationStep`, keyed by its link."""
 
     def __init__(self) -> None:
         self.arguments: dict[Any, Any] = {}
@@ -46,7 +46,7 @@ class ProbabilityTail:
 
     @without_autograph
     def unrounded(self, outputs: Any, arguments: dict[Any, Any]) -> Any:
-        """The outputs of an inference pass, with the tail run again and not rounded."""
+        """Returns the outputs of an inference pass, with the tail run again and not rounded."""
         exact: dict[int, Any] = {}
         for call in self._calls:
             results = keras.tree.flatten(_run_again(call, arguments, exact))
@@ -60,7 +60,10 @@ class ProbabilityTail:
 
 
 def _unround_for_loss(model: keras.Model) -> None:
-    """For a model that was built by hand, or around ours. We can't override its `test_step`."""
+    """Makes the loss read unrounded probabilities, in a model built by hand or around ours.
+
+    We can't override such a model's `test_step`, so this replaces its `compute_loss`.
+    """
     if hasattr(model, "probability_tail") or "compute_loss" in vars(model):
         return
     if graph := keras_api.graph_of(model):
@@ -134,7 +137,7 @@ def _has_weights(layer: keras.Operation) -> bool:
 
 
 def _run_again(call: Call, arguments: dict[Any, Any], exact: dict[int, Any]) -> Any:
-    """The call's unrounded outputs, or None if some argument is not to be had."""
+    """Returns the call's unrounded outputs, or None if some argument is not available."""
 
     def best(symbol: Any, rounded: Any) -> Any:
         return rounded if exact.get(id(symbol)) is None else exact[id(symbol)]
@@ -155,6 +158,6 @@ def _run_again(call: Call, arguments: dict[Any, Any], exact: dict[int, Any]) -> 
 
 
 def _last_step(call: Call) -> Any:
-    """The step that makes the output of a wrapper's call; None for a bare layer."""
+    """Returns the layer call that makes a wrapper's output, or None for an unwrapped layer."""
     layer, site = call.operation, call.kwargs.get("site", 0)
     return layer.last_stage().step(site) if isinstance(layer, Quantized) else None

@@ -27,13 +27,16 @@ from keras_qdq.ops import _layer_ops as ops
 from keras_qdq.ops._types import NO_CLAMP, Clamp
 
 step_ranges = contextvars.ContextVar[dict[Any, tf.Tensor] | None]("step_ranges", default=None)
-"""Set in a loop over time. Quantizers then note here what they see, and leave their bounds."""
+"""Collects each quantizer's extremes inside a loop over time, where bounds must not move."""
 _shared_bounds = contextvars.ContextVar[dict[Any, tf.Tensor] | None]("shared_bounds", default=None)
 
 
 @contextlib.contextmanager
 def steady_ranges() -> Iterator[None]:
-    """A shared range is then united once, and not for each member, until `move_range` is called."""
+    """Caches the bounds of each group that shares a range, until `move_range` is called.
+
+    Otherwise each member of a group would compute the union again.
+    """
     token = _shared_bounds.set({} if (known := _shared_bounds.get()) is None else known)
     try:
         yield
@@ -48,10 +51,10 @@ class Pending(NamedTuple):
     affine: ops.Affine | None = None
     clamp: Clamp = NO_CLAMP
     exact: Exact | None = None
-    """What the device makes of it, if that is known."""
+    """The rounded result as the device computes it, if that is known."""
 
     def value(self) -> tf.Tensor:
-        """After the epilogue, with no rounding."""
+        """Returns the tensor after the epilogue, with no rounding."""
         if self.affine is None and self.clamp == NO_CLAMP:
             return self.x
         x, affine, clamp, _ = self
@@ -64,7 +67,7 @@ class Sharing:
     """How a quantizer's grid depends on more than its own data. The wrappers' links set this."""
 
     group: list["ActivationQuantizer"]
-    """The quantizers, this one among them, whose ranges are united into one grid."""
+    """The quantizers, including this one, whose ranges are united into one grid."""
     observes: bool = True
     """False if the range is fixed by the operation, or comes from the rest of the group."""
     headroom: float = 0.0
@@ -73,20 +76,20 @@ class Sharing:
 
 @dataclasses.dataclass(eq=False)
 class Arrival:
-    """What a quantizer that is a layer of a graph has found there. Keras does not track it."""
+    """What a quantizer knows about its place in a model's graph. Keras does not track this."""
 
     source: Any = None
-    """That of its input, if this lies on a grid already. See `_links`."""
+    """The source of the quantizer's input, if the input lies on a grid already. See `_links`."""
     reader: str | None = None
-    """The path of the layer for which `quantize_model` has added it. This is not saved."""
+    """The path of the layer for which `quantize_model` added the quantizer. It is not saved."""
     was_not_stored: bool = False
-    """Whether the model's weights came from a file that had no range for it."""
+    """Whether the model's weights came from a file that had no range for this quantizer."""
     is_optional: bool = False
-    """Whether it is there only for the targets on which its input has another width."""
+    """Whether the quantizer is needed only on targets where its input has another bit width."""
 
 
 class ActivationQuantizer(tf_api.SeesRestore, Quantizer):
-    """In training, each batch moves the bounds after it has been rounded to them."""
+    """Rounds an activation. In training, each batch is rounded first and then moves the bounds."""
 
     def __init__(
         self,
@@ -97,7 +100,7 @@ class ActivationQuantizer(tf_api.SeesRestore, Quantizer):
         unit_range: Range | None = None,
         **kwargs: Any,
     ) -> None:
-        """`unit_range` is that of a function such as a sigmoid, which the runtime fixes."""
+        """`unit_range` is the output range that the runtime fixes, as it does for a sigmoid."""
         super().__init__(fmt, learn_range, **kwargs)
         self.observer: str = observer
         self.momentum: float = float(momentum)
@@ -114,12 +117,12 @@ class ActivationQuantizer(tf_api.SeesRestore, Quantizer):
 
     @property
     def observes(self) -> bool:
-        """Whether its bounds follow the data. They do if any target has a use for that."""
+        """Whether the bounds follow the data. They do if any target needs an observed range."""
         return self.sharing.observes or self._is_attention_softmax()
 
     @property
     def has_unit_range(self) -> bool:
-        """Whether, on its target, its grid is the one that the runtime fixes."""
+        """Whether the target's runtime fixes this quantizer's grid."""
         target = target_in_force(self.target_name) or DEFAULT
         is_observed = self._is_attention_softmax() and target.observes_probabilities(self.role)
         return self.unit_range is not None and not is_observed
@@ -129,7 +132,7 @@ class ActivationQuantizer(tf_api.SeesRestore, Quantizer):
 
     @property
     def is_bypassed(self) -> bool:
-        """Whether, on its target, it passes its input through. It observes all the same."""
+        """Whether the quantizer passes its input through on its target. It still observes."""
         source = self.arrival.source
         return bool(self.arrival.is_optional and source and can_read(self.format, source.format))
 
@@ -143,7 +146,7 @@ class ActivationQuantizer(tf_api.SeesRestore, Quantizer):
         if noted is not None and self.num_bits > 8 and not self.observes:
             return pending.value()  # A gate can't clip, and rounding it this finely is only slow.
         if noted is not None and affine is None and clamp == NO_CLAMP and self.axis is None:
-            # Each tensor that enters a loop costs time in every step, so one carries the grid.
+            # Each input of a loop costs time in every pass, so the bounds also carry the switch.
             noted |= {self: ops.finite_bounds(x)} if observes else {}
             bounds = unless_idle(self.bounds_in_use(), tf.convert_to_tensor(enabled))
             return ops.quantize(x, bounds, self.format.element, gradient=self._gradient()).y
@@ -183,7 +186,9 @@ class ActivationQuantizer(tf_api.SeesRestore, Quantizer):
 
     def _observe_flag(self, enabled: Any) -> tf.Tensor:
         observe = tf.convert_to_tensor(self.live)
-        if self.learn_range:  # It needs data to start from, and gets no gradient while disabled.
+        # A learned range observes until it has a first value, and while rounding is off, since it
+        # gets no gradient then.
+        if self.learn_range:
             is_blank = tf.reduce_any(ops.is_blank(self._own_bounds()))
             observe *= tf.where(is_blank, 1.0, 1 - enabled)
         return observe
@@ -205,11 +210,11 @@ class ActivationQuantizer(tf_api.SeesRestore, Quantizer):
         self.history.assign(history)
 
     def _take_in_together(self, context: Any, seen: tf.Tensor, observe: tf.Tensor) -> tf.Tensor:
-        """Takes in what all replicas have seen, and returns the bounds for this batch.
+        """Moves the bounds by the extremes of all replicas, and returns the bounds for this batch.
 
         Nothing is sent while `observe` is 0. A replica with no data sees (0, 0), which is neutral.
         """
-        # Strategies reduce by sum only, so each replica writes into a row of its own.
+        # Strategies reduce by sum only, so each replica writes into a separate row.
         row = tf.one_hot(context.replica_id_in_sync_group, context.num_replicas_in_sync)
         rows = tf.tensordot(row, seen, axes=0)
 
@@ -228,7 +233,7 @@ class ActivationQuantizer(tf_api.SeesRestore, Quantizer):
         self.move_range(bounds, History(kept_share).stacked(self.bounds.shape))
 
     def share_with(self, other: "ActivationQuantizer") -> None:
-        """Gives the two, and all that already share with either, one grid."""
+        """Merges the groups of the two quantizers, so that all members have one grid."""
         group, joining = self.sharing.group, other.sharing.group
         if group is not joining:
             group.extend(joining)
@@ -236,7 +241,7 @@ class ActivationQuantizer(tf_api.SeesRestore, Quantizer):
                 member.sharing.group = group
 
     def has_range(self) -> bool:
-        """Whether it rounds at all. Until it has seen data, it passes its input through."""
+        """Whether there is a range to round to. Without one, the input passes through."""
         with tf.init_scope():
             group = self.sharing.group
             return self.built and any(m.has_unit_range or np.any(m.bounds.numpy()) for m in group)
@@ -250,7 +255,10 @@ class ActivationQuantizer(tf_api.SeesRestore, Quantizer):
             warn_of_idle_ranges([self.path or self.name])
 
     def check_can_learn_range(self) -> None:
-        """In inference under a gradient tape, a range that has seen no data would stay so."""
+        """Raises an error if the range is empty, for an inference call under a gradient tape.
+
+        Such a call never observes data, so the model would train in float.
+        """
         is_in_model = isinstance(keras_api.outermost_layer(), keras.Model)
         if keras_api.in_stateless_scope() or not is_in_model or self.has_range():
             return
@@ -264,11 +272,14 @@ class ActivationQuantizer(tf_api.SeesRestore, Quantizer):
                 )
 
     def snap(self, x: tf.Tensor) -> tf.Tensor:
-        """`x` on the grid as it stands."""
+        """Rounds `x` to the current grid, without observing it."""
         return x if self.is_bypassed else self._quantize(x, self._own_bounds()).y
 
     def clips(self, x: tf.Tensor) -> tf.Tensor:
-        """Where `x` lies more than half a step outside the grid; nowhere until there is one."""
+        """Returns a mask of the values more than half a quantization step outside the grid.
+
+        The mask is all False until there is a grid.
+        """
         element = self.format.element
         if self.axis is None:
             scale, zero_point = self._read_grid(enabled=1.0)
@@ -280,13 +291,14 @@ class ActivationQuantizer(tf_api.SeesRestore, Quantizer):
         return tf.abs(tf.cast(x, tf.float32) - middle) > tf.where(scale > 0, reach, math.inf)
 
     def grid_in_use(self) -> tuple[tf.Tensor, tf.Tensor]:
-        """The scale and zero point of a per-tensor quantizer. The scale is 0 while disabled."""
+        """Returns a per-tensor quantizer's scale and zero point. The scale is 0 while disabled."""
         if (batch := current_batch()) and self in batch.grids:
             return tf.nest.map_structure(tf.stop_gradient, batch.grids[self])
         return once_if_settled(self, self._read_grid)
 
     def _read_grid(self, enabled: Any = None) -> tuple[tf.Tensor, tf.Tensor]:
-        bounds = self._own_bounds()  # Rounding any tensor takes one node, and `ops.grid` a dozen.
+        # Rounding any tensor yields the grid in one graph node, and `ops.grid` takes a dozen.
+        bounds = self._own_bounds()
         on, off = once_if_settled("flags", lambda: (tf.constant(1.0), tf.constant(0.0)))
         if enabled is None:
             enabled = on if is_settled() else self.enabled
@@ -304,7 +316,7 @@ class ActivationQuantizer(tf_api.SeesRestore, Quantizer):
         )
 
     def bounds_in_use(self) -> tf.Tensor:
-        """Those that its grid covers."""
+        """Returns the bounds that the grid covers, including any sharing and margin."""
         return self._group_bounds() if self._is_widened() else self._own_bounds()
 
     def _is_widened(self) -> bool:
@@ -325,7 +337,7 @@ class ActivationQuantizer(tf_api.SeesRestore, Quantizer):
         return ops.widest(tf.stack([q._own_bounds() for q in self.sharing.group]))  # noqa: SLF001
 
     def state_role(self) -> Role | None:
-        """Set if its grid reaches beyond its bounds, since it holds a state that accumulates."""
+        """Returns the role of an accumulating state, if that widens the grid beyond the bounds."""
         roles = [q.role for q in self.sharing.group if q.role and q.role.kind == "state"]
         has_room = roles and self.num_bits > 8 and not self.has_unit_range
         return max(roles, key=lambda role: (role.reach, role.room)) if has_room else None
@@ -343,29 +355,32 @@ class ActivationQuantizer(tf_api.SeesRestore, Quantizer):
         return known[key]
 
     def scale_and_zero_point(self) -> tuple[tf.Tensor, tf.Tensor]:
-        """Both as floats."""
+        """Returns the scale and the zero point, both as float tensors."""
         if not self.built:
             raise AttributeError(f"Layer {self.name!r} has no range yet. Call it on data first.")
         return ops.grid(self._group_bounds(), self.format.element)
 
     @property
     def scale(self) -> tf.Tensor:
-        """The distance between grid points; 0 until the layer has seen data."""
+        """The distance between grid points, as a tensor. It is 0 until the layer has seen data.
+
+        With an `axis`, it has one entry per channel.
+        """
         return self.scale_and_zero_point()[0]
 
     @property
     def zero_point(self) -> tf.Tensor:
-        """The integer that stands for 0."""
+        """The integer that stands for 0, as a tensor. With an `axis`, each channel has one."""
         return tf.cast(self.scale_and_zero_point()[1], tf.int32)
 
     @property
     def range(self) -> tuple[tf.Tensor, tf.Tensor]:
-        """The lowest and highest value that the layer can return."""
+        """The lowest and highest value that the layer can return, as two tensors."""
         (scale, zero_point), element = self.scale_and_zero_point(), self.format.element
         return (element.quant_min - zero_point) * scale, (element.quant_max - zero_point) * scale
 
     def save_own_variables(self, store: Any) -> None:
-        """Adds the shared range, since a cut of the model may leave out those it is shared with."""
+        """Also saves the shared range, since a cut of the model may omit the rest of the group."""
         super().save_own_variables(store)
         if len(self.sharing.group) > 1:
             store["group_size"] = np.int64(len(self.sharing.group))
@@ -393,7 +408,7 @@ def _with_room(bounds: tf.Tensor, role: Role) -> tf.Tensor:
 
 
 def without_room(bounds: np.ndarray, role: Role) -> np.ndarray:
-    """The bounds that give a state the grid of `bounds`."""
+    """Returns the bounds to store, so that a state's widened grid covers just `bounds`."""
     return bounds / np.where(np.abs(bounds) > role.reach, 2, role.room)
 
 
@@ -401,6 +416,7 @@ def warn_of_idle_ranges(names: list[str]) -> None:
     listed = ", ".join(map(repr, names[:5])) + (f" and {len(names) - 5} more" * (len(names) > 5))
     warnings.warn(
         f"The range of {listed} is frozen, and has seen no data, so training will not round "
-        "there. Call `keras_qdq.calibrate(model, data)` first, or freeze after a few steps.",
+        "there. Call `keras_qdq.calibrate(model, data)` first, or freeze after a few training "
+        "steps.",
         stacklevel=3,
     )

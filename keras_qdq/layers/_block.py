@@ -1,4 +1,7 @@
-"""A layer that could not be opened, with its dense layers, convolutions and tables rounded."""
+"""The wrapper for a layer that could not be expanded into basic layers.
+
+The dense layers, convolutions and embedding tables inside such a layer are still rounded.
+"""
 
 import contextvars
 import functools
@@ -21,20 +24,20 @@ _running: contextvars.ContextVar[Quantized | None] = contextvars.ContextVar("inn
 
 
 class Inner(NamedTuple):
-    """A layer to quantize where it is."""
+    """A layer inside a block, which is quantized in place."""
 
     part: int
-    """As in `WeightPlan`."""
+    """The layer's index among the block's layers, as in `WeightPlan.part`."""
     path: str
     scheme: Scheme
     plan: Plan | None = None
     is_also_read: bool = False
-    """Whether the block's code also reads its weights, and so gets them in float."""
+    """Whether the block's code also reads the layer's weights, and so gets them in float."""
 
 
 @serializable
 class QuantizedBlock(Quantized):
-    """The block's own code runs in float, and each call of an inner layer goes to a wrapper.
+    """Runs a block's code in float, and sends each call of an inner layer through a wrapper.
 
     The block keeps its layers, so its code can still read their attributes.
     """
@@ -79,7 +82,7 @@ class QuantizedBlock(Quantized):
             target_name=self.target_name,
         )
         wrapper.build_with([shape])
-        wrapper.activity_regularizer = None  # The layer still applies its own.
+        wrapper.activity_regularizer = None  # The layer still applies its regularizer.
         setattr(self, name, wrapper)
         self.inner_wrappers.append(wrapper)
         keras_api.set_untracked(layer, call=functools.partial(_through, wrapper, entry))
@@ -100,7 +103,10 @@ class QuantizedBlock(Quantized):
 
 
 def _through(wrapper: Quantized, entry: FakeQuant | None, /, *args: Any, **kwargs: Any) -> Any:
-    """An inner layer's `call`. The wrapper of a table calls the layer in turn."""
+    """Replaces an inner layer's `call`, and sends the call through `entry` and `wrapper`.
+
+    The wrapper of an embedding table calls the layer in turn, which then runs its original `call`.
+    """
     layer = wrapper.layer
     if _running.get() is wrapper:
         return type(layer).call(layer, *args, **kwargs)

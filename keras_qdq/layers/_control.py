@@ -23,7 +23,7 @@ _Layer = TypeVar("_Layer")
 
 
 def layers_of(model: Any, cls: type[_Layer]) -> list[_Layer]:
-    """All layers of class `cls` in `model`, which may be one itself, in the order of definition."""
+    """Returns all layers of class `cls` in `model`, itself included, in order of definition."""
     if not isinstance(model, keras.Layer):
         raise TypeError(f"`model` must be a Keras 3 model or layer. Received: model={model!r}")
     found: dict[int, Any] = {}
@@ -37,14 +37,14 @@ def layers_of(model: Any, cls: type[_Layer]) -> list[_Layer]:
 
 
 def effective_row(layer: keras.Operation) -> Row:
-    """That of whatever makes the output of `layer`, which may be a wrapper or bare."""
+    """Returns the traits (`Row`) of whatever makes the output of `layer`, wrapped or not."""
     if isinstance(layer, Quantized):
         return layer.last_stage().plan.row
     return INERT if isinstance(layer, FakeQuant) else registry.row_of(layer) or COMPUTES
 
 
 def target_holders(model: Any) -> list[Quantized | FakeQuant]:
-    """The layers that save a target: all wrappers, and the quantizers outside them."""
+    """Returns the layers that save a target: all wrappers, and the quantizers outside them."""
     wrappers = layers_of(model, Quantized)
     inner = {id(q) for wrapper in wrappers for q in getattr(wrapper, "output_quantizers", ())}
     return [*wrappers, *(q for q in layers_of(model, FakeQuant) if id(q) not in inner)]
@@ -57,6 +57,12 @@ def stateful_layers(model: Any) -> list[keras.layers.RNN | Recurrence]:
 
 def reset_states(model: keras.Layer) -> None:
     """Clears the state of every stateful recurrent layer in `model`, quantized or not.
+
+    Args:
+        model: A Keras model or layer.
+
+    Raises:
+        TypeError: If `model` is not a Keras 3 model or layer.
 
     Example:
 
@@ -86,13 +92,13 @@ def quantizers_of(model: Any) -> list[Quantizer]:
 
 
 def unranged_quantizers(model: Any) -> list[FakeQuant]:
-    """Those that ought to round, and can't because they have seen no data."""
+    """Returns the quantizers that ought to round, but can't because they have seen no data."""
     blank = (q for q in layers_of(model, FakeQuant) if not (q.is_bypassed or q.has_range()))
     return [quantizer for quantizer in blank if np.asarray(quantizer.enabled)]
 
 
 def are_all_rounding(model: Any) -> tf.Tensor:
-    """Whether every quantizer is switched on and has a range. It may be traced."""
+    """Returns whether every quantizer is switched on and has a range, as a traceable tensor."""
     quantizers = [quantizer for quantizer in layers_of(model, Quantizer) if quantizer.built]
     ranged = [q for q in quantizers if isinstance(q, FakeQuant) and not q.is_bypassed]
     groups = {id(q.sharing.group): q.sharing.group for q in ranged if q.axis is None}.values()
@@ -106,7 +112,7 @@ def are_all_rounding(model: Any) -> tf.Tensor:
 
 
 def fit_weight_ranges(model: keras.Layer) -> None:
-    """Starts each stored weight range afresh from the weights as they are."""
+    """Fits each stored weight range anew to the current weights."""
     wrappers = [wrapper for wrapper in layers_of(model, Quantized) if wrapper.built]
     wrappers = [w for w in wrappers if any(q.stores_range for q in w.weight_quantizers)]
     total = sum(math.prod(q.weight_shape) for w in wrappers for q in w.weight_quantizers)
@@ -120,7 +126,23 @@ def fit_weight_ranges(model: keras.Layer) -> None:
 def freeze_ranges(model: keras.Layer) -> None:
     """Stops all observed and learned ranges from moving. The weights go on training.
 
-    It warns of ranges that have seen no data, since those would never round.
+    This takes effect in functions that are already traced. It warns of ranges that have seen no
+    data, since those would never round. A weight range that is not learned still follows its
+    weights.
+
+    Args:
+        model: A quantized model or layer.
+
+    Raises:
+        TypeError: If `model` is not a Keras 3 model or layer.
+        ValueError: If `model` has no quantizers.
+
+    Example:
+
+    >>> layer = qdq.layers.FakeQuant(initial_range=(-1.0, 1.0))
+    >>> freeze_ranges(layer)
+    >>> layer.frozen
+    True
     """
     for quantizer in quantizers_of(model):
         quantizer.live.assign(0)
@@ -129,13 +151,48 @@ def freeze_ranges(model: keras.Layer) -> None:
 
 
 def unfreeze_ranges(model: keras.Layer) -> None:
-    """Undoes `freeze_ranges`."""
+    """Lets all observed and learned ranges move again, after `freeze_ranges`.
+
+    Args:
+        model: A quantized model or layer.
+
+    Raises:
+        TypeError: If `model` is not a Keras 3 model or layer.
+        ValueError: If `model` has no quantizers.
+
+    Example:
+
+    >>> layer = qdq.layers.FakeQuant(initial_range=(-1.0, 1.0))
+    >>> freeze_ranges(layer)
+    >>> unfreeze_ranges(layer)
+    >>> layer.frozen
+    False
+    """
     for quantizer in quantizers_of(model):
         quantizer.unfreeze()
 
 
 def set_quantization(model: keras.Layer, enabled: bool) -> None:
-    """Switches rounding on or off. While it is off, the model is float and ranges are observed."""
+    """Switches rounding on or off. While it is off, the model computes in float.
+
+    Training observes the ranges either way. The switch takes effect in functions that are already
+    traced.
+
+    Args:
+        model: A quantized model or layer.
+        enabled: Whether to round weights and activations.
+
+    Raises:
+        TypeError: If `model` is not a Keras 3 model or layer.
+        ValueError: If `model` has no quantizers, or `enabled` is not a bool.
+
+    Example:
+
+    >>> layer = qdq.layers.FakeQuant(num_bits=2, initial_range=(0.0, 3.0))
+    >>> set_quantization(layer, False)
+    >>> layer(np.float32([1.25])).numpy().tolist()
+    [1.25]
+    """
     check_flags(enabled=enabled)
     for quantizer in quantizers_of(model):
         quantizer.enabled.assign(float(enabled))
@@ -144,8 +201,21 @@ def set_quantization(model: keras.Layer, enabled: bool) -> None:
 def freeze_batch_norm(model: keras.Layer) -> None:
     """Makes batch norm use its moving statistics in training too, and stop updating them.
 
-    Its gamma and beta go on training. This reaches the batch norms that `quantize_model` or
-    `Quantized` has wrapped.
+    Gamma and beta go on training. This reaches the batch norms that `quantize_model` or `Quantized`
+    has wrapped, and warns of any other trainable batch norm.
+
+    Args:
+        model: A quantized model or layer.
+
+    Raises:
+        TypeError: If `model` is not a Keras 3 model or layer.
+        ValueError: If `model` has no quantizers.
+
+    Example:
+
+    >>> layers = [keras.Input((4,)), keras.layers.Dense(2), keras.layers.BatchNormalization()]
+    >>> q = qdq.quantize_model(keras.Sequential(layers))
+    >>> freeze_batch_norm(q)
     """
     quantizers_of(model)
     wrappers = [wrapper for wrapper in layers_of(model, Quantized) if wrapper.norm() is not None]

@@ -13,14 +13,14 @@ from keras_qdq.ops._products import Coding
 
 
 def rows_to_multiply(equation: str, a: tf.Tensor, b: tf.Tensor) -> list[tf.Tensor] | None:
-    """Returns two tensors of one shape, if the result is just the dot product of each two rows."""
+    """Returns two tensors of one shape, if the einsum is just their row-by-row dot product."""
     if equation != "...i,...ji->...j" or b.shape[-2] != 1:
         return None
     return [a, tf.squeeze(b, -2)]
 
 
 def einsum_sums(equation: str, tensors: Sequence[tf.Tensor], codings: list[Coding]) -> tf.Tensor:
-    """Multiplies `code - zero_point` on both sides."""
+    """Computes the einsum of two tensors on their integers minus their zero points."""
     if not _library.cpu_ops(tensors[0]):
         pairs = zip(tensors, codings, strict=True)
         return tf.einsum(equation, *(LiveGrid.of(*coding).read(x).steps for x, coding in pairs))

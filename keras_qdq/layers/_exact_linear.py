@@ -30,18 +30,21 @@ class IntegerWeights(NamedTuple):
     """What a layer needs of its weights, whatever its input."""
 
     kernel: tf.Tensor
-    """Packed into bytes for the native product; or else steps, in a float type."""
+    """The kernel as bytes for the native product, or else as floats of `code - zero_point`."""
     scale: tf.Tensor
     bias: tf.Tensor | None
-    """As real numbers on the accumulator's grid."""
+    """The bias, as real numbers on the accumulator's grid."""
     fit_float32: tf.Tensor | bool
-    """For a kernel in steps: whether float32 holds all sums."""
+    """For a kernel that is not packed into bytes: whether float32 holds all sums exactly."""
     fit_int32: tf.Tensor | None
-    """None unless the inputs have 16 bits and the target has a kernel with such sums."""
+    """Whether int32 holds all sums, if the inputs have 16 bits and the target can sum in int32.
+
+    Otherwise it is None.
+    """
 
 
 def exact_linear(step: LinearStep, x: tf.Tensor) -> Pending:
-    """The gradient of the result is the simulation's."""
+    """Computes a linear layer in its target's integers, with the gradient of the simulation."""
     assert step.link.source is not None
     codings = step.link.source.coding(), Source(step.outputs[0]).coding()
     integers = prepared((step.link, IntegerWeights))
@@ -76,7 +79,7 @@ def exact_linear(step: LinearStep, x: tf.Tensor) -> Pending:
 
 
 def exact_scaling(step: LinearStep, x: tf.Tensor) -> Pending:
-    """A float product and a float sum, each rounded by itself as the file's two ops do it."""
+    """Computes `x * gain + bias` with two float32 roundings, as the file's two ops do."""
     gain, bias = step.folded()[:2]
     if x.dtype != tf.float32 or bias is None:
         return step.run(x, training=False)
@@ -90,7 +93,7 @@ def can_pack(x: tf.Tensor) -> bool:
 
 
 def integer_weights(step: LinearStep, folded: Folded, packs: bool) -> IntegerWeights:
-    """For a layer that is exact on its target."""
+    """Prepares the weights of a layer that is exact on its target."""
     assert step.link.source is not None and folded.format is not None
     element, source = folded.format.element, step.link.source.format.element
     rounded, scale, bias = folded.rounded_kernel(), folded.scale, folded.bias
@@ -108,7 +111,7 @@ def integer_weights(step: LinearStep, folded: Folded, packs: bool) -> IntegerWei
 
 
 def has_narrow_sums(step: LinearStep) -> bool:
-    """Whether the file of such a layer sums 16-bit inputs in 32 bits."""
+    """Whether the exported file sums this layer's 16-bit inputs in 32 bits."""
     return _may_narrow_sums(step) and bool(_sums_fit_int32(step, step.folded()))
 
 
@@ -120,7 +123,11 @@ def _may_narrow_sums(step: LinearStep) -> bool:
 
 
 def _sums_fit_int32(step: LinearStep, folded: Folded) -> tf.Tensor:
-    """For any input. A kernel that scaled them up would shift them out of those bits."""
+    """Returns whether the layer's sums fit int32 for any input.
+
+    The rescaling must also scale the sums down, or the runtime kernel would shift them out of
+    int32.
+    """
     assert step.link.source is not None
     kernel = _steps(tf.stop_gradient(folded.rounded_kernel()), folded.scale)
     sizes = tf.reduce_sum(as_float64(tf.abs(kernel)), list(range(len(kernel.shape) - 1)))
@@ -214,7 +221,10 @@ def _rescaled(
     saturates: bool,
     gain: tf.Tensor | None = None,
 ) -> tf.Tensor:
-    """With a `gain`, the layer has one weight for each channel, and `sums` is its input."""
+    """Adds the bias to the integer sums, and rescales them to the output's grid.
+
+    With a `gain`, the layer has one weight for each channel, and `sums` is its input.
+    """
     x, y = (LiveGrid.of(*coding) for coding in codings)
     if gain is not None:
         sums = x.read(sums).steps * nearest_product(gain, ratio(1, weights.scale))

@@ -27,13 +27,13 @@ from keras_qdq.ops._tables import look_up
 from keras_qdq.ops._types import NO_CLAMP, Clamp
 
 _WINDOW_OPS = ("average_pool", "resize_bilinear")
-"""They read neighbours along several axes, which a fused program can't."""
+"""The ops that read neighbours along several axes, which a fused program can't do."""
 
 
 def requantized(
     kernels: Kernels, x: tf.Tensor, source: Coding, y: Coding, clamp: Clamp = NO_CLAMP
 ) -> Exact:
-    """Takes `x` from the grid `source` to the grid `y`."""
+    """Requantizes `x` from the grid `source` to the grid `y`, as the target does."""
     values = _requantize(x, dtype=x.dtype, kernels=kernels, codings=(source, y), clamp=clamp)
     return Exact(values, (source, y))
 
@@ -62,7 +62,7 @@ def with_operands_on_grid(kernels: Kernels, step: OperationStep, args: Any) -> A
 
 
 def device_call(step: OperationStep, args: Any) -> tuple[list[tf.Tensor], dict[str, Any]]:
-    """Returns the operands, then any masks, and the attributes of the step's integer op."""
+    """Returns the operands followed by any masks, and the attributes, of the call's integer op."""
     op, flat = step.link.op, keras.tree.flatten(args)
     assert op is not None
     operands, attrs = [flat[n] for n in step.link.sources], dict(op.attrs)
@@ -78,9 +78,10 @@ def device_call(step: OperationStep, args: Any) -> tuple[list[tf.Tensor], dict[s
 def with_exact_result(
     kernels: Kernels, step: OperationStep, args: Any, simulate: Callable[[], Any]
 ) -> Any:
-    """Returns a `Pending`, unless the step only moves values and its simulation is exact already.
+    """Returns the target's result for a layer call, as a `Pending`.
 
-    `args` are as `with_operands_on_grid` returns them.
+    If the call only moves values, its simulation is exact already, and is returned as it is. `args`
+    must come from `with_operands_on_grid`.
     """
     op, clamp = step.link.op, step.plan.clamp
     if step.plan.row.range is Range.WEIGHT:
@@ -119,7 +120,10 @@ def with_exact_result(
 
 
 def _needs_simulation(step: OperationStep) -> bool:
-    """Even where it is never computed, it lends its shape, its mask, its logits or a penalty."""
+    """Whether the float simulation must be traced.
+
+    Even if its values are never computed, it may supply a shape, a mask, logits or a penalty.
+    """
     has_penalty = getattr(step.layer, "activity_regularizer", None) is not None
     has_more = step.plan.row.range is Range.UNIT or step.link.is_masked or has_penalty
     return has_more or not is_settled() or bool(step.link.op and step.link.op.name in _WINDOW_OPS)
@@ -143,7 +147,7 @@ def _run(
         operands = [Operand(codes - grids[0].zero_point, grids[0])]
         attrs = attrs | {"function": lambda _: results}
     elif form in ("sums", "rows"):
-        # A target rounds a product's sums whatever their terms were, so a sum times 1 stands in.
+        # A target's rounding depends only on the sums, so `sums * 1` stands in for the product.
         sums = tensors[0]
         if form == "rows":
             first, second = (grid.read(x).steps for grid, x in zip(grids, tensors, strict=True))
@@ -154,13 +158,13 @@ def _run(
         pairs = zip(tensors, grids, strict=True)
         operands = [grid.read(x) if grid else Plain(x, "bool") for x, grid in pairs]
     steps = Executor(target).run(name, *operands, grid=y, **attrs).steps
-    if name == "softmax":  # Its tables would swallow a NaN.
+    if name == "softmax":  # The lookup tables of softmax would hide a NaN in the input.
         steps += 0 * tf.reduce_sum(tensors[0], -1, keepdims=True)
     return y.saturated_reals(steps, clamp)
 
 
 def _by_table(run: Any, x: tf.Tensor, source: Coding, attrs: dict[str, Any]) -> tf.Tensor:
-    """It is quicker to compute the function of each code once, and to look it up."""
+    """Computes the function once for each code and looks the results up, which is quicker."""
     limits, function = np.iinfo(source.element.dtype), attrs.pop("function")
     codes = tf.range(limits.min, limits.max + 1, dtype=tf.float64)
 

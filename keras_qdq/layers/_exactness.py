@@ -1,4 +1,4 @@
-"""Which steps `predict` computes exactly as their target does."""
+"""Which layer calls `predict` computes exactly as their target does."""
 
 from keras_qdq._catalog.attention import Window
 from keras_qdq._catalog.rows import Range
@@ -15,7 +15,10 @@ NO_GRID = "it can't see a quantizer with one scale before each of its inputs"
 
 
 def why_inexact(step: Step) -> str | None:
-    """Completes "may differ from the device, because". The step's target must have kernels."""
+    """Returns why a layer call may differ from the device, or None if the call is exact.
+
+    The text completes "may differ from the device, because". The target must have `Kernels`.
+    """
     assert step.target and step.target.kernels
     row, link, target = step.plan.row, step.link, step.target
     is_integer = step.plan.arithmetic is Arithmetic.INTEGER
@@ -58,12 +61,12 @@ def _why_inexact_linear(step: LinearStep) -> str | None:
 
 
 def exact_kernels(step: Step) -> Kernels | None:
-    """Returns the kernels of the step's target, if the step rounds and they tell how."""
+    """Returns the target's `Kernels`, if the layer call rounds its output and is exact."""
     kernels = step.target.kernels if step.target else None
     return kernels if kernels and step.outputs and not why_inexact(step) else None
 
 
 def requantizing_kernels(quantizer: ActivationQuantizer) -> Kernels | None:
-    """Returns the kernels of the quantizer's target, if it takes integers to another grid."""
+    """Returns the target's `Kernels`, if the quantizer moves integers to another grid."""
     source, target = quantizer.arrival.source, target_in_force(quantizer.target_name)
     return target.kernels if target and source and not source.format.per_channel else None

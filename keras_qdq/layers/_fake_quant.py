@@ -27,24 +27,59 @@ class FakeQuant(ActivationQuantizer):
 
     `y = (clip(round(x / scale) + zero_point, quant_min, quant_max) - zero_point) * scale`
 
-    The range starts from the first training batch and always holds zero. After that, each batch
-    is rounded to the range as it stood before the batch. Until the layer has seen data, it
-    passes its input through. The gradient passes straight through inside the range.
+    The range always holds zero, and starts from the first training batch. Until then, the layer
+    passes its input through. Each later batch is rounded to the range from before that batch, and
+    then moves the range. The gradient passes straight through inside the range.
+
+    Until the range is frozen, it follows the extremes of the training batches, by its `observer`:
+
+    - `"peak"` keeps the widest range seen. It starts anew if the model has changed so that typical
+      batches are under half as wide as before. To tell, it compares periods of 16, 32, 64 and more
+      batches, by the geometric mean of their widths. Use it where rare, large values matter, as for
+      a rare class.
+    - `"minmax"` keeps the widest range ever seen, so that nothing is forgotten.
+    - `"ema"` is the moving average `range * momentum + batch * (1 - momentum)`, which averages rare
+      values away. Use it where outliers may be clipped, and a finer grid matters more.
+
+    The widest range has a coarser grid. That shows most when a network trains from scratch on
+    inputs that are not scaled, since its logits then have long tails. Scale the inputs, or use
+    `"ema"`. If `calibrate` has clipped a range to a share of the extremes, each observer goes on
+    clipping to that share.
+
+    A learned range observes only until rounding is on, and does so by `"ema"`. After that the
+    optimizer trains it. Inside the range, `dy/dscale = round(x / scale) - x / scale` and
+    `dy/dzero_point = 0`. Outside, `dy/dscale = limit - zero_point` and `dy/dzero_point = -scale`,
+    where `limit` is `quant_min` or `quant_max`. See Esser et al., 2020, "Learned Step Size
+    Quantization" (LSQ), and Bhalgat et al., 2020, "LSQ+: Improving Low-Bit Quantization Through
+    Learnable Offsets and Better Initialization".
+
+    `freeze()` stops the range from moving, and `unfreeze()` lets it move again. Apart from those
+    two and the attributes below, all that this class adds to a Keras layer is internal.
 
     Args:
-        num_bits: 2 to 16.
+        num_bits: The width of the integers, from 2 to 16.
         symmetric: Whether the zero point is fixed at 0.
         signed: Whether the integers start at `-2**(num_bits - 1)`, and not at 0.
         narrow_range: Whether to leave out the lowest signed integer, as in -127 to 127.
-        axis: The axis with one range per entry, or `None` for one range in all.
-        round_mode: `"HALF_TO_EVEN"` or `"HALF_UP"`.
-        observer: `"peak"` keeps the widest range seen, and starts anew only if typical batches
-            have become far narrower. `"minmax"` never starts anew. `"ema"` is a moving average,
-            which forgets rare values. The default is `"peak"`, or `"ema"` if you give a `momentum`.
+        axis: The axis with one range per entry, or `None` for one range for the whole tensor.
+        round_mode: How ties are rounded: `"HALF_TO_EVEN"` or `"HALF_UP"`.
+        observer: `"peak"`, `"minmax"` or `"ema"`. The default is `"peak"`, or `"ema"` if you give a
+            `momentum`.
         momentum: The share of the old range that the moving average keeps; 0.95 by default.
-        learn_range: Whether the optimizer trains the range after the first batch (LSQ+).
+        learn_range: Whether the optimizer trains the range after the first batch.
         initial_range: `(min, max)` to start from, as numbers or one pair of lists along `axis`.
         power_of_two: Whether each scale is rounded up to a power of two.
+        **kwargs: The arguments of any Keras layer, such as `name`.
+
+    Attributes:
+        range: The lowest and highest output, as two tensors.
+        scale: The distance between grid points, as a tensor. It is 0 until the layer has seen data.
+            With an `axis`, it has one entry per channel.
+        zero_point: The integer that stands for 0, as a tensor with the shape of `scale`.
+        frozen: Whether the range stands still, through `freeze()` or `trainable=False`.
+
+    Raises:
+        ValueError: If an argument is invalid, or if `axis` names no dimension of known size.
 
     Example:
 
@@ -180,13 +215,14 @@ class FakeQuant(ActivationQuantizer):
 
 
 def output_quantizer(plan: Plan, shape: tuple[int | None, ...], **kwargs: Any) -> FakeQuant:
-    """The quantizer that a wrapper's plan asks for, for an output of `shape`."""
+    """Builds the quantizer that a wrapper's plan asks for, for an output of `shape`."""
     assert plan.output is not None
     if plan.output_range:
         kwargs |= {"unit_range": plan.row.range, "is_fixed": True}
     quantizer = FakeQuant.from_spec(plan.output, **kwargs)
     quantizer.build(shape)
-    quantizer.feeds_loss = plan.row.range is Range.UNIT  # Until a layer turns out to read it.
+    # Probabilities are assumed to feed the loss, until a later layer is linked to them.
+    quantizer.feeds_loss = plan.row.range is Range.UNIT
     return quantizer
 
 

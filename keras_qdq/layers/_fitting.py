@@ -1,4 +1,4 @@
-"""The range from which a learned one starts."""
+"""Finding the starting value of a learned weight range."""
 
 from typing import Any
 
@@ -10,16 +10,16 @@ from keras_qdq.ops import _groups
 from keras_qdq.ops import _layer_ops as ops
 
 _TRIALS = np.geomspace(1.0, 0.15, 24, dtype=np.float32)
-"""Shares of the widest range."""
-_VALUES_AT_ONCE = 2**16  # They stay in the cache for all trials.
+"""The candidate ranges, as shares of the widest range."""
+_VALUES_AT_ONCE = 2**16  # This many values stay in the CPU's cache for all trials.
 
 
 def least_squares_bounds(
     weight: tf.Tensor, fmt: Format, importance: np.ndarray | None = None
 ) -> np.ndarray:
-    """Of a few ranges for each scale, the one with the least squared error.
+    """Tries a few ranges for each scale, and returns the bounds with the least squared error.
 
-    `importance` has the shape of `weight`, and a factor for the squared error of each value.
+    `importance` has the shape of `weight`, and holds a factor for the squared error of each value.
     """
     element, trials, columns = fmt.element, _TRIALS, _as_columns(weight, fmt)
     if fmt.group_size:  # So few values have no long tail, and the best range is near the widest.
@@ -43,7 +43,7 @@ def least_squares_bounds(
 
 
 def _as_columns(values: Any, fmt: Format) -> tf.Tensor:
-    """One for each scale."""
+    """Reshapes `values` into a matrix with one column for each scale."""
     if fmt.group_size:
         return _groups.as_columns(values, fmt)
     last = values if fmt.axis is None else tf.experimental.numpy.moveaxis(values, fmt.axis, -1)
@@ -53,7 +53,7 @@ def _as_columns(values: Any, fmt: Format) -> tf.Tensor:
 def _error(
     steps: np.ndarray, share: float, low: np.ndarray, high: np.ndarray, factors: np.ndarray | None
 ) -> np.ndarray:
-    """Of each column, on a grid whose steps are `share` of the given ones."""
+    """Returns each column's squared rounding error, with its scale multiplied by `share`."""
     exact = steps * (1 / share)
     error = np.rint(exact)
     np.minimum(np.maximum(error, low, out=error), high, out=error)

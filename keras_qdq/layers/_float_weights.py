@@ -1,4 +1,4 @@
-"""What a model remembers of its float weights: where they were, and whether they have trained."""
+"""What a model records of its float weights: their values before rounding, and if they trained."""
 
 import zlib
 from collections.abc import Iterable, Iterator
@@ -15,7 +15,7 @@ _VALUES_IN_A_FINGERPRINT = 4096  # Of each variable.
 
 
 def fingerprint(variables: Iterable[keras.Variable]) -> int:
-    """A number that changes when training or loading changes these variables."""
+    """Returns a checksum that changes when training or loading changes these variables."""
     result = 0
     for variable in variables:
         values = np.asarray(keras_api.stored_value(variable)).reshape(-1)
@@ -31,7 +31,10 @@ def note_untrained(model: keras.Layer) -> None:
 
 
 def has_trained(model: keras.Layer) -> bool:
-    """Where nothing is recorded, as in a file of format version 2, it counts as trained."""
+    """Whether the weights have changed since `note_untrained`.
+
+    A model with no such record, as from a file of format version 2, counts as trained.
+    """
     return any(w.records.get(_UNTRAINED) != present for w, present in _fingerprints(model))
 
 
@@ -42,7 +45,7 @@ def _fingerprints(model: keras.Layer) -> Iterator[tuple[Quantized, int]]:
 
 
 def note_shifts(model: keras.Layer, before: dict[int, np.ndarray]) -> None:
-    """Records how far rounding has moved each weight. `before` goes by the variables' ids."""
+    """Records how far rounding has moved each weight. `before` is keyed by the variables' ids."""
     before = dict(before)
     for wrapper in _with_kernels(model):
         for n, weight in enumerate(wrapper.float_weights()):
@@ -51,7 +54,10 @@ def note_shifts(model: keras.Layer, before: dict[int, np.ndarray]) -> None:
 
 
 def shifts_of(model: keras.Layer) -> Iterator[tuple[Quantized, keras.Variable, np.ndarray]]:
-    """A variable less its shift is the float weight that `optimize_weights` has replaced."""
+    """Yields each wrapper, weight and shift that `note_shifts` has recorded.
+
+    A weight minus its shift is the float weight that `optimize_weights` has replaced.
+    """
     for wrapper in _with_kernels(model):
         for n, weight in enumerate(wrapper.float_weights()):
             if (shift := wrapper.records.get(f"{_SHIFT}{n}")) is not None:

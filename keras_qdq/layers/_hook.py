@@ -1,8 +1,8 @@
 """The one hook into a running model.
 
-Layers hand each of their steps to the current hook, and the plain `LayerHook` just runs it. The
-default one adds a target's exact arithmetic. A tool that watches overrides a method and calls the
-inherited one. Export returns other tensors.
+Wrappers hand each layer call to the current hook. The plain `LayerHook` just runs the call, and the
+default `DeviceHook` adds a target's exact arithmetic. A tool that watches the model overrides a
+method and calls the inherited one. The hook of `export` returns other tensors instead.
 """
 
 import contextlib
@@ -34,10 +34,10 @@ from keras_qdq.ops._epilogues import as_epilogue
 
 class LayerHook:
     finds_ranges = False
-    """Whether it also gets the inputs of the quantizers that their target bypasses."""
+    """Whether the hook also gets the inputs of the quantizers that their target bypasses."""
 
     def run(self, step: LinearStep | OperationStep, args: Any, kwargs: Any, training: bool) -> Any:
-        """A whole call of a wrapper."""
+        """Runs a whole call of a wrapper, including its output quantizers."""
         if isinstance(step, LinearStep):
             x = step.prepare(args[0], kwargs.get("mask", keras_api.get_mask(args[0])))
             y = self._finish(step, 0, self.linear(step, x, training), training)
@@ -69,15 +69,18 @@ class LayerHook:
     def loop(
         self, step: LoopStep, x: tf.Tensor, valid: Any, states: list[tf.Tensor], training: bool
     ) -> list[tf.Tensor]:
-        """Runs a recurrence. The steps of its body come here too."""
+        """Runs a recurrence. The layer calls of its body go through this hook too."""
         return step.run(x, valid, states, training)
 
     def state(self, x: tf.Tensor, source: Source | None, layer: str) -> tf.Tensor:
-        """Takes in or hands out what `layer` keeps between calls, on the grid of `source`."""
+        """Sees a state that `layer` keeps between calls, as it is read or written.
+
+        The state lies on the grid of `source`.
+        """
         return x
 
     def weight(self, quantizer: WeightQuantizer, slot: WeightSlot, training: bool) -> tf.Tensor:
-        """Rounds one of that layer's weights."""
+        """Rounds one weight of a layer that `operation` runs."""
         known = prepared(quantizer)
         return quantizer.apply(slot.value(), training).y if known is None else known
 
@@ -90,7 +93,7 @@ class LayerHook:
 
 
 class DeviceHook(LayerHook):
-    """In inference, computes each step that has a target in that target's integer arithmetic."""
+    """In inference, computes each layer call in the integer arithmetic of its target, if any."""
 
     def run(self, step: LinearStep | OperationStep, args: Any, kwargs: Any, training: bool) -> Any:
         with wide_division(step.target is not None and not training):
@@ -113,7 +116,7 @@ class DeviceHook(LayerHook):
     def loop(
         self, step: LoopStep, x: tf.Tensor, valid: Any, states: list[tf.Tensor], training: bool
     ) -> list[tf.Tensor]:
-        """Run eagerly, a loop would fill the target's tables anew at each step."""
+        """Traces the loop, since an eager one would refill lookup tables at each time step."""
         if training or not tf.executing_eagerly():
             return super().loop(step, x, valid, states, training)
         with using_hook(DEVICE):
@@ -133,7 +136,7 @@ class DeviceHook(LayerHook):
 
 
 class UnroundingHook(LayerHook):
-    """Rounds the weights and no activation, so that no step may rely on its input's grid."""
+    """Rounds the weights and no activation, so no layer call may rely on its input's grid."""
 
     def run(self, step: LinearStep | OperationStep, args: Any, kwargs: Any, training: bool) -> Any:
         step = dataclasses.replace(step, link=Link())
@@ -146,7 +149,10 @@ class UnroundingHook(LayerHook):
 
 
 def without_quantizers(step: Any) -> Any:
-    """Returns a step that rounds no output and no kernel. Other weights go through `weight`."""
+    """Returns a copy of a layer call that rounds neither its output nor its kernel.
+
+    Other weights still go through `LayerHook.weight`.
+    """
     step = dataclasses.replace(step, link=Link(), outputs=[], target=None)
     is_linear = isinstance(step, LinearStep)
     return dataclasses.replace(step, weights=[], dynamic=None) if is_linear else step
@@ -159,7 +165,7 @@ current_hook = _current.get
 
 @contextlib.contextmanager
 def using_hook(hook: LayerHook) -> Iterator[None]:
-    """Holds for this thread, and for the functions that it traces meanwhile."""
+    """Makes `hook` the current hook for this thread, and for the functions traced meanwhile."""
     token = _current.set(hook)
     try:
         yield

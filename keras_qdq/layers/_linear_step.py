@@ -6,7 +6,7 @@ With `gain = gamma / sqrt(variance + epsilon)` and `offset = beta + (bias - mean
     inference:  x @ round(kernel * gain) + round(offset)
 
 A gain per channel only stretches that channel's scale, so both round to the same integers. The
-offset is rounded to steps of `input scale * kernel scale` (Jacob et al., 2018).
+offset is rounded to multiples of `input scale * kernel scale` (Jacob et al., 2018).
 """
 
 import dataclasses
@@ -38,11 +38,11 @@ class Folded(NamedTuple):
     kernel: tf.Tensor
     bias: tf.Tensor | None
     format: Format | None = None
-    """None if the kernel stays float."""
+    """The kernel's format, or None if the kernel stays float."""
     scale: tf.Tensor | None = None
     zero_point: tf.Tensor | None = None
     rounded: tf.Tensor | None = None
-    """The kernel on that grid, if it is at hand."""
+    """The kernel rounded to its grid, if that has been computed already."""
 
     def rounded_kernel(self) -> tf.Tensor:
         if self.format is None or self.rounded is not None:
@@ -52,15 +52,18 @@ class Folded(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class LinearStep(Step):
-    """All that a linear layer computes before its output quantizer. Channels come last."""
+    """One call of a linear layer, up to its output quantizer. Channels come last."""
 
     view: View
     channels: int
     norm: Any
-    """The batch norm that follows, or that the layer is; or None."""
+    """The batch norm that follows the layer, the layer itself if it is a batch norm, or None."""
     statistics_live: keras.Variable | None
     dynamic: Format | None
-    """That to which the input is rounded at run time, if it is. Each row or image has a range."""
+    """The format to which the input is rounded at run time, with a range per row or image.
+
+    It is None unless the activations are dynamic.
+    """
 
     @property
     def always_trains(self) -> bool:
@@ -68,7 +71,7 @@ class LinearStep(Step):
         return bool(self.placement.training) and self.norm is not None
 
     def device_product(self) -> str:
-        """That of the view, unless the target runs this convolution as a dense layer."""
+        """Returns the view's kind of product, or "dense" if the target runs the layer as one."""
         if not (self.view.is_pointwise() and self.weights):
             return self.view.product
         (weights,), x = self.weights, self.outputs[0].format.element if self.outputs else None
@@ -84,7 +87,10 @@ class LinearStep(Step):
         return Format(DEFAULT.gain, axis=-1) if self.outputs else None
 
     def input_scale(self) -> tf.Tensor | None:
-        """Under groups the sums have no one scale, so the bias stays float."""
+        """Returns the input's scale, for rounding the bias, or None if the bias stays float.
+
+        With grouped weights the sums have no single scale, so the result is None.
+        """
         has_groups = any(quantizer.format.group_size for quantizer in self.weights)
         return None if has_groups else super().input_scale()
 
@@ -95,7 +101,7 @@ class LinearStep(Step):
         return prepared
 
     def mask_of(self, x: tf.Tensor) -> tf.Tensor | None:
-        """The mask that batch norm gets."""
+        """Returns the mask that batch norm gets."""
         return keras_api.get_mask(x) if self.layer.supports_masking else None
 
     def multiply(self, x: tf.Tensor, kernel: tf.Tensor, training: bool = False) -> tf.Tensor:
@@ -103,7 +109,7 @@ class LinearStep(Step):
         return product(self._round_dynamically(x), tf.cast(kernel, x.dtype))
 
     def run(self, x: tf.Tensor, training: bool) -> Pending:
-        """The product of a prepared input with the rounded kernel."""
+        """Multiplies a prepared input by the rounded kernel, and leaves the epilogue pending."""
         if training or self.always_trains:
             live_statistics = self.placement.training is not False
             return Pending(*self._train(x, live_statistics), self.plan.clamp)
@@ -112,7 +118,7 @@ class LinearStep(Step):
         return Pending(self.multiply(x, folded.rounded_kernel()), affine, self.plan.clamp)
 
     def deployed(self) -> tuple[QuantizedTensor | np.ndarray, np.ndarray | None]:
-        """The device's kernel, and its bias in float, as a kernel that is not integer adds it."""
+        """Returns the device's kernel, and the bias in float, as a float runtime kernel adds it."""
         is_plain = self.placement.input_gain == 1 and all(own is None for own in self._fold())
         if self.view.is_table and self.weights and is_plain:
             table = np.asarray(tf.convert_to_tensor(self.view.stored_kernel()))
@@ -123,7 +129,7 @@ class LinearStep(Step):
         return kernel, None if bias is None else np.asarray(bias)
 
     def folded(self) -> Folded:
-        """What inference computes with. Gradients flow through it."""
+        """Returns the kernel, bias and grid that inference uses. Gradients flow through them."""
         if (known := prepared(self.link)) is not None:
             return known
         gain, bias = self._fold()
@@ -163,12 +169,12 @@ class LinearStep(Step):
         return Folded(kernel, bias, fmt, scale, zero_point)
 
     def weights_to_round(self) -> list[tuple[WeightQuantizer, tf.Tensor]]:
-        """The kernel, with as much of the fold in it as changes its integers."""
+        """Returns the kernel's quantizer, and the kernel times `rounding_factor`."""
         kernel, factor = self.view.kernel(), self.rounding_factor()
         return [(q, kernel if factor is None else kernel * factor) for q in self.weights]
 
     def rounded_kernel(self, training: bool = False) -> tuple[tf.Tensor | None, tf.Tensor | None]:
-        """The kernel with its deployed integers but no batch norm folded in, and its scale."""
+        """Returns the kernel, rounded as deployed but with no batch norm in it, and its scale."""
         kernel, factor = self.view.kernel(), self.rounding_factor()
         if kernel is None or not self.weights:
             return kernel, None
@@ -179,7 +185,7 @@ class LinearStep(Step):
         return kernel / factor, tf.cast(scale, kernel.dtype) / tf.abs(factor)
 
     def unnormalized(self, x: tf.Tensor) -> tf.Tensor:
-        """What batch norm gets to see in training, for a prepared input."""
+        """Returns the tensor that batch norm sees in training, for a prepared input."""
         kernel, _ = self._with_input_gain(*self.rounded_kernel())
         z, bias = x if kernel is None else self.multiply(x, kernel), self.view.bias()
         return z if bias is None else z + tf.cast(bias, z.dtype)
@@ -201,14 +207,18 @@ class LinearStep(Step):
         if scale is None or (input_scale := self.input_scale()) is None:
             return z, affine
         dtype = affine.offset.dtype
-        # A bias that comes from batch statistics is not the deployed one, and a step of 0 skips it.
+        # A bias that comes from batch statistics is not the deployed one, so it is not rounded.
+        # A quantization step of 0 skips the rounding.
         step = tf.cast(scale, dtype) * tf.cast(input_scale, dtype)
         step *= 1 if live is None else tf.cast(1 - live, dtype)
         step *= 1 if affine.gain is None else tf.abs(affine.gain)
         return z, affine._replace(offset=self._round_bias(affine.offset, tf.stop_gradient(step)))
 
     def _normalize(self, z: tf.Tensor, mask: tf.Tensor | None) -> tuple[ops.Affine, tf.Tensor]:
-        """Batch norm on this batch's statistics, or on the moving ones once frozen."""
+        """Returns batch norm as an affine map, and the flag that is 0 once it is frozen.
+
+        The map uses this batch's statistics, or the moving statistics once frozen.
+        """
         norm = self.norm
         live = tf.convert_to_tensor(self.statistics_live)
         moving = [tf.convert_to_tensor(v) for v in (norm.moving_mean, norm.moving_variance)]
@@ -230,7 +240,7 @@ class LinearStep(Step):
         return ops.Affine(offset, gain, z_mean, tf.square(inverse_deviation), live), live
 
     def _fold(self) -> tuple[tf.Tensor | None, tf.Tensor | None]:
-        """The gain and the bias that follow the product, in inference."""
+        """Returns the gain and the bias that follow the product in inference."""
         if (norm := self.norm) is not None:
             # In float32 the last bit depends on the CPU and on the graph's optimizers.
             mean = tf.cast(norm.moving_mean, "float64")
@@ -248,7 +258,7 @@ class LinearStep(Step):
     def _fold_norm(
         self, mean: tf.Tensor, inverse_deviation: tf.Tensor
     ) -> tuple[tf.Tensor, tf.Tensor]:
-        """In the type of `mean`."""
+        """Returns batch norm's gain and offset, in the dtype of `mean`."""
         norm, bias = self.norm, self.view.bias()
         read = functools.partial(tf.cast, dtype=mean.dtype)
         gain = inverse_deviation * read(norm.gamma) if norm.scale else inverse_deviation
@@ -261,10 +271,10 @@ class LinearStep(Step):
         return tf.broadcast_to(value, [self.channels])
 
     def rounding_factor(self) -> tf.Tensor | None:
-        """The part of the gain that changes which integers the kernel rounds to.
+        """Returns the part of the gain that changes which integers the kernel rounds to.
 
-        Where the scales take up its size, that is only the sign, and not even that if the grid has
-        as many points below 0 as above.
+        If the scales absorb the gain's magnitude, only its sign matters. If the grid also has as
+        many points below 0 as above, the sign does not matter either, and the result is None.
         """
         if not self.weights:
             return None
@@ -279,9 +289,10 @@ class LinearStep(Step):
         return _snap(bias, fmt, step, tf.constant(0, step.dtype, step.shape))
 
     def by_ranges(self, x: tf.Tensor, function: Callable[[tf.Tensor], tf.Tensor]) -> tf.Tensor:
-        """Applies `function` to a dynamic input as a matrix, with a row for each range.
+        """Applies `function` to a dynamic input as a matrix, with one row for each range.
 
-        A row is one of a dense layer's input, or a group in one, or else a whole image.
+        For a dense layer, a row is an input vector or a group within one. For other layers, it is a
+        whole image.
         """
         assert self.dynamic is not None
         padded, group, width = x, self.dynamic.group_size, x.shape[-1]

@@ -1,4 +1,4 @@
-"""Which quantizer's grid each symbolic tensor lies on, and which ranges are therefore one.
+"""Which quantizer's grid each symbolic tensor lies on, and which ranges must be shared.
 
 A wrapper finds that out when it is called in a graph, by walking back from its operands. It saves
 the route that it took, so a loaded model is linked as it was trained, whatever the catalog says.
@@ -29,7 +29,7 @@ from keras_qdq.ops._products import Coding
 _MASK_HEADROOM = 12.0
 
 Route: TypeAlias = list[list[Any]]
-"""For each layer on the way back: its class name, and which input to go on with, or None."""
+"""For each layer on the way back: its class name, and the input to follow, or None to stop."""
 RowLookup: TypeAlias = Callable[[keras.Operation], Row | None]
 
 
@@ -69,7 +69,10 @@ class Source:
         return self.quantizer.grid_in_use()
 
     def off_zero(self, x: tf.Tensor) -> tf.Tensor:
-        """`x`, with a quarter step for each 0: that value lay somewhere in the first half step."""
+        """Replaces each 0 in `x` by a quarter of a quantization step.
+
+        A value that was rounded to 0 lay somewhere within half a quantization step of it.
+        """
         if (scale := self.scale()) is None:
             return x
         if isinstance(quantizer := self.quantizer, ActivationQuantizer):
@@ -90,7 +93,7 @@ class WholeNumbers:
 
 
 class Linked:
-    """A layer that knows the source of its own outputs."""
+    """A layer that can tell the source of each of its outputs."""
 
     def output_source(self, site: int, index: int) -> Source | None:
         raise NotImplementedError
@@ -101,17 +104,17 @@ class Link:
     """What one call of a wrapper has found in its graph. Keras does not track what is here."""
 
     routes: list[Route] = dataclasses.field(default_factory=list)
-    """One for each operand. This is saved, and so are the next two."""
+    """The route back from each operand. It is saved, and so are `shared` and `keeps_grid`."""
     shared: list[int] = dataclasses.field(default_factory=list)
     """The operands whose ranges are united with the output's."""
     keeps_grid: bool | None = None
     """Whether the output lies on the first operand's grid with no rounding. None until linked."""
     row_of: RowLookup = registry.row_of
-    """Decides where no route is known."""
+    """Looks up a layer's traits, for the parts of the walk where no route is known."""
     source: Source | None = None
-    """That of the first operand."""
+    """The source of the first operand."""
     sources: dict[int, Source | None] = dataclasses.field(default_factory=dict)
-    """Those of all operands, by their positions among the flattened arguments."""
+    """The sources of all operands, by their positions among the flattened arguments."""
     op: registry.DeviceOp | None = None
     shapes: list[Shape] = dataclasses.field(default_factory=list)
     """The shapes of the operands."""
@@ -123,7 +126,7 @@ class Link:
 
     @staticmethod
     def behind(quantizer: ActivationQuantizer, row: Row, usage: registry.Usage) -> "Link":
-        """For a layer outside any graph, whose only operand comes from `quantizer`."""
+        """Returns a link for a layer outside any graph, whose operand comes from `quantizer`."""
         source, op = Source(quantizer), registry.device_op_of(row, usage)
         return Link(source=source, sources={0: source}, op=op, shapes=usage.shapes)
 
@@ -134,7 +137,7 @@ class Link:
         """Finds the sources of a `Step`'s operands, and unites the ranges that must be equal."""
         plan, outputs = step.plan, step.outputs
         operands = plan.row.operands(args, kwargs)
-        if plan.row.fills and not operands:  # It chooses among numbers.
+        if plan.row.fills and not operands:  # The layer only chooses among constants.
             self.op = registry.DeviceOp("move")
         if not operands or self.source is not None:
             return  # Calling the layer in a second graph must not change the first.
@@ -182,7 +185,7 @@ def source_of(tensor: keras.KerasTensor) -> Source | None:
 
 
 def whole_numbers_behind(tensor: Any) -> WholeNumbers | None:
-    """Set if `tensor` holds small integers, even if they have been cast to float and moved."""
+    """Returns a source for a tensor of small integers, even if cast and moved; or else None."""
     while is_float(tensor) and (call := keras_api.producer(tensor)) is not None:
         chosen = _passed_input(call, registry.row_of(call.operation))
         tensor = None if chosen is None else call.inputs[chosen]
@@ -208,7 +211,10 @@ def is_readable(source: Source, spec: QuantSpec) -> bool:
 
 
 def widens_alike(source: Source, spec: QuantSpec) -> bool:
-    """False if some target gives 16 bits to only one of the two, as attention's probabilities."""
+    """Whether all targets give the same width to `source` and `spec`.
+
+    Some targets give 16 bits to attention's probabilities, so both or neither must have that role.
+    """
 
     def if_probabilities(role: Role | None) -> Role | None:
         return role if role and role.kind == "probabilities" else None
@@ -217,7 +223,10 @@ def widens_alike(source: Source, spec: QuantSpec) -> bool:
 
 
 def _walk_back(tensor: Any, row_of: RowLookup, known: Route) -> tuple[Source | None, Route]:
-    """Takes the `known` route for as long as the layers are of the same classes."""
+    """Walks back from `tensor` to its quantizer, and returns the source and the route taken.
+
+    The walk follows the `known` route for as long as the layers are of the same classes.
+    """
     route: Route = []
     while is_float(tensor) and (call := keras_api.producer(tensor)) is not None:
         layer, kind = call.operation, type(call.operation).__name__
@@ -237,7 +246,7 @@ def _walk_back(tensor: Any, row_of: RowLookup, known: Route) -> tuple[Source | N
 
 
 def _passed_input(call: keras_api.Call, row: Row | None) -> int | None:
-    """The input whose grid the call's output lies on, if there is one."""
+    """Returns the index of the input whose grid the call's output lies on, if there is one."""
     if row is None or not call.args or not row.only_moves(call.args, call.kwargs):
         return None
     operands = row.operands(call.args, call.kwargs)
@@ -247,7 +256,10 @@ def _passed_input(call: keras_api.Call, row: Row | None) -> int | None:
 
 
 def _last_rounding(tensor: keras.KerasTensor) -> Source | None:
-    """Like `source_of`, but it goes back through float arithmetic too, and needs no catalog."""
+    """Returns the last quantizer that `tensor` depends on.
+
+    Unlike `source_of`, this walks back through float arithmetic too, and needs no catalog.
+    """
     while not (source := _walk_back(tensor, lambda _: MOVES, [])[0]):
         if (call := keras_api.producer(tensor)) is None:
             break

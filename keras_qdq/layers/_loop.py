@@ -22,25 +22,31 @@ from keras_qdq.ops._library import native_ops
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class LoopStep:
-    """All of its tensors are on their grids, and a state keeps its grid from step to step."""
+    """One call of a recurrent layer, as a loop over time steps.
+
+    All tensors lie on their grids, and a state keeps its grid from one time step to the next.
+    """
 
     path: str
     body: Any
-    """From a frame and the states, to an output and the next states."""
+    """The model that maps a frame and the states to an output and the next states."""
     frame: Source | None
-    """None if the frames are integers."""
+    """The source of the frames' grid, or None if the frames are integers."""
     output: Source
     states: list[Source]
     go_backwards: bool
     return_sequences: bool
     repeats_output: bool
-    """Whether a masked step repeats the last output, which is then the last state; or gives 0."""
+    """Whether a masked time step repeats the last output, instead of giving 0.
+
+    That output is then carried as the last of the states.
+    """
     reads_variables: bool = True
 
     def advance(
         self, frame: tf.Tensor, valid: tf.Tensor | None, states: list[tf.Tensor], training: bool
     ) -> list[tf.Tensor]:
-        """The output of one time step, and the next states. `valid` has one flag per sample."""
+        """Returns one time step's output and the next states. `valid` has a flag per sample."""
         results = self.body([frame, *states], training=training)[: 1 + len(states)]
         y, *updated = (tf.cast(result, tf.float32) for result in results)
         if valid is None:
@@ -55,9 +61,10 @@ class LoopStep:
     def run(
         self, sequence: tf.Tensor, valid: tf.Tensor | None, states: list[tf.Tensor], training: bool
     ) -> list[tf.Tensor]:
-        """The outputs and the final states. One initial state may serve the whole batch.
+        """Returns the outputs and the final states. One initial state may serve the whole batch.
 
-        In training, each range is fixed for the whole sequence, and then takes in all of its steps.
+        In training, each range stays fixed for the whole sequence. Afterwards it moves by the
+        extremes of all time steps.
         """
         batch, length = dimensions(sequence)[:2]
         frames, flags = self._by_step(sequence), None if valid is None else self._by_step(valid)
@@ -101,7 +108,7 @@ class LoopStep:
         return [outputs, *states]
 
     def traced_inference(self, x: tf.Tensor, hook: object) -> Callable[..., list[tf.Tensor]]:
-        """The body keeps it for as long as a new trace would be the same."""
+        """Returns `run` traced for inference. The body caches the trace while it stays valid."""
         run = functools.partial(self.run, training=False)
         traced = tf.function(run, autograph=False, reduce_retracing=True)
         if keras_api.in_stateless_scope():
@@ -119,7 +126,7 @@ class LoopStep:
 
 
 def _held_values(layers: list[keras.Layer]) -> list[tuple[keras.Variable, tf.Tensor]]:
-    """The variables that are read once for all steps. What follows from them is computed once."""
+    """Reads variables once for all time steps, so that what depends on them is computed once."""
     variables: list[keras.Variable] = []
     for layer in layers:
         is_steady = isinstance(layer, Quantizer | SteadyDropout | Weight)

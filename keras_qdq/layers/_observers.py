@@ -25,11 +25,13 @@ class History(NamedTuple):
     """What an observer remembers. Each field has the shape of the bounds."""
 
     kept_share: Any = 1.0
-    """The factor for a batch's extremes. If `calibrate` has clipped, training clips as much."""
+    """The factor for a batch's extremes, so that training clips as much as `calibrate` did."""
     extremes: Any = 0.0
+    """The union of the batches' extremes in the current period."""
     log_widths: Any = 0.0
+    """The sum of the logarithms of the batches' widths in the current period."""
     batches: Any = 0.0
-    """These three are the union, the sum and the count over the batches of the present period."""
+    """The number of batches so far in the current period."""
     period: Any = _FIRST_PERIOD
     typical_width: Any = 0.0
     """The largest geometric mean of a period's widths since the bounds were last started anew."""
@@ -41,7 +43,7 @@ class History(NamedTuple):
 def take_in(
     seen: tf.Tensor, bounds: tf.Tensor, history: tf.Tensor, observer: str, momentum: float
 ) -> tuple[tf.Tensor, tf.Tensor]:
-    """The bounds and the history after a batch. Extremes of (0, 0) stand for no batch."""
+    """Returns the bounds and the history after a batch. Extremes of (0, 0) stand for no batch."""
     return _traced(tuple(history.shape), observer, momentum)(seen, bounds, history)
 
 

@@ -1,4 +1,4 @@
-"""What was decided for a wrapper. It is saved, so a new field needs a default."""
+"""The decisions that were made for a wrapper. They are saved, so a new field needs a default."""
 
 import dataclasses
 import enum
@@ -18,7 +18,7 @@ from keras_qdq.ops._types import NO_CLAMP, Clamp
 
 @dataclasses.dataclass(frozen=True)
 class Placement:
-    """What its place in a model adds to the layer. `quantize_model` decides this."""
+    """What a layer's place in the model adds to the layer. `quantize_model` decides this."""
 
     path: str | None = None
     """The layer's path in the source model."""
@@ -30,31 +30,31 @@ class Placement:
     input_gain: float = 1.0
     """A positive constant factor that came before, and is folded into the kernel."""
     sites: int = 1
-    """How often the model calls the layer. Each call has ranges of its own."""
+    """The number of call sites of the layer in the model. Each call site has separate ranges."""
     rounds_output: bool = True
     """False where the output already lies on the grid of the inputs."""
     apart: tuple[int, ...] = ()
     """The operands that do not share the output's range, since other layers read them too."""
     prepares_input: bool = False
-    """Whether it is a leading `Normalization`, or rescales or moves that layer's raw input."""
+    """Whether the layer is a leading `Normalization`, or rescales or moves its raw input."""
     training: bool | None = None
-    """The mode that the source model pins the layer to."""
+    """The value of `training` that the source model always passes to the layer, if any."""
     is_identity: bool = False
     """Whether tracing showed that the layer acts in training only."""
     float_reason: str | None = None
     """Why the layer stays in float, if it does."""
     float_by_rule: bool = False
-    """Whether that is wanted: a rule says so, or its values must not be rounded."""
+    """Whether staying in float is wanted: a rule says so, or the values must not be rounded."""
     divisors: tuple[int, ...] = ()
-    """Which of the tensors among its arguments it divides by."""
+    """The positions of the tensors that the layer divides by, among its tensor arguments."""
     source_weights: tuple[int | None, ...] = ()
-    """For each of its float weights, the index of the original among the source model's."""
+    """For each float weight of the layer, its index among the weights of the source model."""
     source_count: int = 0
     """How many weights the source model has."""
     tied: tuple[int, ...] = ()
-    """Which of its float weights another wrapper holds too."""
+    """The positions of the layer's float weights that another wrapper holds too."""
     format_version: int = FORMAT_VERSION
-    """That of the release which has built the graph."""
+    """The format version of the release that built the graph."""
 
     def __post_init__(self) -> None:
         for name in ("apart", "divisors", "source_weights", "tied"):  # JSON has only lists.
@@ -74,7 +74,7 @@ class WeightSlot(NamedTuple):
 
     variable: keras.Variable
     lora: keras.Layer | None = None
-    """The embedding whose LoRA factors are added to it before it is rounded."""
+    """The embedding layer whose LoRA factors are added to the variable before rounding."""
 
     def value(self) -> tf.Tensor:
         if self.lora is None:
@@ -82,7 +82,7 @@ class WeightSlot(NamedTuple):
         return tf.cast(self.lora.embeddings, self.variable.dtype)
 
     def assignments(self, value: tf.Tensor) -> list[tuple[keras.Variable, tf.Tensor]]:
-        """What to put in which variable, for the layer to compute with `value`."""
+        """Returns the (variable, value) pairs that make the layer compute with `value`."""
         factors = keras_api.lora_weights(self.lora)[2:]
         return [(self.variable, value), *((b, tf.zeros(b.shape, b.dtype)) for b in factors)]
 
@@ -93,13 +93,13 @@ class WeightPlan:
 
     spec: QuantSpec
     axis: int | None = -1
-    """That of its output channels."""
+    """The axis of the weight's output channels."""
     part: int = 0
-    """Which layer has it: 0 for the wrapped one, and from 1 its sublayers."""
+    """Which layer has the weight: 0 for the wrapped layer, and from 1 up its sublayers."""
     key: str | int = "kernel"
-    """The attribute that holds it, or its position among that layer's own weights."""
+    """The attribute that holds the weight, or its position among that layer's own weights."""
     stores_range: bool = False
-    """Whether its range is a variable, as a learned or a held one is."""
+    """Whether the range is a variable, as a learned or held range is (`WeightQuantizer.hold`)."""
 
     def find_in(self, layer: keras.Layer) -> WeightSlot:
         part = keras_api.with_sublayers(layer)[self.part]
@@ -117,36 +117,39 @@ class WeightPlan:
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
-    """The wrapper's quantizers and its way of running, which follow from row, scheme and place."""
+    """A wrapper's quantizers and arithmetic, from the layer's traits, scheme and placement."""
 
     scheme: Scheme
     settings: dict[str, str]
-    """The layer's class, and those of its attributes that a row may depend on."""
+    """The layer's class, and the attributes that its traits (`Row`) may depend on."""
     row: Row
     is_opaque: bool
     """Whether the catalog did not know the layer."""
     arithmetic: Arithmetic
     weights: tuple[WeightPlan, ...]
     output: QuantSpec | None
-    """That of each output's quantizer, if they have one."""
+    """The spec of each output's quantizer, or None if the outputs have no quantizer."""
     output_range: tuple[float, float] | None
-    """Set if it is fixed, and not observed."""
+    """The output's range if it is fixed, or None if it is observed."""
     relu: str | None
     """The function, "relu" or "relu6", that runs in one pass with the output quantizer."""
     activation: "Plan | None"
-    """That of a second wrapper, for a built-in activation that is more than a ReLU."""
+    """The plan of a second wrapper, for a built-in activation that is more than a ReLU."""
 
     @property
     def clamp(self) -> Clamp:
         return CLAMPS.get(self.relu, NO_CLAMP)
 
     def is_for(self, layer: keras.Operation, scheme: Scheme) -> bool:
-        """False once the layer or its config has been edited, as to drop a final softmax."""
+        """Whether the plan still fits. An edit, such as dropping a final softmax, voids it."""
         return scheme == self.scheme and settings_of(layer, self.settings) == self.settings
 
 
 def settings_of(layer: keras.Operation, names: Iterable[str]) -> dict[str, str]:
-    """Functions and classes go by their names, and any other object by that of its class."""
+    """Returns the named attributes of `layer` as strings, for comparing and saving.
+
+    Functions and classes go by their names, and other objects by the name of their class.
+    """
 
     def text(value: Any) -> str:
         if isinstance(value, numbers.Real):
@@ -157,7 +160,7 @@ def settings_of(layer: keras.Operation, names: Iterable[str]) -> dict[str, str]:
 
 
 def plan_from_config(config: dict[str, Any]) -> Plan:
-    """The inverse of `dataclasses.asdict`."""
+    """Rebuilds a plan from the result of `dataclasses.asdict`."""
     return Plan(
         scheme_from_config(config["scheme"]),
         config["settings"],

@@ -1,4 +1,4 @@
-"""From a layer's row, its scheme and its place to the plan of its wrapper."""
+"""Making a wrapper's plan from its layer's traits (`Row`), its scheme and its placement."""
 
 import dataclasses
 from collections.abc import Iterator
@@ -14,12 +14,12 @@ from keras_qdq._targets import DEFAULT
 from keras_qdq.layers._plan import Arithmetic, Placement, Plan, WeightPlan, settings_of
 
 NO_KERNELS = ("bias", "gamma", "beta", "vector_u")
-"""Rank alone does not identify a kernel: some biases are matrices."""
+"""The names of weights that are not kernels. Rank alone can't tell, as some biases are matrices."""
 _DYNAMIC_PRODUCTS = ("dense", "conv", "depthwise")  # A target may leave some of these out.
 
 
 def make_plan(layer: keras.Operation, scheme: Scheme, placement: Placement) -> Plan:
-    """`layer` must be built."""
+    """Returns the plan for a wrapper of `layer`, which must be built."""
     known = row_of(layer)
     row = INERT if placement.is_identity else known or COMPUTES
     weights = _weights(layer, row, scheme)
@@ -47,14 +47,14 @@ def make_plan(layer: keras.Operation, scheme: Scheme, placement: Placement) -> P
 
 
 def holding_whole_numbers(spec: QuantSpec) -> QuantSpec:
-    """On a grid whose scale is a power of two, a whole number stays whole."""
+    """Returns `spec` with a power-of-two scale, on whose grid a whole number stays whole."""
     return dataclasses.replace(spec, power_of_two=True)
 
 
 def _arithmetic(row: Row, scheme: Scheme, weights: tuple[WeightPlan, ...]) -> Arithmetic:
     if row.view and row.view.has_kernel() and not weights:
         return Arithmetic.FLOAT
-    if row.view and weights and weights[0].spec.group_size:  # Few kernels take groups.
+    if row.view and weights and weights[0].spec.group_size:  # Few runtime kernels take groups.
         is_dynamic = scheme.activations and not stored_activations(scheme)
         takes_groups = is_dynamic and row.view.product == "dense"
         return Arithmetic.DYNAMIC if takes_groups else Arithmetic.FLOAT
@@ -70,7 +70,7 @@ def _weights(layer: keras.Operation, row: Row, scheme: Scheme) -> tuple[WeightPl
     is_table = bool(row.view and row.view.is_table)
     if spec and (is_table or not row.view):
         spec = without_groups(spec)
-    if (row.range is Range.WEIGHT or is_table) and stored:  # Its values flow on as activations.
+    if (row.range is Range.WEIGHT or is_table) and stored:  # The weights become activations.
         spec = dataclasses.replace(stored, learn_range=False) if row.is_operand else spec
         spec = spec and dataclasses.replace(spec, per_channel=False)
     if spec is None or (row.is_inert and row_of(layer) == INERT):

@@ -23,7 +23,7 @@ class TrainingPolicy(keras.DTypePolicy):
 
 
 def limit_mixed_precision(layers: list[Any], to_training: bool) -> None:
-    """Gives each layer with a mixed policy a `TrainingPolicy`, or else the usual one back."""
+    """Gives each layer with a mixed policy a `TrainingPolicy`, or restores the usual policy."""
     for layer in layers:
         if (name := layer.dtype_policy.name).startswith("mixed_"):
             layer.dtype_policy = (TrainingPolicy if to_training else keras.DTypePolicy)(name)
@@ -33,7 +33,10 @@ def limit_mixed_precision(layers: list[Any], to_training: bool) -> None:
 
 
 def limit_before(x: keras.KerasTensor) -> None:
-    """Reaches the plain layers that lead to `x`. They run before any layer of ours has."""
+    """Gives a `TrainingPolicy` to the plain Keras layers that lead to `x`.
+
+    These layers run before any of ours, so they can't wait for `limit_if_targeted`.
+    """
     pending = [x]
     while pending:
         call = keras_api.producer(pending.pop())
@@ -43,7 +46,10 @@ def limit_before(x: keras.KerasTensor) -> None:
 
 
 def limit_if_targeted(model: keras.Model) -> None:
-    """The layers around a quantized model that is nested in `model` stay as they are."""
+    """Limits mixed precision to training, if a layer directly in `model` has a target.
+
+    So the layers around a quantized model that is nested in `model` keep their policies.
+    """
     own_layers = keras_api.sublayers(model, recursive=False)
     if any(getattr(layer, "target_name", None) for layer in own_layers):
         limit_mixed_precision(keras_api.with_sublayers(model), to_training=True)

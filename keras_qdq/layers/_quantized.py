@@ -28,12 +28,23 @@ class Quantized(Wrapper, Linked):
     """Runs a layer with fake-quantized weights, and fake-quantizes its output.
 
     The input is left as it comes, so start a model with a `FakeQuant`. In a Functional or
-    Sequential model the wrapper finds the quantizer of its input, and rounds the bias as the
-    device will. `layer` keeps its float weights, and they are the ones that train.
+    Sequential model the wrapper finds the quantizer of its input, and rounds the bias as the device
+    will.
+
+    A `Quantized` recurrent layer also has `stateful` and `reset_state()`. Apart from those two and
+    `layer`, all that this class adds to a Keras layer is internal.
 
     Args:
-        layer: Any layer.
+        layer: Any float layer.
         scheme: A `Scheme`, or the name of one.
+        **kwargs: The arguments of any Keras layer, such as `name`.
+
+    Attributes:
+        layer: The wrapped layer. It keeps its float weights, and they are the ones that train.
+
+    Raises:
+        TypeError: If `layer` is not a Keras 3 layer instance, or `scheme` has the wrong type.
+        ValueError: If `layer` is already quantized, or no scheme has the given name.
 
     Example:
 
@@ -70,33 +81,33 @@ class Quantized(Wrapper, Linked):
 
     @property
     def plan(self) -> Plan:
-        """The one that the wrapper was built or saved with, as long as that fits."""
+        """The plan that the wrapper was built or saved with, or a new one if that does not fit."""
         if self._plan and self._plan.is_for(self.layer, self.scheme):
             return self._plan
         return self._planner(self.layer, self.scheme, self.placement)
 
     def source_path(self) -> str:
-        """The name by which users know this layer."""
+        """Returns the name by which users know this layer."""
         return self.placement.path or self.name
 
     def float_reason(self) -> str | None:
         return self.placement.float_reason
 
     def last_stage(self) -> "Quantized":
-        """The wrapper that makes the output: this one, or that of the layer's activation."""
+        """Returns the wrapper of the layer's built-in activation, or else this wrapper."""
         return self.activation or self
 
     def norm(self) -> Any:
-        """The batch norm that this wrapper applies, if any."""
+        """Returns the batch norm that this wrapper applies, if any."""
         view = self.plan.row.view
         return self.layer if view and view.is_batch_norm else self.batch_norm
 
     def float_weights(self) -> list[keras.Variable]:
-        """The weights that the float model has too."""
+        """Returns the weights that the float model has too."""
         return [w for part in (self.layer, self.batch_norm) for w in getattr(part, "weights", [])]
 
     def step(self, site: int = 0) -> LinearStep | OperationStep:
-        """What runs at one of the places where the model calls the layer."""
+        """Returns the layer call that runs at the given call site."""
         plan, count = self.plan, len(self.output_quantizers) // self.placement.sites
         inputs: dict[str, Any] = {
             "path": self.source_path(),
@@ -182,7 +193,7 @@ class Quantized(Wrapper, Linked):
             self.statistics_live = self.add_state("statistics_live", 1)
 
     def tie_weights(self, known: dict[Any, Any]) -> None:
-        """Shares again the weights that were shared when the config was taken."""
+        """Restores the sharing of weights that were shared when the config was taken."""
         holders = keras_api.with_sublayers(self)
         for index, tie in zip(self.placement.tied, self._ties, strict=False):
             weight = self.float_weights()[index]
@@ -209,14 +220,15 @@ class Quantized(Wrapper, Linked):
         return stage
 
     def build_from_config(self, config: dict[str, Any]) -> None:
-        # A layer may leave its sublayers to its first call, which a flat model is about to make.
+        # A layer may build its sublayers only in its first call. A flat model is about to make that
+        # call, so building can wait.
         needs_inner = self.placement.path or (self._plan and self._plan.weights)
         inner = keras_api.sublayers(self.layer) if needs_inner else []
         if all(part.built for part in inner):
             super().build_from_config(config)
 
     def save_own_variables(self, store: Any) -> None:
-        """Adds the inputs' scales, since a cut of the model may leave out their quantizers."""
+        """Also saves the inputs' scales, since a cut of the model may omit their quantizers."""
         super().save_own_variables(store)
         for site in range(self.placement.sites) if self.built and self.plan.row.view else ():
             if (scale := self.step(site).input_scale()) is not None:
@@ -251,7 +263,7 @@ class Quantized(Wrapper, Linked):
             config[name] = keras.saving.deserialize_keras_object(config[name])
         config["scheme"] = scheme_from_config(config["scheme"])
         fields: dict[str, Any] = {"format_version": version, **config["placement"]}
-        fields.pop("observes_range", None)  # Of version 2, whose plans say the same.
+        fields.pop("observes_range", None)  # Version 2 saved this, and its plans repeat it.
         config["placement"] = placement = Placement(**fields)
         if version == 1:
             links = [Link(keeps_grid=True, row_of=_version1.row_of) for _ in range(placement.sites)]

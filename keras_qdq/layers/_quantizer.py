@@ -42,7 +42,7 @@ class Quantizer(BaseLayer):
 
     @property
     def format(self) -> Format:
-        """The format that it rounds to, which is what its target makes of the one asked for."""
+        """The format to round to: the requested one, as the target adapts it for the role."""
         asked, target = self.asked_format, target_in_force(self.target_name) or DEFAULT
         element = target.element_for(asked.element, self.role)
         return asked if element is asked.element else dataclasses.replace(asked, element=element)
@@ -60,7 +60,10 @@ class Quantizer(BaseLayer):
             )
 
     def learned_bounds(self) -> tf.Tensor:
-        """The bounds; if learned, `bounds * exp(range_step / speed)`, with `range_step` at 0."""
+        """Returns the bounds, in a form that gives a learned range its gradient.
+
+        That form is `bounds * exp(range_step / speed)`, where `range_step` is always 0.
+        """
         bounds = tf.convert_to_tensor(self.bounds)
         if not self.learn_range:
             return bounds
@@ -76,7 +79,7 @@ class Quantizer(BaseLayer):
 
     @property
     def frozen(self) -> bool:
-        """Whether the range has stopped moving."""
+        """Whether the range has stopped moving, through `freeze` or `trainable=False`."""
         return not (self.trainable and np.asarray(self.live))
 
     def freeze(self) -> None:
@@ -84,15 +87,15 @@ class Quantizer(BaseLayer):
         self.live.assign(0)
 
     def unfreeze(self) -> None:
-        """Undoes `freeze`."""
+        """Lets the range move again after `freeze`."""
         self.live.assign(1)
 
 
 class _TakeStep(keras.constraints.Constraint):
-    """Moves each update of `range_step` into the bounds, and leaves zero behind.
+    """Moves each update of `range_step` into the bounds, and resets `range_step` to zero.
 
-    So bounds keep their sign, weight decay finds nothing to shrink, and the momentum that an
-    optimizer still holds for a frozen range is thrown away.
+    As a result the bounds keep their sign, weight decay finds nothing to shrink, and the momentum
+    that an optimizer still holds for a frozen range is thrown away.
     """
 
     def __init__(self, quantizer: Quantizer) -> None:

@@ -1,7 +1,7 @@
 """The ranges of a whole model, read and moved as one vector in each training call.
 
-A range is two numbers, and its upkeep takes some fifty tiny ops. For each quantizer alone, those
-would take most of the time of tracing a model, and XLA would compile a dozen kernels for them.
+A range is two numbers, and its upkeep takes some fifty tiny ops. Repeated for each quantizer, those
+ops would take most of the time of tracing a model, and XLA would compile a dozen kernels for them.
 """
 
 import collections
@@ -23,7 +23,7 @@ _current = contextvars.ContextVar["RangeBatch | None"]("range_batch", default=No
 
 
 class RangeBatch:
-    """For activation quantizers with one range each. No range moves until the call has ended."""
+    """Collects the updates of per-tensor activation ranges, and applies them after the call."""
 
     def __init__(self, find_quantizers: Callable[[], list[Any]]) -> None:
         self.graph = tf_api.current_graph()
@@ -33,16 +33,17 @@ class RangeBatch:
         """The scale and the zero point of each quantizer, once `grid_of` has been asked."""
 
     def note(self, quantizer: Any, seen: tf.Tensor, observe: tf.Tensor) -> None:
-        """Keeps the extremes of a batch. They count unless `observe` is 0.
+        """Records the extremes of a batch. They are ignored if `observe` is 0.
 
-        They are bounds; or, with the grids from here, as `round_and_observe` returns them.
+        `seen` holds bounds. Once `grid_of` has been called, it holds what `round_and_observe`
+        returns instead.
         """
         if quantizer in self._seen:
             seen = (tf.maximum if self.grids else ops.unite)(self._seen[quantizer][0], seen)
         self._seen[quantizer] = seen, observe
 
     def grid_of(self, quantizer: Any) -> tuple[tf.Tensor, tf.Tensor] | None:
-        """The scale is 0 while the quantizer is off, and until it has a range."""
+        """Returns a quantizer's scale and zero point. The scale is 0 while it is off or empty."""
         if not self.grids:
             self._find_grids()
         return self.grids.get(quantizer)
@@ -91,7 +92,7 @@ def unless_idle(bounds: tf.Tensor, enabled: Any) -> tf.Tensor:
 
 @contextlib.contextmanager
 def batching_ranges(find_quantizers: Callable[[], list[Any]]) -> Iterator[None]:
-    """Goes around a model's call."""
+    """Wraps a model's call, and moves all ranges together when the call ends."""
     token = _current.set(batch := RangeBatch(find_quantizers))
     try:
         yield
@@ -101,7 +102,7 @@ def batching_ranges(find_quantizers: Callable[[], list[Any]]) -> Iterator[None]:
 
 
 def current_batch() -> RangeBatch | None:
-    """Returns None inside a branch or a loop, whose tensors can't leave it."""
+    """Returns the open `RangeBatch`, or None inside a branch or loop, which tensors can't leave."""
     batch = _current.get()
     return batch if batch and batch.graph is tf_api.current_graph() else None
 

@@ -1,4 +1,4 @@
-"""The layer that stands for a recurrent one, with every gate in integers."""
+"""The layer that replaces a recurrent layer, and computes every gate in integers."""
 
 import dataclasses
 from typing import Any
@@ -27,7 +27,10 @@ class Entry(FakeQuant):
 
 @dataclasses.dataclass(frozen=True)
 class LoopOptions:
-    """Those that Keras's `RNN` has too mean the same. They are saved, so new ones need defaults."""
+    """The options of a `Recurrence`. They are saved, so a new field needs a default.
+
+    An option that Keras's `RNN` also has means the same as there.
+    """
 
     go_backwards: bool = False
     return_sequences: bool = False
@@ -38,12 +41,12 @@ class LoopOptions:
     """See `LoopStep`."""
 
     def returned(self, results: list[Any]) -> Any:
-        """Of the output and the states, those that Keras's layer returns."""
+        """Picks what Keras's layer would return from the output and the states."""
         count = len(results) - self.repeats_output
         return tuple(results[:count]) if self.return_state else results[0]
 
     def output_spec(self, sequences: keras.KerasTensor, results: list[keras.KerasTensor]) -> Any:
-        """From the output and the states of one step."""
+        """Returns the layer's symbolic outputs, given the output and states of one time step."""
         heads = [sequences.shape[: 1 + self.return_sequences]]
         heads += [sequences.shape[:1]] * (len(results) - 1)
         pairs = zip(heads, results, strict=True)
@@ -54,8 +57,8 @@ class LoopOptions:
 class Recurrence(keras_api.DeeplyTrainable, BaseLayer, Linked):
     """Runs `body` over the time steps of a sequence.
 
-    `body` takes a frame and the states. It returns the output, the next states, and then its own
-    inputs behind their `Entry` layers.
+    `body` takes a frame and the states. It returns the output, the next states, and then each of
+    its inputs after that input's `Entry` layer.
     """
 
     def __init__(
@@ -83,7 +86,7 @@ class Recurrence(keras_api.DeeplyTrainable, BaseLayer, Linked):
 
     @property
     def step(self) -> LoopStep:
-        return dataclasses.replace(self._step, body=self.body)  # Export's copy has its own.
+        return dataclasses.replace(self._step, body=self.body)  # Export's copy has another body.
 
     @property
     def stateful(self) -> bool:
@@ -129,7 +132,7 @@ class Recurrence(keras_api.DeeplyTrainable, BaseLayer, Linked):
     def admitted(
         self, sequences: tf.Tensor, states: list[tf.Tensor], training: bool | None = None
     ) -> list[tf.Tensor]:
-        """The sequences and all states, on their grids. Those that are missing start from zero."""
+        """Rounds the sequences and all states to their grids. Missing states start from zero."""
         zeros = [tf.zeros((1, *x.shape[1:])) for x in self.body.inputs[1 + len(states) :]]
         entries: list[Any] = [self.step.frame, *self.step.states]
         pairs = zip(entries, [sequences, *states, *zeros], strict=True)
@@ -139,7 +142,7 @@ class Recurrence(keras_api.DeeplyTrainable, BaseLayer, Linked):
         return self.options.output_spec(sequences, self.body.outputs[: len(self.body.inputs)])
 
     def compute_mask(self, inputs: Any, previous_mask: Any) -> None:
-        return None  # The rewrite attaches what the source would have.
+        return None  # The rewrite attaches the mask that the source layer would give.
 
     def get_config(self) -> dict[str, Any]:
         return {
@@ -156,6 +159,6 @@ class Recurrence(keras_api.DeeplyTrainable, BaseLayer, Linked):
 
 
 def _unite(entry: Any, source: Any) -> None:
-    """In a cut of the model, a source may be missing."""
+    """Gives an entry and its source one grid. In a cut of the model, the source may be missing."""
     if entry and source and source.last.asked_format == entry.last.asked_format:
         source.quantizer.share_with(entry.quantizer)

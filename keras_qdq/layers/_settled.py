@@ -1,8 +1,9 @@
-"""Inference in which every quantizer is known to round, and no gradient is wanted.
+"""Settled inference: every quantizer is known to round, and no gradient is wanted.
 
 A traced function has to be ready for more: a switch may be turned off later, and a caller may
-differentiate it. So in general an exact step computes the simulation too. `predict` and `evaluate`
-look at the switches before they run, and then use a trace that has only the device's arithmetic.
+differentiate it. So in general an exact layer call computes the float simulation too. `predict` and
+`evaluate` look at the switches before they run, and then use a trace that has only the device's
+arithmetic.
 """
 
 import contextlib
@@ -22,9 +23,9 @@ _known = contextvars.ContextVar[dict[Any, Any] | None]("known", default=None)
 
 
 @contextlib.contextmanager
-def settled(is_so: bool = True) -> Iterator[None]:
-    """The caller vouches that all quantizers round, and that no range changes meanwhile."""
-    token = _known.set({} if is_so else None)
+def settled(holds: bool = True) -> Iterator[None]:
+    """Declares that all quantizers round and no range changes, within this context."""
+    token = _known.set({} if holds else None)
     try:
         yield
     finally:
@@ -36,7 +37,10 @@ def is_settled() -> bool:
 
 
 def once_if_settled(key: Any, compute: Callable[[], _Value]) -> _Value:
-    """Computes tensors that depend only on ranges, at most once for each graph."""
+    """Returns `compute()`, cached for each graph in settled inference.
+
+    The result must depend only on ranges.
+    """
     if (known := _known.get()) is None:
         return compute()
     graph = tf_api.current_graph()
@@ -55,7 +59,7 @@ class Exact(NamedTuple):
 
     values: tf.Tensor
     codings: tuple[Coding, ...]
-    """The values mean nothing unless all of these grids are in use."""
+    """The grids of the inputs and output. `values` is valid only if all of them are in use."""
 
     def instead_of(self, simulate: Callable[[], tf.Tensor]) -> tf.Tensor:
         """Returns the values, with the gradient of the simulation."""

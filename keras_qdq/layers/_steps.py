@@ -19,11 +19,11 @@ from keras_qdq.ops._arithmetic import clip
 from keras_qdq.ops._tables import points_of, tabulated
 
 prepared_weights = contextvars.ContextVar[dict[Any, Any] | None]("prepared_weights", default=None)
-"""Many batches of inference share these. They go by a linear step's link, or else by quantizer."""
+"""Rounded weights that many inference batches share, keyed by link (if linear) or quantizer."""
 
 
 def prepared(key: Any) -> Any:
-    """Returns None unless a step of `predict` or `evaluate` is running."""
+    """Returns the prepared weights for `key`, or None outside `predict` and `evaluate`."""
     return (prepared_weights.get() or {}).get(key)
 
 
@@ -39,7 +39,7 @@ class Step:
     target: Target | None = None
 
     def input_scale(self) -> tf.Tensor | None:
-        """The scale of the input's grid, if it has one that is known. It is 0 while disabled."""
+        """Returns the scale of the input's grid, if it is known. The scale is 0 while disabled."""
         source, saved = self.link.source, self.link.saved_scale
         if not self.outputs:
             return None
@@ -59,14 +59,14 @@ class OperationStep(Step):
         return [(quantizer, slot.value()) for quantizer, slot in self.slots()]
 
     def run(self, args: Any, kwargs: Any, rounded: list[tf.Tensor], training: bool) -> Any:
-        """Up to the output quantizers. `rounded` has a value for each of the weights."""
-        if self.plan.row.clamp:  # The epilogue applies it.
+        """Runs the layer up to its output quantizers. `rounded` has a value for each weight."""
+        if self.plan.row.clamp:  # The epilogue applies the clamp.
             return args[0]
         args = self._off_poles(args)
         if not rounded:
             outputs = self.layer(*args, **kwargs)
             if training and self.plan.row.function and (points := points_of(args[0])):
-                # The layer's own result lends its mask and its logits, and is never computed.
+                # `outputs` only supplies the mask and the logits. Its values are never computed.
                 looked_up = tabulated(self.layer.call, args[0], points)
                 return keras_api.carry_attributes(outputs, looked_up)
             return self._break_ties(outputs) if self.plan.row.has_ties and not training else outputs
@@ -79,7 +79,7 @@ class OperationStep(Step):
         return outputs
 
     def function(self, x: tf.Tensor) -> tf.Tensor:
-        """For a row with a function: its results, in the precision of `x`."""
+        """Applies the layer's elementwise function to `x`, in the precision of `x`."""
         return self.layer.call(*self._off_poles((x,)))
 
     def _off_poles(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -98,7 +98,7 @@ class OperationStep(Step):
         return keras.tree.map_structure(guard, args) if sources else args
 
     def _within(self, x: tf.Tensor, low: float, high: float) -> tf.Tensor:
-        """Brings back the values that were rounded to the end of a domain, or beyond it."""
+        """Moves values that were rounded to the end of a domain, or beyond, back inside it."""
         if (scale := self.input_scale()) is None:
             return x
         margin = tf.cast(scale, x.dtype) * (0.25 if self.plan.row.has_pole else 0)

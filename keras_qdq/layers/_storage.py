@@ -1,4 +1,4 @@
-"""How a file stores a model's weights. It takes only shapes, and reads no value."""
+"""The size of a model's weights in an exported file, computed from their shapes alone."""
 
 import math
 from typing import Any, NamedTuple
@@ -19,13 +19,13 @@ from keras_qdq.layers._steps import OperationStep, Step
 
 
 class Stored(NamedTuple):
-    """A tensor of a file."""
+    """A tensor in an exported file."""
 
     key: Any
-    """The same for all layers that share it."""
+    """An identifier that is the same for all layers that share the tensor."""
     size: int
     bits: int = 32
-    """What each value takes in the file, which may be more than its format needs."""
+    """The bits that each value takes in the file, which may be more than its format needs."""
     scale_bytes: int = 0
 
     @property
@@ -34,7 +34,7 @@ class Stored(NamedTuple):
 
 
 def packed_bits(step: Step, fmt: Format, shape: Any, target: Target) -> int | None:
-    """Returns what each of these weights takes in the file, if several share a byte."""
+    """Returns the bits per weight in the file if several weights share a byte, or else None."""
     product = step.device_product() if isinstance(step, LinearStep) else None
     arithmetic, element = step.plan.arithmetic, fmt.element
     if element.num_bits >= 8:
@@ -52,7 +52,7 @@ def packed_bits(step: Step, fmt: Format, shape: Any, target: Target) -> int | No
 
 
 def rounded_tensors(wrapper: Quantized) -> list[Stored]:
-    """For its target, or else for LiteRT."""
+    """Returns a wrapper's rounded weights, as its target stores them, or else as LiteRT does."""
     step, found = wrapper.step(), []
     for quantizer, variable in zip(step.weights, rounded_variables(wrapper), strict=True):
         fmt, shape = quantizer.format, quantizer.weight_shape
@@ -66,7 +66,7 @@ def rounded_tensors(wrapper: Quantized) -> list[Stored]:
 
 
 def float_tensors(wrapper: Quantized) -> list[Stored]:
-    """Its other weights. Batch norm and LoRA factors are folded away."""
+    """Returns a wrapper's remaining weights. Batch norm and LoRA factors are folded away."""
     step = wrapper.step()
     if isinstance(step, LinearStep):
         is_scaling = not step.view.has_kernel()
@@ -97,7 +97,7 @@ def stored_bytes(model: keras.Layer) -> int:
 
 
 def rounded_share(model: keras.Layer) -> float:
-    """Of the values in the model's matrices and kernels, from 0 to 1."""
+    """Returns the share of the values in the model's matrices and kernels that is rounded."""
     wrappers = layers_of(model, Quantized)
     rounded = {id(variable) for wrapper in wrappers for variable in rounded_variables(wrapper)}
     for block in layers_of(model, QuantizedBlock):

@@ -1,6 +1,6 @@
-"""The rules of format version 1, whose files hold no plan. Nothing here may change.
+"""The planning rules of format version 1, whose files hold no plan. Nothing here may change.
 
-They repeat the catalog and `_planning` as those were, so that both are free to move on.
+These rules repeat the catalog and `_planning` as of that version, so that both are free to change.
 """
 
 from dataclasses import replace
@@ -19,7 +19,7 @@ _AVERAGES = Row(Range.OPERANDS, makes_values=True, has_ties=True)
 
 
 def _table(*entries: tuple[Row, str]) -> dict[str, Row]:
-    """A `#` in a name stands for 1, 2 and 3."""
+    """Maps each name to its traits. A `#` in a name stands for 1, 2 and 3."""
     pairs = [(name, row) for row, names in entries for name in names.split()]
     return {name.replace("#", rank): row for name, row in pairs for rank in "123"}
 

@@ -20,7 +20,7 @@ _OSCILLATION_ROWS = 5
 
 
 class WeightQuantizer(tf_api.GrowsOnRestore, Quantizer):
-    """Rounds a weight to a learned range, to a held one, or else to the one that it has right now.
+    """Rounds a weight to a learned range, a held range, or else the weight's current extremes.
 
     The gradient passes straight through, except where a stored range clips the weight. A learned
     range gets the gradient of LSQ (Esser et al., 2020).
@@ -29,7 +29,7 @@ class WeightQuantizer(tf_api.GrowsOnRestore, Quantizer):
     def __init__(
         self, plan: WeightPlan, shape: tuple[int, ...], *, is_operand: bool, **kwargs: Any
     ) -> None:
-        """An operand is a weight that arithmetic reads like an activation."""
+        """`is_operand` says that arithmetic reads the weight as it would an activation."""
         fmt = spec_format(plan.spec, plan.axis)
         super().__init__(fmt, plan.spec.learn_range, role=role_of(plan.spec), **kwargs)
         self._is_operand = is_operand
@@ -49,7 +49,7 @@ class WeightQuantizer(tf_api.GrowsOnRestore, Quantizer):
         return hasattr(self, "bounds")
 
     def apply(self, weight: tf.Tensor, training: bool | None = False) -> ops.Quantization:
-        """The weight on its grid, and that grid."""
+        """Returns the rounded weight and its grid."""
         if not self.stores_range:
             return self._quantize(weight, None)
         gradient = "learned" if self.learn_range else "mask"
@@ -64,14 +64,15 @@ class WeightQuantizer(tf_api.GrowsOnRestore, Quantizer):
         """Returns the integers behind `apply(weight).y`, with no float copy of a large table."""
         extremes = values = np.asarray(weight)
         if not self.format.group_size and values.ndim == 2 and self.axis is not None:
-            other = 1 - self.axis % 2  # These two values of each channel give the same grid.
+            other = 1 - self.axis % 2  # A channel's two extremes give the same grid as all of it.
             extremes = np.stack([values.min(other), values.max(other)], other)
         return Grid.of(self.format, *self.apply(tf.constant(extremes))[2:]).quantize(values)
 
     def hold(self, bounds: Any) -> None:
-        """Keeps the scales of `bounds` however the weight changes. Blank channels still follow it.
+        """Fixes the range at `bounds`, however the weight changes.
 
-        The first call adds a variable, which functions that are traced already do not read.
+        Channels with blank bounds still follow the weight. The first call adds a variable, which
+        functions that are already traced do not read.
         """
         self.grow("bounds")
         self.bounds.assign(bounds)
@@ -89,7 +90,7 @@ class WeightQuantizer(tf_api.GrowsOnRestore, Quantizer):
             self.keep_oscillations(np.zeros((_OSCILLATION_ROWS, *self.weight_shape)))
 
     def keep_oscillations(self, values: Any) -> None:
-        """Takes the state of `FreezeOscillations`. It is saved, but it is not among the weights."""
+        """Stores the state of `FreezeOscillations`, which is saved but is not a Keras weight."""
         if self.oscillations is not None:
             self.oscillations.assign(np.float32(values))
             return
@@ -98,9 +99,10 @@ class WeightQuantizer(tf_api.GrowsOnRestore, Quantizer):
             self.oscillations = tf.Variable(np.float32(values), trainable=False)
 
     def fit_range(self, weight: tf.Tensor) -> None:
-        """Releases a held range. A learned one starts afresh, at the least squared error.
+        """Releases a held range, or restarts a learned range at the least squared error.
 
-        It stays if the weight lies on its grid, as after `optimize_weights`: no error is less.
+        A learned range stays if the weight already lies on its grid, as after `optimize_weights`,
+        since no other range has less error.
         """
         self.forget_oscillations()
         if not self.learn_range:
@@ -109,7 +111,7 @@ class WeightQuantizer(tf_api.GrowsOnRestore, Quantizer):
             self.bounds.assign(least_squares_bounds(weight, self.format))
 
     def grid_for(self, weight: tf.Tensor, bounds: Any) -> Grid:
-        """The one that these bounds would give."""
+        """Returns the grid that `bounds` would give to `weight`."""
         return Grid.of(self.format, *self._quantize(weight, tf.constant(bounds), enabled=1.0)[2:])
 
     def _is_on_grid(self, weight: tf.Tensor) -> bool:
@@ -123,7 +125,7 @@ class WeightQuantizer(tf_api.GrowsOnRestore, Quantizer):
         gradient: str = "identity",
         enabled: float | None = None,
     ) -> ops.Quantization:
-        """Bounds that are missing or blank give way to the tensor's own."""
+        """Rounds `weight` to `bounds`, or to its extremes where bounds are missing or blank."""
         switch = self.enabled if enabled is None else enabled
         if bounds is None and not self.format.group_size:
             return ops.quantize_to_own_range(weight, self.format.element, self.axis, switch)
@@ -134,7 +136,7 @@ class WeightQuantizer(tf_api.GrowsOnRestore, Quantizer):
         return ops.quantize(weight, bounds, self.format.element, axis=self.axis, **options)
 
     def load_own_variables(self, store: Any) -> None:
-        """The saved range may be held where this one is not, or the other way round."""
+        """Loads the state, also if only one of the file and this quantizer has a held range."""
         arrays, named = split_store(store)
         if not self.learn_range and len(arrays) == 3:  # The two flags, and bounds.
             self.grow("bounds")

@@ -11,7 +11,10 @@ from keras_qdq._saving import BaseLayer
 
 
 class Wrapper(keras_api.DeeplyTrainable, BaseLayer):
-    """It takes the arguments of `layer` and a `site`, and is built from the layer's outputs."""
+    """Stands in for `layer`, and is built from the shapes of that layer's outputs.
+
+    A call takes the arguments of `layer`, and the number of the call site as `site`.
+    """
 
     def __init__(self, layer: keras.Operation, **kwargs: Any) -> None:
         # Weights are rounded at full precision, and cast to the layer's compute type afterwards.
@@ -25,7 +28,7 @@ class Wrapper(keras_api.DeeplyTrainable, BaseLayer):
         raise NotImplementedError
 
     def connect(self, site: int, args: Any, kwargs: dict[str, Any]) -> None:
-        """Sees each call on symbolic tensors."""
+        """Lets a subclass inspect each call on symbolic tensors."""
 
     @property
     def stateful(self) -> bool:
@@ -33,14 +36,15 @@ class Wrapper(keras_api.DeeplyTrainable, BaseLayer):
 
     @property
     def reset_state(self) -> Any:
-        """That of a recurrent layer. A wrapper of any other layer has no such attribute."""
+        """The recurrent layer's `reset_state`. A wrapper of any other layer lacks it."""
         return self.layer.reset_state
 
     reset_states = reset_state
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         args = args or (kwargs.pop(next(iter(inspect.signature(self.layer.call).parameters))),)
-        if self._output_shapes is None:  # Loading marks it as built, even if it could not be.
+        # Loading marks the wrapper as built, even if `build_from_config` could not build it.
+        if self._output_shapes is None:
             self.built = False
         if isinstance(self.layer, TiedWeight) and not self.built:
             self.layer.tie(args[0])

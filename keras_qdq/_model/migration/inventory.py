@@ -25,7 +25,7 @@ class Item:
     owners: tuple[str, ...]
     """The names of the layers around it, from the outermost in."""
     labels: frozenset[int | str]
-    """Its position in its layer, or its name, or both."""
+    """The variable's position in its layer, or its name, or both."""
     shape: tuple[int, ...]
     handle: Any
     """The variable of a model, the data set of a weights file, or a checkpoint's node number."""
@@ -39,23 +39,27 @@ class LayerEntry:
     """A layer of the model's graph, or of a loop's body."""
 
     place: tuple[Any, ...]
-    """What Keras or TensorFlow would find it by."""
+    """The position by which Keras or TensorFlow would find the layer."""
     name: str
     floats: list[Item] = dataclasses.field(default_factory=list)
     """The weights that the float model has too."""
     states: dict[str, dict[str, Item]] = dataclasses.field(default_factory=dict)
-    """The variables of each quantizer or wrapper by their names, under the path of attributes."""
+    """The variables of each quantizer or wrapper, keyed by attribute path and then by name."""
     layer: Any = None
-    """Set for those of a model."""
+    """The layer itself, if the entry comes from a model and not from a file."""
 
     def layout(self) -> tuple[Any, ...]:
-        """Two members with the same layout load into each other by position."""
+        """Returns a key that is equal for two entries that load into each other by position."""
         trained = {path: "range_step" in state for path, state in self.states.items()}
         return self.place, sorted(item.shape for item in self.floats), trained
 
 
 def members_of_model(model: keras.Model, *, by_class: bool) -> list[LayerEntry]:
-    """In the order of the graph. A weights file numbers layers `by_class`, a checkpoint not."""
+    """Lists a model's layers in the order of its graph.
+
+    Set `by_class` to number the layers within each class, as a weights file does. A checkpoint
+    numbers all layers together.
+    """
     members, classes = [], list[str]()
     for number, layer in enumerate(model.layers if by_class else model.operations):
         classes.append(key := keras_api.saved_key(layer))
@@ -104,7 +108,7 @@ def _state_path(names: tuple[str, ...]) -> str:
 
 
 def members_of_h5(model: h5py.Group) -> list[LayerEntry]:
-    """In the order of their classes, and within each class in that of the graph."""
+    """Lists a weights file's layers by class, and within each class in the order of the graph."""
 
     def place_of(key: str) -> tuple[str, int]:
         cls, number = re.findall(r"(.*?)(?:_(\d+))?$", key)[0]
@@ -150,7 +154,7 @@ def _add_group(
 
 
 def members_of_checkpoint(saved: tf_api.SavedGraph, model: int) -> list[LayerEntry]:
-    """In the order of the graph. `model` is the number of the model's node."""
+    """Lists a checkpoint's layers in the order of the graph. `model` is the model's node number."""
     members = []
     for key, node in saved.children(saved.children(model).get("_operations")).items():
         if "body" in (children := saved.children(node)):
@@ -165,7 +169,7 @@ def members_of_checkpoint(saved: tf_api.SavedGraph, model: int) -> list[LayerEnt
                 member.states.setdefault("/".join(keys[:-1]), {})[keys[-1]] = item
             else:
                 member.floats.append(item)
-        # A quantizer's variables start with the name of the layer of the graph that holds it.
+        # The names of a quantizer's variables start with that of the graph's layer that holds it.
         items = [item for state in member.states.values() for item in state.values()]
         if items := items or member.floats:
             member.name = min(item.owners[:1] or ("",) for item in items)[0]

@@ -19,7 +19,7 @@ _RECORD = "made_for"
 
 
 def source_addresses(source: keras.Layer) -> list[Address]:
-    """One for each weight. The last of its names is the weight's own."""
+    """Returns the address of each weight. The last name in an address is the weight's name."""
     found: dict[int, Address] = {}
     for names, layer in keras_api.walk(source):
         for position, weight in enumerate(keras_api.own_weights(layer)):
@@ -28,7 +28,10 @@ def source_addresses(source: keras.Layer) -> list[Address]:
 
 
 def record_origin(model: Any, store: Any) -> None:
-    """Writes into a weights file what it was made for, so that a later release need not guess."""
+    """Records the format version, the target and the source's layout in a weights file.
+
+    A later release then need not guess what the file was made for.
+    """
     wrappers = layers_of(model, Quantized)
     record = {
         "format_version": FORMAT_VERSION,
@@ -40,7 +43,10 @@ def record_origin(model: Any, store: Any) -> None:
 
 
 def load_h5(model: Any, store: Any) -> None:
-    """Called as Keras reaches the model. If this loads its layers, Keras is told to skip them."""
+    """Loads a weights file whose positions do not fit, and tells Keras to skip those layers.
+
+    Keras calls this as it reaches the model.
+    """
     if _RECORD in store.keys():  # noqa: SIM118
         record = json.loads(np.asarray(store[_RECORD]).tobytes())
         check_version(record["format_version"], f"The weights of model {model.name!r} were")
@@ -69,7 +75,10 @@ def load_h5(model: Any, store: Any) -> None:
 
 
 def load_checkpoint(model: Any, saved: tf_api.SavedGraph, node: int) -> None:
-    """Called as TensorFlow reaches the model's node, before any of its children."""
+    """Loads a checkpoint whose positions do not fit the model.
+
+    TensorFlow calls this as it reaches the model's node, before any of that node's children.
+    """
     stored = inventory.members_of_checkpoint(saved, node)
     present = inventory.members_of_model(model, by_class=False)
     if has_old_graph(model) or _is_current(stored, present):
@@ -90,7 +99,7 @@ def load_checkpoint(model: Any, saved: tf_api.SavedGraph, node: int) -> None:
 
 
 def has_old_graph(model: keras.Model) -> bool:
-    """Whether it came from a `.keras` file, and so has the graph of an older format."""
+    """Whether `model` came from a `.keras` file of an older format, and so has an old graph."""
     return any(wrapper.placement.format_version < 3 for wrapper in layers_of(model, Quantized))
 
 

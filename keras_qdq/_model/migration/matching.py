@@ -15,32 +15,39 @@ from keras_qdq.layers._planning import NO_KERNELS
 from keras_qdq.layers._quantized import Quantized
 
 Address = tuple[list[str], int]
-"""Where a weight is in the source: the names of the layers around it, and its place in the last."""
+"""Where a weight is in the source: the names of the layers around it, and its index in the last."""
 
 
 @dataclasses.dataclass
 class Matching:
-    twins: dict[LayerEntry, LayerEntry]
-    """The stored member for each present one that has been there all along."""
+    counterparts: dict[LayerEntry, LayerEntry]
+    """The stored counterpart of each present layer that the old graph had too."""
     floats: dict[Item, keras.Variable]
     """The variable for each stored float weight."""
     source_index: dict[int, int]
-    """By the id of a variable, its position among the source's weights."""
+    """Each variable's position among the source model's weights, keyed by the variable's id."""
 
     def leftover(self, stored: list[LayerEntry], name: str) -> LayerEntry | None:
-        """The stored layer of this name, if it has no twin and there is no doubt which it is."""
-        alike = [m for m in stored if _kind(m.name) == _kind(name) and m not in self.twins.values()]
+        """Returns the stored layer of this name that has no counterpart, if there is just one."""
+        alike = [
+            m
+            for m in stored
+            if _kind(m.name) == _kind(name) and m not in self.counterparts.values()
+        ]
         return alike[0] if len(alike) == 1 else None
 
     def kernels_of(self, member: LayerEntry) -> list[keras.Variable]:
-        """Those of a stored layer, in the order of its weight quantizers."""
+        """Returns the variables for a stored layer's kernels, in its weight quantizers' order."""
         found = [self.floats[item] for item in member.floats if item in self.floats]
         kernels = [v for v in found if len(v.shape) > 1 and v.name not in NO_KERNELS]
         return sorted(kernels, key=lambda variable: self.source_index.get(id(variable), 0))
 
 
 def fits_by_position(stored: list[LayerEntry], present: list[LayerEntry]) -> bool:
-    """Also if layers are named otherwise, but not if the same names come in another order."""
+    """Whether the stored layers load into the present layers by position.
+
+    The layers may have other names, but not the same names in another order.
+    """
     old, new = (sorted(side, key=lambda member: member.place) for side in (stored, present))
     kinds = [[_kind(member.name) for member in side] for side in (old, new)]
     is_reordered = kinds[0] != kinds[1] and sorted(kinds[0]) == sorted(kinds[1])
@@ -53,9 +60,12 @@ def match(
     addresses: list[Address],
     loose: Iterable[Item] = (),
 ) -> Matching | None:
-    """None if the values are those of another model. `loose` ones belong to no stored layer."""
-    twins, floats = _twins(stored, present), dict[Item, keras.Variable]()
-    for new, old in twins.items():
+    """Matches the stored weights to variables, or returns None if they are from another model.
+
+    `loose` holds the stored variables that belong to no stored layer.
+    """
+    counterparts, floats = _counterparts(stored, present), dict[Item, keras.Variable]()
+    for new, old in counterparts.items():
         floats |= _paired(old.floats, new.floats)
 
     # What is left was in layers that stayed whole, and so is laid out as it is in the source.
@@ -72,25 +82,27 @@ def match(
     unused = [item for item in left if item not in found]
     if len(found) < len(wanted) or not all(_repeats(item, floats) for item in unused):
         return None
-    return Matching(twins, floats, source_index)
+    return Matching(counterparts, floats, source_index)
 
 
 def _kind(name: str) -> str:
-    """Without the counters in Keras's names, which differ from run to run."""
+    """Returns a name without Keras's automatic counters, which differ from run to run."""
     return re.sub(r"_\d+", "", name)
 
 
 def _counters(name: str) -> list[int]:
-    """Among layers of one kind, these keep their order from run to run."""
+    """Returns a name's counters. Among layers of one kind, their order is the same in every run."""
     return [int(n or 0) for n in re.findall(r"[^\d_]+(?:_(\d+))?", name)]
 
 
 def _is_constant(member: LayerEntry) -> bool:
-    """Whether its value comes from a layer's code."""
+    """Whether the layer holds a constant that comes from another layer's code."""
     return _kind(member.name).endswith("_constant")
 
 
-def _twins(stored: list[LayerEntry], present: list[LayerEntry]) -> dict[LayerEntry, LayerEntry]:
+def _counterparts(
+    stored: list[LayerEntry], present: list[LayerEntry]
+) -> dict[LayerEntry, LayerEntry]:
     def kind(member: LayerEntry) -> tuple[Any, ...]:
         return _kind(member.name), bool(member.floats), "bounds" in member.states.get("", ())
 
@@ -101,21 +113,21 @@ def _twins(stored: list[LayerEntry], present: list[LayerEntry]) -> dict[LayerEnt
     for side, members in enumerate((present, stored)):
         for member in sorted(members, key=lambda member: _counters(member.name)):
             by_kind[kind(member)][side].append(member)
-    twins: dict[LayerEntry, LayerEntry] = {}
+    counterparts: dict[LayerEntry, LayerEntry] = {}
     for new, old in by_kind.values():
-        twins.update(zip(new, old, strict=True) if len(new) == len(old) else ())
+        counterparts.update(zip(new, old, strict=True) if len(new) == len(old) else ())
 
     # Where only some layers of a kind are left, their neighbours tell which.
-    taken, (new, old) = set(twins.values()), in_order
+    taken, (new, old) = set(counterparts.values()), in_order
     before = [member if member in taken else kind(member) for member in old]
-    after = [twins.get(member) or kind(member) for member in new]
+    after = [counterparts.get(member) or kind(member) for member in new]
     for i, j, size in difflib.SequenceMatcher(None, before, after, False).get_matching_blocks():
-        twins.update(zip(new[j : j + size], old[i : i + size], strict=True))
-    return twins
+        counterparts.update(zip(new[j : j + size], old[i : i + size], strict=True))
+    return counterparts
 
 
 def _paired(stored: list[Item], present: list[Item]) -> dict[Item, keras.Variable]:
-    """Of one shape, those pair first whose names agree best, and else those of the same rank."""
+    """Pairs stored and present items of equal shape: best matching names first, then in order."""
 
     def likeness(old: Item, new: Item) -> tuple[bool, int]:
         ours, theirs = (list(map(_kind, reversed(item.owners))) for item in (old, new))
@@ -152,5 +164,5 @@ def _in_source(item: Item, addresses: list[Address], source_index: dict[int, int
 
 
 def _repeats(item: Item, floats: dict[Item, keras.Variable]) -> bool:
-    """Whether it is a second copy of a shared weight."""
+    """Whether `item` is a second copy of a shared weight."""
     return any(np.array_equal(item.read(), o.read()) for o in floats if o.shape == item.shape)

@@ -1,4 +1,4 @@
-"""What the graph in an older `.keras` file lacks to take a target."""
+"""Checking that the graph from an older `.keras` file can take a target."""
 
 import keras
 
@@ -39,5 +39,5 @@ def _problem(call: Call) -> str | None:
         return "computes in float"
     if row.is_softmax and step.outputs[0].num_bits == 8 and not step.outputs[0].feeds_loss:
         keys = call.outputs[0].shape[softmax_axis(step.layer) or 0]
-        return "has too coarse probabilities" if keys is None or keys > FEW_KEYS else None
+        return "rounds probabilities too coarsely" if keys is None or keys > FEW_KEYS else None
     return None

@@ -26,16 +26,19 @@ _LAYERS_NAMED = 5
 def restore_ranges(
     model: keras.Model, stored: list[LayerEntry], present: list[LayerEntry], matching: Matching
 ) -> dict[Item, keras.Variable]:
-    """Call it once the float weights are in place. Returns the variable for each stored item."""
+    """Restores ranges and flags, and returns the variable for each stored item.
+
+    The float weights must be in place already.
+    """
     quantizers = {id(q.enabled): q for q in layers_of(model, Quantizer)}
     by_kernel = dict(_kernel_states(stored, matching))
     landed: dict[Item, keras.Variable] = {}
     for own in quantizers.values():
         _clear(own)
     for member in present:
-        twin = matching.twins.get(member)
+        counterpart = matching.counterparts.get(member)
         for path, state in member.states.items():
-            old = twin.states.get(path, {}) if twin else {}
+            old = counterpart.states.get(path, {}) if counterpart else {}
             quantizer = quantizers.get(id(state["enabled"].handle)) if "enabled" in state else None
             if quantizer is None:
                 landed |= _assign(old, {name: item.handle for name, item in state.items()})
@@ -72,7 +75,8 @@ def _restore_activation_range(quantizer: FakeQuant, old: State) -> dict[Item, ke
     if not quantizer.observes:
         old = {name: item for name, item in old.items() if name != "bounds"}
     landed = _assign(old, _variables(quantizer))
-    if "history" not in old and (role := quantizer.state_role()):  # It keeps its trained grid.
+    # Old files gave a state no margin, so shrink the bounds to keep the grid that was trained.
+    if "history" not in old and (role := quantizer.state_role()):
         quantizer.bounds.assign(without_room(quantizer.bounds.numpy(), role))
     return landed
 
@@ -80,25 +84,26 @@ def _restore_activation_range(quantizer: FakeQuant, old: State) -> dict[Item, ke
 def _state_that_moved(
     member: LayerEntry, stored: list[LayerEntry], present: list[LayerEntry], matching: Matching
 ) -> State:
-    """The output range of a neighbour, where the same tensor is now rounded in another layer."""
+    """Returns a neighbour's stored output range, if the old graph rounded the same tensor there."""
     layer, key = member.layer, "output_quantizer_0"
-    if isinstance(layer, FakeQuant):  # It follows a layer that is float now.
+    if isinstance(layer, FakeQuant):  # It follows a layer that is float in the present graph.
         if (maker := keras_api.producer(keras_api.first_input(layer))) is None:
             return {}
         if before := next((m for m in present if m.layer is maker.operation), None):
-            twin = None if key in before.states else matching.twins.get(before)
+            counterpart = None if key in before.states else matching.counterparts.get(before)
         else:  # That layer has no variables left.
-            twin = matching.leftover(stored, maker.operation.name)
-        return twin.states.get(key, {}) if twin else {}
-    twin = matching.twins.get(member)  # A weight and the product behind it are one layer now.
-    later = stored[stored.index(twin) + 1 :] if twin and layer.plan.row.view else []
-    unclaimed = (m for m in later if m not in matching.twins.values())
+            counterpart = matching.leftover(stored, maker.operation.name)
+        return counterpart.states.get(key, {}) if counterpart else {}
+    # The old graph had a weight and then a product, where the present graph has one layer.
+    counterpart = matching.counterparts.get(member)
+    later = stored[stored.index(counterpart) + 1 :] if counterpart and layer.plan.row.view else []
+    unclaimed = (m for m in later if m not in matching.counterparts.values())
     product = next((m for m in unclaimed if "matmul" in m.name or "einsum" in m.name), None)
     return product.states.get(key, {}) if product else {}
 
 
 def _kernel_states(stored: list[LayerEntry], matching: Matching) -> Iterator[tuple[int, State]]:
-    """The stored quantizer of each kernel, by the id of its variable."""
+    """Yields the id of each kernel's variable, with the stored state of the kernel's quantizer."""
     for member in stored:
         for number, kernel in enumerate(matching.kernels_of(member)):
             yield id(kernel), member.states.get(f"weight_quantizer_{number}", {})
@@ -125,7 +130,10 @@ def _restore_weight_range(
 
 
 def _fill_from_sources(model: keras.Model) -> list[FakeQuant]:
-    """A quantizer that only rounds moved values takes their ranges. Returns those left empty."""
+    """Fills the empty range of each quantizer that only rounds moved values, from its sources.
+
+    Returns the quantizers that still have no range.
+    """
     sources = {q: [q.arrival.source] for q in layers_of(model, FakeQuant)}
     for wrapper in layers_of(model, Quantized):
         for step in map(wrapper.step, range(len(wrapper.links))):
@@ -149,6 +157,6 @@ def _warn_of_missing(quantizers: list[FakeQuant]) -> None:
         warnings.warn(
             f"These weights have no ranges for {names[:_LAYERS_NAMED]}{more}, which the model did "
             "not round when they were saved. Call `keras_qdq.calibrate(model, data)`, which fills "
-            "just those.",
+            "just those ranges.",
             stacklevel=2,
         )

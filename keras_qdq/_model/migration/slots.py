@@ -1,6 +1,7 @@
 """Giving each stored slot of an optimizer to the variable that it belongs to.
 
-Both formats list the slots in the order of the trainable variables, and that order has changed.
+Weights files and checkpoints both list the slots in the order of the trainable variables. That
+order differs between the old graph and the present one.
 """
 
 import collections
@@ -25,7 +26,10 @@ def trained_in_old_order(
     matching: Matching,
     landed: Landed,
 ) -> list[Any]:
-    """The variables that the stored optimizer has trained. One that is gone is its stored item."""
+    """Returns the variables that the stored optimizer has trained, in its order.
+
+    A variable that the present model lacks is represented by its stored `Item`.
+    """
     position = {id(v): n for n, v in enumerate(model.trainable_variables)}
     ordered: dict[int, Any] = {}
     for member in _in_graph_order(stored, present, matching):
@@ -37,7 +41,7 @@ def trained_in_old_order(
             if "range_step" in state and not (is_frozen and "weight" in path)
         ]
         steps = [step for step in steps if isinstance(step, Item) or id(step) in position]
-        if member in matching.twins.values():
+        if member in matching.counterparts.values():
             own = sorted(floats + steps, key=lambda v: position.get(id(v), math.inf))
         else:
             own = sorted(floats, key=lambda v: matching.source_index.get(id(v), 0)) + steps
@@ -48,20 +52,25 @@ def trained_in_old_order(
 def _in_graph_order(
     stored: list[LayerEntry], present: list[LayerEntry], matching: Matching
 ) -> list[LayerEntry]:
-    """A weights file orders only the layers of one class. Today's graph orders the classes."""
+    """Sorts the stored layers into the order of their graph.
+
+    A weights file orders only the layers within one class, so the present graph decides the rest.
+    """
     keys, following = {}, math.inf
     for number, member in reversed(list(enumerate(present))):
-        if (twin := matching.twins.get(member)) and twin.place[0] == "quantized":
-            following = twin.place[1]
-        elif twin:
-            keys[twin] = following, number
+        if (counterpart := matching.counterparts.get(member)) and counterpart.place[
+            0
+        ] == "quantized":
+            following = counterpart.place[1]
+        elif counterpart:
+            keys[counterpart] = following, number
     return sorted(stored, key=lambda m: keys.get(m, (m.place[1], math.inf)))
 
 
 def restore_h5_slots(
     optimizer: keras.Optimizer, saved: h5py.Group, old: list[Any], new: list[keras.Variable]
 ) -> None:
-    """`old` and `new` are the trainable variables, then and now."""
+    """Loads an optimizer's slots. `old` and `new` list the trainable variables of each graph."""
     if not optimizer.built:
         optimizer.build(new)
     by_shape: dict[Any, collections.deque[Any]] = collections.defaultdict(collections.deque)
@@ -76,8 +85,9 @@ def restore_h5_slots(
         pairs.append((name, alike.popleft() if alike else None))
     if len(pairs) != len(saved) or any(values is None for name, values in pairs if name in slots):
         warnings.warn(
-            f"The stored optimizer is not like {optimizer.name!r}, or has trained other layers, so "
-            "its state is not loaded. Compile the model as it was, with the same layers frozen.",
+            f"The saved optimizer differs from {optimizer.name!r}, or has trained other layers, so "
+            "its state is not loaded. Compile the model as it was when it was saved, with the same "
+            "layers frozen.",
             stacklevel=2,
         )
         return
@@ -87,11 +97,14 @@ def restore_h5_slots(
 
 
 def _slot_names(optimizer: keras.Optimizer, variables: list[Any]) -> list[str]:
-    """The slots that such an optimizer has for these variables, each named after its variable."""
-    twin = type(optimizer).from_config(optimizer.get_config())
+    """Returns the names of the slots that such an optimizer would have for `variables`.
+
+    Each name contains the id of the slot's variable.
+    """
+    fresh = type(optimizer).from_config(optimizer.get_config())
     tiny = [keras.Variable("zeros", (1,) * len(v.shape), name=f"of_{id(v)}_") for v in variables]
-    twin.build(tiny)
-    return [v.name if "of_" in v.name else f"{v.name}_{n}" for n, v in enumerate(twin.variables)]
+    fresh.build(tiny)
+    return [v.name if "of_" in v.name else f"{v.name}_{n}" for n, v in enumerate(fresh.variables)]
 
 
 def reorder_checkpoint_slots(
@@ -111,7 +124,7 @@ def reorder_checkpoint_slots(
                 names[str(n)] = str(n if n < ours[0] else n + len(position) - len(ours))
             elif (new := moved.get(node)) is not None:
                 names[str(n)] = str(ours[0] + new)
-        repeated = lists.pop("_variables")  # It repeats the others.
+        repeated = lists.pop("_variables")  # This list repeats the entries of the other lists.
         saved.keep_children(repeated, {}, drops_values=False)
         for node in lists.values():
             if all(map(str.isdigit, saved.children(node))):
