@@ -1,4 +1,4 @@
-"""From data in any form that `fit` or `predict` takes, to batches of a model's inputs."""
+"""Turns data in any form that `fit` or `predict` takes into batches of a model's inputs."""
 
 import functools
 import itertools
@@ -23,11 +23,11 @@ class Batch(NamedTuple):
 
 
 class ReadBatches(list[Any]):
-    """Batches that have come from this module, and are to be read again as they are."""
+    """Batches that this module has already produced. Reading them again leaves them unchanged."""
 
 
 class Preprocessing(NamedTuple):
-    """What a keras-hub task does to its data in `fit` and `predict`."""
+    """The preprocessing that a keras-hub task applies to its data in `fit` and `predict`."""
 
     model: keras.Layer
 
@@ -76,7 +76,7 @@ def input_batches(
 def labelled_batches(
     model: keras.Layer, data: Any, *, steps: int | None = None, batch_size: int = 32
 ) -> Iterator[Batch]:
-    """As `input_batches`, each with its labels if the data has them."""
+    """Yields the batches of `input_batches`, each with its labels if the data has them."""
     if steps is not None:
         _check_count("steps", steps)
     _check_count("batch_size", batch_size)
@@ -95,7 +95,7 @@ def labelled_batches(
 
 
 def _like_outputs(model: keras.Layer, labels: Any) -> Any:
-    """As in Keras, a dict of labels may go by the names of outputs that are not in a dict."""
+    """Arranges a dict of labels by output name in the structure of the outputs, as Keras does."""
     names = getattr(model, "output_names", None) if isinstance(labels, Mapping) else None
     if not names or isinstance(model.output, Mapping) or set(names) != set(labels):
         return labels
@@ -105,7 +105,7 @@ def _like_outputs(model: keras.Layer, labels: Any) -> Any:
 def opening_batches(
     model: keras.Model, data: Any, samples: int, batch_size: int | None
 ) -> list[Any]:
-    """The first batch, of at most `samples` and no larger than those that the model trains on."""
+    """Returns a list with only the first batch, of at most `samples` and `batch_size` samples."""
     batches = input_batches(model, data, steps=1, batch_size=min(batch_size or samples, samples))
     kept = slice(samples if takes_any_batch_size(model) else None)
     return [take_rows(batch, kept) for batch in whole_batches(model, batches)]
@@ -114,7 +114,7 @@ def opening_batches(
 def count_batches(
     model: keras.Layer, data: Any, *, steps: int | None = None, batch_size: int = 32
 ) -> int | None:
-    """At most how many batches `input_batches` yields, if that is known without reading them."""
+    """Returns the most batches that `input_batches` yields, or None if only reading can tell."""
     specs, count = input_specs(model), None
     if isinstance(data, tf.data.Dataset):
         count = max(int(data.cardinality()), 0)
@@ -127,7 +127,7 @@ def count_batches(
 
 
 def first_samples(model: keras.Layer, data: Any, samples: int) -> ReadBatches:
-    """The batches that hold the first `samples` samples of `data`, which may be endless."""
+    """Returns the batches that hold the first `samples` samples of `data`, which may be endless."""
     _check_count("samples", samples)
     # Small samples go in few batches, since each call of a model has a fixed cost.
     sizes = [spec.shape[1:].num_elements() for spec in _flat_specs(input_specs(model), 0)]
@@ -145,7 +145,7 @@ def first_samples(model: keras.Layer, data: Any, samples: int) -> ReadBatches:
 
 
 def whole_batches(model: keras.Layer, batches: Iterable[Any]) -> Iterator[Any]:
-    """For a model with a fixed batch size, those of that size."""
+    """Yields the batches. If the model has a fixed batch size, it skips the smaller batches."""
     fixed, sizes = _batch_size(input_specs(model), 0), set()
     for batch in batches:
         sizes.add(size := length_of(batch))
@@ -170,7 +170,7 @@ class EvenSample:
         self._offered, self._stride = 0, 1
 
     def offer(self, batch: Any) -> Any:
-        """Returns the batch."""
+        """Keeps some of the batch's samples if they are due, and returns the batch unchanged."""
         if self._offered % self._stride == 0:
             self._kept.append(keras.tree.map_structure(np.copy, self._thinned(batch, self._size)))
             if len(self._kept) > 4 and sum(map(length_of, self._kept)) > 2 * self._size:
@@ -179,7 +179,7 @@ class EvenSample:
         return batch
 
     def batches(self, size: int | None = None) -> list[Any]:
-        """With a `size`, it returns about that many samples at most."""
+        """Returns the kept samples in batches. With `size`, it returns at most about that many."""
         kept = (
             self._kept[:: -(-len(self._kept) // size)] if size and size < self._size else self._kept
         )
@@ -193,7 +193,7 @@ class EvenSample:
 
 
 def input_specs(model: keras.Layer) -> Any:
-    """`tf.TensorSpec`s in the structure of the model's input, or None if it does not know it."""
+    """Returns `tf.TensorSpec`s in the structure of the model's input, or None if it is unknown."""
     if isinstance(model, FakeQuant):
         return tf.TensorSpec(None, model.compute_dtype, model.name)
     if not (isinstance(model, keras.Model) and hasattr(model, "inputs")):
@@ -230,13 +230,13 @@ def _is_in_memory(data: Any) -> bool:
 
 
 def _batch_size(specs: Any, wanted: int) -> int:
-    """A model whose batch size is fixed takes no other."""
+    """Returns the model's fixed batch size if it has one, and otherwise `wanted`."""
     shape = None if specs is None else keras.tree.flatten(specs)[0].shape
     return (shape and shape[0]) or wanted
 
 
 def _stream(data: Any, is_cut: bool) -> Iterator[Any]:
-    """The batches of data that comes batched."""
+    """Yields the batches of data that is already batched. Endless data raises, unless `is_cut`."""
     if isinstance(data, tf.data.Dataset):
         count = int(data.cardinality())
         is_endless, is_finite = count == tf.data.INFINITE_CARDINALITY, count >= 0
@@ -291,7 +291,7 @@ def _rows(array: Any, rows: slice) -> Any:
 
 
 def _lists_items(data: list[Any], specs: Any) -> bool:
-    """Whether a list holds samples or batches, and not one array for each input."""
+    """Returns whether a list holds samples or batches, rather than one array for each input."""
     if specs is None:
         return isinstance(data[0], tuple | Mapping)
     if len(keras.tree.flatten(specs)) == 1:
@@ -303,7 +303,7 @@ def _lists_items(data: list[Any], specs: Any) -> bool:
 
 
 def _from_items(items: list[Batch], specs: Any, batch_size: int) -> Iterator[Batch]:
-    """Batches from a list of batches, or from a list of samples."""
+    """Yields batches from a list of batches, or from a list of samples."""
     shape = tuple(keras.tree.flatten(items[0].inputs)[0].shape)
     spec = _flat_specs(specs, items[0].inputs)[0]
     if spec.shape.rank is None or _fit(shape, spec) or not _fit((1, *shape), spec):
@@ -325,7 +325,7 @@ def _from_items(items: list[Batch], specs: Any, batch_size: int) -> Iterator[Bat
 
 
 def _select(batch: Any, specs: Any) -> Batch:
-    """The inputs in `batch`, in the structure of `specs`, and any labels."""
+    """Returns the inputs in `batch`, in the structure of `specs`, and any labels."""
     inputs, labels = _match(batch, specs), None
     if inputs is None and isinstance(batch, tuple | list) and 1 <= len(batch) <= 3:
         inputs, labels = _match(batch[0], specs), _as_given(batch[1]) if batch[1:] else None
@@ -340,7 +340,7 @@ def _select(batch: Any, specs: Any) -> Batch:
 
 
 def _match(value: Any, specs: Any) -> Any:
-    """`value` as arrays in the structure of `specs`, or None if it has another structure."""
+    """Returns `value` as arrays in the structure of `specs`, or None if its structure differs."""
     if specs is None:  # As in Keras, a tuple at the top then means (x, y).
         return None if isinstance(value, tuple) else _as_given(value)
     flat = keras.tree.flatten(specs)
@@ -372,7 +372,10 @@ def _as_given(value: Any) -> Any:
 
 
 def _as_array(value: Any) -> Any:
-    """An array as it is, since it may be on disk; nested lists of numbers as one; else None."""
+    """Returns `value` as an array, or None if it is neither an array nor nested lists of numbers.
+
+    An existing array is not converted, since it may be on disk.
+    """
     if isinstance(value, tf.RaggedTensor):
         raise ValueError(
             "The data is ragged, and a quantized model takes dense batches. Pad it first, as with "
@@ -433,7 +436,7 @@ def _dense(value: Any) -> np.ndarray:
 
 
 def _in_type(array: np.ndarray, spec: tf.TensorSpec) -> np.ndarray:
-    """Raises if the cast to an integer input would change a value."""
+    """Casts `array` to the input's type. Raises if a cast to an integer type changes a value."""
     if array.dtype == object and array.size and np.ndim(array.flat[0]):
         raise ValueError(
             f"The data for input {spec.name!r} is ragged: its samples differ in size. Pad them."
@@ -457,7 +460,10 @@ def _flat_specs(specs: Any, inputs: Any) -> list[tf.TensorSpec]:
 
 
 def _fit(shape: tuple[int, ...], spec: tf.TensorSpec) -> tuple[int, ...] | None:
-    """`shape` as a batch for `spec`, or None. As in Keras, a last axis of 1 may come or go."""
+    """Returns `shape` as a batch shape for `spec`, or None if it does not fit.
+
+    As in Keras, a last axis of size 1 may be added or dropped.
+    """
     if not shape or spec.shape.rank is None:
         return shape or None
     options = [shape]

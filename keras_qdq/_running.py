@@ -1,4 +1,4 @@
-"""Running a model over data under a hook."""
+"""Runs a model over data under a hook, and restores the state that a run changes."""
 
 import contextlib
 import operator
@@ -23,9 +23,9 @@ from keras_qdq.layers._quantizer import Quantizer
 def traced(
     model: keras.Layer, hook: LayerHook = PLAIN, around: Callable[..., Any] = operator.call
 ) -> Callable[[Any], Any]:
-    """The model's inference, as a function that is traced once for batches of all sizes.
+    """Returns the model's inference as a function that is traced once for all batch sizes.
 
-    `around` gets a function that runs the model, and returns the result.
+    `around` wraps each run: it gets a function that runs the model, and its result is returned.
     """
 
     @without_autograph
@@ -52,11 +52,14 @@ class _TracingLoops(LayerHook):
 
 
 QUICK = _TracingLoops()
-"""The plain hook for a few eager calls in a `Sandbox`. Only its loops are worth a trace."""
+"""The hook for a few eager calls in a `Sandbox`. It traces only loops, which are slow eagerly."""
 
 
 def untraced(model: keras.Layer, hook: LayerHook = QUICK) -> Callable[[Any], Any]:
-    """Like `traced`, for so few batches that a trace would take longer. It needs a `Sandbox`."""
+    """Returns the model's inference as an eager function, which must be called in a `Sandbox`.
+
+    Use it instead of `traced` for so few batches that tracing would take longer than running.
+    """
 
     def infer(inputs: Any) -> Any:
         with using_hook(hook), steady_ranges():
@@ -66,10 +69,11 @@ def untraced(model: keras.Layer, hook: LayerHook = QUICK) -> Callable[[Any], Any
 
 
 class Sandbox(keras_api.Redirecting):
-    """Inside it, this thread has its own copy of a model's switches and of its running state.
+    """A context in which this thread has a private copy of a model's switches and running state.
 
-    So a tool can switch rounding on and off, while other threads go on using the model. A layer
-    whose rounding is off has its float weights here, even if `optimize_weights` has replaced them.
+    A tool can therefore switch rounding on and off while other threads go on using the model. In
+    the sandbox, a layer whose rounding is off has its float weights, even if `optimize_weights` has
+    replaced them.
     """
 
     def __init__(self, model: keras.Layer) -> None:
@@ -90,7 +94,7 @@ class Sandbox(keras_api.Redirecting):
         return value - shift * tf.cast(1 - tf.convert_to_tensor(enabled), shift.dtype)
 
     def add_update(self, update: tuple[keras.Variable, Any]) -> None:
-        if id(update[0]) not in self._shifts:  # Putting back what was read would shift it twice.
+        if id(update[0]) not in self._shifts:  # Writing back a read value would shift it twice.
             super().add_update(update)
 
 
@@ -100,7 +104,10 @@ def watch(observe: Callable[..., None], *tensors: tf.Tensor) -> None:
 
 
 def running_state(model: keras.Layer) -> list[keras.Variable]:
-    """What inference may change: recurrent states, seeds, and statistics of a pinned batch norm."""
+    """Returns the variables that inference may change.
+
+    These are recurrent states, seeds, and the statistics of a batch norm with `training=True`.
+    """
     lasting = [w for q in layers_of(model, Quantizer) for w in q.weights]
     excluded = set(map(id, lasting + keras_api.learnable_weights(model)))
     states = [rnn.states for rnn in stateful_layers(model)]
@@ -110,7 +117,7 @@ def running_state(model: keras.Layer) -> list[keras.Variable]:
 
 @contextlib.contextmanager
 def switched(quantizers: Iterable[Quantizer], enabled: bool) -> Iterator[None]:
-    """Turns their rounding on or off for a while."""
+    """Turns the rounding of `quantizers` on or off inside the context."""
     switches = [quantizer.enabled for quantizer in quantizers]
     with restoring(switches):
         for switch in switches:
@@ -120,7 +127,7 @@ def switched(quantizers: Iterable[Quantizer], enabled: bool) -> Iterator[None]:
 
 @contextlib.contextmanager
 def restoring(variables: list[keras.Variable], *, only_on_error: bool = False) -> Iterator[None]:
-    """Gives `variables` their present values back on the way out."""
+    """Restores the current values of `variables` when the context exits."""
     values = [np.asarray(variable).copy() for variable in variables]
     keep = False
     try:

@@ -1,1 +1,1 @@
-"""`compress`: from a trained model to the best file within a budget."""
+"""`compress`: finds the best quantized version of a trained model within a budget."""

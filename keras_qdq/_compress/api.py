@@ -1,4 +1,4 @@
-"""`compress`: its arguments, and what it says when no model meets the budget."""
+"""`compress`: checks its arguments, runs the search, and warns if no model meets the budget."""
 
 import math
 import warnings
@@ -33,39 +33,78 @@ def compress(
     samples: int = 10_000,
     verbose: bool = True,
 ) -> Compression:
-    """Finds the fastest or the smallest quantized model that is nearly as good as the float one.
+    """Finds the fastest or smallest quantized model that is nearly as good as the float model.
 
-    It tries the schemes that the target runs, mixes of them, and `optimize_weights`. It tunes each
-    model on a part of the data and scores it on the rest. A model passes only if its drop, plus a
-    margin for chance, is within `max_drop`. More samples make that margin smaller.
+    It does no training. The result is an ordinary quantized model, which you can `export` or `fit`.
+    If no quantized model is as fast as float, its layers stay in float.
+
+    **The schemes that it tries** depend on the target:
+
+    - `"c"`: weights of 2, 3, 4, 6 and 8 bits, and `"w8a16"`. To meet `ram`, it narrows the largest
+      activations, down to 2 bits.
+    - `"micro"` and `"ethos-u"`: `"w4a8"`, `"int8"`, `"int8-per-tensor"` and `"w8a16"`.
+    - Other targets: those four, the dynamic and weight-only schemes, and float. For ONNX Runtime on
+      x86, it also tries 7-bit weights.
+
+    **The search** has three stages:
+
+    1. It writes a file for each scheme, and notes the file's size and latency.
+    2. It scores the schemes from the cheapest up, until one meets the budget. Each model gets
+       `calibrate`, and `optimize_weights` if that falls short or the model has fewer than 8 bits.
+       Fewer bits are tried only if they save at least 8% against more bits.
+    3. If a cheaper scheme has missed the budget, it gives more bits to only the layers that need
+       them, as `search_rules` does. It tries up to four such mixes.
+
+    **The margin for chance.** A quarter of the samples, and at most 512, tune each model, and the
+    others score it. A model passes if
+
+        drop + 1.28 * standard_error <= max_drop
+
+    So the true drop of a model that just passes is within the budget about 9 times in 10. More
+    samples make the margin smaller. The float model is scored on the same samples, and the standard
+    error of the difference comes from a jackknife over 32 groups of them. Scoring stops early once
+    the drop is 3 standard errors away from `max_drop`.
+
+    **Latency.** For LiteRT and ONNX Runtime it is the time for one sample on one thread of this
+    machine, even if the target names another CPU. Schemes rank differently on other CPUs, so run
+    `compress` on a machine like your device. For an Ethos-U it is Vela's estimate of the cycles.
+    For a Cortex-M it is an estimate of the instructions on an M4. A microcontroller's code size is
+    an estimate too, and varies with the compiler and the core, so check your linker's map.
 
     Args:
-        model: The trained float model. It is left as it was.
-        data: Whatever `evaluate` or `predict` takes. It should be data that the model has not
-            trained on. Sample weights are ignored.
+        model: The trained float model. It is not changed.
+        data: Samples that the model has not trained on, in any form that `calibrate` takes, with or
+            without labels. A few thousand give the best result. Sample weights are ignored.
         target: Where the model will run, as in `quantize_model`.
-        metric: A Keras metric or loss, the name of one, or a function of `(y_true, y_pred)`. By
-            default it is accuracy if the labels are classes. For a classifier with no labels, it is
-            the share of answers that agree with the float model's. Otherwise it is 1 - the
-            relative RMS error against the float model.
-        max_drop: How much worse the metric may get, in its own units. For accuracy, 0.01 is one
-            percentage point.
-        minimize: `"latency"` or `"size"`. Latency is measured on this machine, and for a
-            microcontroller it is estimated.
-        flash: The most bytes for the file. For a microcontroller that includes the runtime's code.
-        ram: For a microcontroller, the most bytes for the arena, the inputs and the outputs.
-        higher_is_better: Whether the metric grows with quality. By default this is found out.
-        samples: The most samples to read. Repeated ones count once.
+        metric: A Keras metric or loss, the name of one, or a function of `(y_true, y_pred)`. For a
+            model with several outputs it must be a function, which gets all of them. By default it
+            is accuracy if the labels are classes. If there are no labels, and the model ends in a
+            softmax or was compiled with a cross-entropy over classes, it is the share of answers
+            that agree with the float model's. Otherwise it is 1 minus the relative RMS error of the
+            worst output against the float model.
+        max_drop: How much worse than the float model's the metric may get, in the metric's units.
+            For accuracy, 0.01 is one percentage point.
+        minimize: `"latency"` or `"size"`.
+        flash: The most bytes for the file. For a microcontroller, that includes the code of the
+            runtime and its kernels, but not your application.
+        ram: For a microcontroller, the most bytes for the arena, the inputs and the outputs. The
+            stack is not counted. For TFLite Micro, the largest of the arenas on a board counts.
+        higher_is_better: Whether a higher `metric` is better. By default this is inferred from the
+            metric, or else from the float model's score on mismatched labels.
+        samples: The most samples to read. They come from all over `data`, and a repeated sample
+            counts once. A stream of unknown length is read from its start, so shuffle it.
         verbose: Whether to print each trial as it ends.
 
     Returns:
-        The `model`, its `scheme` and `rules`, and all `trials`. It prints as a table, and has
-        `plot()`. If no model meets the budget, it holds the nearest one, `meets_budget` is False,
-        and a warning says how near it came.
+        A `Compression` with the `model`, its `scheme` and `rules`, and all `trials`. It prints as a
+        table, and has `plot()`. If no model meets the budget, it holds the nearest one,
+        `meets_budget` is False, and a warning says how near that model came.
 
     Raises:
-        ValueError: If there are too few samples to tell a drop of `max_drop`, or if the target
-            can't run the model.
+        ValueError: If there are so few samples that not even a flawless model could pass; the
+            message says how many are needed. Also if the start of a stream is sorted by class, if
+            `metric` does not suit the labels or outputs, if the target can't run the model, or if
+            the latency or RAM that was asked for can't be measured for the target.
 
     Example:
 
@@ -105,8 +144,8 @@ def compress(
 def _check_target(target: Target, budget: Budget) -> None:
     if budget.ram < math.inf and not target.has_firmware:
         raise ValueError(
-            f"`ram` is a limit for microcontrollers, and {target.runtime} does not state what it "
-            "needs. Leave it out, and limit the size of the file with `flash`."
+            f"`ram` is a limit for microcontrollers, and {target.runtime} does not report how much "
+            "RAM it needs. Leave `ram` out, and limit the size of the file with `flash`."
         )
     if budget.minimize == "latency" and not (target.has_firmware or target.cpu):
         raise ValueError(
@@ -131,12 +170,13 @@ def _describe_miss(nearest: Trial, budget: Budget, judge: Judge) -> str:
             "raise the limit or start from a smaller model."
         )
     cure = (
-        "Training can win back up to all of that, at the same size and speed: compile "
+        "Training can win back some or all of that drop, at the same size and speed: compile "
         "`result.model` with a low learning rate, and `fit` it."
     )
     if nearest.outcome == result.UNSURE:
         cure = (
-            f"That may be within the budget, but it takes over {nearest.samples:,} samples to tell."
+            f"That may be within the budget, but {nearest.samples:,} samples are too few to tell. "
+            "Give more data."
         )
     elif nearest.outcome == result.RUINED:
         cure = f"Its outputs are so far from float that `export` would refuse it. {cure}"

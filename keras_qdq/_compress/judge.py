@@ -1,4 +1,4 @@
-"""Whether a model keeps the budget: its drop against float, and how sure that figure is.
+"""Measures how far a model's score drops against float, and how uncertain that drop is.
 
 Both models are scored on the same samples, so only their difference is uncertain. Its standard
 error comes from a jackknife over groups of samples, which works for any metric.
@@ -19,7 +19,7 @@ from keras_qdq.layers._hook import DEVICE
 from keras_qdq.layers._settled import settled
 
 _MARGIN = 1.28
-"""In standard errors. The true drop is under the measured one plus this margin 9 times in 10."""
+"""The margin in standard errors. The true drop is under `drop + margin` 9 times in 10."""
 _CLEAR_MARGIN = 3.0
 """Scoring stops early once the drop is this many standard errors from the budget."""
 _GROUPS = 32
@@ -66,7 +66,7 @@ class Judge:
             self._check_baseline()
 
     def score(self, model: keras.Model) -> Score:
-        """Reads twice as many samples each time, until the answer is clear or they are used up."""
+        """Scores `model`, doubling the samples until the result is clear or they are used up."""
         with settled():
             infer = traced(model, DEVICE)
             results = zip(self._outputs(model, infer), self._batches, self._in_float, strict=True)
@@ -105,12 +105,12 @@ class Judge:
         gain, error = self._difference(terms, _joined(float_terms))
         if not math.isfinite(gain + error):
             return math.inf, 0.0
-        # A share can move by one sample's worth, even if no sample here has changed.
+        # A share such as accuracy is uncertain by one sample, even if no answer has changed here.
         error = math.hypot(error, self._counts_samples / len(terms[0]))
         return (-gain if self.higher_is_better else gain) + 0.0, error
 
     def _difference(self, first: Terms, second: Terms) -> tuple[float, float]:
-        """Returns the first score less the second, and the standard error of that."""
+        """Returns the first score minus the second, and the standard error of that difference."""
 
         def on(rows: Any) -> float:
             ours, theirs = (self.measure.score([x[rows] for x in own]) for own in (first, second))
@@ -121,7 +121,10 @@ class Judge:
         return on(slice(None)), float(np.std(without_each) * math.sqrt(count - 1))
 
     def _prefers_higher(self, terms: Terms) -> bool:
-        """A trained model does better on the right labels than on those of other samples."""
+        """Returns whether higher scores are better.
+
+        It relies on a trained model scoring better on the right labels than on mismatched ones.
+        """
         assert isinstance(self.measure, UsersMetric)
         count = self.measure.label_count
         mismatched = [np.roll(labels, 1, axis=0) for labels in terms[:count]] + terms[count:]
@@ -137,17 +140,19 @@ class Judge:
         if self.float_score <= self._max_drop:
             raise ValueError(
                 f"The float model's {self.measure.name} is {self.float_score:.3g}, so with "
-                f"max_drop={self._max_drop:g} any model would pass. One point is 0.01. Check too "
-                "that the metric suits the labels, and that classes are numbered from 0."
+                f"max_drop={self._max_drop:g} any model would pass. One percentage point is "
+                "`max_drop=0.01`. Also check that the metric suits the labels, and that classes "
+                "are numbered from 0."
             )
 
     def _check_count(self, needed: int) -> None:
         if (count := sum(length_of(batch.inputs) for batch in self._batches)) < needed:
             raise ValueError(
                 f"There are too few samples to tell whether a model drops by {self._max_drop:g}: "
-                f"{count} are left to score on, and it takes {needed}. Give `compress` at least "
-                f"{math.ceil(needed / (1 - TUNING_SHARE)) + 1} different samples, and a `samples` "
-                "that is no lower, since it tunes on a part of them. Or allow a larger `max_drop`."
+                f"scoring needs {needed}, and only {count} are left for it, since some are used "
+                "for tuning. Give `compress` at least "
+                f"{math.ceil(needed / (1 - TUNING_SHARE)) + 1} different samples, and set "
+                "`samples` no lower than that. Or allow a larger `max_drop`."
             )
 
 

@@ -1,4 +1,4 @@
-"""What a model's quality is measured by: the user's metric, accuracy, or agreement with float."""
+"""The measures of a model's quality: the user's metric, accuracy, or agreement with float."""
 
 import abc
 from typing import Any
@@ -16,7 +16,7 @@ Terms = list[np.ndarray]
 class Measure(abc.ABC):
     name: str
     higher_is_better: bool | None = True
-    """None if only the data can tell."""
+    """Whether a higher score is better, or None if only the data can tell."""
 
     def kept(self, outputs: Any) -> Any:
         """Returns as much of the float model's outputs as `terms` needs."""
@@ -27,12 +27,12 @@ class Measure(abc.ABC):
         """Reduces the outputs for one batch. `in_float` is what `kept` has returned for it."""
 
     def score(self, terms: Terms) -> float:
-        """By default, each array holds shares of one output, and the worst output counts."""
+        """Returns the score. By default it is the mean of the worst output's per-sample shares."""
         return min(float(np.mean(shares)) for shares in terms)
 
 
 def choose_measure(metric: Any, model: keras.Model, outputs: Any, labels: Any) -> Measure:
-    """`outputs` are the float model's for one batch, which has the `labels`."""
+    """Returns the measure to use, given one batch's float `outputs` and its `labels`."""
     if metric is not None and labels is None:
         raise ValueError(
             "`metric` needs labels, and the data has none. Pass `(x, y)`. To compare with the "
@@ -51,7 +51,7 @@ def choose_measure(metric: Any, model: keras.Model, outputs: Any, labels: Any) -
 
 
 def _classifies(model: keras.Model, outputs: Any) -> bool:
-    """Whether its loss is a cross-entropy over classes, or its outputs are classes or a softmax."""
+    """Returns whether the loss is a cross-entropy, or the outputs are classes or probabilities."""
     losses = keras.tree.flatten(getattr(model, "loss", None))
     names = [str(getattr(loss, "name", None) or getattr(loss, "__name__", loss)) for loss in losses]
     if all("categorical" in name for name in names):
@@ -77,7 +77,7 @@ class _ByAnswers(Measure):
 
 
 def _shares(holds: np.ndarray, samples: int) -> np.ndarray:
-    """A sample may have many answers, such as one for each token."""
+    """Returns each sample's share of true entries, as it may have one answer per token."""
     return holds.reshape(samples, -1).mean(axis=1)
 
 
@@ -101,7 +101,7 @@ class Accuracy(_ByAnswers):
 
 
 class Agreement(_ByAnswers):
-    """The share of answers that are those of the float model."""
+    """The share of answers that agree with the float model's."""
 
     name = "agreement with float"
 
@@ -114,7 +114,7 @@ class Agreement(_ByAnswers):
 
 
 class Closeness(Measure):
-    """1 - the relative RMS error of the worst output, for a model that chooses no class."""
+    """1 minus the relative RMS error of the worst output, for a model that is no classifier."""
 
     name = "closeness to float"
 
@@ -136,7 +136,7 @@ class Closeness(Measure):
 
 
 class UsersMetric(Measure):
-    """Its terms are the labels and then the outputs, since a metric such as AUC needs them all."""
+    """The user's `metric`. Its terms are all labels and then all outputs, as AUC needs them all."""
 
     def __init__(self, metric: Any, outputs: Any, labels: Any) -> None:
         if isinstance(metric, str):
@@ -159,7 +159,7 @@ class UsersMetric(Measure):
             )
 
     def terms(self, outputs: Any, labels: Any, in_float: Any) -> Terms:
-        """As in Keras, labels of the shape (n,) go with outputs of the shape (n, 1)."""
+        """Returns labels and outputs. As in Keras, labels of shape (n,) match outputs of (n, 1)."""
         given, results = keras.tree.flatten(labels), keras.tree.flatten(outputs)
         if len(given) == len(results):
             pairs = zip(given, results, strict=True)

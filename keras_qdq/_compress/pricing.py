@@ -15,12 +15,12 @@ from keras_qdq._search.trials import drafted
 from keras_qdq._targets.target import Target
 
 _ERROR_OF_CODE_SIZE = 1024
-"""The estimate of the code of plain C may be this many bytes short."""
+"""The allowance in bytes for underestimating the code size of plain C."""
 
 
 class Price(NamedTuple):
     latency: float | None
-    """It is in the `latency_unit` of the pricer, and None if the runtime is not at hand."""
+    """The latency in the pricer's `latency_unit`, or None if the runtime can't run here."""
     flash_bytes: int
     ram_bytes: int | None = None
     ram_by_layer: dict[str, int] | None = None
@@ -36,7 +36,7 @@ class Pricer:
             self.latency_unit = "ms"
 
     def price(self, model: keras.Model) -> Price:
-        """The model must have its ranges, though their values do not matter."""
+        """Returns the model's costs. It must have ranges, though their values do not matter."""
         with drafted(model, self._target) as draft:
             if self._target.format == "c":
                 return _in_plain_c(draft)
@@ -45,7 +45,7 @@ class Pricer:
             return Price(self._milliseconds(draft) if self._target.cpu else None, draft.size_bytes)
 
     def _milliseconds(self, draft: Draft) -> float:
-        """Each file takes turns with the first one, so a slow spell of the machine cancels out."""
+        """Times the file in turns with the first file, so that slowdowns of the machine cancel."""
         inputs = first_sample(draft.program, self._batch)
         (run := backend_for(self._target).one_inference(draft, inputs))()
         if self._yardstick is None:

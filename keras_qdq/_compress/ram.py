@@ -1,4 +1,4 @@
-"""The rules that make a model in plain C fit into RAM, by narrowing its largest tensors."""
+"""Finds the rules that fit a model in plain C into RAM, by narrowing its largest tensors."""
 
 import glob
 from collections.abc import Callable
@@ -15,7 +15,7 @@ _FEWEST_BITS = 2
 
 
 class RamFitter:
-    """It remembers what it has narrowed, since that is likely to serve the next scheme too."""
+    """Narrows activations to fit the limit. It reuses its last choice for the next scheme."""
 
     def __init__(self, limit: float) -> None:
         self._limit = limit
@@ -25,7 +25,7 @@ class RamFitter:
     def fit(
         self, model: keras.Model, price: Price, price_with: Callable[[list[Rule]], Price]
     ) -> tuple[list[Rule], Price]:
-        """Returns the rules and their price. If none fit, those are the mildest of the best."""
+        """Returns the rules and their price. If none fit, the mildest with the least RAM win."""
         tried: list[tuple[list[Rule], Price]] = [([], price)]
         while price.ram_by_layer and (price.ram_bytes or 0) > self._limit:
             if (tried[1:] or not self._layers) and not self._narrow_further(price):
@@ -38,7 +38,10 @@ class RamFitter:
         return min(tried, key=lambda pair: pair[1].ram_bytes or 0)
 
     def _narrow_further(self, price: Price) -> bool:
-        """Takes in more layers if any are over the limit, and else takes a bit from all."""
+        """Adds the layers that are over the limit, or else takes one bit from all chosen layers.
+
+        Returns False if nothing can be narrowed further.
+        """
         by_layer = price.ram_by_layer or {}
         # Gaps between buffers make the arena larger than what any one layer uses.
         limit = self._limit - ((price.ram_bytes or 0) - max(by_layer.values()))
@@ -51,7 +54,7 @@ class RamFitter:
         return True
 
     def _rules_for(self, model: keras.Model) -> list[Rule]:
-        """Each layer keeps the format of its weights."""
+        """Returns rules that narrow the chosen layers' activations, but not their weights."""
         spec = QuantSpec(self._bits, learn_range=True)
         schemes = {
             path: Scheme(layer.scheme.weights, spec)

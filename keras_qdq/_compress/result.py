@@ -18,32 +18,44 @@ _FAILED = ("X", "C3", 50)
 
 @dataclasses.dataclass(eq=False)
 class Trial:
-    """One model that was tried. A field is None if the search did not need to measure it."""
+    """One model that `compress` tried. A field is None if the search did not need to measure it."""
 
     scheme: Scheme | str
+    """The scheme of the layers that no rule matches."""
     rules: list[Rule]
+    """The rules that give some layers another scheme."""
     outcome: str = NOT_NEEDED
+    """What became of the trial, such as `"chosen"`, `"drops too much"` or `"does not fit"`.
+
+    The other values are `"within the budget"`, `"too close to tell"` (the drop is within the
+    budget, but not with its margin), `"ruined"` (`export` would refuse the model),
+    `"the target refuses it"` and `"not needed"` (it was never scored).
+    """
     latency: float | None = None
-    """Of one sample, in the `latency_unit` of the result."""
+    """The latency for one sample, in the `latency_unit` of the result."""
     size_bytes: int | None = None
-    """Of the file. For a microcontroller it is the flash, with an estimate of the code."""
+    """The size of the file. For a microcontroller it is the flash, with an estimate of the code."""
     ram_bytes: int | None = None
+    """For a microcontroller, the bytes for the arena, the inputs and the outputs."""
     tuning: str | None = None
-    """The call that has prepared the model: `"calibrate"` or `"optimize_weights"`."""
+    """The function that tuned the model: `"calibrate"` or `"optimize_weights"`."""
     score: float | None = None
-    """The float model's score, less the drop."""
+    """The model's value of the metric: the float model's score, worsened by `drop`."""
     drop: float | None = None
+    """How much worse the metric is than the float model's, in the metric's units."""
     margin: float | None = None
-    """On unseen data, the drop is under `drop + margin` 9 times in 10."""
+    """The margin for chance. On unseen data, the drop is under `drop + margin` 9 times in 10."""
     samples: int | None = None
+    """How many samples the model was scored on."""
 
     @property
     def name(self) -> str:
+        """The trial's name in the table, such as `"w4a8 + 2 rules"`."""
         rules = f" + {len(self.rules)} rule{'s' * (len(self.rules) > 1)}" * bool(self.rules)
         return title_of(get_scheme(self.scheme)) + rules
 
     def cells(self, latency_unit: str) -> dict[str, str]:
-        """Returns its row of the table, by heading."""
+        """Returns the trial's row of the table, as a dict from heading to text."""
 
         def written(value: Any, style: str) -> str:
             return "" if value is None else format(value, style)
@@ -63,17 +75,20 @@ class Trial:
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Compression:
-    """What `compress` returns. Print it, show it in a notebook, or call `plot`."""
+    """The result of `compress`. Print it, show it in a notebook, or call `plot`."""
 
     model: keras.Model
     """The quantized model, which is ready for `export` and for `fit`."""
     best: Trial
     """The trial that `model` comes from."""
     trials: list[Trial]
+    """Every model that was tried."""
     meets_budget: bool
-    """If it is False, `model` is the one that has come nearest."""
+    """Whether `model` meets the budget. If no model does, `model` is the one that came nearest."""
     metric: str
+    """The name of the metric that the models were scored by."""
     float_score: float
+    """The float model's value of the metric."""
     worst_score: float
     """The worst score that the budget allows."""
     latency_unit: str
@@ -81,15 +96,23 @@ class Compression:
 
     @property
     def scheme(self) -> Scheme | str:
-        """With `rules`, the arguments for which `quantize_model` gives the formats of `model`."""
+        """The scheme that, with `rules`, makes `quantize_model` give the formats of `model`."""
         return self.best.scheme
 
     @property
     def rules(self) -> list[Rule]:
+        """The rules that, with `scheme`, make `quantize_model` give the formats of `model`."""
         return self.best.rules
 
     def plot(self) -> Any:
-        """Draws each trial's score against its size and its time, and returns the figure."""
+        """Plots each scored trial's score against its size and its latency.
+
+        Returns:
+            The matplotlib figure.
+
+        Raises:
+            ImportError: If matplotlib is not installed.
+        """
         scored = [trial for trial in self.trials if trial.score is not None]
         labels = {"size_bytes": "Size (bytes)", "latency": f"Latency ({self.latency_unit})"}
         if self.best.latency is None:

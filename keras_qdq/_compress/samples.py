@@ -1,4 +1,4 @@
-"""The samples of a search, divided into those to tune on and those to score on."""
+"""Reads the samples for `compress`, and splits them into those to tune on and to score on."""
 
 import itertools
 import math
@@ -34,7 +34,7 @@ class Split(NamedTuple):
 
 
 def split_samples(model: keras.Model, data: Any, samples: int) -> Split:
-    """Both parts are shuffled, so data that is sorted by class gives each part every class."""
+    """Shuffles and splits the samples, so both parts get every class even from sorted data."""
     batches = _read(model, data, samples)
     total = sum(length_of(batch.inputs) for batch in batches)
     tuning_count = min(math.ceil(total * TUNING_SHARE), _MOST_TUNING_SAMPLES)
@@ -89,7 +89,7 @@ def _count_values(batch: Batch) -> int:
 
 
 def _check_not_sorted(batches: list[Batch]) -> None:
-    """The start of a stream that is sorted by class lacks the later classes."""
+    """Raises if the labels are sorted, since the stream's start then lacks the later classes."""
     if batches[0].labels is None:
         return
     labels = [row.tobytes() for batch in batches for row in keras.tree.flatten(batch.labels)[0]]
@@ -102,7 +102,10 @@ def _check_not_sorted(batches: list[Batch]) -> None:
 
 
 def _new_rows(batch: Batch, known: set[int]) -> np.ndarray:
-    """A sample that comes again, as in a repeated dataset, says nothing new of unseen data."""
+    """Returns the indices of the samples that are not in `known`, and adds them to it.
+
+    A repeated sample, as in a dataset that repeats, says nothing new about unseen data.
+    """
     arrays, new = keras.tree.flatten(batch.inputs), []
     for row in range(len(arrays[0])):
         if (key := hash(tuple(x[row : row + 1].tobytes() for x in arrays))) not in known:
@@ -123,5 +126,5 @@ def _map_arrays(function: Any, *batches: Batch) -> Batch:
 
 
 def few_of(model: keras.Model, batches: ReadBatches) -> ReadBatches:
-    """Enough samples to give each range a size, which is all that writing a file needs."""
+    """Returns just enough samples to give each range a value, which is all that writing needs."""
     return ReadBatches([take_rows(batches[0], slice(2 if takes_any_batch_size(model) else None))])

@@ -49,7 +49,7 @@ def fineness(scheme: Scheme) -> tuple[int, bool]:
 
 
 def has_finer_weights(scheme: Scheme, other: Scheme) -> bool:
-    """Returns whether the weights of `scheme` have more bits or scales, with like activations."""
+    """Returns whether `scheme` has more bits or scales for weights, and the same activations."""
     ours, theirs = scheme.weights, other.weights
     if not (ours and theirs and scheme.activations == other.activations):
         return False

@@ -1,8 +1,9 @@
 """The search behind `compress`.
 
-Size and time do not depend on tuning, so each scheme is first priced on a quick calibration. The
-schemes are then tuned and scored from the cheapest up, until one keeps the budget. Last, the
-machinery of `search_rules` mixes that scheme's neighbours, and a bisection finds the cheapest mix.
+Size and latency do not depend on tuning, so each scheme is first priced after a quick calibration.
+The schemes are then tuned and scored from the cheapest up, until one meets the budget. Last, the
+code of `search_rules` mixes narrower and wider schemes layer by layer, and a bisection on the cost
+finds the cheapest mix that meets the budget.
 """
 
 import math
@@ -48,7 +49,7 @@ class Budget(NamedTuple):
         return (trial.latency if self.minimize == "latency" else trial.size_bytes) or 0
 
     def excess(self, trial: Trial) -> float:
-        """Returns how many times its limits of memory a trial takes. It fits at 1 or less."""
+        """Returns the trial's largest ratio of memory use to limit. It fits at 1 or less."""
         return max((trial.size_bytes or 0) / self.flash, (trial.ram_bytes or 0) / self.ram)
 
 
@@ -67,7 +68,7 @@ class Search:
         self.pricer = Pricer(target, tuning[0])
         self.trials: list[Trial] = []
         self.best: tuple[Trial, keras.Model] | None = None
-        """The cheapest trial that keeps the budget; or until there is one, the nearest."""
+        """The cheapest trial that meets the budget or, until there is one, the nearest trial."""
         self._ram_fitter = RamFitter(budget.ram)
 
     def run(self) -> None:
@@ -94,7 +95,7 @@ class Search:
         return [uniform[scheme] for scheme in sorted(kept, key=costs.__getitem__)]
 
     def _price_all(self, schemes: list[Scheme]) -> dict[Scheme, Trial]:
-        """Raises the target's objection to int8 if it takes no scheme at all."""
+        """Prices each scheme. If the target refuses them all, it raises the error for int8."""
         priced, refusals = {}, []
         for scheme in dict.fromkeys([NAMED_SCHEMES["int8"], *schemes]):
             try:
@@ -128,14 +129,14 @@ class Search:
         return quietly_quantized(self._source, scheme, rules, self._target.name, self._tuning[0])
 
     def _score(self, trial: Trial) -> bool:
-        """Tunes the trial's model as far as it needs, and returns whether it keeps the budget."""
+        """Tunes the trial's model as far as needed, and returns whether it meets the budget."""
         model = self._quantized(trial.scheme, trial.rules)
         widths = [quantizer.format.element.num_bits for quantizer in layers_of(model, Quantizer)]
         steps = (calibrate, optimize_weights) if min(widths, default=8) >= 8 else [optimize_weights]
         for tune in steps if widths else [None]:
             if tune:
                 with warnings.catch_warnings():
-                    warnings.simplefilter("ignore")  # The score says more than they could.
+                    warnings.simplefilter("ignore")  # The score says more than the warnings do.
                     tune(model, self._tuning, verbose=False)
                 trial.tuning = tune.__name__
             self._judge_model(trial, model, is_float=not widths)
@@ -169,23 +170,26 @@ class Search:
         return math.inf if has_failed else cost * _WORTHWHILE
 
     def _start_of_mixes(self, uniform: dict[Scheme, Trial]) -> Scheme | None:
-        """Returns the scheme that misses least, of those that are cheaper than the best model."""
+        """Returns the scheme nearest to the budget, among those cheaper than the best model."""
         limit = self._cost_to_beat()
         cheaper = [trial for trial in uniform.values() if self._budget.cost_of(trial) < limit]
         if scored := [trial for trial in cheaper if trial.drop is not None]:
             return get_scheme(min(scored, key=self._rank).scheme)
-        # Then each cheaper scheme is too large, and a part of the layers may still have one.
+        # Each cheaper scheme exceeds the memory limits, but some of the layers may still use one.
         return get_scheme(self.best[0].scheme) if cheaper and self.best else None
 
     def _mix(self, ladder: list[Scheme], start: Scheme, uniform: dict[Scheme, Trial]) -> None:
-        """Each round tries the most accurate mix for a cost between a failure and the best."""
+        """Bisects on the cost, between a model that missed the budget and the best model so far.
+
+        Each round tries the most accurate mix of schemes for the chosen cost.
+        """
         position, budget = ladder.index(start), self._budget
         wider = ladder[position + 1 :]
-        if start.weights and start.weights.num_bits < 8:  # Its weights miss, not its activations.
+        if start.weights and start.weights.num_bits < 8:  # Only the weights need more bits.
             wider = [scheme for scheme in wider if scheme.activations == start.activations]
         if not wider:
             return
-        self._say("Measuring what narrowing each layer costs and harms.")
+        self._say("Measuring what fewer bits save in each layer, and how much error they add.")
         bench = Bench(self._source, self._tuning, start, self._target.name, _SAMPLES_FOR_MIXES)
         below = bench.climb(ladder[:position][::-1])[::-1]
         rungs = [*below, bench.base, *bench.climb(wider)]

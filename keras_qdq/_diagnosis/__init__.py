@@ -1,1 +1,1 @@
-"""Measuring what rounding does to a model, and saying so when it ruins one."""
+"""Measures what rounding does to a model, and explains the cause when it ruins the model."""

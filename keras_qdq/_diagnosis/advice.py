@@ -21,7 +21,11 @@ def for_probabilities(unit: Unit, scheme: str | None) -> str:
 
 
 def for_drowning(model: keras.Layer, unit: Unit) -> str:
-    """All that would put the tensor on one grid must stay float, up to a layer that mixes it."""
+    """Suggests float layers for a tensor that has parts too small for its shared range.
+
+    Every layer that would put the tensor on one grid must stay in float, up to and including the
+    first layer that mixes its channels.
+    """
     is_shared = any(len(quantizer.sharing.group) > 1 for quantizer in unit.activations())
     joins = effective_row(unit.layer).range is Range.OPERANDS
     own = _paths(unit.layer) if joins or not is_shared else []
@@ -29,7 +33,7 @@ def for_drowning(model: keras.Layer, unit: Unit) -> str:
 
 
 def for_noise(model: keras.Layer, units: list[Unit], comparison: Comparison) -> str:
-    """The next wider format for each layer, by whether its weights or its output do the harm."""
+    """Suggests each layer's next wider format, for its weights or output, whichever errs more."""
     schemes: dict[str, str | None] = {}
     for unit in units:
         outputs = unit.activations()
@@ -45,7 +49,7 @@ def for_noise(model: keras.Layer, units: list[Unit], comparison: Comparison) -> 
 
 
 def _rules(model: keras.Layer, schemes: dict[str, str | None]) -> str:
-    """Where the target has no float layers, 16-bit activations are the most that it offers."""
+    """Writes the suggestion. For a target without float layers, `"w8a16"` replaces float."""
     targets = (target_in_force(wrapper.target_name) for wrapper in layers_of(model, Quantized))
     if any(target and not target.has_float_layers for target in targets):
         schemes = {path: scheme or "w8a16" for path, scheme in schemes.items()}
@@ -56,7 +60,7 @@ def _rules(model: keras.Layer, schemes: dict[str, str | None]) -> str:
 
 
 def _paths(layer: keras.Operation) -> list[str]:
-    """What a rule for `layer` must match. None does for a layer that was wrapped by hand."""
+    """Returns the path that a rule for `layer` must match. A layer wrapped by hand has none."""
     if not isinstance(layer, Quantized) or layer.placement.path is None:
         return []
     path = layer.placement.path  # An operand has the scheme of the layer around it.
@@ -64,7 +68,7 @@ def _paths(layer: keras.Operation) -> list[str]:
 
 
 def _readers(model: keras.Layer, source: keras.Layer) -> list[str]:
-    """The layers that move the output of `source`, and the first ones that compute with it."""
+    """Returns the layers that move the output of `source`, and the first that compute with it."""
     graphs = [graph for graph in layers_of(model, keras.Model) if keras_api.is_functional(graph)]
     reached: set[int] = set()
     paths, bare = [], []
@@ -77,7 +81,7 @@ def _readers(model: keras.Layer, source: keras.Layer) -> list[str]:
             paths += _paths(layer)
         elif is_reader and row.range is Range.OPERANDS:
             bare.append(layer.name)
-    # A step of an opened layer has no name of its own in the source, but that layer has.
+    # A part of an expanded layer has no name in the source model, so the expanded layer is named.
     known = [path for wrapper in layers_of(model, Quantized) for path in _paths(wrapper)]
     parents = {path.rpartition("/")[0] for path in known} - {""}
     named = [

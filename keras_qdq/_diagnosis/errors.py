@@ -1,4 +1,12 @@
-"""How far a model's outputs move when some of its quantizers round."""
+"""Measures how far a model's outputs move when some of its quantizers round.
+
+An output is ruined, and `export` refuses the model, in three cases:
+
+- The output is mostly noise (`MOSTLY_NOISE`), typically because of outliers or too few bits.
+- Some entries are too small for the range that they share with larger entries (`SMALL_SHARE`), as
+  when scores are concatenated with boxes in pixels.
+- The output varies too little around its mean (`_FEW_VALUES_OFF`), as in a regression around 1013.
+"""
 
 import contextlib
 import dataclasses
@@ -19,13 +27,28 @@ from keras_qdq.layers._quantized import Quantized
 from keras_qdq.layers._quantizer import Quantizer
 
 MOSTLY_NOISE = 0.5
+"""An output is mostly noise if its RMS error is over this share of its size.
+
+The limit applies to all samples together, and to the median sample. An integer output is mostly
+noise if over this share of its values differ. A softmax's probabilities count as lost if it keeps
+less than this share of its sum, as it may with very many classes.
+"""
 _NOISY_BUT_RIGHT = 0.75
+"""The limit that replaces `MOSTLY_NOISE` for a classifier that keeps 2/3 of its answers."""
 SMALL_SHARE = 1 / 32
-"""Of a range. A part that is no larger than this may be drowned by the rest."""
+"""A part that varies by at most this share of a range may be too small for that range.
+
+Entries of an output are reported if they vary by at most this share of the largest entry, and that
+variation is mostly noise.
+"""
 _FEW_VALUES_OFF = 0.25
-"""The error of an output whose variation spans about four steps."""
+"""The error of an output whose variation spans about four quantization steps.
+
+An output that varies by at most `SMALL_SHARE` of its size is reported if its error is over this
+share of its variation.
+"""
 _LEAST_PROBABILITY = 1 / 64
-"""A sigmoid's error counts against at least this size: for a rare class, most are rightly 0."""
+"""A sigmoid's error is relative to at least this size, as a rare class rightly gives mostly 0."""
 _MOST_COLUMNS = 64  # A wider output holds features, some of which may well be idle.
 _FEWEST_VALUES = 8
 _FEWEST_CLASSES = 5
@@ -34,7 +57,7 @@ _STATISTICS = ("moving_mean", "moving_variance", "statistics_live")
 
 @dataclasses.dataclass
 class Noise:
-    """Sums over the finite values of a tensor and of its rounded twin."""
+    """Sums of signal and error power over the finite values of a tensor and of its rounded copy."""
 
     signal: float = 0.0
     error: float = 0.0
@@ -43,7 +66,7 @@ class Noise:
     differing: int = 0
 
     def add(self, exact: Any, rounded: Any, is_clipped: Any = False) -> None:
-        """Of classes and other whole numbers, the relative error is the share that differs."""
+        """Adds a batch. For classes and other integers, it counts the values that differ."""
         if np.asarray(exact).dtype.kind in "iubOSU":
             self.count += np.size(exact)
             self.differing += int(np.sum(exact != rounded))
@@ -57,7 +80,10 @@ class Noise:
         self.clipped += int(np.count_nonzero(finite & (is_clipped > 0)))
 
     def relative_error(self, floor: float = 0.0) -> float:
-        """The root of error power over signal power. The signal counts as at least `floor`."""
+        """Returns the RMS error over the RMS signal, which counts as at least `floor`.
+
+        For classes and other integers, it returns the share of values that differ.
+        """
         if not self.error:
             return self.differing / max(self.count, 1)
         signal = max(self.signal, self.count * floor**2)
@@ -70,13 +96,13 @@ class Noise:
 
 @dataclasses.dataclass(frozen=True)
 class Part:
-    """Some entries along one axis of an output."""
+    """Entries along one axis of an output that are too small for the output's range."""
 
     output: int
     axis: int
     entries: list[int]
     is_offset: bool = False
-    """Whether they drown in their own mean, and not beside larger entries."""
+    """Whether the entries vary little around their mean, rather than being small beside others."""
 
 
 Outputs: TypeAlias = list[list[np.ndarray]]
@@ -98,6 +124,7 @@ class Gap:
         ]
         """For each output, whether a few large samples hide that the others are ruined."""
         self.drowned = list(self._drowned_parts())
+        """The parts of the outputs that are too small for their range."""
         keeps_answers = all(map(_keeps_its_answers, exact, rounded))
         self.limit = _NOISY_BUT_RIGHT if keeps_answers else MOSTLY_NOISE
         """The error beyond which an output is ruined."""
@@ -107,7 +134,7 @@ class Gap:
         return bool(self.drowned) or max(self.errors(self.rounded)) > self.limit
 
     def errors(self, outputs: Outputs, centered: bool = False) -> list[float]:
-        """That of each output, relative to its size or, if `centered`, to its variation."""
+        """Returns each output's error, relative to its size or, if `centered`, its variation."""
         rows = zip(self.exact, outputs, self.has_outliers, self._floors, strict=True)
         return [
             _typical_error(a, b) if hidden else error_between(_joined(a), _joined(b), centered, low)
@@ -115,7 +142,7 @@ class Gap:
         ]
 
     def worst_error(self, outputs: Outputs) -> float:
-        """A drowned part counts as an output of its own."""
+        """Returns the largest error. Each entry too small for its range counts as an output too."""
         errors = self.errors(outputs)
         for part in self.drowned:
             exact, other = (_rows(y[part.output], part.axis) for y in (self.exact, outputs))
@@ -144,7 +171,7 @@ class Gap:
 
 
 def _keeps_its_answers(exact: list[np.ndarray], rounded: list[np.ndarray]) -> bool:
-    """Whether a classifier's answers vary, and two thirds of them stay the same."""
+    """Returns whether a classifier's answers vary, and two thirds of them survive rounding."""
     pairs = zip(exact, rounded, strict=True)
     if any(a.ndim != 2 or a.shape != b.shape or a.shape[1] < _FEWEST_CLASSES for a, b in pairs):
         return False
@@ -153,9 +180,10 @@ def _keeps_its_answers(exact: list[np.ndarray], rounded: list[np.ndarray]) -> bo
 
 
 def _are_idle_logits(exact: np.ndarray) -> bool:
-    """A classifier that has hardly trained gives every sample about the same scores.
+    """Returns whether these are the nearly constant scores of a barely trained classifier.
 
-    They scatter around 0, and one that is small or steady by chance has lost nothing that matters.
+    Such scores scatter around 0. A score that is small or steady by chance has lost nothing that
+    matters.
     """
     if len(exact) < _FEWEST_CLASSES or not exact.size or not np.isfinite(exact).all():
         return False
@@ -165,7 +193,7 @@ def _are_idle_logits(exact: np.ndarray) -> bool:
 
 
 def _lost_beside_larger(exact: np.ndarray, rounded: np.ndarray) -> list[int]:
-    """Rows that are small, or vary little, beside the largest one."""
+    """Returns the rows that are mostly noise and vary little compared with the largest row."""
     if not exact.size:
         return []
     sizes, spread = np.abs(exact).max(axis=1), np.ptp(exact, axis=1)
@@ -177,7 +205,10 @@ def _lost_beside_larger(exact: np.ndarray, rounded: np.ndarray) -> list[int]:
 
 
 def _lost_in_offset(exact: np.ndarray, rounded: np.ndarray) -> list[int]:
-    """Rows that vary a little around a large value, such as 1013. A range reaches back to 0."""
+    """Returns the rows whose small variation around a large mean, such as 1013, is lost.
+
+    Every range includes 0, so its quantization step is large compared with that variation.
+    """
     if exact.shape[1] < _FEWEST_VALUES or not np.isfinite(exact).all():
         return []
     spread, size = np.ptp(exact, axis=1), np.abs(exact).max(axis=1)
@@ -200,7 +231,7 @@ class Comparison(Gap):
         watch: Any = None,
         always_on: Iterable[Quantizer] = (),
     ) -> None:
-        """`watch` is a context to run the unrounded pass in."""
+        """The unrounded pass runs inside the context manager `watch`, if one is given."""
         self._batches, self._infer = batches, infer
         self._always_on = list(always_on)
         set_quantization(model, False)
@@ -208,7 +239,7 @@ class Comparison(Gap):
         with restoring(state := running_state(model)), watch or contextlib.nullcontext():
             before = list(map(np.array, state))
             exact = self.run([])
-            # Most statistics stay as they are, and putting all back would take longer than a pass.
+            # Only statistics that change are restored, as restoring all takes longer than a pass.
             pairs = zip(state, before, strict=True)
             self._state = [
                 v for v, old in pairs if v.name not in _STATISTICS or not np.array_equal(v, old)
@@ -225,7 +256,7 @@ class Comparison(Gap):
 
 
 def least_size(output: keras.KerasTensor | None) -> float:
-    """The least size against which the error of a model's output is measured."""
+    """Returns the least size that the error of a model's output is measured against."""
     return _LEAST_PROBABILITY if _maker(output)[0].function == "sigmoid" else 0.0
 
 
@@ -240,7 +271,7 @@ def without_masked(output: keras.KerasTensor | None, exact: np.ndarray) -> np.nd
 
 
 def _maker(output: keras.KerasTensor | None) -> tuple[Row, bool]:
-    """The row of the layer that computes an output, and whether that only joins several."""
+    """Returns the traits of the layer that computes an output, and whether it is only a join."""
     while (call := keras_api.producer(output)) is not None:
         row = effective_row(call.operation)
         if not row.inherits_range or sum(map(is_float, call.inputs)) > 1:
@@ -250,7 +281,7 @@ def _maker(output: keras.KerasTensor | None) -> tuple[Row, bool]:
 
 
 def _axes_with_parts(output: keras.KerasTensor | None, shape: tuple[int, ...]) -> list[int]:
-    """Where an output may hold unlike things side by side, such as boxes and scores."""
+    """Returns the axes along which an output may hold unlike things, such as boxes and scores."""
     axes, (row, joins) = list(range(len(shape) - 1, 0, -1)), _maker(output)
     if row.range is Range.UNIT:
         return []  # Most probabilities are meant to be small.
@@ -267,7 +298,7 @@ def _rows(batches: list[np.ndarray], axis: int) -> np.ndarray:
 
 
 def _typical_error(exact: list[np.ndarray], rounded: list[np.ndarray]) -> float:
-    """The median error of a sample, over the median size of one."""
+    """Returns the median error of a sample, divided by the median size of a sample."""
     pairs = list(zip(exact, rounded, strict=True))
     if any(a.shape != b.shape or not a.ndim or a.dtype.kind != "f" for a, b in pairs):
         return 0.0
@@ -284,9 +315,9 @@ def _typical_error(exact: list[np.ndarray], rounded: list[np.ndarray]) -> float:
 def error_between(
     exact: np.ndarray, rounded: np.ndarray, centered: bool = False, floor: float = 0.0
 ) -> float:
-    """For classes and other whole numbers, the share that differs."""
+    """Returns the relative RMS error, or for classes and other integers the share that differs."""
     if exact.shape != rounded.shape:
-        return 0.0  # As behind a threshold: nothing can be said value by value.
+        return 0.0  # Values can't be paired when the shapes differ, as after a threshold.
     if centered and exact.dtype.kind == "f":
         exact, rounded = exact.astype(np.float64), rounded.astype(np.float64)
         finite = exact[np.isfinite(exact)]

@@ -1,4 +1,9 @@
-"""Noticing that rounding has ruined a model, or a part of one, and naming the cause."""
+"""Detects that rounding has ruined a model or a part of it, and names the cause.
+
+`errors.py` defines when an output is ruined. This module also reports two causes: channels that are
+too small for their shared range, and probabilities that round to 0. `export` refuses a model for
+these only if they ruin an output.
+"""
 
 import dataclasses
 import warnings
@@ -21,15 +26,24 @@ from keras_qdq.layers._quantizer import Quantizer
 
 _LAYERS_NAMED = 3
 _FEW_STEPS = 8
-# How far the output may move for drowned channels alone. Hidden layers always have some idle ones.
+"""A channel is too small for its range if it spans fewer quantization steps than this.
+
+It must also span under `SMALL_SHARE` of the range. The typical cause is a small feature beside a
+large one, with no leading `Normalization`.
+"""
 _TOLERATED_AT_AN_INPUT = 0.05
+"""The limit for an input's small channels, as a share of the output's variation.
+
+The channels are reported if rounding them alone moves the output by more than this.
+"""
 _TOLERATED_INSIDE = 0.25
+"""The limit for a hidden layer's small channels. It is higher, since some are always idle."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Diagnosis:
     error: float
-    """How far the worst output, or a drowned part of one, is from float."""
+    """The error against float of the worst output, or of a part too small for its range."""
     is_ruined: bool = False
     findings: list[str] = dataclasses.field(default_factory=list)
     """One message for each way in which rounding harms the model, with the cause and a cure."""
@@ -43,10 +57,11 @@ def diagnose(
     max_error: float | None = None,
     is_brief: bool = False,
 ) -> Diagnosis:
-    """Call it in the `Sandbox` that `tap` was traced in. A healthy model takes two passes.
+    """Measures the model's error, and finds the causes if rounding ruins it.
 
-    With `max_error`, a model counts as ruined if it is further than that from float. A
-    diagnosis that `is_brief` does not search the hidden layers, which takes some fifty passes.
+    Call it in the `Sandbox` that `tap` was traced in. A healthy model takes two passes. With
+    `max_error`, a model counts as ruined if its error against float is larger than that. With
+    `is_brief`, the hidden layers are not searched, which saves some fifty passes.
     """
     listener, adapted = _Listener(model), adapted_quantizers(model) if max_error is None else []
     comparison = Comparison(model, batches, tap.infer, tap.visiting(listener.note), adapted)
@@ -68,20 +83,20 @@ def diagnose(
 
 
 def adapted_quantizers(model: keras.Layer) -> list[Quantizer]:
-    """Those of under 8 bits, if the model has trained with them.
+    """Returns the quantizers of under 8 bits, if the model has trained with them.
 
-    Such a model has learned to work with their rounding, and is a worse one without it.
+    Such a model has learned to work with their rounding, and is worse without it.
     """
     narrow = [quantizer for quantizer in layers_of(model, Quantizer) if quantizer.num_bits < 8]
     return narrow if narrow and has_trained(model) else []
 
 
 def listed(findings: list[str]) -> str:
-    """The end of a warning or of an error."""
+    """Formats the findings and the general advice, as the end of a warning or an error."""
     return "".join(f"\n- {finding}" for finding in findings) + (
-        "\n`optimize_weights(model, data)` may cure this with no more bits, also in a transformer. "
-        "`search_rules(float_model, data)` finds all layers that need more bits, also where "
-        "their faults show only together. `compress(float_model, data, target=...)` tries both, "
+        "\n`optimize_weights(model, data)` may fix this without more bits, even in a transformer. "
+        "`search_rules(float_model, data)` finds all layers that need more bits, even those whose "
+        "errors show only in combination. `compress(float_model, data, target=...)` tries both, "
         "and other schemes too."
     )
 
@@ -104,7 +119,7 @@ class _Seen:
 
 
 class _Listener:
-    """Notes what each quantizer gets while rounding is off."""
+    """Records the input of each quantizer while rounding is off."""
 
     def __init__(self, model: keras.Layer) -> None:
         softmaxes = [w for w in layers_of(model, Quantized) if w.plan.row.is_softmax]
@@ -133,8 +148,8 @@ def _lost_probabilities(units: list[Unit], listener: _Listener) -> dict[Unit, st
                 needs_float = seen.mass_at_16_bits < seen.mass * MOSTLY_NOISE
                 cure = advice.for_probabilities(unit, None if needs_float else "w8a16")
                 causes[unit] = (
-                    f"The probabilities of {unit.path!r} round to 0, all but "
-                    f"{kept / seen.mass:.0%} of their sum. {cure}"
+                    f"The probabilities of {unit.path!r} round to 0, and only "
+                    f"{kept / seen.mass:.0%} of their sum is left. {cure}"
                 )
     return causes
 
@@ -147,7 +162,7 @@ def _drowned_channels(
     tap: Tap,
     only_inputs: bool,
 ) -> dict[Unit, str]:
-    """Channels that span only a few steps of their range, and that the output depends on."""
+    """Returns findings for channels that are too small for their range and affect the output."""
     if max(comparison.errors(comparison.rounded, centered=True)) <= _TOLERATED_AT_AN_INPUT:
         return {}
     small = {q: found for q, seen in listener.seen.items() if (found := _small(q, seen)).any()}
@@ -171,11 +186,11 @@ def _drowned_channels(
             quantizer = next(q for q in unit.activations() if q in small)
             low, high = (float(end) + 0 for end in quantizer.range)
             channels = _listed(np.flatnonzero(small[quantizer]).tolist())
-            cure = "Subtract their mean" if small[quantizer].all() else "Scale them alike"
+            cure = "Subtract their mean" if small[quantizer].all() else "Scale all channels alike"
             causes[unit] = (
-                f"In {unit.path!r}, channels {channels} are drowned in a range of {low:.3g} to "
-                f"{high:.3g}, which alone moves the output by {error:.0%}. {cure} before "
-                f"they are rounded. {advice.for_drowning(model, unit)}"
+                f"In {unit.path!r}, channels {channels} are too small for the shared range of "
+                f"{low:.3g} to {high:.3g}. Rounding them alone moves the output by {error:.0%}. "
+                f"{cure} before they are rounded. {advice.for_drowning(model, unit)}"
             )
     return causes
 
@@ -215,20 +230,20 @@ def _ruined_output(
             cure = f"{clipping} Calibrate on data like this. {cure}"
         if any(comparison.has_outliers):
             symptom += " for a typical sample, while a few are far larger"
-            cure += ' Or leave those out, or calibrate with `method="percentile"`.'
+            cure += ' Or leave the large samples out, or calibrate with `method="percentile"`.'
     elif (part := comparison.drowned[0]).is_offset:
         symptom = (
             f"In output {names[part.output]!r}, entries {_listed(part.entries)} vary so little "
-            "around their mean that only a few values are left"
+            "around their mean that rounding leaves only a few distinct values"
         )
         cure = advice.for_noise(model, [unit for unit, _ in worst], comparison)
         cure += " Or subtract the mean from the targets, and add it outside of the model."
     else:
         symptom = (
             f"In output {names[part.output]!r}, entries {_listed(part.entries)} of axis "
-            f"{part.axis} are drowned in the range of the others"
+            f"{part.axis} are too small for the range that they share with the other entries"
         )
-        cure = f"Make them an output of their own. {advice.for_drowning(model, worst[0][0])}"
+        cure = f"Make those entries a separate output. {advice.for_drowning(model, worst[0][0])}"
     layers = ", ".join(f"{unit.path!r} ({error:.0%} alone)" for unit, error in worst)
     return [f"{symptom}. The worst layers are {layers}. {cure}"]
 
@@ -236,7 +251,10 @@ def _ruined_output(
 def _brief_symptom(
     model: keras.Layer, units: list[Unit], listener: _Listener, comparison: Comparison
 ) -> str:
-    """Names the tensors in which a typical channel has the fewest steps, which costs no pass."""
+    """Describes a large model's ruined output, without any further pass over the data.
+
+    It names the tensors in which a typical channel spans the fewest quantization steps.
+    """
     steps = {
         unit.path: np.median(seen.high - seen.low) / float(quantizer.scale)
         for unit in units
@@ -248,16 +266,19 @@ def _brief_symptom(
     tensors = ", ".join(f"{path!r} ({steps[path]:.1f})" for path in coarsest[:_LAYERS_NAMED])
     errors = comparison.errors(comparison.rounded)
     names = getattr(model, "output_names", None) or [model.name] * len(errors)
-    outliers = f" A few channels set the range, and leave a typical one few steps, in {tensors}."
+    outliers = (
+        " A few large channels set the range, so a typical channel spans only a few quantization "
+        f"steps, in {tensors}."
+    )
     return (
         f"Output {names[np.argmax(errors)]!r} is {comparison.worst_error(comparison.rounded):.0%} "
-        f"off.{outliers * bool(tensors)} The model is large, so no layer was tried alone. "
-        "`report(model, data)` does that, and suggests rules."
+        f"off.{outliers * bool(tensors)} The model is large, so its layers were not tested one "
+        "by one. `report(model, data)` does that, and suggests rules."
     )
 
 
 def _clipping(units: list[Unit], listener: _Listener) -> str | None:
-    """A sentence about the first tensor whose values lie far outside of its range."""
+    """Returns a sentence about the first tensor whose values lie far outside its range, if any."""
     for unit in units:
         for quantizer in (q for q in unit.activations() if q in listener.seen and q.has_range()):
             seen, (low, high) = listener.seen[quantizer], np.array(quantizer.range).reshape(2, -1)
@@ -274,7 +295,10 @@ def _clipping(units: list[Unit], listener: _Listener) -> str | None:
 def _worst(
     items: list[Unit], harm: Callable[[list[Unit]], float], above: float
 ) -> list[tuple[Unit, float]]:
-    """The few most harmful items. Halving the worst group takes far fewer passes than one each."""
+    """Returns the few units that cause the most output error, each with its error.
+
+    It keeps halving the worst group of units, which takes far fewer passes than one for each unit.
+    """
     groups: list[tuple[float, int, int]] = []
     found: list[tuple[Unit, float]] = []
 
@@ -285,7 +309,8 @@ def _worst(
     consider(0, len(items))
     passes_left = 2 * _LAYERS_NAMED * len(items).bit_length()
     while groups and len(found) < _LAYERS_NAMED:
-        # When harm is spread evenly, groups outweigh single items. Then it goes for the smallest.
+        # If the error is spread evenly, groups always outweigh single units. So once the passes
+        # are used up, the smallest group is split first.
         group = min(groups) if passes_left > 0 else min(groups, key=lambda g: (g[2] - g[1], g[0]))
         groups.remove(group)
         error, start, stop = group

@@ -1,7 +1,7 @@
-"""The harm of many roundings from one backward pass.
+"""Estimates the output error of each of many roundings from one backward pass.
 
-Each enters the model as `x + knob * (rounded - x)`. The gradient for a knob at 0 is the first-order
-effect of that one rounding.
+Each rounding enters the model as `x + knob * (rounded - x)`. The gradient for a knob at 0 is the
+first-order effect of that one rounding.
 """
 
 from collections.abc import Callable
@@ -14,7 +14,8 @@ from keras_qdq._catalog.rows import is_float
 from keras_qdq._running import traced
 from keras_qdq.layers._hook import LayerHook
 
-SAMPLES_APART = 16  # Each has a knob of its own, and so gives a measurement of its own.
+SAMPLES_APART = 16
+"""This many samples of a batch get separate knobs, and so give separate measurements."""
 
 
 class KnobHook(LayerHook):
@@ -26,7 +27,7 @@ class KnobHook(LayerHook):
         """The latest float tensor. It stands in for an output with no gradient, such as a class."""
 
     def turned(self, knob: int, change: tf.Tensor) -> tf.Tensor:
-        """`change`, with each sample times its own setting of the knob."""
+        """Returns `change`, with each sample multiplied by that sample's setting of the knob."""
         settings, change = self.settings[knob], tf.stop_gradient(change)
         if not change.shape.rank:
             return tf.cast(settings[0], change.dtype) * change
@@ -38,7 +39,10 @@ class KnobHook(LayerHook):
     def traced_gradient(
         self, model: keras.Layer, draw: tf.Variable | int = 0
     ) -> Callable[[Any], tf.Tensor]:
-        """From a batch to the gradient for `settings`. Each `draw` has other random directions."""
+        """Returns a function from a batch to the gradient for `settings`.
+
+        The outputs are projected on random directions, which differ for each value of `draw`.
+        """
 
         def gradient(outputs_of: Callable[[], Any]) -> tf.Tensor:
             with tf.GradientTape(watch_accessed_variables=False) as tape:
@@ -55,9 +59,12 @@ def finite_or_zero(x: tf.Tensor) -> tf.Tensor:
 
 
 def _projected(y: tf.Tensor, draw: tf.Variable | int) -> tf.Tensor:
-    """On a random direction, so that its change has the power of the relative change in `y`."""
+    """Projects `y` on a random direction, and divides by the norm of `y`.
+
+    A change in the result then has, on average, the power of the relative change in `y`.
+    """
     y = tf.cast(finite_or_zero(y), tf.float32)
     size = tf.stop_gradient(tf.norm(y))
-    seed = [draw, tf.bitcast(size, tf.int32)]  # Another for each batch, and the same in each run.
+    seed = [draw, tf.bitcast(size, tf.int32)]  # It differs between batches, but not between runs.
     direction = tf.random.stateless_normal(tf.shape(y), seed)
     return tf.math.divide_no_nan(tf.reduce_sum(y * direction), size)

@@ -1,4 +1,4 @@
-"""Runs of a model in which Python sees each activation, and chooses what of it is rounded."""
+"""Runs a model so that Python sees each activation, and chooses which of its values to round."""
 
 import contextlib
 import functools
@@ -20,14 +20,14 @@ _EAGER_PASSES = 8
 """Tracing a model takes about as long as this many eager passes."""
 
 Visitor = Callable[[Any, np.ndarray], np.ndarray | bool]
-"""Gets a quantizer's input. Returns whether to round it, or which of its channels."""
+"""Gets a quantizer and its input. Returns whether to round the input, or which channels."""
 
 
 class Tap(LayerHook):
     finds_ranges = True
 
     def __init__(self, model: keras.Layer, has_one_batch: bool = False) -> None:
-        """A few passes over one batch are quicker eagerly, unless the model has a loop."""
+        """With `has_one_batch`, the first passes run eagerly for speed, unless there is a loop."""
         self._visitor: Visitor = lambda quantizer, x: True
         self._raises_masks = False
         has_loop = layers_of(model, Recurrence) or layers_of(model, keras.layers.RNN)
@@ -46,9 +46,10 @@ class Tap(LayerHook):
 
     @contextlib.contextmanager
     def visiting(self, visitor: Visitor, raises_masks: bool = False) -> Iterator[None]:
-        """With `raises_masks`, a masked score goes on as the value that rounding would give it.
+        """Calls `visitor` for each activation inside the context.
 
-        Its -1e9 would otherwise enter the ranges behind it, such as that of a `log_softmax`.
+        With `raises_masks`, a masked score is passed on as the value that rounding would give it.
+        Its -1e9 would otherwise enter later ranges, such as that of a `log_softmax`.
         """
         previous = self._visitor, self._raises_masks
         self._visitor, self._raises_masks = visitor, raises_masks

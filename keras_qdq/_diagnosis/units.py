@@ -19,16 +19,19 @@ class Unit:
     layer: Quantized | FakeQuant
 
     def quantizers(self) -> list[Quantizer]:
-        """Those in a block belong to units of their own."""
+        """Returns the layer's quantizers. A block has none, as its layers are separate units."""
         return [] if isinstance(self.layer, QuantizedBlock) else layers_of(self.layer, Quantizer)
 
     def activations(self) -> list[FakeQuant]:
-        """Several, for a shared layer or one whose activation function is a stage of its own."""
+        """Returns the layer's activation quantizers.
+
+        There are several if the layer is shared, or if its activation function is a separate stage.
+        """
         return [q for q in self.quantizers() if isinstance(q, FakeQuant)]
 
 
 def units_of(model: keras.Layer) -> list[Unit]:
-    """The wrappers and free-standing quantizers of `model`, in order and with distinct paths."""
+    """Returns the model's wrappers and free-standing quantizers, in order, with distinct paths."""
     units: dict[str, Unit] = {}
     seen: set[int] = set()
 
@@ -38,7 +41,7 @@ def units_of(model: keras.Layer) -> list[Unit]:
         seen.add(id(layer))
         if not isinstance(layer, Quantized | FakeQuant):
             inner = "" if layer is model else f"{prefix}{layer.name}/"
-            if isinstance(layer, Recurrence):  # The paths of its steps start with its own.
+            if isinstance(layer, Recurrence):  # The paths in its body already include its path.
                 layer, inner = layer.body, prefix
             for child in keras_api.sublayers(layer, recursive=False):
                 visit(child, inner)

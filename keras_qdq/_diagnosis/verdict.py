@@ -1,4 +1,4 @@
-"""A model's last diagnosis, by which `export` judges it if it gets no data.
+"""Stores a model's last diagnosis, by which `export` judges the model if it gets no data.
 
 The diagnosis is saved with the model. It holds figures and messages, and none of the samples.
 """
@@ -22,7 +22,7 @@ _FLAGS = ("enabled", "live", "statistics_live")
 
 
 def examine(model: keras.Layer, batches: list[Any]) -> Diagnosis:
-    """Like `diagnose`, but only a ruined model is traced, and the model stays as it is."""
+    """Diagnoses the model without changing it. Only a ruined model is traced for `diagnose`."""
     with Sandbox(model):
         plain = Comparison(model, batches, untraced(model))
         if plain.is_ruinous and (
@@ -39,7 +39,7 @@ def remember(model: keras.Layer, diagnosis: Diagnosis) -> None:
 
 
 def recall(model: keras.Layer) -> Diagnosis | None:
-    """None if there is none, or if the weights or ranges have changed since."""
+    """Returns the stored diagnosis, or None if there is none or weights or ranges have changed."""
     if (record := target_holders(model)[0].records.get(_RECORD)) is None:
         return None
     then, fields = json.loads(record.tobytes())

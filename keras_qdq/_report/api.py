@@ -1,4 +1,4 @@
-"""`report`: one row for each layer, from its quantizers and from measurements."""
+"""`report`: builds one row for each layer, from its quantizers and from measurements."""
 
 import dataclasses
 from typing import Any
@@ -25,18 +25,48 @@ from keras_qdq.layers._storage import float_tensors, rounded_share, rounded_tens
 def report(
     model: keras.Layer, data: Any = None, *, samples: int = 128, quick: bool | None = None
 ) -> Report:
-    """Describes each layer's format, range, noise and size, and says why any stays in float.
+    """Describes each layer's format, range, noise and size, and says why any layer stays in float.
 
-    With data it also ranks the layers by harm: the relative error of the model's output when that
-    layer alone is quantized. The model is measured with rounding on, and is left as it was. Like
-    `calibrate`, it warns of a ruined model.
+    With data, it also ranks the layers by `harm`: the relative RMS error of the model's output,
+    `norm(quantized - float) / norm(float)`, when that layer alone is quantized. Errors are measured
+    against the float weights, even after `optimize_weights`. Like `calibrate`, it warns if rounding
+    ruins the model.
+
+    The model is measured with rounding on. It never changes, so other threads can go on predicting
+    with it.
+
+    Measuring one layer's `harm` takes one pass over the samples. A backward pass can estimate it
+    for all layers at once, to first order. The table marks such estimates with `~`. A layer from
+    which no finite gradient reaches the output is always measured. A layer that reaches the output
+    partly through `stop_gradient` or rounding is underestimated.
+
+    To act on a row of the report:
+
+    - A low output SNR with nothing clipped means that outliers stretch the range. Calibrate with
+      `method="mse"`, or learn the ranges.
+    - Much clipping means that the range came from other data, or was frozen too early. Calibrate on
+      typical data, or freeze later.
+    - A low weight SNR means too few bits, or one scale for unequal channels. Use a `Rule` with more
+      bits, or `per_channel=True`.
+    - A high `harm` at a good SNR means that later layers amplify the noise, or that one large
+      channel sets the range for the rest. Use a `Rule` with more bits.
 
     Args:
         model: A model from `quantize_model`, or any model or layer that holds quantizers.
-        data: Whatever `fit` or `predict` takes, with or without labels.
-        samples: How many samples to take from the start of `data`.
-        quick: True estimates all harms from one backward pass, and False measures each in a pass
-            of its own. By default a large model gets the estimate, with its 16 worst measured.
+        data: Samples in any form that `calibrate` takes. Without data, `snr_db`, `clipped`, `harm`
+            and `output_error` are None.
+        samples: The most samples to read, from the start of `data`.
+        quick: True estimates each layer's `harm` from a backward pass, and False measures each in a
+            separate pass. By default a small model is measured. A large model gets the estimate,
+            and its 16 worst layers are then measured.
+
+    Returns:
+        A `Report`, with one `LayerReport` in `rows` for each layer. It prints as a table, also in a
+        notebook, and has `plot()`.
+
+    Raises:
+        ValueError: If the model has no quantizers, or if the data is empty or does not match the
+            model's inputs.
 
     Example:
 
@@ -113,7 +143,7 @@ def _format(unit: Unit) -> str:
 
 
 def _range(unit: Unit) -> tuple[float, float] | None:
-    """The union over the channels, and the call sites, of the layer's last stage."""
+    """Returns the output range of the layer's last stage, over all its channels and call sites."""
     last = unit.layer.last_stage() if isinstance(unit.layer, Quantized) else unit.layer
     quantizers = last.output_quantizers if isinstance(last, Quantized) else [last]
     ends = [np.ravel(quantizer.range) for quantizer in quantizers if quantizer.has_range()]
@@ -130,7 +160,7 @@ def _weight_snr(wrapper: Quantized) -> float | None:
 
 
 def _size(wrapper: Quantized, counted: set[Any]) -> int:
-    """A tensor that layers share counts for the first of them."""
+    """Returns the layer's stored bytes. A shared tensor counts only for its first layer."""
     tensors = [t for t in rounded_tensors(wrapper) + float_tensors(wrapper) if t.key not in counted]
     counted.update(tensor.key for tensor in tensors)
     return sum(tensor.size_bytes for tensor in tensors)

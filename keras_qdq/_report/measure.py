@@ -1,4 +1,4 @@
-"""What quantization does to each tensor, and to the model's output."""
+"""Measures what quantization does to each tensor, and to the model's output."""
 
 import functools
 import math
@@ -22,14 +22,15 @@ from keras_qdq.layers._hook import PLAIN, ActivationQuantizer, Pending, using_ho
 from keras_qdq.layers._quantizer import Quantizer
 
 _MOST_VALUES = 10**9
-"""For all passes to read. It takes them some seconds, as tracing an estimate does."""
-_VALUES_PER_STEP = 3000  # What running a layer costs beside its tensors.
+"""The most values that all passes may read. That takes seconds, as tracing an estimate does."""
+_VALUES_PER_STEP = 3000
+"""The fixed cost of one layer call, as an equivalent number of values."""
 _PASSES_BESIDE_AN_ESTIMATE = 16
 _FEWEST_MEASUREMENTS = 8  # That leaves an estimate with an error of about a quarter.
 
 
 class NoiseTap(Tap):
-    """Also measures what each quantizer does to its tensor."""
+    """A `Tap` that also measures the noise that each quantizer adds to its tensor."""
 
     def __init__(self, model: keras.Layer, has_one_batch: bool) -> None:
         self._noise: dict[FakeQuant, Noise] | None = None
@@ -49,7 +50,7 @@ class NoiseTap(Tap):
             self._noise.setdefault(quantizer, Noise()).add(*arrays)
 
     def noise(self, batches: list[Any]) -> dict[FakeQuant, Noise]:
-        """For each quantizer, when no activation before it is rounded."""
+        """Returns each quantizer's noise, measured while no earlier activation is rounded."""
         self._noise = {}
         with restoring(self._state), self.visiting(lambda quantizer, x: False):
             for batch in batches:
@@ -66,21 +67,23 @@ class Ranking(NamedTuple):
 
 
 def harms(model: keras.Layer, units: list[Unit], batches: list[Any], passes: int) -> Ranking:
-    """Measures as many units as there are `passes`: those that an estimate finds worst.
+    """Returns the output error that each unit causes alone.
 
-    All passes run one traced function, in which the `enabled` variables choose what is rounded.
+    It measures the `passes` units that an estimate finds worst, and keeps the estimate for the
+    rest. All passes run one traced function, in which the `enabled` variables choose what is
+    rounded.
     """
     comparison = Comparison(model, batches, traced(model))
     alone = _estimated_harms(model, units, batches) if passes < len(units) else {}
     ranked = sorted(units, key=lambda unit: -alone.get(unit, 0))
-    # Behind a step or a pole, the gradient says nothing.
+    # A gradient that is zero or infinite, as at a step function or a pole, gives no estimate.
     estimated = {u for u in ranked[passes:] if 0 < alone[u] < math.inf or not u.quantizers()}
     alone |= {u: comparison.harm(u.quantizers()) for u in units if u not in estimated}
     return Ranking(alone, estimated, comparison.worst_error(comparison.rounded))
 
 
 def affordable_passes(model: keras.Layer, units: int, batches: int, noise: Iterable[Noise]) -> int:
-    """One for each unit, unless together they would take much longer than an estimate."""
+    """Returns one pass per unit, or only a few if all would take far longer than estimating."""
     weights = sum(math.prod(weight.shape) for weight in model.weights)
     values = (weights + units * _VALUES_PER_STEP) * batches + sum(entry.count for entry in noise)
     is_affordable = values * (units - _PASSES_BESIDE_AN_ESTIMATE) <= _MOST_VALUES
@@ -88,7 +91,7 @@ def affordable_passes(model: keras.Layer, units: int, batches: int, noise: Itera
 
 
 class _UnitKnobs(KnobHook):
-    """In a model with rounding off, runs each step a second time with its own rounding on."""
+    """In a model with rounding off, runs each layer call a second time with its rounding on."""
 
     def __init__(self, units: list[Unit]) -> None:
         super().__init__(len(units))
@@ -120,7 +123,7 @@ class _UnitKnobs(KnobHook):
 def _estimated_harms(
     model: keras.Layer, units: list[Unit], batches: list[Any]
 ) -> dict[Unit, float]:
-    """Estimates the harms of all units at once, to first order. Rounding must be off."""
+    """Estimates every unit's output error at once, to first order. Rounding must be off."""
     draw = tf.Variable(0)
     measure, powers = _UnitKnobs(units).traced_gradient(model, draw), []
     measurements = sum(min(length_of(batch), SAMPLES_APART) for batch in batches)

@@ -1,4 +1,4 @@
-"""The callback that puts the health of the ranges into the logs of `fit`."""
+"""The callback that logs, during `fit`, how far the ranges move and how much they clip."""
 
 import contextlib
 from typing import Any
@@ -16,15 +16,23 @@ from keras_qdq.layers._hook import ActivationQuantizer, LayerHook, Pending, usin
 
 
 class RangeMonitor(StepHook):
-    """Logs how far the ranges move and how much they clip, for History, CSVLogger and TensorBoard.
+    """Logs how far the ranges move during `fit`, and how much they clip.
 
-    Both figures count from the start of the epoch, and are those of the worst layer:
+    It adds two entries to the logs. Each counts from the start of the epoch, and is the value of
+    the worst layer:
 
-    - `range_drift`: how far an end of a range has moved, as a share of the range's width.
-    - `clipped_share`: the share of activations that fell outside their range.
+    - `range_drift` is how far an end of a range has moved, as a share of the range's width. Once it
+      is small, the ranges can be frozen.
+    - `clipped_share` is the share of training activations that lie more than half a quantization
+      step outside their range.
+
+    `History`, `CSVLogger`, `TensorBoard` and the progress bar get both entries, wherever the
+    monitor stands in the list of callbacks. Counting takes extra passes over each activation. They
+    run in a training function that only the monitor uses, so a `fit` without it is not slowed.
 
     Args:
-        per_layer: Whether to log each layer too, as `range_drift/<path>` and so on.
+        per_layer: Whether to also log `range_drift/<path>` and `clipped_share/<path>` for each
+            layer.
 
     Example:
 
@@ -91,7 +99,7 @@ class _ClipCounter(LayerHook):
 
 
 def _counter() -> tf.Variable:
-    """Holds the values clipped and the values seen. Replicas count alone, and add up when read."""
+    """Returns a variable that counts clipped and seen values, summed over replicas on read."""
     on_read, total = tf.VariableSynchronization.ON_READ, tf.VariableAggregation.SUM
     return tf.Variable([0.0, 0.0], trainable=False, synchronization=on_read, aggregation=total)
 

@@ -30,53 +30,78 @@ _PANELS: list[tuple[str, float, dict[str, str | None]]] = [
 
 @dataclasses.dataclass(frozen=True)
 class LayerReport:
-    """One layer. A field is None where it does not apply, or needs data that was not given."""
+    """One row of a `Report`. A field is None if it does not apply, or needs data and had none.
+
+    A fused batch norm or ReLU belongs to the row of the layer before it.
+    """
 
     name: str
     """The layer's path in the source model, which a `Rule` can match."""
     kind: str
+    """The name of the layer's class. A `"FakeQuant"` row is the quantizer of an input."""
     format: str
-    """Such as `"w4a8"`, `"w8"`, `"a8"`, `"w4a8 dynamic g32"` or `"float"`."""
+    """The bits of weights and output, such as `"w4a8"`, `"a8"`, `"w4a8 dynamic g32"`, `"float"`."""
     range: tuple[float, float] | None
-    """The lowest and highest output; None until the layer has seen data."""
+    """The lower and upper end of the output's range, or None until the layer has seen data."""
     weight_snr_db: float | None
+    """The signal-to-noise ratio of the rounded weights, in decibels."""
     snr_db: float | None
-    """Of the output's rounding and clipping."""
+    """The output's signal-to-noise ratio in decibels, with no earlier activation rounded."""
     clipped: float | None
-    """The share of output values outside the range, from 0 to 1."""
+    """The share of outputs more than half a quantization step outside the range, from 0 to 1."""
     size_bytes: int
-    """Of its weights, scales and bias in the target's file, or else in LiteRT's."""
+    """The bytes of the weights, scales and bias in the target's file, or by default in LiteRT's.
+
+    A tied table counts only for the first layer that uses it.
+    """
     harm: float | None
-    """The relative error of the model's output when only this layer is quantized."""
+    """The relative RMS error of the model's output when only this layer is quantized.
+
+    With several outputs it is the worst error. An entry of an output that is too small for the
+    output's range counts as a separate output.
+    """
     is_estimate: bool = False
-    """Whether `harm` comes from a gradient, and not from a pass of its own."""
+    """Whether `harm` was estimated from a gradient, and not measured in a separate pass."""
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Report:
-    """What `report` returns. Print it, show it in a notebook, or call `plot`."""
+    """The result of `report`. Print it, show it in a notebook, or call `plot`."""
 
     model_name: str
+    """The name of the model."""
     rows: list[LayerReport]
-    """With data, the most harmful layer comes first. Without, they are in the model's order."""
+    """One `LayerReport` per layer, by descending `harm`, or without data in the model's order."""
     float_layers: dict[str, str]
-    """The path of each layer that stays in float, and why."""
+    """Maps the path of each layer that stays in float to the reason."""
     unranged: list[str]
-    """The layers that have seen no data, and so pass their output through."""
+    """The paths of the layers that have seen no data, and so do not round their output yet."""
     samples: int = 0
+    """How many samples were measured, or 0 without data."""
     output_error: float | None = None
-    """The relative error of the model's output with all layers quantized."""
+    """The relative RMS error of the model's output with all layers quantized; None without data."""
     findings: list[str] = dataclasses.field(default_factory=list)
-    """The ways in which rounding ruins the model, each with its cause and a cure."""
+    """One message for each way in which rounding ruins the model, with its cause and a cure."""
     quantized_share: float = 1.0
-    """How much of the model's kernels, tables and other matrices is rounded, from 0 to 1."""
+    """The share of the model's kernels, tables and other matrices that is rounded, from 0 to 1."""
 
     @property
     def size_bytes(self) -> int:
+        """The bytes of all weights, scales and biases. A file adds its own structure to these."""
         return sum(row.size_bytes for row in self.rows)
 
     def plot(self, top: int = 20) -> Any:
-        """Draws the first `top` rows as bar charts, and returns the matplotlib figure."""
+        """Draws the first rows as bar charts.
+
+        Args:
+            top: How many rows to draw.
+
+        Returns:
+            The matplotlib figure.
+
+        Raises:
+            ImportError: If matplotlib is not installed.
+        """
         kind = "most harmful" if self.samples else "first"
         shown = f"the {top} {kind} of " * (top < len(self.rows))
         title = f"Model {self.model_name!r}: {shown}{len(self.rows)} layers"
@@ -89,7 +114,7 @@ class Report:
         return as_html(self._title(), self._columns(), self._notes())
 
     def _columns(self) -> list[Column]:
-        """Each column that has anything in it, heading first."""
+        """Returns the columns that are not empty, each with its heading first."""
         columns = []
         for heading, field, write, is_right in _COLUMNS:
             values = [getattr(row, field) for row in self.rows]
@@ -153,5 +178,5 @@ def _plot(heading: str, rows: list[LayerReport]) -> Any:
 
 
 def _length(value: float | None) -> float:
-    """A lossless tensor has an infinite ratio, and gets no bar."""
+    """Returns the length of a bar. A lossless tensor has an infinite SNR, and gets no bar."""
     return value if value is not None and math.isfinite(value) else 0.0

@@ -1,4 +1,4 @@
-"""A table as text and as HTML, and the plotting library."""
+"""Formats a table as text or HTML, and imports the plotting library."""
 
 import html
 from typing import Any

@@ -1,4 +1,4 @@
-"""`search_rules`: simulate many mixes of schemes, and try the promising ones for real."""
+"""`search_rules`: simulates many mixes of schemes, and builds and measures the promising ones."""
 
 import math
 import numbers
@@ -23,10 +23,12 @@ _MARGIN = 0.95
 
 
 class FoundRules(list[Rule]):
-    """Prints as code, with the `error` and the `size_bytes` that the rules have reached."""
+    """The list of `Rule`s that `search_rules` returns. It prints as code that you can paste."""
 
     error: float
+    """The relative RMS error of the worst output, measured on the calibrated model."""
     size_bytes: int
+    """The size of the target's file or, without a target, of the weights, scales and biases."""
 
     def __repr__(self) -> str:
         lines = "".join(f"    Rule({rule.match!r}, {rule.scheme!r}),\n" for rule in self)
@@ -44,25 +46,56 @@ def search_rules(
     samples: int = 128,
     verbose: bool = True,
 ) -> FoundRules:
-    """Finds which layers need more bits than `scheme` has. Pass the result to `quantize_model`.
+    """Finds which layers need more bits than `scheme` has, and returns rules for them.
 
-    Layers climb from `scheme` to 8-bit weights and 16-bit activations, as far as `target` runs
-    them, and never to float. Only to meet `max_bytes` do any go down, to 4-bit weights.
+    It needs a few hundred samples, no labels and no training. Layers are widened from `scheme`
+    through `"w4a8"` and `"int8"` to `"w8a16"`, as far as `target` can run them, and never to float.
+    If the activations are float or dynamic, only the weights are widened. Layers are narrowed to
+    4-bit weights only to meet `max_bytes`.
 
-    The result is a list of `Rule`s that prints as code. Its `error` and `size_bytes` are measured
-    on the calibrated model. If no mix meets the budget, it is the nearest, and a warning says so.
+    With `max_error`, it looks for the cheapest mix of schemes that is accurate enough. With only
+    `max_bytes`, it looks for the most accurate mix that fits. With both, it looks for the cheapest
+    mix that meets both. The cost of a mix is
+
+        cost = bytes / base_bytes + work / base_work
+
+    Here `bytes` is the size of the weights, scales and biases. `work` is the sum over the layers of
+    their multiply-adds times their activation bits. `base_bytes` and `base_work` are those of the
+    model with `scheme` in every layer, which therefore costs 2. For example, from `"w4a8"`, 8-bit
+    weights in a layer that has 10% of the bytes add about 0.1. Giving 16-bit activations to a layer
+    that has 30% of the multiply-adds adds about 0.3.
+
+    The search starts with every layer at its widest. There, one backward pass estimates the error
+    that narrowing each tensor would cause, which also reveals errors that hide each other in the
+    narrow model. A simulation then narrows the layers, first those that add the least error for the
+    cost that they save. Last, up to four of these mixes are built and measured. They are calibrated
+    by `"minmax"`, or by `"mse"` if activations have fewer than 8 bits.
+
+    The search is greedy, so a cheaper mix may exist. A rule may widen a few more layers than it
+    must, if that makes the list shorter.
 
     Args:
-        model: The float model. It is left as it was.
-        data: Whatever `fit` or `predict` takes, with or without labels. It may be endless.
+        model: The float model. It is not changed.
+        data: Samples in any form that `calibrate` takes. The data may be endless.
         scheme: The scheme of the layers that no rule matches, as in `quantize_model`.
-        target: As in `quantize_model`.
-        max_error: Asks for the cheapest mix with at most this relative RMS error in each output.
-            It is 0.05 if there is no `max_bytes`.
-        max_bytes: Asks for the most accurate mix of at most this size: that of the target's file,
-            or without a target that of the weights, scales and biases.
+        target: Where the model will run, as in `quantize_model`.
+        max_error: The largest relative RMS error that any output may have. For an integer output,
+            it is the share of values that may differ. It defaults to 0.05 if there is no
+            `max_bytes`.
+        max_bytes: The largest size of the target's file. Without a target, it limits the weights,
+            scales and biases, as `report` counts them.
         samples: The most samples to read, from the start of `data`.
-        verbose: Whether to print each model that is tried.
+        verbose: Whether to print each model that is tried, or why the target refuses a mix.
+
+    Returns:
+        A list of `Rule`s for `quantize_model`, with the measured `error` and `size_bytes` as
+        attributes. It prints as code, so you can search once and paste the result. Name your
+        layers for that, since Keras numbers unnamed layers anew in each model. If no mix meets
+        the budget, the result is the nearest mix, and a warning says so.
+
+    Raises:
+        ValueError: If a budget is out of range, if the data is empty or does not match the model's
+            inputs, or if the target can't run the model under `scheme`.
 
     Example:
 
@@ -131,9 +164,10 @@ class _Search:
     def _mixes(
         self, proposer: Proposer, other_bytes: float, least_bytes: float
     ) -> Iterator[tuple[MeasuredRules, float]]:
-        """Each real trial corrects the budgets of the next proposal.
+        """Yields each mix that it builds, with its cost. Each one corrects the next one's budgets.
 
-        The bytes are those beside the weights, and those of the weights in their narrowest formats.
+        `other_bytes` is the part of the size that is not weights. `least_bytes` is the size of the
+        weights in their narrowest formats.
         """
         goal, room = self._max_error, self._max_bytes - other_bytes
         proposed: list[list[Rule]] = []
@@ -144,7 +178,7 @@ class _Search:
             yield (trial := self._tried(proposal.rules)), proposal.cost
             if (excess := trial.size_bytes - self._max_bytes) > 0:
                 room = proposal.weight_bytes - excess
-                if room < least_bytes:  # Some narrow weights save nothing alone, and much together.
+                if room < least_bytes:  # Some layers save bytes only when narrowed together.
                     room = (proposal.weight_bytes + least_bytes) / 2
             elif goal and self._max_error and trial.error:
                 corrected = proposal.error * max(self._max_error / trial.error, 0.5) * _MARGIN
@@ -158,7 +192,7 @@ class _Search:
         title = f"{len(rules)} rule{'s' * (len(rules) != 1)}"
         try:
             _, trial = self._bench.run(rules)
-        except ValueError as error:  # The target runs each rung, but not this mix of them.
+        except ValueError as error:  # The target runs each scheme, but not this mix of them.
             if self._verbose:
                 print(f"{title}: refused. {error}")
             return MeasuredRules(rules, math.inf, self._bench.base.trial.size_bytes)

@@ -1,4 +1,4 @@
-"""A few short rules for a mix. They may widen some more layers, if that costs next to nothing."""
+"""Finds a few short rules for a mix. They may widen extra layers, if that costs very little."""
 
 import collections
 import fnmatch
@@ -12,15 +12,15 @@ import numpy as np
 from keras_qdq._search.mixes import Costs
 
 _COST_OF_A_RULE = 0.02
-"""In the units of `Costs.total`, in which 16 bits for all activations add 1."""
-_NUMBER = re.compile(r"\d+(?![a-zA-Z\d])")  # As in "block2_conv", and not as in "conv2d".
+"""The penalty per rule, in the units of `Costs.total`. Doubling all activation bits adds 1."""
+_NUMBER = re.compile(r"\d+(?![a-zA-Z\d])")  # Matches in "block2_conv", but not in "conv2d".
 
 
 class Globs:
-    """It matches as `Rule`s do: by name or by path, of a layer or of one around it."""
+    """Matches globs as a `Rule` does: against the name or path of a layer, or of a parent layer."""
 
     def __init__(self, costs: Costs, fused: dict[str, str]) -> None:
-        """`fused` has the path of each batch norm's layer. No rule may part the two."""
+        """`fused` maps each fused batch norm to its layer's path. No rule may separate the two."""
         self._costs, self._fused = costs, fused
         self._under: dict[str, set[int]] = collections.defaultdict(set)
         for n, path in enumerate(costs.paths):
@@ -33,7 +33,7 @@ class Globs:
     def cover(
         self, mix: np.ndarray, spare_bytes: float
     ) -> tuple[list[tuple[str, int]], np.ndarray]:
-        """Globs, each with its rung, and the mix that they give. It is a greedy set cover."""
+        """Returns (glob, rung) pairs for `mix` by greedy set cover, and the mix that they give."""
         costs, rows = self._costs, np.arange(len(mix))
         needed, result, rules = costs.width[rows, mix], np.full(len(mix), -1), []
         for rung in reversed(range(costs.width.shape[1])):
@@ -81,7 +81,7 @@ class Globs:
 
 
 def _plainness(pattern: str) -> tuple[int, int, str]:
-    """Among globs that match the same layers, the least is the easiest to read."""
+    """Returns a sort key that puts the most readable glob first."""
     return pattern.count("*") + pattern.count("[") if pattern != "*" else 0, len(pattern), pattern
 
 
@@ -90,7 +90,7 @@ def _prefixes(path: str) -> Iterator[str]:
 
 
 def _short_forms(path: str) -> Iterator[str]:
-    """The path, its ends, and the first and last words of its name."""
+    """Yields the path, its suffixes, and globs for the first and last words of its last name."""
     names = path.split("/")
     yield from (path, names[-1])
     yield from ("*/" + "/".join(names[n:]) for n in range(1, len(names) - 1))

@@ -1,4 +1,4 @@
-"""The schemes that a search chooses from, narrowest first."""
+"""The ladder of schemes that a search chooses from, narrowest first. Each scheme is a rung."""
 
 import dataclasses
 
@@ -7,7 +7,7 @@ from keras_qdq._schemes import NAMED_SCHEMES, QuantSpec, Scheme, stored_activati
 
 
 def wider_schemes(scheme: Scheme) -> list[Scheme]:
-    """All up to 4 bits, then activations and weights up to 8, and then activations to 16."""
+    """Returns the schemes above `scheme`: widened to at least w4a4, w4a8, w8a8 and then w8a16."""
     found = [scheme]
     for weight_bits, activation_bits in ((4, 4), (4, 8), (8, 8), (8, 16)):
         weights, activations = found[-1].weights, found[-1].activations
@@ -20,7 +20,7 @@ def wider_schemes(scheme: Scheme) -> list[Scheme]:
 
 
 def narrower_schemes(scheme: Scheme) -> list[Scheme]:
-    """Those with which a file is smaller. No runtime packs fewer than 4 bits."""
+    """Returns the schemes that give a smaller file. No runtime packs fewer than 4 bits."""
     if not scheme.weights or scheme.weights.num_bits <= 4:
         return []
     if not (spec := stored_activations(scheme)):

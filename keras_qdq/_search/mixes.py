@@ -1,6 +1,6 @@
-"""What each layer costs and harms on each rung, and the order in which to narrow them.
+"""Each layer's cost and output error on each rung, and the order in which to narrow the layers.
 
-A mix is an array with the number of each layer's rung.
+A rung is one scheme of the ladder. A mix is an array with the index of each layer's rung.
 """
 
 import collections
@@ -22,11 +22,12 @@ from keras_qdq.layers._linear_step import LinearStep
 from keras_qdq.layers._quantized import Quantized
 from keras_qdq.layers._storage import float_tensors, rounded_tensors
 
-_WORK_PER_VALUE = 8  # Of an op that is no product, in multiply-adds.
+_WORK_PER_VALUE = 8
+"""An op that is not a matrix product counts as this many multiply-adds per output value."""
 
 
 class Costs:
-    """Each table has a row for each of `paths`, and a column for each rung."""
+    """Tables of the layers' costs, with a row for each of `paths` and a column for each rung."""
 
     def __init__(self, rungs: list[Rung], base: int, batch: Any) -> None:
         self.base = base
@@ -53,7 +54,7 @@ class Costs:
                     formats[row][column] |= {q.format for q in layer.weight_quantizers}
         changes = [[0, *(a != b for a, b in itertools.pairwise(own))] for own in formats]
         self.width = np.cumsum(changes, axis=1)
-        """It grows with the rung, but only where that changes the layer's formats."""
+        """Numbers each layer's formats. It rises at each rung where the layer's formats change."""
         self.is_allowed = np.array([[p not in rung.refused for rung in rungs] for p in self.paths])
         specs = [stored_activations(rung.scheme) for rung in rungs]
         self.activation_bits = np.array([spec.num_bits if spec else 32 for spec in specs])
@@ -62,7 +63,11 @@ class Costs:
         work = np.outer(own_work, self.activation_bits)
         shares = [table / max(table[:, base].sum(), 1) for table in (self.bytes, work)]
         self.total = sum(shares) + self.width * 1e-9
-        """Bytes, and multiply-adds times their bits; each as a share of the base model's."""
+        """The cost that the search minimizes: `bytes / base_bytes + work / base_work`.
+
+        `work` is multiply-adds times activation bits. The base is the whole model on the base rung.
+        The docstring of `search_rules` has an example.
+        """
 
     def _work(self, rung: Rung, batch: Any) -> np.ndarray:
         counter, work = _WorkCounter(), np.zeros(len(self.paths))
@@ -96,7 +101,7 @@ class _WorkCounter(LayerHook):
 
 
 class Harms:
-    """The squared error of a mix, taken as the sum over the knobs that it turns on."""
+    """Estimates the squared output error of a mix, as the sum over the knobs that it turns on."""
 
     def __init__(self, costs: Costs, knobs: list[Knob], harms: np.ndarray) -> None:
         self._costs, self._harms = costs, harms
@@ -117,9 +122,10 @@ class Harms:
     def descent(
         self, mix: np.ndarray, prices: np.ndarray, is_open: np.ndarray, slack: float = math.inf
     ) -> Iterator[np.ndarray]:
-        """From `mix` down, one layer at a time: the move with the least harm for what it saves.
+        """Yields `mix` and then ever narrower mixes, narrowing one layer at a time.
 
-        All moves together add at most `slack` to the squared error.
+        Each move is the one that adds the least error for what it saves in `prices`. Only the moves
+        that `is_open` allows are made, and together they add at most `slack` to the squared error.
         """
         mix, rows = mix.copy(), np.arange(len(mix))
         harms = np.array([self._added_by_moves(mix, n) for n in range(len(mix))])
@@ -135,7 +141,7 @@ class Harms:
                 harms[n] = self._added_by_moves(mix, n)
 
     def _added_by_moves(self, mix: np.ndarray, layer: int) -> np.ndarray:
-        """To each rung below the layer's own."""
+        """Returns the squared error that moving `layer` to each lower rung would add."""
         near, other = self._touching[layer], mix.copy()
         added = np.full(len(self._costs.activation_bits), np.inf)
         present = self._harms[near] @ self.knobs_on(mix, near)

@@ -1,4 +1,4 @@
-"""From a budget to the rules that should meet it, by simulation alone."""
+"""Proposes rules that should meet a budget, by simulation alone."""
 
 import bisect
 import itertools
@@ -14,7 +14,7 @@ from keras_qdq._search.simulation import Simulation
 from keras_qdq._search.trials import Bench, Rung, members_of
 
 AS_GOOD = 1.05
-"""Times the least error. With no budget of error, a cheaper mix may have that."""
+"""Without `max_error`, a cheaper mix is preferred if it has at most this times the least error."""
 
 
 class Proposal(NamedTuple):
@@ -37,11 +37,11 @@ class Proposer:
     def propose(self, max_error: float | None, weight_bytes: float) -> Proposal:
         costs, start = self._costs, self._widest_within(weight_bytes)
         is_open = costs.is_allowed
-        if max_error is None:  # Then no weight gives up bits that fit.
+        if max_error is None:  # Then the weights keep all the bits that fit the size limit.
             max_error = self._error(start) * AS_GOOD
             is_open = is_open & (costs.bytes == costs.bytes[np.arange(len(start)), start, None])
         mix = self._cheapest(start, is_open, max_error, np.inf)
-        # The next move does too much harm, but some later ones may not.
+        # The next move adds too much error, but some later moves may not.
         mix = self._cheapest(mix, is_open, max_error, max_error**2 - self._error(mix) ** 2)
         return self._as_rules(mix, weight_bytes)
 
@@ -67,7 +67,7 @@ class Proposer:
         return mixes[bisect.bisect_right(mixes, max_error, lo=1, key=self._error) - 1]
 
     def _widest_within(self, weight_bytes: float) -> np.ndarray:
-        """Or else the smallest."""
+        """Returns the widest mix whose weights fit in `weight_bytes`, or else the smallest mix."""
         costs, mixes = self._costs, []
         for mix in self._harms.descent(costs.widest(), costs.bytes, costs.is_allowed):
             mixes.append(mix)

@@ -1,9 +1,10 @@
-"""Any mix of schemes in one trace of the widest model, and the harm of each narrower format.
+"""Simulates any mix of schemes in one trace of the widest model.
 
 Each tensor becomes `x + knob * (narrow(x) - x)`, where `narrow` is the quantizer that the model of
-a narrower rung has there. With knobs of 0 and 1 that is a mix. The gradient for a knob at 0 is the
-first-order effect of that one rounding, with all else wide. So one backward pass measures all, and
-it sees faults that hide each other in the narrow model, where sparing any one tensor gains nothing.
+a narrower rung has in that place. Setting each knob to 0 or 1 gives a mix. The gradient for a knob
+at 0 is the first-order effect of that one rounding, while everything else is wide. So one backward
+pass measures all roundings. It also reveals errors that hide each other in the narrow model, where
+widening any single tensor gains nothing.
 """
 
 import collections
@@ -28,12 +29,12 @@ from keras_qdq.layers._weight_quantizer import WeightQuantizer
 
 
 class Knob(NamedTuple):
-    """It is on if the layer at `path` is on `rung`."""
+    """The switch for one narrower rounding. It is on if the layer at `path` is on `rung`."""
 
     path: str
     rung: int
     source: str | None = None
-    """For an operand, the layer that makes it. The knob is off if that has rounded it already."""
+    """For an operand, the layer that produces it. The knob is off if that layer has rounded it."""
 
 
 class Simulation(KnobHook):
@@ -54,7 +55,7 @@ class Simulation(KnobHook):
         self.settings.assign(are_on.astype(np.float32)[:, None].repeat(SAMPLES_APART, axis=1))
 
     def harms(self, batches: list[Any]) -> np.ndarray:
-        """For each knob, about the square of the output's relative error that it alone causes."""
+        """Estimates, for each knob, the squared relative output error that it alone causes."""
         if not self.knobs:
             return np.zeros(0)
         self.set(np.zeros(len(self.knobs)))

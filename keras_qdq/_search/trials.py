@@ -1,4 +1,4 @@
-"""Real models under given rules: built, checked against the target, calibrated and measured."""
+"""Builds real models under given rules, checks them against the target, and measures them."""
 
 import collections
 import contextlib
@@ -36,15 +36,15 @@ from keras_qdq.layers._storage import stored_bytes
 
 
 class Member(NamedTuple):
-    """A wrapper, or a quantizer outside of one."""
+    """A wrapper, or a quantizer that is outside any wrapper."""
 
     path: str
-    """What a rule must match to change its format."""
+    """The path that a rule must match to change the member's format."""
     layer: Any
 
 
 def members_of(model: keras.Model) -> dict[Hashable, Member]:
-    """By keys that are the same under every scheme."""
+    """Returns the model's members, under keys that are the same for every scheme."""
     loops = {
         holder: loop.step.path
         for loop in layers_of(model, Recurrence)
@@ -56,7 +56,7 @@ def members_of(model: keras.Model) -> dict[Hashable, Member]:
             path, kind = holder.source_path(), type(holder.layer).__name__
             counts[path, kind] += 1
             key = path, kind, counts[path, kind]
-            if holder.plan.row.is_operand:  # It has the scheme of the layer around it.
+            if holder.plan.row.is_operand:  # An operand has the scheme of its parent layer.
                 path = path.rpartition("/")[0]
             members[key] = Member(loops.get(holder, path), holder)
         elif reader := loops.get(holder, holder.arrival.reader):
@@ -72,22 +72,22 @@ class MeasuredRules(NamedTuple):
 
 @dataclasses.dataclass
 class Rung:
-    """The model with one scheme in all layers that can have it."""
+    """The model with one scheme in all layers that the target can run in that scheme."""
 
     scheme: Scheme
     model: keras.Model
     trial: MeasuredRules
     refused: set[str]
-    """The paths at which the target does not run it."""
+    """The paths of the layers that the target can't run in this scheme."""
 
 
 def quietly_quantized(
     model: keras.Model, scheme: Scheme | str, rules: list[Rule], target: str | None, batch: Any
 ) -> keras.Model:
-    """Only a subclassed model needs the batch."""
+    """Calls `quantize_model` with its warnings off. Only a subclassed model needs `batch`."""
     sample = None if hasattr(model, "inputs") else batch
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # Those that matter come again from the user's own calls.
+        warnings.simplefilter("ignore")  # The user's own call repeats any warning that matters.
         return quantize_model(model, scheme, rules=rules, sample_input=sample, target=target)
 
 
@@ -122,7 +122,10 @@ class Bench:
         self.base = Rung(scheme, quantized, MeasuredRules([], error, size), set())
 
     def climb(self, schemes: list[Scheme]) -> list[Rung]:
-        """Returns the rungs of these schemes, which lead away from the base, as far as they run."""
+        """Returns a rung for each scheme that the target runs.
+
+        `schemes` must be in order of their distance from the base scheme.
+        """
         rungs = [self.base]
         for scheme in schemes:
             if rung := self._rung(scheme, beside=rungs[-1]):
@@ -130,7 +133,7 @@ class Bench:
         return rungs[1:]
 
     def _rung(self, scheme: Scheme, beside: Rung) -> Rung | None:
-        """Where the target refuses `scheme`, layers stay as they are in the rung `beside` it."""
+        """Builds the rung for `scheme`. Layers that the target refuses stay as in `beside`."""
         members, refused = members_of(self.base.model).values(), set[str]()
         while True:
             kept = [rule for rule in beside.trial.rules if rule.match != "*"]
@@ -144,7 +147,10 @@ class Bench:
                 refused |= more
 
     def run(self, rules: list[Rule]) -> tuple[keras.Model, MeasuredRules]:
-        """Raises a `ValueError` if the target runs less of it than of the base."""
+        """Builds and measures the model under `rules`.
+
+        Raises a `ValueError` if the target runs less of this model than of the base model.
+        """
         quantized = self._quantized(rules)
         error, (size, complaint) = self._error_of(quantized), self._written(quantized)
         if complaint and not self._old_complaint:
@@ -155,7 +161,7 @@ class Bench:
         return quietly_quantized(self._source, self._scheme, rules, self._target, self.batches[0])
 
     def _written(self, model: keras.Model) -> tuple[int, str | None]:
-        """Returns the size of its file, and a warning of float ops. It must have its ranges."""
+        """Returns the file's size and any warning about float ops. The model must have ranges."""
         if not self._target:
             return stored_bytes(model), None
         with drafted(model, target := get_target(self._target)) as draft:
@@ -167,7 +173,7 @@ class Bench:
 
 
 def _like_those_named(message: str, members: list[Member]) -> Iterator[str]:
-    """A refusal names only a few layers, and holds for all of their kind."""
+    """Yields the paths of all layers of the kinds that a refusal names, as it names only a few."""
 
     def kind(layer: Any) -> Any:
         if isinstance(layer, Quantized):

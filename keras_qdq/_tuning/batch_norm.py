@@ -1,4 +1,4 @@
-"""`reestimate_batch_norm`: statistics that fit the weights as they are finally rounded."""
+"""`reestimate_batch_norm`: measures batch norm's statistics again, on the final rounded weights."""
 
 import collections
 import functools
@@ -26,17 +26,27 @@ def reestimate_batch_norm(
 ) -> None:
     """Replaces batch norm's moving statistics with those of `data`. Call it after training.
 
-    At low bits, weights flip between grid points up to the last step, and the moving averages
-    describe networks that no longer exist. This measures the final one, with dropout off. Weights
-    and ranges stay as they are, and so does a batch norm that is not trainable.
+    At low bit widths, weights flip between grid points until the last training step, so the moving
+    averages describe earlier versions of the network. This function measures the mean and variance
+    of the final network. It runs with dropout off, and pools all batches exactly. A batch that
+    gives a layer only one value per channel has no variance, and is skipped.
+
+    Weights, ranges and batch norms that are not trainable stay as they are.
+
+    The `FreezeBatchNorm` callback solves the same problem during training. Use only one of the two,
+    because weights that were trained on frozen statistics need those statistics.
 
     Args:
         model: A model from `quantize_model`, or one with `Quantized` batch norms.
-        data: Whatever `fit` or `predict` takes. Shuffle it: as in training, each batch is
-            normalized by its own statistics.
-        steps: The most batches to read. Endless data needs it.
+        data: Samples in any form that `calibrate` takes. Shuffle them, because each batch is
+            normalized by its own statistics, as in training.
+        steps: The most batches to read. It is required for endless data.
         batch_size: The size of the batches, if `data` is not batched already.
         verbose: Whether to show a progress bar.
+
+    Raises:
+        ValueError: If no quantized layer has a trainable batch norm, if every batch is skipped, or
+            if a batch norm sees NaN, infinity or only masked values. No statistics change then.
 
     Example:
 
@@ -62,7 +72,7 @@ def reestimate_batch_norm(
             estimator.finish_batch()
     if not estimator.moments:
         raise ValueError(
-            "Each batch has one sample, which has no variance, so no statistics were changed. "
+            "Each batch has only one sample and so no variance. No statistics were changed. "
             "Give `reestimate_batch_norm` a few hundred samples, in batches of several."
         )
     for norm, moments in estimator.moments.items():
@@ -77,6 +87,7 @@ def reestimate_batch_norm(
 
 
 def _is_live(norm: Any, pinned: bool | None) -> bool:
+    """Returns whether training updates the norm. `pinned` is its call's fixed `training=`."""
     return norm is not None and norm.trainable and pinned is not False
 
 
@@ -99,14 +110,14 @@ class _Moments:
 
 
 class _Estimator(LayerHook):
-    """Runs batch norm as in training, and all else as in inference."""
+    """Runs batch norm as in training and other layers as in inference, and collects moments."""
 
     def __init__(self) -> None:
         self.moments: dict[Any, _Moments] = collections.defaultdict(_Moments)
         self._of_batch: list[tuple[Any, ...]] = []
 
     def finish_batch(self) -> None:
-        """Skips a batch that gave a layer one value per channel, which has no variance."""
+        """Adds the batch's moments, unless a layer got one value per channel and so no variance."""
         if all(count != 1 for _, count, *_ in self._of_batch):
             for norm, *moments in self._of_batch:
                 self.moments[norm].add(*moments)

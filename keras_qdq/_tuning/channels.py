@@ -1,7 +1,9 @@
-"""Where a factor for each channel passes from one linear layer to others unchanged.
+"""Finds where a per-channel factor can move from one layer into the next linear layers.
 
-It is tried and not tabulated: scaled and unscaled numbers go through the calls in between. So it
-finds ReLUs, pooling and reshapes, and also gates and the values of attention.
+The layer whose outputs are scaled is the *writer*, and the linear layers that undo the scaling are
+its *readers*. The calls in between must pass each factor on unchanged. No table lists such calls.
+Instead, scaled and unscaled numbers are run through them and compared. That test accepts ReLUs,
+pooling and reshapes, and also gates and the values of attention.
 """
 
 import collections
@@ -25,20 +27,20 @@ from keras_qdq.layers._quantized import Quantized
 from keras_qdq.layers._steps import Step
 
 _LONGEST_PASSAGE = 12
-_SIZES_TRIED = (1e3, 1e-2)  # A ceiling shows in large numbers, and an offset in small ones.
+_SIZES_TRIED = (1e3, 1e-2)  # Large numbers reveal an upper clamp, and small ones reveal an offset.
 _TOLERANCE = 1e-4
 
 
 class Reader(NamedTuple):
     step: LinearStep
     channels: np.ndarray
-    """For each channel of its input, the writer's."""
+    """For each input channel of the reader, the writer's channel that it comes from."""
 
     def is_grouped(self, shape: tuple[int, ...]) -> bool:
         return self.step.view.product == "depthwise" or shape[-2] < len(self.channels)
 
     def channel_of_weights(self, shape: tuple[int, ...]) -> np.ndarray:
-        """The writer's channel that each weight multiplies, to broadcast against the kernel."""
+        """Returns the writer's channel that each weight multiplies, broadcastable to the kernel."""
         if not self.is_grouped(shape):
             return self.channels[:, None]
         width = 1 if self.step.view.product == "depthwise" else shape[-2]
@@ -49,6 +51,8 @@ class Reader(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Passage:
+    """A writer and all of its readers, between which per-channel factors pass unchanged."""
+
     writer: Step
     channels: int
     readers: list[Reader]
@@ -58,7 +62,7 @@ class Passage:
 
 
 def passages(model: keras.Layer, batch: Any) -> list[Passage]:
-    """Those in the model's own graph, and not in a loop or a block. Rounding must be off."""
+    """Returns the passages in the model's graph, outside loops and blocks. Rounding must be off."""
     if not (graph := keras_api.graph_of(model)):
         return []
     calls = keras_api.calls_of(graph)
@@ -71,7 +75,7 @@ def passages(model: keras.Layer, batch: Any) -> list[Passage]:
     outputs = set(map(id, graph.outputs))
 
     def calls_after(writer: Call) -> tuple[list[Call], list[Call]] | None:
-        """Those in between, and the kernels at which every path ends."""
+        """Returns the calls after `writer`, and the linear layers at which all its paths end."""
         between, ends, pending = [writer], list[Call](), list[int]()
         while len(between) <= _LONGEST_PASSAGE and outputs.isdisjoint(map(id, between[-1].outputs)):
             readers = (n for y in between[-1].outputs for n in readers_of[id(y)])
@@ -99,6 +103,7 @@ def _has_kernel(operation: keras.Operation) -> bool:
 
 
 def _try(writer: Call, between: list[Call], ends: list[Call], tensors: Tensors) -> Passage | None:
+    """Returns the passage if test factors reach all `ends` unchanged, and None otherwise."""
     wrapper, y = writer.operation, tensors[id(writer.outputs[0])]
     step = wrapper.step()
     if math.isfinite(step.plan.clamp[1]) or not ends or y.dtype != tf.float32:
@@ -138,7 +143,7 @@ def _try(writer: Call, between: list[Call], ends: list[Call], tensors: Tensors) 
 
 
 def _follows_its_weights(writer: Call, factors: np.ndarray, tensors: Tensors) -> bool:
-    """Whether scaling them scales its one output alike."""
+    """Returns whether scaling the writer's weights scales its only output by the same factors."""
     key = id(writer.outputs[0])
     with restoring(writer.operation.float_weights()):
         editing.scale_outputs(writer.operation.step(), factors)

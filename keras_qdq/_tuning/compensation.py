@@ -1,17 +1,19 @@
-"""Rounding a matrix so that its products, and not its entries, stay near their targets.
+"""Rounds a weight matrix to minimize the error of its products, and not of its entries.
 
-For inputs `X`, targets `Y` and float weights `W`, it looks for the `Q` on the grid with the least
+For inputs `X`, target outputs `Y` and float weights `W`, it looks for the `Q` on the grid that
+minimizes
 
-    |X Q - Y|^2 + |sqrt(D) (Q - W)|^2,
+    |X Q - Y|^2 + |sqrt(D) (Q - W)|^2.
 
-where the diagonal damping `D` keeps `Q` from fitting these samples alone. With the Cholesky factor
-`U` of `X'X + D`, that is `|U (Q - W) - t|^2` and a constant, for `U' t = X' (Y - X W)`. `U` is
-triangular, so going up from its last row, each row has one weight left to choose: it is rounded
-to what makes up for those before it. This is Babai's nearest-plane algorithm. With `Y = X W` it
-is GPTQ (Frantar et al., 2023); other targets let it undo a part of the error of earlier layers.
-Some sweeps of coordinate descent then mend the early choices, which knew nothing of the late ones.
+The diagonal damping `D` keeps `Q` from overfitting the samples. With the Cholesky factor `U` of
+`X'X + D`, the sum equals `|U (Q - W) - t|^2` plus a constant, where `U' t = X' (Y - X W)`. `U` is
+triangular, so going up from its last row, each row has one weight left to choose. That weight is
+rounded to the value that best compensates for the weights chosen before it. This is Babai's
+nearest-plane algorithm. With `Y = X W` it is GPTQ (Frantar et al., 2023). A different `Y` lets it
+undo a part of the error of earlier layers. A few sweeps of coordinate descent then revise the early
+choices, which were made without knowing the later ones.
 
-Every array has a leading axis for the groups of a convolution, which are problems of their own.
+Every array has a leading axis for the groups of a convolution. Each group is a separate problem.
 """
 
 from typing import NamedTuple
@@ -20,10 +22,12 @@ import numpy as np
 import tensorflow as tf
 
 _DAMPINGS = (0.01, 0.1, 1.0, 10.0)
-"""As shares of the diagonal of `X'X`."""
-_WIDEST_PROBLEM = 6144  # Inputs. A wider matrix is solved in parts, one after the other.
+"""The strengths of damping to try, as multiples of the diagonal of `X'X`."""
+_WIDEST_PROBLEM = 6144
+"""A matrix with more inputs than this is solved in parts, one after the other."""
 _SWEEPS = 2
-_PANEL = 128  # Rows whose pull on all others is one matrix product.
+_PANEL = 128
+"""Rows are rounded in blocks of this size. One matrix product passes a block's errors on."""
 
 
 class Lattice(NamedTuple):
@@ -42,6 +46,8 @@ class Lattice(NamedTuple):
 
 
 class Examples(NamedTuple):
+    """Inputs of a layer, and the products that it should give for them."""
+
     x: np.ndarray
     """`[groups, rows, inputs]`"""
     y: np.ndarray
@@ -54,7 +60,10 @@ class Examples(NamedTuple):
 def compensated(
     weights: np.ndarray, lattice: Lattice, fitted: Examples, held_out: Examples
 ) -> np.ndarray:
-    """`weights`, as `[groups, inputs, outputs]`, on `lattice`. `held_out` picks the damping."""
+    """Returns `weights`, of shape `[groups, inputs, outputs]`, rounded to `lattice`.
+
+    The weights are fitted to the examples in `fitted`. Those in `held_out` choose the damping.
+    """
     rounded, inputs = np.empty_like(weights), weights.shape[1]
     residual, held_residual = (own.y - own.x @ weights for own in (fitted, held_out))
     width = -(-inputs // -(-inputs // _WIDEST_PROBLEM))
@@ -72,15 +81,15 @@ def compensated(
 def _best_change(
     weights: np.ndarray, lattice: Lattice, fitted: Examples, held_out: Examples
 ) -> np.ndarray:
-    """`Q - W`. The targets of the examples are what `W` leaves over."""
+    """Returns the best `Q - W`. The `y` of the examples holds the residuals `Y - X W`."""
     transposed = fitted.x.swapaxes(1, 2)
     gram, pull = transposed @ fitted.x, transposed @ fitted.y
-    # The strongest inputs are rounded first, while most others are free to make up for them.
+    # The weights of the strongest inputs are rounded first, while most others can still compensate.
     order = np.argsort(np.einsum("gii->i", gram), kind="stable")
     gram, pull = gram[:, order][:, :, order], pull[:, order]
     ordered, ordered_lattice = weights[:, order], lattice.of_inputs(order)
     energy = np.einsum("gii->gi", gram).copy()
-    # Inputs that were rarely active say little about their weights, which must not run off.
+    # Inputs that were rarely active hardly constrain their weights, so those get extra damping.
     stiffness = np.maximum(energy, np.median(energy, axis=1, keepdims=True))
     stiffness = np.maximum(stiffness, energy.mean(axis=1, keepdims=True) * 1e-3 + 1e-20)
 
@@ -122,7 +131,7 @@ def _nearest_plane(
 def _descend(
     change: np.ndarray, weights: np.ndarray, lattice: Lattice, gram: np.ndarray, pull: np.ndarray
 ) -> None:
-    """Rounds each row again, now that all others are known."""
+    """Does one sweep of coordinate descent: rounds each row again, given all other rows."""
     for start in range(0, weights.shape[1], _PANEL):
         rows = np.s_[start : start + _PANEL]
         panel, slope = gram[:, rows, rows].copy(), pull[:, rows] - gram[:, rows] @ change

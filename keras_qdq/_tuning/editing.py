@@ -1,4 +1,4 @@
-"""Which linear layers may be given other weights, and how, whatever their layout."""
+"""Finds the layers whose weights may be changed, and changes them whatever their layout."""
 
 import collections
 from collections.abc import Iterator
@@ -17,7 +17,7 @@ from keras_qdq.layers._steps import Step
 
 
 def editable_steps(model: keras.Layer) -> dict[Quantized, LinearStep]:
-    """The linear layers whose weights no other layer reads."""
+    """Returns the linear layers, except tables, whose weights no other layer reads."""
     return {
         wrapper: step
         for wrapper in sole_readers(model)
@@ -26,19 +26,22 @@ def editable_steps(model: keras.Layer) -> dict[Quantized, LinearStep]:
 
 
 def scalable_steps(model: keras.Layer) -> dict[Quantized, Step]:
-    """Those that `scale_outputs` takes. For one that is not linear, that it works must be tried."""
+    """Returns the layers that `scale_outputs` accepts.
+
+    For a layer that is not linear, the caller must test that the scaling has the intended effect.
+    """
     return {w: step for w in sole_readers(model) if _can_scale(step := w.step())}
 
 
 def sole_readers(model: keras.Layer) -> list[Quantized]:
-    """The wrappers whose weights no other layer reads."""
+    """Returns the wrappers whose weights no other layer reads."""
     wrappers = [w for w in layers_of(model, Quantized) if w.built]
     readers = collections.Counter(key for wrapper in wrappers for key in _weights_read(wrapper))
     return [w for w in wrappers if all(readers[key] == 1 for key in _weights_read(w))]
 
 
 def _weights_read(wrapper: Quantized) -> Iterator[tuple[int, str]]:
-    """Each with the part of it that is read: the gates of a cell share its variables."""
+    """Yields each weight's id and the part of it that is read, as a cell's gates share weights."""
     layer, weights = wrapper.layer, wrapper.float_weights()
     if isinstance(layer, TiedWeight):
         weights = [layer.variable]
@@ -63,14 +66,14 @@ def can_shift(step: LinearStep) -> bool:
 def shift_product(step: LinearStep, shift: np.ndarray) -> None:
     """Adds a number to each channel of `x @ kernel`."""
     shift = shift * step.placement.input_gain
-    if step.norm is not None:  # As training would, if it measured the mean again.
+    if step.norm is not None:  # Training would do the same if it measured the mean again.
         step.norm.moving_mean.assign_sub(shift)
     else:
         _set_bias(step, np.asarray(step.view.bias()) + shift)
 
 
 def _can_scale(step: Step) -> bool:
-    if not isinstance(step, LinearStep):  # As a norm: each weight has one entry for each channel.
+    if not isinstance(step, LinearStep):  # As in a norm, each weight needs one entry per channel.
         shapes = {tuple(variable.shape) for variable in _factor_variables(step)}
         return [len(shape) for shape in shapes] == [1]
     if step.norm is not None or not step.view.has_kernel():
@@ -116,7 +119,7 @@ def _set_bias(step: LinearStep, bias: Any) -> None:
 
 
 def _bias_places(step: LinearStep) -> np.ndarray | None:
-    """Where each channel has its bias in the variable. None unless each has one of its own."""
+    """Returns each channel's index in the bias variable, or None if a bias is missing or shared."""
     if step.view.bias() is None:
         return None
     variable = step.layer.bias

@@ -1,8 +1,9 @@
-"""Moving a factor for each channel from one layer into the next ones, so that both round better.
+"""Moves per-channel factors from one layer into the next ones, to reduce the rounding error.
 
-Between two kernels this is cross-layer equalization (Nagel et al., 2019); from a norm into its
+Between two kernels this is cross-layer equalization (Nagel et al., 2019). From a norm into its
 projections it is SmoothQuant (Xiao et al., 2023), or with float activations AWQ (Lin et al., 2024).
-Each has a formula for the factors. Here a few are tried, under a model of the rounding noise.
+Each paper has one formula for the factors. This module tries several, and keeps the one for which a
+model of the rounding noise predicts the least. `channels.py` defines writers and readers.
 """
 
 import dataclasses
@@ -21,14 +22,15 @@ from keras_qdq.layers._control import quantizers_of
 from keras_qdq.layers._hook import LayerHook, Pending
 from keras_qdq.layers._linear_step import LinearStep
 
-_WORTHWHILE = 0.8  # Of the noise without factors.
+_WORTHWHILE = 0.8
+"""Factors are applied only if they cut the noise to under this share of what it was."""
 _ROUNDS = 4  # A layer may be at the end of one passage and at the start of the next.
 _OUTPUTS_SAMPLED = 256
 
 
 @dataclasses.dataclass
 class _Levels:
-    """Of each channel of a layer's input."""
+    """The extremes and the power of each channel of a layer's input."""
 
     low: Any = 0.0
     high: Any = 0.0
@@ -62,7 +64,7 @@ class _Meter(LayerHook):
 
 
 def equalize(model: keras.Layer, batches: list[Any]) -> int:
-    """Returns how many tensors it has changed. All ranges are stale afterwards."""
+    """Equalizes the model, and returns how many tensors changed. All ranges are then stale."""
     with switched(quantizers_of(model), False), restoring(running_state(model)):
         if not (found := passages(model, batches[0])):
             return 0
@@ -81,7 +83,7 @@ def equalize(model: keras.Layer, batches: list[Any]) -> int:
 
 
 def _balance(passage: Passage, levels: dict[Any, _Levels]) -> bool:
-    """Divides the writer's channels by the best factors, if any are worth it."""
+    """Applies the best factors if they cut the noise enough, and returns whether it did."""
     noise = _NoiseModel(passage, levels)
     factors = min(noise.candidates(), key=noise.of)
     if not noise.of(factors) < _WORTHWHILE * noise.of(np.ones_like(factors)):
@@ -95,7 +97,10 @@ def _balance(passage: Passage, levels: dict[Any, _Levels]) -> bool:
 
 
 class _NoiseModel:
-    """The power of the noise behind the readers: each rounding adds a twelfth of a squared step."""
+    """Predicts the power of the rounding noise in the readers' outputs, for given factors.
+
+    Each rounding adds a twelfth of its squared quantization step.
+    """
 
     def __init__(self, passage: Passage, levels: dict[Any, _Levels]) -> None:
         writer = self._writer = passage.writer
@@ -127,7 +132,7 @@ class _NoiseModel:
             self._kernels.append((quantizer.format, kernel, channels, stride))
 
     def candidates(self) -> list[np.ndarray]:
-        """Powers of what the writer's channels reach, over powers of the readers' weights."""
+        """Returns the factors to try, of the form `channel size**alpha / reader weight**beta`."""
         found = []
         for reach in (self._high - self._low, np.sqrt(self._power), self._own_range):
             if (reach * self._largest).any():
@@ -159,7 +164,10 @@ def _step(low: Any, high: Any, element: Any) -> Any:
 
 
 def _without_idle(reach: np.ndarray, weight: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Raises both where their product is small. Such a channel may wake up on other data."""
+    """Raises `reach` and `weight` where their product is small.
+
+    A channel that is idle on these samples may be active on other data.
+    """
     product = reach * weight
     is_active = product > 0
     reach, weight = (np.where(v > 0, v, np.median(v[is_active])) for v in (reach, weight))

@@ -1,14 +1,14 @@
-"""Summaries of a stream of values that depend on neither its order nor its batches."""
+"""Summaries of a stream of values, which do not depend on its order or on how it is batched."""
 
 import numpy as np
 
-# The high 16 bits of a float32 magnitude number its bin, which makes 128 bins to an octave.
+# The high 16 bits of a float32 magnitude are the index of its bin. That gives 128 bins per octave.
 _DROPPED_BITS = 16
 _BINS = 20 * 128
 
 
 class Extremes:
-    """The least and greatest finite value; the least is the greater until there is one."""
+    """Tracks the least and greatest finite value. Until it has seen one, `least > greatest`."""
 
     def __init__(self) -> None:
         self.least, self.greatest = np.inf, -np.inf
@@ -17,7 +17,7 @@ class Extremes:
         self._take_extremes(values)
 
     def _take_extremes(self, values: np.ndarray) -> np.ndarray:
-        """Returns the finite values."""
+        """Updates the extremes, and returns the finite values."""
         least, greatest = values.min(initial=np.inf), values.max(initial=-np.inf)
         if values.size and not (np.isfinite(least) and np.isfinite(greatest)):
             return self._take_extremes(values[np.isfinite(values)])
@@ -25,7 +25,7 @@ class Extremes:
         return values
 
     def widest(self) -> tuple[float, float]:
-        """The range that holds all values, and zero."""
+        """Returns the smallest range that holds zero and all values."""
         return min(float(self.least), 0.0), max(float(self.greatest), 0.0)
 
 
@@ -57,7 +57,7 @@ class Histogram(Extremes):
         self._counts += by_sign[:, top : top - _BINS : -1]
 
     def bins(self) -> tuple[np.ndarray, np.ndarray]:
-        """Rising edges, and the counts between them. The middle bin holds the zeros."""
+        """Returns the ascending edges and the counts between them. The middle bin holds zeros."""
         keys = np.arange(self._top - _BINS + 1, self._top + 2, dtype=np.uint32)
         magnitudes = (keys << _DROPPED_BITS).view(np.float32).astype(np.float64)
         edges = np.clip(np.concatenate([-magnitudes[::-1], magnitudes]), *self.widest())

@@ -1,4 +1,4 @@
-"""Ways to choose, from a histogram, where a range should clip."""
+"""The calibration methods, each of which chooses from a histogram where a range should clip."""
 
 from collections.abc import Callable
 from typing import Any
@@ -11,13 +11,13 @@ from keras_qdq.ops import _layer_ops as ops
 
 Bounds = tuple[float, float]
 
-# Shares of the widest range to try: finely near the top, and far down for data with outliers.
+# The shares of the widest range to try. They are dense near 1, and go far down in case of outliers.
 _SHARES = np.concatenate([np.geomspace(1, 0.1, 64, endpoint=False), np.geomspace(0.1, 1e-3, 48)])
 _ENTROPY_BINS = 2048
 
 
 def by_percentile(histogram: Histogram, percentile: float) -> Bounds:
-    """Clips `100 - percentile` percent of the values at each end."""
+    """Returns the range that clips `100 - percentile` percent of the values at each end."""
     edges, counts = histogram.bins()
     edges[len(counts) // 2 : len(counts) // 2 + 2] = 0
     tail = histogram.total * (1 - percentile / 100)
@@ -31,7 +31,7 @@ def by_percentile(histogram: Histogram, percentile: float) -> Bounds:
 
 
 def by_squared_error(histogram: Histogram, element: IntType) -> Bounds:
-    """The range with the least error from clipping and rounding together."""
+    """Returns the range with the least squared error from clipping and rounding together."""
     edges, counts = _nonzero_bins(histogram)
     used = counts > 0
     left, right, counts = edges[:-1][used], edges[1:][used], counts[used]
@@ -43,14 +43,14 @@ def by_squared_error(histogram: Histogram, element: IntType) -> Bounds:
         steps = ends / scale
         nearest = np.clip(np.rint(steps), lowest, highest)
         offset = steps - nearest
-        integral = nearest / 12 + offset * offset * offset / 3  # Of the squared error, from 0.
+        integral = nearest / 12 + offset * offset * offset / 3  # Integrates the error² from 0.
         return float(density @ (integral[1] - integral[0])) * scale**3
 
     return _search(error, histogram.widest(), element)
 
 
 def by_entropy(histogram: Histogram, element: IntType) -> Bounds:
-    """The range that loses the least information: the KL divergence of TensorRT's calibrator."""
+    """Returns the range with the least KL divergence, in the manner of TensorRT's calibrator."""
     edges, counts = _nonzero_bins(histogram)
     even_edges = np.linspace(*histogram.widest(), _ENTROPY_BINS + 1)
     # Interpolation can't see the counts at the very ends, where bins may be single points.
@@ -67,7 +67,7 @@ def by_entropy(histogram: Histogram, element: IntType) -> Bounds:
         clipped[-1] += shares[stop:].sum()
         used = clipped > 0
         level = (np.rint(centers[start:stop][used] / scale) - lowest + 1).astype(int)
-        # Each level's share is spread evenly over its bins. What was clipped is not made up for.
+        # Each level's share is spread evenly over its bins. Clipped values are not added back.
         spread = np.bincount(level, kept[used])[level] / np.bincount(level)[level]
         return float(clipped[used] @ np.log(clipped[used] / np.maximum(spread, 1e-12)))
 
@@ -75,16 +75,17 @@ def by_entropy(histogram: Histogram, element: IntType) -> Bounds:
 
 
 def _nonzero_bins(histogram: Histogram) -> tuple[np.ndarray, np.ndarray]:
-    """Every grid holds zero exactly, so the zeros that a ReLU makes have no say."""
+    """Returns the bins without the zeros, such as a ReLU's, since every grid holds zero exactly."""
     edges, counts = histogram.bins()
     counts[len(counts) // 2] = 0
     return edges, counts
 
 
 def _search(cost: Callable[[float, int, int], float], widest: Bounds, element: IntType) -> Bounds:
-    """Shrinks both ends together and then, if the zero point is free, each by itself.
+    """Returns the range with the least `cost`.
 
-    `cost` takes a grid's scale, and its ends in steps from zero.
+    It shrinks both ends together and then, if the zero point is free, each end separately. `cost`
+    takes a grid's scale, and its lowest and highest integer minus the zero point.
     """
 
     def cheapest(lows: Any, highs: Any) -> Bounds:

@@ -1,4 +1,4 @@
-"""`optimize_weights`: post-training quantization that also moves the weights."""
+"""`optimize_weights`: post-training quantization that also adjusts the weights."""
 
 import warnings
 from typing import Any, NamedTuple
@@ -28,28 +28,87 @@ from keras_qdq.layers._weight_quantizer import WeightQuantizer
 
 _FEWEST_SAMPLES = 64
 _SAME_FUNCTION = 1e-3
-"""The relative error of the outputs that float arithmetic may cause."""
+"""Outputs within this relative error count as equal, since float arithmetic may cause it."""
 
 
 def optimize_weights(
     model: keras.Layer, data: Any, *, samples: int = 512, verbose: bool = True
 ) -> None:
-    """Brings a quantized model near its float self, with no labels and no training.
+    """Adjusts weights and ranges so that a quantized model's outputs are closer to float.
 
-    It does what `calibrate` does, with the method that serves the model best. In a transformer, it
-    rotates the residual stream and lets its few huge values saturate. Then it equalizes
-    channels where that leaves the float function as it is. Last, layer by layer, it rounds each
-    kernel so that the errors of its weights cancel, and corrects the bias.
+    It takes the place of `calibrate`, and needs a few hundred samples, no labels and no training.
+    It works in these stages:
 
-    An eighth of the samples is held out, and a step that does not lower the error there is undone.
-    If anything fails, the model is left as it was. Kernels end up on their grids, and zeros among
-    them stay zeros. Export the result, or `fit` it.
+    1. **Calibrate.** It tries all four methods of `calibrate`, and keeps the best.
+    2. **Rotate and saturate.** This stage runs only for a transformer in which a few tokens reach
+       huge values in the residual sums (Sun et al., 2024). A range that covers those tokens would
+       round all others to 0. The residual stream `x` becomes `x R`, where the rotation `R` gives
+       the huge tokens the same size in every channel, as in QuaRot (Ashkboos et al., 2024). The
+       gains and biases of the norms move into the kernels that read them, and the float function
+       stays the same. Then the sums saturate at 1, 2 or 4 times an ordinary token's largest value,
+       whichever gives the least error. The next norm keeps only a token's direction, and clipping
+       all channels alike preserves that direction.
+    3. **Equalize.** It divides each output channel of a layer or norm by a factor, and multiplies
+       the kernels that read the channel by the same factor. The factors are `a**alpha / w**beta`,
+       where `a` is the channel's size and `w` is the largest weight that reads it. The exponents
+       with the least predicted rounding noise are chosen. This covers cross-layer equalization
+       (Nagel et al., 2019), SmoothQuant (Xiao et al., 2023) and AWQ (Lin et al., 2024). Factors
+       pass through ReLU, pooling, reshapes and gates, and stop at ReLU6, GELU and residual sums.
+    4. **Round.** It rounds each dense, einsum and convolution kernel `W` in turn, and looks for the
+       `Q` on the grid that minimizes `|X Q - Y|^2 + |sqrt(D) (Q - W)|^2`. Here `X` is the layer's
+       input in the quantized model, `Y` is the product in the float model, and `D` is a diagonal
+       damping. As in GPTQ (Frantar et al., 2023), each weight compensates for the errors of those
+       before it. Since `Y` comes from the float model, a layer also undoes a part of the error that
+       reaches it.
+    5. **Correct biases.** It moves the mean error of each channel into the bias, or into batch
+       norm's mean.
+
+    An eighth of the samples is held out, and a stage that raises the output's error on them is
+    undone. If the call fails or is interrupted, the model is left as it was. It warns if it gets
+    fewer than 64 samples, and, like `calibrate`, if rounding ruins the model.
+
+    Only weights and ranges change, so the exported file has the same ops. The kernels end up on
+    their grids, and weights that were zero stay zero. You can `export` the result or `fit` it, and
+    learned weight ranges survive a later `calibrate`. With rounding off, the model no longer equals
+    its source. `report` and `export` still compare it with the float weights. For that, the model
+    keeps a second copy of the weights, also in its saved files.
+
+    It has these limits:
+
+    - Embeddings, and weights that several layers read, are only rounded to their nearest values.
+    - Nothing is equalized inside a recurrent layer, or inside a layer that could not be expanded
+      into basic layers.
+    - The rotation needs a norm before each branch, as in ViT, and a layer with a kernel after the
+      last norm. It is skipped for pruned kernels and tied embedding tables. A model with its norms
+      after the sums, such as BERT, gets only the saturation. If that is not enough, use
+      `search_rules` or `compress`.
+    - It keeps up to 1 GB of activations in memory, and the rest in temporary files. The examples
+      for one layer take up to another gigabyte, and the weights are copied up to four times so that
+      stages can be undone.
+
+    The methods come from these papers:
+
+    - Ashkboos et al., 2024, "QuaRot: Outlier-Free 4-Bit Inference in Rotated LLMs"
+    - Frantar et al., 2023, "GPTQ: Accurate Post-Training Quantization for Generative Pre-trained
+      Transformers"
+    - Lin et al., 2024, "AWQ: Activation-aware Weight Quantization for LLM Compression and
+      Acceleration"
+    - Nagel et al., 2019, "Data-Free Quantization Through Weight Equalization and Bias Correction"
+    - Sun et al., 2024, "Massive Activations in Large Language Models"
+    - Xiao et al., 2023, "SmoothQuant: Accurate and Efficient Post-Training Quantization for Large
+      Language Models"
 
     Args:
-        model: A model from `quantize_model`, or any model or layer that holds quantizers.
-        data: Whatever `fit` or `predict` takes, with or without labels. It may be endless.
+        model: A model from `quantize_model`, or any model or layer that holds quantizers. It is
+            changed in place.
+        data: Samples in any form that `calibrate` takes. The data may be endless. Samples with NaN
+            or infinity are left out.
         samples: The most samples to read, from the start of `data`.
-        verbose: Whether to show progress, and the output's error after each step.
+        verbose: Whether to show progress, and the output's error after each stage.
+
+    Raises:
+        ValueError: If the model has no quantizers, if the data is empty or does not match the
+            model's inputs, or if no sample is free of NaN and infinity.
 
     Example:
 
@@ -76,14 +135,14 @@ def optimize_weights(
     warn_of(diagnosis.findings)
     if (count := _count_rows(batches)) < _FEWEST_SAMPLES:
         warnings.warn(
-            f"{count} samples are too few to tell a gain from chance, and the model may have got "
-            "worse. Give `optimize_weights` a few hundred.",
+            f"{count} samples are too few to tell a real gain from chance, so the model may have "
+            "become worse. Give `optimize_weights` a few hundred samples.",
             stacklevel=2,
         )
 
 
 def _count_rows(batches: list[Any]) -> int:
-    """Samples; or tokens, since each of those is an example for a language model."""
+    """Counts the samples, or for a language model the tokens, since each token is an example."""
 
     def rows(x: np.ndarray) -> int:
         return x.size if x.ndim == 2 and x.dtype.kind == "i" else len(x)
@@ -158,7 +217,10 @@ class _Tuner:
         return is_same
 
     def _calibrate(self) -> str | None:
-        """On the float model, which the rounded one is about to come near."""
+        """Sets the ranges by the best method, and returns that method's name.
+
+        It measures with float weights, since later stages bring the rounded model close to those.
+        """
         if not self._observers:
             return None
         with switched(layers_of(self._model, WeightQuantizer), False):
@@ -173,7 +235,7 @@ class _Tuner:
         return method
 
     def _better(self, before: _State, step: str) -> _State:
-        """Undoes the step just taken if it has raised the error."""
+        """Undoes the last stage if it has raised the error, and returns the state that remains."""
         self._tell(step, now := self._state(), is_undone := now.error > before.error)
         if is_undone:
             self._restore(before.values)

@@ -24,20 +24,34 @@ _FIRST_THRESHOLD, _LAST_THRESHOLD = 0.2, 0.01
 
 
 class FreezeOscillations(StepHook):
-    """Pins weights of up to 4 bits that keep flipping between two integers (Nagel et al., 2022).
+    """Pins weights of up to 4 bits that keep flipping between two integers during `fit`.
 
-    Such a weight spoils batch norm's statistics, and ends on either integer by chance. Once it has
-    turned back in more than `threshold` of the last hundred or so steps, it stays on the integer
-    where it has mostly been, and its range stops learning. The log `pinned_share` has the share of
-    such weights.
+    A weight whose best value lies between two integers flips between them for as long as it trains.
+    That spoils batch norm's statistics, and the weight ends on either integer by chance. After each
+    training step, this callback updates how often each weight oscillates:
 
-    The pins are saved with the model, so a resumed run goes on with them. A new optimizer starts a
-    new run, with none.
+        frequency = 0.99 * frequency + 0.01 * reversed
+
+    Here `reversed` is 1 if the weight's integer has just changed in the direction opposite to its
+    previous change, and 0 otherwise. Once `frequency` exceeds `threshold`, the weight is pinned to
+    the integer where it has mostly been. The method is from Nagel et al., 2022, "Overcoming
+    Oscillations in Quantization-Aware Training".
+
+    - The log entry `pinned_share` is the share of the tracked weights that are pinned.
+    - Only trainable weights of up to 4 bits are tracked, with about 20 bytes for each. If there are
+      none, as under LoRA, the callback warns.
+    - A learned range stops moving once it has a pinned weight.
+    - Pins hold only in a `fit` that has this callback. They are saved in `.keras` and `.weights.h5`
+      files, so a resumed run keeps them. A new optimizer starts with no pins.
 
     Args:
-        threshold: By default it falls from 0.2 to 0.01 over the epochs of `fit`, on a cosine.
-            Give a number, such as 0.05, for a run that may stop early. Too low a one pins weights
-            before they have found their place.
+        threshold: The frequency above which a weight is pinned. By default it falls from 0.2 to
+            0.01 over the epochs of `fit`, on a cosine schedule. Give a fixed number, such as 0.05,
+            for a run that may stop early. If it is too low, weights are pinned before they have
+            converged.
+
+    Raises:
+        ValueError: If `threshold` is not between 0 and 1.
 
     Example:
 
@@ -54,7 +68,7 @@ class FreezeOscillations(StepHook):
         is_share = isinstance(threshold, numbers.Real) and 0 < threshold < 1
         if threshold is not None and not is_share:
             raise ValueError(
-                "`threshold` must be a share of the steps, between 0 and 1, such as 0.05. "
+                "`threshold` must be a share of the training steps, between 0 and 1, such as 0.05. "
                 f"Received: threshold={threshold!r}"
             )
         self.threshold = threshold
@@ -66,8 +80,8 @@ class FreezeOscillations(StepHook):
             self._threshold = tf.Variable(1.0, trainable=False)
         if not self._trackers:
             warnings.warn(
-                f"FreezeOscillations has nothing to do: no kernel of {model.name!r} has at most "
-                f"{_MOST_BITS} bits and trains (under LoRA, none does). Leave the callback out.",
+                f"FreezeOscillations has nothing to do: {model.name!r} has no trainable kernel of "
+                f"at most {_MOST_BITS} bits (LoRA freezes the kernels). Leave the callback out.",
                 stacklevel=2,
             )
         self._read = tf.function(self._pinned_share, autograph=False)
@@ -82,7 +96,7 @@ class FreezeOscillations(StepHook):
             self._has_begun = True
             for tracker in self._trackers:
                 tracker.begin(is_resumed=bool(self.model.optimizer.iterations.numpy()))
-        # Where the length of an epoch is unknown, all of it counts as its middle.
+        # If the length of an epoch is unknown, every batch counts as halfway through the epoch.
         epochs_done = self._epoch + (batch / self._steps if self._steps else 0.5)
         height = (1 + math.cos(math.pi * (epochs_done / self.params["epochs"]))) / 2
         annealed = _LAST_THRESHOLD + (_FIRST_THRESHOLD - _LAST_THRESHOLD) * height
@@ -105,7 +119,7 @@ class FreezeOscillations(StepHook):
 
 
 class _Tracker:
-    """Follows the codes of one weight, less their zero point."""
+    """Tracks the integer codes of one weight tensor, minus their zero point."""
 
     def __init__(
         self,
@@ -114,7 +128,7 @@ class _Tracker:
         arrange: Callable[[tf.Tensor], tf.Tensor] = tf.identity,
         factor: Callable[[], tf.Tensor | None] = lambda: None,
     ) -> None:
-        """What gets rounded is `arrange(variable) * factor()`."""
+        """The tensor that `quantizer` rounds is `arrange(variable) * factor()`."""
         self._quantizer, self._variable = quantizer, variable
         self._arrange, self._factor = arrange, factor
 
@@ -133,7 +147,7 @@ class _Tracker:
         return self._quantizer.oscillations[-1] == _PINNED
 
     def update(self, threshold: tf.Variable) -> None:
-        """Takes back what the optimizer has just done to pinned weights."""
+        """Pins more weights if needed, and undoes the optimizer's update of pinned weights."""
         if self._quantizer.learn_range:
             self._hold_ranges()
         stored = tf.convert_to_tensor(self._variable)
@@ -149,14 +163,17 @@ class _Tracker:
         )
         code = self._followed(tf.cast(tf.round(rounded / scale), tf.float32), threshold)
         pinned = tf.cast(code, weight.dtype) * scale
-        if not self._quantizer.stores_range:  # It follows the weights, so they must not stretch it.
+        if not self._quantizer.stores_range:  # Pins must not stretch a range that follows weights.
             pinned = tf.clip_by_value(pinned, low, high)
         change = tf.where(self.is_pinned & (scale > 0), pinned - weight, 0) / factor
         # The gradient of a rearrangement puts each value back in its place.
         self._variable.assign_add(tape.gradient(kernel, stored, change))
 
     def _hold_ranges(self) -> None:
-        """A pinned weight gives its range no gradient, so that would drift off with it."""
+        """Undoes the optimizer's update of each learned range that has a pinned weight.
+
+        A pinned weight gives its range no gradient, so the range would drift and move the weight.
+        """
         quantizer, marks = self._quantizer, tf.zeros(self._bounds.shape[1:])
         with tf.GradientTape() as tape:
             tape.watch(marks)
@@ -167,7 +184,10 @@ class _Tracker:
         quantizer.bounds.assign(self._bounds)
 
     def _followed(self, code: tf.Tensor, threshold: tf.Variable) -> tf.Tensor:
-        """The codes, with the pinned ones replaced. They are not finite while rounding is off."""
+        """Updates the oscillation statistics, and returns `code` with the pinned codes replaced.
+
+        The codes are not finite while rounding is off.
+        """
         last, mean, heading, frequency, status = tf.unstack(self._quantizer.oscillations)
         is_known = tf.math.is_finite(code + last) & (status != _UNSEEN)
         direction = tf.where(is_known, tf.sign(code - last), 0.0)
@@ -191,7 +211,7 @@ def _trackers(model: keras.Model) -> Iterator[_Tracker]:
 
 
 def _rounded_variables(step: LinearStep | OperationStep) -> list[tuple[Any, ...]]:
-    """The arguments of each tracker. A head that is tied to a table leaves it to the embedding."""
+    """Returns the arguments of each tracker. A tied table is tracked only through its embedding."""
     if not isinstance(step, LinearStep):
         return [(quantizer, slot.variable) for quantizer, slot in step.slots()]
     view, quantizers = step.view, [] if step.view.is_table else step.weights

@@ -1,4 +1,4 @@
-"""Any linear layer as matrix products, one for each group, on a sample of its input's patches."""
+"""Turns any linear layer into one matrix product per group, on a sample of its input patches."""
 
 import functools
 import math
@@ -19,7 +19,7 @@ _MOST_VALUES = 2**27
 
 
 def as_groups(kernel: np.ndarray, groups: int) -> np.ndarray:
-    """A view's kernel as `[groups, inputs, outputs]`."""
+    """Reshapes a view's kernel to `[groups, inputs, outputs]`."""
     return kernel.reshape(-1, groups, kernel.shape[-1] // groups).swapaxes(0, 1)
 
 
@@ -28,7 +28,7 @@ def from_groups(matrices: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
 
 
 class Listening(LayerHook):
-    """Keeps the inputs of some linear layers until they are taken."""
+    """Records the inputs of some linear layers, and keeps them until `take` is called."""
 
     def __init__(self, steps: Iterable[LinearStep] = ()) -> None:
         self._heard: dict[int, list[np.ndarray]] = {id(step.layer): [] for step in steps}
@@ -42,7 +42,7 @@ class Listening(LayerHook):
     def loop(
         self, step: LoopStep, x: tf.Tensor, valid: Any, states: list[tf.Tensor], training: bool
     ) -> list[tf.Tensor]:
-        """Traced, since each time step is slow when it runs eagerly."""
+        """Runs the loop as a traced function, since its time steps are slow when run eagerly."""
         run = functools.partial(step.run, training=training)
         traced = tf.function(run, autograph=False, reduce_retracing=True)
         return self._loops.setdefault(id(step.body), traced)(x, valid, states)
@@ -54,7 +54,7 @@ class Listening(LayerHook):
 
 
 class Patches:
-    """Draws the same places from any inputs of the same shapes."""
+    """Samples patches of a layer's input. Inputs of equal shapes are sampled at the same places."""
 
     def __init__(self, step: LinearStep, batches: int) -> None:
         self.step, self._batches = step, batches
@@ -62,7 +62,7 @@ class Patches:
         self._width = math.prod(step.weights[0].weight_shape[:-1])
 
     def draw(self, inputs: list[np.ndarray], batch: int) -> np.ndarray:
-        """`[groups, rows, inputs]`, from the calls of the layer on batch number `batch`."""
+        """Returns `[groups, rows, inputs]` patches from the layer's inputs for batch `batch`."""
         rng = np.random.default_rng(batch)
         return np.concatenate([self._from_one(x, len(inputs), rng) for x in inputs], axis=1)
 

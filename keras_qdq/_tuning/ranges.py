@@ -1,4 +1,4 @@
-"""`calibrate`: every range of a model, from one pass over data."""
+"""`calibrate`: sets every range of a model from one pass over data."""
 
 import itertools
 import numbers
@@ -27,10 +27,13 @@ from keras_qdq.ops._layer_ops import ZEROS_ONLY
 METHODS = ("minmax", "percentile", "mse", "entropy")
 _CHECKED_SAMPLES, _FEWEST_CHECKED_SAMPLES = 32, 2
 _VALUES_OF_A_LARGE_MODEL, _CHECKED_VALUES = 2**25, 2**27
-"""A model with more activations for one sample, such as BERT-base, gets a brief check."""
+"""A large model, such as BERT-base, has more activations per sample than the first number.
+
+It gets a brief check, on about as many activations in all as the second number.
+"""
 
 Summaries = dict[FakeQuant, list[Extremes]]
-"""One for each channel."""
+"""For each quantizer, one summary per channel, or a single one if it has a single range."""
 
 
 def calibrate(
@@ -43,27 +46,66 @@ def calibrate(
     batch_size: int = 32,
     verbose: bool = True,
 ) -> None:
-    """Sets the ranges of a quantized model from data. Alone, it is post-training quantization.
+    """Sets the ranges of a quantized model from data.
 
-    It reads the data once, in constant memory, and replaces every observed or learned range,
-    frozen ones too. Weights and batch-norm statistics stay as they are, and if it fails, so do the
-    ranges. NaN and infinity are ignored. If weights from an older format have left some ranges
-    empty, it fills just those.
+    Used alone, this is post-training quantization. Before `fit`, it gives training a better start
+    than the extremes of the first batch would. A few hundred typical samples are usually enough.
+    `method` chooses each activation range:
 
-    Afterwards it runs a few of the samples with rounding on and off. If an output is mostly
-    noise, or a part of a tensor is drowned, it warns, and names the layers and a `Rule` to try.
-    For a model as large as BERT-base it leaves that search to `report`.
-    `export` refuses a model whose output is ruined.
+    - `"minmax"` goes from the least value to the greatest. Use it at 8 bits and more, when there
+      are no outliers.
+    - `"percentile"` clips `100 - percentile` percent of the values at each end. Use it to drop rare
+      outliers.
+    - `"mse"` minimizes `sum((x - quantize(x))**2)`, the squared error from clipping and rounding
+      together. Use it under 8 bits, and before quantization-aware training.
+    - `"entropy"` minimizes the KL divergence `sum(p * log(p / q))` between the histogram `p` of the
+      clipped values and the histogram `q` of the rounded ones, in the manner of TensorRT's
+      calibrator. Use it for long tails, or when `"mse"` disappoints.
+
+    Under 8 bits the methods differ widely, so try several. With any method:
+
+    - Every observed or learned activation range is replaced, even if ranges are frozen or rounding
+      is switched off. Ranges that the runtime fixes, such as a softmax's, stay.
+    - Each learned weight range is fitted to its weights by least squared error, unless the weights
+      already lie on its grid. So calibrate before training, or the learned ranges are lost.
+    - If weights from an older file format have left some ranges empty, only those are filled.
+    - Weights, batch-norm statistics and flags do not change. If the call fails, nothing changes.
+    - No activation is rounded while the ranges are measured, so the old ranges have no effect.
+    - Every range includes zero. NaN and infinity are ignored.
+
+    The data is read once, in constant memory. Each range keeps its extremes and, except under
+    `"minmax"`, a histogram of 40 kB, or one per channel for a per-channel range. The bins have
+    fixed edges, 128 per octave, and cover the 20 octaves below the largest value. So the order and
+    the batching of the data do not matter, and a percentile is within 0.8% of the exact one.
+
+    Last, it runs about 32 of the samples with rounding on and off. It warns if an output is mostly
+    noise, if some channels or output entries are too small for the range that they share, or if a
+    softmax's probabilities round to 0. The warning names the layers and the `Rule`s to try, and
+    `export` refuses a model whose output is ruined. A model with over 33 million activations per
+    sample, such as BERT-base, is checked on only 2 or 3 samples; use `report` to find its worst
+    layers.
 
     Args:
         model: A model from `quantize_model`, or any model or layer that holds quantizers.
-        data: Whatever `fit` or `predict` takes, with or without labels.
-        method: `"minmax"` clips nothing. `"percentile"` clips the rarest values, `"mse"` finds the
-            least squared error, and `"entropy"` the least loss of information.
-        steps: The most batches to read. Endless data needs it.
-        percentile: For that method: each end clips `100 - percentile` percent of the values.
+        data: Whatever `fit` or `predict` takes: arrays, sparse matrices, a list of samples or
+            batches, a `tf.data.Dataset`, a `keras.utils.PyDataset` or any iterable of batches.
+            Labels and sample weights are ignored, and inputs are cast to the model's input types. A
+            pair of arrays is `(x, y)` for a model with one input, and the two inputs for a model
+            with two. Inputs that are a dict with unsorted keys must be given as a dict. As in
+            Keras, a last axis of size 1 may be left out. A model with a fixed batch size reads
+            only whole batches.
+        method: `"minmax"`, `"percentile"`, `"mse"` or `"entropy"`.
+        steps: The most batches to read. It is required for endless data. Without it, a generator
+            that yields over 10,000 batches is refused as endless.
+        percentile: The percentile for `method="percentile"`. It must be over 50 and at most 100.
         batch_size: The size of the batches, if `data` is not batched already.
-        verbose: Whether to show a progress bar.
+        verbose: Whether to show a progress bar. In a log file, the bar is one plain line.
+
+    Raises:
+        ValueError: If the model has no quantizers, or a quantizer sees only NaN or infinity. Also
+            if the data is empty, endless, ragged, not batched or wrongly shaped, or has values that
+            an integer input can't hold.
+        TypeError: If `data` has none of the accepted forms.
 
     Example:
 
@@ -89,7 +131,7 @@ def calibrate(
     # Weights from an older format may lack a few ranges. The others were trained, and stay.
     missing = [q for q in observers if q.arrival.was_not_stored and not q.has_range()]
     if observers and not any(map(FakeQuant.has_range, observers)) and not missing:
-        note_untrained(model)  # Training would have left ranges behind.
+        note_untrained(model)  # A trained model would have ranges.
     sample = EvenSample(model, _CHECKED_SAMPLES)
     with restoring(stored, only_on_error=True), Sandbox(model):
         tap = Tap(model, has_one_batch=total == 1)
@@ -114,7 +156,10 @@ def observe(
     summary: type[Extremes],
     rounding: Container[FakeQuant] = (),
 ) -> Summaries:
-    """Returns what each quantizer gets, while only those in `rounding` round. They are left out."""
+    """Runs the batches, and returns a summary of the input of each activation quantizer.
+
+    Only the activation quantizers in `rounding` round meanwhile, and they get no summary.
+    """
     quantizers = [q for q in layers_of(model, FakeQuant) if q not in rounding]
     summaries = Summaries()
 
@@ -150,9 +195,10 @@ def set_ranges(
 
 
 def _limit_inverse_norms(model: keras.Layer, summaries: Summaries) -> None:
-    """A blank sample has a huge inverse norm, which would round those of all others to 0.
+    """Caps the range of each inverse norm, so that its smallest value keeps half of the bits.
 
-    So the range ends where the inverse of the largest norm still has half of the bits.
+    A blank sample has a huge inverse norm. A range that covered it would round the inverse norms of
+    all other samples to 0.
     """
     wrappers = [w for w in layers_of(model, Quantized) if w.plan.row.function == "inverse_norm"]
     for step in (w.step(site) for w in wrappers for site in range(w.placement.sites)):

@@ -1,9 +1,9 @@
-"""The residual sums of a transformer, in which a few tokens reach huge values.
+"""Clips the residual sums of a transformer, in which a few tokens reach huge values.
 
 Those tokens serve as sinks for attention (Sun et al., 2024, "Massive Activations in Large Language
 Models"). A range that covers them rounds all other tokens to 0. But each sum is read through a
-normalization, which keeps only a token's direction. So the sums may saturate, provided that this
-keeps the direction. `rotation.py` sees to that where it can.
+normalization, which keeps only a token's direction. So the sums may saturate, provided that
+clipping preserves the direction. Where it can, `rotation.py` rotates the sums so that it does.
 """
 
 import collections
@@ -31,7 +31,7 @@ _BATCHES_READ, _TOKENS_KEPT = 8, 4
 
 
 class Wiring:
-    """Which wrapper reads which, past the layers that only move values."""
+    """Records which wrapper reads which, skipping the layers that only move values."""
 
     def __init__(self, model: keras.Layer) -> None:
         self.wrappers = [w for w in layers_of(model, Quantized) if w.built]
@@ -64,7 +64,7 @@ def has_kernel(wrapper: Quantized) -> bool:
 
 
 class Tokens:
-    """What one sum holds in the float model."""
+    """Statistics of the tokens in one residual sum of the float model."""
 
     def __init__(self) -> None:
         self._peaks: list[np.ndarray] = []
@@ -87,7 +87,7 @@ class Tokens:
 
 
 def tokens_in_sums(model: keras.Layer, tap: Tap, batches: list[Any]) -> dict[Quantized, Tokens]:
-    """Returns what each normalized sum of up to 8 bits holds, in the first few batches."""
+    """Measures the tokens of each normalized sum of up to 8 bits, on the first few batches."""
     sums = {w.output_quantizers[0]: w for w in Wiring(model).normalized_sums()}
     tokens: dict[Quantized, Tokens] = collections.defaultdict(Tokens)
 
@@ -109,15 +109,15 @@ def saturate(
     sums: dict[Quantized, Tokens],
     measure_error: Callable[[], float],
 ) -> set[FakeQuant]:
-    """Gives the sums and their branches the ranges that cut huge tokens with the least error.
+    """Gives the sums and their branches the ranges that clip huge tokens with the least error.
 
-    Returns those quantizers. The ranges of all others are stale afterwards.
+    Returns the quantizers that clip. The ranges of all other quantizers are stale afterwards.
     """
     batches, wiring, peaks = batches[:_BATCHES_READ], Wiring(model), dict[FakeQuant, float]()
     for total, tokens in sums.items():
         peaks[total.output_quantizers[0]] = tokens.ordinary_peak
         for branch in filter(has_kernel, wiring.operands[total]):
-            if wiring.readers[branch] == [total]:  # It must outweigh the sum's other operand.
+            if wiring.readers[branch] == [total]:  # The branch must outweigh the other operand.
                 peaks |= dict.fromkeys(branch.output_quantizers, 2 * tokens.ordinary_peak)
     seen = observe(model, tap, batches, Extremes)
     widest = {q: np.array(seen[q][0].widest()) for q in peaks if q in seen and q.axis is None}

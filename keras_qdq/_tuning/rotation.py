@@ -1,9 +1,9 @@
-"""Rotating a residual stream, so that its outliers are spread over all channels.
+"""Rotates a residual stream, so that its outliers are spread over all channels.
 
-A normalization commutes with a rotation that keeps the mean. So if the stream is read only through
-normalizations, the layers that write it can be rotated, and those that read it rotated back, as in
-QuaRot (Ashkboos et al., 2024). This rotation also turns the direction of the huge tokens into one
-whose channels all have the same size. A range that cuts them all alike then keeps that direction.
+A normalization commutes with a rotation that preserves the mean. So if the stream is read only
+through normalizations, the layers that write it can be rotated, and the layers that read it rotated
+back, as in QuaRot (Ashkboos et al., 2024). The rotation here also gives the huge tokens the same
+size in every channel. A range then clips all their channels alike, which preserves their direction.
 """
 
 from typing import NamedTuple
@@ -28,9 +28,10 @@ class _Stream(NamedTuple):
 
 
 def rotate_streams(model: keras.Layer, tokens: dict[Quantized, Tokens]) -> int:
-    """Returns how many streams it has rotated. The caller must check that the outputs are the same.
+    """Rotates the residual streams that have huge tokens, and returns how many it has rotated.
 
-    They are not if the stream has a reader that does not commute, such as an output of the model.
+    The caller must check that the model's outputs are unchanged. They change if a reader of the
+    stream does not commute with the rotation, as when the stream is an output of the model.
     """
     wiring, editable = Wiring(model), editing.sole_readers(model)
     pending, count = [total for total, own in tokens.items() if own.has_huge_ones], 0
@@ -52,7 +53,7 @@ def rotate_streams(model: keras.Layer, tokens: dict[Quantized, Tokens]) -> int:
 
 
 def _stream_around(start: Quantized, wiring: Wiring) -> _Stream:
-    """Goes both ways from `start`, until it meets the layers with kernels, tables or weights."""
+    """Collects the stream in both directions from `start`, up to the layers that have weights."""
     stream = _Stream([start], [], [])
 
     def note(wrapper: Quantized, ends: list[Quantized]) -> None:
@@ -68,7 +69,7 @@ def _stream_around(start: Quantized, wiring: Wiring) -> _Stream:
 
 
 def _kernels_behind(wrapper: Quantized, wiring: Wiring) -> list[Quantized]:
-    """Returns nothing if the result also goes into a sum, as it does in BERT."""
+    """Returns the linear layers that read `wrapper`, or none if a sum reads it too, as in BERT."""
     found = []
     for reader in wiring.readers[wrapper]:
         if has_kernel(reader):
@@ -112,7 +113,10 @@ def _fold(scale: ChannelScale, readers: list[LinearStep]) -> None:
 
 
 def _flattening_rotation(huge: np.ndarray, keeps_mean: bool) -> np.ndarray:
-    """Takes the main direction of the rows of `huge` to one of ±1, and mixes all others."""
+    """Returns a rotation that maps the main direction of the rows of `huge` to a vector of ±1.
+
+    All other directions are mixed at random.
+    """
     rng, width = np.random.default_rng(0), huge.shape[1]
 
     def basis(direction: np.ndarray) -> np.ndarray:

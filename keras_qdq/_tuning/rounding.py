@@ -1,4 +1,4 @@
-"""Rounding each kernel of a model in turn, so that its layer comes near the float model's."""
+"""Rounds each kernel of a model in turn, so that the layer's output is close to float."""
 
 import contextlib
 import tempfile
@@ -32,7 +32,11 @@ _Targets = list[Callable[[], tf.Tensor] | None]
 
 
 def round_kernels(model: keras.Layer, batches: list[Any], verbose: bool) -> None:
-    """Two frontiers move through the model. The float one is ahead, where no weight is changed."""
+    """Rounds the kernels in the model's order, each to compensate for the errors before it.
+
+    Two frontiers move through the model, one in float and one rounded. The float frontier runs each
+    layer first, before the layer's weights are changed.
+    """
     steps = {w: step for w, step in editing.editable_steps(model).items() if step.weights}
     if not steps:
         return
@@ -77,14 +81,14 @@ def _float_products(
 def _examples(
     stage: Stage, frontier: Frontier, patches: Patches, targets: _Targets
 ) -> tuple[Examples, Examples] | None:
-    """Those to fit, and those held out. None if the layer saw no numbers."""
+    """Returns the examples to fit and those held out, or None if the layer saw no finite values."""
     fitted, judging = list[Examples](), list[Examples]()
     with _running(stage, Listening([patches.step])) as hook:
         for batch, (_, read) in enumerate(zip(frontier.preview(stage), targets, strict=True)):
             if not (inputs := hook.take(patches.step)) or read is None:
                 continue
             x, y = patches.draw(inputs, batch), np.asarray(read())
-            if x.shape[1] != y.shape[1]:  # Its size depends on values, as behind a threshold.
+            if x.shape[1] != y.shape[1]:  # The shape depends on values, as after a threshold.
                 continue
             is_finite = np.isfinite(x.sum(axis=(0, 2)) + y.sum(axis=(0, 2)))
             if not is_finite.all():
@@ -135,7 +139,11 @@ def _round_kernel(step: LinearStep, fitted: Examples, judging: Examples) -> None
 
 
 def _lattice(kernel: np.ndarray, grid: Grid, stores_range: bool) -> Lattice:
-    """Pruned weights stay 0. Where the range follows the weights, the extremes keep it in place."""
+    """Returns the values that each weight may take.
+
+    Pruned weights stay 0. If the range follows the weights, the extreme weights are fixed at their
+    nearest grid points, so that the range does not move.
+    """
     scale, zero_point = (np.broadcast_to(v, kernel.shape) for v in grid.broadcast(kernel.shape))
     ends = grid.element.quant_min, grid.element.quant_max
     free = Lattice(scale, *(np.float32(end) - zero_point for end in ends))
@@ -145,7 +153,7 @@ def _lattice(kernel: np.ndarray, grid: Grid, stores_range: bool) -> Lattice:
 
 
 def _extremes(kernel: np.ndarray, fmt: Format) -> np.ndarray:
-    """Where a value is the least or the greatest of those that share its scale."""
+    """Returns a mask of the weights that are the least or greatest of those sharing a scale."""
     matrix = kernel.reshape(-1, kernel.shape[-1] if fmt.per_channel else 1)
     size = fmt.group_size or len(matrix)
     starts = np.arange(0, len(matrix), size)

@@ -1,4 +1,4 @@
-"""A few hundred samples in batches that fit in memory, and a model's error on some of them."""
+"""Cuts a few hundred samples into batches that fit in memory, and measures errors on them."""
 
 import math
 from collections.abc import Callable
@@ -15,11 +15,14 @@ from keras_qdq.layers._hook import LayerHook, using_hook
 
 _HELD_OUT_EVERY = 8
 _VALUES_IN_A_TENSOR = 2**26
-_VALUES_COMPARED = 2**20  # Of each output, in each batch.
+_VALUES_COMPARED = 2**20  # At most this many values of each output are compared per batch.
 
 
 def small_batches(model: keras.Layer, data: Any, samples: int) -> list[Any]:
-    """The first samples, in enough batches to hold some out, each from all over its source."""
+    """Returns the first `samples` samples, in enough small batches to hold some out.
+
+    Each small batch takes evenly spaced samples from the batch that it is cut from.
+    """
     batches = _finite(first_samples(model, data, samples), takes_any_batch_size(model))
     if not model.built:
         model(batches[0], training=False)
@@ -39,7 +42,7 @@ def small_batches(model: keras.Layer, data: Any, samples: int) -> list[Any]:
 
 
 def _finite(batches: list[Any], may_cut: bool) -> list[Any]:
-    """Without samples that hold NaN or infinity. An input may be meant to have -inf, as a mask."""
+    """Drops the samples with NaN or infinity, but allows -inf in an input that seems a mask."""
     kept = []
     for batch in batches:
         floats = [x.reshape(len(x), -1) for x in keras.tree.flatten(batch) if x.dtype.kind == "f"]
@@ -50,24 +53,24 @@ def _finite(batches: list[Any], may_cut: bool) -> list[Any]:
         if is_good.all() or (may_cut and is_good.any()):
             kept.append(batch if is_good.all() else take_rows(batch, is_good))
     if not kept:
-        raise ValueError("The data has NaN or infinity all over. Replace those values.")
+        raise ValueError("Every batch of the data has NaN or infinity. Replace those values.")
     return kept
 
 
 def held_out(count: int) -> range:
-    """The numbers of the batches that judge what was fitted to the others."""
+    """Returns the indices of the batches that are held out from fitting, to judge its result."""
     return range(min(_HELD_OUT_EVERY // 2, count - 1), count, _HELD_OUT_EVERY)
 
 
 class Reference:
-    """What a model returns for some batches, to measure other outputs against."""
+    """Keeps a model's outputs for some batches, to measure other outputs against."""
 
     def __init__(self, model: keras.Layer, batches: list[Any], infer: Callable[[Any], Any]) -> None:
         self._batches = batches
         self._exact = self._outputs(model, infer)
 
     def error_of(self, model: keras.Layer, infer: Callable[[Any], Any]) -> float:
-        """The relative RMS error of the worst output; for classes, the share that differs."""
+        """Returns the worst output's relative RMS error, or for classes the share that differs."""
         return max(map(error_between, self._exact, self._outputs(model, infer)))
 
     def _outputs(self, model: keras.Layer, infer: Callable[[Any], Any]) -> list[np.ndarray]:

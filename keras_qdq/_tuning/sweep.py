@@ -1,4 +1,4 @@
-"""Running a model a few calls at a time over all batches, so that weights can change in between."""
+"""Runs a model a few calls at a time over all batches, so that weights can change in between."""
 
 import functools
 import itertools
@@ -23,7 +23,7 @@ Tensors = dict[int, Any]
 
 
 class Stage(NamedTuple):
-    """A run of calls that starts at a layer to tune, and has all calls of that layer."""
+    """Consecutive calls that start at a layer to tune, and include all calls of that layer."""
 
     calls: list[Call]
     tuned: list[Quantized]
@@ -36,7 +36,7 @@ class Stage(NamedTuple):
 
 
 def graph_calls(model: keras.Layer, batch: Any) -> tuple[list[keras.KerasTensor], list[Call]]:
-    """The model's inputs and calls. One that has no graph is a single call."""
+    """Returns the model's inputs and calls. A model that has no graph counts as a single call."""
     if graph := keras_api.graph_of(model):
         return graph.inputs, keras_api.calls_of(graph)
     inputs = keras.tree.map_structure(lambda x: keras.KerasTensor(x.shape), batch)
@@ -44,7 +44,10 @@ def graph_calls(model: keras.Layer, batch: Any) -> tuple[list[keras.KerasTensor]
 
 
 def stages_of(calls: list[Call], wrappers: Container[Quantized]) -> list[Stage]:
-    """The first may have nothing to tune. What follows the last of `wrappers` is left out."""
+    """Splits the calls into stages, and leaves out those after the last of `wrappers`.
+
+    The first stage may have no layer to tune.
+    """
     layers = [c.operation if isinstance(c.operation, keras.Layer) else None for c in calls]
     inside = [[w for w in layers_of(x, Quantized) if w in wrappers] if x else [] for x in layers]
     last_call = {wrapper: n for n, own in enumerate(inside) for wrapper in own}
@@ -64,7 +67,7 @@ def stages_of(calls: list[Call], wrappers: Container[Quantized]) -> list[Stage]:
 
 
 def run_calls(calls: Iterable[Call], tensors: Tensors) -> Tensors:
-    """Eagerly. It adds their results to `tensors`."""
+    """Runs the calls eagerly, adds their results to `tensors`, and returns `tensors`."""
     for call in calls:
         args, kwargs = substitute((call.args, call.kwargs), lambda x: tensors[id(x)])
         outputs = keras.tree.flatten(call.operation(*args, **kwargs))
@@ -84,7 +87,7 @@ class Shelf:
         self._bytes_free = _BYTES_IN_MEMORY
 
     def put(self, x: Any) -> Callable[[], Any]:
-        """Returns a function that reads it back. The room is free again once that is dropped."""
+        """Stores `x` and returns a function that reads it. Dropping that frees the space."""
         size = x.shape.num_elements() * x.dtype.size if isinstance(x, tf.Tensor) else 0
         if size <= self._bytes_free:
             read: Callable[[], Any] = functools.partial(lambda: x)
@@ -107,7 +110,7 @@ def _load(path: Path, dtype: tf.DType, mask: tf.Tensor | None) -> tf.Tensor:
 
 
 class Frontier:
-    """For each batch, the tensors that later stages will read."""
+    """A position in the model. It holds, for each batch, the tensors that later stages read."""
 
     def __init__(self, inputs: list[keras.KerasTensor], batches: list[Any], shelf: Shelf) -> None:
         self._shelf = shelf
@@ -116,12 +119,13 @@ class Frontier:
         ]
 
     def preview(self, stage: Stage) -> Iterator[None]:
-        """Runs up to the layers to tune, and stays where it is. It yields after each batch."""
+        """Runs the stage up to its layers to tune, without advancing. Yields after each batch."""
         for kept in self._kept:
             self._run(stage.calls[: stage.reach], kept)
             yield
 
     def advance(self, stage: Stage) -> Iterator[None]:
+        """Runs the whole stage and moves past it. Yields after each batch."""
         for kept in self._kept:
             tensors = self._run(stage.calls, kept)
             for key in kept.keys() - stage.needed_later:
