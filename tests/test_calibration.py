@@ -304,5 +304,7 @@ def test_a_large_model_gets_a_brief_check_that_names_its_coarsest_tensor(monkeyp
     wide.bias.assign([2000] + [0] * 15)
     head.kernel.assign(head.kernel * np.float32([0] + [1] * 15)[:, None])
     q, x = qdq.quantize_model(model), np.random.default_rng(0).normal(size=(32, 16))
-    with pytest.warns(UserWarning, match=r"few steps, in 'wide' .* `report\(model, data\)`"):
+    with pytest.warns(
+        UserWarning, match=r"few quantization steps, in 'wide' .* `report\(model, data\)`"
+    ):
         qdq.calibrate(q, x, verbose=False)

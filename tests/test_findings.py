@@ -63,9 +63,15 @@ def one_huge_sample():
 
 RUINED = {
     "one_huge_sample": (one_huge_sample, "mostly noise.*for a typical sample"),
-    "by_hand": (lambda: tabular(lambda x: (x - TABLE.mean(0)) / TABLE.std(0)), "drowned"),
-    "scores_last": (lambda: detector(-1), r"'join', entries \[2, 3\] of axis 2 are drowned"),
-    "scores_inside": (lambda: detector(1), r"'join', entries \[2, 3\] of axis 1 are drowned"),
+    "by_hand": (lambda: tabular(lambda x: (x - TABLE.mean(0)) / TABLE.std(0)), "too small for the"),
+    "scores_last": (
+        lambda: detector(-1),
+        r"'join', entries \[2, 3\] of axis 2 are too small for the range",
+    ),
+    "scores_inside": (
+        lambda: detector(1),
+        r"'join', entries \[2, 3\] of axis 1 are too small for the range",
+    ),
     "many_classes": (many_classes, "probabilities of 'head' round to 0"),
     "outlier": (outlier, "'first'"),
 }
@@ -96,7 +102,7 @@ def test_the_report_counts_a_drowned_part_as_an_output():
     model, x = detector(-1)
     q = qdq.quantize_model(model)
     q(x, training=True)
-    with pytest.warns(UserWarning, match="drowned"):
+    with pytest.warns(UserWarning, match="too small for the"):
         report = qdq.report(q, x)
     assert report.output_error == 1 and report.rows[0].name == "join"
     assert report.findings[0] in str(report)

@@ -68,8 +68,8 @@ def _ending_in(graph: SequenceGraph, on_scores: list[Call], last: Call) -> Atten
     if len(factors) != 2 or len(values) != 1 or any(map(per_token, on_scores[1:])):
         raise CannotGenerate(
             f"Model {graph.name!r} can't generate text, since the attention that ends in layer "
-            f"{layer_name(last)!r} reads more than one query, one key and one value. A mask that "
-            "comes from the token ids does that; use the input 'padding_mask' for it."
+            f"{layer_name(last)!r} has inputs that depend on the tokens, beside its query, key and "
+            "value. Attention sinks are not supported. For a mask, use the input 'padding_mask'."
         )
     query, key = factors if _is_query_first(graph, on_scores[0], *factors) else factors[::-1]
     starts = (_smallest(graph, _moves_before(x), last) for x in (query, key, values[0]))

@@ -40,7 +40,8 @@ def values_read(call: Call) -> list[keras.KerasTensor]:
     is_fill = isinstance(inner, Window) or operation_name(inner) in ("OnesLike", "ZerosLike")
     if row.reads_sizes_only or is_fill or (row.range is Range.WEIGHT and not row.reads_ids):
         return []
-    return call.inputs[:1] if row.reads_first_only else call.inputs
+    # An inert layer may have a second input that only training reads, such as a router's loss.
+    return call.inputs[:1] if row.reads_first_only or row.is_inert else call.inputs
 
 
 @dataclasses.dataclass(frozen=True)
@@ -103,10 +104,14 @@ class SequenceGraph:
         return [axis for axis, pair in sizes if pair == (None, TRIAL_LENGTH)]
 
     def shape_at(self, x: keras.KerasTensor, batch: Any, length: Any) -> list[Any]:
+        """Returns the shape of `x` for these sizes. A free axis may also have all tokens in it."""
         sizes = list(self.trial[id(x)].shape)
-        if x.shape[:1] == (None,) and sizes[0] == TRIAL_BATCH:
-            sizes[0] = batch
-        return [length if axis in self.time_axes(x) else n for axis, n in enumerate(sizes)]
+        for axis in (axis for axis, size in enumerate(x.shape) if size is None):
+            if sizes[axis] in (TRIAL_LENGTH, TRIAL_BATCH * TRIAL_LENGTH):
+                sizes[axis] = length if sizes[axis] == TRIAL_LENGTH else batch * length
+            elif (axis, sizes[axis]) == (0, TRIAL_BATCH):
+                sizes[axis] = batch
+        return sizes
 
     def calls_for(
         self,

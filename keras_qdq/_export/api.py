@@ -28,6 +28,7 @@ from keras_qdq._export.backend import (
     weights_beside,
 )
 from keras_qdq._export.generation import writing as generation
+from keras_qdq._export.generation.text import tokenizer_files_in
 from keras_qdq._export.golden import write_json
 from keras_qdq._export.made_up_inputs import run_once
 from keras_qdq._export.pipeline import exporting, showing_progress
@@ -356,9 +357,11 @@ def _move_into_place(draft: Path, destination: Path) -> None:
         os.replace(draft, destination)
         return
 
+    stale = (*_STALE, *tokenizer_files_in(destination))
+
     def are_replaced(folder: str, names: list[str]) -> list[str]:
         counterpart = draft / Path(folder).relative_to(destination)
-        return [n for n in names if (counterpart / n).is_file() or n.startswith(_STALE)]
+        return [n for n in names if (counterpart / n).is_file() or n.startswith(stale)]
 
     # Keep any files that the user has added to the old folder.
     shutil.copytree(destination, draft, symlinks=True, ignore=are_replaced, dirs_exist_ok=True)

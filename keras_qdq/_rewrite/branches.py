@@ -113,5 +113,6 @@ def _value_key(value: Any) -> Hashable:
     if isinstance(value, keras.Variable | keras.KerasTensor):
         return id(value)
     if hasattr(value, "shape"):
-        return tuple(value.shape), np.asarray(value).tobytes()
+        # NumPy does not convert a scalar tensor of bfloat16, but it does convert a vector.
+        return tuple(value.shape), np.asarray(value[None]).tobytes()
     return repr(value)

@@ -56,7 +56,7 @@ def test_a_drowned_output_is_refused_without_data_and_the_named_rules_cure_it(me
 def test_a_target_that_varies_little_beside_another_is_drowned(path):
     model = chain((2,), L.Dense(2))
     model.set_weights([np.diag([0.2, 25]), np.array([7, 60])])
-    with pytest.raises(qdq.ExportError, match=r"\[0\].* drowned"):
+    with pytest.raises(qdq.ExportError, match=r"\[0\].* too small for the"):
         qdq.export(quantized(model, X[:, :2]), path, verify=X[:, :2])
 
 

@@ -3,6 +3,7 @@
 import json
 import os
 
+import jinja2
 import litert_lm
 import numpy as np
 import onnxruntime_genai as genai
@@ -10,6 +11,7 @@ import pytest
 from checks import run_python
 from decoders import (
     FAMILIES,
+    GROUPED,
     SIZES,
     TEXT,
     divergence,
@@ -114,10 +116,77 @@ def test_a_given_chat_template_is_used_and_checked(tmp_path):
     with engine_for(path) as engine, engine.create_conversation() as chat:
         assert chat.render_message_to_string("Hi") == "[INST] Hi [/INST]"
     content = path.read_bytes()
-    for wrong in ("{% for m in messages %}", "{{ messages | length }}"):
+    for wrong in (
+        "{% for m in messages %}",
+        "{{ messages | length }}",
+        template + "{{ messages | length }}",
+    ):
         with pytest.raises(qdq.ExportError, match="chat_template"):
-            export(q, path, chat_template=wrong)
+            export(q, path, chat_template=wrong, context_length=128)
     assert path.read_bytes() == content and list(tmp_path.iterdir()) == [path]
+
+
+def test_a_template_of_several_lines_renders_as_in_hugging_face(tmp_path):
+    template = """{% for message in messages %}
+    {% if message['role'] == 'user' %}
+{{ '<|user|>\\n' + message['content'] + eos_token }}
+    {% else %}
+{{ '<|assistant|>\\n' + message['content'] + eos_token }}
+    {% endif %}
+{% endfor %}
+{% if add_generation_prompt %}
+<|assistant|>
+{% endif %}
+"""
+    q = qdq.quantize_model(task_of("Llama", num_layers=1), "dynamic-int8")
+    messages = [{"role": "user", "content": "Hi"}]
+    render = jinja2.Template(template, trim_blocks=True, lstrip_blocks=True).render
+    expected = render(messages=messages, eos_token="</s>", add_generation_prompt=True)
+    paths = [export(q, tmp_path / name, chat_template=template).path for name in list(FILES)[1:]]
+    with engine_for(paths[0]) as engine, engine.create_conversation() as chat:
+        assert chat.render_message_to_string("Hi") == expected
+    tokenizer = genai.Tokenizer(genai.Model(str(paths[1])))
+    assert tokenizer.apply_chat_template(json.dumps(messages)) == expected
+
+
+def test_the_tasks_own_stop_tokens_and_its_limit_on_positions(tmp_path):
+    """Beyond the length of its pretraining, Phi-3 turns all positions by other angles."""
+    tokenizer = models.Phi3Tokenizer(pieces("bpe", "<s>", "<|endoftext|>", "<|end|>"))
+    scaling = {"rope_scaling_short_factor": [1.0] * 8, "rope_scaling_long_factor": [3.0] * 8}
+    scaling |= {"rope_scaling_type": "su", "pretraining_sequence_length": 48}
+    backbone = models.Phi3Backbone(**GROUPED, **scaling, max_sequence_length=96)
+    task = models.Phi3CausalLM(backbone, models.Phi3CausalLMPreprocessor(tokenizer))
+    q = qdq.quantize_model(with_lively_weights(task), "weights-int8")
+    report = export(q, tmp_path / "folder", verify="The dog")
+    assert tokenizer.token_to_id("<|end|>") in report.generation.stop_token_ids
+    with pytest.raises(qdq.ExportError, match=r"rotary.* encodes positions in another way at 64"):
+        export(q, tmp_path / "folder", context_length=64)
+
+
+def test_a_mixture_of_experts(tmp_path):
+    backbone = models.MixtralBackbone(**GROUPED | {"num_layers": 1}, num_experts=3)
+    q = qdq.quantize_model(with_lively_weights(models.MixtralCausalLM(backbone)), "weights-int8")
+    for name in ("m.tflite", "folder"):
+        report = export(q, tmp_path / name, verify=random_ids(1, 9), allow_float=True)
+        assert report.top1_agreement == 1
+
+
+@pytest.mark.parametrize("policy", ["mixed_float16", "mixed_bfloat16"])
+def test_mixed_precision(policy, tmp_path):
+    task = task_of("Llama", num_layers=1, dtype=policy)
+    q = qdq.quantize_model(task, "dynamic-int8")
+    assert q.generate("The dog", max_length=12).startswith("The dog")
+    assert export(q, tmp_path / "m.tflite", verify="The dog").top1_agreement > 0.9
+
+
+def test_a_second_export_removes_its_own_tokenizer_and_not_the_users(tmp_path):
+    q = qdq.quantize_model(task_of("GPT2", num_layers=1), "dynamic-int8")
+    tokenizer = export(q, tmp_path / "folder").path / "tokenizer.json"
+    q.preprocessor = None
+    assert tokenizer.exists() and export(q, tmp_path / "folder") and not tokenizer.exists()
+    tokenizer.write_text("{}")
+    export(q, tmp_path / "folder")
+    assert tokenizer.read_text() == "{}"
 
 
 def test_a_padded_batch_and_beams_run_in_onnxruntime_genai(tmp_path):

@@ -5,7 +5,7 @@ import numpy as np
 import tensorflow as tf
 from keras import layers as L
 
-from keras_qdq._internals import keras_api, twins
+from keras_qdq._internals import keras_api, model_copies
 
 
 def test_a_symbolic_tensor_knows_its_call():
@@ -83,7 +83,7 @@ def test_a_substitution_lets_other_updates_through():
 def test_a_twin_runs_its_own_layers_on_the_shared_weights():
     inputs, dense = keras.Input((1,)), L.Dense(1, "relu", False, "ones", name="dense")
     model = keras.Model(inputs, keras.Sequential([dense], name="inner")(inputs) * 2)
-    twin = twins.copy_sharing_weights(model, [])
+    twin = model_copies.copy_sharing_weights(model, [])
     twin.get_layer("inner").get_layer("dense").activation = keras.activations.linear
     dense.kernel.assign([[3]])
     assert [float(m(np.float32([[-1]]))[0, 0]) for m in (model, twin)] == [0, -6]

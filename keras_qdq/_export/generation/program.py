@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_qdq._decoding.decoder import Decoder
-from keras_qdq._decoding.sequences import Tensors
+from keras_qdq._decoding.sequences import TRIAL_LENGTH, Tensors
 from keras_qdq._export.generation.attention_form import standard_form, trial_positions
 from keras_qdq._export.program import Program
 from keras_qdq._export.result import ExportError
@@ -52,7 +52,8 @@ class DecoderProgram(Program):
     def _position_tables(self) -> tuple[Tensors, list[Tensors]]:
         """Returns the whole tables, and a few rows of each attention's masks."""
         decoder, length = self.decoder, self.context_length
-        tables = decoder.float_tables(length)
+        tables = {key: tf.cast(y, tf.float32) for key, y in decoder.float_tables(length).items()}
+        self._check_length_free(tables)
         of_flags = [table for table in decoder.tables if id(table.tensor) not in tables]
 
         # XLA computes the rows without the whole mask, whose size is the square of the length.
@@ -66,6 +67,20 @@ class DecoderProgram(Program):
         positions = tf.constant([trial_positions(length)])
         flags, masks = from_masks.get_concrete_function(positions)(positions)
         return tables | flags, masks
+
+    def _check_length_free(self, tables: Tensors) -> None:
+        """A file has one table for all lengths, so a short sequence must get its first rows."""
+        count = min(TRIAL_LENGTH, self.context_length)
+        for key, short in self.decoder.float_tables(count).items():
+            start = tf.slice(tables[key], [0] * len(short.shape), short.shape)
+            if not np.allclose(start, tf.cast(short, tf.float32), atol=1e-3):
+                (table,) = (own.tensor for own in self.decoder.tables if id(own.tensor) == key)
+                raise ExportError(
+                    f"Layer {self.layer_behind(table)!r} encodes positions in another way at "
+                    f"{self.context_length:,} tokens than at {count}, and a file has one encoding "
+                    "for all lengths. Pass a `context_length` within the length that the model "
+                    "was pretrained for."
+                )
 
     def __call__(self, hook: Any, inputs: list[tf.Tensor]) -> list[tf.Tensor]:
         graph, (tokens, positions) = self.decoder.graph, inputs

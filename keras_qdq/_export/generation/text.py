@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import json
+import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,6 +14,8 @@ from keras_qdq._export.generation.sentencepiece import as_tokenizer_json
 from keras_qdq._export.result import ExportError
 from keras_qdq._internals import keras_hub_api
 
+_TOKENIZER, _TOKENIZER_CONFIG, _WRITER = "tokenizer.json", "tokenizer_config.json", "keras_qdq"
+
 
 class _TurnMarkers(NamedTuple):
     """A chat format, in which a turn is `opening + role + separator + text + closing + gap`."""
@@ -22,14 +25,18 @@ class _TurnMarkers(NamedTuple):
     closing: str
     gap: str = "\n"
     assistant: str = "assistant"
+    system: str = "system"
 
     def template(self) -> str:
         """Returns the format as a Jinja template."""
-        opening, separator, closing, gap, assistant = map(json.dumps, self)
+        opening, separator, closing, gap, assistant, system = map(json.dumps, self)
         return (
             "{%- for message in messages -%}"
-            f"{{{{ {opening} + ({assistant} if message['role'] in ['assistant', 'model'] "
-            f"else message['role']) + {separator} }}}}"
+            "{%- set role = message['role'] -%}"
+            f"{{%- if role == 'system' %}}{{% set role = {system} %}}{{% endif -%}}"
+            "{%- if role in ['assistant', 'model'] %}"
+            f"{{% set role = {assistant} %}}{{% endif -%}}"
+            f"{{{{ {opening} + role + {separator} }}}}"
             "{{ message['content'] }}"
             f"{{{{ {closing} + {gap} }}}}"
             "{%- endfor -%}"
@@ -41,7 +48,9 @@ class _TurnMarkers(NamedTuple):
 
 _CHAT_FORMATS = {
     "ChatML": _TurnMarkers("<|im_start|>", "\n", "<|im_end|>"),
-    "Gemma": _TurnMarkers("<start_of_turn>", "\n", "<end_of_turn>", assistant="model"),
+    "Gemma": _TurnMarkers(
+        "<start_of_turn>", "\n", "<end_of_turn>", assistant="model", system="user"
+    ),
     "Llama 3": _TurnMarkers("<|start_header_id|>", "<|end_header_id|>\n\n", "<|eot_id|>", gap=""),
 }
 """keras-hub keeps no chat template. A vocabulary that has a format's markers was made for it."""
@@ -95,13 +104,41 @@ class TextFormat:
             "add_bos_token": self.start_id is not None,
             "add_eos_token": False,
             "clean_up_tokenization_spaces": False,
+            "written_by": _WRITER,
         }
         ids = {"bos_token": self.start_id, "eos_token": next(iter(self.stop_ids), None)}
         config |= {name: self.token(id) for name, id in ids.items() if id is not None}
         if self.chat_template:
-            config["chat_template"] = self.chat_template
-        (folder / "tokenizer.json").write_text(content)
-        (folder / "tokenizer_config.json").write_text(json.dumps(config, indent=2))
+            config["chat_template"] = _with_trimmed_blocks(self.chat_template)
+        (folder / _TOKENIZER).write_text(content)
+        (folder / _TOKENIZER_CONFIG).write_text(json.dumps(config, indent=2))
+
+
+def tokenizer_files_in(folder: Path) -> tuple[str, ...]:
+    """Returns the tokenizer's files if an earlier export wrote them, and not the user."""
+    config = folder / _TOKENIZER_CONFIG
+    is_ours = config.is_file() and f'"written_by": "{_WRITER}"'.encode() in config.read_bytes()
+    return (_TOKENIZER, _TOKENIZER_CONFIG) if is_ours else ()
+
+
+def _with_trimmed_blocks(template: str) -> str:
+    """Applies Jinja's `lstrip_blocks` and `trim_blocks`, which Hugging Face's templates rely on."""
+    template = re.sub(r"^[ \t]+(?={[%#](?!\+))", "", template, flags=re.MULTILINE)
+    return re.sub(r"(?<=[%#]})\r?\n", "", template)
+
+
+def _stop_ids_of(model: Any) -> list[int]:
+    """Returns the tokens at which the task's `generate` stops, by running it without a model."""
+    stop_ids: list[int] = []
+
+    def note_stop_ids(inputs: Any, stop_token_ids: Any = None) -> Any:
+        stop_ids.extend(int(id) for id in stop_token_ids or () if id is not None)
+        return inputs
+
+    stand_in: Any = object.__new__(type(model))  # Other threads may be generating with the model.
+    vars(stand_in).update(vars(model), generate_function=note_stop_ids)
+    stand_in.generate([""], max_length=2)
+    return stop_ids
 
 
 def text_format_of(model: keras.Model, chat_template: str | bool | None) -> TextFormat | None:
@@ -116,9 +153,9 @@ def text_format_of(model: keras.Model, chat_template: str | bool | None) -> Text
         )
     packed = preprocessor.generate_preprocess([""], sequence_length=2)
     start_id = int(packed["token_ids"][0][0]) if packed["padding_mask"][0][0] else None
-    ends = (getattr(tokenizer, f"{name}_id", None) for name in ("end_token", "end_token2"))
-    stop_ids, vocabulary = [int(id) for id in ends if id is not None], tokenizer.get_vocabulary()
-    template = chat_template if isinstance(chat_template, str) else None
+    stop_ids, vocabulary = _stop_ids_of(model), tokenizer.get_vocabulary()
+    # Jinja drops the last line break of a template, but not once that is wrapped in another.
+    template = chat_template.removesuffix("\n") if isinstance(chat_template, str) else None
     origin = template and "as given"
     for name, markers in _CHAT_FORMATS.items() if chat_template is not False else ():
         if markers.opening not in vocabulary or markers.closing not in vocabulary:

@@ -90,7 +90,7 @@ class Check:
             errors = [line for line in done.stderr.splitlines() if "rror" in line]
             cause = errors[-1] if errors else f"it ended with the status {done.returncode}"
             subject = f"Model {self.program.model.name!r} does not run in {self.runtime}"
-            cure = "Check the free memory, and `chat_template` if you have passed one."
+            cure = "Check that there is enough free memory, and that any `chat_template` is valid."
             raise ConversionError(f"{subject}: {cause}.", cure)
         answer: dict[str, Any] = json.loads(done.stdout)
         for sample, ids in zip(texts, answer.get("tokenized", []), strict=True):
@@ -101,8 +101,9 @@ class Check:
                 )
         if "chat" in answer and texts[0] not in answer["chat"]:
             raise ExportError(
-                f"In {self.runtime}, `chat_template` leaves out the user's message, and gives "
-                f"{answer['chat']!r}. Pass the template's text, which loops over `messages`."
+                f"{self.runtime} can't hold a chat with this `chat_template`. It must be valid "
+                "Jinja that writes each of the `messages`, and for LiteRT-LM a new turn must not "
+                "change the text of earlier ones. Leave it out for the vocabulary's plain format."
             )
         return answer
 

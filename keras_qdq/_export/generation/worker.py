@@ -75,6 +75,19 @@ def in_litert(request: Request) -> dict[str, Any]:
     return {"continuations": list(map(continuation, request["prompts"]))}
 
 
+def try_chat(engine: Any, text: str, context_length: int) -> str:
+    """Returns the prompt for a user's first message, or "" if LiteRT-LM fails in two turns."""
+    try:
+        with engine.create_conversation(max_output_tokens=1) as chat:
+            first = str(chat.render_message_to_string(text))
+            if 2 * len(engine.tokenize(first)) + 16 < context_length:  # Else two turns don't fit.
+                chat.send_message(text)
+                chat.send_message(text)
+    except RuntimeError:
+        return ""
+    return first
+
+
 def in_litert_lm(request: Request) -> dict[str, Any]:
     """The bundle shows that it loads, tokenizes and chats. Its numbered copy gives the ids."""
     import litert_lm
@@ -87,8 +100,7 @@ def in_litert_lm(request: Request) -> dict[str, Any]:
         start = [] if engine.bos_token_id is None else [engine.bos_token_id]
         answer: Any = {"tokenized": [start + engine.tokenize(text) for text in request["texts"]]}
         if request["chats"]:
-            with engine.create_conversation() as chat:
-                answer["chat"] = chat.render_message_to_string(request["texts"][0])
+            answer["chat"] = try_chat(engine, request["texts"][0], request["context_length"])
     if not request["numbered_path"]:
         return answer
 
