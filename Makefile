@@ -8,7 +8,7 @@ NATIVE_SOURCES := CMakeLists.txt $(shell find custom_ops -type f)
 
 export TF_CPP_MIN_LOG_LEVEL ?= 2
 
-.PHONY: install demo test test-slow test-hub test-arm lint wheel
+.PHONY: install demo test test-slow test-hub test-arm lint docs wheel
 .PHONY: pretrained language-model generation post-training budgets latency
 
 install: $(VENV)/.installed
@@ -36,6 +36,9 @@ lint: install
 	$(BIN)/mypy
 	find custom_ops keras_qdq examples tests -name '*.[ch]' -o -name '*.cc' -o -name '*.cu' \
 		| xargs $(BIN)/clang-format --dry-run --Werror
+
+docs: install
+	$(BIN)/mkdocs build --quiet
 
 wheel: install
 	PYTHON=$(abspath $(BIN))/python tools/build_wheel.sh

@@ -111,7 +111,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     tasks = {make.__name__: make for make in (small_cnn, resnet, distilbert, vit)}
     parser.add_argument("model", choices=tasks)
-    parser.add_argument("data", type=Path, nargs="+", help="see docs/compress.md")
+    parser.add_argument("data", type=Path, nargs="+", help="see docs/measurements.md")
     parser.add_argument("--minimize", choices=["latency", "size"], default="latency")
     parser.add_argument("--max-drop", type=float, default=0.01)
     parser.add_argument("--flash", type=int, help="with --ram, for plain C on an emulated board")

@@ -167,7 +167,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     benchmarks = {run.__name__: run for run in (speed, quality, large)}
     parser.add_argument("benchmark", choices=benchmarks)
-    parser.add_argument("paths", type=Path, nargs="*", help="the docs say which")
+    parser.add_argument("paths", type=Path, nargs="*", help="see docs/measurements.md")
     options = parser.parse_args()
     keras.utils.disable_interactive_logging()
     with tempfile.TemporaryDirectory() as scratch:

@@ -243,6 +243,6 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     benchmarks = {run.__name__: run for run in (resnet, vit, distilbert, minilm, gpt2)}
     parser.add_argument("model", choices=benchmarks)
-    parser.add_argument("data", type=Path, nargs="+", help="see docs/accuracy.md")
+    parser.add_argument("data", type=Path, nargs="+", help="see docs/measurements.md")
     options = parser.parse_args()
     benchmarks[options.model](*options.data)

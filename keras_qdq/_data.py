@@ -63,11 +63,10 @@ def input_batches(
         steps: The most batches to yield.
         batch_size: The size of the batches, if `data` is not batched already.
 
-    Example:
-
-    >>> model = keras.Sequential([keras.Input((3,)), keras.layers.Dense(1)])
-    >>> [x.shape for x in input_batches(model, (np.ones((40, 3)), np.ones(40)))]
-    [(32, 3), (8, 3)]
+    Examples:
+        >>> model = keras.Sequential([keras.Input((3,)), keras.layers.Dense(1)])
+        >>> [x.shape for x in input_batches(model, (np.ones((40, 3)), np.ones(40)))]
+        [(32, 3), (8, 3)]
     """
     batches = labelled_batches(model, data, steps=steps, batch_size=batch_size)
     return (batch.inputs for batch in batches)

@@ -61,10 +61,9 @@ class QuantSpec:
         ValueError: If an argument is invalid, or if `observer="dynamic"` is combined with
             `learn_range`, `per_channel` or `power_of_two`.
 
-    Example:
-
-    >>> QuantSpec(4, symmetric=True, per_channel=True)
-    QuantSpec(4, symmetric=True, per_channel=True)
+    Examples:
+        >>> QuantSpec(4, symmetric=True, per_channel=True)
+        QuantSpec(4, symmetric=True, per_channel=True)
     """
 
     num_bits: int = 8
@@ -203,10 +202,9 @@ class Scheme:
         TypeError: If an argument is neither a `QuantSpec` nor `None`.
         ValueError: If `activations` has a `group_size`.
 
-    Example:
-
-    >>> weights = QuantSpec(3, symmetric=True, per_channel=True, learn_range=True)
-    >>> w3a8 = Scheme(weights=weights, activations=QuantSpec(8))
+    Examples:
+        >>> weights = QuantSpec(3, symmetric=True, per_channel=True, learn_range=True)
+        >>> w3a8 = Scheme(weights=weights, activations=QuantSpec(8))
     """
 
     weights: QuantSpec | None = None
@@ -302,9 +300,8 @@ class Rule:
         TypeError: If `match` or `scheme` has none of these types.
         ValueError: If no scheme has the given name.
 
-    Example:
-
-    >>> rules = [Rule("stem*", "int8"), Rule(keras.layers.LSTM, None)]
+    Examples:
+        >>> rules = [Rule("stem*", "int8"), Rule(keras.layers.LSTM, None)]
     """
 
     match: str | type

@@ -91,12 +91,11 @@ class FreezeRanges(_Scheduled):
     Raises:
         ValueError: Unless exactly one of the two is given, as a whole number from 0 up.
 
-    Example:
-
-    >>> model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(4)])
-    >>> q, x = qdq.quantize_model(model), np.ones((8, 4), "float32")
-    >>> q.compile("adam", "mse")
-    >>> history = q.fit(x, x, epochs=2, callbacks=[FreezeRanges(after_epochs=1)], verbose=0)
+    Examples:
+        >>> model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(4)])
+        >>> q, x = qdq.quantize_model(model), np.ones((8, 4), "float32")
+        >>> q.compile("adam", "mse")
+        >>> history = q.fit(x, x, epochs=2, callbacks=[FreezeRanges(after_epochs=1)], verbose=0)
     """
 
     def _apply(self, is_due: bool) -> None:
@@ -121,9 +120,8 @@ class FreezeBatchNorm(_Scheduled):
     Raises:
         ValueError: Unless exactly one of the two is given, as a whole number from 0 up.
 
-    Example:
-
-    >>> callbacks = [FreezeRanges(after_steps=800), FreezeBatchNorm(after_steps=800)]
+    Examples:
+        >>> callbacks = [FreezeRanges(after_steps=800), FreezeBatchNorm(after_steps=800)]
     """
 
     def _apply(self, is_due: bool) -> None:
@@ -149,9 +147,8 @@ class EnableQuantization(_Scheduled):
     Raises:
         ValueError: Unless exactly one of the two is given, as a whole number from 0 up.
 
-    Example:
-
-    >>> callbacks = [EnableQuantization(after_epochs=1), FreezeRanges(after_epochs=8)]
+    Examples:
+        >>> callbacks = [EnableQuantization(after_epochs=1), FreezeRanges(after_epochs=8)]
     """
 
     def _apply(self, is_due: bool) -> None:

@@ -3,8 +3,11 @@
 import doctest
 import importlib
 import inspect
+import json
 import operator
 import re
+import subprocess
+import sys
 
 import checks
 import keras
@@ -18,7 +21,12 @@ from keras_qdq._catalog.in_float import IN_FLOAT
 from keras_qdq._catalog.registry import EXPANSIONS, FUNCTIONS, LAYERS, OPERATIONS
 
 ROOT = checks.TESTS.parent
-PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+OUTSIDE_THE_SITE = [
+    ROOT / "README.md",
+    ROOT / "CHANGELOG.md",
+    *sorted(ROOT.glob("examples/*.ipynb")),
+]
 
 
 def samples(page):
@@ -46,9 +54,13 @@ def test_the_docstring_examples_run(path, tmp_path, monkeypatch):
     assert doctest.testmod(importlib.import_module(module_name(path)), extraglobs=names).failed == 0
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", OUTSIDE_THE_SITE, ids=lambda page: page.name)
 def test_the_links_lead_somewhere(page):
-    prose = re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
+    text = page.read_text()
+    if page.suffix == ".ipynb":
+        cells = json.loads(text)["cells"]
+        text = "".join("".join(c["source"]) for c in cells if c["cell_type"] == "markdown")
+    prose = re.sub(r"```.*?```", "", text, flags=re.DOTALL)
     for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose):
         target = page.parent / name if name else page
         assert target.exists(), name
@@ -80,17 +92,26 @@ def test_the_tables_of_supported_layers_are_those_of_the_code():
     assert documented == operations - plain(FUNCTIONS)
 
 
-def test_the_reference_has_every_public_name_with_its_arguments():
-    text = (ROOT / "docs/api.md").read_text()
-    text = re.sub(r"\| Attribute .*?\n\n", "", text, flags=re.DOTALL)
-    documented = dict(re.findall(r"^\| `([\w.]+)` \| (?:`(.*?)` )?\|", text, re.MULTILINE))
+def public_names():
     modules = [name for name in qdq.__all__ if inspect.ismodule(getattr(qdq, name))]
     inner = {f"{module}.{name}" for module in modules for name in getattr(qdq, module).__all__}
-    assert set(documented) == set(qdq.__all__) - set(modules) | inner
-    for name, arguments in documented.items():
-        thing = operator.attrgetter(name)(qdq)
-        if arguments:
-            actual = inspect.signature(thing.__init__ if inspect.isclass(thing) else thing)
-            parameters = [p for p in actual.parameters.values() if p.name not in ("self", "kwargs")]
-            written = inspect.signature(eval(f"lambda {arguments}: None")).parameters.values()
-            assert [p.replace(annotation=p.empty) for p in parameters] == list(written), name
+    return sorted(set(qdq.__all__) - set(modules) | inner)
+
+
+def test_the_site_builds_with_no_broken_link_and_has_every_public_name(tmp_path):
+    subprocess.run([sys.executable, "-m", "mkdocs", "build", "-d", tmp_path], cwd=ROOT, check=True)
+    page = (tmp_path / "reference/index.html").read_text()
+    assert [name for name in public_names() if f'id="keras_qdq.{name}"' not in page] == []
+
+
+@pytest.mark.parametrize("name", public_names())
+def test_a_public_docstring_has_each_argument_and_an_example(name):
+    thing = operator.attrgetter(name)(qdq)
+    text = inspect.getdoc(thing)
+    assert ">>> " in text
+    if thing not in (qdq.ExportError, qdq.ExportReport):  # Users do not make these.
+        described = re.findall(r"^    (\w+(?:, \w+)*):", text, re.MULTILINE)
+        arguments = inspect.signature(
+            thing.__init__ if inspect.isclass(thing) else thing
+        ).parameters
+        assert set(arguments) - {"self", "kwargs"} <= set(", ".join(described).split(", "))

@@ -30,16 +30,18 @@ def test_stored_with_plots_and_without_noise(path):
         assert not re.search(r"(^|\s)/\w+/", output.get("text", ""))
 
 
-def run_at_a_reduced_size(path, folder):
+def run_notebook(path, folder, *, reduced):
+    """Each notebook asserts its own figures. Those of the two long ones hold at a reduced size."""
     notebook = nbformat.read(path, as_version=4)
+    assert any("\nassert " in cell.source for cell in notebook.cells)
     stored_plots = count_plots(notebook)
     (sizes,) = [cell for cell in notebook.cells if "parameters" in cell.metadata.get("tags", [])]
-    sizes.source = re.sub(r"= \d+", "= 2", sizes.source)
+    sizes.source = re.sub(r"= \d+", "= 2", sizes.source) if reduced else sizes.source
     nbclient.execute(notebook, cwd=folder, timeout=600)
     assert count_plots(notebook) == stored_plots
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("path", PLAIN, ids=lambda path: path.stem)
-def test_runs_at_a_reduced_size(path, tmp_path):
-    run_at_a_reduced_size(path, tmp_path)
+def test_runs_and_reaches_its_figures(path, tmp_path):
+    run_notebook(path, tmp_path, reduced=False)

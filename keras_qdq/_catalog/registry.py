@@ -137,14 +137,13 @@ def register_layer(
         TypeError: If `layer_class` is not a layer class, or `weights` is not a mapping.
         ValueError: If `output` is neither `"own"` nor `"input"`.
 
-    Example:
-
-    >>> class Projection(keras.layers.Layer):
-    ...     def build(self, shape):
-    ...         self.w = self.add_weight(shape=(shape[-1], 16))
-    ...     def call(self, x):
-    ...         return tf.matmul(x, self.w)
-    >>> register_layer(Projection, weights={"w": -1})
+    Examples:
+        >>> class Projection(keras.layers.Layer):
+        ...     def build(self, shape):
+        ...         self.w = self.add_weight(shape=(shape[-1], 16))
+        ...     def call(self, x):
+        ...         return tf.matmul(x, self.w)
+        >>> register_layer(Projection, weights={"w": -1})
     """
     if not (isinstance(layer_class, type) and issubclass(layer_class, keras.Layer)):
         raise TypeError(

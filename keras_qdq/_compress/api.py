@@ -106,10 +106,12 @@ def compress(
             `metric` does not suit the labels or outputs, if the target can't run the model, or if
             the latency or RAM that was asked for can't be measured for the target.
 
-    Example:
-
-    >>> best = compress(model, (x_val, y_val), target="litert", max_drop=0.01)  # doctest: +SKIP
-    >>> qdq.export(best.model, "model.tflite")  # doctest: +SKIP
+    Examples:
+        >>> model = keras.Sequential([keras.Input((64,)), keras.layers.Dense(64)])
+        >>> x = np.random.default_rng(0).normal(size=(256, 64))
+        >>> options = {"minimize": "size", "max_drop": 0.05, "verbose": False}
+        >>> compress(model, x, target="litert", **options).meets_budget
+        True
     """
     check_source(model)
     check_choice("target", target, NAMES)

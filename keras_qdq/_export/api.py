@@ -124,15 +124,14 @@ def export(
         TypeError: If `model` is not a `keras.Model`.
         ValueError: If an option is invalid, or does not apply to the format or the target.
 
-    Example:
-
-    >>> model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(2)])
-    >>> x = np.random.default_rng(0).normal(size=(32, 4)).astype("float32")
-    >>> q = qdq.quantize_model(model, target="litert")
-    >>> _ = qdq.calibrate(q, x, verbose=False)
-    >>> report = qdq.export(q, "model.tflite", verify=x)
-    >>> report.identical_fraction
-    1.0
+    Examples:
+        >>> model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(2)])
+        >>> x = np.random.default_rng(0).normal(size=(32, 4)).astype("float32")
+        >>> q = qdq.quantize_model(model, target="litert")
+        >>> _ = qdq.calibrate(q, x, verbose=False)
+        >>> report = qdq.export(q, "model.tflite", verify=x)
+        >>> report.identical_fraction
+        1.0
     """
     destination = Path(path).expanduser()
     _check_model(model)

@@ -13,14 +13,13 @@ class ExportError(ValueError):
 
     No file has been written or changed. The message names the cause and how to fix it.
 
-    Example:
-
-    >>> model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(2)])
-    >>> try:
-    ...     qdq.export(model, "model.tflite")
-    ... except qdq.ExportError as error:
-    ...     print("has no quantizers" in str(error))
-    True
+    Examples:
+        >>> model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(2)])
+        >>> try:
+        ...     qdq.export(model, "model.tflite")
+        ... except qdq.ExportError as error:
+        ...     print("has no quantizers" in str(error))
+        True
     """
 
 
@@ -56,11 +55,10 @@ class Port:
 
     If the port is quantized, `real = (integer - zero_point) * scale`.
 
-    Example:
-
-    >>> port = Port("x", (None, 2), "int8", scale=0.5, zero_point=0)
-    >>> port.encode(np.array([1.0, -2.0])).tolist()
-    [2, -4]
+    Examples:
+        >>> port = Port("x", (None, 2), "int8", scale=0.5, zero_point=0)
+        >>> port.encode(np.array([1.0, -2.0])).tolist()
+        [2, -4]
     """
 
     name: str
@@ -267,14 +265,13 @@ class ExportReport:
     integers of an output, or 1/255 of the output's range if the output is float. An answer is the
     class that an output predicts.
 
-    Example:
-
-    >>> model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(2)])
-    >>> q = qdq.quantize_model(model, target="litert")
-    >>> _ = qdq.calibrate(q, np.random.default_rng(0).normal(size=(32, 4)), verbose=False)
-    >>> report = qdq.export(q, "model.tflite")
-    >>> report.inputs[0].dtype, report.float_ops
-    ('int8', [])
+    Examples:
+        >>> model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(2)])
+        >>> q = qdq.quantize_model(model, target="litert")
+        >>> _ = qdq.calibrate(q, np.random.default_rng(0).normal(size=(32, 4)), verbose=False)
+        >>> report = qdq.export(q, "model.tflite")
+        >>> report.inputs[0].dtype, report.float_ops
+        ('int8', [])
     """
 
     path: Path

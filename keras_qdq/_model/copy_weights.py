@@ -43,14 +43,13 @@ def copy_weights(source: keras.Layer, destination: keras.Layer, *, rounded: bool
         ValueError: If the models do not match, in which case the message says how and nothing
             changes. Also if a model is not built, or if `rounded=True` gets a float source.
 
-    Example:
-
-    >>> model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(2)])
-    >>> q = qdq.quantize_model(model, "weights-int8")
-    >>> copy_weights(q, model, rounded=True)
-    >>> x = np.ones((1, 4), "float32")
-    >>> bool(np.allclose(model(x), q(x)))
-    True
+    Examples:
+        >>> model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(2)])
+        >>> q = qdq.quantize_model(model, "weights-int8")
+        >>> copy_weights(q, model, rounded=True)
+        >>> x = np.ones((1, 4), "float32")
+        >>> bool(np.allclose(model(x), q(x)))
+        True
     """
     check_flags(rounded=rounded)
     for name, model in (("source", source), ("destination", destination)):

@@ -68,12 +68,11 @@ def report(
         ValueError: If the model has no quantizers, or if the data is empty or does not match the
             model's inputs.
 
-    Example:
-
-    >>> layer = FakeQuant(num_bits=2, initial_range=(0, 3))
-    >>> row = report(layer, np.float32([[0, 1], [2, 9]])).rows[0]
-    >>> row.format, row.range, row.clipped
-    ('a2', (0.0, 3.0), 0.25)
+    Examples:
+        >>> layer = FakeQuant(num_bits=2, initial_range=(0, 3))
+        >>> row = report(layer, np.float32([[0, 1], [2, 9]])).rows[0]
+        >>> row.format, row.range, row.clipped
+        ('a2', (0.0, 3.0), 0.25)
     """
     check_choice("quick", quick, (None, False, True))
     quantizers = quantizers_of(model)

@@ -34,14 +34,13 @@ class RangeMonitor(StepHook):
         per_layer: Whether to also log `range_drift/<path>` and `clipped_share/<path>` for each
             layer.
 
-    Example:
-
-    >>> quantizer = FakeQuant(initial_range=(0, 1))
-    >>> model = keras.Sequential([keras.Input((2,)), quantizer, keras.layers.Dense(2)])
-    >>> model.compile("sgd", "mse")
-    >>> x = np.float32([[0.5, 3.0]])
-    >>> model.fit(x, x, callbacks=[RangeMonitor()], verbose=0).history["clipped_share"]
-    [0.5]
+    Examples:
+        >>> quantizer = FakeQuant(initial_range=(0, 1))
+        >>> model = keras.Sequential([keras.Input((2,)), quantizer, keras.layers.Dense(2)])
+        >>> model.compile("sgd", "mse")
+        >>> x = np.float32([[0.5, 3.0]])
+        >>> model.fit(x, x, callbacks=[RangeMonitor()], verbose=0).history["clipped_share"]
+        [0.5]
     """
 
     def __init__(self, *, per_layer: bool = False) -> None:

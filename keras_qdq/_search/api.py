@@ -97,12 +97,11 @@ def search_rules(
         ValueError: If a budget is out of range, if the data is empty or does not match the model's
             inputs, or if the target can't run the model under `scheme`.
 
-    Example:
-
-    >>> model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(2)])
-    >>> x = np.random.default_rng(0).normal(size=(64, 4))
-    >>> rules = search_rules(model, x, "w4a8", max_error=0.02, verbose=False)
-    >>> q = qdq.quantize_model(model, "w4a8", rules=rules)
+    Examples:
+        >>> model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(2)])
+        >>> x = np.random.default_rng(0).normal(size=(64, 4))
+        >>> rules = search_rules(model, x, "w4a8", max_error=0.02, verbose=False)
+        >>> q = qdq.quantize_model(model, "w4a8", rules=rules)
     """
     check_choice("target", target, (None, *NAMES))
     check_flags(verbose=verbose)

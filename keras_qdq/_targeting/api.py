@@ -51,10 +51,9 @@ def quantize_model(
             `sample_input`, if a rule matches no layer, if the result does not match `model` on
             `sample_input`, or if the target can't run a layer.
 
-    Example:
-
-    >>> model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(2, name="head")])
-    >>> q = quantize_model(model, "w4a8", rules=[Rule("head", "int8")], target="micro")
+    Examples:
+        >>> model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(2, name="head")])
+        >>> q = quantize_model(model, "w4a8", rules=[Rule("head", "int8")], target="micro")
     """
     check_choice("target", target, (None, *NAMES))
     quantized = rewrite(model, scheme, rules, sample_input)
@@ -86,11 +85,10 @@ def set_target(model: keras.Model, target: str | None) -> None:
         ValueError: If `model` has no quantizers, is subclassed or is not built, or if the target
             can't run a layer. The model is then left as it was.
 
-    Example:
-
-    >>> layers = [keras.Input((4,)), qdq.layers.FakeQuant()]
-    >>> model = keras.Sequential([*layers, qdq.layers.Quantized(keras.layers.Dense(2))])
-    >>> set_target(model, "micro")
+    Examples:
+        >>> layers = [keras.Input((4,)), qdq.layers.FakeQuant()]
+        >>> model = keras.Sequential([*layers, qdq.layers.Quantized(keras.layers.Dense(2))])
+        >>> set_target(model, "micro")
     """
     check_choice("target", target, (None, *NAMES))
     if not isinstance(model, keras.Model):

@@ -48,13 +48,12 @@ def reestimate_batch_norm(
         ValueError: If no quantized layer has a trainable batch norm, if every batch is skipped, or
             if a batch norm sees NaN, infinity or only masked values. No statistics change then.
 
-    Example:
-
-    >>> norm = keras.layers.BatchNormalization()
-    >>> model = keras.Sequential([keras.Input((1,)), Quantized(norm)])
-    >>> reestimate_batch_norm(model, np.float32([[1], [5]]), verbose=False)
-    >>> float(norm.moving_mean[0]), float(norm.moving_variance[0])
-    (3.0, 4.0)
+    Examples:
+        >>> norm = keras.layers.BatchNormalization()
+        >>> model = keras.Sequential([keras.Input((1,)), Quantized(norm)])
+        >>> reestimate_batch_norm(model, np.float32([[1], [5]]), verbose=False)
+        >>> float(norm.moving_mean[0]), float(norm.moving_variance[0])
+        (3.0, 4.0)
     """
     quantizers_of(model)
     if not any(_is_live(w.norm(), w.placement.training) for w in layers_of(model, Quantized)):

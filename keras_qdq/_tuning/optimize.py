@@ -110,15 +110,14 @@ def optimize_weights(
         ValueError: If the model has no quantizers, if the data is empty or does not match the
             model's inputs, or if no sample is free of NaN and infinity.
 
-    Example:
-
-    >>> model = keras.Sequential([keras.Input((64,)), keras.layers.Dense(8)])
-    >>> x = np.random.default_rng(0).normal(size=(512, 64)).cumsum(axis=1)
-    >>> q = qdq.quantize_model(model, "weights-int4")
-    >>> before = np.std(q(x) - model(x))
-    >>> optimize_weights(q, x, verbose=False)
-    >>> bool(np.std(q(x) - model(x)) < before / 2)
-    True
+    Examples:
+        >>> model = keras.Sequential([keras.Input((64,)), keras.layers.Dense(8)])
+        >>> x = np.random.default_rng(0).normal(size=(512, 64)).cumsum(axis=1)
+        >>> q = qdq.quantize_model(model, "weights-int4")
+        >>> before = np.std(q(x) - model(x))
+        >>> optimize_weights(q, x, verbose=False)
+        >>> bool(np.std(q(x) - model(x)) < before / 2)
+        True
     """
     check_flags(verbose=verbose)
     if getattr(model, "built", True):

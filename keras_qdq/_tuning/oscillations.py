@@ -53,14 +53,13 @@ class FreezeOscillations(StepHook):
     Raises:
         ValueError: If `threshold` is not between 0 and 1.
 
-    Example:
-
-    >>> model = keras.Sequential([keras.Input((8,)), keras.layers.Dense(8)])
-    >>> q, x = qdq.quantize_model(model, "weights-int4"), np.random.normal(size=(4096, 8))
-    >>> q.compile(keras.optimizers.Adam(0.01), "mse")
-    >>> history = q.fit(x, model(x), epochs=2, callbacks=[FreezeOscillations()], verbose=0)
-    >>> history.history["pinned_share"][-1] > 0
-    True
+    Examples:
+        >>> model = keras.Sequential([keras.Input((8,)), keras.layers.Dense(8)])
+        >>> q, x = qdq.quantize_model(model, "weights-int4"), np.random.normal(size=(4096, 8))
+        >>> q.compile(keras.optimizers.Adam(0.01), "mse")
+        >>> history = q.fit(x, model(x), epochs=2, callbacks=[FreezeOscillations()], verbose=0)
+        >>> history.history["pinned_share"][-1] > 0
+        True
     """
 
     def __init__(self, *, threshold: float | None = None) -> None:

@@ -107,12 +107,11 @@ def calibrate(
             an integer input can't hold.
         TypeError: If `data` has none of the accepted forms.
 
-    Example:
-
-    >>> layer = FakeQuant(num_bits=2)
-    >>> calibrate(layer, np.float32([[0.5, 3.0], [1.0, 2.0]]), verbose=False)
-    >>> float(layer.scale)
-    1.0
+    Examples:
+        >>> layer = FakeQuant(num_bits=2)
+        >>> calibrate(layer, np.float32([[0.5, 3.0], [1.0, 2.0]]), verbose=False)
+        >>> float(layer.scale)
+        1.0
     """
     check_choice("method", method, METHODS)
     if not (isinstance(percentile, numbers.Real) and 50 < percentile <= 100):

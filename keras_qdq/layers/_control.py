@@ -64,14 +64,13 @@ def reset_states(model: keras.Layer) -> None:
     Raises:
         TypeError: If `model` is not a Keras 3 model or layer.
 
-    Example:
-
-    >>> layers = [keras.Input((5, 3), batch_size=1), keras.layers.GRU(2, stateful=True)]
-    >>> model, x = keras.Sequential(layers), np.ones((1, 5, 3), "float32")
-    >>> first = model(x)
-    >>> reset_states(model)
-    >>> bool(np.array_equal(model(x), first))
-    True
+    Examples:
+        >>> layers = [keras.Input((5, 3), batch_size=1), keras.layers.GRU(2, stateful=True)]
+        >>> model, x = keras.Sequential(layers), np.ones((1, 5, 3), "float32")
+        >>> first = model(x)
+        >>> reset_states(model)
+        >>> bool(np.array_equal(model(x), first))
+        True
     """
     for layer in stateful_layers(model):
         layer.reset_state()
@@ -137,12 +136,11 @@ def freeze_ranges(model: keras.Layer) -> None:
         TypeError: If `model` is not a Keras 3 model or layer.
         ValueError: If `model` has no quantizers.
 
-    Example:
-
-    >>> layer = qdq.layers.FakeQuant(initial_range=(-1.0, 1.0))
-    >>> freeze_ranges(layer)
-    >>> layer.frozen
-    True
+    Examples:
+        >>> layer = qdq.layers.FakeQuant(initial_range=(-1.0, 1.0))
+        >>> freeze_ranges(layer)
+        >>> layer.frozen
+        True
     """
     for quantizer in quantizers_of(model):
         quantizer.live.assign(0)
@@ -160,13 +158,12 @@ def unfreeze_ranges(model: keras.Layer) -> None:
         TypeError: If `model` is not a Keras 3 model or layer.
         ValueError: If `model` has no quantizers.
 
-    Example:
-
-    >>> layer = qdq.layers.FakeQuant(initial_range=(-1.0, 1.0))
-    >>> freeze_ranges(layer)
-    >>> unfreeze_ranges(layer)
-    >>> layer.frozen
-    False
+    Examples:
+        >>> layer = qdq.layers.FakeQuant(initial_range=(-1.0, 1.0))
+        >>> freeze_ranges(layer)
+        >>> unfreeze_ranges(layer)
+        >>> layer.frozen
+        False
     """
     for quantizer in quantizers_of(model):
         quantizer.unfreeze()
@@ -186,12 +183,11 @@ def set_quantization(model: keras.Layer, enabled: bool) -> None:
         TypeError: If `model` is not a Keras 3 model or layer.
         ValueError: If `model` has no quantizers, or `enabled` is not a bool.
 
-    Example:
-
-    >>> layer = qdq.layers.FakeQuant(num_bits=2, initial_range=(0.0, 3.0))
-    >>> set_quantization(layer, False)
-    >>> layer(np.float32([1.25])).numpy().tolist()
-    [1.25]
+    Examples:
+        >>> layer = qdq.layers.FakeQuant(num_bits=2, initial_range=(0.0, 3.0))
+        >>> set_quantization(layer, False)
+        >>> layer(np.float32([1.25])).numpy().tolist()
+        [1.25]
     """
     check_flags(enabled=enabled)
     for quantizer in quantizers_of(model):
@@ -211,11 +207,10 @@ def freeze_batch_norm(model: keras.Layer) -> None:
         TypeError: If `model` is not a Keras 3 model or layer.
         ValueError: If `model` has no quantizers.
 
-    Example:
-
-    >>> layers = [keras.Input((4,)), keras.layers.Dense(2), keras.layers.BatchNormalization()]
-    >>> q = qdq.quantize_model(keras.Sequential(layers))
-    >>> freeze_batch_norm(q)
+    Examples:
+        >>> layers = [keras.Input((4,)), keras.layers.Dense(2), keras.layers.BatchNormalization()]
+        >>> q = qdq.quantize_model(keras.Sequential(layers))
+        >>> freeze_batch_norm(q)
     """
     quantizers_of(model)
     wrappers = [wrapper for wrapper in layers_of(model, Quantized) if wrapper.norm() is not None]

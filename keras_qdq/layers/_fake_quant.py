@@ -81,11 +81,10 @@ class FakeQuant(ActivationQuantizer):
     Raises:
         ValueError: If an argument is invalid, or if `axis` names no dimension of known size.
 
-    Example:
-
-    >>> layer = FakeQuant(num_bits=2)
-    >>> layer(np.float32([0.0, 0.9, 2.2, 3.0]), training=True).numpy().tolist()
-    [0.0, 1.0, 2.0, 3.0]
+    Examples:
+        >>> layer = FakeQuant(num_bits=2)
+        >>> layer(np.float32([0.0, 0.9, 2.2, 3.0]), training=True).numpy().tolist()
+        [0.0, 1.0, 2.0, 3.0]
     """
 
     def __init__(

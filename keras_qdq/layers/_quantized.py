@@ -46,14 +46,13 @@ class Quantized(Wrapper, Linked):
         TypeError: If `layer` is not a Keras 3 layer instance, or `scheme` has the wrong type.
         ValueError: If `layer` is already quantized, or no scheme has the given name.
 
-    Example:
-
-    >>> model = keras.Sequential([
-    ...     keras.Input((16,)),
-    ...     FakeQuant(),
-    ...     Quantized(keras.layers.Dense(32, activation="relu")),
-    ...     Quantized(keras.layers.Dense(4), "w4a8"),
-    ... ])
+    Examples:
+        >>> model = keras.Sequential([
+        ...     keras.Input((16,)),
+        ...     FakeQuant(),
+        ...     Quantized(keras.layers.Dense(32, activation="relu")),
+        ...     Quantized(keras.layers.Dense(4), "w4a8"),
+        ... ])
     """
 
     def __init__(self, layer: keras.Layer, scheme: Scheme | str = "int8", **kwargs: Any) -> None:

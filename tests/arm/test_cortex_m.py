@@ -114,7 +114,7 @@ def test_a_gru_streams(tmp_path):
 
 def test_the_manual_takes_a_model_to_the_board(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    page = (checks.TESTS.parent / "docs/c.md").read_text()
+    page = (checks.TESTS.parent / "docs/microcontrollers.md").read_text()
     blocks = re.findall(r"^```(\w+)\n(.*?)^```", page, re.DOTALL | re.MULTILINE)
     python, main, shell, cmake = (
         next(text for kind, text in blocks if kind == wanted and mark in text)
@@ -122,7 +122,7 @@ def test_the_manual_takes_a_model_to_the_board(tmp_path, monkeypatch):
     )
     exec(python, {})
     (tmp_path / "main.c").write_text(main)
-    (tmp_path / "examples").symlink_to(BOARD.parent)
+    monkeypatch.setenv("CHECKOUT", str(checks.TESTS.parent))
     commands = "\n".join(line for line in shell.splitlines() if "apt install" not in line)
     assert subprocess.check_output(["sh", "-ec", commands], text=True).count("It is a 3") == 2
     head = "cmake_minimum_required(VERSION 3.20)\nproject(firmware C)\n"
@@ -137,4 +137,4 @@ def test_the_manual_takes_a_model_to_the_board(tmp_path, monkeypatch):
 @pytest.mark.parametrize("path", test_notebooks.ON_A_BOARD, ids=lambda path: path.stem)
 def test_the_notebook_runs_at_a_reduced_size(path, tmp_path):
     (tmp_path / "board").symlink_to(BOARD)
-    test_notebooks.run_at_a_reduced_size(path, tmp_path)
+    test_notebooks.run_notebook(path, tmp_path, reduced=True)

@@ -1,4 +1,4 @@
-"""The table of layers in docs/targets.md, as the kinds of the zoo that each cell stands for."""
+"""The table of layers in docs/export.md, as the kinds of the zoo that each cell stands for."""
 
 import re
 
@@ -28,7 +28,7 @@ _KINDS_OF_ROWS = {
 
 
 def kinds_that_are(cell, column):
-    section = (TESTS.parent / "docs/targets.md").read_text().split("\n## Layers")[1]
+    section = (TESTS.parent / "docs/export.md").read_text().split("\n## Layers on each target")[1]
     rows = re.findall(r"^\| `(\w+)`.*? \| (.*) \|$", section.split("\n## ")[0], re.MULTILINE)
     names = [name for name, cells in rows if cells.split(" | ")[COLUMNS.index(column)] == cell]
     return [kind for name in names for kind in KINDS if re.fullmatch(_KINDS_OF_ROWS[name], kind)]

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import recurrent_cases
 import zoo
-from checks import fake_quants
+from checks import TESTS, fake_quants
 from export_cases import stack
 from keras import layers as L
 from target_cases import targeted
@@ -285,3 +285,49 @@ def test_the_values_of_each_layer_are_those_of_predict_and_find_a_wrong_one(tmp_
     results = each(report.inputs[0].decode(given[None]))
     for codes, y, quantizer in zip(layers, results, fake_quants(q)[1:], strict=True):
         assert np.array_equal(codes, np.rint(y[0] / quantizer.scale) + quantizer.zero_point)
+
+
+# It answers each golden input with its golden output, with the last bit flipped if it is `broken`.
+STAND_IN = r"""
+#include "micro_digits.h"
+inline int broken;
+enum { kTfLiteOk };
+struct TfLiteTensor { struct { void* data; } data; size_t bytes; };
+namespace tflite {
+struct Model;
+inline const Model* GetModel(const void* data) { return static_cast<const Model*>(data); }
+template <int> struct MicroMutableOpResolver { ADD_EACH_OP };
+struct MicroInterpreter {
+  template <class Resolver> MicroInterpreter(const Model*, Resolver&, uint8_t* arena, size_t)
+      : in{{arena}, MICRO_DIGITS_INPUT_0_SIZE}, out{{scores}, sizeof scores} {}
+  int AllocateTensors() { return kTfLiteOk; }
+  TfLiteTensor* input(int) { return &in; }
+  TfLiteTensor* output(int) { return &out; }
+  int Invoke() {
+    for (int n = 0; n < MICRO_DIGITS_GOLDEN_COUNT; ++n)
+      if (!memcmp(in.data.data, micro_digits_golden_input_0[n], in.bytes))
+        memcpy(scores, micro_digits_golden_output_0[n], sizeof scores);
+    scores[0] ^= broken;
+    return kTfLiteOk;
+  }
+  int8_t scores[MICRO_DIGITS_OUTPUT_0_SIZE] = {};
+  TfLiteTensor in, out;
+};
+}
+"""
+
+
+def test_the_manuals_self_test_tells_a_right_board_from_a_wrong_one(tmp_path):
+    q, x = classifier("micro")
+    qdq.export(q, tmp_path / "micro_digits.cc", verify=x)
+    page = (TESTS.parent / "docs/microcontrollers.md").read_text()
+    (sample,) = re.findall(r"^```cpp\n(.*?)^```", page, re.DOTALL | re.MULTILINE)
+    ops = "int AddFullyConnected() { return 0; } int AddSoftmax() { return 0; }"
+    (tmp_path / "stand_in.h").write_text("#pragma once" + STAND_IN.replace("ADD_EACH_OP", ops))
+    (micro := tmp_path / "tensorflow/lite/micro").mkdir(parents=True)
+    (micro / "micro_interpreter.h").touch()
+    (micro / "micro_mutable_op_resolver.h").write_text('#include "stand_in.h"')
+    main = "int main() { return !(SelfTest() && (broken = 1) && !SelfTest()); }"
+    (tmp_path / "main.cc").write_text(sample + main)
+    subprocess.run(["g++", *STRICT, "-I.", "main.cc", "micro_digits.cc"], cwd=tmp_path, check=True)
+    assert subprocess.run("./a.out", cwd=tmp_path).returncode == 0

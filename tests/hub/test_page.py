@@ -2,12 +2,12 @@
 
 import pytest
 from test_docs import ROOT, samples
-from test_notebooks import WITH_HUB, run_at_a_reduced_size
+from test_notebooks import WITH_HUB, run_notebook
 
 
 @pytest.mark.parametrize("path", WITH_HUB, ids=lambda path: path.stem)
 def test_the_notebook_runs(path, tmp_path):
-    run_at_a_reduced_size(path, tmp_path)
+    run_notebook(path, tmp_path, reduced=True)
 
 
 def test_the_samples_run(tmp_path, monkeypatch, capsys):
