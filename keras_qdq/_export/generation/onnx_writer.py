@@ -8,7 +8,7 @@ from onnx import TensorProto, ValueInfoProto
 from keras_qdq._export.onnx import operators
 from keras_qdq._export.onnx.writing import OnnxWriter
 from keras_qdq._formats import pack_codes
-from keras_qdq._graph import Graph, Node, Value
+from keras_qdq._graph import ELEMENTWISE, Graph, Node, Value
 
 TOKENS, POSITIONS, MASK = "input_ids", "position_ids", "attention_mask"
 PAST = {"past_key_names": "past_key_values.%d.key", "past_value_names": "past_key_values.%d.value"}
@@ -23,6 +23,9 @@ class DecoderWriter(OnnxWriter):
         norms = (node for node in graph.operations if node.op == "rms_norm")
         self._norm_of = {norm.inputs[0]: norm for norm in norms if _is_residual_sum(norm.inputs[0])}
         self._caches: dict[int, list[str]] = {}
+        self._sequences: dict[str, str] = {}
+        """For each name of a matrix of rows, the `[batch, tokens, values]` that it is made from."""
+        self._is_in_sequences = False
 
     def write_decoder(self, outputs: list[ValueInfoProto]) -> None:
         """Rounding each row to its own range takes twenty nodes, and rounding one row takes one.
@@ -58,9 +61,28 @@ class DecoderWriter(OnnxWriter):
     def _by_sequence(self, rows: str) -> str:
         """From one row for each token to `[batch, tokens, values]`."""
         sizes = self.emit("Concat", self.emit("Shape", TOKENS), [-1], axis=0)
-        return self.emit("Reshape", rows, sizes)
+        return self._sequences.get(rows) or self.emit("Reshape", rows, sizes)
+
+    def real(self, x: Value) -> str:
+        name = super().real(x)
+        return self._by_sequence(name) if self._is_in_sequences and x.data is None else name
 
     def compute(self, node: Node) -> list[str]:
+        """Attention has an axis for the batch. Nodes behind it keep that, which saves reshapes."""
+        operands = [x for x in node.inputs if x.data is None]
+        is_behind = any(self._stored.get(x) in self._sequences for x in operands)
+        if node.op != "attention" and not (is_behind and _takes_any_rank(node, operands)):
+            return self._compute(node)
+        self._is_in_sequences = True
+        (y,) = self._compute(node)
+        self._is_in_sequences = False
+        rows = self.emit(
+            "Reshape", y, [-1, node.output.shape[1]]
+        )  # It is dropped if none reads it.
+        self._sequences[rows] = y
+        return [rows]
+
+    def _compute(self, node: Node) -> list[str]:
         match node.op:
             case "attention":
                 return [self._attention(node)]
@@ -114,7 +136,7 @@ class DecoderWriter(OnnxWriter):
     def _attention(self, node: Node) -> str:
         form, number = node.attrs["form"], node.attrs["number"]
         tables = node.inputs[-2:] if node.attrs.get("rotates") else ()
-        operands = [self._by_sequence(self.real(x)) for x in node.inputs if x not in tables]
+        operands = [self.real(x) for x in node.inputs if x not in tables]
         last_positions = self.emit(
             "Sub", self.emit("ReduceSum", MASK, [1], keepdims=0), np.int32(1)
         )
@@ -135,7 +157,14 @@ class DecoderWriter(OnnxWriter):
             local_window_size=form.window or -1,
             do_rotary=int(bool(tables)),
         )
-        return self.emit("Reshape", y, [-1, node.output.shape[1]])
+        return str(y)
+
+
+def _takes_any_rank(node: Node, operands: list[Value]) -> bool:
+    if node.op == "dense":
+        return "dynamic" in node.attrs and node.inputs[1].is_grouped
+    is_per_row = node.op in ELEMENTWISE or node.op == "rms_norm"
+    return is_per_row and all(x.shape == node.output.shape for x in operands)
 
 
 def _is_residual_sum(x: Value) -> bool:
