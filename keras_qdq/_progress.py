@@ -13,15 +13,22 @@ _MANY_WEIGHTS = 20 * _MILLION
 _is_quiet = contextvars.ContextVar("is_quiet", default=False)
 
 
-def progress_bar(total: int | None, unit: str, verbose: bool = True) -> keras.utils.Progbar:
+def progress_bar(
+    title: str, total: int | None, unit: str, verbose: bool = True
+) -> keras.utils.Progbar:
     """Returns a bar that moves in a terminal or notebook, and prints one final line in a log."""
+    is_interactive = keras.utils.is_interactive_logging_enabled()
+    if verbose and is_interactive:
+        print(f"{title}:")
     is_watched = "ipykernel" in sys.modules or (sys.stdout is not None and sys.stdout.isatty())
-    moves = is_watched and keras.utils.is_interactive_logging_enabled()
+    moves = is_watched and is_interactive
     return keras.utils.Progbar(total, verbose=(1 if moves else 2) * verbose, unit_name=unit)
 
 
-def with_progress(batches: Iterable[Any], total: int | None, verbose: bool) -> Iterator[Any]:
-    bar, done = progress_bar(total, "batch", verbose), 0
+def with_progress(
+    title: str, batches: Iterable[Any], total: int | None, verbose: bool
+) -> Iterator[Any]:
+    bar, done = progress_bar(title, total, "batch", verbose), 0
     for done, batch in enumerate(batches, 1):
         yield batch
         bar.update(done, finalize=False)
@@ -38,8 +45,7 @@ def weights_progress(title: str, total: int) -> Iterator[Callable[[int], None]]:
     if total < _MANY_WEIGHTS or _is_quiet.get() or not keras.utils.is_interactive_logging_enabled():
         yield lambda count: None
         return
-    print(f"{title}, in millions of weights:")
-    bar, done = progress_bar(total // _MILLION, "million"), 0
+    bar, done = progress_bar(title, total // _MILLION, "million weights"), 0
 
     def advance(count: int) -> None:
         nonlocal done

@@ -195,7 +195,7 @@ def test_progress_bar(capsys):
     qdq.calibrate(FakeQuant(), IMAGES, verbose=False)
     assert capsys.readouterr().out == ""
     qdq.calibrate(FakeQuant(), iter([IMAGES] * 4))
-    assert "4/4" in capsys.readouterr().out
+    assert capsys.readouterr().out.startswith("Calibrating:\n4/4")
 
 
 def test_bad_arguments():

@@ -64,10 +64,14 @@ def test_verify_needs_no_more_memory_for_ten_times_the_data(tmp_path):
     assert after - before < 20  # The data alone is 300 MiB.
 
 
-def test_the_distributed_example_runs(tmp_path):
+@pytest.mark.parametrize(
+    ("name", "line"),
+    [("quickstart", "all outputs have the same bits"), ("distributed", "2 replicas")],
+)
+def test_the_example_runs(name, line, tmp_path):
     code = "import runpy, sys; runpy.run_path(sys.argv[1], run_name='__main__')"
-    output = checks.run_python(code, EXAMPLES / "distributed.py", cwd=tmp_path)
-    assert "2 replicas" in output and "float ops:       none" in output
+    output = checks.run_python(code, EXAMPLES / f"{name}.py", cwd=tmp_path)
+    assert line in output and "float ops:       none" in output
 
 
 def test_the_keyword_spotter_runs_on_tones(tmp_path):

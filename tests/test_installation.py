@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from test_docs import samples
 
 ROOT = Path(__file__).parents[1]
 UV = [sys.executable, "-m", "uv"]
@@ -18,6 +19,7 @@ pytestmark = [
     pytest.mark.skipif(sys.platform != "linux", reason="the native kernels need Linux"),
 ]
 
+EXACT = "against predict: all outputs have the same bits"
 WARNING = "RuntimeWarning: keras_qdq"
 TRIAL = """
 import json, keras_qdq as qdq, tensorflow as tf
@@ -48,10 +50,21 @@ def install_and_try(folder, *requirements, **variables):
 
 
 @pytest.fixture(scope="module")
-def dist(tmp_path_factory):
-    """What the wheel script makes. It has run the quick start on the wheel's native kernels."""
+def readme_script(tmp_path_factory):
+    """The README's samples, which end with a verified export to C."""
+    script = tmp_path_factory.mktemp("readme") / "readme.py"
+    check = "assert 'model_run(' in open('model.h').read()"
+    script.write_text("\n".join([*samples(ROOT / "README.md"), check]))
+    return script
+
+
+@pytest.fixture(scope="module")
+def dist(tmp_path_factory, readme_script):
+    """What the wheel script makes. It has run the README's samples on the wheel's kernels."""
     folder = tmp_path_factory.mktemp("dist")
-    run(ROOT / "tools/build_wheel.sh", folder, cwd=folder, PYTHON=sys.executable)
+    variables = {"PYTHON": sys.executable, "TRIAL": str(readme_script)}
+    done = run(ROOT / "tools/build_wheel.sh", folder, cwd=folder, **variables)
+    assert done.stdout.count(EXACT) == 2
     return folder
 
 
@@ -88,20 +101,16 @@ def test_the_sdist_installs_without_a_compiler(dist, tmp_path):
 
 
 ONLY_ON_REQUEST = pytest.mark.skipif(
-    not os.environ.get("KERAS_QDQ_TEST_ALL_INSTALLS"), reason="each takes minutes"
+    not os.environ.get("KERAS_QDQ_TEST_ALL_INSTALLS"),
+    reason="it compiles the kernels again; set KERAS_QDQ_TEST_ALL_INSTALLS=1 to run it",
 )
 
 
-@pytest.mark.parametrize(
-    "source", ["folder", *(pytest.param(s, marks=ONLY_ON_REQUEST) for s in ("git", "wheel"))]
-)
-def test_plain_pip_gives_native_kernels_even_if_nvcc_is_broken(source, tmp_path, request):
+@pytest.mark.parametrize("source", ["folder", pytest.param("git", marks=ONLY_ON_REQUEST)])
+def test_plain_pip_gives_native_kernels_even_if_nvcc_is_broken(source, readme_script, tmp_path):
     """uv would not do here: it isolates a build in another way."""
-    (requirement,) = re.findall(r"run `pip install (\S+)`", (ROOT / "README.md").read_text())
-    if source == "git":
-        requirement = f"git+{ROOT.as_uri()}"
-    elif source == "wheel":
-        (requirement,) = request.getfixturevalue("dist").glob("*.whl")
+    (folder,) = re.findall(r"run `pip install (\S+)`", (ROOT / "README.md").read_text())
+    requirement = folder if source == "folder" else f"git+{ROOT.as_uri()}"
     run(sys.executable, "-m", "venv", "venv", cwd=tmp_path)
     pip, python = tmp_path / "venv/bin/pip", tmp_path / "venv/bin/python"
     variables = {"CUDACXX": shutil.which("false"), "PIP_COMPILE": "0"}  # Bytecode takes minutes.
@@ -109,6 +118,6 @@ def test_plain_pip_gives_native_kernels_even_if_nvcc_is_broken(source, tmp_path,
     trial = run(python, "-c", TRIAL, cwd=tmp_path)
     info = json.loads(trial.stdout)
     assert info["native"] and info["y"] == [0, 3] and WARNING not in trial.stderr
-    assert source == "wheel" or not info["cuda"]
-    shutil.copy(ROOT / "examples/quickstart.py", tmp_path)
-    run(python, "quickstart.py", cwd=tmp_path, KERAS_QDQ_KERNELS="native")
+    assert not info["cuda"]
+    done = run(python, readme_script, cwd=tmp_path, KERAS_QDQ_KERNELS="native")
+    assert done.stdout.count(EXACT) == 2

@@ -231,3 +231,11 @@ def test_a_layer_with_no_useful_gradient_is_measured(function):
     q = calibrated(keras.Sequential([keras.Input((16,)), *layers]))
     quick, exact = (by_name(qdq.report(q, X, quick=flag))["first"] for flag in (True, False))
     assert quick == exact and quick.harm > 0
+
+
+@pytest.mark.parametrize("function", ["softmax", "sigmoid", "tanh"])
+def test_a_probability_of_one_is_not_reported_as_clipped(function):
+    layers = [L.Rescaling(100.0), L.Activation(function, name="sure")]
+    model = keras.Sequential([keras.Input((16,)), *layers])
+    assert model(X).numpy().max() > 0.9999
+    assert by_name(qdq.report(calibrated(model), X))["sure"].clipped == 0

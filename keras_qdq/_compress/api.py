@@ -128,7 +128,8 @@ def compress(
     tuning, scoring = split_samples(model, data, int(samples))
     judge = Judge(model, scoring, metric, higher_is_better, max_drop)
     if verbose:
-        print(f"The float model's {judge.measure.name} is {judge.float_score:.4g}.", flush=True)
+        score = f"{judge.measure.name} is {judge.float_score:.4g}"
+        print(f"On the samples that score each trial, the float model's {score}.", flush=True)
     with without_weights_progress():
         (search := Search(model, tuning, runtime, budget, judge, verbose)).run()
     assert search.best

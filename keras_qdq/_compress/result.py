@@ -10,7 +10,7 @@ from keras_qdq._report.tables import Column, as_html, as_text, pyplot, with_shor
 from keras_qdq._schemes import Rule, Scheme, get_scheme
 
 CHOSEN, WITHIN, OVER = "chosen", "within the budget", "drops too much"
-UNSURE, RUINED, NOT_NEEDED = "too close to tell", "ruined", "not needed"
+UNSURE, RUINED, NOT_SCORED = "too close to tell", "ruined", "not scored"
 TOO_LARGE, REFUSED = "does not fit", "the target refuses it"
 _MARKERS = {CHOSEN: ("*", "C2", 220), WITHIN: ("o", "C0", 50)}
 _FAILED = ("X", "C3", 50)
@@ -24,12 +24,12 @@ class Trial:
     """The scheme of the layers that no rule matches."""
     rules: list[Rule]
     """The rules that give some layers another scheme."""
-    outcome: str = NOT_NEEDED
+    outcome: str = NOT_SCORED
     """What became of the trial, such as `"chosen"`, `"drops too much"` or `"does not fit"`.
 
     The other values are `"within the budget"`, `"too close to tell"` (the drop is within the
     budget, but not with its margin), `"ruined"` (`export` would refuse the model),
-    `"the target refuses it"` and `"not needed"` (it was never scored).
+    `"the target refuses it"` and `"not scored"` (a better trial made that unnecessary).
     """
     latency: float | None = None
     """The latency for one sample, in the `latency_unit` of the result."""
@@ -157,7 +157,15 @@ class Compression:
     def _notes(self) -> list[str]:
         unsure = [trial.name for trial in self.trials if trial.outcome == UNSURE]
         note = f"More samples may show that these are within the budget: {', '.join(unsure)}."
-        return [note] * bool(unsure)
+        notes = [note] * bool(unsure)
+        if any(trial.rules for trial in self.trials):
+            notes.append("The search adds rules to give single layers other bits; see `.rules`.")
+        if self.best.ram_bytes is not None:
+            notes.append(
+                "Bytes and RAM are upper bounds for the firmware, with the code, the inputs and "
+                "the outputs. So they exceed the figures that `export` reports."
+            )
+        return notes
 
     def _columns(self) -> list[Column]:
         rows = [trial.cells(self.latency_unit) for trial in self.trials]

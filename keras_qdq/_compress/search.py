@@ -115,7 +115,7 @@ class Search:
             for_ram, price = self._ram_fitter.fit(
                 model, price, lambda more: self._price(scheme, more + rules)[1]
             )
-        trial = Trial(by_name(scheme), for_ram + rules, result.NOT_NEEDED, *price[:3])
+        trial = Trial(by_name(scheme), for_ram + rules, result.NOT_SCORED, *price[:3])
         if self._budget.excess(trial) > 1:
             trial.outcome = result.TOO_LARGE
         return trial
@@ -234,7 +234,7 @@ class Search:
         else:
             after = f" after `{trial.tuning}`" * bool(trial.tuning)
             facts = [f"a drop of {cells['Drop']}{after}"]
-        facts += [trial.outcome] * (trial.outcome != result.NOT_NEEDED)
+        facts += [trial.outcome] * (trial.outcome != result.NOT_SCORED)
         self._say(f"{trial.name}: {', '.join(filter(None, facts))}")
 
     def _say(self, text: str) -> None:

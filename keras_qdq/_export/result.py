@@ -7,6 +7,9 @@ from pathlib import Path
 
 import numpy as np
 
+FLOAT_ROUNDING = 0.05
+"""The largest difference, in quantization steps, that another order of float sums explains."""
+
 
 class ExportError(ValueError):
     """Raised by `export` if the file would not compute what was trained.
@@ -240,18 +243,18 @@ class Generation:
             ("chat template", self.chat_template or ""),
         ]
         if top1_agreement is None:
-            return [*rows, ("against model", "not verified; pass prompts as `verify`")]
+            return [*rows, ("against predict", "not verified; pass prompts as `verify`")]
         comparison = (
-            f"{top1_agreement:.1%} of {sum(map(len, self.token_ids))} tokens match the model's; "
-            f"log-probabilities are {self.log_probability_error:.2g} apart, and rounding allows "
-            f"{self.log_probability_limit:.2g}"
+            f"passed; {top1_agreement:.1%} of {sum(map(len, self.token_ids))} tokens match, and "
+            f"the log-probabilities differ by {self.log_probability_error:.2g} (RMS), where the "
+            f"limit is {self.log_probability_limit:.2g}"
         )
         speed = (
             f"{self.prefill_tokens_per_second:,.0f} tokens a second for prefill, and "
             f"{self.decode_tokens_per_second:,.0f} for decode, on one thread"
         )
         texts = [("first text", repr(text)) for text in self.texts[:1]]
-        return [*rows, *texts, ("against model", comparison), ("speed", speed)]
+        return [*rows, *texts, ("against predict", comparison), ("speed", speed)]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -361,8 +364,10 @@ class ExportReport:
             return f"not verified{reason}"
         if self.identical_fraction == 1:
             return f"all outputs have the same bits{reason}"
+        if (self.max_error_steps or 0) <= FLOAT_ROUNDING and self.top1_agreement in (None, 1):
+            return f"the outputs match to within float rounding{reason}"
         text = f"{1 - self.identical_fraction:.3%} of outputs differ"
-        text += f", by at most {self.max_error_steps:.3g} step(s)"
+        text += f" (the largest difference in quantization steps is {self.max_error_steps:.3g})"
         if self.top1_agreement is not None:
             text += f", and {1 - self.top1_agreement:.2%} of answers"
         return text + reason
@@ -370,16 +375,17 @@ class ExportReport:
     def _against_float(self) -> str:
         if self.float_error is None:
             return "not measured; pass data as `verify`"
-        text = f"the output is {self.float_error:.2%} off"
+        text = f"rounding changes the output by {self.float_error:.2%}"
         if self.float_agreement is not None:
-            text += f", and {1 - self.float_agreement:.2%} of answers differ"
+            text += f", and {1 - self.float_agreement:.2%} of the answers"
         return text + ", as last measured" * (self.samples is None)
 
     def __str__(self) -> str:
         rows = self._generation_rows(self.generation) if self.generation else self._rows()
         lines = (f"\n  {title + ':':<17}{text or 'none'}" for title, text in rows)
         table = f"\n{self._layer_table()}" if self.layers else ""
-        return f"{self.path}: {self.size_bytes:,} bytes{''.join(lines)}{table}"
+        on_device = " of flash" * (self.path.suffix.lower() in (".c", ".cc", ".cpp"))
+        return f"{self.path}: {self.size_bytes:,} bytes{on_device}{''.join(lines)}{table}"
 
     def _generation_rows(self, generation: Generation) -> list[tuple[str, str]]:
         prompts = f"{self.samples:,} prompt{'s' * (self.samples != 1)}" if self.samples else ""
@@ -430,10 +436,12 @@ class ExportReport:
             rows += [("target", f"from the suffix; `predict` follows the file only after `{call}`")]
         rows += [("against float", self._against_float())]
         if self.accuracy is not None:
-            text = f"{self.accuracy:.2%}, and {self.float_accuracy:.2%} in float"
+            text = f"{self.accuracy:.2%}, and {self.float_accuracy:.2%} with rounding off"
             rows.append(("accuracy", text))
         if self.speed is not None:
-            rows += [("latency", str(self.speed)), ("slow ops", _kinds(self.speed.slow_ops))]
+            slow = _kinds(self.speed.slow_ops)
+            slow += " (without a fast kernel, which costs only time)" * bool(slow)
+            rows += [("latency", str(self.speed)), ("slow ops", slow)]
         if self.first_mismatch is not None:
             rows.append(("first mismatch", f"layer {self.first_mismatch!r}"))
         if self.golden_path is not None:

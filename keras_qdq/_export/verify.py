@@ -16,7 +16,7 @@ from keras_qdq._export.against_float import FloatTally, Share, answers
 from keras_qdq._export.backend import Contents, Draft, Runner, backend_for
 from keras_qdq._export.made_up_inputs import at_other_sizes
 from keras_qdq._export.program import Output, Program, ResultNames
-from keras_qdq._export.result import ExportError, ExportReport
+from keras_qdq._export.result import FLOAT_ROUNDING, ExportError, ExportReport
 from keras_qdq._export.streaming.program import StreamingProgram, sequence_runner
 from keras_qdq._graph.graph import nodes_behind
 from keras_qdq._internals import tf_api
@@ -44,7 +44,6 @@ _FLOAT_STEPS = 255
 _ALLOWED_AT_8_BITS = 1.0
 _ALLOWED_AT_16_BITS = 32.0  # A runtime's sigmoid, tanh and softmax are off by a few steps.
 _ALLOWED_IF_DYNAMIC = 1.5  # One input that rounds the other way moves a result by about a step.
-_ALLOWED_IN_FLOAT = 0.05
 # The fraction of the allowed error that the mean error may reach. Rounding errors go both ways, so
 # an error of one step in all values is a fault.
 _ALLOWED_ON_AVERAGE = 0.75
@@ -127,7 +126,7 @@ def verify(
             "can't tell whether the file is right. Verify a model without that noise.",
             stacklevel=3,
         )
-    elif tally.worst_error > _ALLOWED_IN_FLOAT:
+    elif tally.worst_error > FLOAT_ROUNDING:
         if isinstance(program, StreamingProgram):
             tally.worst_batch = _worst_step(program, runner, tally.worst_batch)
         comparison = LayerComparison(draft, tally.worst_batch)
@@ -196,10 +195,10 @@ def _check_exact_layers(program: Program, comparison: "LayerComparison", tally: 
     if layer is not None:
         raise ExportError(
             f"{tally.differing:,} of {tally.same_bits.count:,} outputs differ from `predict` in "
-            f"{program.target.runtime}, by up to {tally.worst_error:.3g} step(s). The first layer "
-            f"that differs is {layer!r}. This CPU or this release of the runtime may compute "
-            "that layer differently than keras_qdq expects; please report this. To write the file "
-            "anyway, export without `verify`."
+            f"{program.target.runtime}, and the largest difference in quantization steps is "
+            f"{tally.worst_error:.3g}. The first layer that differs is {layer!r}. This CPU or this "
+            "release of the runtime may compute that layer differently than keras_qdq expects; "
+            "please report this. To write the file anyway, export without `verify`."
         )
 
 
@@ -271,7 +270,7 @@ class LayerComparison(DeviceHook):
         ours = super().linear(step, x, training)
         if step.plan.arithmetic is Arithmetic.INTEGER or not step.weights:
             return ours
-        y, allowed = ours.value(), _ALLOWED_IN_FLOAT
+        y, allowed = ours.value(), FLOAT_ROUNDING
         if step.dynamic and step.dynamic.element.num_bits == 8:
             # Inputs from a lookup table often lie on rounding ties, a whole row of them at once.
             unrounded = dataclasses.replace(step, dynamic=None).run(x, training).value()
@@ -321,7 +320,7 @@ def _faulty_output(program: Program, runner: Runner, inputs: list[np.ndarray]) -
         ours, *others = (np.reshape(y, -1) for y in results)
         if ours.dtype.kind == "f":
             errors = [_errors_in_steps(ours, other, step) for other in others]
-            floor = _allowed_at(bits) * _ALLOWED_ON_AVERAGE if step and bits else _ALLOWED_IN_FLOAT
+            floor = _allowed_at(bits) * _ALLOWED_ON_AVERAGE if step and bits else FLOAT_ROUNDING
         else:
             errors, floor = [ours != other for other in others], 0.5
         error, noise = (np.sqrt(np.mean(np.square(e, dtype=np.float64))) for e in errors)

@@ -66,7 +66,7 @@ def reestimate_batch_norm(
     estimator = _Estimator()
     infer = traced(model, estimator)
     with restoring(running_state(model)):
-        for batch in with_progress(batches, total, verbose):
+        for batch in with_progress("Re-estimating batch norm", batches, total, verbose):
             infer(batch)
             estimator.finish_batch()
     if not estimator.moments:

@@ -223,7 +223,7 @@ class _Tuner:
         if not self._observers:
             return None
         with switched(layers_of(self._model, WeightQuantizer), False):
-            batches = with_progress(self._batches, len(self._batches), self._verbose)
+            batches = with_progress("Calibrating", self._batches, len(self._batches), self._verbose)
             summaries = ranges.observe(self._model, self.tap, batches, Histogram, self._saturating)
 
             def error_by(method: str) -> float:

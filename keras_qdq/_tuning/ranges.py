@@ -137,7 +137,7 @@ def calibrate(
         if not missing:  # The weights' ranges come first, since the activations depend on them.
             with switched(quantizers, True):
                 fit_weight_ranges(model)
-        batches = with_progress(map(sample.offer, batches), total, verbose)
+        batches = with_progress("Calibrating", map(sample.offer, batches), total, verbose)
         summaries = observe(model, tap, batches, Extremes if method == "minmax" else Histogram)
         set_ranges(model, {q: summaries[q] for q in missing or summaries}, method, percentile)
         is_large, count = tap.values_per_sample > _VALUES_OF_A_LARGE_MODEL, _CHECKED_SAMPLES

@@ -41,7 +41,7 @@ def round_kernels(model: keras.Layer, batches: list[Any], verbose: bool) -> None
     if not steps:
         return
     inputs, calls = graph_calls(model, batches[0])
-    bar = progress_bar(len(steps), "layer", verbose)
+    bar = progress_bar("Rounding the weights", len(steps), "layer", verbose)
     with tempfile.TemporaryDirectory(prefix="keras_qdq_") as folder:
         shelf = Shelf(Path(folder))
         exact, rounded = (Frontier(inputs, batches, shelf) for _ in range(2))

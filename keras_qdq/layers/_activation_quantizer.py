@@ -278,7 +278,8 @@ class ActivationQuantizer(tf_api.SeesRestore, Quantizer):
     def clips(self, x: tf.Tensor) -> tf.Tensor:
         """Returns a mask of the values more than half a quantization step outside the grid.
 
-        The mask is all False until there is a grid.
+        The mask is all False until there is a grid. A fixed range, such as that of a softmax, ends
+        one step short of 1 by design, so there the margin is a whole step.
         """
         element = self.format.element
         if self.axis is None:
@@ -287,7 +288,8 @@ class ActivationQuantizer(tf_api.SeesRestore, Quantizer):
             shape = self.format.broadcast_shape(len(x.shape))
             scale, zero_point = (tf.reshape(own, shape) for own in self.scale_and_zero_point())
         middle = ((element.quant_max + element.quant_min) / 2 - zero_point) * scale
-        reach = (element.quant_max - element.quant_min + 1) / 2 * scale
+        margin = 0.5 if any(member.sharing.observes for member in self.sharing.group) else 1.0
+        reach = ((element.quant_max - element.quant_min) / 2 + margin) * scale
         return tf.abs(tf.cast(x, tf.float32) - middle) > tf.where(scale > 0, reach, math.inf)
 
     def grid_in_use(self) -> tuple[tf.Tensor, tf.Tensor]:

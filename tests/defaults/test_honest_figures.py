@@ -102,7 +102,9 @@ def test_the_report_keeps_predict_and_float_apart_and_scores_both(path):
     assert (report.identical_fraction, report.float_accuracy) == (1, 1)
     assert report.accuracy == report.float_agreement == np.mean(np.argmax(q(X), 1) == labels) < 1
     assert report.float_error == pytest.approx(error(q(X), model(X)), rel=1e-3)
-    assert re.search(r"against predict: +all.*\n +against float: +the.*\n +accuracy:", str(report))
+    assert re.search(
+        r"against predict: +all.*\n +against float: +round.*\n +accuracy:", str(report)
+    )
 
 
 def test_the_report_says_that_float_activations_are_not_exact(path):

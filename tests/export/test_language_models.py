@@ -210,7 +210,7 @@ def test_export_adds_less_than_the_float_weights_to_memory(name, tmp_path):
     environment = os.environ | {"MALLOC_MMAP_THRESHOLD_": "131072"}
     *progress, added = run_python(code, tmp_path / name, env=environment).splitlines()
     assert float(added) < 0.6
-    assert "in millions of weights" in progress[0]
+    assert progress[0].startswith("Converting") and "/million weights" in progress[1]
 
 
 def test_a_model_that_no_file_holds_is_refused_before_any_work(tmp_path, monkeypatch):

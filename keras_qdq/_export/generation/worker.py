@@ -9,6 +9,7 @@ import os
 import sys
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -133,6 +134,8 @@ def in_onnxruntime_genai(request: Request) -> dict[str, Any]:
     config, one_thread = genai.Config(request["path"]), {"intra_op_num_threads": 1}
     config.overlay(json.dumps({"model": {"decoder": {"session_options": one_thread}}}))
     model, answer = genai.Model(config), dict[str, Any]()
+    settings = json.loads(Path(request["path"], "genai_config.json").read_text())
+    padding_id = settings["model"]["pad_token_id"]
     if request["texts"]:
         tokenizer = genai.Tokenizer(model)
         start = request["start_ids"]  # This runtime adds none unless it is told to.
@@ -145,8 +148,9 @@ def in_onnxruntime_genai(request: Request) -> dict[str, Any]:
         generator = genai.Generator(model, genai.GeneratorParams(model))
 
         def feed(ids: list[int]) -> Any:
-            # The runtime would take a stop token at the end of several tokens for padding.
-            for part in filter(None, (ids[:-1], ids[-1:])):
+            # The runtime would take its padding token at the end of several tokens for padding.
+            parts = (ids[:-1], ids[-1:]) if ids[-1] == padding_id else (ids,)
+            for part in filter(None, parts):
                 generator.append_tokens(np.array(part, np.int32))
             return generator.get_logits()
 
