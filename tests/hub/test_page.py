@@ -18,7 +18,7 @@ def test_the_samples_run(tmp_path, monkeypatch, capsys):
     printed = capsys.readouterr().out
     assert "verified on:     1 prompt, in LiteRT-LM" in printed
     assert "capital of France is Paris" in printed.split("against float")[1]
-    assert "France" in printed.split("Where is Paris?")[1]
+    assert "capital of France is Paris" in printed.split("\nassistant\n")[1].split("LiteRT")[0]
     assert "LiteRT-LM:  time" in printed and "onnxruntime-genai: Once upon a time" in printed
     assert "\nThe river " in printed
     assert "verified on:     2 samples, in LiteRT" in printed
