@@ -7,6 +7,9 @@ packages = $$($(1)/bin/python -c "import site; print(site.getsitepackages()[0])"
 NATIVE_SOURCES := CMakeLists.txt $(shell find custom_ops -type f)
 
 export TF_CPP_MIN_LOG_LEVEL ?= 2
+# Two test processes keep two cores busy, and idle threads that spin would only slow them down.
+# The quick tests keep their thread pools, so that the kernels are also tested on several threads.
+ONE_THREAD := OMP_NUM_THREADS=1 TF_NUM_INTRAOP_THREADS=1 TF_NUM_INTEROP_THREADS=1
 
 .PHONY: install demo test test-slow test-hub test-arm lint docs wheel
 .PHONY: pretrained language-model generation post-training budgets latency
@@ -28,7 +31,7 @@ test: install
 	$(BIN)/python -m pytest -q -n 2 -m 'not slow'
 
 test-slow: install
-	$(BIN)/python -m pytest -q -n 2 --dist loadgroup -m slow
+	$(ONE_THREAD) $(BIN)/python -m pytest -q -n 2 --dist loadgroup -m slow
 
 lint: install
 	$(BIN)/ruff check .
@@ -56,7 +59,7 @@ $(HUB)/.installed: $(VENV)/.installed
 	touch $@
 
 test-hub: $(HUB)/.installed
-	$(HUB)/bin/python -m pytest -q -n 2 tests/hub/test_*.py
+	$(ONE_THREAD) $(HUB)/bin/python -m pytest -q -n 2 tests/hub/test_*.py
 
 # LiteRT and ONNX Runtime for 64-bit ARM, which run under QEMU.
 $(ARM)/.installed: $(VENV)/.installed
@@ -65,7 +68,7 @@ $(ARM)/.installed: $(VENV)/.installed
 
 # The Cortex-M boards need clang, and the packages that examples/board/run names.
 test-arm: $(ARM)/.installed
-	$(BIN)/python -m pytest -q -n 2 tests/arm/test_*.py
+	$(ONE_THREAD) $(BIN)/python -m pytest -q -n 2 tests/arm/test_*.py
 
 pretrained: $(HUB)/.installed
 	$(HUB)/bin/python benchmarks/pretrained.py

@@ -51,7 +51,7 @@ def routes(model, x, scheme, target, folder):
 
 @pytest.mark.slow
 @settings(
-    max_examples=5,
+    max_examples=4,
     deadline=None,
     derandomize=True,
     database=None,

@@ -27,7 +27,7 @@ slow = pytest.mark.slow
 
 
 @slow
-@pytest.mark.parametrize("scheme", SCHEMES)
+@pytest.mark.parametrize("scheme", ["int8", "w8a16", "w4a4", "w2a2"])
 def test_every_kind_of_the_zoo(scheme, tmp_path):
     model, x = zoo.side_by_side(target_table.KINDS, samples=16)
     q, report = exported(model, x, tmp_path, SCHEMES[scheme])

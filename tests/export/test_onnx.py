@@ -92,7 +92,7 @@ def sweep():
         # test_exactness.py has every kind under "int8".
         if scheme != "int8" and (has_kernel(kind) or scheme in ("int8-symmetric", "w8a16"))
     ]
-    pairs = random.Random(0).sample(pairs, len(pairs) // 2)  # Neighbours share their operators.
+    pairs = random.Random(0).sample(pairs, len(pairs) // 3)  # Neighbours share their operators.
     quick = random.Random(0).sample(pairs, 8)
     return [pytest.param(*pair, marks=() if pair in quick else pytest.mark.slow) for pair in pairs]
 

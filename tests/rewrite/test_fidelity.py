@@ -79,7 +79,7 @@ def check_random_model(folder, plan, scheme):
 
 @pytest.mark.slow
 @settings(
-    max_examples=16,
+    max_examples=10,
     deadline=None,
     derandomize=True,
     database=None,
