@@ -33,10 +33,14 @@ def samples(page):
     return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
+# tests/hub and tests/arm run the samples of these pages, which need their tools.
+ELSEWHERE = ("language-models.md", "microcontrollers.md")
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "page",
-    [page for page in PAGES if samples(page) and "keras_hub" not in samples(page)[0]],
+    [page for page in PAGES if samples(page) and page.name not in ELSEWHERE],
     ids=lambda page: page.name,
 )
 def test_the_samples_run(page, tmp_path, monkeypatch):

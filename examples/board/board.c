@@ -1,6 +1,8 @@
 /* The start-up code for QEMU's MPS2 and MPS3 boards. `run` defines TIMER_MHZ. */
 #include "board.h"
 
+#include <stddef.h>
+
 /* From board.ld. */
 extern uint32_t data_in_flash[], data_start[], data_end[], bss_end[], stack_start[], stack_end[];
 
@@ -67,6 +69,15 @@ uint32_t board_stack_bytes(void) {
   const uint32_t* word = stack_start;
   while (*word == UNUSED_STACK) ++word;
   return 4 * (uint32_t)(stack_end - word);
+}
+
+/* The C library gets its heap here, from the RAM between the variables and the stack. Without a
+   heap, not even `snprintf` would link. */
+void* _sbrk(ptrdiff_t bytes) {
+  static ptrdiff_t used;
+  if (bytes > (char*)stack_start - (char*)bss_end - used) return (void*)-1;
+  used += bytes;
+  return (void*)((uintptr_t)bss_end + used - bytes);
 }
 
 static void on_timer(void) { ++timer_rounds; }

@@ -4,6 +4,7 @@
 
 #include <stdint.h>
 
+/* There is no `printf`, so format the text with `snprintf` first. */
 void board_print(const char* text);
 
 /* These two work on the files "input" and "output" in the current folder. The first returns 0 at

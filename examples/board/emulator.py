@@ -36,6 +36,8 @@ int main(void) {{
 
 
 class Result(NamedTuple):
+    """What the board computed, and the instructions for one sample and the bytes that it took."""
+
     outputs: list[np.ndarray]
     """In real values, as `predict` returns them."""
     instructions: int

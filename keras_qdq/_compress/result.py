@@ -160,10 +160,13 @@ class Compression:
         notes = [note] * bool(unsure)
         if any(trial.rules for trial in self.trials):
             notes.append("The search adds rules to give single layers other bits; see `.rules`.")
+        if any(trial.outcome == NOT_SCORED for trial in self.trials):
+            notes.append("A trial is not scored if it can't be clearly better than another one.")
         if self.best.ram_bytes is not None:
             notes.append(
-                "Bytes and RAM are upper bounds for the firmware, with the code, the inputs and "
-                "the outputs. So they exceed the figures that `export` reports."
+                f"The {self.latency_unit} are rough estimates. Bytes and RAM count the model with "
+                "its code, inputs and outputs, and so exceed the figures of `export`. Your "
+                "application and the stack come on top."
             )
         return notes
 

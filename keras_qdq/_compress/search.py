@@ -228,7 +228,7 @@ class Search:
     def _tell(self, trial: Trial) -> None:
         cells = trial.cells(unit := self.pricer.latency_unit)
         if trial.score is None:
-            facts = [cells[unit] and f"{cells[unit]} {unit}"]
+            facts = [cells[unit] and f"about {cells[unit]} {unit}"]
             facts += [cells["Bytes"] and f"{cells['Bytes']} bytes"]
             facts += [cells["RAM"] and f"{cells['RAM']} of RAM"]
         else:

@@ -239,7 +239,7 @@ class Generation:
         """Returns the title and the text of each line that this adds to a printed report."""
         rows = [
             ("context", f"{self.context_length:,} tokens, in {self.cache_bytes:,} bytes of cache"),
-            ("stop tokens", ", ".join(map(str, self.stop_token_ids))),
+            ("stop token ids", ", ".join(map(str, self.stop_token_ids))),
             ("chat template", self.chat_template or ""),
         ]
         if top1_agreement is None:
@@ -375,9 +375,10 @@ class ExportReport:
     def _against_float(self) -> str:
         if self.float_error is None:
             return "not measured; pass data as `verify`"
-        text = f"rounding changes the output by {self.float_error:.2%}"
+        output = "logits" if self.generation else "output"
+        text = f"rounding changes the {output} by {self.float_error:.2%}"
         if self.float_agreement is not None:
-            text += f", and {1 - self.float_agreement:.2%} of the answers"
+            text += f", and {1 - self.float_agreement:.2%} of the predicted classes differ"
         return text + ", as last measured" * (self.samples is None)
 
     def __str__(self) -> str:

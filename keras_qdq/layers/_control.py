@@ -115,7 +115,7 @@ def fit_weight_ranges(model: keras.Layer) -> None:
     wrappers = [wrapper for wrapper in layers_of(model, Quantized) if wrapper.built]
     wrappers = [w for w in wrappers if any(q.stores_range for q in w.weight_quantizers)]
     total = sum(math.prod(q.weight_shape) for w in wrappers for q in w.weight_quantizers)
-    with weights_progress("Fitting ranges", total) as advance:
+    with weights_progress("Fitting the weights' ranges", total) as advance:
         for wrapper in wrappers:
             for quantizer, weight in wrapper.step().weights_to_round():
                 quantizer.fit_range(weight)

@@ -116,13 +116,14 @@ def test_the_manual_takes_a_model_to_the_board(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     page = (checks.TESTS.parent / "docs/microcontrollers.md").read_text()
     blocks = re.findall(r"^```(\w+)\n(.*?)^```", page, re.DOTALL | re.MULTILINE)
-    python, main, shell, cmake = (
+    main, shell, cmake = (
         next(text for kind, text in blocks if kind == wanted and mark in text)
-        for wanted, mark in [("python", ""), ("c", "main"), ("sh", "board/run"), ("cmake", "")]
+        for wanted, mark in [("c", "main"), ("sh", "board/run"), ("cmake", "")]
     )
-    exec(python, {})
-    (tmp_path / "main.c").write_text(main)
     monkeypatch.setenv("CHECKOUT", str(checks.TESTS.parent))
+    exec("\n".join(text for kind, text in blocks if kind == "python"), namespace := {})
+    assert namespace["run"].instructions > 0
+    (tmp_path / "main.c").write_text(main)
     commands = "\n".join(line for line in shell.splitlines() if "apt install" not in line)
     assert subprocess.check_output(["sh", "-ec", commands], text=True).count("It is a 3") == 2
     head = "cmake_minimum_required(VERSION 3.20)\nproject(firmware C)\n"

@@ -41,7 +41,8 @@ def write(program: Program, path: Path, options: Options) -> Draft:
     for file, text in _texts(content, path, [], []).items():
         file.write_text(text)
     steps = dict.fromkeys((call.layer, call.op) for call in content.source.calls)
-    ops = collections.Counter(op for _, op in steps)  # An op may take several calls.
+    # An op may take several calls. To a user, `as_codes` is a cast of the input.
+    ops = collections.Counter(op.replace("as_codes", "cast") for _, op in steps)
     facts = network.inputs, network.outputs, dict(ops), network.float_ops
     ranges = input_ranges(network.graph)
     return Draft(path, program, options, *facts, input_ranges=ranges, content=content)
