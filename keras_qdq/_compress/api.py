@@ -62,8 +62,9 @@ def compress(
 
     So the true drop of a model that just passes is within the budget about 9 times in 10. More
     samples make the margin smaller. The float model is scored on the same samples, and the standard
-    error of the difference comes from a jackknife over 32 groups of them. Scoring stops early once
-    the drop is 3 standard errors away from `max_drop`.
+    error of the difference comes from a jackknife over 32 groups of them. A model that passes has
+    been scored on all the scoring samples. Scoring stops early only for a model whose drop is 3
+    standard errors over `max_drop`.
 
     **Latency.** For LiteRT and ONNX Runtime it is the time for one sample on one thread of this
     machine, even if the target names another CPU. Schemes rank differently on other CPUs, so run
@@ -129,7 +130,7 @@ def compress(
     judge = Judge(model, scoring, metric, higher_is_better, max_drop)
     if verbose:
         score = f"{judge.measure.name} is {judge.float_score:.4g}"
-        print(f"On the samples that score each trial, the float model's {score}.", flush=True)
+        print(f"On the samples that score the trials, the float model's {score}.", flush=True)
     with without_weights_progress():
         (search := Search(model, tuning, runtime, budget, judge, verbose)).run()
     assert search.best

@@ -21,7 +21,7 @@ from keras_qdq.layers._settled import settled
 _MARGIN = 1.28
 """The margin in standard errors. The true drop is under `drop + margin` 9 times in 10."""
 _CLEAR_MARGIN = 3.0
-"""Scoring stops early once the drop is this many standard errors from the budget."""
+"""Scoring stops early once the drop is this many standard errors over the budget."""
 _GROUPS = 32
 _FIRST_LOOK = 256
 _MOST_VALUES = 2**27
@@ -66,7 +66,10 @@ class Judge:
             self._check_baseline()
 
     def score(self, model: keras.Model) -> Score:
-        """Scores `model`, doubling the samples until the result is clear or they are used up."""
+        """Scores `model` on all the samples, unless it has clearly failed on the first ones.
+
+        It never passes a model early: the first of many trials to pass would often be a lucky one.
+        """
         with settled():
             infer = traced(model, DEVICE)
             results = zip(self._outputs(model, infer), self._batches, self._in_float, strict=True)
@@ -76,7 +79,7 @@ class Judge:
                 samples += length_of(batch.inputs)
                 if samples >= next_look or len(terms) == len(self._batches):
                     drop, error = self._drop(_joined(terms), self._float_terms[: len(terms)])
-                    if abs(drop - self._max_drop) > _CLEAR_MARGIN * error:
+                    if drop - self._max_drop > _CLEAR_MARGIN * error:
                         break
                     next_look *= 2
         return Score(drop, _MARGIN * error, samples)

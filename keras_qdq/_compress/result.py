@@ -66,6 +66,7 @@ class Trial:
             "Tuning": self.tuning or "",
             "Score": written(self.score, ".4g"),
             "Drop": written(self.drop, ".2g") + margin,
+            "Samples": written(self.samples, ","),
             latency_unit: written(self.latency, ".3g" if latency_unit == "ms" else ",.0f"),
             "Bytes": written(self.size_bytes, ","),
             "RAM": written(self.ram_bytes, ","),
@@ -157,16 +158,17 @@ class Compression:
     def _notes(self) -> list[str]:
         unsure = [trial.name for trial in self.trials if trial.outcome == UNSURE]
         note = f"More samples may show that these are within the budget: {', '.join(unsure)}."
-        notes = [note] * bool(unsure)
+        notes = ["After ± is a margin for chance. The drop plus the margin must be within budget."]
+        notes += [note] * bool(unsure)
         if any(trial.rules for trial in self.trials):
             notes.append("The search adds rules to give single layers other bits; see `.rules`.")
         if any(trial.outcome == NOT_SCORED for trial in self.trials):
             notes.append("A trial is not scored if it can't be clearly better than another one.")
         if self.best.ram_bytes is not None:
             notes.append(
-                f"The {self.latency_unit} are rough estimates. Bytes and RAM count the model with "
-                "its code, inputs and outputs, and so exceed the figures of `export`. Your "
-                "application and the stack come on top."
+                f"The {self.latency_unit} are rough estimates. Bytes are the flash, with an "
+                "allowance for the code's size, and RAM is the arena with the inputs and outputs. "
+                "Your application and the stack come on top."
             )
         return notes
 

@@ -374,7 +374,7 @@ class ExportReport:
 
     def _against_float(self) -> str:
         if self.float_error is None:
-            return "not measured; pass data as `verify`"
+            return f"not measured; pass {'prompts' if self.generation else 'data'} as `verify`"
         output = "logits" if self.generation else "output"
         text = f"rounding changes the {output} by {self.float_error:.2%}"
         if self.float_agreement is not None:

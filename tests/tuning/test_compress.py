@@ -249,6 +249,17 @@ def test_labels_go_by_the_names_of_the_outputs(tmp_path):
     assert report.float_accuracy == pytest.approx(expected)
 
 
+def test_only_a_failure_is_judged_by_the_first_samples():
+    """The second model is right on the first 300 samples, and wrong on a sixth of all."""
+    x = np.eye(3, dtype="float32")[y := np.int32([0] * 1000 + [1] * 200)]
+    exact, late, wrong = (checks.chain((3,), L.Dense(3, use_bias=False)) for _ in range(3))
+    for model, rows in ((exact, [0, 1, 2]), (late, [0, 0, 2]), (wrong, [2, 2, 2])):
+        model.set_weights([np.eye(3)[rows]])
+    judge = judge_of(exact, x, y)
+    assert judge.score(late)[::2] == (pytest.approx(1 / 6), 1200)
+    assert judge.score(wrong)[::2] == (1, 300)
+
+
 def test_a_function_gets_labels_in_the_shape_of_the_outputs():
     model, x = checks.chain((1,), L.Rescaling(2.0)), checks.normal(200, 1)
     judge = judge_of(model, x, 2 * x[:, 0] + 1, lambda a, b: np.mean(np.abs(a - b)))
