@@ -72,7 +72,9 @@ def exact_linear(step: LinearStep, x: tf.Tensor) -> Pending:
 
         # The output's quantizer saturates, so that it sees where to stop the gradient.
         exact = functools.partial(_in_integers, step, integers, *codings, x, saturates=False)
-        return tf.cond(is_on, exact, lambda: simulate(x, kernel, bias)), backward
+        y = tf.cond(is_on, exact, lambda: simulate(x, kernel, bias))
+        # TensorFlow's graph optimizer can't infer this shape, and would log an error at a softmax.
+        return tf.ensure_shape(y, y.shape), backward
 
     bias = tf.zeros(step.channels) if folded.bias is None else folded.bias
     return Pending(compute(x, folded.kernel, bias))
