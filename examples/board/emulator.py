@@ -36,7 +36,7 @@ int main(void) {{
 
 
 class Result(NamedTuple):
-    """What the board computed, and the instructions for one sample and the bytes that it took."""
+    """The board's outputs, the instructions for one sample, and the firmware's memory."""
 
     outputs: list[np.ndarray]
     """In real values, as `predict` returns them."""

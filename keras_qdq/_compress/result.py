@@ -156,10 +156,9 @@ class Compression:
         )
 
     def _notes(self) -> list[str]:
-        unsure = [trial.name for trial in self.trials if trial.outcome == UNSURE]
-        note = f"More samples may show that these are within the budget: {', '.join(unsure)}."
         notes = ["After ± is a margin for chance. The drop plus the margin must be within budget."]
-        notes += [note] * bool(unsure)
+        if unsure := ", ".join(trial.name for trial in self.trials if trial.outcome == UNSURE):
+            notes.append(f"More samples may show that these are within the budget: {unsure}.")
         if any(trial.rules for trial in self.trials):
             notes.append("The search adds rules to give single layers other bits; see `.rules`.")
         if any(trial.outcome == NOT_SCORED for trial in self.trials):

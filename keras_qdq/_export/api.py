@@ -33,7 +33,7 @@ from keras_qdq._export.golden import write_json
 from keras_qdq._export.made_up_inputs import run_once
 from keras_qdq._export.pipeline import exporting, showing_progress
 from keras_qdq._export.program import Program, target_of
-from keras_qdq._export.result import ExportError, ExportReport
+from keras_qdq._export.result import C_SUFFIXES, ExportError, ExportReport
 from keras_qdq._export.speed import measure_speed
 from keras_qdq._export.streaming.program import StreamingProgram, describe_states, stateful_program
 from keras_qdq._graph.spilling import spilling_into
@@ -46,7 +46,6 @@ from keras_qdq.layers._fake_quant import FakeQuant
 from keras_qdq.layers._quantized import Quantized
 from keras_qdq.layers._quantizer import Quantizer
 
-_C_SUFFIXES = (".cc", ".cpp", ".c")
 _SUFFIXES = {".tflite": "litert", ".onnx": "onnx", ".c": "c", ".cc": "litert", ".cpp": "litert"}
 _SUFFIXES[".litertlm"] = "litertlm"
 """The format for each suffix. For C source, the model's target overrides this choice."""
@@ -151,7 +150,7 @@ def export(
         generation.check_arguments(format, context_length, chat_template, **unused)
     elif chat_template is not None:
         raise ValueError("`chat_template` is for text generation. Pass `context_length` too.")
-    is_source, has_target = destination.suffix.lower() in _C_SUFFIXES, bool(target_of(model))
+    is_source, has_target = destination.suffix.lower() in C_SUFFIXES, bool(target_of(model))
     inner = _MODEL_INSIDE.get(format, format)
     assumed = (
         None if has_target else BY_FORMAT.get("firmware" if is_source and format != "c" else inner)
@@ -295,11 +294,9 @@ def _suffix_of(format: str) -> str:
 
 def _format_of(destination: Path, format: str | None, target: Target | None) -> str:
     suffix = destination.suffix.lower()
-    if suffix in _C_SUFFIXES and target and target.has_firmware:
+    if suffix in C_SUFFIXES and target and target.has_firmware:
         format = format or target.format
-    if (format is None and suffix not in _SUFFIXES) or (
-        format == "c" and suffix not in _C_SUFFIXES
-    ):
+    if (format is None and suffix not in _SUFFIXES) or (format == "c" and suffix not in C_SUFFIXES):
         raise ExportError(
             "`path` must end in .tflite, .onnx or .cc, or in .c for plain C, or in .litertlm for "
             "LiteRT-LM. For a folder, pass format='saved_model' or format='onnxruntime-genai'. "

@@ -7,6 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
+C_SUFFIXES = (".cc", ".cpp", ".c")
+"""The suffixes of the files that hold a model as C or C++ source."""
 FLOAT_ROUNDING = 0.05
 """The largest difference, in quantization steps, that another order of float sums explains."""
 
@@ -385,7 +387,7 @@ class ExportReport:
         rows = self._generation_rows(self.generation) if self.generation else self._rows()
         lines = (f"\n  {title + ':':<17}{text or 'none'}" for title, text in rows)
         table = f"\n{self._layer_table()}" if self.layers else ""
-        on_device = " of flash" * (self.path.suffix.lower() in (".c", ".cc", ".cpp"))
+        on_device = " of flash" * (self.path.suffix.lower() in C_SUFFIXES)
         return f"{self.path}: {self.size_bytes:,} bytes{on_device}{''.join(lines)}{table}"
 
     def _generation_rows(self, generation: Generation) -> list[tuple[str, str]]:

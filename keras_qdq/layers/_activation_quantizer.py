@@ -73,6 +73,11 @@ class Sharing:
     headroom: float = 0.0
     """How far the grid reaches below the lowest value."""
 
+    @property
+    def follows_data(self) -> bool:
+        """Whether any quantizer of the group observes its range, so that the grid is not fixed."""
+        return any(member.sharing.observes for member in self.group)
+
 
 @dataclasses.dataclass(eq=False)
 class Arrival:
@@ -288,7 +293,7 @@ class ActivationQuantizer(tf_api.SeesRestore, Quantizer):
             shape = self.format.broadcast_shape(len(x.shape))
             scale, zero_point = (tf.reshape(own, shape) for own in self.scale_and_zero_point())
         middle = ((element.quant_max + element.quant_min) / 2 - zero_point) * scale
-        margin = 0.5 if any(member.sharing.observes for member in self.sharing.group) else 1.0
+        margin = 0.5 if self.sharing.follows_data else 1.0
         reach = ((element.quant_max - element.quant_min) / 2 + margin) * scale
         return tf.abs(tf.cast(x, tf.float32) - middle) > tf.where(scale > 0, reach, math.inf)
 

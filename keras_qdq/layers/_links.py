@@ -201,7 +201,7 @@ def can_share(source: Source | None, spec: QuantSpec) -> bool:
         and source.last.asked_format == spec_format(spec)
         and widens_alike(source, spec)
         and not spec.per_channel
-        and any(member.sharing.observes for member in source.last.sharing.group)
+        and source.last.sharing.follows_data
     )
 
 
